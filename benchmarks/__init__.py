@@ -1,0 +1,14 @@
+"""The built-in workloads. Importing this comes before any runtime, so it sets their environment."""
+
+import os
+import sys
+from pathlib import Path
+
+from veribench.core.environment import runtime_settings
+
+os.environ.update(runtime_settings())
+
+# A workload run alone has its own folder first on the path, where our kernels.py would pass for the
+# package of that name that transformers looks for.
+if sys.path and Path(__file__).resolve().parent in Path(sys.path[0]).resolve().parents:
+    del sys.path[0]

@@ -1,0 +1,14 @@
+"""Planning for PyTorch."""
+
+from veribench.core.schema import Spec, System
+from veribench.utils.backend import Backend, hardware_refusal, missing_packages
+from veribench.utils.config import ModelInfo
+
+
+class PyTorchBackend(Backend):
+    def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
+        return missing_packages(["torch"], spec, system) or hardware_refusal(spec, system)
+
+    def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
+        # Counting multiply-adds imports the compiler's front end, which takes a second.
+        return ["veribench.core.measure.torch_runtime", "torch._dynamo", *loader_imports]

@@ -1,0 +1,1 @@
+"""What PyTorch and ONNX Runtime share of a workload: the model, its inputs and the right answer."""

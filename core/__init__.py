@@ -1,0 +1,1 @@
+"""The contract, the harness, and the machinery that runs and judges cells."""

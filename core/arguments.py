@@ -1,0 +1,71 @@
+"""The argument parser that every command shares."""
+
+import argparse
+import math
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from veribench.core.errors import suggestion
+
+
+class Parser(argparse.ArgumentParser):
+    """Underscores and hyphens are interchangeable, and some flags carry other flags as their value."""
+
+    def __init__(self, *args: Any, carriers: Sequence[str] = (), **kwargs: Any) -> None:
+        super().__init__(*args, allow_abbrev=False, **kwargs)
+        self._carriers = carriers
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        spelling = {flag.replace("_", "-"): flag for flag in self._option_string_actions}
+        words, rewritten = iter(sys.argv[1:] if args is None else args), []
+        for word in words:
+            name, equals, value = word.partition("=")
+            flag = spelling.get(name.replace("_", "-"), name)
+            if flag in self._carriers and not equals and (following := next(words, None)) is not None:
+                equals, value = "=", following
+            rewritten.append(flag + equals + value)
+        return super().parse_known_args(rewritten, namespace)
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, extra = self.parse_known_args(args, namespace)
+        if extra:
+            hint = (
+                suggestion(extra[0].partition("=")[0], self._option_string_actions)
+                if extra[0][:1] == "-"
+                else ""
+            )
+            self.error(f"unrecognized arguments: {' '.join(extra)}.{hint}")
+        return parsed
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, 0 or more")
+    return int(text)
+
+
+def positive_number(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number above 0")
+    return value
+
+
+def device_name(text: str) -> str:
+    """`cuda` and `rocm` mean `cuda:0`, which is what PyTorch calls both."""
+    match = re.fullmatch(r"(cpu|mps)|(?:cuda|rocm)(?::(\d+))?", text.lower())
+    if not match:
+        hint = suggestion(text, ["cpu", "mps", "cuda"]) or " Use cpu, mps or cuda:N."
+        raise argparse.ArgumentTypeError(f"unknown device '{text}'.{hint}")
+    return match[1] or f"cuda:{int(match[2] or 0)}"

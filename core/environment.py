@@ -1,0 +1,43 @@
+"""Settings that must be in the environment before a runtime is imported."""
+
+import math
+import os
+from pathlib import Path
+
+from veribench.core.cache import cache_dir
+
+import psutil
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def runtime_settings() -> dict[str, str]:
+    """No telemetry, no installing behind the user's back, and no CUDA start-up on import."""
+    return {
+        "ORT_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "YOLO_OFFLINE": "true",
+        "YOLO_AUTOINSTALL": "false",
+        "YOLO_CONFIG_DIR": str(cache_dir() / "ultralytics"),
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    }
+
+
+def usable_cores() -> int:
+    """Physical cores, less what affinity or a container's quota withholds."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        pass  # no cgroup, or a quota of "max"
+    return min(limits)
+
+
+def thread_count(requested: int | None) -> int:
+    """The one thread count that every runtime gets."""
+    inherited = os.environ.get("OMP_NUM_THREADS", "")
+    return requested or (int(inherited) if inherited.isdecimal() else 0) or usable_cores()

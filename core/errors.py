@@ -1,0 +1,33 @@
+"""The errors that are told to the user as a sentence, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """Bad flags, input files or output folder. Commands exit with 2."""
+
+
+class Skip(Exception):
+    """Raised by a benchmark that cannot run here. The message says why and what to do."""
+
+
+class Unavailable(Skip):
+    """The model's files cannot be had, so its other cells need not try again."""
+
+
+class Failure(Exception):
+    """Raised by a benchmark whose runtime misbehaved. The message becomes the FAIL's reason."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence naming the closest known names, with a leading space; empty if none is close."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.lower(), by_lower, n=2, cutoff=0.6)
+    return f" Did you mean {' or '.join(by_lower[match] for match in close)}?" if close else ""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    choices = list(known)
+    hint = suggestion(name, choices) or (f" Choose from: {', '.join(choices)}." if choices else "")
+    return UsageError(f"unknown {kind} '{name}'.{hint}")

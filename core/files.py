@@ -1,0 +1,71 @@
+"""Reading what people save, and writing so that a crash leaves the old file or the new one."""
+
+import codecs
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from veribench.core.errors import UsageError
+
+
+def decode(data: bytes) -> str:
+    """Text as editors and PowerShell save it: UTF-8 or UTF-16, with or without a byte-order mark."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    if len(data) > 1 and data[:2].count(0) == 1:
+        return data.decode("utf-16-le" if data[0] else "utf-16-be")
+    return data.decode("utf-8-sig")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"{path} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8."
+        ) from error
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def append_line(path: Path, line: str) -> None:
+    """Append to a file whose last line a crash may have torn, without joining the two."""
+    with path.open("a+b") as file:
+        file.seek(0)
+        encoding = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(
+            file.read(2), "utf-8"
+        )
+        newline = "\n".encode(encoding)
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - len(newline)))
+        torn = size > 0 and file.read() != newline
+        file.write(newline * torn + line.encode(encoding) + newline)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def digest(*parts: Any, length: int = 16) -> str:
+    text = json.dumps(parts, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,75 @@
+"""A benchmark script run by itself: one round in this process, and its result on standard output."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from veribench.core.analysis.assemble import assemble
+from veribench.core.cell_id import cell_id
+from veribench.core.errors import UsageError, unknown
+from veribench.core.measure.base import Harness
+from veribench.core.measure.faults import explain
+from veribench.core.measure.flags import spec_from
+from veribench.core.measure.round import RoundInProgress
+from veribench.core.precision import PRECISIONS
+from veribench.core.schema import Cell, Report, Spec
+
+EXIT_CODES = {"PASS": 0, "FAIL": 1, "SKIP": 3}
+
+
+def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
+    args, extra = parser.parse_known_args()
+    spec = spec_from(args, sys.argv[0]).model_copy(
+        update={
+            "framework": "pytorch" if "torch" in sys.modules else "python",
+            "use_case": benchmark.use_case,
+            "mode": benchmark.mode,
+            "device": _best_device() if args.device == "auto" else args.device,
+        }
+    )
+    try:
+        if spec.precision not in PRECISIONS:
+            raise unknown("precision", spec.precision, PRECISIONS)
+        spec = benchmark.complete(spec, extra)
+    except UsageError as error:
+        parser.error(str(error))
+    cell = Cell(id=cell_id(spec), spec=spec)
+    with _stdout_to_stderr():
+        try:
+            result = assemble(cell, [_measure(benchmark, spec, args)])
+        except Exception as error:
+            result = assemble(cell, [], explain(error))
+    print(result.to_json())
+    return EXIT_CODES[result.status]
+
+
+def _measure(benchmark: type[Harness], spec: Spec, args: argparse.Namespace) -> Report:
+    with contextlib.closing(benchmark(spec, args, benchmark(spec, args).prepare())) as harness:
+        round_ = RoundInProgress(harness)
+        round_.load()
+        round_.warm_up()
+        round_.time()
+        return round_.finish()
+
+
+def _best_device() -> str:
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_available():
+        return "cuda:0"
+    return "mps" if torch and torch.backends.mps.is_available() else "cpu"
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """At the level of descriptors, so that what C libraries print cannot spoil the JSON either."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,37 @@
+"""Finding the arrays in a nested input or output, whichever library made them."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Tensors, arrays and numbers, in order. Anything else is passed over."""
+    if isinstance(value, Number) or (hasattr(value, "shape") and hasattr(value, "dtype")):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from leaves(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from leaves([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def to_numpy(leaf: Any) -> np.ndarray:
+    if hasattr(leaf, "detach"):
+        tensor = leaf.detach().cpu()
+        narrow_float = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16
+        leaf = (tensor.float() if narrow_float else tensor).numpy()
+    return np.asarray(leaf)
+
+
+def arrays(value: Any) -> list[np.ndarray]:
+    return [to_numpy(leaf) for leaf in leaves(value)]
+
+
+def shapes(value: Any) -> list[list[int]]:
+    return [list(leaf.shape) for leaf in leaves(value) if hasattr(leaf, "shape")]

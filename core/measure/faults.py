@@ -1,0 +1,26 @@
+"""From an exception in a benchmark to a status and a one-line reason."""
+
+import re
+import traceback
+
+from veribench.core.errors import Failure, Skip
+from veribench.core.schema import Status
+
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|can(no|')t allocate memory|failed to allocate|not enough memory|bad[_ ]alloc|ALLOC_FAILED",
+    re.IGNORECASE,
+)
+
+
+def explain(error: BaseException) -> tuple[Status, str]:
+    """Also prints the traceback, which ends up in the cell's log."""
+    text = " ".join(str(error).encode(errors="replace").decode().split())
+    if isinstance(error, Skip):
+        return "SKIP", text or "the benchmark skipped itself without giving a reason"
+    traceback.print_exception(error)
+    name = type(error).__name__
+    summary = text if isinstance(error, Failure) else f"{name}: {text}".removesuffix(": ")
+    summary = summary if len(summary) <= 600 else f"{summary[:600]}..."
+    if isinstance(error, MemoryError) or name == "OutOfMemoryError" or OUT_OF_MEMORY.search(text):
+        return "FAIL", f"OOM: {summary}"
+    return "FAIL", summary

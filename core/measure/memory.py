@@ -1,0 +1,42 @@
+"""Host memory, as growth over a baseline: a forked worker's absolute RSS reads far too low."""
+
+import contextlib
+import re
+import sys
+from pathlib import Path
+
+import psutil
+
+GB = 1e9
+
+
+def peak_rss(process: psutil.Process) -> int:
+    """The process's high-water mark, or its present size where the system keeps none."""
+    if sys.platform == "linux":
+        match = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())
+        if match:
+            return int(match[1]) * 1024
+    info = process.memory_info()
+    return int(getattr(info, "peak_wset", info.rss))
+
+
+class HostMemory:
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        self._baseline = self._process.memory_info().rss
+        self._earlier_peak = self._peak()
+
+    def _peak(self) -> int:
+        if sys.platform == "darwin":
+            import resource
+
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak_rss(self._process)
+
+    def growth_gb(self) -> float:
+        peak = self._peak()
+        if peak <= self._earlier_peak:  # the mark dates from before the baseline
+            peak = self._process.memory_info().rss
+        return max(0, peak - self._baseline) / GB

@@ -1,0 +1,136 @@
+"""One round, as separate steps that the parent can pace."""
+
+import os
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from veribench.core.analysis.assemble import merge_checks
+from veribench.core.analysis.metrics import outliers
+from veribench.core.errors import Skip
+from veribench.core.files import digest
+from veribench.core.measure.base import Harness
+from veribench.core.measure.checks import Validator
+from veribench.core.measure.loop import Recording, warm_up
+from veribench.core.measure.memory import HostMemory
+from veribench.core.precision import label_that_ran
+from veribench.core.schema import Check, Ran, Report, Round, Series
+
+
+class RoundInProgress:
+    """Call `load`, `warm_up`, then `time` once or `time_slice` many times, then `finish`."""
+
+    def __init__(self, harness: Harness, output_dir: Path | None = None) -> None:
+        self._harness = harness
+        self._output_dir = output_dir
+        self._round = Round(pid=os.getpid(), started_at=datetime.now(UTC).isoformat(timespec="milliseconds"))
+        self._recording = Recording()
+        self._checks: list[Check] = []
+
+    def load(self) -> None:
+        """Load the model, make the first call, check it, and see what executes."""
+        harness = self._harness
+        clock = harness.runtime.clock(events=False)  # making the runtime also sets threads and TF32
+        self._host_memory = HostMemory()
+        started = clock.start()
+        self._model = harness.load_model()
+        self._round.load_s = clock.stop(started) / 1000
+        self._inputs = harness.prepare_inputs()
+        self._runtime = harness.runtime
+        harness.clock = self._runtime.clock(harness.device_events)
+        self._round.clock = harness.clock.name
+        self._sample = partial(harness.sample, self._model, self._inputs)
+        with self._runtime.context():
+            self._round.first_call_ms, output, _ = self._sample()
+            self._check(output, final=False)
+            self._ran = self._labelled(harness.observe(self._model, self._inputs))
+        del output
+        self._runtime.reset_peak()
+
+    def warm_up(self) -> None:
+        with self._runtime.context():
+            samples, self._round.warmup_settled = warm_up(self._sample, self._harness.spec.warmup)
+        self._round.warmup_ms = samples
+
+    def time(self) -> None:
+        spec = self._harness.spec
+        if spec.iterations:
+            self._record(spec.iterations, 0)
+        else:
+            self._record(self._harness.min_samples, spec.min_time_s)
+
+    def time_slice(self, seconds: float, lead_in: bool) -> dict[str, float]:
+        """A short stretch of the timed loop. Gives each series' median; the round's own is under "".
+
+        `lead_in` is an untimed call first, which refills the caches that another worker emptied.
+        """
+        series = self._recording.series
+        before = {name: len(samples) for name, samples in series.items()} | {
+            "": len(self._recording.samples_ms)
+        }
+        if lead_in:
+            with self._runtime.context():
+                self._sample()
+        self._record(1, seconds)
+        every = {**series, "": self._recording.samples_ms}
+        return {
+            name: median(new) for name, samples in every.items() if (new := samples[before.get(name, 0) :])
+        }
+
+    def finish(self) -> Report:
+        harness, recording, round_ = self._harness, self._recording, self._round
+        round_.memory = harness.memory(self._host_memory.growth_gb())
+        with self._runtime.context():
+            self._check(recording.last_output, final=True)
+        round_.samples_ms = recording.samples_ms
+        round_.outliers = outliers(recording.samples_ms) or None
+        round_.series = {
+            name: Series(samples_ms=samples, calls_per_sample=harness.calls_per_sample(name))
+            for name, samples in recording.series.items()
+        } or None
+        spec = harness.spec
+        return Report(
+            use_case=harness.use_case,
+            round=round_,
+            workload=digest(
+                harness.use_case, spec.mode, harness.version, spec.batch_size, harness.workload(self._inputs)
+            ),
+            weights_digest=harness.weights_digest,
+            headline=harness.headline(),
+            figures=harness.figures(),
+            ran=self._ran,
+            checks=merge_checks(self._checks),
+            metrics=self._runtime.size(self._model) | harness.metrics,
+            warnings=harness.warnings,
+            artifacts={
+                name: Path(os.path.relpath(path, self._output_dir)).as_posix()
+                for name, path in harness.artifacts.items()
+            },
+        )
+
+    def _record(self, at_least: int, seconds: float) -> None:
+        with self._runtime.context():
+            self._recording.record(self._sample, at_least, seconds)
+
+    def _check(self, output: Any, final: bool) -> None:
+        v = Validator(self._harness.parity_bound())
+        self._harness.check(self._model, self._inputs, output, v, final)
+        for check in v.checks:
+            if final and not check.passed:
+                check.detail = f"on the last timed output: {check.detail}"
+        self._checks += v.checks
+        self._harness.metrics |= v.metrics
+
+    def _labelled(self, ran: Ran) -> Ran:
+        spec, warnings = self._harness.spec, self._harness.warnings
+        if ran.precision_shares and not ran.precision:
+            ran.precision, warning = label_that_ran(spec.precision, spec.mode, ran.precision_shares)
+            warnings += [warning] if warning else []
+        if ran.device_shares and spec.device != "auto":
+            if not any(where in (spec.device, spec.device_kind) for where in ran.device_shares):
+                raise Skip(f"{spec.device} did none of the work: it ran on {', '.join(ran.device_shares)}")
+            if ran.device not in (spec.device, spec.device_kind):
+                warnings.append(f"partial offload: most of the work ran on {ran.device}, not {spec.device}")
+        return ran

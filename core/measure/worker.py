@@ -1,0 +1,111 @@
+"""A worker's life: run the script, and do the steps that the parent asks for."""
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from veribench.core.channel import Message, receive, send
+from veribench.core.errors import Failure, Skip, Unavailable
+from veribench.core.measure.base import Harness
+from veribench.core.measure.faults import explain
+from veribench.core.measure.flags import flags_for
+from veribench.core.measure.round import RoundInProgress
+from veribench.core.schema import Cell, Spec
+
+# Set while a script runs as a worker, which is how its `run_main` knows not to run alone.
+parent: Connection | None = None
+
+
+def main(connection: Connection) -> NoReturn:
+    global parent
+    parent = connection
+    code = 0
+    try:
+        _run_script(Cell.model_validate(receive(connection)))
+        raise Failure("the script ended without calling run_main(TheClass, build_base_parser(...))")
+    except SystemExit as exit_:
+        code = exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
+        if isinstance(exit_.code, str):
+            print(exit_.code, file=sys.stderr)
+    except EOFError:
+        pass
+    except BaseException as error:
+        _report_fault(connection, error)
+    finally:
+        os._exit(code)  # unloading torch takes longer than the rest of our overhead together
+
+
+def _run_script(cell: Cell) -> None:
+    if cell.spec.script:
+        path = cell.spec.script
+        sys.path.insert(0, str(Path(path).parent))  # as `python FILE.py` would
+    else:
+        found = importlib.util.find_spec(cell.module or "")
+        assert found and found.origin
+        path = found.origin
+    sys.argv = [path, *flags_for(cell.spec)]
+    runpy.run_path(path, run_name="__main__")
+
+
+def _report_fault(connection: Connection, error: BaseException) -> None:
+    status, reason = explain(error)
+    send(connection, {"status": status, "reason": reason, "whole_model": isinstance(error, Unavailable)})
+
+
+def serve(connection: Connection, benchmark: type[Harness], parser: argparse.ArgumentParser) -> NoReturn:
+    session = _Session(benchmark, parser)
+    send(connection, {"value": None})
+    try:
+        while True:
+            request = receive(connection)
+            try:
+                send(connection, {"value": session.do(request)})
+            except Exception as error:
+                _report_fault(connection, error)
+    finally:
+        session.close()
+
+
+class _Session:
+    def __init__(self, benchmark: type[Harness], parser: argparse.ArgumentParser) -> None:
+        self._benchmark = benchmark
+        self._parser = parser
+        self._harness: Harness | None = None
+
+    def do(self, request: Message) -> Any:
+        step = request.pop("step")
+        if step == "prepare":
+            return self._build(request["spec"]).prepare()
+        if step == "load":
+            self._harness = self._build(request["spec"], request["prepared"])
+            self._harness.artifact_stem = Path(request["artifact_stem"])
+            self._round = RoundInProgress(self._harness, Path(request["output_dir"]))
+            return self._round.load()
+        if step == "finish":
+            return self._round.finish().to_dict()
+        if step == "close":
+            return self.close()
+        return getattr(self._round, step)(**request)
+
+    def close(self) -> None:
+        harness, self._harness = self._harness, None
+        if harness:
+            harness.close()
+
+    def _build(self, fields: dict[str, Any], prepared: dict[str, Any] | None = None) -> Harness:
+        spec = Spec.model_validate(fields)
+        if spec.mode != self._benchmark.mode:
+            raise Skip(
+                f"{self._benchmark.__name__} measures {self._benchmark.mode}; pass --mode {self._benchmark.mode}"
+            )
+        self._parser.error = _refuse  # type: ignore[method-assign]
+        return self._benchmark(spec, self._parser.parse_args(flags_for(spec)), prepared)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise Failure(f"the script refused its arguments: {message}. Check --script-args")

@@ -1,0 +1,1 @@
+"""Code that runs in the parent, which never imports a runtime."""

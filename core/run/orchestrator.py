@@ -1,0 +1,108 @@
+"""Takes the cells through their rounds. One cell's fault never ends the matrix."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from veribench.core.analysis.assemble import check_failure
+from veribench.core.run.bench import Bench
+from veribench.core.run.worker import CellEnded
+from veribench.core.schema import Cell, Report, Result, Spec
+
+
+class Recorder(Protocol):
+    """Whoever stores the run. Each call must be on disk when it returns."""
+
+    def add_round(self, cell: Cell, report: Report) -> None: ...
+
+    def add_result(self, result: Result) -> None: ...
+
+
+class Progress:
+    """Hears what is going on. This one keeps it to itself."""
+
+    def preparing(self, cells: Sequence[Cell]) -> None: ...
+
+    def round_started(self, cell: Cell, number: int) -> None: ...
+
+    def round_finished(self, cell: Cell) -> None: ...
+
+    def cell_finished(self, result: Result) -> None: ...
+
+
+def _but_for_batch(spec: Spec) -> str:
+    return spec.model_dump_json(exclude={"batch_size"})
+
+
+class Orchestrator:
+    def __init__(self, bench: Bench, recorder: Recorder, progress: Progress) -> None:
+        self._bench = bench
+        self._recorder = recorder
+        self._progress = progress
+        self._reports: defaultdict[str, list[Report]] = defaultdict(list)
+        self._finished: set[str] = set()
+        self._smallest_oom: dict[str, int] = {}
+
+    def run(
+        self,
+        cells: Sequence[Cell],
+        earlier_rounds: Mapping[str, list[Report]],
+        earlier_results: Sequence[Result],
+    ) -> None:
+        """The earlier rounds and results are those of an interrupted run that this one resumes."""
+        self._reports.update(earlier_rounds)
+        for result in earlier_results:
+            self._note_oom(result)
+        by_model: defaultdict[tuple[str, ...], list[Cell]] = defaultdict(list)
+        for cell in cells:
+            spec = cell.spec
+            if cell.skip:
+                self._finish(cell, CellEnded("SKIP", cell.skip))
+            else:
+                by_model[spec.use_case, spec.mode, spec.model, spec.source].append(cell)
+        for group in by_model.values():
+            self._bench.launcher.keep_only(group)
+            self._run_model(group)
+
+    def _run_model(self, cells: Sequence[Cell]) -> None:
+        self._progress.preparing(cells)
+        for cell, ended in self._bench.prepare(cells):
+            self._finish(cell, ended)
+        # Interleaved, so that the machine's drift falls on all the cells of a model alike.
+        while left := [cell for cell in cells if cell.id not in self._finished]:
+            for cell in left:
+                self._advance(cell)
+
+    def _advance(self, cell: Cell) -> None:
+        reports = self._reports[cell.id]
+        too_large = self._smallest_oom.get(_but_for_batch(cell.spec))
+        if too_large and not reports and (cell.spec.batch_size or 0) > too_large:
+            self._finish(cell, CellEnded("SKIP", f"batch {too_large} already ran out of memory (OOM)"))
+            return
+        if not self._is_complete(cell):
+            self._progress.round_started(cell, len(reports) + 1)
+            try:
+                reports.append(self._bench.measure(cell))
+            except CellEnded as ended:
+                self._finish(cell, ended)
+                return
+            self._recorder.add_round(cell, reports[-1])
+            self._progress.round_finished(cell)
+        if self._is_complete(cell):
+            self._finish(cell)
+
+    def _is_complete(self, cell: Cell) -> bool:
+        reports = self._reports[cell.id]
+        return len(reports) >= cell.spec.rounds or any(check_failure(report.checks) for report in reports)
+
+    def _finish(self, cell: Cell, ended: CellEnded | None = None) -> None:
+        result = self._bench.result(cell, self._reports.pop(cell.id, []), ended)
+        self._finished.add(cell.id)
+        self._note_oom(result)
+        self._recorder.add_result(result)
+        self._progress.cell_finished(result)
+
+    def _note_oom(self, result: Result) -> None:
+        if result.reason.startswith("OOM:") and result.batch_size:
+            key = _but_for_batch(result.spec)
+            self._smallest_oom[key] = min(result.batch_size, self._smallest_oom.get(key, result.batch_size))

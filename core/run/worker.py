@@ -1,0 +1,149 @@
+"""The parent's handle on one worker: asks for a step, sleeps, and names whatever goes wrong."""
+
+import contextlib
+import re
+import signal
+import time
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+from veribench.core.channel import Message, receive, send
+from veribench.core.run import logs, reaper
+from veribench.core.run.launcher import CannotFork, Launcher
+from veribench.core.schema import Cell, Report, Status
+
+import psutil
+from pydantic import ValidationError
+
+TICK_S = 0.25
+CLOSING_S = 10
+
+
+class CellEnded(Exception):
+    """The cell cannot go on. `status` is FAIL or SKIP."""
+
+    def __init__(self, status: Status, reason: str, whole_model: bool = False) -> None:
+        super().__init__(reason)
+        self.whole_model = whole_model
+        self.status = status
+        self.reason = reason
+
+
+def _kernel_oom_kills() -> int:
+    with contextlib.suppress(OSError):
+        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(match[1])
+    return 0
+
+
+class Worker:
+    """A context manager. The time limit counts only the time spent waiting for this worker."""
+
+    def __init__(self, launcher: Launcher, cell: Cell, log: Path, limit_s: float, limit_flag: str) -> None:
+        self._cell = cell
+        self._log = log
+        self._limit_s = limit_s
+        self._limit_flag = limit_flag
+        self._waited_s = 0.0
+        self._log_start = logs.size(log)
+        self._oom_kills = _kernel_oom_kills()
+        self._idle = False
+        self._suspended: list[psutil.Process] = []
+        try:
+            self._child = launcher.start(cell, log)
+        except CannotFork as error:
+            raise CellEnded("SKIP", str(error)) from error
+
+    def __enter__(self) -> Self:
+        try:
+            self._exchange(self._cell.to_dict(), "starting")
+        except BaseException:
+            self._child.end()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._idle:
+                self.resume()
+                self._limit_s = self._waited_s + CLOSING_S
+                with contextlib.suppress(CellEnded):
+                    self.ask("close")
+        finally:
+            self._child.end()
+
+    def ask(self, step: str, **arguments: Any) -> Any:
+        return self._exchange({"step": step, **arguments}, step.replace("_", "-"))
+
+    def finish(self) -> Report:
+        try:
+            report = Report.model_validate(self.ask("finish"))
+        except ValidationError as error:
+            self._fail(f"the worker sent a result that is not valid: {error.errors()[0]['msg']}")
+        report.round.isolation = self._child.isolation
+        return report
+
+    def suspend(self) -> None:
+        """Stop its whole tree: an idle OpenMP or ONNX Runtime pool goes on spinning otherwise."""
+        self._suspended = reaper.family(self._child.pid)
+        for process in self._suspended:
+            with contextlib.suppress(psutil.Error):
+                process.suspend()
+
+    def resume(self) -> None:
+        while self._suspended:
+            with contextlib.suppress(psutil.Error):
+                self._suspended.pop().resume()
+
+    def _exchange(self, message: Message, step: str) -> Any:
+        self._idle = False
+        with contextlib.suppress(OSError):  # a dead worker is noticed, and named, below
+            send(self._child.connection, message)
+        self._wait(step)
+        try:
+            reply = receive(self._child.connection)
+        except EOFError:
+            self._died()
+        except ValueError:
+            self._fail("the worker sent a message that is not valid JSON")
+        self._idle = True
+        if "status" in reply:
+            raise CellEnded(**reply)
+        return reply.get("value")
+
+    def _wait(self, step: str) -> None:
+        while True:
+            started = time.monotonic()
+            answered = self._child.connection.poll(max(0, min(TICK_S, self._limit_s - self._waited_s)))
+            self._waited_s += time.monotonic() - started
+            if logs.size(self._log) - self._log_start > logs.FLOOD_BYTES:
+                self._child.end()
+                logs.shorten(self._log)
+                self._fail(f"the worker flooded its output with over {logs.FLOOD_BYTES // 10**6} MB")
+            if answered:
+                return
+            # A child of the worker may hold the pipe open after the worker itself has died.
+            if not self._child.is_running() and not self._child.connection.poll():
+                self._died()
+            if self._waited_s >= self._limit_s:
+                self._fail(
+                    f"timeout: no result after {self._limit_s:g} s, in step '{step}'. "
+                    f"Raise {self._limit_flag} if it needs longer"
+                )
+
+    def _died(self) -> NoReturn:
+        deadline = time.monotonic() + 2  # the pipe closes a moment before the exit code is final
+        while self._child.is_running() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        code = self._child.end()
+        if code is None or code >= 0:
+            self._fail(f"the worker exited with no result{'' if code is None else f' (exit code {code})'}")
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        if name == "SIGKILL" and _kernel_oom_kills() > self._oom_kills:
+            self._fail("OOM: the system ran out of memory and killed the worker")
+        self._fail(f"the worker crashed with {name} ({signal.strsignal(-code)})")
+
+    def _fail(self, reason: str) -> NoReturn:
+        self._idle = False
+        self._child.end()
+        raise CellEnded("FAIL", reason)

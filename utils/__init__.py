@@ -1,0 +1,1 @@
+"""Planning, storage, downloads and presentation."""

@@ -1,0 +1,102 @@
+"""The registry and the presets, read from data/."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from veribench.core.schema import Headline, Mode, Model
+
+from pydantic import ConfigDict, Field
+
+DATA = Path(__file__).parent.parent / "data"
+
+
+class Strict(Model):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Defaults(Strict):
+    precisions: list[str]
+    batch_sizes: list[int] = []  # none: the workload has no batch
+
+
+class Workload(Strict):
+    summary: str
+    frameworks: list[str]
+    gpu: Defaults
+    cpu: Defaults
+    headline: Headline = Field(default_factory=Headline)
+    params: dict[str, Any] = {}  # what --script-args may set, with the defaults
+    rounds: int = 3
+    timeout_s: float = 600.0
+
+
+class Loader(Strict):
+    frameworks: list[str]
+    requires: list[str] = []
+    imports: list[str] = []
+    has_weights: bool = True  # whether --weights means anything
+
+
+class ModelInfo(Strict):
+    """What can be known of a model without loading it."""
+
+    label: str = ""
+    source: str = ""
+    use_case: str
+    loader: str
+    repo: str | None = None
+    path: str | None = None
+    file: str | None = None  # a weights file that comes from elsewhere than the hub
+    gated: bool = False
+    download_mb: float | None = None
+    parameters_m: float | None = None
+    gmacs: float | None = None  # billions of multiply-adds for one sample
+    params: dict[str, Any] = {}
+    unavailable: str | None = None  # why it cannot be had
+
+
+class Registry(Strict):
+    workloads: dict[str, Workload]
+    loaders: dict[str, Loader]
+    models: dict[str, ModelInfo]
+    groups: dict[str, list[str]]
+
+    @property
+    def use_cases(self) -> list[str]:
+        return [name for name in self.workloads if name != "training"]
+
+
+def workload_name(use_case: str, mode: Mode) -> str:
+    return "training" if mode == "training" else use_case
+
+
+def _read(name: str) -> dict[str, Any]:
+    return tomllib.loads((DATA / name).read_text(encoding="utf-8"))
+
+
+@cache
+def registry() -> Registry:
+    fields = _read("registry.toml")
+    for name, model in fields["models"].items():
+        model |= {"label": name, "source": name}
+    return Registry.model_validate(fields)
+
+
+@cache
+def torchvision_models() -> dict[str, ModelInfo]:
+    return {
+        name: ModelInfo(label=name, source=name, use_case="classification", loader="torchvision", **facts)
+        for name, facts in _read("torchvision.toml").items()
+    }
+
+
+@cache
+def presets() -> dict[str, dict[str, Any]]:
+    """Each preset's summary and model entries, with those of the preset that it extends."""
+    found = _read("presets.toml")
+    for preset in found.values():
+        if base := preset.pop("extends", None):
+            preset["models"] = found[base]["models"] + preset["models"]
+    return found

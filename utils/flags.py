@@ -1,0 +1,140 @@
+"""The command line of benchmark.py."""
+
+import argparse
+import os
+import shlex
+from pathlib import Path
+from typing import get_args
+
+from veribench import __version__
+from veribench.core.arguments import Parser, count, device_name, positive_int, positive_number
+from veribench.core.errors import UsageError, unknown
+from veribench.core.precision import PRECISIONS
+from veribench.core.schema import Downloads, Isolation, Mode, Weights
+from veribench.utils.request import Request
+
+EXAMPLES = """examples:
+  %(prog)s --preset quick
+  %(prog)s --framework pytorch onnx --model resnet18 resnet50 --precision fp32 --batch_size 1 4
+  %(prog)s --script my_benchmark.py --batch_size 1 8
+  %(prog)s --resume last
+
+exit: 0 fine, 1 a cell failed, 2 bad usage or input, 3 every cell was skipped, 130 interrupted"""
+
+
+def add_output_dir(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--output-dir",
+        type=lambda text: Path(text).expanduser(),
+        default=os.environ.get("VERIBENCH_RESULTS") or "benchmark_results",
+        metavar="DIR",
+        help="where run files and the history are (default: VERIBENCH_RESULTS, or benchmark_results)",
+    )
+
+
+def build_parser(prog: str | None = None) -> Parser:
+    parser = Parser(
+        prog,
+        usage="%(prog)s [--preset NAME | --model MODEL ... | --script FILE.py] [options]",
+        description="Measure how fast models run here, with each answer checked.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        carriers=["--script-args"],
+    )
+    parser.add_argument("--version", action="version", version=f"veribench {__version__}")
+    _add_matrix(parser.add_argument_group("matrix (each axis takes several values)"))
+    _add_measuring(parser.add_argument_group("measuring"))
+    _add_output(parser.add_argument_group("output"))
+    return parser
+
+
+def _add_matrix(group: argparse._ArgumentGroup) -> None:
+    def axis(flag: str, metavar: str, text: str, kind: object = str) -> None:
+        group.add_argument(flag, nargs="+", action="extend", metavar=metavar, help=text, type=kind)  # type: ignore[arg-type]
+
+    group.add_argument("--preset", metavar="NAME", help="quick, default or full")
+    axis("--model", "MODEL", "a registry or torchvision name, a Hugging Face id, or a path")
+    axis("--script", "FILE.py", "a benchmark of your own")
+    axis("--framework", "NAME", "see --list-benchmarks")
+    axis("--use-case", "NAME", "see --list-benchmarks")
+    axis("--mode", "MODE", "inference (the default) or training")
+    axis("--variant", "NAME", "eager")
+    axis("--precision", "NAME", ", ".join(PRECISIONS))
+    axis("--batch_size", "N", "default: the workload's own", positive_int)
+    axis("--device", "NAME", "cpu, mps or cuda:N, which covers ROCm (default: the best one)", device_name)
+    axis("--threads", "N", "default: OMP_NUM_THREADS, or the physical cores", positive_int)
+    axis("--provider", "NAME", "an ONNX Runtime execution provider (default: the device's own)")
+    axis("--weights", "KIND", "pretrained (the default) or random")
+    group.add_argument(
+        "--script-args", action="append", metavar='"..."', help="flags for the workload or script"
+    )
+    group.add_argument(
+        "--downloads", metavar="WHAT", help="all (the default), hub or none; also VERIBENCH_DOWNLOADS"
+    )
+
+
+def _add_measuring(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--rounds", type=positive_int, metavar="N", help="fresh processes for each cell (default 3)")
+    add("--warmup", type=count, metavar="N", help="default: until the timings settle")
+    add("--iterations", type=positive_int, metavar="N", help="samples a round (default: bounded by time)")
+    add("--min-time", type=positive_number, metavar="S", help="seconds of samples a round (default 1)")
+    add("--timeout", type=positive_number, metavar="S", help="seconds that a round may take (default 600)")
+    add(
+        "--prepare-timeout",
+        type=positive_number,
+        metavar="S",
+        help="for downloads and exports (default 7200)",
+    )
+    add("--parity-bound", type=positive_number, metavar="ERROR", help="relative error allowed against fp32")
+    add("--isolation", metavar="HOW", help="auto (the default), fork or spawn")
+    add("--python", metavar="PATH", help="measure in another Python environment")
+
+
+def _add_output(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add_output_dir(group)
+    add("--tag", help="a name by which to find the run again")
+    add("--resume", metavar="RUN", help="measure what a run has left: a run file, a run id or `last`")
+    add("--json", action="store_true", help="print the run, or with --dry-run the plan, as JSON")
+    add("--dry-run", action="store_true", help="show the plan; download and write nothing")
+    add("--list-benchmarks", action="store_true", help="show the workloads, models and presets")
+
+
+def split_words(text: str, flag: str) -> list[str]:
+    try:
+        # A backslash in a Windows path is no escape.
+        return shlex.split(text.replace("\\", "\\\\") if os.name == "nt" else text)
+    except ValueError as error:
+        raise UsageError(f"cannot read {flag} {text!r}: {str(error).lower()}.") from error
+
+
+def given(args: argparse.Namespace) -> dict[str, object]:
+    """The flags that describe a request and were really typed."""
+    return {
+        name: value
+        for name, value in vars(args).items()
+        if name in Request.model_fields and value is not None
+    }
+
+
+def request_from(args: argparse.Namespace) -> Request:
+    fields = given(args)
+    fields["script_args"] = [
+        word for text in args.script_args or [] for word in split_words(text, "--script-args")
+    ]
+    fields.setdefault("downloads", os.environ.get("VERIBENCH_DOWNLOADS") or "all")
+    for name, kind in {
+        "mode": Mode,
+        "weights": Weights,
+        "isolation": Isolation,
+        "downloads": Downloads,
+    }.items():
+        chosen = fields.get(name, [])
+        for value in chosen if isinstance(chosen, list) else [chosen]:
+            if value not in get_args(kind):
+                origin = "VERIBENCH_DOWNLOADS" if getattr(args, name) is None else f"--{name}"
+                raise unknown(origin, value, get_args(kind))
+    if args.iterations and args.min_time:
+        raise UsageError("--min-time has no effect beside --iterations. Give one of them.")
+    return Request.model_validate(fields)

@@ -1,0 +1,27 @@
+"""A built-in workload's parameters, as given through --script-args."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from veribench.core.arguments import Parser, positive_int
+from veribench.core.errors import UsageError
+
+
+class _Parser(Parser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"in --script-args, {message}.")
+
+
+def parse_params(words: list[str], defaults: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The parameters among `defaults` that `words` set, and the words that name none of them."""
+    if not words:
+        return {}, []
+    parser = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    for name, default in defaults.items():
+        if isinstance(default, bool):
+            parser.add_argument(f"--{name}", action="store_true")
+        else:
+            parser.add_argument(f"--{name}", type=positive_int if isinstance(default, int) else type(default))
+    parsed, rest = parser.parse_known_args(words)
+    return vars(parsed), rest

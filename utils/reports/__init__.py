@@ -1,0 +1,1 @@
+"""What a run looks like in a terminal and in files."""

@@ -1,0 +1,101 @@
+"""Progress with the time left: a bar on a terminal, plain lines elsewhere."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+from veribench.core.run.orchestrator import Progress
+from veribench.core.schema import Cell, Result
+from veribench.utils.reports.terminal import print_note, say
+from veribench.utils.reports.text import duration, number, one_line
+
+from rich.console import Console
+from rich.progress import BarColumn, TextColumn
+from rich.progress import Progress as Bar
+
+
+class TimeLeft:
+    """Starts from the plan's estimates, and corrects them by the rounds seen so far."""
+
+    def __init__(
+        self, cells: Sequence[Cell], done: Mapping[str, int], now: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._now = now
+        self._guess = {cell.id: cell.round_estimate_s for cell in cells}
+        self._rounds = {cell.id: cell.spec.rounds - done.get(cell.id, 0) for cell in cells if not cell.skip}
+        self._seen: dict[str, float] = {}
+        self._started = now()
+
+    def round_started(self) -> None:
+        self._started = self._now()
+
+    def round_finished(self, cell_id: str) -> None:
+        self._seen[cell_id] = self._now() - self._started
+        self._rounds[cell_id] -= 1
+
+    def cell_finished(self, cell_id: str) -> None:
+        self._rounds.pop(cell_id, None)
+
+    def seconds(self) -> float:
+        guessed = sum(self._guess[name] for name in self._seen)
+        correction = sum(self._seen.values()) / guessed if guessed else 1.0
+        return sum(
+            left * self._seen.get(name, self._guess[name] * correction) for name, left in self._rounds.items()
+        )
+
+
+class ProgressDisplay(Progress):
+    """It draws only between rounds, so it takes nothing from a worker that is being timed."""
+
+    def __init__(self, console: Console, cells: Sequence[Cell], done: Mapping[str, int]) -> None:
+        self._console = console
+        self._left = TimeLeft(cells, done)
+        self._planned_skips = {cell.id for cell in cells if cell.skip}
+        self._total = sum(not cell.skip for cell in cells)
+        self._finished = 0
+        columns = [BarColumn(20), TextColumn("{task.description}", markup=False)]
+        self._bar = Bar(
+            *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+        )
+        self._task = self._bar.add_task("", total=sum(cell.spec.rounds for cell in cells if not cell.skip))
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def preparing(self, cells: Sequence[Cell]) -> None:
+        if any(cell.prepares for cell in cells):
+            downloads = dict.fromkeys(download.name for cell in cells for download in cell.downloads)
+            self._status(
+                f"preparing {cells[0].spec.model}"
+                + f" (downloading {', '.join(downloads)})" * bool(downloads)
+            )
+
+    def round_started(self, cell: Cell, number: int) -> None:
+        self._status(f"round {number}/{cell.spec.rounds} of {cell.id}")
+        self._left.round_started()
+
+    def round_finished(self, cell: Cell) -> None:
+        self._left.round_finished(cell.id)
+        self._bar.advance(self._task)
+
+    def cell_finished(self, result: Result) -> None:
+        self._left.cell_finished(result.id)
+        if result.id not in self._planned_skips:
+            self._finished += 1
+            outcome = result.reason or f"{number(result.headline_value)} {result.headline.unit}"
+            print_note(
+                self._console, result.status, f"[{self._finished}/{self._total}] {result.id}: {outcome[:160]}"
+            )
+
+    def _status(self, doing: str) -> None:
+        text = f"about {duration(self._left.seconds())} left: {doing}"
+        if self._console.is_terminal:
+            self._bar.update(self._task, description=one_line(text), refresh=True)
+        else:
+            say(self._console, f"     {text}")

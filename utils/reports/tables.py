@@ -1,0 +1,121 @@
+"""A run as tables and notes, which the terminal and the Markdown report both show."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from veribench.core.cell_id import options
+from veribench.core.schema import Result, Run, Spec, System
+from veribench.utils.reports.text import number
+
+LEVELS = {"known_answer": "known answer", "parity": "parity", "finite": "finite only", None: ""}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    numeric: set[str]
+
+
+def model_label(cell_id: str, model: str, spec: Spec) -> str:
+    """The model with its variant and options, so that random weights show beside every figure."""
+    details = [spec.variant] * (spec.variant != "eager") + options(spec)
+    suffix = cell_id.rpartition("#")[2]
+    name = f"{model} #{suffix}" if suffix.isdecimal() else model
+    return f"{name} ({', '.join(details)})" if details else name
+
+
+def short_name(result: Result) -> str:
+    batch = f"b{result.batch_size}" if result.batch_size else ""
+    training = "training" if result.mode == "training" else ""
+    parts = [result.framework, model_label(result.id, result.model, result.spec), training, result.precision]
+    return " ".join(filter(None, [*parts, result.device, batch]))
+
+
+def _really(asked: str, ran: str | None) -> str:
+    if ran is None or ran in (asked, asked.partition(":")[0]):
+        return asked
+    return ran if asked in ("auto", "native") or ran == f"amp_{asked}" else f"{ran} (asked {asked})"
+
+
+def _metric(name: str, scale: float = 1) -> Callable[[Result], str]:
+    def show(result: Result) -> str:
+        if result.status != "PASS" or name not in result.metrics:
+            return ""
+        return number(result.metrics[name] * scale) + "*" * (name in result.unsupported)
+
+    return show
+
+
+_NAMES: dict[str, Callable[[Result], str]] = {
+    "Status": lambda result: result.status,
+    "Model": lambda result: model_label(result.id, result.model, result.spec),
+    "Framework": lambda result: result.framework,
+    "Precision": lambda result: _really(result.precision, result.ran.precision),
+    "Device": lambda result: _really(result.device, result.ran.device),
+}
+_FIGURES = {
+    "p50 ms": _metric("latency_p50_ms"),
+    "p95 ms": _metric("latency_p95_ms"),
+    "CV %": _metric("cv_percent"),
+    "Host MB": _metric("peak_host_memory_gb", 1000),
+    "Allocator MB": _metric("peak_allocator_memory_gb", 1000),
+    "Device MB": _metric("peak_device_memory_gb", 1000),
+}
+
+
+def result_tables(results: Iterable[Result]) -> list[Table]:
+    """One table for each workload and headline, so that unlike figures never share a column."""
+    groups: defaultdict[tuple[str, str, str, str], list[Result]] = defaultdict(list)
+    for result in results:
+        groups[result.use_case, result.mode, result.headline.name, result.headline.unit].append(result)
+    tables = []
+    for (use_case, mode, headline, unit), members in groups.items():
+        figures = {"Batch": lambda result: str(result.batch_size or ""), unit: _metric(headline)} | _FIGURES
+        checked = {"Checked by": lambda result: LEVELS[result.check_level] * (result.status == "PASS")}
+        columns = {name: list(map(show, members)) for name, show in (_NAMES | figures | checked).items()}
+        columns = {name: cells for name, cells in columns.items() if any(cells)}
+        rows = [list(row) for row in zip(*columns.values(), strict=True)]
+        tables.append(Table(f"{use_case} ({mode})", list(columns), rows, set(figures)))
+    return tables
+
+
+def notes(results: Sequence[Result]) -> list[tuple[str, str, str]]:
+    """(FAIL, SKIP or warning; which cells; why). Cells with the same story share a note."""
+    stories: defaultdict[tuple[str, str], list[Result]] = defaultdict(list)
+    for status in ("FAIL", "SKIP"):
+        for result in results:
+            if result.status == status:
+                stories[status, result.reason].append(result)
+    for result in results:
+        for warning in result.warnings:
+            stories["warning", warning].append(result)
+    return [(kind, _which(members), text) for (kind, text), members in stories.items()]
+
+
+def _which(results: Sequence[Result]) -> str:
+    if len(results) == 1:
+        return short_name(results[0])
+    models = list(dict.fromkeys(result.model for result in results))
+    return f"{', '.join(models[:5])}{', ...' * (len(models) > 5)} ({len(results)} cells)"
+
+
+def footnote(results: Iterable[Result]) -> str | None:
+    if any(result.status == "PASS" and "latency_p95_ms" in result.unsupported for result in results):
+        return "* From under 59 samples, too few to support a p95. Raise --min-time or --iterations."
+    return None
+
+
+def tally(run: Run) -> str:
+    counts = Counter(result.status for result in run.results)
+    left = f", {len(run.pending)} not measured" if run.pending else ""
+    return f"{counts['PASS']} PASS, {counts['FAIL']} FAIL, {counts['SKIP']} SKIP{left}"
+
+
+def system_line(system: System) -> str:
+    runtimes = [
+        f"{n} {v}" for n, v in system.libraries.items() if n == "torch" or n.startswith("onnxruntime")
+    ]
+    return "; ".join(filter(None, [system.machine_name, system.driver, ", ".join(runtimes)]))

@@ -1,0 +1,56 @@
+"""Whether a cell's weights are at hand, would be downloaded, or cannot be had."""
+
+from functools import cache
+
+from veribench.core.errors import Skip
+from veribench.core.schema import Download, Downloads, Spec
+from veribench.utils import hub
+from veribench.utils.config import ModelInfo, registry
+from veribench.utils.downloads import RANDOM_WEIGHTS_HINT, local_dog, refusal, torch_checkpoint
+
+USES_THE_PHOTO = ("classification", "detection")
+
+
+def downloads_for(spec: Spec, model: ModelInfo) -> list[Download]:
+    """Raises Skip where the weights cannot be had."""
+    wanted = []
+    needs_only_code = spec.weights == "random" and model.loader in ("torchvision", "timm")
+    if model.unavailable and not needs_only_code:
+        hint = "" if model.loader == "timm" else ", given a folder with the model's config"
+        raise Skip(f"{model.unavailable}. For weights that cannot be had, {RANDOM_WEIGHTS_HINT}{hint}")
+    if spec.weights == "pretrained" and registry().loaders[model.loader].has_weights and not model.path:
+        try:
+            name = _missing(model.repo, model.file, model.gated, spec.downloads)
+        except Skip as why:
+            raise Skip(f"{why}. {RANDOM_WEIGHTS_HINT}") from why
+        if name:
+            wanted.append(Download(name=name, size_gb=model.download_mb and model.download_mb / 1000))
+    if spec.use_case in USES_THE_PHOTO and spec.downloads == "all" and not _has_the_dog():
+        wanted.append(Download(name="dog.jpg", size_gb=0.0007))
+    return wanted
+
+
+def forget() -> None:
+    """Look at the disk afresh for the next plan."""
+    _missing.cache_clear()
+    _has_the_dog.cache_clear()
+
+
+@cache
+def _has_the_dog() -> bool:
+    return local_dog() is not None
+
+
+@cache
+def _missing(repo: str | None, file: str | None, gated: bool, downloads: Downloads) -> str | None:
+    if repo and not hub.cached(repo):
+        if downloads == "none":
+            raise Skip(f"{repo} is not in the cache, and downloads are off (--downloads none)")
+        if gated and not hub.has_token():
+            raise Skip(hub.gated_message(repo))
+        return repo
+    if file and not torch_checkpoint(file).is_file():
+        if why := refusal(file, downloads):
+            raise Skip(why)
+        return file
+    return None
