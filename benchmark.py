@@ -42,9 +42,7 @@ def _benchmark(args: argparse.Namespace) -> int:
         return 0
 
     store = (
-        RunStore.reopen(path)
-        if args.resume
-        else RunStore.create(args.output_dir, plan.system, plan.cells, args.tag)
+        RunStore.reopen(path) if args.resume else RunStore.create(args.output_dir, plan.system, plan.cells, args.tag)
     )
     progress = terminal.make_console(stderr=True)
     terminal.print_outlook(progress, plan)

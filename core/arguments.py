@@ -14,7 +14,8 @@ class Parser(argparse.ArgumentParser):
     """Underscores and hyphens are interchangeable, and some flags carry other flags as their value."""
 
     def __init__(self, *args: Any, carriers: Sequence[str] = (), **kwargs: Any) -> None:
-        super().__init__(*args, allow_abbrev=False, **kwargs)
+        super().__init__(*args, **kwargs)
+        self.allow_abbrev = False
         self._carriers = carriers
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -31,11 +32,7 @@ class Parser(argparse.ArgumentParser):
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, extra = self.parse_known_args(args, namespace)
         if extra:
-            hint = (
-                suggestion(extra[0].partition("=")[0], self._option_string_actions)
-                if extra[0][:1] == "-"
-                else ""
-            )
+            hint = suggestion(extra[0].partition("=")[0], self._option_string_actions) if extra[0][:1] == "-" else ""
             self.error(f"unrecognized arguments: {' '.join(extra)}.{hint}")
         return parsed
 

@@ -24,6 +24,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence naming the closest known names, with a leading space; empty if none is close."""
     by_lower = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(name.lower(), by_lower, n=2, cutoff=0.6)
+    if len(close) > 1:  # offer the runner-up only if it is about as close
+        best, second = (difflib.SequenceMatcher(None, name.lower(), match).ratio() for match in close)
+        close = close[: 1 if second < best - 0.05 else 2]
     return f" Did you mean {' or '.join(by_lower[match] for match in close)}?" if close else ""
 
 

@@ -28,9 +28,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise UsageError(
-            f"{path} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8."
-        ) from error
+        raise UsageError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8.") from error
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -49,9 +47,7 @@ def append_line(path: Path, line: str) -> None:
     """Append to a file whose last line a crash may have torn, without joining the two."""
     with path.open("a+b") as file:
         file.seek(0)
-        encoding = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(
-            file.read(2), "utf-8"
-        )
+        encoding = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(file.read(2), "utf-8")
         newline = "\n".encode(encoding)
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - len(newline)))

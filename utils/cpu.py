@@ -33,9 +33,7 @@ def describe_cpu() -> Cpu:
 
 def _linux() -> tuple[str, str, list[str]]:
     first = Path("/proc/cpuinfo").read_text(errors="replace").split("\n\n")[0]
-    fields = {
-        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())
-    }
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
     numbers = [fields[key] for key in ("cpu family", "model", "CPU implementer", "CPU part") if key in fields]
     return (
         fields.get("model name", ""),
@@ -45,9 +43,7 @@ def _linux() -> tuple[str, str, list[str]]:
 
 
 def _macos() -> tuple[str, str, list[str]]:
-    text = subprocess.run(
-        ["/usr/sbin/sysctl", "machdep.cpu", "hw.optional"], capture_output=True, text=True
-    ).stdout
+    text = subprocess.run(["/usr/sbin/sysctl", "machdep.cpu", "hw.optional"], capture_output=True, text=True).stdout
     fields = {key: value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())}
     as_on_linux = {
         "arm.FEAT_BF16": "bf16",

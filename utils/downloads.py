@@ -52,9 +52,7 @@ def torch_checkpoint(name: str) -> Path:
 def refusal(name: str, downloads: Downloads) -> str | None:
     """Why a file from outside the hub may not be downloaded, if it may not."""
     return (
-        None
-        if downloads == "all"
-        else f"{name} is not in the cache, and --downloads {downloads} rules out its source"
+        None if downloads == "all" else f"{name} is not in the cache, and --downloads {downloads} rules out its source"
     )
 
 

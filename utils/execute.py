@@ -28,9 +28,7 @@ def execute(store: RunStore, console: Console) -> None:
         try:
             Orchestrator(bench, store, progress).run(cells, store.earlier_rounds, list(run.results))
         except OSError as error:
-            raise UsageError(
-                f"the run cannot go on: {error}. Fix that, then use --resume {run.run_id}."
-            ) from error
+            raise UsageError(f"the run cannot go on: {error}. Fix that, then use --resume {run.run_id}.") from error
 
 
 def plan_to_resume(run: Run, path: Path, dry_run: bool) -> Plan:
@@ -38,15 +36,11 @@ def plan_to_resume(run: Run, path: Path, dry_run: bool) -> Plan:
     if run.pending:
         now = fingerprint(run.pending[0].spec.python, remember=not dry_run)
         if now.machine != run.system.machine:
-            raise UsageError(
-                f"{path} was measured on {run.system.machine_name}, not on this machine. Start a new run."
-            )
+            raise UsageError(f"{path} was measured on {run.system.machine_name}, not on this machine. Start a new run.")
         before = run.system.libraries | {"driver": run.system.driver}
         after = now.libraries | {"driver": now.driver}
         if changed := [f"{n} {v} -> {after.get(n)}" for n, v in before.items() if v != after.get(n)]:
-            raise UsageError(
-                f"the system has changed since {path} began ({', '.join(changed)}). Start a new run."
-            )
+            raise UsageError(f"the system has changed since {path} began ({', '.join(changed)}). Start a new run.")
     return Plan(run.system, run.pending)
 
 

@@ -65,12 +65,8 @@ def _add_matrix(group: argparse._ArgumentGroup) -> None:
     axis("--threads", "N", "default: OMP_NUM_THREADS, or the physical cores", positive_int)
     axis("--provider", "NAME", "an ONNX Runtime execution provider (default: the device's own)")
     axis("--weights", "KIND", "pretrained (the default) or random")
-    group.add_argument(
-        "--script-args", action="append", metavar='"..."', help="flags for the workload or script"
-    )
-    group.add_argument(
-        "--downloads", metavar="WHAT", help="all (the default), hub or none; also VERIBENCH_DOWNLOADS"
-    )
+    group.add_argument("--script-args", action="append", metavar='"..."', help="flags for the workload or script")
+    group.add_argument("--downloads", metavar="WHAT", help="all (the default), hub or none; also VERIBENCH_DOWNLOADS")
 
 
 def _add_measuring(group: argparse._ArgumentGroup) -> None:
@@ -111,18 +107,12 @@ def split_words(text: str, flag: str) -> list[str]:
 
 def given(args: argparse.Namespace) -> dict[str, object]:
     """The flags that describe a request and were really typed."""
-    return {
-        name: value
-        for name, value in vars(args).items()
-        if name in Request.model_fields and value is not None
-    }
+    return {name: value for name, value in vars(args).items() if name in Request.model_fields and value is not None}
 
 
 def request_from(args: argparse.Namespace) -> Request:
     fields = given(args)
-    fields["script_args"] = [
-        word for text in args.script_args or [] for word in split_words(text, "--script-args")
-    ]
+    fields["script_args"] = [word for text in args.script_args or [] for word in split_words(text, "--script-args")]
     fields.setdefault("downloads", os.environ.get("VERIBENCH_DOWNLOADS") or "all")
     for name, kind in {
         "mode": Mode,
@@ -134,7 +124,7 @@ def request_from(args: argparse.Namespace) -> Request:
         for value in chosen if isinstance(chosen, list) else [chosen]:
             if value not in get_args(kind):
                 origin = "VERIBENCH_DOWNLOADS" if getattr(args, name) is None else f"--{name}"
-                raise unknown(origin, value, get_args(kind))
+                raise unknown(origin, str(value), get_args(kind))
     if args.iterations and args.min_time:
         raise UsageError("--min-time has no effect beside --iterations. Give one of them.")
     return Request.model_validate(fields)

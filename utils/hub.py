@@ -47,9 +47,7 @@ def weight_files(folder: Path) -> list[Path]:
 def _has_all_weights(folder: Path) -> bool:
     if (folder / PIPELINE_INDEX).is_file():
         parts = json.loads((folder / PIPELINE_INDEX).read_bytes())
-        folders = [
-            folder / name for name, part in parts.items() if isinstance(part, list) and part and part[0]
-        ]
+        folders = [folder / name for name, part in parts.items() if isinstance(part, list) and part and part[0]]
         return all(f.is_dir() and (_has_all_weights(f) or not (f / "config.json").exists()) for f in folders)
     present = {path.name for path in weight_files(folder)}
     shards = [re.search(r"-\d+-of-(\d+)\.", name) for name in present]
@@ -59,11 +57,7 @@ def _has_all_weights(folder: Path) -> bool:
 def cached(repo: str, needs: Sequence[str] = (), weights: bool = True) -> Path | None:
     """The cached copy, if it has its weights and a file for each pattern in `needs`."""
     folder = _cached_folder(repo)
-    if (
-        folder
-        and all(any(folder.glob(pattern)) for pattern in needs)
-        and (not weights or _has_all_weights(folder))
-    ):
+    if folder and all(any(folder.glob(pattern)) for pattern in needs) and (not weights or _has_all_weights(folder)):
         return folder
     return None
 
@@ -73,9 +67,7 @@ def _wanted(names: Sequence[str]) -> list[str]:
     depth = int(PIPELINE_INDEX in names)  # a pipeline keeps each part in a folder
     names = [n for n in names if n == PIPELINE_INDEX or (n.count("/") == depth and not _SURPLUS.search(n))]
     safe = {Path(name).parent for name in names if name.endswith(".safetensors")}
-    return [
-        n for n in names if n.endswith(_SETTINGS + _WEIGHTS) and not (".bin" in n and Path(n).parent in safe)
-    ]
+    return [n for n in names if n.endswith(_SETTINGS + _WEIGHTS) and not (".bin" in n and Path(n).parent in safe)]
 
 
 @contextmanager

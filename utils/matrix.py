@@ -83,11 +83,7 @@ class _Expansion:
         forced_use_case = request.use_case[0] if len(request.use_case) == 1 else None
         for entry in self._entries():
             for model in resolve(entry.model, forced_use_case, request.downloads):
-                found = [
-                    block
-                    for mode in entry.mode or ["inference"]
-                    for block in self._blocks(entry, model, mode)
-                ]
+                found = [block for mode in entry.mode or ["inference"] for block in self._blocks(entry, model, mode)]
                 if request.model and not found:
                     raise UsageError(self._why_no_cell(model))
                 blocks += found
@@ -98,9 +94,7 @@ class _Expansion:
         self._unused_words = []
         self._used_axes = {"precision", "batch_size", "device", "threads", "weights"}
         for script, name in itertools.product(map(inspect_script, request.script), request.model or [""]):
-            model = ModelInfo(
-                label=name or script.path.stem, source=name, use_case=script.use_case, loader="script"
-            )
+            model = ModelInfo(label=name or script.path.stem, source=name, use_case=script.use_case, loader="script")
             framework = request.framework[0] if request.framework else script.framework
             axes = {axis: _distinct(getattr(request, axis)) for axis in AXES if axis in self._used_axes}
             axes["batch_size"] = sorted(axes["batch_size"]) or [1]
@@ -137,16 +131,12 @@ class _Expansion:
             entries = presets()[request.preset]["models"] if request.preset else []
             axes = entries[0] if len(entries) == 1 else {}  # `quick` lends its axes to other models
             if request.preset and not axes:
-                raise UsageError(
-                    f"--preset {request.preset} only chooses models, so it does not apply beside --model."
-                )
+                raise UsageError(f"--preset {request.preset} only chooses models, so it does not apply beside --model.")
             return [Entry(**axes | flags | {"model": name}) for name in _distinct(request.model)]
         name = request.preset or "default"
         listed = [Entry(**entry) for entry in presets()[name]["models"]]
         if "training" in request.mode and name == "default":
-            listed += [
-                Entry(**entry) for entry in presets()["full"]["models"] if entry.get("mode") == ["training"]
-            ]
+            listed += [Entry(**entry) for entry in presets()["full"]["models"] if entry.get("mode") == ["training"]]
         if request.mode and name != "quick":
             listed = [entry for entry in listed if set(entry.mode or ["inference"]) <= set(request.mode)]
             del flags["mode"]
@@ -187,9 +177,7 @@ class _Expansion:
         if not registry().loaders[model.loader].has_weights:
             applies.discard("weights")
         self._used_axes |= applies
-        axes: dict[str, list[Any]] = {
-            axis: _distinct(getattr(entry, axis)) if axis in applies else [] for axis in AXES
-        }
+        axes: dict[str, list[Any]] = {axis: _distinct(getattr(entry, axis)) if axis in applies else [] for axis in AXES}
         if "precision" in applies and not axes["precision"]:
             axes["precision"] = [name for name in defaults.precisions if name in backend.precisions]
         # Ascending, so that running out of memory spares the larger batches.
@@ -222,9 +210,7 @@ class _Expansion:
         return {name: value for name, value in fields.items() if value is not None}
 
     def _best_device(self) -> str:
-        return (
-            max(self._system.gpus, key=lambda gpu: gpu.memory_gb or 0).device if self._system.gpus else "cpu"
-        )
+        return max(self._system.gpus, key=lambda gpu: gpu.memory_gb or 0).device if self._system.gpus else "cpu"
 
     def _why_no_cell(self, model: ModelInfo) -> str:
         request = self._request

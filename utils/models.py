@@ -28,12 +28,8 @@ def resolve(name: str, use_case: str | None, downloads: Downloads) -> list[Model
         return [known[member] for member in registry().groups[name]]
     if name in known:
         return [known[name]]
-    if listed := next(
-        (info for info in known.values() if info.repo == name and info.loader != "torchvision"), None
-    ):
-        return [
-            listed.model_copy(update={"label": name, "source": name, "use_case": use_case or listed.use_case})
-        ]
+    if listed := next((info for info in known.values() if info.repo == name and info.loader != "torchvision"), None):
+        return [listed.model_copy(update={"label": name, "source": name, "use_case": use_case or listed.use_case})]
     if hub.is_repo_id(name) and not name.endswith(FILE_ENDINGS):
         return [_from_hub(name, use_case, downloads)]
     if os.sep in name or "/" in name or name.endswith(FILE_ENDINGS):
@@ -52,13 +48,9 @@ def _from_path(path: Path, use_case: str | None) -> ModelInfo:
     try:
         config = hub.config_in(path)
     except (OSError, ValueError, TypeError) as error:
-        raise UsageError(
-            f"{path} is not a model folder: it has no readable config.json ({error})."
-        ) from error
+        raise UsageError(f"{path} is not a model folder: it has no readable config.json ({error}).") from error
     size_mb = sum(file.stat().st_size for file in hub.weight_files(path)) / 1e6
-    return _from_config(
-        config, use_case, size_mb, label=path.resolve().name, source=str(path), path=str(path)
-    )
+    return _from_config(config, use_case, size_mb, label=path.resolve().name, source=str(path), path=str(path))
 
 
 def _from_hub(repo: str, use_case: str | None, downloads: Downloads) -> ModelInfo:

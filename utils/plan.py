@@ -75,11 +75,7 @@ def _plan_cell(spec: Spec, block: Block, backends: Mapping[str, Backend], system
 
 
 def _script_cell(spec: Spec, script: Script, system: System) -> Cell:
-    proof = (
-        ["veribench.core.measure.torch_runtime"]
-        if {"torch", "torchvision", "timm"} & set(script.imports)
-        else []
-    )
+    proof = ["veribench.core.measure.torch_runtime"] if {"torch", "torchvision", "timm"} & set(script.imports) else []
     return Cell(
         id=cell_id(spec),
         spec=spec,

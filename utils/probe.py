@@ -31,9 +31,7 @@ def main(parent: Connection) -> None:
             if any(library == name or library.startswith(f"{name}-") for library in libraries):
                 facts |= look()
         except Exception as error:
-            facts["warnings"].append(
-                f"{name} is installed but does not load: {type(error).__name__}: {error}"
-            )
+            facts["warnings"].append(f"{name} is installed but does not load: {type(error).__name__}: {error}")
     send(parent, {"facts": facts, "folders": [folder for folder in sys.path if os.path.isdir(folder)]})
     os._exit(0)
 
@@ -53,9 +51,7 @@ def _may_have_a_gpu() -> bool:
     """False spares the seconds that importing torch takes."""
     if sys.platform == "linux":
         return any(glob.glob(node) for node in ("/dev/nvidia*", "/dev/nvhost*", "/dev/kfd", "/dev/dxg"))
-    return sys.platform == "darwin" or any(
-        map(ctypes.util.find_library, ("nvcuda", "amdhip64", "amdhip64_6"))
-    )
+    return sys.platform == "darwin" or any(map(ctypes.util.find_library, ("nvcuda", "amdhip64", "amdhip64_6")))
 
 
 def _gpus() -> dict[str, Any]:
@@ -92,11 +88,7 @@ def _gpus() -> dict[str, Any]:
                 "precisions": ["fp32", "fp16"] + ["bf16"] * bf16,
             }
         )
-    toolkit = (
-        f"ROCm {torch.version.hip}"
-        if torch.version.hip
-        else torch.version.cuda and f"CUDA {torch.version.cuda}"
-    )
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
     return {"gpus": gpus, "driver": _driver(), "gpu_toolkit": toolkit} if gpus else {}
 
 

@@ -33,9 +33,7 @@ def journal_path(output_dir: Path, run_id: str) -> Path:
 def _validated(model: type[Stored], fields: Any, where: str) -> Stored:
     version = fields.get("format", FORMAT) if isinstance(fields, dict) else FORMAT
     if isinstance(version, int | float) and version > FORMAT:
-        raise NewerFormat(
-            f"{where} has format {version}, and this version reads up to {FORMAT}. Upgrade Veribench."
-        )
+        raise NewerFormat(f"{where} has format {version}, and this version reads up to {FORMAT}. Upgrade Veribench.")
     try:
         return model.model_validate(fields)
     except ValidationError as error:
@@ -112,9 +110,7 @@ def read_history(path: Path, warn: Callable[[str], object]) -> Iterator[HistoryE
 
 def run_files(output_dir: Path) -> list[Path]:
     """Oldest first."""
-    return sorted(
-        output_dir.glob("run_*.json"), key=lambda path: [int(n) for n in re.findall(r"\d+", path.stem)]
-    )
+    return sorted(output_dir.glob("run_*.json"), key=lambda path: [int(n) for n in re.findall(r"\d+", path.stem)])
 
 
 def find_run(name: str, output_dir: Path) -> Path:

@@ -61,7 +61,8 @@ def _neighbour(module: str, folder: Path) -> Path | None:
 
 def _with_neighbours(tree: ast.Module, folder: Path) -> list[ast.Module]:
     """The script, and the modules beside it that it imports."""
-    trees, seen = [tree], set()
+    trees = [tree]
+    seen: set[Path] = set()
     for current in trees:
         for module in (module for node in ast.walk(current) for module in _imported(node)):
             path = _neighbour(module, folder)

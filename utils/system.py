@@ -73,9 +73,7 @@ def fingerprint(python: str | None = None, remember: bool = True) -> System:
     wheels = [name for name in system.libraries if name.startswith("onnxruntime")]
     wheels = [name for name in wheels if name not in ("onnxruntime-extensions", "onnxruntime-genai")]
     if len(wheels) > 1:
-        system.warnings.append(
-            f"{' and '.join(wheels)} overwrite each other: uninstall them all, then install one"
-        )
+        system.warnings.append(f"{' and '.join(wheels)} overwrite each other: uninstall them all, then install one")
     return system
 
 

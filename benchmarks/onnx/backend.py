@@ -32,18 +32,14 @@ class OnnxBackend(Backend):
             short = [name.removesuffix(providers.SUFFIX) for name in (*system.providers, *providers.KNOWN)]
             asked = provider.removesuffix(providers.SUFFIX)
             hint = "" if asked in short else suggestion(asked, short)
-            return (
-                f"this ONNX Runtime has no {provider} (it has {', '.join(system.providers) or 'none'}).{hint}"
-            )
+            return f"this ONNX Runtime has no {provider} (it has {', '.join(system.providers) or 'none'}).{hint}"
         kind = providers.device_kind(provider)
         if kind != spec.device_kind and spec.device_kind in providers.BY_DEVICE:
             return f"{provider} does not run on {spec.device}; leave out --device"
         if spec.precision == "tf32" and provider != "CUDAExecutionProvider":
             return "tf32 needs the CUDA provider and a GPU from Ampere on"
         refusal = hardware_refusal(spec, system) if kind else None
-        return (refusal and f"{provider}: {refusal}") or missing_packages(
-            ["torch", "onnx", "onnxscript"], spec, system
-        )
+        return (refusal and f"{provider}: {refusal}") or missing_packages(["torch", "onnx", "onnxscript"], spec, system)
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
         return ["veribench.benchmarks.onnx.session"]

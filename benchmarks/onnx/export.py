@@ -48,8 +48,6 @@ def _to_fp16(source: Path, target: Path) -> None:
     from onnxruntime.transformers.onnx_model import OnnxModel
 
     # The exporter has already recorded every tensor's type, and inferring again fails above 2 GB.
-    model = OnnxModel(
-        convert_float_to_float16(onnx.load(source), disable_shape_infer=True, max_finite_val=65504.0)
-    )
+    model = OnnxModel(convert_float_to_float16(onnx.load(source), disable_shape_infer=True, max_finite_val=65504.0))
     model.topological_sort()  # the converter appends its casts at the end
     onnx.save(model.model, target, save_as_external_data=True, location=f"{target.name}.data")

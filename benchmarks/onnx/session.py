@@ -20,9 +20,7 @@ TENSORRT = "TensorrtExecutionProvider"
 def prove_fork(device: str) -> None:
     from onnxruntime.datasets import get_example
 
-    session = open_session(
-        get_example("sigmoid.onnx"), Spec(device=device if device.startswith("cuda") else "cpu")
-    )
+    session = open_session(get_example("sigmoid.onnx"), Spec(device=device if device.startswith("cuda") else "cpu"))
     session.run(None, {"x": np.zeros((3, 4, 5), np.float32)})
 
 
@@ -41,9 +39,7 @@ def _provider_chain(spec: Spec) -> list[tuple[str, dict[str, str]]]:
     return [(provider, on_device if providers.device_kind(provider) == "cuda" else {})]
 
 
-def open_session(
-    path: str, spec: Spec, sizes: Mapping[str, int] | None = None, profile: str | None = None
-) -> Any:
+def open_session(path: str, spec: Spec, sizes: Mapping[str, int] | None = None, profile: str | None = None) -> Any:
     """`sizes` fixes named dimensions, which lets the optimiser treat the graph as static."""
     provider = provider_for(spec)
     if provider not in ort.get_available_providers():
@@ -65,9 +61,7 @@ def open_session(
         raise Skip(f"{provider} is listed but cannot start: {str(error)[-300:]}") from error
     session.disable_fallback()
     if provider not in session.get_providers():
-        raise Skip(
-            f"{provider} is listed but did not load, and ONNX Runtime would have used the CPU; see the log"
-        )
+        raise Skip(f"{provider} is listed but did not load, and ONNX Runtime would have used the CPU; see the log")
     return session
 
 

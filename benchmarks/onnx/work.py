@@ -26,9 +26,7 @@ TYPES = {
 }
 
 
-def profile_work(
-    path: str, spec: Spec, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]
-) -> dict[str, Any]:
+def profile_work(path: str, spec: Spec, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> dict[str, Any]:
     """Multiply-adds by type, nodes by provider, and whether a compiled partition hides its inside."""
     with tempfile.TemporaryDirectory() as folder:
         session = open_session(path, spec, sizes, profile=str(Path(folder) / "profile"))

@@ -63,9 +63,7 @@ class Torchvision(Classifier):
 
         name = self.state["architecture"]
         if "folder" not in self.state:
-            return get_model(
-                name, weights=self._default_weights() if self.spec.weights == "pretrained" else None
-            )
+            return get_model(name, weights=self._default_weights() if self.spec.weights == "pretrained" else None)
         with torch.device("meta"):  # skips initialising weights that are about to be replaced
             module = get_model(name)
         module.load_state_dict(load_file(Path(self.state["folder"]) / "model.safetensors"), assign=True)
@@ -127,9 +125,7 @@ class Transformers(Classifier):
 
         from transformers import AutoModelForImageClassification
 
-        return Logits(
-            load(AutoModelForImageClassification, self.state["folder"], self.spec), ["pixel_values"]
-        )
+        return Logits(load(AutoModelForImageClassification, self.state["folder"], self.spec), ["pixel_values"])
 
     def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
         from transformers import AutoImageProcessor

@@ -36,9 +36,7 @@ def model_folder(model: ModelInfo, spec: Spec, needs: tuple[str, ...] = ()) -> P
     try:
         return hub.fetch(model.repo, spec.downloads, needs, weights=spec.weights == "pretrained")
     except Skip as why:
-        raise Unavailable(
-            f"{why}. {RANDOM_WEIGHTS_HINT}" if spec.weights == "pretrained" else str(why)
-        ) from why
+        raise Unavailable(f"{why}. {RANDOM_WEIGHTS_HINT}" if spec.weights == "pretrained" else str(why)) from why
 
 
 def describe_folder(folder: Path, spec: Spec) -> dict[str, Any]:
@@ -114,7 +112,7 @@ class Task:
         if path := self.state.get("random"):
             import torch
 
-            module.load_state_dict(torch.load(path, weights_only=True))
+            module.load_state_dict(torch.load(path, weights_only=True, mmap=True), assign=True)
         return module.eval()
 
     def shared_module(self) -> Any:
@@ -146,9 +144,7 @@ class Task:
 
         module = self.shared_module()
         inputs, facts = self.make_inputs(module, self._rows())
-        chunks = zip(
-            *(torch.from_numpy(rows).split(REFERENCE_CHUNK) for rows in inputs.values()), strict=True
-        )
+        chunks = zip(*(torch.from_numpy(rows).split(REFERENCE_CHUNK) for rows in inputs.values()), strict=True)
         with torch.no_grad():
             outputs = [arrays(module(*chunk)) for chunk in chunks]
         np.savez(folder / "inputs.npz", **inputs)  # type: ignore[arg-type]

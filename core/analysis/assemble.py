@@ -63,9 +63,7 @@ def _warnings(result: Result, reports: Sequence[Report]) -> list[str]:
         kept = f", {flagged} outlier{'s' * (flagged > 1)} kept" if flagged else ""
         warnings.append(f"noisy: CV {cv:.0f}%{kept}")
     if unsettled := sum(round_.warmup_settled is False for round_ in result.rounds):
-        warnings.append(
-            f"unsettled warm-up: still speeding up in {unsettled} of {len(reports)} rounds; set --warmup"
-        )
+        warnings.append(f"unsettled warm-up: still speeding up in {unsettled} of {len(reports)} rounds; set --warmup")
     if len({(report.ran.precision, report.ran.device) for report in reports}) > 1:
         warnings.append("rounds disagree: they did not all run in the same precision on the same device")
     return warnings

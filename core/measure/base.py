@@ -52,9 +52,7 @@ class Harness:
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
         """Called on the first output and again on the last timed one."""
-        raise NotImplementedError(
-            f"{type(self).__name__} must define validate_result(model, inputs, output, v)"
-        )
+        raise NotImplementedError(f"{type(self).__name__} must define validate_result(model, inputs, output, v)")
 
     # What it may use.
 

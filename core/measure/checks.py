@@ -36,9 +36,7 @@ class Validator:
         return self.expect(name, value in accepted, f"got {value!r:.200}, accepted {accepted!r:.200}")
 
     def expect_between(self, name: str, value: float, low: float, high: float) -> bool:
-        return self.expect(
-            name, low <= value <= high, f"got {float(value):.4g}, accepted {low:g} to {high:g}"
-        )
+        return self.expect(name, low <= value <= high, f"got {float(value):.4g}, accepted {low:g} to {high:g}")
 
     def expect_shape(self, name: str, value: Any, shape: Sequence[int]) -> bool:
         got, expected = tuple(value.shape), tuple(shape)
@@ -59,9 +57,7 @@ class Validator:
         bound = self.parity_bound if bound is None else bound
         got, wanted = arrays(value), arrays(reference)
         if [array.shape for array in got] != [array.shape for array in wanted]:
-            detail = (
-                f"shapes {[a.shape for a in got]} differ from the reference's {[a.shape for a in wanted]}"
-            )
+            detail = f"shapes {[a.shape for a in got]} differ from the reference's {[a.shape for a in wanted]}"
             return self.expect(name, False, detail, "parity")
         if not any(array.size and np.abs(array).max() >= SMALLEST_SIGNAL for array in wanted):
             return self.expect(name, False, "the reference is all but zero, which proves nothing", "parity")

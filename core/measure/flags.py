@@ -41,8 +41,9 @@ def flags_for(spec: Spec) -> list[str]:
 
 def spec_from(args: argparse.Namespace, script: str) -> Spec:
     fields = {name: getattr(args, name) for name in SHARED}
+    fields["model"] = args.model or Path(script).stem
     return Spec(
-        **fields | {"model": args.model or Path(script).stem},
+        **fields,
         source=args.model or "",
         downloads=args.downloads,
         min_time_s=args.min_time,

@@ -67,17 +67,13 @@ class RoundInProgress:
         `lead_in` is an untimed call first, which refills the caches that another worker emptied.
         """
         series = self._recording.series
-        before = {name: len(samples) for name, samples in series.items()} | {
-            "": len(self._recording.samples_ms)
-        }
+        before = {name: len(samples) for name, samples in series.items()} | {"": len(self._recording.samples_ms)}
         if lead_in:
             with self._runtime.context():
                 self._sample()
         self._record(1, seconds)
         every = {**series, "": self._recording.samples_ms}
-        return {
-            name: median(new) for name, samples in every.items() if (new := samples[before.get(name, 0) :])
-        }
+        return {name: median(new) for name, samples in every.items() if (new := samples[before.get(name, 0) :])}
 
     def finish(self) -> Report:
         harness, recording, round_ = self._harness, self._recording, self._round

@@ -30,9 +30,7 @@ def set_tf32(allowed: bool) -> None:
     torch.backends.cuda.matmul.allow_tf32 = allowed
     torch.backends.cudnn.allow_tf32 = allowed
     if (tf32_allowed("matmul"), tf32_allowed("conv")) != (allowed, allowed):
-        raise Skip(
-            f"PyTorch would not turn TF32 {'on' if allowed else 'off'}; unset any TF32 override variable"
-        )
+        raise Skip(f"PyTorch would not turn TF32 {'on' if allowed else 'off'}; unset any TF32 override variable")
 
 
 class EventClock(Clock):

@@ -35,9 +35,7 @@ def _projected_attention(tokens: torch.Tensor, *_: Any) -> float:
     return tokens.numel() * (4 * tokens.size(-1) + 2 * (0 if tokens.is_nested else tokens.size(-2)))
 
 
-def _recurrent(
-    steps: torch.Tensor, input_weight: torch.Tensor, hidden_weight: torch.Tensor, *_: Any
-) -> float:
+def _recurrent(steps: torch.Tensor, input_weight: torch.Tensor, hidden_weight: torch.Tensor, *_: Any) -> float:
     return math.prod(steps.shape[:-1]) * (input_weight.numel() + hidden_weight.numel())
 
 

@@ -108,4 +108,4 @@ class _Session:
 
 
 def _refuse(message: str) -> NoReturn:
-    raise Failure(f"the script refused its arguments: {message}. Check --script-args")
+    raise Failure(f"the script refused its --script-args: {message}")

@@ -29,9 +29,7 @@ class _TemplateKey(NamedTuple):
 
 def _key(cell: Cell) -> _TemplateKey:
     spec = cell.spec
-    return _TemplateKey(
-        spec.python or sys.executable, thread_count(spec.threads), tuple(cell.imports), spec.device
-    )
+    return _TemplateKey(spec.python or sys.executable, thread_count(spec.threads), tuple(cell.imports), spec.device)
 
 
 def _environment(threads: int) -> dict[str, str]:
@@ -80,12 +78,8 @@ class Launcher:
                     del self._templates[key]
                     return self.start(cell, log)
         if cell.spec.isolation == "fork":
-            raise CannotFork(
-                f"forking is not safe for this cell here (see {self._log.name}); use --isolation auto"
-            )
-        return spawn(
-            key.python, "veribench.core.measure.worker", _environment(key.threads), self._next_mark(), log
-        )
+            raise CannotFork(f"forking is not safe for this cell here (see {self._log.name}); use --isolation auto")
+        return spawn(key.python, "veribench.core.measure.worker", _environment(key.threads), self._next_mark(), log)
 
     def keep_only(self, cells: Iterable[Cell]) -> None:
         """End the templates that none of `cells` would use."""
@@ -98,9 +92,7 @@ class Launcher:
 
     def _proven_template(self, key: _TemplateKey) -> Template | None:
         module = "veribench.core.measure.template"
-        template = Template(
-            spawn(key.python, module, _environment(key.threads), self._next_mark(), self._log)
-        )
+        template = Template(spawn(key.python, module, _environment(key.threads), self._next_mark(), self._log))
         try:
             template.load(["veribench.core.harness", *key.imports])
             proof = template.fork(self._next_mark(), self._log, prove=key.device)

@@ -88,9 +88,7 @@ class Template:
     def fork(self, mark: str, log: Path, prove: str | None = None) -> Child:
         ours, theirs = multiprocessing.Pipe()
         with theirs:
-            send(
-                self._child.connection, {"environment": {reaper.MARK: mark}, "log": str(log), "prove": prove}
-            )
+            send(self._child.connection, {"environment": {reaper.MARK: mark}, "log": str(log), "prove": prove})
             reduction.send_handle(self._child.connection, theirs.fileno(), self._child.pid)
             pid = self._answer()["pid"]
         return Child(pid, ours, mark, "fork", lambda: self._reap(pid))

@@ -39,9 +39,7 @@ class TimeLeft:
     def seconds(self) -> float:
         guessed = sum(self._guess[name] for name in self._seen)
         correction = sum(self._seen.values()) / guessed if guessed else 1.0
-        return sum(
-            left * self._seen.get(name, self._guess[name] * correction) for name, left in self._rounds.items()
-        )
+        return sum(left * self._seen.get(name, self._guess[name] * correction) for name, left in self._rounds.items())
 
 
 class ProgressDisplay(Progress):
@@ -54,9 +52,7 @@ class ProgressDisplay(Progress):
         self._total = sum(not cell.skip for cell in cells)
         self._finished = 0
         columns = [BarColumn(20), TextColumn("{task.description}", markup=False)]
-        self._bar = Bar(
-            *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-        )
+        self._bar = Bar(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
         self._task = self._bar.add_task("", total=sum(cell.spec.rounds for cell in cells if not cell.skip))
 
     def __enter__(self) -> Self:
@@ -72,8 +68,7 @@ class ProgressDisplay(Progress):
         if any(cell.prepares for cell in cells):
             downloads = dict.fromkeys(download.name for cell in cells for download in cell.downloads)
             self._status(
-                f"preparing {cells[0].spec.model}"
-                + f" (downloading {', '.join(downloads)})" * bool(downloads)
+                f"preparing {cells[0].spec.model}" + f" (downloading {', '.join(downloads)})" * bool(downloads)
             )
 
     def round_started(self, cell: Cell, number: int) -> None:
@@ -89,9 +84,7 @@ class ProgressDisplay(Progress):
         if result.id not in self._planned_skips:
             self._finished += 1
             outcome = result.reason or f"{number(result.headline_value)} {result.headline.unit}"
-            print_note(
-                self._console, result.status, f"[{self._finished}/{self._total}] {result.id}: {outcome[:160]}"
-            )
+            print_note(self._console, result.status, f"[{self._finished}/{self._total}] {result.id}: {outcome[:160]}")
 
     def _status(self, doing: str) -> None:
         text = f"about {duration(self._left.seconds())} left: {doing}"

@@ -115,7 +115,5 @@ def tally(run: Run) -> str:
 
 
 def system_line(system: System) -> str:
-    runtimes = [
-        f"{n} {v}" for n, v in system.libraries.items() if n == "torch" or n.startswith("onnxruntime")
-    ]
+    runtimes = [f"{n} {v}" for n, v in system.libraries.items() if n == "torch" or n.startswith("onnxruntime")]
     return "; ".join(filter(None, [system.machine_name, system.driver, ", ".join(runtimes)]))

@@ -75,9 +75,7 @@ def print_outlook(console: Console, plan: Plan) -> None:
     for warning in plan.system.warnings:
         print_note(console, "warning", warning)
     skipped = sum(bool(cell.skip) for cell in plan.cells)
-    parts = [
-        f"{counted(len(plan.cells) - skipped, 'cell')} to measure" + f", {skipped:,} skipped" * bool(skipped)
-    ]
+    parts = [f"{counted(len(plan.cells) - skipped, 'cell')} to measure" + f", {skipped:,} skipped" * bool(skipped)]
     if plan.estimate_s:
         parts.append(f"roughly {duration(plan.estimate_s)}")
     total = sum(download.size_gb or 0 for download in plan.downloads)

@@ -1,0 +1,28 @@
+import os
+
+from veribench.core.environment import runtime_settings
+
+import pytest
+
+from helpers import Command
+
+
+def pytest_configure():
+    # One thread, as tests run side by side and assert no speeds.
+    os.environ.update(runtime_settings() | {"OMP_NUM_THREADS": "1"})
+    os.environ.setdefault("VERIBENCH_DOWNLOADS", "hub")
+    os.environ.pop("VERIBENCH_RESULTS", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """One cache for all test processes, so that a model is exported once."""
+    root = tmp_path_factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"
+    os.environ["VERIBENCH_CACHE"] = str(folder)
+    return folder
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Command(tmp_path)

@@ -1,0 +1,160 @@
+"""Running the real commands, and made-up systems to plan for."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from veribench.benchmarks.backends import BACKENDS
+from veribench.core.errors import Skip
+from veribench.core.schema import Cpu, Gpu, System
+from veribench.utils import flags, hub
+from veribench.utils.plan import make_plan
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = ROOT / "tests" / "scripts"
+TOY = SCRIPTS / "toy.py"
+BRIEF = ["--rounds", "1", "--warmup", "1", "--iterations", "2"]
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="forking is for Linux")
+
+
+def lacking(reason):
+    """Skip for want of a model or a server, except in CI, which must have them all."""
+    (pytest.fail if os.environ.get("VERIBENCH_TESTS_STRICT") else pytest.skip)(reason)
+
+
+def hub_model(repo):
+    try:
+        return hub.fetch(repo, "hub")
+    except Skip as why:
+        lacking(str(why))
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+    folder: Path
+
+    @property
+    def run_file(self):
+        return sorted(self.folder.glob("run_*.json"), key=lambda path: path.stat().st_mtime_ns)[-1]
+
+    @property
+    def run(self):
+        assert list(self.folder.glob("run_*.json")), self.err
+        return strict_json(self.run_file.read_text(encoding="utf-8"))
+
+    @property
+    def results(self):
+        return self.run["results"]
+
+    @property
+    def result(self):
+        (only,) = self.results
+        return only
+
+    @property
+    def statuses(self):
+        return [result["status"] for result in self.results]
+
+    @property
+    def history(self):
+        lines = (self.folder / "history.jsonl").read_text(encoding="utf-8").splitlines()
+        return list(map(strict_json, lines))
+
+    def passed(self):
+        """The results, all of which must be PASS."""
+        assert set(self.statuses) == {"PASS"}, self.out
+        assert self.code == 0
+        return self.results
+
+
+class Command:
+    """One of the entry points, run in an empty folder."""
+
+    def __init__(self, cwd, entry="benchmark.py"):
+        self.cwd = cwd
+        self.entry = ROOT / entry
+        self.folder = cwd / "benchmark_results"
+
+    def start(self, *words, env=None, **options):
+        return subprocess.Popen(
+            [sys.executable, self.entry, *map(str, words)],
+            cwd=self.cwd,
+            env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            **options,
+        )
+
+    def wait(self, process):
+        try:
+            out, err = process.communicate(timeout=900)
+        finally:
+            process.kill()
+        return Outcome(process.returncode, out, err, self.folder)
+
+    def __call__(self, *words, **options):
+        return self.wait(self.start(*words, **options))
+
+    def toy(self, script_args, *words, **options):
+        return self("--script", TOY, "--script-args", script_args, *BRIEF, *words, **options)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+PACKAGES = (
+    "torch torchvision onnx onnxscript onnxruntime-gpu timm transformers diffusers accelerate ultralytics "
+    "numpy pydantic psutil platformdirs filelock huggingface-hub requests pillow safetensors gguf"
+)
+
+
+def made_up_system(*gpus, without=(), instruction_sets=("avx2",)):
+    return System(
+        machine="m1",
+        machine_name="Test machine",
+        cpu=Cpu(name="Test CPU", cores=2, instruction_sets=list(instruction_sets)),
+        memory_gb=24,
+        gpus=list(gpus),
+        libraries={name: "1" for name in PACKAGES.split() if name not in without},
+        providers=["CUDAExecutionProvider", "CPUExecutionProvider"],
+    )
+
+
+def card(index=0, memory_gb=80, precisions=("fp32", "tf32", "fp16", "bf16"), backend="cuda"):
+    return Gpu(
+        device=f"cuda:{index}", name="Test GPU", backend=backend, memory_gb=memory_gb, precisions=list(precisions)
+    )
+
+
+def plan(command, system=None):
+    words = flags.split_words(command, "test") if isinstance(command, str) else list(map(str, command))
+    request = flags.request_from(flags.build_parser().parse_args(words))
+    return make_plan(request, BACKENDS, system or made_up_system(), dry_run=True)

@@ -1,0 +1,150 @@
+"""What Veribench itself costs, each figure beside its baseline from the same run.
+
+    python tests/speed/overhead.py
+
+Run it on an idle machine. It is a benchmark, not a test: it prints figures and asserts no speed.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from veribench.benchmarks.pytorch.classification import ImageClassification
+from veribench.core.harness import InferenceHarness
+from veribench.core.measure.loop import Recording
+from veribench.core.measure.round import RoundInProgress
+from veribench.core.schema import Spec
+from veribench.utils import hub
+
+import psutil
+import torch
+
+ROOT = Path(__file__).parent.parent.parent
+BATCHES = ["1", "2", "3", "4", "6", "8"]
+BARE = """
+import sys, time, torch, torchvision
+from safetensors.torch import load_file
+model = torchvision.models.resnet18().eval()
+model.load_state_dict(load_file(sys.argv[1]))
+pixels = torch.randn(int(sys.argv[2]), 3, 224, 224)
+with torch.inference_mode():
+    for _ in range(3):
+        model(pixels)
+    started = time.perf_counter()
+    for _ in range(10):
+        model(pixels)
+print(time.perf_counter() - started)
+"""
+
+
+def wall(*command):
+    started = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, command)], check=True, capture_output=True)
+    return time.perf_counter() - started
+
+
+def veribench(*words):
+    with tempfile.TemporaryDirectory() as folder:
+        return wall(ROOT / "benchmark.py", *words, "--output-dir", folder)
+
+
+def sweep():
+    weights = hub.fetch("timm/resnet18.a1_in1k", "hub") / "model.safetensors"
+    words = [
+        "--model",
+        "resnet18",
+        "--framework",
+        "pytorch",
+        "--device",
+        "cpu",
+        "--rounds",
+        "1",
+        "--warmup",
+        "3",
+        "--iterations",
+        "10",
+    ]
+    veribench(*words, "--batch_size", *BATCHES)  # fills the caches
+    pairs = [
+        (veribench(*words, "--batch_size", *BATCHES), sum(wall("-c", BARE, weights, batch) for batch in BATCHES))
+        for _ in range(3)
+    ]
+    ours, bare = map(median, zip(*pairs, strict=True))
+    return f"{ours:.1f} s against {bare:.1f} s: ratio {ours / bare:.2f}", "0.5"
+
+
+def per_round():
+    """The cost of 40 more rounds of a model that does next to nothing, with torch loaded."""
+    words = ["--script", ROOT / "docs/examples/mlp.py", "--script-args=--width 4", "--warmup", 0, "--iterations", 1]
+    extra = median(veribench(*words, "--rounds", 41) - veribench(*words, "--rounds", 1) for _ in range(3))
+    return f"{extra / 40:.3f} s", "0.15 s"
+
+
+def per_sample():
+    class Nothing(InferenceHarness):
+        def run_step(self, model, inputs):
+            return None
+
+    harness, count = Nothing(Spec(), argparse.Namespace()), 100_000
+    started = time.perf_counter()
+    Recording().record(lambda: harness.sample(None, None), count, 0)
+    return f"{(time.perf_counter() - started) / count * 1e6:.2f} microseconds", "2"
+
+
+def latency():
+    """The harness's loop and a bare one take turns in one process, so both see the same noise."""
+    spec = Spec(source="resnet18", use_case="classification", batch_size=1, downloads="hub")
+    harness = ImageClassification(spec, argparse.Namespace(), ImageClassification(spec, argparse.Namespace()).prepare())
+    round_ = RoundInProgress(harness)
+    round_.load()
+    round_.warm_up()
+    model, (pixels,) = harness.load_model(), harness.prepare_inputs()
+
+    def bare():
+        with torch.inference_mode():
+            model(pixels)
+            started = time.perf_counter()
+            model(pixels)
+            return (time.perf_counter() - started) * 1000
+
+    ratio = median(round_.time_slice(0, lead_in=True)[""] / bare() for _ in range(200))
+    return f"ratio {ratio:.3f}", "0.98 to 1.02"
+
+
+def parent_cpu():
+    with tempfile.TemporaryDirectory() as folder:
+        words = ["--script", ROOT / "tests/scripts/toy.py", "--rounds", "1", "--min-time", "14", "--json"]
+        command = [sys.executable, ROOT / "benchmark.py", *words, "--script-args=--ms 10"]
+        parent = psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        time.sleep(3)
+        percent = parent.cpu_percent(interval=10)
+        assert json.loads(parent.communicate()[0])["results"][0]["status"] == "PASS"
+    return f"{percent:.1f}% of a core", "1%"
+
+
+def start_up(flag, target):
+    return f"{median(veribench(flag) for _ in range(7)):.2f} s", target
+
+
+MEASURES = {
+    "six-cell sweep / bare scripts": sweep,
+    "overhead a round": per_round,
+    "overhead a sample": per_sample,
+    "latency / bare loop": latency,
+    "parent while a worker is timed": parent_cpu,
+    "--help": lambda: start_up("--help", "0.5 s"),
+    "--list-benchmarks": lambda: start_up("--list-benchmarks", "0.5 s"),
+    "--dry-run": lambda: start_up("--dry-run", "1 s"),
+}
+
+if __name__ == "__main__":
+    os.environ.setdefault("VERIBENCH_DOWNLOADS", "hub")
+    for name, measure in MEASURES.items():
+        if not sys.argv[1:] or any(word in name for word in sys.argv[1:]):
+            print("{}: {} (target {})".format(name, *measure()), flush=True)
