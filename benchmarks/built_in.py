@@ -28,7 +28,12 @@ class BuiltIn(Harness):
         model, *others = resolve(spec.source or cls.default_model, cls.use_case, spec.downloads)
         if others or model.use_case != cls.use_case or cls.framework not in registry().loaders[model.loader].frameworks:
             raise UsageError(f"{spec.source} is not one {cls.use_case} model for {cls.framework}.")
-        known: dict[str, Any] = {"framework": cls.framework, "model": model.label, "source": model.source, "params": params}
+        known: dict[str, Any] = {
+            "framework": cls.framework,
+            "model": model.label,
+            "source": model.source,
+            "params": params,
+        }
         if not cls._registered().cpu.batch_sizes:
             known["batch_size"] = None
         return super().complete(spec.model_copy(update=known), rest)
