@@ -27,4 +27,4 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	cd .venv/links && ../bin/lint-imports --config ../../pyproject.toml --no-cache
+	cd .venv/links && ../bin/lint-imports --config ../../pyproject.toml --no-cache --no-logo

@@ -59,6 +59,12 @@ def positive_number(text: str) -> float:
     return value
 
 
+def percentage(text: str) -> float:
+    """`5` or `5%`, and 0 too."""
+    number = text.removesuffix("%")
+    return 0.0 if re.fullmatch(r"0+(\.0*)?", number) else positive_number(number)
+
+
 def device_name(text: str) -> str:
     """`cuda` and `rocm` mean `cuda:0`, which is what PyTorch calls both."""
     match = re.fullmatch(r"(cpu|mps)|(?:cuda|rocm)(?::(\d+))?", text.lower())

@@ -41,3 +41,14 @@ def thread_count(requested: int | None) -> int:
     """The one thread count that every runtime gets."""
     inherited = os.environ.get("OMP_NUM_THREADS", "")
     return requested or (int(inherited) if inherited.isdecimal() else 0) or usable_cores()
+
+
+def available_memory() -> int:
+    """Bytes that could be taken without swapping, within a container's limit if there is one."""
+    free = psutil.virtual_memory().available
+    group = Path("/sys/fs/cgroup")
+    try:
+        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        return min(free, int((group / "memory.max").read_text()) - int(usage["anon"]))
+    except (OSError, ValueError, KeyError):
+        return free

@@ -263,6 +263,7 @@ class Run(Model):
     started_at: str | None = None
     finished_at: str | None = None
     tag: str | None = None
+    paired_with: str | None = None  # the run that holds the other side of live pairs
     system: System = Field(default_factory=System)
     pending: list[Cell] = []  # what `--resume` would measure
     results: list[Result] = []
@@ -275,6 +276,7 @@ class HistoryEntry(Result):
     run_id: str
     time: str
     tag: str | None = None
+    paired_with: str | None = None
     machine: str | None = None
     machine_name: str | None = None
     system: System = Field(default_factory=System)

@@ -26,3 +26,8 @@ def private_cache(tmp_path_factory):
 @pytest.fixture
 def bench(tmp_path):
     return Command(tmp_path)
+
+
+@pytest.fixture
+def compare(tmp_path):
+    return Command(tmp_path, "compare.py")

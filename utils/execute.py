@@ -33,6 +33,8 @@ def execute(store: RunStore, console: Console) -> None:
 
 def plan_to_resume(run: Run, path: Path, dry_run: bool) -> Plan:
     """One run file holds one fingerprint, so the rest must be measured on the same system."""
+    if run.pending and run.paired_with:
+        raise UsageError(f"{path} is one side of a live comparison, which cannot be resumed. Run compare.py again.")
     if run.pending:
         now = fingerprint(run.pending[0].spec.python, remember=not dry_run)
         if now.machine != run.system.machine:

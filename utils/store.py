@@ -61,6 +61,7 @@ def history_entry(result: Result, run: Run) -> HistoryEntry:
         run_id=run.run_id,
         time=_now(),
         tag=run.tag,
+        paired_with=run.paired_with,
         machine=system.machine,
         machine_name=system.machine_name,
         system=system,

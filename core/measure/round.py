@@ -18,6 +18,9 @@ from veribench.core.measure.memory import HostMemory
 from veribench.core.precision import label_that_ran
 from veribench.core.schema import Check, Ran, Report, Round, Series
 
+# Before a slice, an untimed call refills the caches that the other worker emptied. Slow steps hardly notice.
+LEAD_IN_BELOW_MS = 250
+
 
 class RoundInProgress:
     """Call `load`, `warm_up`, then `time` once or `time_slice` many times, then `finish`."""
@@ -61,18 +64,16 @@ class RoundInProgress:
         else:
             self._record(self._harness.min_samples, spec.min_time_s)
 
-    def time_slice(self, seconds: float, lead_in: bool) -> dict[str, float]:
-        """A short stretch of the timed loop. Gives each series' median; the round's own is under "".
-
-        `lead_in` is an untimed call first, which refills the caches that another worker emptied.
-        """
-        series = self._recording.series
-        before = {name: len(samples) for name, samples in series.items()} | {"": len(self._recording.samples_ms)}
-        if lead_in:
+    def time_slice(self, seconds: float, count: int = 1) -> dict[str, float]:
+        """A short stretch of the timed loop. Gives each series' median; the round's own is under ""."""
+        recording = self._recording
+        before = {name: len(samples) for name, samples in {**recording.series, "": recording.samples_ms}.items()}
+        latest_ms = (recording.samples_ms or self._round.warmup_ms or [self._round.first_call_ms or 0])[-1]
+        if latest_ms < LEAD_IN_BELOW_MS:
             with self._runtime.context():
                 self._sample()
-        self._record(1, seconds)
-        every = {**series, "": self._recording.samples_ms}
+        self._record(count, seconds)
+        every = {**recording.series, "": recording.samples_ms}
         return {name: median(new) for name, samples in every.items() if (new := samples[before.get(name, 0) :])}
 
     def finish(self) -> Report:

@@ -90,6 +90,13 @@ class Worker:
             with contextlib.suppress(psutil.Error):
                 process.suspend()
 
+    def resident_bytes(self) -> int:
+        total = 0
+        for process in reaper.family(self._child.pid):
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_info().rss
+        return total
+
     def resume(self) -> None:
         while self._suspended:
             with contextlib.suppress(psutil.Error):

@@ -113,7 +113,7 @@ def latency():
             model(pixels)
             return (time.perf_counter() - started) * 1000
 
-    ratio = median(round_.time_slice(0, lead_in=True)[""] / bare() for _ in range(200))
+    ratio = median(round_.time_slice(0)[""] / bare() for _ in range(200))
     return f"ratio {ratio:.3f}", "0.98 to 1.02"
 
 

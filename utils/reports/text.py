@@ -22,6 +22,11 @@ def markdown_table(header: list[str], rows: list[list[str]], right: set[str]) ->
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def markdown_code(lines: list[str]) -> str:
+    """Indented, since no content can end such a block early."""
+    return "\n".join(f"    {one_line(line)}" for line in lines)
+
+
 def spreadsheet(value: object) -> object:
     """A leading apostrophe keeps a spreadsheet from running text as a formula."""
     if not isinstance(value, str):

@@ -1,0 +1,154 @@
+"""Did it get slower? Compares run files, live pairs, or the history. See `python compare.py --help`."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from veribench.core.analysis.gate import Gate, compare_runs
+from veribench.core.analysis.readings import metrics_of
+from veribench.core.analysis.verdicts import Comparison, hardware_differences
+from veribench.core.arguments import Parser, percentage, positive_int
+from veribench.core.errors import UsageError, unknown
+from veribench.core.schema import HistoryEntry, Result
+from veribench.utils.command import run_command
+from veribench.utils.flags import add_output_dir
+from veribench.utils.reports.comparison import comparison_document, show, steps_document
+from veribench.utils.reports.text import one_line
+from veribench.utils.reproduce import join, program, settling_command
+from veribench.utils.results import HISTORY, find_run, read_history, read_run
+
+EXAMPLES = """examples:
+  %(prog)s previous last --threshold 5
+  %(prog)s --baseline "--script old.py" --candidate "--script new.py"
+  %(prog)s --history
+
+exit: 0 the gate passes, 1 it fails, 2 nothing could be compared or the input is bad"""
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        description="Tell a real change in speed from noise.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        carriers=["--baseline", "--candidate"],
+    )
+    add = parser.add_argument
+    add(
+        "runs", nargs="*", metavar="RUN", help="baseline, then candidate: a run file, run id, tag, `last` or `previous`"
+    )
+    add("--baseline", metavar='"FLAGS"', help="benchmark.py flags for the old side of live pairs")
+    add("--candidate", metavar='"FLAGS"', help="benchmark.py flags for the new side")
+    add("--history", nargs="?", const="", metavar="FILE", help="find lasting steps; with two runs, the history to use")
+    add("--threshold", type=percentage, default=5.0, metavar="PERCENT", help="the change that matters (default 5)")
+    add("--metric", nargs="+", action="extend", default=[], metavar="NAME", help="default: each workload's own")
+    add("--method", choices=["statistical", "threshold"], default="statistical", help="threshold ignores noise")
+    add("--strict", action="store_true", help="also fail on inconclusive, missing and not_comparable")
+    add("--allow-different-hardware", action="store_true", help="gate runs from two kinds of machine")
+    add("--max-pairs", type=positive_int, metavar="N", help="give up on a verdict after N live pairs (default 14)")
+    add("--whole-rounds", action="store_true", help="never hold both sides of live pairs in memory")
+    add("--format", choices=["text", "markdown", "json", "junit"], default="text")
+    add_output_dir(parser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    return run_command(lambda: _compare(args))
+
+
+def _compare(args: argparse.Namespace) -> int:
+    gate = Gate(args.threshold, args.metric, args.method == "threshold")
+    if args.baseline is not None or args.candidate is not None:
+        if None in (args.baseline, args.candidate) or args.runs or args.history is not None:
+            raise UsageError("live pairs take both --baseline and --candidate, and neither run files nor --history.")
+        return _live(args, gate)
+    if args.max_pairs or args.whole_rounds:
+        raise UsageError("--max-pairs and --whole-rounds apply only to --baseline and --candidate.")
+    if len(args.runs) == 2:
+        return _stored(args, gate)
+    if args.history is not None and not args.runs:
+        return _steps(args, gate)
+    raise UsageError("give two runs, such as `previous last`; or --baseline and --candidate; or --history.")
+
+
+def _stored(args: argparse.Namespace, gate: Gate) -> int:
+    paths = [find_run(name, args.output_dir) for name in args.runs]
+    baseline, candidate = map(read_run, paths)
+    _check_metrics(gate, baseline.results + candidate.results)
+    if (differences := hardware_differences(baseline.system, candidate.system)) and not args.allow_different_hardware:
+        raise UsageError(
+            f"the runs come from different hardware ({', '.join(map(str, differences))}). "
+            "Add --allow-different-hardware to compare them anyway."
+        )
+    beside = {(folder / HISTORY).resolve() for folder in [args.output_dir, *(path.parent for path in paths)]}
+    histories = [_history_path(args)] if args.history else sorted(path for path in beside if path.is_file())
+    comparison = compare_runs(baseline, candidate, gate, _entries(histories))
+    old, new = ({result.id: result for result in run.results} for run in (baseline, candidate))
+    for cell in comparison.cells:
+        if cell.verdict == "inconclusive":
+            cell.settle = settling_command(cell, old[cell.id], new[cell.id], gate.threshold)
+    return _conclude(comparison, comparison.exit_code(args.strict), args)
+
+
+def _live(args: argparse.Namespace, gate: Gate) -> int:
+    from veribench.benchmarks.backends import BACKENDS
+    from veribench.utils.live import compare_live
+
+    sides = {"baseline": args.baseline, "candidate": args.candidate}
+    comparison = compare_live(sides, gate, args.output_dir, BACKENDS, args.max_pairs, args.whole_rounds)
+    for cell in comparison.cells:
+        if cell.verdict == "inconclusive":
+            words = ["--baseline", args.baseline, "--candidate", args.candidate, "--threshold", f"{gate.threshold:g}"]
+            words += ["--metric", *gate.metrics] * bool(gate.metrics)
+            cell.settle = f"{program('compare')} {join(words)} --max-pairs {4 * (cell.pairs or 1)}"
+    code = comparison.exit_code(args.strict)
+    # A baseline that never runs would make this a gate that cannot fail.
+    measured = any(cell.change_percent is not None for cell in comparison.cells)
+    return _conclude(comparison, code if measured or code == 1 else 2, args)
+
+
+def _conclude(comparison: Comparison, code: int, args: argparse.Namespace) -> int:
+    show(comparison_document(comparison, args.strict, code), args.format)
+    if code == 2:
+        cause = next((note for cell in comparison.cells for note in cell.notes), "the runs have no cell in common")
+        raise UsageError(f"nothing could be compared: {cause}")
+    return code
+
+
+def _steps(args: argparse.Namespace, gate: Gate) -> int:
+    from veribench.core.analysis.steps import FEWEST_RUNS, series_in, steps_in
+
+    if gate.plain_threshold:
+        raise UsageError("--method threshold does not apply to --history.")
+    series = series_in(_entries([path := _history_path(args)]))
+    if not series:
+        raise UsageError(f"{path} holds no passing result. Run benchmark.py first.")
+    _check_metrics(gate, [entries[-1] for entries in series])
+    steps = [step for entries in series for step in steps_in(entries, gate)]
+    code = int(args.strict and any(step.latest and step.verdict == "slower" for step in steps))
+    too_short = sum(len(entries) < FEWEST_RUNS for entries in series)
+    show(steps_document(steps, len(series), too_short, args.strict, code), args.format)
+    return code
+
+
+def _history_path(args: argparse.Namespace) -> Path:
+    path = Path(args.history).expanduser() if args.history else args.output_dir / HISTORY
+    return path / HISTORY if path.is_dir() else path
+
+
+def _entries(paths: Iterable[Path]) -> Iterator[HistoryEntry]:
+    for path in paths:
+        yield from read_history(path, lambda text: print(f"warning: {one_line(text)}", file=sys.stderr))
+
+
+def _check_metrics(gate: Gate, results: Sequence[Result]) -> None:
+    passed = [result for result in results if result.status == "PASS"]
+    known = dict.fromkeys(name for result in passed for name in metrics_of(result))
+    for metric in gate.metrics:
+        if known and metric not in known:
+            raise unknown("metric", metric, known)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,188 @@
+"""Compares two stored runs, cell by cell, with false alarms controlled over the whole matrix."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from veribench.core.analysis import inference
+from veribench.core.analysis.readings import Reading, read
+from veribench.core.analysis.verdicts import (
+    CellVerdict,
+    Change,
+    Comparison,
+    by_status,
+    judge,
+    paired_readings,
+    system_differences,
+    what_changed,
+    worst_of,
+)
+from veribench.core.cell_id import options
+from veribench.core.schema import HistoryEntry, Result, Run
+
+RECENT_RUNS = 20
+MOST_ROUNDS = 50
+
+
+@dataclass(frozen=True)
+class Gate:
+    threshold: float = 5.0
+    metrics: Sequence[str] = ()
+    plain_threshold: bool = False
+
+
+@dataclass
+class _Test:
+    cell: str
+    before: Reading
+    after: Reading
+    between: inference.Variance | None
+    rounds_to_settle: int | None = None
+
+
+def compare_runs(baseline: Run, candidate: Run, gate: Gate, history: Iterable[HistoryEntry] = ()) -> Comparison:
+    old, new = ({result.id: result for result in run.results} for run in (baseline, candidate))
+    earlier = _earlier_results(history, baseline, candidate)
+    cells: dict[str, CellVerdict] = {}
+    tests: list[_Test] = []
+    changes: dict[str, list[Change]] = {}
+    notes: dict[str, list[str]] = {}
+    for name in old | new:
+        if decided := _without_statistics(old.get(name), new.get(name), baseline, candidate):
+            cells[name] = decided
+            continue
+        notes[name] = what_changed(old[name], new[name])
+        readings, changes[name] = paired_readings(old[name], new[name], gate.metrics, notes[name])
+        tests += [_Test(name, a, b, _between_runs(earlier[name], old[name], a)) for a, b in readings]
+    for test, change in zip(tests, _judge_all(tests, gate), strict=True):
+        changes[test.cell].append(change)
+    cells |= {name: worst_of(name, found, notes[name]) for name, found in changes.items()}
+    for test in tests:
+        if test.rounds_to_settle and (cell := cells[test.cell]).verdict == "inconclusive":
+            cell.rounds_to_settle = max(test.rounds_to_settle, cell.rounds_to_settle or 0)
+    ordered = [cells[name] for name in old | new]
+    return Comparison(
+        baseline=baseline.run_id,
+        candidate=candidate.run_id,
+        threshold_percent=gate.threshold,
+        cells=ordered,
+        system_differences=system_differences(baseline.system, candidate.system),
+        notes=_general_notes(ordered, gate) + _unfinished(baseline, candidate),
+    )
+
+
+def _without_statistics(
+    before: Result | None, after: Result | None, baseline: Run, candidate: Run
+) -> CellVerdict | None:
+    if before and not after:
+        moved = [f"now runs on {r.device} in {r.precision}, as {r.id}" for r in _moved(before, candidate, baseline)]
+        return CellVerdict(id=before.id, verdict="missing", notes=moved, skipped_in_both=before.status == "SKIP")
+    assert after
+    if not before:
+        return CellVerdict(id=after.id, verdict="added", notes=[f"{after.status}, {after.reason}"] * bool(after.reason))
+    if decided := by_status(before, after):
+        return decided
+    if before.workload != after.workload or before.headline != after.headline:
+        why = "the workload differs: its shapes, token counts, steps or the benchmark's version"
+        return CellVerdict(id=after.id, verdict="not_comparable", notes=[why])
+    return None
+
+
+def _moved(result: Result, candidate: Run, baseline: Run) -> list[Result]:
+    """New cells that are `result` but for their device or precision."""
+
+    def rest(r: Result) -> tuple[object, ...]:
+        return r.framework, r.use_case, r.mode, r.model, r.variant, r.batch_size, options(r.spec)
+
+    known, wanted = {r.id for r in baseline.results}, rest(result)
+    return [
+        r
+        for r in candidate.results
+        if r.id not in known and rest(r) == wanted and (r.device, r.precision) != (result.device, result.precision)
+    ]
+
+
+def _earlier_results(history: Iterable[HistoryEntry], baseline: Run, candidate: Run) -> dict[str, list[HistoryEntry]]:
+    found: defaultdict[str, dict[str, HistoryEntry]] = defaultdict(dict)
+    for entry in history:
+        usable = entry.status == "PASS" and entry.machine == baseline.system.machine and not entry.paired_with
+        later = (
+            candidate.started_at and baseline.started_at and entry.time > max(candidate.started_at, baseline.started_at)
+        )
+        if usable and not later and entry.run_id not in (baseline.run_id, candidate.run_id):
+            found[entry.id][entry.run_id] = entry
+    return defaultdict(list, {name: sorted(runs.values(), key=lambda e: e.time) for name, runs in found.items()})
+
+
+def _between_runs(earlier: list[HistoryEntry], before: Result, reading: Reading) -> inference.Variance | None:
+    alike = [entry for entry in earlier if entry.workload == before.workload][-RECENT_RUNS:]
+    runs = [found.logs for entry in alike if (found := read(entry, reading.metric))]
+    return inference.between_runs([*runs, reading.logs])
+
+
+def _judge_all(tests: list[_Test], gate: Gate) -> list[Change]:
+    within = [inference.pooled_variance([test.before.logs, test.after.logs]) for test in tests]
+    tested = [] if gate.plain_threshold else [i for i, variance in enumerate(within) if variance.df]
+    # Timings are alike enough to share a prior. Memory, say, is not like them.
+    families: defaultdict[str, list[int]] = defaultdict(list)
+    for i in tested:
+        families[tests[i].after.metric.partition("[")[0] if gate.metrics else ""].append(i)
+    for members in families.values():
+        for i, variance in zip(members, inference.moderate([within[i] for i in members]), strict=True):
+            within[i] = variance
+    estimates = {
+        i: inference.difference(tests[i].before.logs, tests[i].after.logs, within[i], tests[i].between) for i in tested
+    }
+    significant = dict(zip(tested, inference.holm([estimates[i].p_value for i in tested]), strict=True))
+    changes = []
+    for i, test in enumerate(tests):
+        if estimate := estimates.get(i):
+            change = judge(
+                test.before, test.after, gate.threshold, estimate.change, estimate.interval(), significant[i]
+            )
+            change.method = "rounds+history" if test.between else "rounds"
+            if change.verdict == "inconclusive":
+                test.rounds_to_settle = _rounds_to_settle(test, within[i], estimate.change, gate.threshold)
+        else:
+            change = judge(test.before, test.after, gate.threshold, test.after.level - test.before.level)
+            change.method = "threshold"
+        changes.append(change)
+    return changes
+
+
+def _rounds_to_settle(test: _Test, within: inference.Variance, change: float, threshold: float) -> int | None:
+    """Rounds a side that would tell this change from none, or from the threshold. None if too many."""
+    wanted_variance = (max(abs(change), math.log1p(threshold / 100)) / 3.5) ** 2
+    room = wanted_variance - 2 * (test.between.value if test.between else 0)
+    rounds = max(math.ceil(2 * within.value / room), 2 * len(test.after.values)) if room > 0 else math.inf
+    return int(rounds) if rounds <= MOST_ROUNDS else None
+
+
+def _general_notes(cells: list[CellVerdict], gate: Gate) -> list[str]:
+    notes = []
+    measured = [cell for cell in cells if cell.change_percent is not None]
+    if gate.plain_threshold:
+        notes.append("Judged by the plain threshold, as asked: noise is not taken into account.")
+    elif plain := sum(any(change.method == "threshold" for change in cell.metrics) for cell in measured):
+        notes.append(
+            f"{plain} of {len(measured)} cells have one round or one value a side, so the plain threshold judged "
+            "them: noise is not taken into account. Timings need --rounds 3."
+        )
+    worse = [(-1 if cell.higher_is_better else 1) * (cell.change_percent or 0) for cell in measured]
+    if len(worse) > 1 and not any(cell.method == "rounds+history" for cell in measured):
+        shift = median(worse)
+        along = sum(value * shift > 0 and abs(value) > abs(shift) / 3 for value in worse)
+        if abs(shift) > gate.threshold / 2 and along >= 0.9 * len(worse):
+            notes.append(
+                f"All cells moved together, by about {abs(shift):.0f}%, and the history has no earlier runs of them: "
+                "the machine may be the cause. Live pairs (--baseline, --candidate) can tell."
+            )
+    return notes
+
+
+def _unfinished(*runs: Run) -> list[str]:
+    return [
+        f"Run {run.run_id} is unfinished: {len(run.pending)} cells were not measured." for run in runs if run.pending
+    ]

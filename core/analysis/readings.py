@@ -1,0 +1,91 @@
+"""A result's value of one metric in each round. The round is the statistical unit."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from veribench.core.analysis.metrics import percentile, round_values
+from veribench.core.schema import Figure, Result, Round
+
+HIGHER_IS_BETTER = re.compile(r"throughput|_per_s(ec)?\b|gflops|cosine|accuracy")
+# Below these, a metric is rounding noise, and doubling it means nothing.
+FLOORS = {"parity_relative_error": 1e-5, "_memory_gb": 0.01}
+SMALLEST = 1e-12
+UNITS = {"_ms": "ms", "_s": "s", "_gb": "GB", "_percent": "%", "_w": "W"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    metric: str
+    unit: str
+    higher_is_better: bool
+    values: list[float]
+
+    @property
+    def logs(self) -> list[float]:
+        floor = next((floor for ending, floor in FLOORS.items() if self.metric.endswith(ending)), SMALLEST)
+        return [math.log(max(value, floor)) for value in self.values]
+
+    @property
+    def level(self) -> float:
+        return fmean(self.logs)
+
+    @property
+    def typical(self) -> float:
+        """The geometric mean, which is what a change in logs compares."""
+        return math.exp(fmean(map(math.log, self.values))) if min(self.values) > 0 else fmean(self.values)
+
+
+def figures_of(result: Result) -> dict[str, Figure]:
+    """A result that states no figures has one: its headline, from its rounds' own samples."""
+    headline = result.headline
+    batch = result.batch_size or 1
+    if headline.higher_is_better:
+        own = Figure(kind="rate", amount=batch, unit=headline.unit, gated=True)
+    else:
+        own = Figure(kind="time", amount=1 if headline.unit == "ms" else 0.001 / batch, unit=headline.unit, gated=True)
+    return {"latency_p50_ms": Figure(kind="time", unit="ms")} | (result.figures or {headline.name: own})
+
+
+def metrics_to_judge(result: Result, chosen: Sequence[str]) -> list[str]:
+    """The gated figures, or else those chosen. `gflops` stands for each `gflops[shape]`."""
+    figures = figures_of(result)
+    if not chosen:
+        return [name for name, figure in figures.items() if figure.gated]
+    expanded = ([name for name in figures if name.startswith(f"{metric}[")] or [metric] for metric in chosen)
+    return list(dict.fromkeys(name for names in expanded for name in names))
+
+
+def depends_on_isolation(metric: str) -> bool:
+    return metric in ("load_s", "first_call_ms", "peak_host_memory_gb")
+
+
+def read(result: Result, metric: str) -> Reading | None:
+    """A metric that rounds do not hold, such as parity error, has the one value of the result."""
+    if figure := figures_of(result).get(metric):
+        medians = (timing.median() for round_ in result.rounds if (timing := round_.timings(figure.series)))
+        values = [figure.value(median) for median in medians if median]
+        unit, higher = figure.unit, figure.kind == "rate"
+    else:
+        values = [value for round_ in result.rounds if (value := _in_round(round_, metric)) is not None]
+        unit = next((unit for ending, unit in UNITS.items() if metric.endswith(ending) and "_per_" not in metric), "")
+        higher = bool(HIGHER_IS_BETTER.search(metric))
+    if not values and metric in result.metrics:
+        values = [result.metrics[metric]]
+    return Reading(metric, unit, higher, values) if values else None
+
+
+def _in_round(round_: Round, metric: str) -> float | None:
+    if round_.samples_ms and metric == "latency_mean_ms":
+        return fmean(round_.samples_ms)
+    if round_.samples_ms and (match := re.fullmatch(r"latency_p(95|99)_ms", metric)):
+        return percentile(sorted(round_.samples_ms), int(match[1]))
+    return round_values(round_).get(metric)
+
+
+def metrics_of(result: Result) -> list[str]:
+    """Every name that `read` understands for this result."""
+    in_rounds = [name for round_ in result.rounds[:1] for name in round_values(round_)]
+    return [result.headline.name, *figures_of(result), *result.metrics, *in_rounds]

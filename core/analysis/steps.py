@@ -1,0 +1,103 @@
+"""Lasting steps in each cell's series on each machine."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from veribench.core.analysis.gate import Gate
+from veribench.core.analysis.readings import Reading, metrics_to_judge, read
+from veribench.core.analysis.verdicts import Change, Difference, judge, system_differences, what_changed
+from veribench.core.schema import HistoryEntry
+
+import numpy as np
+import ruptures
+from scipy.ndimage import median_filter
+
+LASTING_RUNS = 3  # one or two runs out of line are a spike
+FEWEST_RUNS = 2 * LASTING_RUNS
+SMALLEST_NOISE = 0.005
+STEP_SIGMAS = 5.5
+
+
+class Step(Change):
+    id: str
+    machine: str | None
+    machine_name: str | None
+    run_id: str  # the first run at the new level
+    time: str
+    runs_before: int
+    runs_after: int
+    latest: bool  # the series is still at this level
+    system_differences: list[Difference]
+    notes: list[str]
+
+
+def change_points(logs: Sequence[float], threshold: float) -> list[int]:
+    """Where a series of logarithms settles at a level that is over `threshold` percent from the last."""
+    if len(logs) < FEWEST_RUNS:
+        return []
+    values = np.asarray(logs)
+    # The upper quartile of the jumps, since noise on shared machines has a heavier tail than its median shows.
+    jumps = np.abs(np.diff(values))
+    noise = max(float(np.quantile(jumps, 0.75, method="lower")) / 1.63, SMALLEST_NOISE)
+    despiked = median_filter(values, size=2 * LASTING_RUNS - 1, mode="mirror")
+    despiked[-LASTING_RUNS:] = _calm_end(values)
+    despiked[:LASTING_RUNS] = _calm_end(values[::-1])
+    search = ruptures.KernelCPD(kernel="linear", min_size=LASTING_RUNS).fit(despiked / noise)
+    edges = [0, *map(int, search.predict(pen=2 * math.log(len(values))))]
+    while len(edges) > 2:
+        strengths = [
+            _strength(values[start:edge], values[edge:end], noise, threshold)
+            for start, edge, end in zip(edges, edges[1:], edges[2:], strict=False)
+        ]
+        if min(strengths) >= 1:
+            break
+        del edges[1 + strengths.index(min(strengths))]
+    return edges[1:-1]
+
+
+def _calm_end(values: np.ndarray) -> float:
+    """Of the last runs, the one nearest to the level before: all must have moved for a step to show."""
+    last, before = values[-LASTING_RUNS:], np.median(values[-FEWEST_RUNS:-LASTING_RUNS])
+    return float(last[np.abs(last - before).argmin()])
+
+
+def _strength(before: np.ndarray, after: np.ndarray, noise: float, threshold: float) -> float:
+    """1 or more for a step that is both past the threshold and clear of the noise."""
+    size = abs(float(np.median(after) - np.median(before)))
+    error = noise * math.sqrt(1 / len(before) + 1 / len(after))
+    return min(size / (STEP_SIGMAS * error), size / max(math.log1p(threshold / 100), 1e-9))
+
+
+def series_in(history: Iterable[HistoryEntry]) -> list[list[HistoryEntry]]:
+    """Passing results in order of time, for each cell, workload and machine. Live pairs are left out."""
+    series: defaultdict[tuple[str | None, ...], dict[str, HistoryEntry]] = defaultdict(dict)
+    for entry in history:
+        if entry.status == "PASS" and not entry.paired_with:
+            series[entry.machine, entry.id, entry.workload][entry.run_id] = entry
+    return [sorted(runs.values(), key=lambda entry: entry.time) for runs in series.values()]
+
+
+def steps_in(series: Sequence[HistoryEntry], gate: Gate) -> list[Step]:
+    steps = []
+    for metric in metrics_to_judge(series[-1], gate.metrics):
+        found = [(entry, reading) for entry in series if (reading := read(entry, metric))]
+        levels = [reading.level for _, reading in found]
+        edges = [0, *change_points(levels, gate.threshold), len(levels)]
+        for (start, edge), (_, end) in itertools.pairwise(itertools.pairwise(edges)):
+            (last_old, like), (first_new, _) = found[edge - 1], found[edge]
+            old, new = (float(np.median(part)) for part in (levels[start:edge], levels[edge:end]))
+            a, b = (Reading(metric, like.unit, like.higher_is_better, [math.exp(level)]) for level in (old, new))
+            steps.append(
+                Step(
+                    **dict(judge(a, b, 0, new - old)),
+                    **{name: getattr(first_new, name) for name in ("id", "machine", "machine_name", "run_id", "time")},
+                    runs_before=edge - start,
+                    runs_after=end - edge,
+                    latest=end == len(levels),
+                    system_differences=system_differences(last_old.system, first_new.system),
+                    notes=what_changed(last_old, first_new),
+                )
+            )
+    return steps

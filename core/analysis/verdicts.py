@@ -1,0 +1,201 @@
+"""Verdicts, and the rules that both kinds of comparison share."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from veribench.core.analysis.readings import Reading, depends_on_isolation, metrics_to_judge, read
+from veribench.core.schema import Model, Result, System
+
+Verdict = Literal[
+    "newly_failing",
+    "newly_skipped",
+    "slower",
+    "inconclusive",
+    "not_comparable",
+    "missing",
+    "faster",
+    "fixed",
+    "added",
+    "same",
+]
+WORST_FIRST: tuple[Verdict, ...] = Verdict.__args__  # type: ignore[attr-defined]
+FAILING = {"slower", "newly_failing", "newly_skipped"}
+FAILING_IF_STRICT = FAILING | {"inconclusive", "missing", "not_comparable"}
+
+
+class Change(Model):
+    """One metric of one cell. Percentages are of the metric itself, whichever way is better."""
+
+    verdict: Verdict
+    metric: str | None = None
+    unit: str | None = None
+    higher_is_better: bool | None = None
+    baseline: float | None = None
+    candidate: float | None = None
+    change_percent: float | None = None
+    interval_percent: tuple[float, float] | None = None
+    method: Literal["rounds", "rounds+history", "pairs", "threshold"] | None = None
+
+
+class CellVerdict(Change):
+    """A cell is as bad as its worst metric, whose fields it repeats."""
+
+    id: str
+    baseline_id: str | None = None  # where live pairs joined cells of different names
+    metrics: list[Change] = []
+    pairs: int | None = None
+    notes: list[str] = []
+    rounds_to_settle: int | None = None
+    settle: str | None = None
+    skipped_in_both: bool = False
+
+    def fails(self, strict: bool) -> bool:
+        return not self.skipped_in_both and self.verdict in (FAILING_IF_STRICT if strict else FAILING)
+
+
+class Difference(Model):
+    name: str
+    before: str | None
+    after: str | None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.before or 'none'} -> {self.after or 'none'}"
+
+
+class Comparison(Model):
+    baseline: str
+    candidate: str
+    threshold_percent: float
+    cells: list[CellVerdict]
+    system_differences: list[Difference] = []
+    notes: list[str] = []
+
+    def exit_code(self, strict: bool) -> int:
+        if any(cell.fails(strict=False) for cell in self.cells):
+            return 1
+        if not any(cell.change_percent is not None or cell.verdict == "fixed" for cell in self.cells):
+            return 2
+        return int(any(cell.fails(strict) for cell in self.cells))
+
+
+def percent(log_change: float) -> float:
+    return 100 * math.expm1(min(log_change, 100))
+
+
+def judge(
+    before: Reading,
+    after: Reading,
+    threshold: float,
+    change: float,
+    interval: tuple[float, float] | None = None,
+    significant: bool = True,
+) -> Change:
+    """`change` and `interval` are logarithms. With no interval, the plain threshold decides."""
+    sign = -1 if after.higher_is_better else 1
+    worse_by = sign * percent(change)
+    bounds = (percent(interval[0]), percent(interval[1])) if interval else None
+    verdict: Verdict
+    if significant and abs(worse_by) > threshold + 1e-9:
+        verdict = "slower" if worse_by > 0 else "faster"
+    else:
+        verdict = "same" if bounds is None or max(sign * bound for bound in bounds) <= threshold else "inconclusive"
+    return Change(
+        verdict=verdict,
+        metric=after.metric,
+        unit=after.unit,
+        higher_is_better=after.higher_is_better,
+        baseline=before.typical,
+        candidate=after.typical,
+        change_percent=percent(change),
+        interval_percent=bounds,
+    )
+
+
+def worst_of(cell_id: str, changes: Sequence[Change], notes: list[str]) -> CellVerdict:
+    def rank(change: Change) -> tuple[int, float]:
+        return WORST_FIRST.index(change.verdict), -abs(change.change_percent or 0)
+
+    return CellVerdict(**dict(min(changes, key=rank)), id=cell_id, metrics=list(changes), notes=notes)
+
+
+def by_status(before: Result, after: Result) -> CellVerdict | None:
+    """The verdict where the statuses alone decide it; None where both passed."""
+    why = [f"{side}: {r.status}, {r.reason}" for side, r in (("baseline", before), ("candidate", after)) if r.reason]
+    verdict: Verdict
+    match before.status, after.status:
+        case "PASS", "PASS":
+            return None
+        case "PASS" | "SKIP", "FAIL":
+            verdict = "newly_failing"
+        case "PASS", "SKIP":
+            verdict = "newly_skipped"
+        case _, "PASS":
+            verdict = "fixed"
+        case _:
+            verdict = "not_comparable"
+    both_skipped = before.status == after.status == "SKIP"
+    return CellVerdict(id=after.id, verdict=verdict, notes=why[both_skipped:], skipped_in_both=both_skipped)
+
+
+def paired_readings(
+    before: Result, after: Result, chosen: Sequence[str], notes: list[str]
+) -> tuple[list[tuple[Reading, Reading]], list[Change]]:
+    """The metrics that both results have, and a verdict for each that cannot be compared."""
+    readings, refused = [], []
+    modes = {round_.isolation for result in (before, after) for round_ in result.rounds}
+    for metric in dict.fromkeys(metrics_to_judge(before, chosen) + metrics_to_judge(after, chosen)):
+        a, b = read(before, metric), read(after, metric)
+        if depends_on_isolation(metric) and len(modes) > 1:
+            notes.append(f"{metric} is not compared between forked and fresh workers; set --isolation on both")
+        elif a and b:
+            readings.append((a, b))
+            continue
+        elif a or b:
+            notes.append(f"only the {'baseline' if a else 'candidate'} has {metric}")
+        else:
+            continue
+        refused.append(Change(verdict="not_comparable", metric=metric))
+    if not readings and not refused:
+        notes.append(f"neither side has {', '.join(chosen) or 'timings'}")
+        refused.append(Change(verdict="not_comparable"))
+    return readings, refused
+
+
+def what_changed(before: Result, after: Result) -> list[str]:
+    """Whatever else differs between two results, which a reader of the verdict must know."""
+    notes = []
+    for name, phrase in {"device": "on", "precision": "in", "provider": "on", "threads": "with threads:"}.items():
+        old, new = (getattr(result.ran, name) or getattr(result, name, None) for result in (before, after))
+        if old and new and old != new:
+            notes.append(f"now runs {phrase} {new}, was {old}")
+    if before.weights_digest != after.weights_digest:
+        notes.append("the weights changed")
+    if "random" in (before.spec.weights, after.spec.weights) and "weights=random" not in after.id:
+        notes.append("the baseline has random weights")
+    return notes
+
+
+def _facts(system: System) -> dict[str, str | None]:
+    return {
+        "CPU": system.cpu.name,
+        "cores": (system.cpu.cores and str(system.cpu.cores)) or None,
+        "GPU": ", ".join(gpu.name for gpu in system.gpus) or None,
+        "machine": system.machine,
+        "driver": system.driver,
+        "GPU toolkit": system.gpu_toolkit,
+        "OS": system.os,
+        "Python": system.python,
+        **system.libraries,
+        **system.environment,
+    }
+
+
+def system_differences(before: System, after: System) -> list[Difference]:
+    old, new = _facts(before), _facts(after)
+    changed = [name for name in old | new if old.get(name) != new.get(name)]
+    return [Difference(name=name, before=old.get(name), after=new.get(name)) for name in changed]
+
+
+def hardware_differences(before: System, after: System) -> list[Difference]:
+    return [each for each in system_differences(before, after) if each.name in ("CPU", "cores", "GPU", "machine")]

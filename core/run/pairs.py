@@ -1,0 +1,163 @@
+"""Times two cells in alternating slices, so that the machine's noise falls on both alike."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from veribench.core.analysis.assemble import assemble, check_failure
+from veribench.core.analysis.gate import Gate
+from veribench.core.analysis.paired import Pair, Schedule, Slice, judge_pairs
+from veribench.core.analysis.verdicts import CellVerdict
+from veribench.core.environment import available_memory
+from veribench.core.run.bench import Bench
+from veribench.core.run.orchestrator import Recorder
+from veribench.core.run.worker import CellEnded, Worker
+from veribench.core.schema import Cell, Report
+
+TURNS = 10
+FEWEST_TURNS = 2
+PAIR_BUDGET_S = 10  # slow steps get fewer turns
+MEMORY_MARGIN = 1.25
+
+
+@dataclass
+class Side:
+    cell: Cell
+    bench: Bench
+    recorder: Recorder
+    reports: list[Report] = field(default_factory=list)
+    ended: CellEnded | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.ended) or any(check_failure(report.checks) for report in self.reports)
+
+    def keep(self, report: Report) -> None:
+        self.reports.append(report)
+        self.recorder.add_round(self.cell, report)
+
+    @contextlib.contextmanager
+    def to_blame(self) -> Iterator[None]:
+        """A fault inside ends this side, and with it the pair."""
+        try:
+            yield
+        except CellEnded as ended:
+            self.ended = ended
+            raise _PairBroken from ended
+
+
+class _PairBroken(Exception):
+    pass
+
+
+class _NoRoom(Exception):
+    pass
+
+
+def run_pairs(
+    baseline: Side, candidate: Side, gate: Gate, schedule: Schedule, whole_rounds: bool, tell: Callable[[int], None]
+) -> CellVerdict:
+    """`tell` hears the number of each pair as it starts."""
+    sides = (baseline, candidate)
+    for side in sides:
+        if side.cell.skip:
+            side.ended = CellEnded("SKIP", side.cell.skip)
+        else:
+            side.ended = next((ended for _, ended in side.bench.prepare([side.cell])), None)
+    pairs: list[Pair] = []
+    while len(pairs) < schedule.most and not any(side.is_over for side in sides):
+        tell(len(pairs) + 1)
+        order = sides if len(pairs) % 2 == 0 else sides[::-1]
+        try:
+            pair = _whole_rounds(order) if whole_rounds else _in_slices(order)
+        except _NoRoom:
+            whole_rounds = True
+            continue
+        except _PairBroken:
+            break
+        pairs.append(pair if order is sides else [(second, first) for first, second in pair])
+        if len(pairs) in schedule.looks:
+            before, after = (assemble(side.cell, side.reports) for side in sides)
+            if judge_pairs(before, after, pairs, gate, schedule).verdict != "inconclusive":
+                break
+    for side in sides:
+        if not side.ended and not side.reports:  # whether it works at all decides the verdict
+            with contextlib.suppress(_PairBroken):
+                _whole_rounds([side])
+    before, after = (side.bench.result(side.cell, side.reports, side.ended) for side in sides)
+    baseline.recorder.add_result(before)
+    candidate.recorder.add_result(after)
+    verdict = judge_pairs(before, after, pairs, gate, schedule)
+    if whole_rounds and pairs:
+        verdict.notes.append("timed in alternating whole rounds, with one side in memory at a time")
+    return verdict
+
+
+def _whole_rounds(order: Sequence[Side]) -> Pair:
+    medians = []
+    for side in order:
+        with side.to_blame():
+            side.keep(side.bench.measure(side.cell))
+        round_ = side.reports[-1].round
+        timings = {"": round_, **(round_.series or {})}
+        medians.append({name: median for name, timing in timings.items() if (median := timing.median())})
+    return [(medians[0], medians[-1])]
+
+
+def _in_slices(order: Sequence[Side]) -> Pair:
+    first, second = order
+    with contextlib.ExitStack() as stack:
+        with first.to_blame():
+            one = stack.enter_context(first.bench.loaded(first.cell))
+        one.suspend()
+        if available_memory() < MEMORY_MARGIN * one.resident_bytes():
+            raise _NoRoom
+        with second.to_blame():
+            other = stack.enter_context(_if_there_is_room(second))
+        other.suspend()
+        turns = _take_turns([(first, one), (second, other)])
+        reports = []
+        for side, worker in ((first, one), (second, other)):
+            worker.resume()
+            with side.to_blame():
+                reports.append(worker.finish())
+        first.keep(reports[0])
+        second.keep(reports[1])
+        return turns
+
+
+@contextlib.contextmanager
+def _if_there_is_room(side: Side) -> Iterator[Worker]:
+    """Running out of memory beside the other side says nothing about this one."""
+    with contextlib.ExitStack() as stack:
+        try:
+            worker = stack.enter_context(side.bench.loaded(side.cell))
+        except CellEnded as ended:
+            raise _NoRoom if ended.reason.startswith("OOM:") else ended from None
+        yield worker
+
+
+def _take_turns(players: list[tuple[Side, Worker]]) -> Pair:
+    """A B, B A, A B, ...: in any even number of turns, each side goes first equally often."""
+    iterations = [side.cell.spec.iterations for side, _ in players]
+    most = min(TURNS, *(count or TURNS for count in iterations))
+    started, turns = time.monotonic(), Pair()
+    for turn in range(most):
+        in_a_hurry = not any(iterations) and time.monotonic() - started > PAIR_BUDGET_S
+        if in_a_hurry and turn >= FEWEST_TURNS and turn % 2 == 0:
+            break
+        slices: dict[int, Slice] = {}
+        for index in (0, 1) if turn % 2 == 0 else (1, 0):
+            (side, worker), count = players[index], iterations[index]
+            share = (
+                {"count": (count + turn) // most, "seconds": 0}
+                if count
+                else {"seconds": side.cell.spec.min_time_s / TURNS}
+            )
+            worker.resume()
+            with side.to_blame():
+                slices[index] = worker.ask("time_slice", **share)
+            worker.suspend()
+        turns.append((slices[0], slices[1]))
+    return turns

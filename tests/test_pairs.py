@@ -1,0 +1,81 @@
+"""Live pairs, with real workers on a fake clock."""
+
+from veribench import compare as entry
+from veribench.core.run import pairs
+from veribench.utils.reproduce import join
+
+import pytest
+
+from helpers import SCRIPTS, posix_only, strict_json
+
+
+def sides(old="", new="", extra=""):
+    common = f"{join(['--script', str(SCRIPTS / 'scripted.py')])} --warmup 0 --iterations 4"
+    return [
+        *("--baseline", f'{common} --model A --script-args "{old}"'),
+        *("--candidate", f'{common} --model B --script-args "{new}" {extra}'),
+        *("--format", "json"),
+    ]
+
+
+def events(folder, kind):
+    return [line.split()[1:] for line in (folder / "events").read_text().splitlines() if line.startswith(kind)]
+
+
+@posix_only
+def test_slices_alternate_while_the_other_worker_is_stopped(compare):
+    outcome = compare(*sides(new="--ms 330"))
+    (cell,) = strict_json(outcome.out)["cells"]
+    assert (outcome.code, cell["verdict"], cell["pairs"]) == (1, "slower", 5)
+    assert cell["change_percent"] == pytest.approx(-100 / 11)
+    assert "".join(name for _, name in events(compare.cwd, "load")) == "ABBAABBAAB"
+    assert len({pid for pid, _ in events(compare.cwd, "load")}) == 10
+    samples = events(compare.cwd, "sample")
+    assert "".join(name for name, *_ in samples[:20]) == "AB" + "ABBAABBA" + "BA" + "BAABBAAB"
+    assert [others for _, *others in samples[1:10]] == [["stopped"]] * 9
+    assert [(line["tag"], line["status"], len(line["rounds"])) for line in outcome.history] == [
+        ("baseline", "PASS", 5),
+        ("candidate", "PASS", 5),
+    ]
+    assert outcome.history[0]["paired_with"] == outcome.history[1]["run_id"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict", "code"),
+    [
+        ("", "", "same", 0),
+        ("", "--ms 100 --answer 41", "newly_failing", 1),
+        ("", "--no-such-flag", "newly_failing", 1),
+        ("--no-such-flag", "", "fixed", 2),
+    ],
+)
+def test_both_sides_are_validated(compare, old, new, verdict, code):
+    outcome = compare(*sides(old, new))
+    assert (strict_json(outcome.out)["cells"][0]["verdict"], outcome.code) == (verdict, code)
+    assert len(outcome.history) == 2
+
+
+def test_sides_that_do_not_fit_together_take_whole_rounds(compare):
+    (cell,) = strict_json(compare(*sides(new="--ms 150 --needs-all-memory")).out)["cells"]
+    assert (cell["verdict"], cell["pairs"], cell["change_percent"]) == ("faster", 5, pytest.approx(100))
+    assert "whole rounds" in cell["notes"][-1]
+
+
+def test_too_little_free_memory_is_seen_before_loading_the_second(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(pairs, "available_memory", lambda: 1000)
+    assert entry.main(sides()) == 0
+    assert "whole rounds" in capsys.readouterr().out
+    assert {len(sample) for sample in events(tmp_path, "sample")} == {1}
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ("--batch_size 1 2", "--baseline has 1 and --candidate has 2"),
+        ("--dry-run", "does not apply inside --candidate"),
+    ],
+)
+def test_sides_that_cannot_pair_are_refused(compare, extra, cause):
+    outcome = compare(*sides(extra=extra))
+    assert (outcome.code, cause in outcome.err) == (2, True)
