@@ -28,6 +28,8 @@ class BuiltIn(Harness):
         model, *others = resolve(spec.source or cls.default_model, cls.use_case, spec.downloads)
         if others or model.use_case != cls.use_case or cls.framework not in registry().loaders[model.loader].frameworks:
             raise UsageError(f"{spec.source} is not one {cls.use_case} model for {cls.framework}.")
+        if model.only_precisions and spec.precision not in model.only_precisions:
+            raise UsageError(f"{model.label} runs only in {', '.join(model.only_precisions)}.")
         known: dict[str, Any] = {
             "framework": cls.framework,
             "model": model.label,
@@ -41,7 +43,7 @@ class BuiltIn(Harness):
     @property
     def params(self) -> dict[str, Any]:
         """The workload's defaults, then the model's own, then the user's."""
-        return self._registered().params | self.prepared.get("params", {}) | self.spec.params
+        return self._registered().defaults | self.prepared.get("params", {}) | self.spec.params
 
     def headline(self) -> Headline:
         return self._registered().headline

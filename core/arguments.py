@@ -59,10 +59,12 @@ def positive_number(text: str) -> float:
     return value
 
 
+def non_negative_number(text: str) -> float:
+    return 0.0 if re.fullmatch(r"0+(\.0*)?", text) else positive_number(text)
+
+
 def percentage(text: str) -> float:
-    """`5` or `5%`, and 0 too."""
-    number = text.removesuffix("%")
-    return 0.0 if re.fullmatch(r"0+(\.0*)?", number) else positive_number(number)
+    return non_negative_number(text.removesuffix("%"))
 
 
 def device_name(text: str) -> str:

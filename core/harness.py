@@ -10,8 +10,20 @@ from veribench.core.measure.alone import run_alone
 from veribench.core.measure.base import Harness, InferenceHarness
 from veribench.core.measure.checks import Validator
 from veribench.core.measure.flags import build_base_parser
+from veribench.core.measure.kernel import KernelHarness, Shape
+from veribench.core.measure.training import TrainingHarness
 
-__all__ = ["Harness", "InferenceHarness", "Skip", "Validator", "build_base_parser", "run_main"]
+__all__ = [
+    "Harness",
+    "InferenceHarness",
+    "KernelHarness",
+    "Shape",
+    "Skip",
+    "TrainingHarness",
+    "Validator",
+    "build_base_parser",
+    "run_main",
+]
 
 
 def run_main(benchmark: type[Harness], parser: argparse.ArgumentParser) -> NoReturn:

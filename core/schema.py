@@ -102,6 +102,7 @@ class Cell(Model):
     module: str | None = None  # the built-in workload; a user's own is `spec.script`
     imports: list[str] = []  # what a template may load ahead of the rounds
     forkable: bool = True
+    gpu_locator: str | None = None
     prepares: bool = True  # False spares a child where the benchmark has no prepare()
     skip: str | None = None
     warnings: list[str] = []
@@ -235,7 +236,7 @@ class Gpu(Model):
     device: str = "cuda:0"
     name: str
     backend: str | None = None  # cuda, rocm or mps
-    uuid: str | None = Field(None, exclude=True)  # finds the card in NVML; it identifies, so is not stored
+    locator: str | None = Field(None, exclude=True)  # its UUID or PCI address, for finding its sensors
     memory_gb: float | None = None
     capability: str | None = None
     precisions: list[str] = []

@@ -1,5 +1,6 @@
 """Running the real commands, and made-up systems to plan for."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -9,9 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veribench.benchmarks.backends import BACKENDS
+from veribench.core.analysis.assemble import assemble
 from veribench.core.errors import Skip
-from veribench.core.schema import Cpu, Gpu, System
+from veribench.core.measure.alone import measure
+from veribench.core.schema import Cell, Cpu, Gpu, Spec, System
 from veribench.utils import flags, hub
+from veribench.utils.fit import Room
 from veribench.utils.plan import make_plan
 
 import psutil
@@ -35,6 +39,16 @@ def hub_model(repo):
         return hub.fetch(repo, "hub")
     except Skip as why:
         lacking(str(why))
+
+
+def check(result, name):
+    return next(each for each in result["checks"] if each["name"] == name)
+
+
+def measure_here(benchmark, **spec):
+    """One short round in this process."""
+    spec = Spec(**{"warmup": 0, "iterations": 2, "mode": benchmark.mode, "downloads": "hub"} | spec)
+    return assemble(Cell(id="here", spec=spec), [measure(benchmark, spec, argparse.Namespace())])
 
 
 def strict_json(text):
@@ -154,7 +168,9 @@ def card(index=0, memory_gb=80, precisions=("fp32", "tf32", "fp16", "bf16"), bac
     )
 
 
-def plan(command, system=None):
+def plan(command, system=None, disk_gb=1000):
     words = flags.split_words(command, "test") if isinstance(command, str) else list(map(str, command))
     request = flags.request_from(flags.build_parser().parse_args(words))
-    return make_plan(request, BACKENDS, system or made_up_system(), dry_run=True)
+    system = system or made_up_system()
+    room = Room({"cpu": system.memory_gb} | {gpu.device: gpu.memory_gb for gpu in system.gpus}, disk_gb)
+    return make_plan(request, BACKENDS, system, dry_run=True, room=room)

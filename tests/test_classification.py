@@ -9,14 +9,10 @@ from veribench.core.schema import Spec
 
 import pytest
 
-from helpers import BRIEF, ROOT, hub_model, strict_json
+from helpers import BRIEF, ROOT, check, hub_model, strict_json
 
 pytestmark = pytest.mark.model
 ONE = ["--precision", "fp32", "--batch_size", 2, "--device", "cpu", *BRIEF]
-
-
-def detail(result, name):
-    return next(check["detail"] for check in result["checks"] if check["name"] == name)
 
 
 def test_the_main_job(bench):
@@ -48,7 +44,7 @@ def test_hub_classifiers_know_the_cat_when_there_is_no_dog(bench, repo, framewor
     hub_model(repo)
     env = {"VERIBENCH_DATA": bench.cwd, "VERIBENCH_DOWNLOADS": "hub"}
     for result in bench("--model", repo, "--framework", *frameworks, *ONE, env=env).passed():
-        assert "chelsea.png: top-1 is" in detail(result, "known_answer")
+        assert "chelsea.png: top-1 is" in check(result, "known_answer")["detail"]
 
 
 def test_shuffled_weights_fail_the_known_answer(bench):
@@ -61,7 +57,7 @@ def test_shuffled_weights_fail_the_known_answer(bench):
     save_file(weights, folder / "shuffled")
     (folder / "shuffled").replace(folder / "model.safetensors")
     result = bench("--model", folder, "--framework", "pytorch", *ONE).result
-    assert {check["name"]: check["passed"] for check in result["checks"]} == {
+    assert {each["name"]: each["passed"] for each in result["checks"]} == {
         "finite": True,
         "parity": True,
         "known_answer": False,

@@ -93,6 +93,10 @@ def test_downloads_are_listed_or_refused(monkeypatch, tmp_path):
         ("--model missing/model.onnx", "no such file"),
         ("--model resnet18 --framework pytorch --provider cpu", "--provider applies to no cell"),
         ("--model resnet18 --script-args --cpu_offload", "--cpu_offload applies to no workload"),
+        ("--model gpu_ops --batch_size 4", "--batch_size applies to no cell"),
+        ("--model gpu_ops --framework onnx", "is a kernels model for pytorch"),
+        ("--model bert-base --mode training", "has no cell with --mode training"),
+        ("--model bert-base --script-args '--seq_len 0'", "not a whole number above 0"),
         ("--model resnet18 --iterations 5 --min-time 2", "no effect"),
         ("--script-args '\"'", "no closing quotation"),
     ],
@@ -154,3 +158,82 @@ def test_the_parent_imports_no_runtime(tmp_path):
 def test_every_workload_in_the_registry_has_its_script():
     modules = {cell.module for cell in plan("--preset full", made_up_system(card())).cells}
     assert [name for name in modules if not ROOT.joinpath(*name.split(".")[1:]).with_suffix(".py").is_file()] == []
+
+
+def skips(command, system=None, **room):
+    return {cell.spec.model: cell.skip for cell in plan(f"--downloads all {command}", system, **room).cells}
+
+
+@pytest.fixture
+def nothing_cached(monkeypatch):
+    monkeypatch.setattr(hub, "cached", lambda repo: None)
+    monkeypatch.setattr(hub, "has_token", lambda: False)
+
+
+def test_the_default_matrix_fits_itself_to_the_machine(nothing_cached):
+    on_a_cpu, on_a_small_gpu = skips(""), skips("", made_up_system(card(memory_gb=8)))
+    assert [on_a_cpu[name] for name in ("resnet50", "yolo11s", "bert-base", "gemm_ops", "reduction_ops")] == [None] * 5
+    assert "name it with --model" in on_a_cpu["stable_diffusion_1_5"]
+    assert "needs about 42.2 GB of RAM, and 24.0 GB is free" in on_a_cpu["z_image_turbo"]
+    assert on_a_small_gpu["stable_diffusion_1_5"] is None
+    assert "16.5 GB of memory on cuda:0, and 8.0 GB is free" in on_a_small_gpu["flux_2_klein_4b"]
+    assert "is gated: request access" in skips("", made_up_system(card()))["stable_diffusion_3_5_medium"]
+
+
+@pytest.mark.parametrize(
+    ("command", "system"),
+    [
+        ("--model stable_diffusion_1_5", made_up_system()),
+        ("--model flux_2_klein_4b --skip-vram-check", made_up_system(card(memory_gb=8))),
+        ("--model flux_2_klein_4b --script-args --cpu_offload", made_up_system(card(memory_gb=12))),
+    ],
+)
+def test_what_does_not_fit_can_be_asked_for(nothing_cached, command, system):
+    assert set(skips(command, system).values()) == {None}
+
+
+def test_downloads_share_the_disk(nothing_cached):
+    found = skips("--model flux_2_klein_4b z_image_turbo resnet50", made_up_system(card()), disk_gb=40)
+    assert (found["flux_2_klein_4b"], found["resnet50"]) == (None, None)
+    assert "needs 33.0 GB of disk for its download, and 24.0 GB would be free" in found["z_image_turbo"]
+
+
+def test_training_and_the_large_models_are_in_the_full_preset():
+    def training(command):
+        cells = plan(command, made_up_system(card())).cells
+        return {(c.spec.model, c.spec.precision, c.spec.batch_size) for c in cells if c.spec.mode == "training"}
+
+    usual = {(model, precision, 32) for model in ("resnet50", "vit_b_16") for precision in ("fp32", "bf16")}
+    assert (training(""), training("--mode training"), training("--preset full")) == (set(), usual, usual)
+    assert {cell.spec.mode for cell in plan("--mode training").cells} == {"training"}
+    assert "flux_1_dev" in skips("--preset full").keys() - skips("").keys()
+
+
+def test_kernels_run_only_in_precisions_that_mean_something():
+    cells = plan("--model gpu_ops --precision fp32 tf32 fp16 bf16", made_up_system(card())).cells
+    assert (len(cells), {cell.spec.batch_size for cell in cells}) == (20, {None})
+    assert [(c.spec.model, c.spec.precision) for c in cells if c.skip] == [
+        (name, "tf32") for name in ("memory_ops", "elementwise_ops", "reduction_ops")
+    ]
+    assert not any(cell.skip for cell in plan("--model gpu_ops", made_up_system(card())).cells)
+
+
+def test_script_args_reach_only_the_workloads_that_take_them():
+    cells = plan("--model resnet18 bert-base --framework pytorch --batch_size 1 --script-args '--seq-len 64'").cells
+    assert [cell.spec.params for cell in cells] == [{}, {"seq_len": 64}]
+
+
+def test_a_missing_extra_names_its_install_command():
+    assert (
+        "Run `pip install ultralytics`" in skips("--model yolov8n", made_up_system(without=["ultralytics"]))["yolov8n"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"", "is empty"), (b"version https://git-lfs.github", "LFS pointer"), (b"PK\3\4", "truncated")],
+)
+def test_a_broken_model_file_is_named(tmp_path, content, cause):
+    (tmp_path / "best.pt").write_bytes(content)
+    with pytest.raises(UsageError, match=cause):
+        plan(["--model", tmp_path / "best.pt"])

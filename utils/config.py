@@ -27,9 +27,15 @@ class Workload(Strict):
     gpu: Defaults
     cpu: Defaults
     headline: Headline = Field(default_factory=Headline)
-    params: dict[str, Any] = {}  # what --script-args may set, with the defaults
+    params: dict[str, Any] = {}  # what --script-args may set: its default, or "int" or "float" if it has none
+    sample_mb: float = 0  # working memory for each row of the batch, in fp32
+    gmacs_per_million_parameters: float = 0.2  # for a model whose work is not known
     rounds: int = 3
     timeout_s: float = 600.0
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: value for name, value in self.params.items() if value not in ("int", "float")}
 
 
 class Loader(Strict):
@@ -53,6 +59,10 @@ class ModelInfo(Strict):
     download_mb: float | None = None
     parameters_m: float | None = None
     gmacs: float | None = None  # billions of multiply-adds for one sample
+    working_gb: float | None = None  # a kernel's tensors, in fp32 on a GPU
+    headline: Headline | None = None
+    gpu_precisions: list[str] = []  # its own defaults
+    only_precisions: list[str] = []  # any other would be a wrong label
     params: dict[str, Any] = {}
     unavailable: str | None = None  # why it cannot be had
 
@@ -100,3 +110,8 @@ def presets() -> dict[str, dict[str, Any]]:
         if base := preset.pop("extends", None):
             preset["models"] = found[base]["models"] + preset["models"]
     return found
+
+
+@cache
+def texts() -> dict[str, Any]:
+    return _read("texts.toml")

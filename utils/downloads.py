@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veribench.core.cache import cache_dir
-from veribench.core.errors import Skip
+from veribench.core.errors import Skip, Unavailable
 from veribench.core.files import sha256
 from veribench.core.schema import Downloads
-from veribench.utils.config import DATA
+from veribench.utils.config import DATA, ModelInfo
 
 RANDOM_WEIGHTS_HINT = "--weights random measures the architecture without them"
 
@@ -54,6 +54,25 @@ def refusal(name: str, downloads: Downloads) -> str | None:
     return (
         None if downloads == "all" else f"{name} is not in the cache, and --downloads {downloads} rules out its source"
     )
+
+
+def weights_path(model: ModelInfo) -> Path:
+    """Where the file of a model from outside the hub is, or will be."""
+    assert model.file
+    if model.loader == "torchvision":
+        return torch_checkpoint(model.file)
+    places = search_path(model.file)
+    return next((path for path in places if path.is_file()), places[-1])
+
+
+def fetch_weights(url: str, path: Path, downloads: Downloads) -> None:
+    try:
+        if not path.is_file():
+            if why := refusal(path.name, downloads):
+                raise Skip(why)
+            download(url, path)
+    except Skip as why:
+        raise Unavailable(f"{why}. {RANDOM_WEIGHTS_HINT}") from why
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -74,7 +75,7 @@ def _add_measuring(group: argparse._ArgumentGroup) -> None:
     add("--rounds", type=positive_int, metavar="N", help="fresh processes for each cell (default 3)")
     add("--warmup", type=count, metavar="N", help="default: until the timings settle")
     add("--iterations", type=positive_int, metavar="N", help="samples a round (default: bounded by time)")
-    add("--min-time", type=positive_number, metavar="S", help="seconds of samples a round (default 1)")
+    add("--min-time", type=positive_number, metavar="S", help="seconds of samples a round (default 1; 3 with --power)")
     add("--timeout", type=positive_number, metavar="S", help="seconds that a round may take (default 600)")
     add(
         "--prepare-timeout",
@@ -83,6 +84,10 @@ def _add_measuring(group: argparse._ArgumentGroup) -> None:
         help="for downloads and exports (default 7200)",
     )
     add("--parity-bound", type=positive_number, metavar="ERROR", help="relative error allowed against fp32")
+    switch = partial(add, action="store_true", default=None)
+    switch("--power", help="also measure watts and joules, where there is a sensor")
+    switch("--skip-vram-check", help="try cells that seem too large for the memory or the disk")
+    switch("--trust-code", help="let a model file run code as it loads")
     add("--isolation", metavar="HOW", help="auto (the default), fork or spawn")
     add("--python", metavar="PATH", help="measure in another Python environment")
 

@@ -44,10 +44,15 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in _wanted(names) if name.endswith(_WEIGHTS) and (folder / name).is_file()]
 
 
+def pipeline_parts(index: dict[str, Any]) -> dict[str, list[str]]:
+    """Each part's folder, with its library and class. The safety checker is never loaded."""
+    parts = {name: part for name, part in index.items() if isinstance(part, list) and part and part[0]}
+    return {name: part for name, part in parts.items() if name != "safety_checker"}
+
+
 def _has_all_weights(folder: Path) -> bool:
     if (folder / PIPELINE_INDEX).is_file():
-        parts = json.loads((folder / PIPELINE_INDEX).read_bytes())
-        folders = [folder / name for name, part in parts.items() if isinstance(part, list) and part and part[0]]
+        folders = [folder / name for name in pipeline_parts(config_in(folder))]
         return all(f.is_dir() and (_has_all_weights(f) or not (f / "config.json").exists()) for f in folders)
     present = {path.name for path in weight_files(folder)}
     shards = [re.search(r"-\d+-of-(\d+)\.", name) for name in present]
@@ -79,6 +84,8 @@ def _reaching(repo: str, downloads: Downloads) -> Iterator[None]:
 
     try:
         yield
+    except Skip:
+        raise
     except errors.GatedRepoError as error:
         raise Skip(gated_message(repo)) from error
     except errors.RepositoryNotFoundError as error:
@@ -95,7 +102,23 @@ def _files(repo: str) -> dict[str, int]:
     api = HfApi()
     api.model_info(repo, timeout=PATIENCE_S)  # fails at once where the calls below would retry for minutes
     sizes = {entry.path: getattr(entry, "size", 0) for entry in api.list_repo_tree(repo, recursive=True)}
-    return {name: sizes[name] for name in _wanted(list(sizes))}
+    names = _wanted(list(sizes))
+    if PIPELINE_INDEX in names:  # some repositories also hold folders for other programs
+        parts = pipeline_parts(_remote_json(repo, PIPELINE_INDEX))
+        names = [name for name in names if name == PIPELINE_INDEX or name.partition("/")[0] in parts]
+    return {name: sizes[name] for name in names}
+
+
+def _remote_json(repo: str, name: str) -> dict[str, Any]:
+    import requests
+    from huggingface_hub import hf_hub_url
+    from huggingface_hub.utils import build_hf_headers
+
+    response = requests.get(hf_hub_url(repo, name), headers=build_hf_headers(), timeout=PATIENCE_S)
+    if response.headers.get("X-Error-Code") == "GatedRepo":
+        raise Skip(gated_message(repo))
+    response.raise_for_status()
+    return dict(response.json())
 
 
 def download_mb(repo: str, downloads: Downloads) -> float:
@@ -108,16 +131,7 @@ def read_config(repo: str, downloads: Downloads) -> dict[str, Any]:
     if folder := _cached_folder(repo):
         return config_in(folder)
     with _reaching(repo, downloads):
-        import requests
-        from huggingface_hub import hf_hub_url
-        from huggingface_hub.utils import build_hf_headers
-
-        name = PIPELINE_INDEX if PIPELINE_INDEX in _files(repo) else "config.json"
-        response = requests.get(hf_hub_url(repo, name), headers=build_hf_headers(), timeout=PATIENCE_S)
-        if response.headers.get("X-Error-Code") != "GatedRepo":
-            response.raise_for_status()
-            return dict(response.json())
-    raise Skip(gated_message(repo))
+        return _remote_json(repo, PIPELINE_INDEX if PIPELINE_INDEX in _files(repo) else "config.json")
 
 
 def config_in(folder: Path) -> dict[str, Any]:

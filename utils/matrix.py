@@ -18,7 +18,8 @@ from veribench.utils.scripts import Script, inspect_script
 
 MAX_CELLS = 100_000
 AXES = ("variant", "precision", "threads", "provider", "weights", "batch_size")
-OPTIONS = ("warmup", "iterations", "parity_bound", "isolation", "python", "downloads")
+OPTIONS = ("warmup", "iterations", "parity_bound", "isolation", "python", "downloads", "power", "trust_code")
+POWER_MIN_TIME_S = 3  # energy counters tick about ten times a second
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,9 @@ class _Expansion:
         self._used_axes |= applies
         axes: dict[str, list[Any]] = {axis: _distinct(getattr(entry, axis)) if axis in applies else [] for axis in AXES}
         if "precision" in applies and not axes["precision"]:
-            axes["precision"] = [name for name in defaults.precisions if name in backend.precisions]
+            usual = (device != "cpu" and model.gpu_precisions) or defaults.precisions
+            possible = set(backend.precisions) & set(model.only_precisions or PRECISIONS)
+            axes["precision"] = [name for name in usual if name in possible]
         # Ascending, so that running out of memory spares the larger batches.
         axes["batch_size"] = (
             sorted(axes["batch_size"]) or defaults.batch_sizes[: None if "batch_size" in applies else 1]
@@ -204,7 +207,7 @@ class _Expansion:
             "device": device,
             "rounds": request.rounds or (workload and workload.rounds),
             "timeout_s": request.timeout or (workload and workload.timeout_s),
-            "min_time_s": request.min_time,
+            "min_time_s": request.min_time or (POWER_MIN_TIME_S if request.power else None),
             "prepare_timeout_s": request.prepare_timeout,
         }
         return {name: value for name, value in fields.items() if value is not None}

@@ -1,11 +1,13 @@
 """A built-in workload's parameters, as given through --script-args."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from veribench.core.arguments import Parser, positive_int
+from veribench.core.arguments import Parser, non_negative_number, positive_int
 from veribench.core.errors import UsageError
+
+_TYPES: dict[str, Callable[[str], Any]] = {"int": positive_int, "float": non_negative_number, "str": str}
 
 
 class _Parser(Parser):
@@ -22,6 +24,7 @@ def parse_params(words: list[str], defaults: Mapping[str, Any]) -> tuple[dict[st
         if isinstance(default, bool):
             parser.add_argument(f"--{name}", action="store_true")
         else:
-            parser.add_argument(f"--{name}", type=positive_int if isinstance(default, int) else type(default))
+            kind = default if default in ("int", "float") else type(default).__name__
+            parser.add_argument(f"--{name}", type=_TYPES[kind])
     parsed, rest = parser.parse_known_args(words)
     return vars(parsed), rest

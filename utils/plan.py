@@ -1,5 +1,6 @@
 """Decides for each cell whether it runs or is a SKIP, before anything is downloaded."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from veribench.utils.backend import (
     missing_packages,
 )
 from veribench.utils.config import registry, workload_name
+from veribench.utils.fit import Room, patience_refusal, round_seconds
 from veribench.utils.matrix import Block, expand
 from veribench.utils.request import Request
 from veribench.utils.scripts import Script
@@ -39,15 +41,23 @@ class Plan:
 
 
 def make_plan(
-    request: Request, backends: Mapping[str, Backend], system: System | None = None, dry_run: bool = False
+    request: Request,
+    backends: Mapping[str, Backend],
+    system: System | None = None,
+    dry_run: bool = False,
+    room: Room | None = None,
 ) -> Plan:
     request = request.model_copy(update={"python": find_python(request.python)})
     system = system or fingerprint(request.python, remember=not dry_run)
+    blocks = expand(request, system, backends)
+    if request.skip_vram_check:
+        room = Room({}, math.inf)
+    planner = _Planner(backends, system, room or Room.here(system))
     weights.forget()
     cells: dict[str, Cell] = {}
-    for block in expand(request, system, backends):
+    for block in blocks:
         for spec in block.specs():
-            cell = _plan_cell(spec, block, backends, system)
+            cell = planner.cell(spec, block)
             cells.setdefault(cell.spec.model_dump_json(), cell)  # a model may be named twice, as by its group
     seen: Counter[str] = Counter()
     for cell in cells.values():
@@ -57,46 +67,64 @@ def make_plan(
     return Plan(system, list(cells.values()))
 
 
-def _plan_cell(spec: Spec, block: Block, backends: Mapping[str, Backend], system: System) -> Cell:
-    if block.script:
-        cell = _script_cell(spec, block.script, system)
-    else:
-        backend = backends[spec.framework]
-        spec = backend.adapt(spec, block.model, system, block.device_named)
-        cell = _built_in_cell(spec, block, backend, system)
-    # ROCm starts its runtime when it is merely asked about devices.
-    cell.forkable = not any(gpu.backend == "rocm" for gpu in system.gpus)
-    if "precision" in block.axes and (slow := emulation(spec, system)) and not cell.skip:
-        if block.device_named:
-            cell.warnings.append(f"emulated precision: {slow}, so expect it to be far slower than fp32")
-        else:
-            cell.skip = f"{slow}, and emulating it is far slower than fp32. Add --device cpu to run it anyway"
-    return cell
+@dataclass(frozen=True)
+class _Planner:
+    backends: Mapping[str, Backend]
+    system: System
+    room: Room
 
-
-def _script_cell(spec: Spec, script: Script, system: System) -> Cell:
-    proof = ["veribench.core.measure.torch_runtime"] if {"torch", "torchvision", "timm"} & set(script.imports) else []
-    return Cell(
-        id=cell_id(spec),
-        spec=spec,
-        imports=script.imports + proof,
-        prepares=script.prepares,
-        skip=missing_packages(WORKER_PACKAGES, spec, system) or hardware_refusal(spec, system),
-    )
-
-
-def _built_in_cell(spec: Spec, block: Block, backend: Backend, system: System) -> Cell:
-    name = workload_name(spec.use_case, spec.mode)
-    loader = registry().loaders[block.model.loader]
-    cell = Cell(id=cell_id(spec), spec=spec, module=f"veribench.benchmarks.{spec.framework}.{name}")
-    cell.imports = [*backend.imports(spec, loader.imports), str(cell.module)]
-    if workload := registry().workloads.get(name):
-        cell.headline = workload.headline
-    packages = [*WORKER_PACKAGES, *PREPARING_PACKAGES, *loader.requires]
-    cell.skip = backend.skip_reason(spec, block.model, system) or missing_packages(packages, spec, system)
-    if not cell.skip:
+    def cell(self, spec: Spec, block: Block) -> Cell:
+        if not block.script:
+            spec = self.backends[spec.framework].adapt(spec, block.model, self.system, block.device_named)
+        cell = Cell(id=cell_id(spec), spec=spec)
+        # ROCm starts its runtime when it is merely asked about devices.
+        cell.forkable = not any(gpu.backend == "rocm" for gpu in self.system.gpus)
+        cell.gpu_locator = next((gpu.locator for gpu in self.system.gpus if gpu.device == spec.device), None)
         try:
-            cell.downloads = weights.downloads_for(spec, block.model)
+            if block.script:
+                self._script(cell, block, block.script)
+            else:
+                self._built_in(cell, block)
         except Skip as why:
             cell.skip = str(why)
-    return cell
+        return cell
+
+    def _script(self, cell: Cell, block: Block, script: Script) -> None:
+        uses_torch = {"torch", "torchvision", "timm"} & set(script.imports)
+        cell.imports = script.imports + ["veribench.core.measure.torch_runtime", "torch._dynamo"] * bool(uses_torch)
+        cell.prepares = script.prepares
+        _refuse(missing_packages(WORKER_PACKAGES, cell.spec, self.system) or hardware_refusal(cell.spec, self.system))
+        self._check_emulation(cell, block)
+
+    def _built_in(self, cell: Cell, block: Block) -> None:
+        spec, model, backend = cell.spec, block.model, self.backends[cell.spec.framework]
+        name, loader = workload_name(spec.use_case, spec.mode), registry().loaders[model.loader]
+        workload = registry().workloads.get(name, registry().workloads["classification"])
+        cell.module = f"veribench.benchmarks.{spec.framework}.{name}"
+        cell.imports = [*backend.imports(spec, loader.imports), cell.module]
+        cell.headline = model.headline or workload.headline
+        cell.prepares = loader.has_weights
+        cell.round_estimate_s = round_seconds(spec, model, workload)
+        if model.only_precisions and spec.precision not in model.only_precisions:
+            raise Skip(
+                f"{spec.precision} would not change what {model.label} computes in, so it would be a wrong label"
+            )
+        _refuse(backend.skip_reason(spec, model, self.system))
+        _refuse(missing_packages([*WORKER_PACKAGES, *PREPARING_PACKAGES, *loader.requires], spec, self.system))
+        self._check_emulation(cell, block)
+        _refuse(self.room.memory_refusal(spec, model, workload))
+        if not block.named:
+            _refuse(patience_refusal(spec, model, workload))
+        cell.downloads = weights.downloads_for(spec, model)
+        _refuse(self.room.disk_refusal(cell.downloads))
+
+    def _check_emulation(self, cell: Cell, block: Block) -> None:
+        if "precision" in block.axes and (slow := emulation(cell.spec, self.system)):
+            if not block.device_named:
+                raise Skip(f"{slow}, and emulating it is far slower than fp32. Add --device cpu to run it anyway")
+            cell.warnings.append(f"emulated precision: {slow}, so expect it to be far slower than fp32")
+
+
+def _refuse(reason: str | None) -> None:
+    if reason:
+        raise Skip(reason)

@@ -57,7 +57,7 @@ def _may_have_a_gpu() -> bool:
 def _gpus() -> dict[str, Any]:
     if not _may_have_a_gpu():
         return {}
-    from veribench.core.measure.torch_work import has_tf32
+    from veribench.core.measure.torch_work import has_tf32, locator
 
     import torch
 
@@ -71,7 +71,7 @@ def _gpus() -> dict[str, Any]:
                 "device": f"cuda:{index}",
                 "name": card.name,
                 "backend": "rocm" if torch.version.hip else "cuda",
-                "uuid": str(card.uuid),
+                "locator": locator(card),
                 "memory_gb": round(card.total_memory / 1e9, 2),
                 "capability": card.gcnArchName if torch.version.hip else f"{card.major}.{card.minor}",
                 "precisions": ["fp32", "fp16"] + ["bf16"] * native_bf16 + ["tf32"] * has_tf32(card),

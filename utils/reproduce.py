@@ -43,6 +43,7 @@ def flags_of(result: Result) -> list[str]:
     for name, flag in _FLAGS.items():
         if (value := getattr(spec, name)) != getattr(defaults, name):
             words += [flag, f"{value:g}" if isinstance(value, float) else str(value)]
+    words += ["--power"] * spec.power + ["--trust-code"] * spec.trust_code
     params = [word for name, value in spec.params.items() for word in [f"--{name}", str(value)][: 2 - (value is True)]]
     return words + ["--script-args", join(params + spec.script_args)] * bool(params or spec.script_args)
 

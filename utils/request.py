@@ -45,6 +45,9 @@ class Request(Choices):
     timeout: Seconds | None = None
     prepare_timeout: Seconds | None = None
     parity_bound: Seconds | None = None
+    power: bool = False
+    skip_vram_check: bool = False
+    trust_code: bool = False
     isolation: Isolation = "auto"
     python: str | None = None
     downloads: Downloads = "all"

@@ -1,12 +1,13 @@
 """Whether a cell's weights are at hand, would be downloaded, or cannot be had."""
 
 from functools import cache
+from pathlib import Path
 
 from veribench.core.errors import Skip
 from veribench.core.schema import Download, Downloads, Spec
 from veribench.utils import hub
 from veribench.utils.config import ModelInfo, registry
-from veribench.utils.downloads import RANDOM_WEIGHTS_HINT, local_dog, refusal, torch_checkpoint
+from veribench.utils.downloads import RANDOM_WEIGHTS_HINT, local_dog, refusal, weights_path
 
 USES_THE_PHOTO = ("classification", "detection")
 
@@ -14,13 +15,13 @@ USES_THE_PHOTO = ("classification", "detection")
 def downloads_for(spec: Spec, model: ModelInfo) -> list[Download]:
     """Raises Skip where the weights cannot be had."""
     wanted = []
-    needs_only_code = spec.weights == "random" and model.loader in ("torchvision", "timm")
+    needs_only_code = spec.weights == "random" and model.loader in ("torchvision", "timm", "ultralytics")
     if model.unavailable and not needs_only_code:
-        hint = "" if model.loader == "timm" else ", given a folder with the model's config"
+        hint = "" if model.loader != "transformers" else ", given a folder with the model's config"
         raise Skip(f"{model.unavailable}. For weights that cannot be had, {RANDOM_WEIGHTS_HINT}{hint}")
     if spec.weights == "pretrained" and registry().loaders[model.loader].has_weights and not model.path:
         try:
-            name = _missing(model.repo, model.file, model.gated, spec.downloads)
+            name = _missing(model.repo, weights_path(model) if model.file else None, model.gated, spec.downloads)
         except Skip as why:
             raise Skip(f"{why}. {RANDOM_WEIGHTS_HINT}") from why
         if name:
@@ -42,15 +43,15 @@ def _has_the_dog() -> bool:
 
 
 @cache
-def _missing(repo: str | None, file: str | None, gated: bool, downloads: Downloads) -> str | None:
+def _missing(repo: str | None, file: Path | None, gated: bool, downloads: Downloads) -> str | None:
     if repo and not hub.cached(repo):
         if downloads == "none":
             raise Skip(f"{repo} is not in the cache, and downloads are off (--downloads none)")
         if gated and not hub.has_token():
             raise Skip(hub.gated_message(repo))
         return repo
-    if file and not torch_checkpoint(file).is_file():
-        if why := refusal(file, downloads):
+    if file and not file.is_file():
+        if why := refusal(file.name, downloads):
             raise Skip(why)
-        return file
+        return file.name
     return None

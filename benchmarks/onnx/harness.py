@@ -11,6 +11,7 @@ from veribench.benchmarks.onnx.export import BATCH, exported
 from veribench.benchmarks.onnx.session import bind, open_session, placement, provider_for
 from veribench.benchmarks.onnx.work import profile_work
 from veribench.benchmarks.tasks.harness import TaskHarness
+from veribench.benchmarks.tasks.task import Arrays
 from veribench.core.errors import Skip, UsageError
 from veribench.core.harness import Validator
 from veribench.core.measure.clock import Clock
@@ -74,19 +75,21 @@ class OnnxHarness(TaskHarness):
         work = profile_work(str(path), self.spec, self.task.inputs(), sizes)
         return state | {"onnx": str(path), "sizes": sizes, "work": work}
 
-    def load_model(self) -> Any:
-        self._session = open_session(self.prepared["onnx"], self.spec, self.prepared["sizes"])
-        return self._session
+    def load(self) -> Any:
+        return open_session(self.prepared["onnx"], self.spec, self.prepared["sizes"])
 
-    def prepare_inputs(self) -> Any:
-        return bind(self._session, self.task.inputs(), self.spec)
+    def feed(self, model: Any, rows: Arrays) -> Any:
+        return bind(model, rows, self.spec)
+
+    def to_arrays(self, output: Any) -> Any:
+        return output.copy_outputs_to_cpu()
 
     def run_step(self, model: Any, inputs: Any) -> Any:
         model.run_with_iobinding(inputs)
         return inputs
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
-        super().validate_result(model, inputs, output.copy_outputs_to_cpu(), v)
+        super().validate_result(model, inputs, output, v)
         path = Path(self.prepared["onnx"])
         weights = path.with_name(f"{path.name}.data").stat().st_size
         v.record("weights_gb", weights / 1e9)

@@ -75,9 +75,14 @@ def placement(session: Any) -> dict[str, int] | None:
     return nodes or None
 
 
+def memory_of(spec: Spec) -> tuple[str, int]:
+    """Where inputs and outputs live. Other providers take them from the host, and their copies are timed."""
+    return ("cuda", spec.device_index) if provider_for(spec) in (CUDA, TENSORRT) else ("cpu", 0)
+
+
 def bind(session: Any, inputs: Mapping[str, np.ndarray], spec: Spec) -> Any:
     """Inputs and outputs stay on the device, so that no copy is timed."""
-    where = ("cuda", spec.device_index) if provider_for(spec) in (CUDA, TENSORRT) else ("cpu", 0)
+    where = memory_of(spec)
     binding = session.io_binding()
     binding.kept_alive = []  # the binding holds only pointers
     for expected in session.get_inputs():

@@ -7,6 +7,8 @@ from veribench.utils.config import ModelInfo
 
 class PyTorchBackend(Backend):
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
+        if spec.params.get("cpu_offload") and spec.device == "cpu":
+            return "--cpu_offload moves weights between a GPU and the CPU, so it needs a GPU"
         return missing_packages(["torch"], spec, system) or hardware_refusal(spec, system)
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from veribench.benchmarks.tasks.harness import TaskHarness
+from veribench.benchmarks.tasks.task import Arrays
 
 import torch
 
@@ -11,11 +12,11 @@ class TorchHarness(TaskHarness):
     framework = "pytorch"
     device_events = True
 
-    def load_model(self) -> Any:
+    def load(self) -> Any:
         return self.task.module().to(self.device, self.dtype)
 
-    def prepare_inputs(self) -> Any:
-        tensors = [torch.from_numpy(rows) for rows in self.task.inputs().values()]
+    def feed(self, model: Any, rows: Arrays) -> Any:
+        tensors = map(torch.from_numpy, rows.values())
         # Copied even on a CPU, since NumPy does not align its arrays as torch does.
         return [t.to(self.device, self.dtype if t.is_floating_point() else None, copy=True) for t in tensors]
 

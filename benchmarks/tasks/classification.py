@@ -4,7 +4,7 @@ from typing import Any
 
 from veribench.benchmarks.tasks.classifiers import CLASSIFIERS, Classifier
 from veribench.benchmarks.tasks.photo import photo_state, views
-from veribench.benchmarks.tasks.task import Arrays, Task
+from veribench.benchmarks.tasks.task import Arrays, Rerun, Task
 from veribench.core.harness import Validator
 from veribench.utils.config import ModelInfo
 
@@ -23,7 +23,7 @@ class Classification(Task):
         labels = [label.partition(",")[0].replace("_", " ") for label in self._classifier().labels(module)]
         return {"pixels": np.stack([row.numpy() for row in pixels])}, {"labels": labels}
 
-    def check(self, outputs: list[np.ndarray], v: Validator) -> None:
+    def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         photo, labels = self.state["photo"], self.state["labels"]
         right = [label for label in labels if label.lower() in [*photo["imagenet_names"], photo["animal"]]]
         if right:  # a classifier of other things, such as food, is judged by parity alone

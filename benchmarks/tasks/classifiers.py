@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.tasks.task import describe_files, describe_folder, model_folder
-from veribench.core.errors import Skip, Unavailable
+from veribench.core.errors import Skip
 from veribench.core.schema import Spec
 from veribench.utils import hub
 from veribench.utils.config import ModelInfo
-from veribench.utils.downloads import RANDOM_WEIGHTS_HINT, download, refusal, torch_checkpoint
+from veribench.utils.downloads import fetch_weights, torch_checkpoint
 
 
 class Classifier:
@@ -47,13 +47,7 @@ class Torchvision(Classifier):
             return self.state | describe_folder(model_folder(model, self.spec), self.spec)
         url = self._default_weights().url
         file = torch_checkpoint(url.rpartition("/")[2])
-        if not file.is_file():
-            try:
-                if why := refusal(file.name, self.spec.downloads):
-                    raise Skip(why)
-                download(url, file)
-            except Skip as why:
-                raise Unavailable(f"{why}. {RANDOM_WEIGHTS_HINT}") from why
+        fetch_weights(url, file, self.spec.downloads)
         return self.state | describe_files([file])
 
     def build(self) -> Any:

@@ -4,9 +4,11 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from veribench.benchmarks.built_in import BuiltIn, model_info
-from veribench.benchmarks.tasks.task import Task
+from veribench.benchmarks.tasks.task import Arrays, Task
 from veribench.core.harness import Validator
 from veribench.core.measure.arrays import arrays
+
+import numpy as np
 
 
 class TaskHarness(BuiltIn):
@@ -19,8 +21,28 @@ class TaskHarness(BuiltIn):
     def prepare(self) -> dict[str, Any]:
         return self.task.prepare(model_info(self.spec))
 
+    def load(self) -> Any:
+        raise NotImplementedError
+
+    def feed(self, model: Any, rows: Arrays) -> Any:
+        """The inputs on the device, as `run_step` takes them."""
+        raise NotImplementedError
+
+    def to_arrays(self, output: Any) -> list[np.ndarray]:
+        return arrays(output)
+
+    def load_model(self) -> Any:
+        self._model = self.load()
+        return self._model
+
+    def prepare_inputs(self) -> Any:
+        return self.feed(self._model, self.task.inputs())
+
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
-        self.task.validate(arrays(output), v)
+        def rerun(first_row: int) -> list[np.ndarray]:
+            return self.to_arrays(self.run_step(model, self.feed(model, self.task.inputs(first_row=first_row))))
+
+        self.task.validate(self.to_arrays(output), v, rerun)
         v.record("parameters", self.prepared["parameters"])
         v.record("disk_gb", self.prepared["disk_gb"])
 

@@ -5,6 +5,7 @@ ONNX Runtime imports no torch.
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -25,6 +26,8 @@ REFERENCE_CHUNK = 8
 LIBRARIES = ("torch", "torchvision", "timm", "transformers", "ultralytics", "pillow")
 
 Arrays = dict[str, np.ndarray]
+# The outputs for a batch that starts at another row.
+Rerun = Callable[[int], list[np.ndarray]]
 _last_built: dict[str, Any] = {}
 
 
@@ -59,6 +62,7 @@ def describe_files(files: list[Path]) -> dict[str, Any]:
 
 class Task:
     version: ClassVar[int] = 1  # raise it when the inputs or the model's wrapping change
+    fewest_rows: ClassVar[int] = 1  # that the check needs, whatever the batch size
 
     def __init__(self, spec: Spec, params: dict[str, Any], state: dict[str, Any]) -> None:
         self.spec = spec
@@ -80,14 +84,24 @@ class Task:
         """Inputs with `rows` distinct rows, and facts for `check`, which finds them in `self.state`."""
         raise NotImplementedError
 
-    def check(self, outputs: list[np.ndarray], v: Validator) -> None:
+    def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         """The known answer. It is not called for random weights."""
         raise NotImplementedError
+
+    # What it may override.
+
+    def finish(self, module: Any) -> Any:
+        """Whatever must wait until the weights are in place."""
+        return module
+
+    def for_parity(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+        return outputs
 
     # What it gets.
 
     def prepare(self, model: ModelInfo) -> dict[str, Any]:
         self.state = {"loader": model.loader} | self.fetch(model)
+        self.params = self.params | self.state.get("params", {}) | self.spec.params
         if self.spec.weights == "random":
             folder = cached_folder("random", self.identity(), self._save_random_weights)
             self.state |= {"random": str(folder / "weights.pt")} | describe_files([folder / "weights.pt"])
@@ -113,7 +127,7 @@ class Task:
             import torch
 
             module.load_state_dict(torch.load(path, weights_only=True, mmap=True), assign=True)
-        return module.eval()
+        return self.finish(module.eval())
 
     def shared_module(self) -> Any:
         """Built once for all the cells that one child prepares. Callers must leave it unchanged."""
@@ -123,21 +137,22 @@ class Task:
             _last_built[key] = self.module()
         return _last_built[key]
 
-    def inputs(self, batch_size: int | None = None) -> Arrays:
-        return self._load("inputs.npz", batch_size or self.batch_size)
+    def inputs(self, batch_size: int | None = None, first_row: int = 0) -> Arrays:
+        return self._load("inputs.npz", batch_size or self.batch_size, first_row)
 
-    def validate(self, outputs: list[np.ndarray], v: Validator) -> None:
+    def validate(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
+        reference = list(self._load("outputs.npz", self.batch_size).values())
         v.expect_finite("finite", outputs)
-        v.expect_close("parity", outputs, list(self._load("outputs.npz", self.batch_size).values()))
+        v.expect_close("parity", self.for_parity(outputs), self.for_parity(reference))
         if self.spec.weights == "pretrained":
-            self.check(outputs, v)
+            self.check(outputs, v, rerun)
 
     def _rows(self) -> int:
-        return min(self.batch_size, DISTINCT_ROWS)
+        return max(self.fewest_rows, min(self.batch_size, DISTINCT_ROWS))
 
-    def _load(self, name: str, batch_size: int) -> Arrays:
+    def _load(self, name: str, batch_size: int, first_row: int = 0) -> Arrays:
         with np.load(Path(self.state["reference"]) / name) as stored:
-            return {key: np.resize(rows, (batch_size, *rows.shape[1:])) for key, rows in stored.items()}
+            return {key: np.resize(rows[first_row:], (batch_size, *rows.shape[1:])) for key, rows in stored.items()}
 
     def _save_reference(self, folder: Path) -> None:
         import torch

@@ -38,20 +38,29 @@ def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
     cell = Cell(id=cell_id(spec), spec=spec)
     with _stdout_to_stderr():
         try:
-            result = assemble(cell, [_measure(benchmark, spec, args)])
+            result = assemble(cell, [measure(benchmark, spec, args)])
         except Exception as error:
             result = assemble(cell, [], explain(error))
     print(result.to_json())
     return EXIT_CODES[result.status]
 
 
-def _measure(benchmark: type[Harness], spec: Spec, args: argparse.Namespace) -> Report:
+def measure(benchmark: type[Harness], spec: Spec, args: argparse.Namespace) -> Report:
     with contextlib.closing(benchmark(spec, args, benchmark(spec, args).prepare())) as harness:
-        round_ = RoundInProgress(harness)
+        round_ = RoundInProgress(harness, gpu_locator=_gpu_locator(spec))
         round_.load()
         round_.warm_up()
         round_.time()
         return round_.finish()
+
+
+def _gpu_locator(spec: Spec) -> str | None:
+    torch = sys.modules.get("torch")
+    if not torch or spec.device_kind != "cuda" or spec.device_index >= torch.cuda.device_count():
+        return None
+    from veribench.core.measure.torch_work import locator
+
+    return locator(torch.cuda.get_device_properties(spec.device_index))
 
 
 def _best_device() -> str:

@@ -25,6 +25,7 @@ class Harness:
     version: ClassVar[int] = 1  # raise it when the work changes, so old figures are not compared
     device_events: ClassVar[bool] = False  # safe only if the step keeps to the current stream
     min_samples: ClassVar[int] = 5
+    uses_foreign_server = False  # whose CPU time would otherwise look like somebody else's
 
     def __init__(self, spec: Spec, args: argparse.Namespace, prepared: dict[str, Any] | None = None) -> None:
         self.spec = spec
@@ -115,6 +116,13 @@ class Harness:
 
     def parity_bound(self) -> float:
         return self.spec.parity_bound or PRECISIONS.get(self.spec.precision, PRECISIONS["fp32"]).parity_bound
+
+    def energy_units(self) -> dict[str, float]:
+        """What one step makes, for `joules_per_<unit>`."""
+        return {"sample": self.batch_size}
+
+    def make_clock(self) -> Clock:
+        return self.runtime.clock(self.device_events)
 
     def sample(self, model: Any, inputs: Any) -> Sample:
         clock = self.clock

@@ -27,6 +27,8 @@ def build_base_parser(title: str) -> argparse.ArgumentParser:
     add("--warmup", type=count, help="default: until the timings settle")
     add("--iterations", type=positive_int, help="default: as many as fit in --min-time")
     add("--min-time", type=positive_number, default=1.0, metavar="SECONDS")
+    add("--power", action="store_true", help="also measure watts and joules")
+    add("--trust-code", action="store_true", help="let a model file run code as it loads")
     return parser
 
 
@@ -47,5 +49,7 @@ def spec_from(args: argparse.Namespace, script: str) -> Spec:
         source=args.model or "",
         downloads=args.downloads,
         min_time_s=args.min_time,
+        power=args.power,
+        trust_code=args.trust_code,
         rounds=1,
     )

@@ -15,6 +15,8 @@ from veribench.core.measure.base import Harness
 from veribench.core.measure.checks import Validator
 from veribench.core.measure.loop import Recording, warm_up
 from veribench.core.measure.memory import HostMemory
+from veribench.core.measure.monitor import Monitor
+from veribench.core.measure.sensors import sensor_for
 from veribench.core.precision import label_that_ran
 from veribench.core.schema import Check, Ran, Report, Round, Series
 
@@ -25,11 +27,13 @@ LEAD_IN_BELOW_MS = 250
 class RoundInProgress:
     """Call `load`, `warm_up`, then `time` once or `time_slice` many times, then `finish`."""
 
-    def __init__(self, harness: Harness, output_dir: Path | None = None) -> None:
+    def __init__(self, harness: Harness, output_dir: Path | None = None, gpu_locator: str | None = None) -> None:
         self._harness = harness
         self._output_dir = output_dir
         self._round = Round(pid=os.getpid(), started_at=datetime.now(UTC).isoformat(timespec="milliseconds"))
         self._recording = Recording()
+        spec = harness.spec
+        self._monitor = Monitor(sensor_for(gpu_locator, on_cpu=spec.power and spec.device == "cpu"), spec.power)
         self._checks: list[Check] = []
 
     def load(self) -> None:
@@ -42,7 +46,7 @@ class RoundInProgress:
         self._round.load_s = clock.stop(started) / 1000
         self._inputs = harness.prepare_inputs()
         self._runtime = harness.runtime
-        harness.clock = self._runtime.clock(harness.device_events)
+        harness.clock = harness.make_clock()
         self._round.clock = harness.clock.name
         self._sample = partial(harness.sample, self._model, self._inputs)
         with self._runtime.context():
@@ -78,7 +82,8 @@ class RoundInProgress:
 
     def finish(self) -> Report:
         harness, recording, round_ = self._harness, self._recording, self._round
-        round_.memory = harness.memory(self._host_memory.growth_gb())
+        round_.memory = self._monitor.memory() | harness.memory(self._host_memory.growth_gb())
+        round_.device_state = self._monitor.state or None
         with self._runtime.context():
             self._check(recording.last_output, final=True)
         round_.samples_ms = recording.samples_ms
@@ -100,7 +105,7 @@ class RoundInProgress:
             ran=self._ran,
             checks=merge_checks(self._checks),
             metrics=self._runtime.size(self._model) | harness.metrics,
-            warnings=harness.warnings,
+            warnings=harness.warnings + self._monitor.warnings(harness.uses_foreign_server),
             artifacts={
                 name: Path(os.path.relpath(path, self._output_dir)).as_posix()
                 for name, path in harness.artifacts.items()
@@ -108,8 +113,11 @@ class RoundInProgress:
         )
 
     def _record(self, at_least: int, seconds: float) -> None:
-        with self._runtime.context():
+        earlier = len(self._recording.samples_ms)
+        with self._runtime.context(), self._monitor.watching():
             self._recording.record(self._sample, at_least, seconds)
+        taken = len(self._recording.samples_ms) - earlier
+        self._round.energy = self._monitor.energy({unit: n * taken for unit, n in self._harness.energy_units().items()})
 
     def _check(self, output: Any, final: bool) -> None:
         v = Validator(self._harness.parity_bound())

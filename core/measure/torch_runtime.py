@@ -99,7 +99,7 @@ class TorchRuntime(Runtime):
     def observe(self, model: Any, step: Callable[[], object]) -> Ran:
         with WorkCounter(self._kind) as counter:
             step()
-        return counter.ran().model_copy(update={"threads": torch.get_num_threads()})
+        return counter.ran()
 
     def size(self, model: Any) -> dict[str, float]:
         parts = getattr(model, "components", None)  # a diffusers pipeline

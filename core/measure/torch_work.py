@@ -120,6 +120,7 @@ class WorkCounter(TorchDispatchMode):
             return Ran()
         return Ran(
             device=next(iter(shares(by_device) or shares(self._operators) or {})),
+            threads=torch.get_num_threads(),
             precision_shares=shares(by_type),
             device_shares=shares(self._operators),
             # cuBLAS and cuDNN may decline the permission to use TF32, and do not tell.
@@ -136,3 +137,11 @@ def _rounds_to_tf32(device: torch.device, operator: str) -> bool:
 def has_tf32(properties: Any) -> bool:
     """Ampere and later, and AMD's MI300."""
     return properties.gcnArchName.startswith("gfx94") if torch.version.hip else bool(properties.major >= 8)
+
+
+def locator(properties: Any) -> str:
+    """What finds a card in NVML or amdsmi, which number the cards differently from torch."""
+    if not torch.version.hip:
+        return f"GPU-{properties.uuid}"
+    domain, bus, device = (getattr(properties, f"pci_{part}_id", 0) for part in ("domain", "bus", "device"))
+    return f"{domain:04x}:{bus:02x}:{device:02x}.0"

@@ -84,7 +84,7 @@ class _Session:
         if step == "load":
             self._harness = self._build(request["spec"], request["prepared"])
             self._harness.artifact_stem = Path(request["artifact_stem"])
-            self._round = RoundInProgress(self._harness, Path(request["output_dir"]))
+            self._round = RoundInProgress(self._harness, Path(request["output_dir"]), request["gpu_locator"])
             return self._round.load()
         if step == "finish":
             return self._round.finish().to_dict()

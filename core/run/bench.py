@@ -52,6 +52,7 @@ class Bench:
                 "load",
                 spec=cell.spec.to_dict(),
                 prepared=self._prepared.get(cell.id, {}),
+                gpu_locator=cell.gpu_locator,
                 output_dir=str(self._output_dir),
                 artifact_stem=str(self._output_dir / "artifacts" / self._run_id / logs.file_stem(cell.id)),
             )

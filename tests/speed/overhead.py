@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import median
 
 from veribench.benchmarks.pytorch.classification import ImageClassification
+from veribench.benchmarks.pytorch.kernels import Kernels
 from veribench.core.harness import InferenceHarness
 from veribench.core.measure.loop import Recording
 from veribench.core.measure.round import RoundInProgress
@@ -117,6 +118,25 @@ def latency():
     return f"ratio {ratio:.3f}", "0.98 to 1.02"
 
 
+def kernel(group):
+    """Each shape's speed in the harness over its speed in a bare loop, in turns."""
+    harness = Kernels(Spec(source=group, use_case="kernels"), argparse.Namespace())
+    round_ = RoundInProgress(harness)
+    round_.load()
+    round_.warm_up()
+    shapes = harness._shapes
+
+    def bare(shape, calls=10):
+        started = time.perf_counter()
+        for _ in range(calls * shape.calls):
+            shape.inputs.call()
+        return (time.perf_counter() - started) * 1000 / (calls * shape.calls)
+
+    turns = [(round_.time_slice(0.2), {shape.name: bare(shape) for shape in shapes}) for _ in range(25)]
+    ratios = {shape.name: median(theirs[shape.name] / ours[shape.name] for ours, theirs in turns) for shape in shapes}
+    return ", ".join(f"{name} {ratio:.3f}" for name, ratio in ratios.items()), "0.95"
+
+
 def parent_cpu():
     with tempfile.TemporaryDirectory() as folder:
         words = ["--script", ROOT / "tests/scripts/toy.py", "--rounds", "1", "--min-time", "14", "--json"]
@@ -137,6 +157,8 @@ MEASURES = {
     "overhead a round": per_round,
     "overhead a sample": per_sample,
     "latency / bare loop": latency,
+    "GEMM / bare loop": lambda: kernel("gemm_ops"),
+    "copy / bare loop": lambda: kernel("memory_ops"),
     "parent while a worker is timed": parent_cpu,
     "--help": lambda: start_up("--help", "0.5 s"),
     "--list-benchmarks": lambda: start_up("--list-benchmarks", "0.5 s"),

@@ -63,6 +63,8 @@ _FIGURES = {
     "Host MB": _metric("peak_host_memory_gb", 1000),
     "Allocator MB": _metric("peak_allocator_memory_gb", 1000),
     "Device MB": _metric("peak_device_memory_gb", 1000),
+    "Watts": _metric("mean_power_w"),
+    "J/sample": _metric("joules_per_sample"),
 }
 
 
@@ -74,12 +76,28 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
     tables = []
     for (use_case, mode, headline, unit), members in groups.items():
         figures = {"Batch": lambda result: str(result.batch_size or ""), unit: _metric(headline)} | _FIGURES
+        if by_shape := _shapes_table(members, headline, unit):  # a sum of unlike shapes has no useful latency
+            figures = {
+                f"best {name}" if name == unit else name: show for name, show in figures.items() if "ms" not in name
+            }
         checked = {"Checked by": lambda result: LEVELS[result.check_level] * (result.status == "PASS")}
         columns = {name: list(map(show, members)) for name, show in (_NAMES | figures | checked).items()}
         columns = {name: cells for name, cells in columns.items() if any(cells)}
         rows = [list(row) for row in zip(*columns.values(), strict=True)]
         tables.append(Table(f"{use_case} ({mode})", list(columns), rows, set(figures)))
+        tables += [by_shape] if by_shape else []
     return tables
+
+
+def _shapes_table(results: Sequence[Result], headline: str, unit: str) -> Table | None:
+    names = ["Model", "Precision", "Device"]
+    rows = [
+        [*(_NAMES[name](result) for name in names), figure.series or "", number(result.metrics.get(metric))]
+        for result in results
+        for metric, figure in result.figures.items()
+        if result.status == "PASS" and metric.startswith(f"{headline}[")
+    ]
+    return Table("by shape", [*names, "Shape", unit], rows, {unit}) if rows else None
 
 
 def notes(results: Sequence[Result]) -> list[tuple[str, str, str]]:
@@ -103,7 +121,7 @@ def _which(results: Sequence[Result]) -> str:
 
 
 def footnote(results: Iterable[Result]) -> str | None:
-    if any(result.status == "PASS" and "latency_p95_ms" in result.unsupported for result in results):
+    if any(cell.endswith("*") for table in result_tables(results) for row in table.rows for cell in row[1:]):
         return "* From under 59 samples, too few to support a p95. Raise --min-time or --iterations."
     return None
 

@@ -1,0 +1,94 @@
+"""Text to image with diffusers: text encoding, every step and the VAE."""
+
+import importlib
+import inspect
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.built_in import model_info
+from veribench.benchmarks.images import ImageHarness
+from veribench.benchmarks.tasks.task import describe_folder, model_folder
+from veribench.core.harness import Validator, build_base_parser, run_main
+from veribench.core.measure.arrays import to_numpy
+from veribench.core.measure.torch_work import WorkCounter
+from veribench.core.schema import Ran
+from veribench.utils import hub
+
+import torch
+from diffusers import DiffusionPipeline
+
+KEYWORDS = {"height": "size", "width": "size", "num_inference_steps": "steps", "guidance_scale": "guidance"}
+
+
+class ImageGeneration(ImageHarness):
+    framework = "pytorch"
+    default_model = "stable_diffusion_1_5"
+
+    def prepare(self) -> dict[str, Any]:
+        model = model_info(self.spec)
+        return describe_folder(model_folder(model, self.spec), self.spec) | {"params": model.params}
+
+    def load_model(self) -> Any:
+        folder = Path(self.prepared["folder"])
+        parts = _random_parts(folder, self.dtype) if self.spec.weights == "random" else {}
+        if "safety_checker" in hub.config_in(folder):  # it swaps images for black ones, and is no part of the model
+            parts |= {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+        pipeline = DiffusionPipeline.from_pretrained(folder, torch_dtype=self.dtype, **parts)
+        pipeline.set_progress_bar_config(disable=True)
+        self._defaults = inspect.signature(pipeline.__call__).parameters
+        if self.params["cpu_offload"]:
+            pipeline.enable_model_cpu_offload(device=self.device)
+            return pipeline
+        return pipeline.to(self.device)
+
+    def prepare_inputs(self) -> dict[str, Any]:
+        """The registry's settings. What neither it nor the user gives is the pipeline's own default."""
+        own = {key: self._defaults[key].default for key in KEYWORDS if key in self._defaults}
+        given = {key: self.params[name] for key, name in KEYWORDS.items() if name in self.params}
+        return own | given | {"prompt": self.prompts(), "output_type": "pt"}
+
+    def run_step(self, model: Any, inputs: dict[str, Any]) -> Any:
+        # Offloading moves the weights during the call, which must not make inference tensors of them.
+        with torch.inference_mode(not self.params["cpu_offload"]):
+            return model(**inputs, generator=torch.Generator().manual_seed(0)).images
+
+    def observe(self, model: Any, inputs: dict[str, Any]) -> Ran:
+        """Counts two steps and three, and extends that to all: the counted pass is slow."""
+        steps = inputs["num_inference_steps"]
+        if steps <= 5:
+            return super().observe(model, inputs)
+        two, three = WorkCounter(self.spec.device_kind), WorkCounter(self.spec.device_kind)
+        for count, counter in ((2, two), (3, three)):
+            with counter:
+                self.run_step(model, inputs | {"num_inference_steps": count})
+        for key, work in three.multiply_adds.items():
+            three.multiply_adds[key] += (steps - 3) * (work - two.multiply_adds[key])
+        return three.ran()
+
+    def validate_result(self, model: Any, inputs: dict[str, Any], output: Any, v: Validator) -> None:
+        self.check_images(to_numpy(output.permute(0, 2, 3, 1)), v)
+        v.record("steps", inputs["num_inference_steps"])
+        if "disk_gb" in self.prepared:
+            v.record("disk_gb", self.prepared["disk_gb"])
+
+    def workload(self, inputs: dict[str, Any]) -> Any:
+        return [inputs, self.metrics.get("image_height"), self.metrics.get("image_width")]
+
+
+def _random_parts(folder: Path, dtype: torch.dtype) -> dict[str, Any]:
+    parts = {}
+    for name, (library, class_name) in hub.pipeline_parts(hub.config_in(folder)).items():
+        kind = (
+            getattr(importlib.import_module(library), class_name) if library in ("diffusers", "transformers") else None
+        )
+        if kind and issubclass(kind, torch.nn.Module):
+            if library == "diffusers":
+                part = kind.from_config(kind.load_config(folder / name))
+            else:
+                part = kind(kind.config_class.from_pretrained(folder / name))
+            parts[name] = part.to(dtype).eval()
+    return parts
+
+
+if __name__ == "__main__":
+    run_main(ImageGeneration, build_base_parser(__doc__))

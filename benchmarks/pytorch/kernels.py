@@ -1,0 +1,43 @@
+"""GEMM, convolution, copy, elementwise and reduction kernels on PyTorch, checked against fp64."""
+
+import math
+from typing import Any
+
+from veribench.benchmarks.built_in import BuiltIn
+from veribench.benchmarks.pytorch.operations import ROWS, Operation, Operations, some_rows
+from veribench.core.harness import KernelHarness, Shape, Validator, build_base_parser, run_main
+
+# Rounding the operands to TF32 gives 3e-4, far outside the fp32 bound.
+BOUNDS = {"fp32": 3e-5, "tf32": 2e-3, "fp16": 5e-3, "bf16": 2e-2}
+WINOGRAD_BOUND = 1e-4  # cuDNN's fast fp32 convolutions trade away a little accuracy
+
+
+class Kernels(KernelHarness, BuiltIn):
+    framework = "pytorch"
+    default_model = "gemm_ops"
+    device_events = True
+
+    def prepare_inputs(self) -> list[Shape]:
+        return list(getattr(Operations(self.device, self.dtype), self.spec.source)())
+
+    def run_step(self, model: Any, inputs: Operation) -> Any:
+        return inputs.call()
+
+    def keep(self, inputs: Operation, output: Any) -> Any:
+        kept = some_rows(output)
+        output[(0,) * output.dim()] = math.nan  # a call that then did nothing could not pass on this answer
+        return kept
+
+    def validate_result(self, model: Any, inputs: Operation, output: Any, v: Validator) -> None:
+        v.expect_close("fp64", output, inputs.exact())
+
+    def parity_bound(self) -> float:
+        floor = WINOGRAD_BOUND if self.spec.source == "conv_ops" else 0
+        return self.spec.parity_bound or max(BOUNDS[self.spec.precision], floor)
+
+    def workload(self, inputs: list[Shape]) -> Any:
+        return [super().workload(inputs), ROWS]
+
+
+if __name__ == "__main__":
+    run_main(Kernels, build_base_parser(__doc__))

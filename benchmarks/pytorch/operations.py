@@ -1,0 +1,108 @@
+"""The kernels that are measured, their sizes, and how each is worked out in fp64."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from veribench.core.harness import Shape
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+CHECKED_ROWS = 64
+ROW = 4096
+# Far beyond any cache: 1 GB and 256 MB in fp32.
+ROWS = {"gpu": 2**28 // ROW, "cpu": 2**26 // ROW}
+# M, N, K. The last has the few rows of an LLM that is decoding.
+GEMMS = {
+    "gpu": [(1024, 1024, 1024), (4096, 4096, 4096), (8192, 8192, 8192), (16, 4096, 4096)],
+    "cpu": [(256, 256, 256), (512, 512, 512), (1024, 1024, 1024), (16, 1024, 1024)],
+}
+# Channels in and out, picture side and filter side, as in ResNet-50.
+CONVOLUTIONS = [(64, 64, 56, 3), (256, 256, 14, 3), (256, 1024, 14, 1)]
+CONVOLUTION_BATCH = {"gpu": 64, "cpu": 4}
+
+
+@dataclass(frozen=True)
+class Operation:
+    call: Callable[[], Tensor]
+    exact: Callable[[], Tensor]  # the checked rows of the answer, in fp64
+
+
+def some_rows(tensor: Tensor, count: int = CHECKED_ROWS) -> Tensor:
+    """Rows spread from the first to the last, in fp64 on the CPU: all of them would take minutes."""
+    if tensor.dim() == 0:
+        return tensor.cpu().double()
+    count = min(len(tensor), 2 if tensor.dim() == 4 else count)
+    rows = torch.linspace(0, len(tensor) - 1, count, dtype=torch.float64).round().long()
+    return tensor[rows.to(tensor.device)].cpu().double()
+
+
+class Operations:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._scale = "cpu" if device.type == "cpu" else "gpu"
+        # Random, since zeros draw less power and so run at higher clocks.
+        self._random = partial(torch.randn, device=device, dtype=dtype)
+        self._empty = partial(torch.empty, device=device, dtype=dtype)
+
+    def gemm_ops(self) -> Iterator[Shape]:
+        for m, n, k in GEMMS[self._scale]:
+            a, b = self._random(m, k), self._random(k, n)
+            call = partial(torch.mm, a, b, out=self._empty(m, n))
+            exact = partial(lambda a, b: some_rows(a) @ b.cpu().double(), a, b)
+            yield Shape(f"{m}x{n}x{k}", Operation(call, exact), flops=2 * m * n * k)
+
+    def conv_ops(self) -> Iterator[Shape]:
+        batch = CONVOLUTION_BATCH[self._scale]
+        for inward, outward, side, size in CONVOLUTIONS:
+            pictures, filters = self._random(batch, inward, side, side), self._random(outward, inward, size, size)
+            convolve = partial(functional.conv2d, padding=size // 2)
+            exact = partial(lambda f, x, w: f(some_rows(x), w.cpu().double()), convolve, pictures, filters)
+            flops = 2 * batch * side * side * filters.numel()
+            name = f"{batch}x{inward}x{side}x{side} to {outward}, {size}x{size}"
+            yield Shape(name, Operation(partial(convolve, pictures, filters), exact), flops=flops)
+
+    def memory_ops(self) -> Iterator[Shape]:
+        source, target = self._large(), self._empty(ROWS[self._scale], ROW)
+        copied = partial(some_rows, source)
+        yield Shape("copy", Operation(partial(target.copy_, source), copied), bytes=2 * source.nbytes)
+        filled = Operation(partial(target.fill_, 1.5), lambda: torch.full_like(copied(), 1.5))
+        yield Shape("fill", filled, bytes=target.nbytes)
+        if self._device.type == "cpu":
+            return
+        # A transfer's bytes cross the link once, and count once, as makers quote them.
+        host = source.cpu().pin_memory() if self._device.type == "cuda" else source.cpu()
+        landing = torch.empty_like(host, pin_memory=self._device.type == "cuda")
+        routes = {"host to device": (host, target), "device to host": (source, landing)}
+        if self._device.type == "cuda" and (cards := torch.cuda.device_count()) > 1:
+            routes["peer"] = source, torch.empty_like(source, device=f"cuda:{(self._device.index + 1) % cards}")
+        for name, (origin, destination) in routes.items():
+            call = partial(destination.copy_, origin, non_blocking=True)
+            yield Shape(name, Operation(call, copied), bytes=source.nbytes)
+
+    def elementwise_ops(self) -> Iterator[Shape]:
+        # Results go to a third tensor, so the inputs stay as they are however often this is called.
+        a, b, out = self._large(), self._large(), self._empty(ROWS[self._scale], ROW)
+        for name, operands in {"add": [a, b], "mul": [a, b], "sigmoid": [a], "tanh": [a]}.items():
+            yield self._by_rows(name, getattr(torch, name), operands, out)
+
+    def reduction_ops(self) -> Iterator[Shape]:
+        values = self._large().abs_()  # sums of both signs cancel, which leaves only rounding to check
+        for name, function in {"row sum": partial(torch.sum, dim=1), "row max": partial(torch.amax, dim=1)}.items():
+            yield self._by_rows(name, function, [values], self._empty(len(values)))
+
+        def mean() -> Tensor:
+            total = sum(part.cpu().double().sum().item() for part in values.split(256))
+            return torch.tensor(total / values.numel(), dtype=torch.float64)
+
+        yield Shape("mean", Operation(values.mean, mean), bytes=values.nbytes)
+
+    def _large(self) -> Tensor:
+        return self._random(ROWS[self._scale], ROW)
+
+    @staticmethod
+    def _by_rows(name: str, function: Callable[..., Tensor], operands: list[Tensor], out: Tensor) -> Shape:
+        operation = Operation(partial(function, *operands, out=out), lambda: function(*map(some_rows, operands)))
+        return Shape(name, operation, bytes=sum(tensor.nbytes for tensor in [*operands, out]))

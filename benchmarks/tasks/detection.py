@@ -1,0 +1,87 @@
+"""Detection: the animal in the reference photo must be found, where it is."""
+
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.tasks.photo import photo_state, views
+from veribench.benchmarks.tasks.task import Arrays, Rerun, Task, describe_files
+from veribench.core.harness import Validator
+from veribench.utils.config import ModelInfo
+from veribench.utils.downloads import fetch_weights, weights_path
+
+import numpy as np
+
+RELEASES = "https://github.com/ultralytics/assets/releases/download/v8.4.0"
+SMALLEST_OVERLAP = 0.5
+PADDING = (114, 114, 114)
+
+
+def overlap(a: Any, b: Any) -> float:
+    """Intersection over union of two boxes."""
+    shared = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
+    return float(shared / (sum((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b)) - shared))
+
+
+class Detection(Task):
+    """The outputs are the module's three, and then the detections made from them."""
+
+    def fetch(self, model: ModelInfo) -> dict[str, Any]:
+        state = photo_state(self.spec.downloads)
+        if not model.path and self.spec.weights == "random":
+            return state | {"architecture": f"{Path(model.source).stem}.yaml"}
+        path = Path(model.path) if model.path else weights_path(model)
+        if not model.path:
+            fetch_weights(f"{RELEASES}/{path.name}", path, self.spec.downloads)
+        from veribench.benchmarks.tasks.pickles import load_pickle
+
+        # A detector is only right near the size that it was trained at.
+        trained_at = load_pickle(path, self.spec.trust_code).get("train_args", {}).get("imgsz")
+        own = {"params": {"image_size": trained_at}} if isinstance(trained_at, int) else {}
+        files = describe_files([path])
+        return state | files | {"file": str(path), "settings_digest": files["weights_digest"]} | own
+
+    def build(self) -> Any:
+        from veribench.benchmarks.tasks.pickles import load_pickle
+        from veribench.benchmarks.tasks.yolo import Detector
+
+        import torch
+
+        threads = torch.get_num_threads()
+        from ultralytics.nn.tasks import DetectionModel
+
+        if file := self.state.get("file"):
+            checkpoint = load_pickle(Path(file), self.spec.trust_code)
+            network = checkpoint.get("ema") or checkpoint["model"]
+        if self.spec.weights == "random":
+            network = DetectionModel(network.yaml if file else self.state["architecture"], verbose=False)
+        torch.set_num_threads(threads)  # Ultralytics takes the liberty of changing it
+        return Detector(network)
+
+    def finish(self, module: Any) -> Any:
+        module.network.fuse(verbose=False)
+        return module
+
+    def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, dict[str, Any]]:
+        from PIL import ImageOps
+
+        side, images = self.params["image_size"], views(self.state["photo"]["path"], rows)
+        pixels = np.stack([np.asarray(ImageOps.pad(image, (side, side), color=PADDING)) for image in images])
+        extent = np.tile(images[0].size, 2) * side / max(images[0].size)
+        box = np.array(self.state["photo"]["box"]) * extent + (side - extent) / 2
+        facts = {"labels": list(module.network.names.values()), "box": box.tolist(), "needs_nms": module.needs_nms}
+        return {"pixels": np.ascontiguousarray(pixels.transpose(0, 3, 1, 2) / np.float32(255))}, facts
+
+    def for_parity(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+        # Rounding reorders the candidates of a head that sorts them, and flips the class of empty ones.
+        return outputs[:2] if self.state["needs_nms"] else outputs[1:2]
+
+    def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
+        photo, labels = self.state["photo"], [label.lower() for label in self.state["labels"]]
+        if photo["animal"] not in labels:
+            return  # a detector of other things is judged by parity alone
+        found = [row for row in outputs[3] if row[0] == 0 and labels[int(row[1])] == photo["animal"]]
+        best = max(found, key=lambda row: row[2], default=None)
+        detail = f"{photo['animal']} at {best[2]:.2f}" if best is not None else f"no {photo['animal']} found"
+        if v.expect("finds_the_animal", found, f"{photo['name']}: {detail}") and best is not None:
+            share = overlap(best[3:], self.state["box"])
+            v.expect("box_overlaps", share >= SMALLEST_OVERLAP, f"IoU {share:.2f}, at least {SMALLEST_OVERLAP} needed")

@@ -1,0 +1,61 @@
+"""Sentiment: a glowing review must come out positive, and a damning one negative."""
+
+import random
+import re
+from typing import Any
+
+from veribench.benchmarks.tasks.task import Arrays, Rerun, Task, describe_folder, model_folder
+from veribench.core.errors import Skip
+from veribench.core.harness import Validator
+from veribench.utils.config import ModelInfo, texts
+
+import numpy as np
+
+MOODS = ("glowing", "damning")
+INPUTS = ["input_ids", "attention_mask"]
+
+
+def polarity(label: str, labels: list[str]) -> str | None:
+    """The mood that a label stands for. None if it is neutral, or no sentiment at all."""
+    if stars := re.match(r"([1-5]) stars?", label):
+        return None if stars[1] == "3" else MOODS[int(stars[1]) < 3]
+    if labels == ["LABEL_0", "LABEL_1"]:
+        return MOODS[label == "LABEL_0"]
+    found = re.search(r"\b(pos|neg)(itive|ative)?\b", label.lower())
+    return MOODS[found[1] == "neg"] if found else None
+
+
+class Sentiment(Task):
+    fewest_rows = 2
+
+    def fetch(self, model: ModelInfo) -> dict[str, Any]:
+        return describe_folder(model_folder(model, self.spec, ("tokenizer*",)), self.spec)
+
+    def build(self) -> Any:
+        from veribench.benchmarks.tasks.hugging_face import Logits, load
+
+        from transformers import AutoModelForSequenceClassification
+
+        return Logits(load(AutoModelForSequenceClassification, self.state["folder"], self.spec), INPUTS)
+
+    def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, dict[str, Any]]:
+        from transformers import AutoTokenizer
+
+        length, config, dice = self.params["seq_len"], module.model.config, random.Random(0)
+        tokenizer = AutoTokenizer.from_pretrained(self.state["folder"])
+        if length > (most := min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", length))):
+            raise Skip(f"the model takes at most {most} tokens; lower --seq_len")
+        # Real tokens all the way, because some runtimes skip padding and would do less work.
+        reviews = [" ".join(dice.choices(texts()["reviews"][MOODS[row % 2]], k=length // 4 + 1)) for row in range(rows)]
+        tokens = tokenizer(reviews, truncation=True, max_length=length, return_tensors="np", return_attention_mask=True)
+        labels = [label for _, label in sorted(config.id2label.items())]
+        return {name: tokens[name].astype(np.int64) for name in INPUTS}, {"labels": labels}
+
+    def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
+        labels = self.state["labels"]
+        if not set(MOODS) <= {polarity(label, labels) for label in labels}:
+            return  # it classifies something else, and is judged by parity alone
+        logits = outputs[0]
+        for mood, row in zip(MOODS, [logits[0], logits[1] if len(logits) > 1 else rerun(1)[0][0]], strict=True):
+            label = labels[int(row.argmax())]
+            v.expect(f"{mood}_review", polarity(label, labels) == mood, f"rated {label}")

@@ -1,0 +1,97 @@
+"""Small real models, built on the spot, for workloads whose usual weights are large or out of reach.
+
+python tests/tiny_models.py pipeline|detector FOLDER
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from veribench.core.cache import cached_folder
+from veribench.core.environment import runtime_settings
+from veribench.utils.downloads import reference_photo
+
+
+def built(kind):
+    """Once for all tests, in a process of its own."""
+    return cached_folder(
+        "tiny", kind, lambda folder: subprocess.run([sys.executable, __file__, kind, folder], check=True)
+    )
+
+
+def pipeline(folder):
+    import diffusers
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    letters = [chr(code) for code in range(ord("a"), ord("z") + 1)]
+    words = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
+    (folder / "vocab.json").write_text(json.dumps({word: index for index, word in enumerate(words)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    text = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_hidden_layers": 1}
+    special = {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    diffusers.StableDiffusionPipeline(
+        unet=diffusers.UNet2DConditionModel(
+            sample_size=32,
+            block_out_channels=(32, 64),
+            layers_per_block=1,
+            cross_attention_dim=32,
+            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+            up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        ),
+        vae=diffusers.AutoencoderKL(
+            block_out_channels=(32, 32),
+            down_block_types=("DownEncoderBlock2D",) * 2,
+            up_block_types=("UpDecoderBlock2D",) * 2,
+        ),
+        text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(**text, **special)),
+        tokenizer=transformers.CLIPTokenizer.from_pretrained(folder, model_max_length=77),
+        scheduler=diffusers.DDIMScheduler(clip_sample=False, steps_offset=1),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained(folder / "tiny-sd")
+
+
+def detector(folder):
+    """YOLO11n, untrained and then trained on copies of the cat photo."""
+    import matplotlib
+    from PIL import Image
+
+    settings = Path(os.environ["YOLO_CONFIG_DIR"])
+    font = Path(matplotlib.get_data_path()) / "fonts" / "ttf" / "DejaVuSans.ttf"
+    for place in (settings, settings / "Ultralytics"):
+        place.mkdir(parents=True, exist_ok=True)
+        shutil.copy(font, place / "Arial.ttf")  # or training would fetch one
+    from ultralytics import YOLO
+
+    photo = reference_photo("none")
+    left, top, right, bottom = photo.box
+    picture = Image.open(photo.path).convert("RGB")
+    picture.thumbnail((128, 128))
+    for name in ("images", "labels"):
+        (folder / name).mkdir()
+    for copy in range(32):
+        picture.save(folder / "images" / f"{copy}.png")
+        box = (left + right) / 2, (top + bottom) / 2, right - left, bottom - top
+        (folder / "labels" / f"{copy}.txt").write_text(" ".join(map(str, [0, *box])))
+    data = {"path": str(folder), "train": "images", "val": "images", "names": [photo.animal, "bicycle"]}
+    (folder / "data.yaml").write_text(json.dumps(data))
+    model = YOLO("yolo11n.yaml")
+    schedule = {"epochs": 40, "batch": 4, "nbs": 4, "optimizer": "AdamW", "lr0": 0.002, "warmup_epochs": 0}
+    quiet = {"plots": False, "val": False, "amp": False, "workers": 0, "verbose": False, "device": "cpu"}
+    model.train(data=folder / "data.yaml", imgsz=128, mosaic=0, project=folder, name="run", **schedule, **quiet)
+    shutil.copy(folder / "run" / "weights" / "last.pt", folder / "trained.pt")
+    untrained = YOLO("yolo11n.yaml")
+    untrained.model.names = {index: photo.animal if index == 0 else str(index) for index in range(80)}
+    untrained.save(folder / "untrained.pt")
+
+
+if __name__ == "__main__":
+    os.environ.update(runtime_settings())
+    os.environ.pop("VERIBENCH_DATA", None)
+    {"pipeline": pipeline, "detector": detector}[sys.argv[1]](Path(sys.argv[2]))
