@@ -18,10 +18,10 @@ run: setup
 	$(BIN)/python benchmark.py --preset quick
 
 test: setup
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 test-fast: setup
-	$(BIN)/python -m pytest -n 2 -m "not model and not gpu"
+	$(BIN)/python -m pytest -n 2 -m "not model and not server and not gpu"
 
 lint: setup
 	$(BIN)/ruff check .

@@ -24,8 +24,8 @@ class BuiltIn(Harness):
 
     @classmethod
     def complete(cls, spec: Spec, script_args: list[str]) -> Spec:
-        params, rest = parse_params(script_args, cls._registered().params)
-        model, *others = resolve(spec.source or cls.default_model, cls.use_case, spec.downloads)
+        params, rest = parse_params(script_args, cls._registered().params_on(cls.framework))
+        model, *others = resolve(spec.source or cls.default_model, cls.use_case, spec.downloads, [cls.framework])
         if others or model.use_case != cls.use_case or cls.framework not in registry().loaders[model.loader].frameworks:
             raise UsageError(f"{spec.source} is not one {cls.use_case} model for {cls.framework}.")
         if model.only_precisions and spec.precision not in model.only_precisions:
@@ -38,12 +38,14 @@ class BuiltIn(Harness):
         }
         if not cls._registered().cpu.batch_sizes:
             known["batch_size"] = None
+        if cls.served:
+            known["precision"] = "native"
         return super().complete(spec.model_copy(update=known), rest)
 
     @property
     def params(self) -> dict[str, Any]:
         """The workload's defaults, then the model's own, then the user's."""
-        return self._registered().defaults | self.prepared.get("params", {}) | self.spec.params
+        return self._registered().defaults_on(self.framework) | self.prepared.get("params", {}) | self.spec.params
 
     def headline(self) -> Headline:
         return self._registered().headline

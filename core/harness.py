@@ -10,10 +10,13 @@ from veribench.core.measure.alone import run_alone
 from veribench.core.measure.base import Harness, InferenceHarness
 from veribench.core.measure.checks import Validator
 from veribench.core.measure.flags import build_base_parser
+from veribench.core.measure.generation import Generation, GenerationHarness
 from veribench.core.measure.kernel import KernelHarness, Shape
 from veribench.core.measure.training import TrainingHarness
 
 __all__ = [
+    "Generation",
+    "GenerationHarness",
     "Harness",
     "InferenceHarness",
     "KernelHarness",

@@ -69,6 +69,8 @@ class Spec(Axes):
     python: str | None = None
     downloads: Downloads = "all"
     trust_code: bool = False
+    server: str | None = None  # the program, checkout or URL of a served framework
+    pull: bool = False
 
     @property
     def device_kind(self) -> str:
@@ -117,6 +119,7 @@ class Figure(Model):
     amount: float = 1.0
     unit: str
     series: str | None = None  # None: the round's own samples
+    percentile: int | None = None  # of the samples; None: their mean
     gated: bool = False
 
     def value(self, milliseconds: float) -> float:
@@ -137,6 +140,7 @@ class Ran(Model):
     device: str | None = None
     threads: int | None = None
     provider: str | None = None
+    server: str | None = None  # its name and version
     precision_shares: dict[str, float] | None = None
     device_shares: dict[str, float] | None = None
     evidence: Literal["observed", "configured"] | None = None

@@ -1,4 +1,5 @@
 import os
+import socket
 
 from veribench.core.environment import runtime_settings
 
@@ -21,6 +22,15 @@ def private_cache(tmp_path_factory):
     folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"
     os.environ["VERIBENCH_CACHE"] = str(folder)
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_foreign_servers():
+    """Tests must never reach a server of the developer's own, so they get a port of ours that refuses."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        os.environ["OLLAMA_HOST"] = os.environ["VERIBENCH_COMFYUI"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        yield
 
 
 @pytest.fixture

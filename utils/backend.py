@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from veribench.core.precision import PRECISIONS, meaning
-from veribench.core.schema import Spec, System
+from veribench.core.schema import Download, Spec, System
 from veribench.utils.config import ModelInfo
 from veribench.utils.cpu import has_native
+from veribench.utils.weights import downloads_for
 
 # What a worker itself imports, and so what an environment named by --python must have.
 WORKER_PACKAGES = ("numpy", "pydantic", "psutil", "platformdirs")
@@ -19,11 +20,25 @@ class Backend:
     precisions: tuple[str, ...] = tuple(PRECISIONS)
     variants: tuple[str, ...] = ("eager",)
 
+    server_option: str | None = None  # the request's field that says where its server is
+
+    def axes_for(self, model: ModelInfo) -> frozenset[str]:
+        """The axes and options that mean something for this model."""
+        return self.axes
+
+    def begin_plan(self) -> None:
+        """Forget whatever was looked up for an earlier plan."""
+
+    def downloads(self, spec: Spec, model: ModelInfo) -> list[Download]:
+        """Raises Skip where the weights cannot be had."""
+        return downloads_for(spec, model)
+
     def adapt(self, spec: Spec, model: ModelInfo, system: System, device_named: bool) -> Spec:
         """The spec with whatever this framework decides for itself."""
         return spec
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
+        """It may also raise Skip."""
         return None
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:

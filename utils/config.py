@@ -10,6 +10,7 @@ from veribench.core.schema import Headline, Mode, Model
 from pydantic import ConfigDict, Field
 
 DATA = Path(__file__).parent.parent / "data"
+PARAM_TYPES = ("int", "count", "float", "str")  # "count" may be 0
 
 
 class Strict(Model):
@@ -18,6 +19,7 @@ class Strict(Model):
 
 class Defaults(Strict):
     precisions: list[str]
+    otherwise: str | None = None  # for a GPU that has none of those precisions
     batch_sizes: list[int] = []  # none: the workload has no batch
 
 
@@ -27,15 +29,18 @@ class Workload(Strict):
     gpu: Defaults
     cpu: Defaults
     headline: Headline = Field(default_factory=Headline)
-    params: dict[str, Any] = {}  # what --script-args may set: its default, or "int" or "float" if it has none
+    params: dict[str, Any] = {}  # what --script-args may set: its default, or its type if it has none
+    framework_params: dict[str, dict[str, Any]] = {}
     sample_mb: float = 0  # working memory for each row of the batch, in fp32
     gmacs_per_million_parameters: float = 0.2  # for a model whose work is not known
     rounds: int = 3
     timeout_s: float = 600.0
 
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return {name: value for name, value in self.params.items() if value not in ("int", "float")}
+    def params_on(self, framework: str) -> dict[str, Any]:
+        return self.params | self.framework_params.get(framework, {})
+
+    def defaults_on(self, framework: str) -> dict[str, Any]:
+        return {name: value for name, value in self.params_on(framework).items() if value not in PARAM_TYPES}
 
 
 class Loader(Strict):
@@ -43,6 +48,7 @@ class Loader(Strict):
     requires: list[str] = []
     imports: list[str] = []
     has_weights: bool = True  # whether --weights means anything
+    prepares: bool = True
 
 
 class ModelInfo(Strict):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from veribench.core.environment import available_memory, thread_count
 from veribench.core.measure.sensors import sensor_for
-from veribench.core.precision import PRECISIONS, meaning
+from veribench.core.precision import meaning
 from veribench.core.schema import Download, Spec, System
 from veribench.utils.config import ModelInfo, Workload
 from veribench.utils.reports.text import duration, size
@@ -41,7 +41,9 @@ class Room:
         for device, needed in memory_needed(spec, model, workload).items():
             if needed > self.memory.get(device, needed):
                 kind = "RAM" if device == "cpu" else f"memory on {device}"
-                can_offload = "cpu_offload" in workload.params.keys() - spec.params.keys() and device != "cpu"
+                can_offload = (
+                    "cpu_offload" in workload.params_on(spec.framework).keys() - spec.params.keys() and device != "cpu"
+                )
                 advice = "--script-args --cpu_offload needs less; " * can_offload + OVERRIDE
                 return f"needs about {size(needed)} of {kind}, and {size(self.memory[device])} is free; {advice}"
         return None
@@ -57,10 +59,12 @@ class Room:
 
 
 def _bytes_each(spec: Spec) -> int:
-    return 4 if spec.precision not in PRECISIONS or meaning(spec.precision, spec.mode).storage == "fp32" else 2
+    return 4 if meaning(spec.precision, spec.mode).storage == "fp32" else 2
 
 
 def memory_needed(spec: Spec, model: ModelInfo, workload: Workload) -> dict[str, float]:
+    if spec.precision == "native":  # a server maps its file, and offloads what fits
+        return {}
     weights = (model.parameters_m or 0) / 1000 * _bytes_each(spec)
     weights *= 3 if spec.mode == "training" else 1  # gradients and momentum
     working = (spec.batch_size or 1) * workload.sample_mb / 1000 * _bytes_each(spec) / 4
@@ -73,6 +77,9 @@ def memory_needed(spec: Spec, model: ModelInfo, workload: Workload) -> dict[str,
 
 def round_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:
     gmacs = model.gmacs or (model.parameters_m or 0) * workload.gmacs_per_million_parameters
+    if "max_tokens" in workload.params:  # a token decoded costs about as much as ten prefilled
+        tokens = workload.params | spec.params
+        gmacs = (model.parameters_m or 0) / 1000 * (tokens["prompt_tokens"] + 10 * tokens["max_tokens"])
     gmacs *= (spec.batch_size or 1) * (3 if spec.mode == "training" else 1)
     if spec.device == "cpu":
         step = gmacs / (GMACS_PER_CORE * min(thread_count(spec.threads), 16))

@@ -45,6 +45,7 @@ def build_parser(prog: str | None = None) -> Parser:
     parser.add_argument("--version", action="version", version=f"veribench {__version__}")
     _add_matrix(parser.add_argument_group("matrix (each axis takes several values)"))
     _add_measuring(parser.add_argument_group("measuring"))
+    _add_servers(parser.add_argument_group("servers (Ollama's is at OLLAMA_HOST)"))
     _add_output(parser.add_argument_group("output"))
     return parser
 
@@ -54,7 +55,7 @@ def _add_matrix(group: argparse._ArgumentGroup) -> None:
         group.add_argument(flag, nargs="+", action="extend", metavar=metavar, help=text, type=kind)  # type: ignore[arg-type]
 
     group.add_argument("--preset", metavar="NAME", help="quick, default or full")
-    axis("--model", "MODEL", "a registry or torchvision name, a Hugging Face id, or a path")
+    axis("--model", "MODEL", "a registry or torchvision name, a Hugging Face id, an Ollama name:tag, or a path")
     axis("--script", "FILE.py", "a benchmark of your own")
     axis("--framework", "NAME", "see --list-benchmarks")
     axis("--use-case", "NAME", "see --list-benchmarks")
@@ -90,6 +91,17 @@ def _add_measuring(group: argparse._ArgumentGroup) -> None:
     switch("--trust-code", help="let a model file run code as it loads")
     add("--isolation", metavar="HOW", help="auto (the default), fork or spawn")
     add("--python", metavar="PATH", help="measure in another Python environment")
+
+
+def _add_servers(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--pull", action="store_true", default=None, help="let Ollama pull the models that it lacks")
+    add("--llama-server", metavar="PATH", help="default: VERIBENCH_LLAMA_SERVER, or llama-server on PATH")
+    add(
+        "--comfyui",
+        metavar="URL|DIR",
+        help="a server, or a checkout to start (default: VERIBENCH_COMFYUI, or port 8188)",
+    )
 
 
 def _add_output(group: argparse._ArgumentGroup) -> None:

@@ -18,7 +18,7 @@ from veribench.utils.scripts import Script, inspect_script
 
 MAX_CELLS = 100_000
 AXES = ("variant", "precision", "threads", "provider", "weights", "batch_size")
-OPTIONS = ("warmup", "iterations", "parity_bound", "isolation", "python", "downloads", "power", "trust_code")
+OPTIONS = ("warmup", "iterations", "parity_bound", "isolation", "python", "downloads", "power", "trust_code", "pull")
 POWER_MIN_TIME_S = 3  # energy counters tick about ten times a second
 
 
@@ -83,7 +83,7 @@ class _Expansion:
         request, blocks = self._request, []
         forced_use_case = request.use_case[0] if len(request.use_case) == 1 else None
         for entry in self._entries():
-            for model in resolve(entry.model, forced_use_case, request.downloads):
+            for model in resolve(entry.model, forced_use_case, request.downloads, request.framework):
                 found = [block for mode in entry.mode or ["inference"] for block in self._blocks(entry, model, mode)]
                 if request.model and not found:
                     raise UsageError(self._why_no_cell(model))
@@ -111,13 +111,15 @@ class _Expansion:
     def check_all_was_used(self, blocks: list[Block]) -> None:
         request = self._request
         if not blocks:
-            raise UsageError("no benchmark matches these flags together. See --list-benchmarks.")
+            raise UsageError(
+                "no built-in model matches these flags together. Name one with --model; see --list-benchmarks."
+            )
         for axis in ("framework", "use_case", "mode"):
             for value in set(getattr(request, axis)) - {block.fixed[axis] for block in blocks}:
                 raise UsageError(f"--{axis.replace('_', '-')} {value} applies to no cell of this matrix.")
-        for axis in (*AXES, "device"):
-            if getattr(request, axis) not in ([], ["eager"], ["pretrained"]) and axis not in self._used_axes:
-                raise UsageError(f"--{axis} applies to no cell of this matrix.")
+        for axis in (*AXES, "device", "pull", "llama_server", "comfyui"):
+            if (getattr(request, axis) or []) not in ([], ["eager"], ["pretrained"]) and axis not in self._used_axes:
+                raise UsageError(f"--{axis.replace('llama_', 'llama-')} applies to no cell of this matrix.")
         if self._unused_words:
             word = self._unused_words[0].partition("=")[0]
             flags = sorted(f"--{name}" for name in self._known_params)
@@ -136,8 +138,11 @@ class _Expansion:
             return [Entry(**axes | flags | {"model": name}) for name in _distinct(request.model)]
         name = request.preset or "default"
         listed = [Entry(**entry) for entry in presets()[name]["models"]]
-        if "training" in request.mode and name == "default":
-            listed += [Entry(**entry) for entry in presets()["full"]["models"] if entry.get("mode") == ["training"]]
+        if name == "default":  # what it leaves out can be asked for by mode or by framework
+            extra = [Entry(**entry) for entry in presets()["full"]["models"][len(listed) :]]
+            listed += [e for e in extra if {*e.mode, *e.framework} & {*request.mode, *request.framework}]
+        on_gpu = any(device != "cpu" for device in request.device or [self._best_device()])
+        listed = [entry for entry in listed if entry.when in (None, "gpu" if on_gpu else "cpu")]
         if request.mode and name != "quick":
             listed = [entry for entry in listed if set(entry.mode or ["inference"]) <= set(request.mode)]
             del flags["mode"]
@@ -160,11 +165,11 @@ class _Expansion:
             if entry.framework and framework not in entry.framework:
                 continue
             backend = self._backends[framework]
-            params = self._params(entry.script_args, workload)
-            self._used_axes |= backend.axes & {"device"}
-            devices = _distinct(entry.device) if "device" in backend.axes else []
+            params = self._params(entry.script_args, workload.params_on(framework))
+            server = {"server": getattr(self._request, backend.server_option)} if backend.server_option else {}
+            devices = _distinct(entry.device)
             for device in devices or [self._best_device()]:
-                fixed = self._fixed(model, framework, mode, device, workload) | {"params": params}
+                fixed = self._fixed(model, framework, mode, device, workload) | {"params": params} | server
                 axes = self._axes(entry, model, backend, workload, device)
                 yield Block(model, None, bool(self._request.model), bool(devices), fixed, axes)
 
@@ -172,7 +177,7 @@ class _Expansion:
         self, entry: Entry, model: ModelInfo, backend: Backend, workload: Workload, device: str
     ) -> dict[str, list[Any]]:
         defaults = workload.cpu if device == "cpu" else workload.gpu
-        applies = set(backend.axes)
+        applies = set(backend.axes_for(model))
         if not defaults.batch_sizes:
             applies.discard("batch_size")
         if not registry().loaders[model.loader].has_weights:
@@ -183,16 +188,19 @@ class _Expansion:
             usual = (device != "cpu" and model.gpu_precisions) or defaults.precisions
             possible = set(backend.precisions) & set(model.only_precisions or PRECISIONS)
             axes["precision"] = [name for name in usual if name in possible]
+            gpu = next((gpu for gpu in self._system.gpus if gpu.device == device), None)
+            if defaults.otherwise and gpu and not set(usual) & set(gpu.precisions):
+                axes["precision"] = [defaults.otherwise]
         # Ascending, so that running out of memory spares the larger batches.
         axes["batch_size"] = (
             sorted(axes["batch_size"]) or defaults.batch_sizes[: None if "batch_size" in applies else 1]
         )
         return {axis: values for axis, values in axes.items() if values}
 
-    def _params(self, words: list[str], workload: Workload) -> dict[str, Any]:
-        self._known_params |= workload.params.keys()
-        self._unused_words = parse_params(self._unused_words, workload.params)[1]
-        return parse_params(words, workload.params)[0]
+    def _params(self, words: list[str], known: dict[str, Any]) -> dict[str, Any]:
+        self._known_params |= known.keys()
+        self._unused_words = parse_params(self._unused_words, known)[1]
+        return parse_params(words, known)[0]
 
     def _fixed(
         self, model: ModelInfo, framework: str, mode: Mode, device: str, workload: Workload | None

@@ -3,6 +3,7 @@
 import os
 import re
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,22 @@ from veribench.core.errors import Skip, UsageError, suggestion
 from veribench.core.schema import Downloads
 from veribench.utils import hub
 from veribench.utils.config import ModelInfo, registry, torchvision_models
+from veribench.utils.workflows import read_workflow
 
 # The ending of a Hugging Face architecture's name tells its task.
 USE_CASES = {
     "ForImageClassification": "classification",
     "ForImageClassificationWithTeacher": "classification",
     "ForSequenceClassification": "text_classification",
+    "ForCausalLM": "text_generation",
+    "LMHeadModel": "text_generation",
 }
 ULTRALYTICS_NAME = re.compile(r"(yolov?\d+(-?[a-z]{1,5}\d?u?))(\.pt|\.yaml)?")
+OLLAMA_NAME = re.compile(r"\w[\w./-]*:\w[\w.-]*")
 FILE_ENDINGS = (".onnx", ".pt", ".pth", ".pt2", ".gguf", ".json", ".safetensors", ".yaml")
 
 
-def resolve(name: str, use_case: str | None, downloads: Downloads) -> list[ModelInfo]:
+def resolve(name: str, use_case: str | None, downloads: Downloads, frameworks: Sequence[str] = ()) -> list[ModelInfo]:
     """Several models for a group's name, else one. `use_case` overrides what a config says."""
     path = Path(os.path.expanduser(name))
     known = torchvision_models() | registry().models
@@ -32,6 +37,8 @@ def resolve(name: str, use_case: str | None, downloads: Downloads) -> list[Model
         return [known[member] for member in registry().groups[name]]
     if name in known:
         return [known[name]]
+    if OLLAMA_NAME.fullmatch(tagged := name + ":latest" * (list(frameworks) == ["ollama"] and ":" not in name)):
+        return [ModelInfo(label=tagged, source=tagged, use_case="text_generation", loader="ollama")]
     if yolo := ULTRALYTICS_NAME.fullmatch(name):
         file = None if yolo[3] == ".yaml" else f"{yolo[1]}.pt"
         unavailable = None if file else f"{name} is an architecture without weights"
@@ -85,6 +92,11 @@ def _from_file(path: Path) -> ModelInfo:
         raise UsageError(f"{path} is empty.")
     if start.startswith(b"version https://git-lfs"):
         raise UsageError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    if start.startswith(b"GGUF"):  # a parameter takes about a byte
+        return ModelInfo(use_case="text_generation", loader="gguf", parameters_m=path.stat().st_size / 1e6, **names)
+    if path.suffix.lower() == ".json":
+        read_workflow(path)
+        return ModelInfo(use_case="image_generation", loader="comfyui", **names)
     if start.startswith(b"PK") and not zipfile.is_zipfile(path):
         raise UsageError(f"{path} is truncated: the end of its archive is missing. Copy or download it again.")
     raise UsageError(f"{path} is not a kind of model file that Veribench reads. Wrap it in a --script.")
@@ -128,6 +140,8 @@ def _from_config(config: dict[str, Any], use_case: str | None, size_mb: float, *
         return ModelInfo(use_case="classification", loader="timm", **facts)
     architecture = (config.get("architectures") or ["a model of no stated architecture"])[0]
     use_case = use_case or next((case for end, case in USE_CASES.items() if architecture.endswith(end)), None)
+    if not use_case and architecture.endswith("ForConditionalGeneration") and "text_config" in config:
+        use_case = "text_generation"  # a language model that can also see
     if not use_case:
         raise UsageError(
             f"{facts['label']} is {architecture}, which fits no workload. "

@@ -4,10 +4,16 @@ import argparse
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from veribench.core.arguments import Parser, non_negative_number, positive_int
+from veribench.core.arguments import Parser, count, non_negative_number, positive_int
 from veribench.core.errors import UsageError
+from veribench.utils.config import PARAM_TYPES
 
-_TYPES: dict[str, Callable[[str], Any]] = {"int": positive_int, "float": non_negative_number, "str": str}
+_TYPES: dict[str, Callable[[str], Any]] = {
+    "int": positive_int,
+    "count": count,
+    "float": non_negative_number,
+    "str": str,
+}
 
 
 class _Parser(Parser):
@@ -24,7 +30,9 @@ def parse_params(words: list[str], defaults: Mapping[str, Any]) -> tuple[dict[st
         if isinstance(default, bool):
             parser.add_argument(f"--{name}", action="store_true")
         else:
-            kind = default if default in ("int", "float") else type(default).__name__
+            kind = default if default in PARAM_TYPES else type(default).__name__
             parser.add_argument(f"--{name}", type=_TYPES[kind])
     parsed, rest = parser.parse_known_args(words)
+    if getattr(parsed, "max_tokens", 2) < 2:
+        parser.error("--max_tokens must be 2 or more, since decoding starts at the second token")
     return vars(parsed), rest

@@ -54,6 +54,8 @@ def make_plan(
         room = Room({}, math.inf)
     planner = _Planner(backends, system, room or Room.here(system))
     weights.forget()
+    for backend in backends.values():
+        backend.begin_plan()
     cells: dict[str, Cell] = {}
     for block in blocks:
         for spec in block.specs():
@@ -79,7 +81,9 @@ class _Planner:
         cell = Cell(id=cell_id(spec), spec=spec)
         # ROCm starts its runtime when it is merely asked about devices.
         cell.forkable = not any(gpu.backend == "rocm" for gpu in self.system.gpus)
-        cell.gpu_locator = next((gpu.locator for gpu in self.system.gpus if gpu.device == spec.device), None)
+        # A server that picks its own device can be watched only where there is one GPU to pick.
+        gpus = [gpu for gpu in self.system.gpus if spec.device in (gpu.device, "auto")]
+        cell.gpu_locator = gpus[0].locator if len(gpus) == 1 else None
         try:
             if block.script:
                 self._script(cell, block, block.script)
@@ -103,7 +107,7 @@ class _Planner:
         cell.module = f"veribench.benchmarks.{spec.framework}.{name}"
         cell.imports = [*backend.imports(spec, loader.imports), cell.module]
         cell.headline = model.headline or workload.headline
-        cell.prepares = loader.has_weights
+        cell.prepares = loader.prepares
         cell.round_estimate_s = round_seconds(spec, model, workload)
         if model.only_precisions and spec.precision not in model.only_precisions:
             raise Skip(
@@ -115,7 +119,7 @@ class _Planner:
         _refuse(self.room.memory_refusal(spec, model, workload))
         if not block.named:
             _refuse(patience_refusal(spec, model, workload))
-        cell.downloads = weights.downloads_for(spec, model)
+        cell.downloads = backend.downloads(spec, model)
         _refuse(self.room.disk_refusal(cell.downloads))
 
     def _check_emulation(self, cell: Cell, block: Block) -> None:

@@ -44,6 +44,8 @@ def flags_of(result: Result) -> list[str]:
         if (value := getattr(spec, name)) != getattr(defaults, name):
             words += [flag, f"{value:g}" if isinstance(value, float) else str(value)]
     words += ["--power"] * spec.power + ["--trust-code"] * spec.trust_code
+    if spec.server:
+        words += ["--comfyui" if result.framework == "comfyui" else "--llama-server", spec.server]
     params = [word for name, value in spec.params.items() for word in [f"--{name}", str(value)][: 2 - (value is True)]]
     return words + ["--script-args", join(params + spec.script_args)] * bool(params or spec.script_args)
 

@@ -1,6 +1,6 @@
 """What the user asked for, before it is expanded into cells."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from veribench.core.schema import Downloads, Isolation, Mode, Weights
 from veribench.utils.config import Strict
@@ -31,6 +31,7 @@ class Entry(Choices):
     """One model, with axes of its own."""
 
     model: str
+    when: Literal["gpu", "cpu"] | None = None  # only on a machine with a GPU, or only on one without
 
 
 class Request(Choices):
@@ -48,6 +49,9 @@ class Request(Choices):
     power: bool = False
     skip_vram_check: bool = False
     trust_code: bool = False
+    pull: bool = False
+    llama_server: str | None = None
+    comfyui: str | None = None
     isolation: Isolation = "auto"
     python: str | None = None
     downloads: Downloads = "all"

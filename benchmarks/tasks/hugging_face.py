@@ -9,10 +9,13 @@ import torch
 import transformers
 
 
-def load(auto_class: Any, folder: str, spec: Spec, dtype: torch.dtype = torch.float32) -> Any:
+def load(auto_class: Any, folder: str, spec: Spec, dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Any:
     if spec.weights == "random":
-        return auto_class.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
-    model, report = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+        with torch.device(device):
+            return auto_class.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
+    # Straight onto the device: the host may have less memory than the GPU.
+    placement = {} if str(device) == "cpu" else {"device_map": device}
+    model, report = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **placement)
     if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
         # transformers only warns, and fills them with random numbers.
         raise Failure(

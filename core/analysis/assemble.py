@@ -43,6 +43,8 @@ def assemble(cell: Cell, reports: Sequence[Report], ended: tuple[Status, str] | 
     result.metrics = _metrics(result)
     count = len(pooled(result.rounds))
     result.unsupported = [name for name, needed in SAMPLES_NEEDED.items() if count < needed]
+    gaps = len(pooled(result.rounds, "token_gap"))
+    result.unsupported += ["token_gap_p99_ms"] * (0 < gaps < SAMPLES_NEEDED["latency_p99_ms"])
     result.warnings = cell.warnings + _warnings(result, reports)
     return result
 

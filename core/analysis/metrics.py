@@ -55,7 +55,9 @@ def derive(rounds: Sequence[Round], figures: dict[str, Figure]) -> dict[str, flo
     for name, figure in figures.items():
         samples = pooled(rounds, figure.series)
         if any(samples):
-            metrics[name] = figure.value(fmean(samples))
+            metrics[name] = figure.value(
+                percentile(sorted(samples), figure.percentile) if figure.percentile else fmean(samples)
+            )
     metrics |= latency_metrics(pooled(rounds))
     by_round = [round_values(round_) for round_ in rounds]
     for name in dict.fromkeys(name for values in by_round for name in values):

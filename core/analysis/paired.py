@@ -79,7 +79,7 @@ def _differences(before: Result, after: Result, a: Reading, b: Reading, pairs: S
     """One logarithm of candidate over baseline for each pair, from neighbouring slices where there are any."""
     old, new = figures_of(before).get(a.metric), figures_of(after).get(b.metric)
     by_pair = []
-    if old and new:
+    if old and new and new.percentile in (None, 50):
         for pair in pairs:
             times = [(x.get(old.series or ""), y.get(new.series or "")) for x, y in pair]
             if ratios := [math.log(new.value(y) / old.value(x)) for x, y in times if x and y]:

@@ -65,8 +65,8 @@ def depends_on_isolation(metric: str) -> bool:
 def read(result: Result, metric: str) -> Reading | None:
     """A metric that rounds do not hold, such as parity error, has the one value of the result."""
     if figure := figures_of(result).get(metric):
-        medians = (timing.median() for round_ in result.rounds if (timing := round_.timings(figure.series)))
-        values = [figure.value(median) for median in medians if median]
+        typical = (_typical_ms(round_, figure) for round_ in result.rounds)
+        values = [figure.value(milliseconds) for milliseconds in typical if milliseconds]
         unit, higher = figure.unit, figure.kind == "rate"
     else:
         values = [value for round_ in result.rounds if (value := _in_round(round_, metric)) is not None]
@@ -75,6 +75,13 @@ def read(result: Result, metric: str) -> Reading | None:
     if not values and metric in result.metrics:
         values = [result.metrics[metric]]
     return Reading(metric, unit, higher, values) if values else None
+
+
+def _typical_ms(round_: Round, figure: Figure) -> float | None:
+    timings = round_.timings(figure.series)
+    if timings and figure.percentile not in (None, 50):
+        return percentile(sorted(timings.samples_ms), figure.percentile or 50) if timings.samples_ms else None
+    return timings.median() if timings else None
 
 
 def _in_round(round_: Round, metric: str) -> float | None:

@@ -165,7 +165,13 @@ def paired_readings(
 def what_changed(before: Result, after: Result) -> list[str]:
     """Whatever else differs between two results, which a reader of the verdict must know."""
     notes = []
-    for name, phrase in {"device": "on", "precision": "in", "provider": "on", "threads": "with threads:"}.items():
+    for name, phrase in {
+        "device": "on",
+        "precision": "in",
+        "provider": "on",
+        "server": "on",
+        "threads": "with threads:",
+    }.items():
         old, new = (getattr(result.ran, name) or getattr(result, name, None) for result in (before, after))
         if old and new and old != new:
             notes.append(f"now runs {phrase} {new}, was {old}")

@@ -26,7 +26,7 @@ def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
             "framework": "pytorch" if "torch" in sys.modules else "python",
             "use_case": benchmark.use_case,
             "mode": benchmark.mode,
-            "device": _best_device() if args.device == "auto" else args.device,
+            "device": _best_device() if args.device == "auto" and not benchmark.served else args.device,
         }
     )
     try:

@@ -25,6 +25,7 @@ class Harness:
     version: ClassVar[int] = 1  # raise it when the work changes, so old figures are not compared
     device_events: ClassVar[bool] = False  # safe only if the step keeps to the current stream
     min_samples: ClassVar[int] = 5
+    served: ClassVar[bool] = False  # a server holds the model, and chooses its precision and device
     uses_foreign_server = False  # whose CPU time would otherwise look like somebody else's
 
     def __init__(self, spec: Spec, args: argparse.Namespace, prepared: dict[str, Any] | None = None) -> None:

@@ -7,7 +7,7 @@ from veribench.core.errors import Failure, Skip
 from veribench.core.schema import Status
 
 OUT_OF_MEMORY = re.compile(
-    r"out of memory|can(no|')t allocate memory|failed to allocate|not enough memory|bad[_ ]alloc|ALLOC_FAILED",
+    r"out ?of ?memory|can(no|')t allocate memory|failed to allocate|not enough memory|bad[_ ]alloc|ALLOC_FAILED",
     re.IGNORECASE,
 )
 

@@ -52,6 +52,8 @@ class KernelHarness(Harness):
 
     def _time(self, model: Any, shape: Shape) -> tuple[float, Any]:
         step, inputs = self.run_step, shape.inputs
+        if shape.calls > 1:
+            step(model, inputs)  # refills the caches that the last shape emptied, as in a bare loop
         started = self.clock.start()
         for _ in range(shape.calls):
             output = step(model, inputs)

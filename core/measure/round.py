@@ -33,7 +33,10 @@ class RoundInProgress:
         self._round = Round(pid=os.getpid(), started_at=datetime.now(UTC).isoformat(timespec="milliseconds"))
         self._recording = Recording()
         spec = harness.spec
-        self._monitor = Monitor(sensor_for(gpu_locator, on_cpu=spec.power and spec.device == "cpu"), spec.power)
+        self._monitor = Monitor(
+            sensor_for(gpu_locator, on_cpu=spec.power and spec.device in ("cpu", "auto")), spec.power
+        )
+        self._watches_a_gpu = gpu_locator is not None
         self._checks: list[Check] = []
 
     def load(self) -> None:
@@ -133,6 +136,9 @@ class RoundInProgress:
         if ran.precision_shares and not ran.precision:
             ran.precision, warning = label_that_ran(spec.precision, spec.mode, ran.precision_shares)
             warnings += [warning] if warning else []
+        if self._watches_a_gpu and ran.device == "cpu" and spec.device == "auto":
+            warnings.append("CPU only: this machine has a GPU, but the server did not use it")
+            self._monitor = Monitor(sensor_for(None, on_cpu=spec.power), spec.power)
         if ran.device_shares and spec.device != "auto":
             if not any(where in (spec.device, spec.device_kind) for where in ran.device_shares):
                 raise Skip(f"{spec.device} did none of the work: it ran on {', '.join(ran.device_shares)}")

@@ -57,14 +57,18 @@ _NAMES: dict[str, Callable[[Result], str]] = {
     "Device": lambda result: _really(result.device, result.ran.device),
 }
 _FIGURES = {
+    "TTFT ms": _metric("ttft_ms"),
+    "prefill tokens/s": _metric("prefill_tokens_per_sec"),
     "p50 ms": _metric("latency_p50_ms"),
     "p95 ms": _metric("latency_p95_ms"),
     "CV %": _metric("cv_percent"),
     "Host MB": _metric("peak_host_memory_gb", 1000),
     "Allocator MB": _metric("peak_allocator_memory_gb", 1000),
     "Device MB": _metric("peak_device_memory_gb", 1000),
+    "Server MB": _metric("server_memory_gb", 1000),
     "Watts": _metric("mean_power_w"),
     "J/sample": _metric("joules_per_sample"),
+    "J/token": _metric("joules_per_token"),
 }
 
 
@@ -80,6 +84,8 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
             figures = {
                 f"best {name}" if name == unit else name: show for name, show in figures.items() if "ms" not in name
             }
+        if use_case == "text_generation":  # the whole request's latency says less than its two parts
+            del figures["p50 ms"], figures["p95 ms"]
         checked = {"Checked by": lambda result: LEVELS[result.check_level] * (result.status == "PASS")}
         columns = {name: list(map(show, members)) for name, show in (_NAMES | figures | checked).items()}
         columns = {name: cells for name, cells in columns.items() if any(cells)}

@@ -112,7 +112,7 @@ def print_catalogue(console: Console) -> None:
     rows: list[Sequence[str]] = []
     for name, workload in registry().workloads.items():
         members = [label for label, model in models.items() if model.use_case == name] or ["any classifier"]
-        flags = " ".join(f"--{param}" for param in workload.params)
+        flags = " ".join(f"--{param}" for param in {p: 0 for fw in workload.frameworks for p in workload.params_on(fw)})
         rows.append([name, workload.summary, " ".join(workload.frameworks), ", ".join(members), flags])
     header = ["Workload", "What", "Frameworks", "Models", "--script-args"]
     print_table(console, tables.Table("", header, [list(row) for row in rows], set()))
@@ -123,5 +123,5 @@ def print_catalogue(console: Console) -> None:
         say(console, f"Preset {name}: {preset['summary']}")
     say(
         console,
-        "--model also takes any torchvision classifier, a timm/... or Hugging Face id, or a model folder.",
+        "--model also takes any torchvision classifier, a timm/... or Hugging Face id, a model folder, an Ollama name:tag, a GGUF or Ultralytics file, or a ComfyUI workflow.",
     )

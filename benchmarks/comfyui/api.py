@@ -1,0 +1,85 @@
+"""Finding a ComfyUI server, and running one job on it."""
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.servers import Client
+from veribench.core.errors import Failure, Skip
+from veribench.core.schema import Spec
+from veribench.utils.workflows import Workflow
+
+DEFAULT_URL = "http://127.0.0.1:8188"
+POLL_S = 0.1
+
+
+def locate(spec: Spec) -> str | Path:
+    """A server's URL, or a checkout from which to start one."""
+    setting = spec.server or os.environ.get("VERIBENCH_COMFYUI") or DEFAULT_URL
+    folder = Path(setting).expanduser().absolute()
+    if "://" in setting or (not folder.is_dir() and setting.rpartition(":")[2].isdecimal()):
+        return setting if "://" in setting else f"http://{setting}"
+    if not (folder / "main.py").is_file():
+        raise Skip(f"{setting} is neither a URL nor a ComfyUI checkout: it has no main.py")
+    return folder
+
+
+@dataclass(frozen=True)
+class Job:
+    milliseconds: float  # by the server's own timestamps, so queueing and polling are no part of it
+    cached: set[str]
+    images: list[dict[str, str]]
+
+
+def run_job(client: Client, workflow: Workflow, deadline: float) -> Job:
+    reply = client.json("/prompt", {"prompt": workflow}, accept=(200, 400))
+    job = reply.get("prompt_id")
+    try:
+        _check_accepted(reply)
+        while not (entry := client.json(f"/history/{job}").get(str(job))):
+            if time.monotonic() > deadline:
+                raise Failure("timeout: ComfyUI did not finish the job. Raise --timeout if it needs longer")
+            time.sleep(POLL_S)
+    except BaseException:
+        if job:
+            _cancel(client, job)
+        raise
+    events = dict(entry["status"]["messages"])
+    if error := events.get("execution_error"):
+        cause = ": ".join(str(error.get(key)) for key in ("node_type", "exception_type", "exception_message"))
+        raise Failure(f"ComfyUI failed in {cause}")
+    if "execution_success" not in events:
+        raise Failure(f"ComfyUI did not complete the job (it reported {', '.join(events)})")
+    batches = [output["images"] for output in entry["outputs"].values() if output.get("images")]
+    return Job(
+        milliseconds=events["execution_success"]["timestamp"] - events["execution_start"]["timestamp"],
+        cached=set(events["execution_cached"]["nodes"]),
+        # A preview beside a saved image is the same picture.
+        images=max(batches, key=lambda images: (images[0].get("type") == "output", len(images)), default=[]),
+    )
+
+
+def _check_accepted(reply: dict[str, Any]) -> None:
+    """Even a 200 may carry errors: the server then runs only the outputs that are valid."""
+    errors = [error for node in (reply.get("node_errors") or {}).values() for error in node["errors"]]
+    absent = [str(e.get("extra_info", {}).get("received_value")) for e in errors if e["type"] == "value_not_in_list"]
+    if files := [name for name in absent if Path(name).suffix]:
+        raise Skip(f"ComfyUI does not have {', '.join(files)}: put the model files in its models folder")
+    if errors or not reply.get("prompt_id"):
+        causes = errors or [reply.get("error") if isinstance(reply.get("error"), dict) else {"message": reply}]
+        raise Failure(f"ComfyUI refused the workflow: {'; '.join(_describe(cause) for cause in causes)}")
+
+
+def _describe(error: Any) -> str:
+    return f"{error.get('message')} {str(error.get('details', ''))[:150]}".strip()
+
+
+def _cancel(client: Client, job: str) -> None:
+    with contextlib.suppress(Failure):
+        client.request("/queue", {"delete": [job]})
+        # Older servers ignore the id, and would interrupt whoever's job is running.
+        if any(item[1] == job for item in client.json("/queue").get("queue_running", [])):
+            client.request("/interrupt", {"prompt_id": job})

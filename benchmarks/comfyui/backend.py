@@ -1,0 +1,32 @@
+"""Planning for ComfyUI."""
+
+from veribench.benchmarks.comfyui.api import locate
+from veribench.benchmarks.served import ServedBackend
+from veribench.benchmarks.servers import PLANNING_PATIENCE_S, Client, Unreachable
+from veribench.core.errors import Failure
+from veribench.core.schema import Spec, System
+from veribench.utils.config import ModelInfo
+
+
+class ComfyUiBackend(ServedBackend):
+    axes = frozenset({"device", "batch_size", "comfyui"})
+    server_option = "comfyui"
+
+    def axes_for(self, model: ModelInfo) -> frozenset[str]:
+        return self.axes - {"batch_size"} if model.path else self.axes
+
+    def adapt(self, spec: Spec, model: ModelInfo, system: System, device_named: bool) -> Spec:
+        spec = super().adapt(spec, model, system, device_named)
+        return spec.model_copy(update={"batch_size": None}) if model.path else spec
+
+    def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
+        if model.path and spec.params:
+            return f"--{next(iter(spec.params))} is for the built-in workflows; set it in {model.label} instead"
+        if isinstance(url := locate(spec), str):
+            try:
+                Client("ComfyUI", url, PLANNING_PATIENCE_S).request("/system_stats")
+            except Unreachable:
+                return f"no ComfyUI server at {url}: start one, or give --comfyui a URL or a checkout"
+            except Failure:
+                return None  # a server that misbehaves is for the round to FAIL
+        return None

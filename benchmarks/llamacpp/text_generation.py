@@ -1,0 +1,125 @@
+"""Greedy text generation on a llama-server of our own. A batch is that many parallel sequences."""
+
+import os
+import re
+import secrets
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.llamacpp.backend import find_server
+from veribench.benchmarks.llamacpp.facts import describe_gguf, placement
+from veribench.benchmarks.servers import Client, OwnServer, free_port
+from veribench.benchmarks.text import ANSWER_TOKENS, TextHarness
+from veribench.core.errors import Failure
+from veribench.core.harness import Generation, Validator, build_base_parser, run_main
+from veribench.core.schema import Ran
+from veribench.utils.config import texts
+
+GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "cache_prompt": False, "ignore_eos": True}
+
+
+class LlamaCppGeneration(TextHarness):
+    framework = "llamacpp"
+    served = True
+    default_model = "model.gguf"
+    _server: OwnServer | None = None
+
+    def prepare(self) -> dict[str, Any]:
+        program = find_server(self.spec)
+        usage = subprocess.run([program, "--help"], capture_output=True, text=True, errors="replace").stdout
+        # Newer builds tell where the weights went only at the level "trace". In older ones, 4 logs every token.
+        verbosity = ["--verbosity", "4"] if re.search(r"4: trace", usage) else []
+        return describe_gguf(Path(self.spec.source)) | {"program": [program, *verbosity]}
+
+    def load_model(self) -> Client:
+        port, key, sequences = free_port(), secrets.token_hex(16), self.batch_size
+        flags = {"--model": self.spec.source, "--host": "127.0.0.1", "--port": port, "--threads": self.threads}
+        flags |= {"--parallel": sequences, "--ctx-size": sequences * self.context_tokens()}  # the slots divide it
+        flags["--batch-size"] = max(2048, sequences * self.wanted_tokens[0])  # so that all prefill before any decodes
+        if self.spec.device == "cpu":
+            flags |= {"--device": "none", "--gpu-layers": 0}
+        else:
+            flags |= {"--gpu-layers": self.params["gpu_layers"]} if "gpu_layers" in self.params else {}
+            flags |= (
+                {"--split-mode": "none", "--main-gpu": self.spec.device_index} if self.spec.device != "auto" else {}
+            )
+        words = [str(word) for flag in flags.items() for word in flag]
+        self._server = OwnServer(
+            [*self.prepared["program"], "--offline", *words], env=os.environ | {"LLAMA_API_KEY": key}
+        )
+        client = Client(
+            "llama-server", f"http://127.0.0.1:{port}", self.spec.timeout_s, {"Authorization": f"Bearer {key}"}
+        )
+        self._server.wait_until_ready(client, "/health", self.spec.timeout_s)
+        self._client = client
+        return client
+
+    def prepare_inputs(self) -> list[list[int]]:
+        passage = {"content": texts()["language"]["passage"], "add_special": True}
+        return self.prompts(self._client.json("/tokenize", passage)["tokens"])
+
+    def run_step(self, model: Client, inputs: list[list[int]]) -> Generation:
+        timer, text, timings = self.token_timer(), [], []
+        request = GREEDY | {"prompt": inputs, "n_predict": self.wanted_tokens[1], "stream": True}
+        for event in model.stream("/completion", request):
+            if event.get("stop"):
+                timings.append(event["timings"])
+            elif event.get("index", 0) == 0:
+                timer.tick()
+                text.append(event.get("content", ""))
+        if len(timings) != len(inputs):
+            raise Failure(f"llama-server finished {len(timings)} of {len(inputs)} sequences")
+        # Its own predicted_per_second divides N tokens by N-1 steps. Decoding begins once the last
+        # sequence has its first token, and that one has the shortest predicted_ms.
+        decode_ms = min(each["predicted_ms"] for each in timings)
+        count, gaps = min(each["predicted_n"] for each in timings), timer.gaps_ms
+        return Generation(
+            prompt_tokens=min(each["prompt_n"] + each.get("cache_n", 0) for each in timings),
+            generated_tokens=count,
+            ttft_ms=max(each["prompt_ms"] + each["predicted_ms"] for each in timings) - decode_ms,
+            decode_ms=decode_ms,
+            gaps_ms=gaps * (len(gaps) == count - 1),
+            cached_tokens=max(each.get("cache_n", 0) for each in timings),
+            output="".join(text),
+        )
+
+    def validate_result(self, model: Client, inputs: Any, output: Generation, v: Validator) -> None:
+        def complete(question: str) -> str:
+            return str(
+                model.json("/completion", GREEDY | {"prompt": question, "n_predict": ANSWER_TOKENS}).get("content")
+            )
+
+        self.check_answers(complete, v)
+        for name in ("parameters", "disk_gb"):
+            v.record(name, self.prepared[name])
+
+    def observe(self, model: Client, inputs: Any) -> Ran:
+        ran = Ran.model_validate(self.prepared["ran"])
+        ran.server = f"llama.cpp {model.json('/props').get('build_info')}"
+        ran.device_shares = placement(self._log())[0]
+        ran.device = next(iter(ran.device_shares or ()), None)
+        if threads := re.search(r"system_info: n_threads = (\d+)", self._log()):
+            ran.threads = int(threads[1])
+        self.warnings += ["unknown device: this build's log does not say where the model went"] * (not ran.device)
+        return self.note_offload(ran)
+
+    def memory(self, host_growth_gb: float) -> dict[str, float]:
+        assert self._server
+        found = {
+            "server_memory_gb": self._server.peak_memory_gb(),
+            "server_device_memory_gb": placement(self._log())[1],
+        }
+        return {name: size for name, size in found.items() if size}
+
+    def close(self) -> None:
+        if self._server:
+            self._server.stop()
+
+    def _log(self) -> str:
+        assert self._server
+        return self._server.log.read_text(errors="replace")
+
+
+if __name__ == "__main__":
+    run_main(LlamaCppGeneration, build_base_parser(__doc__))

@@ -1,0 +1,1 @@
+"""Workloads on an Ollama server."""

@@ -1,0 +1,104 @@
+"""Greedy text generation with a Hugging Face causal language model."""
+
+import importlib.util
+from typing import Any
+
+from veribench.benchmarks.built_in import model_info
+from veribench.benchmarks.tasks.hugging_face import load
+from veribench.benchmarks.tasks.task import describe_folder, model_folder
+from veribench.benchmarks.text import TextHarness
+from veribench.core.errors import Skip
+from veribench.core.harness import Generation, Validator, build_base_parser, run_main
+from veribench.core.schema import Ran
+from veribench.utils.config import texts
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+# Trained models score under 50 on the passage, and shuffled ones in the tens of thousands.
+SANE_PERPLEXITY = 200
+# A kind of layer, and the modules that it falls back to slow code without, with their packages.
+FAST_KERNELS = {
+    "linear_attention": {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"},
+    "mamba": {"mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"},
+}
+
+
+def missing_fast_kernels(config: Any) -> list[str]:
+    layers = " ".join([config.model_type, *(getattr(config.get_text_config(), "layer_types", None) or [])])
+    wanted = {
+        name: package for kind, needs in FAST_KERNELS.items() if kind in layers for name, package in needs.items()
+    }
+    return [package for name, package in wanted.items() if not importlib.util.find_spec(name)]
+
+
+class _Streamer:
+    def __init__(self, tick: Any) -> None:
+        self._tick = tick
+        self._past_the_prompt = False
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if self._past_the_prompt:
+            self._tick()
+        self._past_the_prompt = True
+
+    def end(self) -> None:
+        pass
+
+
+class TextGeneration(TextHarness):
+    framework = "pytorch"
+    default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+    def prepare(self) -> dict[str, Any]:
+        folder = model_folder(model_info(self.spec), self.spec, ("tokenizer*",))
+        passage = AutoTokenizer.from_pretrained(folder)(texts()["language"]["passage"])["input_ids"]
+        return describe_folder(folder, self.spec) | {"passage": passage}
+
+    def load_model(self) -> Any:
+        model = load(AutoModelForCausalLM, self.prepared["folder"], self.spec, self.dtype, self.device).eval()
+        most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        if most and sum(self.wanted_tokens) > most:
+            raise Skip(f"the model's context holds {most} tokens; lower --prompt_tokens or --max_tokens")
+        if missing := missing_fast_kernels(model.config):
+            self.warnings.append(f"slow kernels: this model is faster on a GPU after `pip install {' '.join(missing)}`")
+        # Its own settings may sample or penalise, which is other work than greedy decoding.
+        end = model.generation_config.eos_token_id
+        model.generation_config = GenerationConfig(do_sample=False, eos_token_id=end, pad_token_id=0)
+        return model
+
+    def prepare_inputs(self) -> torch.Tensor:
+        return torch.tensor(self.prompts(self.prepared["passage"]), device=self.device)
+
+    def run_step(self, model: Any, inputs: torch.Tensor) -> Generation:
+        return self._generate(model, inputs, self.wanted_tokens[1])
+
+    def _generate(self, model: Any, prompts: torch.Tensor, count: int) -> Generation:
+        mask, timer = torch.ones_like(prompts), self.token_timer()
+        tokens = model.generate(
+            prompts, attention_mask=mask, min_new_tokens=count, max_new_tokens=count, streamer=_Streamer(timer.tick)
+        )
+        return timer.generation(prompts.shape[1], tokens)
+
+    def observe(self, model: Any, inputs: torch.Tensor) -> Ran:
+        return self.runtime.observe(model, lambda: self._generate(model, inputs, 2))
+
+    def validate_result(self, model: Any, inputs: torch.Tensor, output: Generation, v: Validator) -> None:
+        passage = _perplexity(model, torch.tensor(self.prepared["passage"], device=self.device), 1)
+        if v.expect_finite("finite", passage) and self.spec.weights == "pretrained":
+            v.record("perplexity", passage)
+            v.record("disk_gb", self.prepared["disk_gb"])
+            v.expect_between("perplexity", passage, 1, SANE_PERPLEXITY)
+            # Scored afresh without the key-value cache, which only the timed path uses.
+            v.expect_between(
+                "reply_perplexity", _perplexity(model, output.output[-1], inputs.shape[1]), 1, SANE_PERPLEXITY
+            )
+
+
+def _perplexity(model: Any, tokens: torch.Tensor, first: int) -> float:
+    logits = model(tokens[None], use_cache=False).logits[0, first - 1 : -1].float()
+    return torch.nn.functional.cross_entropy(logits, tokens[first:]).exp().item()
+
+
+if __name__ == "__main__":
+    run_main(TextGeneration, build_base_parser(__doc__))

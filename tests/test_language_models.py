@@ -1,0 +1,132 @@
+"""SmolLM2 through the real transformers, llama.cpp and Ollama."""
+
+import os
+import re
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+from veribench.benchmarks.servers import Client, OwnServer, free_port
+
+import psutil
+import pytest
+
+from helpers import BRIEF, check, hub_model, is_gone, lacking, wait_until
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHORT = ["--script-args", "--prompt_tokens 24 --max_tokens 6", *BRIEF]
+pytestmark = [pytest.mark.model, pytest.mark.xdist_group("language")]
+
+
+@pytest.fixture(scope="module")
+def shuffled(tmp_path_factory):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    folder = shutil.copytree(hub_model(SMOL), tmp_path_factory.mktemp("weights") / "shuffled")
+    dice = torch.manual_seed(0)
+    weights = {
+        name: w[torch.randperm(len(w), generator=dice)] for name, w in load_file(folder / "model.safetensors").items()
+    }
+    save_file(weights, folder / "new", {"format": "pt"})
+    (folder / "new").replace(folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, shuffled):
+    """A private Ollama server with both models, and GGUF files made from its blobs."""
+    if missing := [name for name in ("ollama", "llama-server", "llama-quantize") if not shutil.which(name)]:
+        lacking(f"not on PATH: {', '.join(missing)} (docs/development.md says how to install them)")
+    home = tmp_path_factory.mktemp("ollama")
+    host = {"OLLAMA_HOST": f"127.0.0.1:{free_port()}"}
+    env = os.environ | host | {"OLLAMA_MODELS": str(home / "models"), "HOME": str(home), "OLLAMA_NO_CLOUD": "1"}
+    server, client = OwnServer(["ollama", "serve"], env=env), Client("Ollama", f"http://{host['OLLAMA_HOST']}", 60)
+    try:
+        server.wait_until_ready(client, "/api/version", 60)
+        for name, folder in {"smol": shutil.copytree(hub_model(SMOL), home / "smol"), "shuffled": shuffled}.items():
+            (home / "Modelfile").write_text(f"FROM {folder}")
+            subprocess.run(
+                ["ollama", "create", name, "-f", home / "Modelfile"], env=env, check=True, capture_output=True
+            )
+            blob = re.search(r"^FROM (.*)", client.json("/api/show", {"model": name})["modelfile"], re.MULTILINE)[1]
+            # The file's name says another type on purpose.
+            words = ["--override-kv", "tokenizer.ggml.pre=str:smollm", blob, home / f"{name}-Q4_K_M.gguf", "Q8_0"]
+            subprocess.run(["llama-quantize", *words], check=True, capture_output=True)
+        yield SimpleNamespace(env=host, client=client, gguf=lambda name: home / f"{name}-Q4_K_M.gguf")
+    finally:
+        server.stop()
+
+
+def assert_sound(result):
+    metrics, batch = result["metrics"], result["batch_size"]
+    assert (metrics["prompt_tokens"], metrics["generated_tokens"], result["check_level"]) == (24, 6, "known_answer")
+    assert metrics["prefill_tokens_per_sec"] == pytest.approx(batch * 24 / metrics["ttft_ms"] * 1000)
+    assert metrics["parameters"] == 134_515_008
+    assert len(result["rounds"][0]["series"]["token_gap"]["samples_ms"]) == 2 * 5
+    # The two parts lie within the request as the client timed it.
+    assert metrics["ttft_ms"] + batch * 5 / metrics["decode_tokens_per_sec"] * 1000 <= metrics["latency_mean_ms"]
+
+
+def test_transformers(bench, shuffled):
+    good, bad = bench("--model", SMOL, shuffled, "--device", "cpu", "--batch_size", 2, *SHORT).results
+    assert good["status"] == "PASS", good["reason"]
+    assert_sound(good)
+    assert (good["ran"]["precision"], good["metrics"]["perplexity"] < 30) == ("fp32", True)
+    assert bad["reason"].startswith("check failed: perplexity")
+
+
+def test_missing_fast_kernels_are_named(monkeypatch):
+    from veribench.benchmarks.pytorch import text_generation
+
+    import transformers
+
+    hybrid, plain = transformers.Qwen3NextConfig(), transformers.LlamaConfig()
+    monkeypatch.setattr(text_generation.importlib.util, "find_spec", lambda name: None)
+    assert text_generation.missing_fast_kernels(hybrid) == ["flash-linear-attention", "causal-conv1d"]
+    assert text_generation.missing_fast_kernels(plain) == []
+
+
+@pytest.mark.server
+def test_llama_cpp(bench, served):
+    one, two, bad, _ = bench(
+        "--model", served.gguf("smol"), served.gguf("shuffled"), "--batch_size", 1, 2, *SHORT
+    ).results
+    for result in (one, two):
+        assert result["status"] == "PASS", result["reason"]
+        assert_sound(result)
+        assert (result["ran"]["precision"], result["ran"]["device"], result["ran"]["threads"]) == ("q8_0", "cpu", 1)
+        assert check(result, "no_prompt_cache")["passed"]
+        assert result["metrics"]["server_memory_gb"] > result["metrics"]["disk_gb"]
+    assert bad["reason"].startswith("check failed: known_answer (0 of 3")
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("victim", ["server", "parent"])
+def test_llama_server_never_outlives_the_run(bench, served, victim):
+    process = bench.start("--model", served.gguf("smol"), "--rounds", 1, "--min-time", 300)
+
+    def servers():
+        family = psutil.Process(process.pid).children(recursive=True)
+        return [p for p in family if not is_gone(p.pid) and p.name() == "llama-server" and p.memory_info().rss > 10**8]
+
+    wait_until(servers)
+    (server,) = servers()
+    (server if victim == "server" else process).kill()
+    outcome = bench.wait(process)
+    wait_until(lambda: is_gone(server.pid), 20)
+    assert outcome.statuses == {"server": ["FAIL"], "parent": []}[victim]
+
+
+@pytest.mark.server
+def test_ollama(bench, served):
+    good, bad, absent = bench(
+        "--framework", "ollama", "--model", "smol", "shuffled", "absent:1b", *SHORT, env=served.env
+    ).results
+    assert good["status"] == "PASS", good["reason"]
+    assert_sound(good)
+    assert (good["ran"]["precision"], good["ran"]["device"]) == ("bf16", "cpu")  # its own summary says F16
+    assert good["metrics"]["server_memory_gb"] > 0.25
+    assert (bad["status"], absent["status"]) == ("FAIL", "SKIP")
+    assert "known_answer (0 of 3" in bad["reason"]
+    wait_until(lambda: not served.client.json("/api/ps")["models"], 20)
