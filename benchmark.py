@@ -29,21 +29,17 @@ def _benchmark(args: argparse.Namespace) -> int:
     from veribench.utils.store import RunStore
 
     if args.resume:
-        if extra := [*flags.given(args), *["tag"] * bool(args.tag)]:
+        if extra := [*flags.given(args), *(name for name in ("config", "set") if getattr(args, name))]:
             raise UsageError(f"--resume keeps the run's own settings, so --{extra[0]} does not apply.")
         path = find_run(args.resume, args.output_dir)
         plan = plan_to_resume(read_run(path), path, args.dry_run)
     else:
-        if args.tag in ("last", "previous"):
-            raise UsageError(f"'{args.tag}' already names a run. Choose another --tag.")
         plan = make_plan(flags.request_from(args), BACKENDS, dry_run=args.dry_run)
     if args.dry_run:
-        _show_plan(plan, args.json)
+        _show_plan(plan, args.json, bool(args.config or args.set))
         return 0
 
-    store = (
-        RunStore.reopen(path) if args.resume else RunStore.create(args.output_dir, plan.system, plan.cells, args.tag)
-    )
+    store = RunStore.reopen(path) if args.resume else RunStore.create(args.output_dir, plan)
     progress = terminal.make_console(stderr=True)
     terminal.print_outlook(progress, plan)
     try:
@@ -59,9 +55,9 @@ def _benchmark(args: argparse.Namespace) -> int:
     return code
 
 
-def _show_plan(plan: Plan, as_json: bool) -> None:
+def _show_plan(plan: Plan, as_json: bool, with_config: bool) -> None:
     if not as_json:
-        terminal.print_plan(terminal.make_console(), plan)
+        terminal.print_plan(terminal.make_console(), plan, with_config)
         return
     cells = [
         {
@@ -74,7 +70,7 @@ def _show_plan(plan: Plan, as_json: bool) -> None:
         for cell in plan.cells
     ]
     downloads = [download.to_dict() for download in plan.downloads]
-    outlook = {"downloads": downloads, "estimate_s": round(plan.estimate_s)}
+    outlook = {"config": plan.config, "downloads": downloads, "estimate_s": round(plan.estimate_s)}
     print(json.dumps({"format": FORMAT, "system": plan.system.to_dict(), "cells": cells} | outlook))
 
 

@@ -15,8 +15,9 @@ from veribench.utils.command import run_command
 from veribench.utils.flags import add_output_dir
 from veribench.utils.reports.comparison import comparison_document, show, steps_document
 from veribench.utils.reports.text import one_line
-from veribench.utils.reproduce import join, program, settling_command
+from veribench.utils.reproduce import program, settling_command
 from veribench.utils.results import HISTORY, find_run, read_history, read_run
+from veribench.utils.words import join
 
 EXAMPLES = """examples:
   %(prog)s previous last --threshold 5

@@ -38,6 +38,8 @@ class BuiltIn(Harness):
         }
         if not cls._registered().cpu.batch_sizes:
             known["batch_size"] = None
+        if model.precision and spec.precision == "fp32":
+            known["precision"] = model.precision
         if cls.served:
             known["precision"] = "native"
         return super().complete(spec.model_copy(update=known), rest)

@@ -1,5 +1,6 @@
 """What each precision label means."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -20,16 +21,18 @@ PRECISIONS = {
     "bf16": Precision("bf16", "bf16", 0.1),
     "mixed": Precision("fp32", "fp16", 0.02),
     "mixed_bf16": Precision("fp32", "bf16", 0.1),
+    "int8": Precision("fp32", "int8", 0.25),
+    "int8_dynamic": Precision("fp32", "int8", 0.25),
 }
 
 
 def meaning(label: str, mode: str = "inference") -> Precision:
     """In training, half precision means fp32 weights under autocast."""
-    precision = PRECISIONS[label]
+    precision = PRECISIONS["fp32" if label == "native" else label]
     return precision._replace(storage="fp32") if mode == "training" else precision
 
 
-def shares(counts: dict[str, float]) -> dict[str, float] | None:
+def shares(counts: Mapping[str, float]) -> dict[str, float] | None:
     """Counts as fractions of their sum, largest first."""
     total = sum(counts.values())
     ranked = sorted(counts.items(), key=lambda item: -item[1])

@@ -3,12 +3,22 @@
 A run holds cells, a cell is measured in rounds, and a round holds samples.
 """
 
+import re
 from statistics import median
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 FORMAT = 1
+BATCH = "B"  # stands for the batch size in a shape
 
 Status = Literal["PASS", "FAIL", "SKIP"]
 Mode = Literal["inference", "training"]
@@ -29,6 +39,70 @@ class Model(BaseModel):
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)
+
+
+class Strict(Model):
+    """What people write, where an unknown key is a mistake."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+def _dimensions(value: Any) -> Any:
+    """`B,3,224,224`, also with brackets, spaces or an x between the numbers."""
+    parts = re.split(r"[,x×\s]+", str(value).strip("[]() ,")) if isinstance(value, str | int) else value  # noqa: RUF001
+    if not isinstance(parts, list | tuple):
+        return value
+    dims = [BATCH if str(part).lower() in ("b", "n", "batch", "-1") else str(part) for part in parts if part != ""]
+    if wrong := [dim for dim in dims if dim != BATCH and not (dim.isdecimal() and int(dim))]:
+        raise ValueError(f"'{wrong[0]}' is neither a whole number above 0 nor B")
+    return [dim if dim == BATCH else int(dim) for dim in dims]
+
+
+def _type_name(value: Any) -> Any:
+    short = {"float": "float32", "fp32": "float32", "half": "float16", "fp16": "float16", "bf16": "bfloat16"}
+    return (short | {"long": "int64", "int": "int32"}).get(
+        str(value).removeprefix("torch."), str(value).removeprefix("torch.")
+    )
+
+
+TypeName = Literal["float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"]
+
+
+class Input(Strict):
+    """One input of a user's own model. Without a range, a value or a file, it is seeded noise."""
+
+    name: str | None = None
+    shape: Annotated[list[int | str], BeforeValidator(_dimensions, list[int | str] | str)] | None = None
+    dtype: Annotated[TypeName, BeforeValidator(_type_name)] | None = None
+    range: tuple[float, float] | None = None  # both ends included
+    value: float | None = None
+    file: str | None = None  # .npy or .npz, with a row for each sample
+    key: str | None = None  # the array's name in an .npz
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if sum(source is not None for source in (self.range, self.value, self.file)) > 1:
+            raise ValueError("give only one of range, value and file")
+        if self.range and not self.range[0] <= self.range[1]:
+            raise ValueError("a range goes from low to high")
+        return self
+
+
+class RuntimeOptions(Strict):
+    compile: dict[str, Any] | None = None  # arguments of torch.compile
+    threads: Annotated[int, Field(gt=0)] | None = None
+    inter_op_threads: Annotated[int, Field(gt=0)] | None = None
+    optimization_level: Literal["disable", "basic", "extended", "all"] | None = None
+    provider: str | None = None
+    provider_options: dict[str, str | int | float | bool] | None = None
+    provider_library: str | None = None  # a plugin provider's shared library
+
+
+class Rate(Strict):
+    """A figure of the user's own: `per_sample` times the samples a second."""
+
+    per_sample: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    unit: str = "x"
 
 
 class Axes(Model):
@@ -54,6 +128,12 @@ class Spec(Axes):
     threads: int | None = None
     provider: str | None = None
     params: dict[str, Any] = {}
+    inputs: list[Input] = []
+    kwargs: dict[str, Any] = {}
+    variant_source: str | None = None  # a user's own variant
+    options_name: str | None = None
+    runtime: RuntimeOptions | None = None
+    rates: dict[str, Rate] = {}
     script: str | None = None
     script_args: list[str] = []
     parity_bound: float | None = None
@@ -65,6 +145,7 @@ class Spec(Axes):
     timeout_s: float = 600.0
     prepare_timeout_s: float = 7200.0
     power: bool = False
+    profile: bool = False
     isolation: Isolation = "auto"
     python: str | None = None
     downloads: Downloads = "all"
@@ -143,6 +224,9 @@ class Ran(Model):
     server: str | None = None  # its name and version
     precision_shares: dict[str, float] | None = None
     device_shares: dict[str, float] | None = None
+    provider_shares: dict[str, float] | None = None
+    partitions: int | None = None
+    cpu_operators: dict[str, int] | None = None  # what another provider left to the CPU
     evidence: Literal["observed", "configured"] | None = None
 
 
@@ -166,6 +250,7 @@ class Round(Timings):
     isolation: Literal["fork", "spawn"] | None = None
     clock: str | None = None
     load_s: float | None = None
+    compile_s: float | None = None
     first_call_ms: float | None = None
     warmup_ms: list[float] | None = None
     warmup_settled: bool | None = None
@@ -177,6 +262,27 @@ class Round(Timings):
 
     def timings(self, series: str | None) -> Timings | None:
         return self if series is None else (self.series or {}).get(series)
+
+
+class Operator(Model):
+    name: str
+    ms: float
+    share: float
+    calls: int
+
+
+class Profile(Model):
+    operators: list[Operator] = []
+    copy_in_ms: float | None = None
+    compute_ms: float | None = None
+    copy_out_ms: float | None = None
+
+
+class Finding(Model):
+    kind: str
+    id: str
+    evidence: str
+    next_step: str
 
 
 class Observations(Model):
@@ -191,6 +297,8 @@ class Observations(Model):
     metrics: dict[str, Annotated[float, Field(allow_inf_nan=False)] | int] = {}
     warnings: list[str] = []
     artifacts: dict[str, str] = {}  # paths relative to the output folder
+    model_file: str | None = None  # the ONNX file or compiled package that ran
+    profile: Profile | None = None
 
 
 class Report(Observations):
@@ -270,6 +378,8 @@ class Run(Model):
     tag: str | None = None
     paired_with: str | None = None  # the run that holds the other side of live pairs
     system: System = Field(default_factory=System)
+    config: dict[str, Any] = {}  # the resolved request
+    findings: list[Finding] = []
     pending: list[Cell] = []  # what `--resume` would measure
     results: list[Result] = []
 

@@ -17,6 +17,7 @@ from veribench.core.schema import Cell, Cpu, Gpu, Spec, System
 from veribench.utils import flags, hub
 from veribench.utils.fit import Room
 from veribench.utils.plan import make_plan
+from veribench.utils.words import split_words
 
 import psutil
 import pytest
@@ -146,7 +147,7 @@ def is_gone(pid):
 
 PACKAGES = (
     "torch torchvision onnx onnxscript onnxruntime-gpu timm transformers diffusers accelerate ultralytics "
-    "numpy pydantic psutil platformdirs filelock huggingface-hub requests pillow safetensors gguf"
+    "numpy pydantic psutil platformdirs filelock huggingface-hub requests pillow safetensors gguf torch-pruning"
 )
 
 
@@ -169,7 +170,7 @@ def card(index=0, memory_gb=80, precisions=("fp32", "tf32", "fp16", "bf16"), bac
 
 
 def plan(command, system=None, disk_gb=1000):
-    words = flags.split_words(command, "test") if isinstance(command, str) else list(map(str, command))
+    words = split_words(command, "test") if isinstance(command, str) else list(map(str, command))
     request = flags.request_from(flags.build_parser().parse_args(words))
     system = system or made_up_system()
     room = Room({"cpu": system.memory_gb} | {gpu.device: gpu.memory_gb for gpu in system.gpus}, disk_gb)

@@ -9,7 +9,7 @@ from veribench.core.analysis import inference
 from veribench.core.analysis.gate import Gate, compare_runs
 from veribench.core.analysis.steps import change_points
 from veribench.core.schema import Cpu, Figure, Headline, Ran, Round, Series, Spec, System
-from veribench.utils.flags import split_words
+from veribench.utils.words import split_words
 
 import pytest
 from scipy import stats

@@ -121,3 +121,17 @@ def test_power_and_state(on_gpu, gpu):
     (result,) = on_gpu("--script", SCRIPTS / "on_gpu.py", "--batch_size", 4096, "--rounds", 1, "--power").passed()
     assert 1 < result["metrics"]["mean_power_w"] < 2000
     assert result["rounds"][0]["device_state"]["gpu_clock_mhz"] > 0
+
+
+def test_variants_and_the_profile(on_gpu, cuda):
+    hub_model("timm/resnet18.a1_in1k")
+    words = ["--variant", "channels_last", "compile", "aot", "cuda_graph", "--precision", "fp16", "--batch_size", 4]
+    for result in on_gpu("--model", "resnet18", "--framework", "pytorch", *words, "--profile", *BRIEF).passed():
+        assert (result["ran"]["precision"], result["ran"]["device"]) == ("fp16", cuda.device)
+        assert min(result["profile"]["copy_in_ms"], result["profile"]["operators"][0]["ms"]) > 0
+
+
+def test_text_generation(on_gpu, gpu):
+    hub_model(model := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    results = on_gpu("--model", model, "--script-args", "--max_tokens 8", *BRIEF).passed()
+    assert [(result["batch_size"], result["ran"]["device"]) for result in results] == [(1, gpu.device), (8, gpu.device)]

@@ -2,7 +2,7 @@
 
 from veribench import compare as entry
 from veribench.core.run import pairs
-from veribench.utils.reproduce import join
+from veribench.utils.words import join
 
 import pytest
 

@@ -1,6 +1,6 @@
 """Small real models, built on the spot, for workloads whose usual weights are large or out of reach.
 
-python tests/tiny_models.py pipeline|detector FOLDER
+python tests/tiny_models.py pipeline|detector|files FOLDER
 """
 
 import json
@@ -91,7 +91,34 @@ def detector(folder):
     untrained.save(folder / "untrained.pt")
 
 
+def files(folder):
+    """One small convolutional network, saved in every way."""
+    import onnx
+    import torch
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+    from torch import nn
+
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    model, example = nn.Sequential(*layers, nn.Linear(32, 10)).eval(), (torch.randn(2, 3, 16, 16),)
+    free = torch.export.Dim.DYNAMIC
+    torch.save(model, folder / "my model, é.pt")
+    torch.save(model.state_dict(), folder / "weights.pt")
+    torch.save({"epoch": 3, "model": model.state_dict()}, folder / "checkpoint.pt")
+    torch.jit.script(model).save(folder / "script.pt")
+    torch.export.save(torch.export.export(model, example, dynamic_shapes=[{0: free}]), folder / "program.pt2")
+    torch.export.save(torch.export.export(model, example), folder / "fixed.pt2")
+    named = {"dynamic": {0: "N"}, "fixed": {}, "any_size": {0: "N", 2: "height", 3: "width"}}
+    for name, dims in named.items():
+        options = {"dynamic_shapes": [dims], "input_names": ["image"], "external_data": name == "dynamic"}
+        torch.onnx.export(model, example, folder / f"{name}.onnx", verbose=False, **options)
+    graph = onnx.load(folder / "dynamic.onnx")
+    del graph.graph.value_info[:]
+    quantize_dynamic(graph, folder / "says_fp32.onnx", weight_type=QuantType.QUInt8)
+    torch.save(model.bfloat16(), folder / "says_fp32.pt")
+
+
 if __name__ == "__main__":
     os.environ.update(runtime_settings())
     os.environ.pop("VERIBENCH_DATA", None)
-    {"pipeline": pipeline, "detector": detector}[sys.argv[1]](Path(sys.argv[2]))
+    {"pipeline": pipeline, "detector": detector, "files": files}[sys.argv[1]](Path(sys.argv[2]))

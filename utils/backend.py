@@ -16,9 +16,8 @@ PREPARING_PACKAGES = ("filelock", "huggingface-hub", "requests", "pillow", "safe
 class Backend:
     """Runs in the parent, so it must not import its runtime."""
 
-    axes: frozenset[str] = frozenset({"variant", "precision", "batch_size", "device", "threads", "weights"})
+    axes: frozenset[str] = frozenset({"variant", "precision", "batch_size", "device", "threads", "weights", "profile"})
     precisions: tuple[str, ...] = tuple(PRECISIONS)
-    variants: tuple[str, ...] = ("eager",)
 
     server_option: str | None = None  # the request's field that says where its server is
 
@@ -62,7 +61,7 @@ def hardware_refusal(spec: Spec, system: System) -> str | None:
     gpu = next((gpu for gpu in system.gpus if gpu.device == spec.device), None)
     if gpu is None:
         return f"no device {spec.device} here (found: {', '.join([*(g.device for g in system.gpus), 'cpu'])})"
-    return None if compute in gpu.precisions else f"{gpu.name} has no native {compute}"
+    return None if compute in (*gpu.precisions, "int8") else f"{gpu.name} has no native {compute}"
 
 
 def emulation(spec: Spec, system: System) -> str | None:

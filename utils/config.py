@@ -5,16 +5,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from veribench.core.schema import Headline, Mode, Model
+from veribench.core.schema import Headline, Input, Mode, Strict
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 DATA = Path(__file__).parent.parent / "data"
 PARAM_TYPES = ("int", "count", "float", "str")  # "count" may be 0
-
-
-class Strict(Model):
-    model_config = ConfigDict(extra="forbid")
 
 
 class Defaults(Strict):
@@ -33,6 +29,8 @@ class Workload(Strict):
     framework_params: dict[str, dict[str, Any]] = {}
     sample_mb: float = 0  # working memory for each row of the batch, in fp32
     gmacs_per_million_parameters: float = 0.2  # for a model whose work is not known
+    optimisable: bool = False  # it takes variants and int8
+    own_models: bool = False
     rounds: int = 3
     timeout_s: float = 600.0
 
@@ -49,6 +47,14 @@ class Loader(Strict):
     imports: list[str] = []
     has_weights: bool = True  # whether --weights means anything
     prepares: bool = True
+    has_graph: bool = False  # the file itself says what its inputs are
+    is_sealed: bool = False  # compiled, so nothing can be derived from it
+
+
+class Variant(Strict):
+    frameworks: list[str] = ["pytorch"]
+    requires: list[str] = []
+    device: str | None = None
 
 
 class ModelInfo(Strict):
@@ -67,6 +73,8 @@ class ModelInfo(Strict):
     gmacs: float | None = None  # billions of multiply-adds for one sample
     working_gb: float | None = None  # a kernel's tensors, in fp32 on a GPU
     headline: Headline | None = None
+    precision: str | None = None  # a file's own
+    inputs: list[Input] = []
     gpu_precisions: list[str] = []  # its own defaults
     only_precisions: list[str] = []  # any other would be a wrong label
     params: dict[str, Any] = {}
@@ -77,6 +85,7 @@ class Registry(Strict):
     workloads: dict[str, Workload]
     loaders: dict[str, Loader]
     models: dict[str, ModelInfo]
+    variants: dict[str, Variant]
     groups: dict[str, list[str]]
 
     @property

@@ -43,7 +43,7 @@ def plan_to_resume(run: Run, path: Path, dry_run: bool) -> Plan:
         after = now.libraries | {"driver": now.driver}
         if changed := [f"{n} {v} -> {after.get(n)}" for n, v in before.items() if v != after.get(n)]:
             raise UsageError(f"the system has changed since {path} began ({', '.join(changed)}). Start a new run.")
-    return Plan(run.system, run.pending)
+    return Plan(run.system, run.pending, run.config)
 
 
 def exit_code(run: Run) -> int:

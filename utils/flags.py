@@ -2,17 +2,16 @@
 
 import argparse
 import os
-import shlex
 from functools import partial
 from pathlib import Path
-from typing import get_args
 
 from veribench import __version__
 from veribench.core.arguments import Parser, count, device_name, positive_int, positive_number
-from veribench.core.errors import UsageError, unknown
 from veribench.core.precision import PRECISIONS
-from veribench.core.schema import Downloads, Isolation, Mode, Weights
+from veribench.utils.config import registry
 from veribench.utils.request import Request
+from veribench.utils.settings import make_request
+from veribench.utils.words import split_words
 
 EXAMPLES = """examples:
   %(prog)s --preset quick
@@ -23,11 +22,15 @@ EXAMPLES = """examples:
 exit: 0 fine, 1 a cell failed, 2 bad usage or input, 3 every cell was skipped, 130 interrupted"""
 
 
+def default_output_dir() -> str:
+    return os.environ.get("VERIBENCH_RESULTS") or "benchmark_results"
+
+
 def add_output_dir(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--output-dir",
         type=lambda text: Path(text).expanduser(),
-        default=os.environ.get("VERIBENCH_RESULTS") or "benchmark_results",
+        default=default_output_dir(),
         metavar="DIR",
         help="where run files and the history are (default: VERIBENCH_RESULTS, or benchmark_results)",
     )
@@ -55,17 +58,26 @@ def _add_matrix(group: argparse._ArgumentGroup) -> None:
         group.add_argument(flag, nargs="+", action="extend", metavar=metavar, help=text, type=kind)  # type: ignore[arg-type]
 
     group.add_argument("--preset", metavar="NAME", help="quick, default or full")
-    axis("--model", "MODEL", "a registry or torchvision name, a Hugging Face id, an Ollama name:tag, or a path")
+    group.add_argument("--config", type=lambda text: Path(text).expanduser(), metavar="FILE", help="YAML, TOML or JSON")
+    group.add_argument(
+        "--set", nargs="+", action="extend", metavar="a.b=VALUE", help="override one entry of the config"
+    )
+    axis(
+        "--model",
+        "MODEL",
+        "a registry or torchvision name, a Hugging Face id, an Ollama name:tag, a path, or module:callable",
+    )
     axis("--script", "FILE.py", "a benchmark of your own")
     axis("--framework", "NAME", "see --list-benchmarks")
     axis("--use-case", "NAME", "see --list-benchmarks")
     axis("--mode", "MODE", "inference (the default) or training")
-    axis("--variant", "NAME", "eager")
+    axis("--variant", "NAME", ", ".join([*registry().variants, "or file.py:Class"]))
+    axis("--shape", "SHAPE", "the inputs of your own model: [NAME=]B,3,224,224[:TYPE]")
     axis("--precision", "NAME", ", ".join(PRECISIONS))
     axis("--batch_size", "N", "default: the workload's own", positive_int)
     axis("--device", "NAME", "cpu, mps or cuda:N, which covers ROCm (default: the best one)", device_name)
     axis("--threads", "N", "default: OMP_NUM_THREADS, or the physical cores", positive_int)
-    axis("--provider", "NAME", "an ONNX Runtime execution provider (default: the device's own)")
+    axis("--provider", "NAME", "an ONNX Runtime provider, as NAME or NAME:option=value,... (default: the device's own)")
     axis("--weights", "KIND", "pretrained (the default) or random")
     group.add_argument("--script-args", action="append", metavar='"..."', help="flags for the workload or script")
     group.add_argument("--downloads", metavar="WHAT", help="all (the default), hub or none; also VERIBENCH_DOWNLOADS")
@@ -87,6 +99,7 @@ def _add_measuring(group: argparse._ArgumentGroup) -> None:
     add("--parity-bound", type=positive_number, metavar="ERROR", help="relative error allowed against fp32")
     switch = partial(add, action="store_true", default=None)
     switch("--power", help="also measure watts and joules, where there is a sensor")
+    switch("--profile", help="add an untimed pass that saves a trace and the costliest operators")
     switch("--skip-vram-check", help="try cells that seem too large for the memory or the disk")
     switch("--trust-code", help="let a model file run code as it loads")
     add("--isolation", metavar="HOW", help="auto (the default), fork or spawn")
@@ -108,18 +121,16 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add_output_dir(group)
     add("--tag", help="a name by which to find the run again")
+    add(
+        "--max-latency-ms",
+        type=positive_number,
+        metavar="MS",
+        help="choose the best among cells whose p50 is within this",
+    )
     add("--resume", metavar="RUN", help="measure what a run has left: a run file, a run id or `last`")
     add("--json", action="store_true", help="print the run, or with --dry-run the plan, as JSON")
     add("--dry-run", action="store_true", help="show the plan; download and write nothing")
     add("--list-benchmarks", action="store_true", help="show the workloads, models and presets")
-
-
-def split_words(text: str, flag: str) -> list[str]:
-    try:
-        # A backslash in a Windows path is no escape.
-        return shlex.split(text.replace("\\", "\\\\") if os.name == "nt" else text)
-    except ValueError as error:
-        raise UsageError(f"cannot read {flag} {text!r}: {str(error).lower()}.") from error
 
 
 def given(args: argparse.Namespace) -> dict[str, object]:
@@ -129,19 +140,6 @@ def given(args: argparse.Namespace) -> dict[str, object]:
 
 def request_from(args: argparse.Namespace) -> Request:
     fields = given(args)
-    fields["script_args"] = [word for text in args.script_args or [] for word in split_words(text, "--script-args")]
-    fields.setdefault("downloads", os.environ.get("VERIBENCH_DOWNLOADS") or "all")
-    for name, kind in {
-        "mode": Mode,
-        "weights": Weights,
-        "isolation": Isolation,
-        "downloads": Downloads,
-    }.items():
-        chosen = fields.get(name, [])
-        for value in chosen if isinstance(chosen, list) else [chosen]:
-            if value not in get_args(kind):
-                origin = "VERIBENCH_DOWNLOADS" if getattr(args, name) is None else f"--{name}"
-                raise unknown(origin, str(value), get_args(kind))
-    if args.iterations and args.min_time:
-        raise UsageError("--min-time has no effect beside --iterations. Give one of them.")
-    return Request.model_validate(fields)
+    if args.script_args:
+        fields["script_args"] = [word for text in args.script_args for word in split_words(text, "--script-args")]
+    return make_request(fields, args.config, args.set or [])

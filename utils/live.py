@@ -20,6 +20,7 @@ from veribench.utils.reports.terminal import make_console, print_note, say
 from veribench.utils.reports.text import counted
 from veribench.utils.request import Request
 from veribench.utils.store import RunStore
+from veribench.utils.words import split_words
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class _Asked:
 def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Backend]) -> _Asked:
     parser = flags.build_parser(f"compare.py --{name}")
     parser.set_defaults(output_dir=output_dir, tag=name)
-    args = parser.parse_args(flags.split_words(text, f"--{name}"))
+    args = parser.parse_args(split_words(text, f"--{name}"))
     for flag, value in vars(args).items():
-        if value and flag not in (*Request.model_fields, "output_dir", "tag"):
+        if value and (flag == "profile" or flag not in (*Request.model_fields, "output_dir", "config", "set")):
             raise UsageError(f"--{flag.replace('_', '-')} does not apply inside --{name}.")
     try:
         return _Asked(make_plan(flags.request_from(args), backends), args)
@@ -64,10 +65,7 @@ def compare_live(
     schedule = Schedule(fewest, most_pairs or max(fewest, MOST_PAIRS), max(1, measured))
     console, verdicts = make_console(stderr=True), []
     with contextlib.ExitStack() as stack:
-        stores = [
-            stack.enter_context(RunStore.create(each.args.output_dir, each.plan.system, each.plan.cells, each.args.tag))
-            for each in asked
-        ]
+        stores = [stack.enter_context(RunStore.create(each.args.output_dir, each.plan)) for each in asked]
         stores[0].run.paired_with, stores[1].run.paired_with = stores[1].run.run_id, stores[0].run.run_id
         launcher = stack.enter_context(Launcher(log_dir(stores[0].output_dir, stores[0].run.run_id)))
         benches = [Bench(launcher, store.output_dir, store.run.run_id) for store in stores]

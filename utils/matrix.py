@@ -1,25 +1,33 @@
-"""Expands a request into specs, and refuses one that is misspelt, pointless or too large."""
+"""Expands a request into specs, and refuses one that is pointless or too large."""
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from veribench.core.errors import UsageError, suggestion, unknown
+from veribench.core.errors import UsageError, suggestion
 from veribench.core.precision import PRECISIONS
 from veribench.core.schema import Mode, Spec, System
 from veribench.utils.backend import Backend
-from veribench.utils.config import ModelInfo, Workload, presets, registry, workload_name
+from veribench.utils.config import ModelInfo, Workload, registry, workload_name
+from veribench.utils.entries import entries_of
+from veribench.utils.imports import locate_code
+from veribench.utils.inputs import fixed_batch, input_sets
 from veribench.utils.models import resolve
 from veribench.utils.params import parse_params
-from veribench.utils.request import Choices, Entry, Request
+from veribench.utils.request import Entry, Request
 from veribench.utils.scripts import Script, inspect_script
 
 MAX_CELLS = 100_000
-AXES = ("variant", "precision", "threads", "provider", "weights", "batch_size")
-OPTIONS = ("warmup", "iterations", "parity_bound", "isolation", "python", "downloads", "power", "trust_code", "pull")
 POWER_MIN_TIME_S = 3  # energy counters tick about ten times a second
+COPIED = ("warmup", "iterations", "parity_bound", "isolation", "python", "downloads", "power", "trust_code")
+# These mean something only for some cells. Giving one that means nothing for any is an error.
+OF_AN_ENTRY = ("variant", "precision", "threads", "provider", "weights", "batch_size", "shape", "inputs", "kwargs")
+OF_THE_REQUEST = ("pull", "llama_server", "comfyui", "profile")
+OF_A_SCRIPT = frozenset({"precision", "batch_size", "threads", "weights", "profile"})
+
+Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -30,44 +38,35 @@ class Block:
     script: Script | None
     named: bool  # the user named the model, rather than getting it from a preset
     device_named: bool
-    fixed: dict[str, Any]
-    axes: dict[str, list[Any]]
+    fixed: Fields
+    axes: list[list[Fields]]  # each point on an axis sets some of the spec's fields
 
-    def __len__(self) -> int:
-        return math.prod(map(len, self.axes.values()))
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.axes))
 
     def specs(self) -> Iterator[Spec]:
-        for values in itertools.product(*self.axes.values()):
-            yield Spec(**self.fixed, **dict(zip(self.axes, values, strict=True)))
+        for points in itertools.product(*self.axes):
+            yield Spec(**self.fixed | {name: value for point in points for name, value in point.items()})
 
 
 def expand(request: Request, system: System, backends: Mapping[str, Backend]) -> list[Block]:
-    _check_names(request, backends)
+    entries = entries_of(request, bool(system.gpus), backends)
     expansion = _Expansion(request, system, backends)
-    blocks = expansion.script_blocks() if request.script else expansion.model_blocks()
-    if (total := sum(block.__len__() for block in blocks)) > MAX_CELLS:
+    make = expansion.script_blocks if request.script else expansion.model_blocks
+    blocks = [block for entry in entries for block in make(entry)]
+    if (total := sum(block.size for block in blocks)) > MAX_CELLS:
         raise UsageError(f"the matrix has {total:,} cells, and the limit is {MAX_CELLS:,}. Shorten an axis.")
-    expansion.check_all_was_used(blocks)
+    expansion.check_all_was_used(entries, blocks)
     return blocks
 
 
-def _check_names(request: Request, backends: Mapping[str, Backend]) -> None:
-    known: dict[str, list[str]] = {
-        "framework": list(backends),
-        "use_case": registry().use_cases,
-        "precision": list(PRECISIONS),
-        "variant": list(dict.fromkeys(name for backend in backends.values() for name in backend.variants)),
-    }
-    if request.script:
-        del known["use_case"]
-    for axis, names in known.items():
-        for name in getattr(request, axis):
-            if name not in names:
-                raise unknown(axis.replace("_", " "), name, names)
-    if request.preset and request.preset not in presets():
-        raise unknown("preset", request.preset, presets())
-    if request.preset and request.script:
-        raise UsageError("--preset chooses built-in models, so it does not apply to --script.")
+def _axis(name: str, values: Iterable[Any]) -> list[Fields]:
+    return [{name: value} for value in dict.fromkeys(values)] or [{}]
+
+
+def _flag(name: str) -> str:
+    return f"--{name}" if name == "batch_size" else f"--{name.replace('_', '-')}"
 
 
 class _Expansion:
@@ -75,83 +74,75 @@ class _Expansion:
         self._request = request
         self._system = system
         self._backends = backends
-        self._used_axes: set[str] = set()
-        self._unused_words = list(request.script_args)
+        self._used: set[str] = set()
+        self._unused_words: dict[tuple[str, ...], list[str]] = {}
         self._known_params: set[str] = set()
 
-    def model_blocks(self) -> list[Block]:
-        request, blocks = self._request, []
-        forced_use_case = request.use_case[0] if len(request.use_case) == 1 else None
-        for entry in self._entries():
-            for model in resolve(entry.model, forced_use_case, request.downloads, request.framework):
-                found = [block for mode in entry.mode or ["inference"] for block in self._blocks(entry, model, mode)]
-                if request.model and not found:
-                    raise UsageError(self._why_no_cell(model))
-                blocks += found
-        return blocks
+    def model_blocks(self, entry: Entry) -> Iterator[Block]:
+        use_case = entry.use_case[0] if len(entry.use_case) == 1 else None
+        for model in resolve(entry.model, use_case, self._request.downloads, entry.framework):
+            model = model.model_copy(update={"label": entry.name}) if entry.name else model
+            found = [block for mode in entry.mode or ["inference"] for block in self._blocks(entry, model, mode)]
+            if self._named and not found:
+                asked = [
+                    f"{_flag(a)} {' '.join(getattr(entry, a))}"
+                    for a in ("framework", "use_case", "mode")
+                    if getattr(entry, a)
+                ]
+                frameworks = " and ".join(self._frameworks(model, "inference"))
+                raise UsageError(
+                    f"{model.label} is a {model.use_case} model for {frameworks}, "
+                    f"so it has no cell with {' '.join(asked)}."
+                )
+            yield from found
 
-    def script_blocks(self) -> list[Block]:
-        request, blocks = self._request, []
-        self._unused_words = []
-        self._used_axes = {"precision", "batch_size", "device", "threads", "weights"}
-        for script, name in itertools.product(map(inspect_script, request.script), request.model or [""]):
-            model = ModelInfo(label=name or script.path.stem, source=name, use_case=script.use_case, loader="script")
-            framework = request.framework[0] if request.framework else script.framework
-            axes = {axis: _distinct(getattr(request, axis)) for axis in AXES if axis in self._used_axes}
-            axes["batch_size"] = sorted(axes["batch_size"]) or [1]
-            for device in _distinct(request.device) or [
-                self._best_device() if script.framework == "pytorch" else "cpu"
-            ]:
-                fixed = self._fixed(model, framework, script.mode, device, None)
-                fixed |= {"script": str(script.path), "script_args": request.script_args}
-                chosen = {axis: values for axis, values in axes.items() if values}
-                blocks.append(Block(model, script, True, bool(request.device), fixed, chosen))
-        return blocks
+    def script_blocks(self, entry: Entry) -> Iterator[Block]:
+        self._used |= OF_A_SCRIPT
+        for script in map(inspect_script, self._request.script):
+            model = ModelInfo(
+                label=entry.model or script.path.stem, source=entry.model, use_case=script.use_case, loader="script"
+            )
+            axes = [_axis(name, getattr(entry, name)) for name in ("precision", "threads", "weights")]
+            axes.append(_axis("batch_size", sorted(entry.batch_size) or [1]))
+            for device in entry.device or [self._best_device() if script.framework == "pytorch" else "cpu"]:
+                fixed = self._fixed(entry, model, (entry.framework or [script.framework])[0], script.mode, device, None)
+                fixed |= {
+                    "script": str(script.path),
+                    "script_args": entry.script_args,
+                    "profile": self._request.profile,
+                }
+                yield Block(model, script, True, bool(entry.device), fixed, axes)
 
-    def check_all_was_used(self, blocks: list[Block]) -> None:
-        request = self._request
+    def check_all_was_used(self, entries: list[Entry], blocks: list[Block]) -> None:
         if not blocks:
             raise UsageError(
                 "no built-in model matches these flags together. Name one with --model; see --list-benchmarks."
             )
-        for axis in ("framework", "use_case", "mode"):
-            for value in set(getattr(request, axis)) - {block.fixed[axis] for block in blocks}:
-                raise UsageError(f"--{axis.replace('_', '-')} {value} applies to no cell of this matrix.")
-        for axis in (*AXES, "device", "pull", "llama_server", "comfyui"):
-            if (getattr(request, axis) or []) not in ([], ["eager"], ["pretrained"]) and axis not in self._used_axes:
-                raise UsageError(f"--{axis.replace('llama_', 'llama-')} applies to no cell of this matrix.")
-        if self._unused_words:
-            word = self._unused_words[0].partition("=")[0]
-            flags = sorted(f"--{name}" for name in self._known_params)
+        idle = [
+            f"{_flag(axis)} {value}"
+            for axis in ("framework", "use_case", "mode")
+            for value in set(getattr(self._request, axis)) - {block.fixed[axis] for block in blocks}
+        ]
+        given = {name for name in OF_THE_REQUEST if getattr(self._request, name)}
+        harmless: tuple[Any, ...] = ([], {}, ["eager"], ["pretrained"])
+        given |= {name for entry in entries for name in OF_AN_ENTRY if getattr(entry, name) not in harmless}
+        idle += [name if name in ("inputs", "kwargs") else _flag(name) for name in sorted(given - self._used)]
+        sets = {f"runtime_options.{name}" for entry in entries for name in entry.runtime_options}
+        if idle := idle + sorted(sets - self._used):
+            raise UsageError(f"{idle[0]} applies to no cell of this matrix.")
+        for words in filter(None, self._unused_words.values()):
+            word, flags = words[0].partition("=")[0], sorted(f"--{name}" for name in self._known_params)
             hint = suggestion(word, flags) or (f" They take: {', '.join(flags)}." if flags else "")
             raise UsageError(f"--script-args {word} applies to no workload of this matrix.{hint}")
 
-    def _entries(self) -> list[Entry]:
-        """Flags replace an entry's axes, except that --mode and --framework pick among a preset's."""
-        request = self._request
-        flags = {axis: values for axis in Choices.model_fields if (values := getattr(request, axis))}
-        if request.model:
-            entries = presets()[request.preset]["models"] if request.preset else []
-            axes = entries[0] if len(entries) == 1 else {}  # `quick` lends its axes to other models
-            if request.preset and not axes:
-                raise UsageError(f"--preset {request.preset} only chooses models, so it does not apply beside --model.")
-            return [Entry(**axes | flags | {"model": name}) for name in _distinct(request.model)]
-        name = request.preset or "default"
-        listed = [Entry(**entry) for entry in presets()[name]["models"]]
-        if name == "default":  # what it leaves out can be asked for by mode or by framework
-            extra = [Entry(**entry) for entry in presets()["full"]["models"][len(listed) :]]
-            listed += [e for e in extra if {*e.mode, *e.framework} & {*request.mode, *request.framework}]
-        on_gpu = any(device != "cpu" for device in request.device or [self._best_device()])
-        listed = [entry for entry in listed if entry.when in (None, "gpu" if on_gpu else "cpu")]
-        if request.mode and name != "quick":
-            listed = [entry for entry in listed if set(entry.mode or ["inference"]) <= set(request.mode)]
-            del flags["mode"]
-        return [entry.model_copy(update=flags) for entry in listed]
+    @property
+    def _named(self) -> bool:
+        return bool(self._request.model or self._request.models)
 
     def _frameworks(self, model: ModelInfo, mode: Mode) -> list[str]:
         workload = registry().workloads.get(workload_name(model.use_case, mode))
         if workload is None:  # a hub model whose config could not be read
-            return self._request.framework[:1] or ["pytorch"]
+            return ["pytorch", "onnx"]
         if mode == "training" and model.use_case != "classification":
             return []
         return [name for name in workload.frameworks if name in registry().loaders[model.loader].frameworks]
@@ -159,60 +150,105 @@ class _Expansion:
     def _blocks(self, entry: Entry, model: ModelInfo, mode: Mode) -> Iterator[Block]:
         if entry.use_case and model.use_case not in entry.use_case:
             return
-        workloads = registry().workloads
-        workload = workloads.get(workload_name(model.use_case, mode), workloads["classification"])
-        for framework in self._frameworks(model, mode):
-            if entry.framework and framework not in entry.framework:
-                continue
+        workloads, request = registry().workloads, self._request
+        workload = workloads.get(workload_name(model.use_case, mode), workloads["forward"])
+        possible = self._frameworks(model, mode)
+        # A user's own model runs where it belongs, and is exported only on request.
+        for framework in (
+            [f for f in possible if f in entry.framework]
+            if entry.framework
+            else possible[: 1 if workload.own_models else None]
+        ):
             backend = self._backends[framework]
-            params = self._params(entry.script_args, workload.params_on(framework))
-            server = {"server": getattr(self._request, backend.server_option)} if backend.server_option else {}
-            devices = _distinct(entry.device)
-            for device in devices or [self._best_device()]:
-                fixed = self._fixed(model, framework, mode, device, workload) | {"params": params} | server
-                axes = self._axes(entry, model, backend, workload, device)
-                yield Block(model, None, bool(self._request.model), bool(devices), fixed, axes)
+            applies = self._applicable(model, backend, workload)
+            own: Fields = {name: getattr(request, name) for name in ("pull", "profile") if name in applies}
+            own |= {"params": self._params(entry.script_args, workload.params_on(framework))}
+            own |= {"server": getattr(request, backend.server_option)} if backend.server_option else {}
+            own |= {"kwargs": entry.kwargs} if "kwargs" in applies else {}
+            for device in entry.device or [self._best_device()]:
+                axes = self._axes(entry, model, backend, workload, device, applies)
+                fixed = self._fixed(entry, model, framework, mode, device, workload) | own
+                yield Block(model, None, self._named, bool(entry.device), fixed, axes)
+
+    def _applicable(self, model: ModelInfo, backend: Backend, workload: Workload) -> set[str]:
+        applies = set(backend.axes_for(model))
+        applies -= set() if workload.cpu.batch_sizes else {"batch_size"}
+        applies -= set() if workload.optimisable else {"variant", "compile"}
+        applies -= set() if registry().loaders[model.loader].has_weights else {"weights"}
+        applies |= {"shape", "inputs"} if workload.own_models else set()
+        applies |= {"kwargs"} if model.loader == "callable" else set()
+        self._used |= applies
+        return applies
 
     def _axes(
-        self, entry: Entry, model: ModelInfo, backend: Backend, workload: Workload, device: str
-    ) -> dict[str, list[Any]]:
-        defaults = workload.cpu if device == "cpu" else workload.gpu
-        applies = set(backend.axes_for(model))
-        if not defaults.batch_sizes:
-            applies.discard("batch_size")
-        if not registry().loaders[model.loader].has_weights:
-            applies.discard("weights")
-        self._used_axes |= applies
-        axes: dict[str, list[Any]] = {axis: _distinct(getattr(entry, axis)) if axis in applies else [] for axis in AXES}
-        if "precision" in applies and not axes["precision"]:
-            usual = (device != "cpu" and model.gpu_precisions) or defaults.precisions
-            possible = set(backend.precisions) & set(model.only_precisions or PRECISIONS)
-            axes["precision"] = [name for name in usual if name in possible]
-            gpu = next((gpu for gpu in self._system.gpus if gpu.device == device), None)
-            if defaults.otherwise and gpu and not set(usual) & set(gpu.precisions):
-                axes["precision"] = [defaults.otherwise]
-        # Ascending, so that running out of memory spares the larger batches.
-        axes["batch_size"] = (
-            sorted(axes["batch_size"]) or defaults.batch_sizes[: None if "batch_size" in applies else 1]
-        )
-        return {axis: values for axis, values in axes.items() if values}
+        self, entry: Entry, model: ModelInfo, backend: Backend, workload: Workload, device: str, applies: set[str]
+    ) -> list[list[Fields]]:
+        chosen: Fields = {name: getattr(entry, name) if name in applies else [] for name in OF_AN_ENTRY}
+        if "precision" in applies and not chosen["precision"]:
+            chosen["precision"] = self._usual_precisions(model, backend, workload, device)
+        sets = input_sets(entry) if "inputs" in applies else [[]]
+        usual = (workload.cpu if device == "cpu" else workload.gpu).batch_sizes[
+            : None if "batch_size" in applies else 1
+        ]
+        # Batches ascend, so that running out of memory spares the larger ones.
+        batches = [
+            {"inputs": inputs, "batch_size": size}
+            for inputs in sets
+            for size in sorted(set(chosen["batch_size"])) or fixed_batch(model.inputs, inputs) or usual
+        ]
+        return [
+            list(map(self._variant, dict.fromkeys(chosen["variant"]))) or [{}],
+            *(_axis(name, chosen[name]) for name in ("precision", "threads", "provider", "weights")),
+            self._option_sets(entry, applies),
+            batches or [{}],
+        ]
 
-    def _params(self, words: list[str], known: dict[str, Any]) -> dict[str, Any]:
+    def _usual_precisions(self, model: ModelInfo, backend: Backend, workload: Workload, device: str) -> list[str]:
+        if model.precision:
+            return [model.precision]
+        defaults = workload.cpu if device == "cpu" else workload.gpu
+        usual = (device != "cpu" and model.gpu_precisions) or defaults.precisions
+        gpu = next((gpu for gpu in self._system.gpus if gpu.device == device), None)
+        if defaults.otherwise and gpu and not set(usual) & set(gpu.precisions):
+            return [defaults.otherwise]
+        return [name for name in usual if name in backend.precisions and name in (model.only_precisions or PRECISIONS)]
+
+    def _variant(self, name: str) -> Fields:
+        source = self._request.variants.get(name, name)
+        if source in registry().variants:
+            return {"variant": source}
+        if not (located := locate_code(source)):
+            raise UsageError(f"cannot find the variant {source}. Give it as file.py:Class or module:Class.")
+        return {"variant": name.rpartition(":")[2], "variant_source": located}
+
+    def _option_sets(self, entry: Entry, applies: set[str]) -> list[Fields]:
+        """A set is for the frameworks that understand all its keys. The others run without one."""
+        points: list[Fields] = []
+        for name, options in entry.runtime_options.items():
+            if options.model_fields_set <= applies:
+                self._used.add(f"runtime_options.{name}")
+                implied = {"variant": "compile"} if options.compile is not None else {}
+                points.append({"options_name": name, "runtime": options} | implied)
+                points[-1] |= options.model_dump(include={"threads", "provider"}, exclude_none=True)
+        return points or [{}]
+
+    def _params(self, words: list[str], known: Fields) -> Fields:
         self._known_params |= known.keys()
-        self._unused_words = parse_params(self._unused_words, known)[1]
+        self._unused_words[tuple(words)] = parse_params(self._unused_words.get(tuple(words), words), known)[1]
         return parse_params(words, known)[0]
 
     def _fixed(
-        self, model: ModelInfo, framework: str, mode: Mode, device: str, workload: Workload | None
-    ) -> dict[str, Any]:
+        self, entry: Entry, model: ModelInfo, framework: str, mode: Mode, device: str, workload: Workload | None
+    ) -> Fields:
         request = self._request
-        fields = {name: getattr(request, name) for name in OPTIONS} | {
+        fields = {name: getattr(request, name) for name in COPIED} | {
             "framework": framework,
             "use_case": model.use_case,
             "mode": mode,
             "model": model.label,
             "source": model.source,
             "device": device,
+            "rates": entry.rates,
             "rounds": request.rounds or (workload and workload.rounds),
             "timeout_s": request.timeout or (workload and workload.timeout_s),
             "min_time_s": request.min_time or (POWER_MIN_TIME_S if request.power else None),
@@ -222,17 +258,3 @@ class _Expansion:
 
     def _best_device(self) -> str:
         return max(self._system.gpus, key=lambda gpu: gpu.memory_gb or 0).device if self._system.gpus else "cpu"
-
-    def _why_no_cell(self, model: ModelInfo) -> str:
-        request = self._request
-        asked = [
-            f"--{axis.replace('_', '-')} {' '.join(getattr(request, axis))}"
-            for axis in ("framework", "use_case", "mode")
-            if getattr(request, axis)
-        ]
-        frameworks = " and ".join(self._frameworks(model, "inference"))
-        return f"{model.label} is a {model.use_case} model for {frameworks}, so it has no cell with {' '.join(asked)}."
-
-
-def _distinct(values: list[Any]) -> list[Any]:
-    return list(dict.fromkeys(values))

@@ -2,16 +2,16 @@
 
 import os
 import re
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from veribench.core.errors import Skip, UsageError, suggestion
-from veribench.core.schema import Downloads
+from veribench.core.schema import BATCH, Downloads, Input
 from veribench.utils import hub
 from veribench.utils.config import ModelInfo, registry, torchvision_models
-from veribench.utils.workflows import read_workflow
+from veribench.utils.imports import locate_code
+from veribench.utils.model_files import describe_file
 
 # The ending of a Hugging Face architecture's name tells its task.
 USE_CASES = {
@@ -35,8 +35,14 @@ def resolve(name: str, use_case: str | None, downloads: Downloads, frameworks: S
         return [_from_path(path.absolute(), use_case)]
     if name in registry().groups:
         return [known[member] for member in registry().groups[name]]
-    if name in known:
+    if name in known and not (use_case == "forward" and known[name].repo == name):
         return [known[name]]
+    if "ollama" not in frameworks and (code := locate_code(name)):
+        place, _, attribute = code.rpartition(":")
+        label = f"{Path(place).stem if place.endswith('.py') else place}:{attribute}"
+        return [ModelInfo(label=label, source=code, use_case="forward", loader="callable")]
+    if ".py:" in name:
+        raise UsageError(f"no such file: {name.rpartition(':')[0]}")
     if OLLAMA_NAME.fullmatch(tagged := name + ":latest" * (list(frameworks) == ["ollama"] and ":" not in name)):
         return [ModelInfo(label=tagged, source=tagged, use_case="text_generation", loader="ollama")]
     if yolo := ULTRALYTICS_NAME.fullmatch(name):
@@ -52,7 +58,8 @@ def resolve(name: str, use_case: str | None, downloads: Downloads, frameworks: S
                 unavailable=unavailable,
             )
         ]
-    if listed := next((info for info in known.values() if info.repo == name and info.loader != "torchvision"), None):
+    listed = next((info for info in known.values() if info.repo == name and info.loader != "torchvision"), None)
+    if listed and use_case != "forward":
         return [listed.model_copy(update={"label": name, "source": name, "use_case": use_case or listed.use_case})]
     if hub.is_repo_id(name) and not name.endswith(FILE_ENDINGS):
         return [_from_hub(name, use_case, downloads)]
@@ -68,46 +75,13 @@ def _holds_a_model(folder: Path) -> bool:
 
 def _from_path(path: Path, use_case: str | None) -> ModelInfo:
     if not path.is_dir():
-        return _from_file(path)
+        return describe_file(path)
     try:
         config = hub.config_in(path)
     except (OSError, ValueError, TypeError) as error:
         raise UsageError(f"{path} is not a model folder: it has no readable config.json ({error}).") from error
     size_mb = sum(file.stat().st_size for file in hub.weight_files(path)) / 1e6
     return _from_config(config, use_case, size_mb, label=path.resolve().name, source=str(path), path=str(path))
-
-
-def _from_file(path: Path) -> ModelInfo:
-    names: dict[str, Any] = {"label": path.name, "source": str(path), "path": str(path)}
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-        if b"ultralytics.nn." in _pickle_in(path):
-            return ModelInfo(
-                use_case="detection", loader="ultralytics", parameters_m=path.stat().st_size / 2e6, **names
-            )
-    except (OSError, zipfile.BadZipFile) as error:
-        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from error
-    if not start:
-        raise UsageError(f"{path} is empty.")
-    if start.startswith(b"version https://git-lfs"):
-        raise UsageError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
-    if start.startswith(b"GGUF"):  # a parameter takes about a byte
-        return ModelInfo(use_case="text_generation", loader="gguf", parameters_m=path.stat().st_size / 1e6, **names)
-    if path.suffix.lower() == ".json":
-        read_workflow(path)
-        return ModelInfo(use_case="image_generation", loader="comfyui", **names)
-    if start.startswith(b"PK") and not zipfile.is_zipfile(path):
-        raise UsageError(f"{path} is truncated: the end of its archive is missing. Copy or download it again.")
-    raise UsageError(f"{path} is not a kind of model file that Veribench reads. Wrap it in a --script.")
-
-
-def _pickle_in(path: Path) -> bytes:
-    """The structure of a torch.save archive, unexecuted."""
-    if not zipfile.is_zipfile(path):
-        return b""
-    with zipfile.ZipFile(path) as archive:
-        return b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
 
 
 def _from_hub(repo: str, use_case: str | None, downloads: Downloads) -> ModelInfo:
@@ -142,9 +116,39 @@ def _from_config(config: dict[str, Any], use_case: str | None, size_mb: float, *
     use_case = use_case or next((case for end, case in USE_CASES.items() if architecture.endswith(end)), None)
     if not use_case and architecture.endswith("ForConditionalGeneration") and "text_config" in config:
         use_case = "text_generation"  # a language model that can also see
-    if not use_case:
-        raise UsageError(
-            f"{facts['label']} is {architecture}, which fits no workload. "
-            f"Choose one with --use-case: {', '.join(dict.fromkeys(USE_CASES.values()))}."
-        )
+    if use_case in (None, "forward"):
+        return ModelInfo(use_case="forward", loader="transformers", inputs=_usual_inputs(config), **facts)
     return ModelInfo(use_case=use_case, loader="transformers", **facts)
+
+
+def _usual_inputs(config: dict[str, Any]) -> list[Input]:
+    """What a transformers model of this config takes, as far as the config shows it."""
+    text, vision = config.get("text_config", config), config.get("vision_config", config)
+    inputs = []
+    if "num_mel_bins" in config:
+        inputs = [
+            Input(
+                name="input_features",
+                shape=[BATCH, config["num_mel_bins"], 2 * config.get("max_source_positions", 1500)],
+            )
+        ]
+    elif "conv_dim" in config:
+        inputs = [Input(name="input_values", shape=[BATCH, 16000])]
+    elif vision.keys() & {"image_size", "num_channels", "backbone", "backbone_config"}:
+        side = vision.get("image_size", 224)
+        inputs = [
+            Input(
+                name="pixel_values",
+                shape=[BATCH, vision.get("num_channels", 3), *(side if isinstance(side, list) else [side] * 2)],
+            )
+        ]
+    if "vocab_size" in text:
+        tokens: dict[str, Any] = {
+            "shape": [BATCH, min(128, text.get("max_position_embeddings", 128))],
+            "dtype": "int64",
+        }
+        words: dict[str, Any] = tokens | {"range": (0, min(1000, text["vocab_size"]) - 1)}
+        if not inputs or "text_config" in config:
+            inputs += [Input(name="input_ids", **words), Input(name="attention_mask", **tokens)]
+        inputs += [Input(name="decoder_input_ids", **words)] * bool(config.get("is_encoder_decoder"))
+    return inputs

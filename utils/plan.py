@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from veribench.core.cell_id import cell_id
 from veribench.core.errors import Skip
@@ -17,8 +18,9 @@ from veribench.utils.backend import (
     hardware_refusal,
     missing_packages,
 )
-from veribench.utils.config import registry, workload_name
+from veribench.utils.config import ModelInfo, Variant, Workload, registry, workload_name
 from veribench.utils.fit import Room, patience_refusal, round_seconds
+from veribench.utils.inputs import concrete_inputs
 from veribench.utils.matrix import Block, expand
 from veribench.utils.request import Request
 from veribench.utils.scripts import Script
@@ -29,6 +31,7 @@ from veribench.utils.system import find_python, fingerprint
 class Plan:
     system: System
     cells: list[Cell]
+    config: dict[str, Any]  # the resolved request
 
     @property
     def downloads(self) -> list[Download]:
@@ -66,7 +69,7 @@ def make_plan(
         seen[cell.id] += 1
         if seen[cell.id] > 1:
             cell.id += f"#{seen[cell.id]}"
-    return Plan(system, list(cells.values()))
+    return Plan(system, list(cells.values()), request.resolved())
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ class _Planner:
     def _built_in(self, cell: Cell, block: Block) -> None:
         spec, model, backend = cell.spec, block.model, self.backends[cell.spec.framework]
         name, loader = workload_name(spec.use_case, spec.mode), registry().loaders[model.loader]
-        workload = registry().workloads.get(name, registry().workloads["classification"])
+        workload = registry().workloads.get(name, registry().workloads["forward"])
         cell.module = f"veribench.benchmarks.{spec.framework}.{name}"
         cell.imports = [*backend.imports(spec, loader.imports), cell.module]
         cell.headline = model.headline or workload.headline
@@ -113,9 +116,23 @@ class _Planner:
             raise Skip(
                 f"{spec.precision} would not change what {model.label} computes in, so it would be a wrong label"
             )
+        _refuse(_cannot_be_derived(spec, model, workload))
         _refuse(backend.skip_reason(spec, model, self.system))
-        _refuse(missing_packages([*WORKER_PACKAGES, *PREPARING_PACKAGES, *loader.requires], spec, self.system))
+        _refuse(
+            missing_packages(
+                [
+                    *WORKER_PACKAGES,
+                    *PREPARING_PACKAGES,
+                    *loader.requires,
+                    *registry().variants.get(spec.variant, Variant()).requires,
+                ],
+                spec,
+                self.system,
+            )
+        )
         self._check_emulation(cell, block)
+        if workload.own_models and not model.unavailable:
+            concrete_inputs(model.inputs, spec.inputs, spec.batch_size or 1, loader.has_graph)
         _refuse(self.room.memory_refusal(spec, model, workload))
         if not block.named:
             _refuse(patience_refusal(spec, model, workload))
@@ -123,10 +140,26 @@ class _Planner:
         _refuse(self.room.disk_refusal(cell.downloads))
 
     def _check_emulation(self, cell: Cell, block: Block) -> None:
-        if "precision" in block.axes and (slow := emulation(cell.spec, self.system)):
-            if not block.device_named:
+        if slow := emulation(cell.spec, self.system):
+            if not block.device_named and cell.spec.precision != block.model.precision:
                 raise Skip(f"{slow}, and emulating it is far slower than fp32. Add --device cpu to run it anyway")
             cell.warnings.append(f"emulated precision: {slow}, so expect it to be far slower than fp32")
+
+
+def _cannot_be_derived(spec: Spec, model: ModelInfo, workload: Workload) -> str | None:
+    variant, own = registry().variants.get(spec.variant, Variant()), model.precision or "fp32"
+    if spec.precision.startswith("int8") and not workload.optimisable:
+        return f"{spec.precision} is not offered for {workload_name(spec.use_case, spec.mode)}"
+    if spec.variant != "eager" and (model.loader == "onnx" or registry().loaders[model.loader].is_sealed):
+        return f"{spec.variant} needs a PyTorch module, which {model.label} is not"
+    if spec.variant != "eager" and spec.framework not in variant.frameworks:
+        return f"{spec.variant} is for PyTorch"
+    if variant.device not in (None, spec.device_kind):
+        return f"{spec.variant} needs a {variant.device} device"
+    if own not in ("fp32", spec.precision):
+        kind = "compiled or of mixed types" if own == "native" else own
+        return f"the file is {kind}, and only fp32 can be converted; leave out --precision"
+    return None
 
 
 def _refuse(reason: str | None) -> None:

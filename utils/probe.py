@@ -19,7 +19,7 @@ from veribench.core.channel import send
 LIBRARIES = re.compile(
     r"torch|torchvision|torchao|triton|onnx|onnxscript|onnxruntime(-.*)?|transformers|diffusers|accelerate|timm"
     r"|ultralytics|numpy|safetensors|pillow|pydantic|psutil|platformdirs|filelock|huggingface-hub|requests"
-    r"|gguf|nvidia-cudnn.*|tensorrt"
+    r"|gguf|torch-pruning|nvidia-cudnn.*|tensorrt"
 )
 
 

@@ -1,25 +1,20 @@
 """Command lines that measure a cell again."""
 
-import os
-import shlex
-import subprocess
+import json
 import sys
 from pathlib import Path
 
 from veribench.core.analysis.verdicts import CellVerdict
 from veribench.core.schema import Result, Spec
+from veribench.utils.words import join
 
 _FLAGS = {
     "min_time_s": "--min-time",
     "timeout_s": "--timeout",
     "parity_bound": "--parity-bound",
-    **{name: f"--{name}" for name in ("variant", "weights", "threads", "provider", "warmup", "iterations")},
+    **{name: f"--{name}" for name in ("weights", "threads", "provider", "warmup", "iterations")},
     **{name: f"--{name}" for name in ("isolation", "python")},
 }
-
-
-def join(words: list[str]) -> str:
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def program(name: str) -> str:
@@ -46,6 +41,11 @@ def flags_of(result: Result) -> list[str]:
     words += ["--power"] * spec.power + ["--trust-code"] * spec.trust_code
     if spec.server:
         words += ["--comfyui" if result.framework == "comfyui" else "--llama-server", spec.server]
+    words += ["--variant", spec.variant_source or spec.variant] * (spec.variant != "eager")
+    settings = spec.model_dump(mode="json", include={"inputs", "kwargs", "rates"}, exclude_defaults=True)
+    if spec.runtime:
+        settings["runtime_options"] = {spec.options_name or "given": spec.runtime.to_dict()}
+    words += [word for name, value in settings.items() for word in ("--set", f"{name}={json.dumps(value)}")]
     params = [word for name, value in spec.params.items() for word in [f"--{name}", str(value)][: 2 - (value is True)]]
     return words + ["--script-args", join(params + spec.script_args)] * bool(params or spec.script_args)
 

@@ -1,57 +1,106 @@
-"""What the user asked for, before it is expanded into cells."""
+"""What the user asked for, by flags or in a config file, before it is expanded into cells."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from veribench.core.schema import Downloads, Isolation, Mode, Weights
-from veribench.utils.config import Strict
+from veribench.core.schema import Downloads, Input, Isolation, Mode, Rate, RuntimeOptions, Strict, Weights
+from veribench.utils.words import split_words
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 Positive = Annotated[int, Field(gt=0)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Number = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _split(value: Any) -> Any:
+    return re.split(r"[,;\s]+", value.strip()) if isinstance(value, str) else _listed(value)
+
+
+def _words(value: Any) -> Any:
+    return split_words(value, "script_args") if isinstance(value, str) else list(map(str, _listed(value)))
+
+
+def _named_inputs(value: Any) -> Any:
+    if isinstance(value, dict):
+        return [{"name": name} | (each if isinstance(each, dict) else {"shape": each}) for name, each in value.items()]
+    return value
+
+
+def _entries(value: Any) -> Any:
+    return [{"model": each} if isinstance(each, str) else each for each in _listed(value)]
+
+
+# A config may give one value in place of a list, and `1, 4` for `[1, 4]` where no value holds a comma.
+Texts = Annotated[list[str], BeforeValidator(_listed, list[str] | str)]
+Names = Annotated[list[str], BeforeValidator(_split, list[str] | str)]
+Counts = Annotated[list[Positive], BeforeValidator(_split, list[Positive] | Positive | str)]
 
 
 class Choices(Strict):
-    """The axes. An empty one takes the workload's defaults."""
+    """The axes, and what else can differ from model to model. An empty axis takes the workload's defaults."""
 
-    framework: list[str] = []
-    use_case: list[str] = []
-    mode: list[Mode] = []
-    variant: list[str] = []
-    precision: list[str] = []
-    batch_size: list[Positive] = []
-    device: list[str] = []
-    threads: list[Positive] = []
-    provider: list[str] = []
-    weights: list[Weights] = []
-    script_args: list[str] = []
+    framework: Names = []
+    use_case: Names = []
+    mode: Annotated[list[Mode], BeforeValidator(_split, list[Mode] | Mode)] = []
+    variant: Texts = []
+    precision: Names = []
+    batch_size: Counts = []
+    device: Names = []
+    threads: Counts = []
+    provider: Texts = []
+    weights: Annotated[list[Weights], BeforeValidator(_split, list[Weights] | Weights)] = []
+    shape: Texts = []
+    script_args: Annotated[list[str], BeforeValidator(_words, list[str] | str)] = []
+    inputs: Annotated[list[Input], BeforeValidator(_named_inputs, list[Input] | dict[str, Input | str])] = []
+    kwargs: dict[str, Any] = {}
+    runtime_options: dict[str, RuntimeOptions] = {}
+    rates: dict[str, Rate] = {}
 
 
 class Entry(Choices):
     """One model, with axes of its own."""
 
     model: str
-    when: Literal["gpu", "cpu"] | None = None  # only on a machine with a GPU, or only on one without
+    name: str | None = None  # its label in results
+    when: Literal["gpu", "cpu"] | None = None  # only where cells run on a GPU, or only where they do not
 
 
-class Request(Choices):
+class Config(Choices):
+    """A Veribench config file. Keys are named as the flags of benchmark.py are."""
+
     preset: str | None = None
-    model: list[str] = []
-    script: list[str] = []
+    model: Texts = []
+    models: Annotated[list[Entry], BeforeValidator(_entries, list[Entry | str])] = []
+    script: Texts = []
+    variants: dict[str, str] = {}  # a name for --variant, and its `file.py:Class` or `module:Class`
 
     rounds: Positive | None = None
     warmup: Annotated[int, Field(ge=0)] | None = None
     iterations: Positive | None = None
-    min_time: Seconds | None = None
-    timeout: Seconds | None = None
-    prepare_timeout: Seconds | None = None
-    parity_bound: Seconds | None = None
+    min_time: Number | None = None
+    timeout: Number | None = None
+    prepare_timeout: Number | None = None
+    parity_bound: Number | None = None
+    max_latency_ms: Number | None = None
     power: bool = False
+    profile: bool = False
     skip_vram_check: bool = False
-    trust_code: bool = False
     pull: bool = False
     llama_server: str | None = None
     comfyui: str | None = None
     isolation: Isolation = "auto"
     python: str | None = None
     downloads: Downloads = "all"
+    tag: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+
+
+class Request(Config):
+    trust_code: bool = False  # never from a file
+
+    def resolved(self) -> dict[str, Any]:
+        """As a config that asks for the same again."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude={"trust_code"})

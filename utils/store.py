@@ -6,15 +6,17 @@ import json
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
+from veribench.core.analysis.findings import findings
 from veribench.core.errors import UsageError
 from veribench.core.files import append_line, write_atomically
 from veribench.core.run.bench import log_dir
-from veribench.core.schema import Cell, HistoryEntry, Report, Result, Run, System, Timings
+from veribench.core.schema import Cell, HistoryEntry, Report, Result, Run, Timings
+from veribench.utils.plan import Plan
 from veribench.utils.reports.files import write_reports
 from veribench.utils.results import HISTORY, journal, journal_path, read_history, read_run, run_path
 
@@ -89,11 +91,18 @@ class RunStore:
             raise UsageError(f"run {run.run_id} is still going on in another process.") from None
 
     @classmethod
-    def create(cls, output_dir: Path, system: System, cells: Sequence[Cell], tag: str | None) -> Self:
+    def create(cls, output_dir: Path, plan: Plan) -> Self:
         check_writable(output_dir)
         with _writing(output_dir, "Choose another --output-dir."):
             run_id = _claim_id(output_dir)
-            run = Run(run_id=run_id, started_at=_now(), tag=tag, system=system, pending=list(cells))
+            run = Run(
+                run_id=run_id,
+                started_at=_now(),
+                tag=plan.config.get("tag"),
+                system=plan.system,
+                config=plan.config,
+                pending=plan.cells,
+            )
             store = cls(run_path(output_dir, run_id), run)
             append_line(store._journal, json.dumps({"order": store._order}))
             store._save()
@@ -123,6 +132,7 @@ class RunStore:
             with _writing(self.output_dir, self._advice):
                 if not self._pending:
                     self.run.finished_at = self.run.finished_at or _now()
+                self.run.findings = findings(self.run.results)
                 self._save()
                 write_reports(self.run, self.path)
         finally:

@@ -65,7 +65,7 @@ class OllamaGeneration(TextHarness):
         raise Skip(f"no prompt of exactly {wanted} tokens was found for this tokenizer; try another --prompt_tokens")
 
     def run_step(self, model: None, inputs: str) -> Generation:
-        timer, text = self.token_timer(), []
+        timer, text = self.token_timer(), list[str]()
         for event in self._client.stream("/api/generate", self._request(self._fresh(inputs), self.wanted_tokens[1])):
             if event.get("done"):
                 # Fields that are zero are left out. eval_duration spans the steps after the first token.

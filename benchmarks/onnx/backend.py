@@ -1,20 +1,26 @@
 """Planning for ONNX Runtime."""
 
 from veribench.benchmarks.onnx import providers
-from veribench.core.errors import suggestion
-from veribench.core.schema import Spec, System
+from veribench.core.errors import UsageError, suggestion
+from veribench.core.schema import RuntimeOptions, Spec, System
 from veribench.utils.backend import Backend, hardware_refusal, missing_packages
 from veribench.utils.config import ModelInfo
 
 
 class OnnxBackend(Backend):
-    axes = Backend.axes | {"provider"}
-    precisions = ("fp32", "tf32", "fp16")
+    axes = Backend.axes | {"provider", "provider_options", "provider_library", "inter_op_threads", "optimization_level"}
+    precisions = ("fp32", "tf32", "fp16", "int8", "int8_dynamic")
 
     def adapt(self, spec: Spec, model: ModelInfo, system: System, device_named: bool) -> Spec:
         if not spec.provider:
             return spec
-        provider = providers.full_name(spec.provider)
+        name, _, given = spec.provider.partition(":")
+        if given:
+            if not all("=" in pair for pair in given.split(",")):
+                raise UsageError(f"--provider {spec.provider} is not of the form NAME:option=value,option=value.")
+            options = {"provider_options": dict(pair.split("=", 1) for pair in given.split(","))}
+            spec = spec.model_copy(update={"runtime": (spec.runtime or RuntimeOptions()).model_copy(update=options)})
+        provider = providers.full_name(name)
         kind, device = providers.device_kind(provider), spec.device
         if not device_named and kind != spec.device_kind:
             # The cell is labelled with the provider's device, never with one that it does not use.
@@ -25,10 +31,10 @@ class OnnxBackend(Backend):
         if not any(name.startswith("onnxruntime") for name in system.libraries):
             wheel = "onnxruntime-gpu" if spec.device_kind == "cuda" else "onnxruntime"
             return missing_packages([wheel, "onnx", "onnxscript"], spec, system)
-        if spec.precision not in self.precisions:
+        if spec.precision not in (*self.precisions, model.precision):
             return f"{spec.precision} is for PyTorch; ONNX Runtime runs {', '.join(self.precisions)}"
         provider = spec.provider or providers.default_provider(spec.device_kind, system.providers)
-        if provider not in system.providers:
+        if provider not in system.providers and not (spec.runtime and spec.runtime.provider_library):
             short = [name.removesuffix(providers.SUFFIX) for name in (*system.providers, *providers.KNOWN)]
             asked = provider.removesuffix(providers.SUFFIX)
             hint = "" if asked in short else suggestion(asked, short)
@@ -39,7 +45,8 @@ class OnnxBackend(Backend):
         if spec.precision == "tf32" and provider != "CUDAExecutionProvider":
             return "tf32 needs the CUDA provider and a GPU from Ampere on"
         refusal = hardware_refusal(spec, system) if kind else None
-        return (refusal and f"{provider}: {refusal}") or missing_packages(["torch", "onnx", "onnxscript"], spec, system)
+        needs = ["onnx"] if model.loader == "onnx" else ["torch", "onnx", "onnxscript"]
+        return (refusal and f"{provider}: {refusal}") or missing_packages(needs, spec, system)
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
         return ["veribench.benchmarks.onnx.session"]

@@ -1,49 +1,58 @@
 """A task on ONNX Runtime."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.onnx import providers
+from veribench.benchmarks.onnx import providers, vitis
 from veribench.benchmarks.onnx.backend import OnnxBackend
-from veribench.benchmarks.onnx.export import BATCH, exported
-from veribench.benchmarks.onnx.session import bind, open_session, placement, provider_for
-from veribench.benchmarks.onnx.work import profile_work
+from veribench.benchmarks.onnx.export import model_for
+from veribench.benchmarks.onnx.session import bind, memory_of, open_session, placement, provider_chain, provider_for
+from veribench.benchmarks.onnx.work import executed_nodes, summary
 from veribench.benchmarks.tasks.harness import TaskHarness
 from veribench.benchmarks.tasks.task import Arrays
 from veribench.core.errors import Skip, UsageError
 from veribench.core.harness import Validator
 from veribench.core.measure.clock import Clock
+from veribench.core.measure.profile import costliest, median_ms
 from veribench.core.measure.runtime import Runtime
 from veribench.core.precision import shares
-from veribench.core.schema import Ran, Spec
+from veribench.core.schema import Profile, Ran, Spec
 
 
 class OnnxRuntime(Runtime):
-    def __init__(self, spec: Spec, work: dict[str, Any]) -> None:
+    trace_suffix = ".json"
+
+    def __init__(self, spec: Spec, prepared: dict[str, Any]) -> None:
         super().__init__(spec)
-        self._work = work
+        self._prepared = prepared
 
     def clock(self, events: bool) -> Clock:
         return _BlockingClock()
 
     def observe(self, model: Any, step: Callable[[], object]) -> Ran:
-        provider, work = provider_for(self.spec), self._work
+        provider, work = provider_for(self.spec), self._prepared["work"]
         nodes = placement(model) or work["nodes"]
         if not nodes.get(provider):
             raise Skip(f"{provider} took none of the graph's nodes; they all ran on {', '.join(nodes)}")
-        by_device: dict[str, float] = {}
+        by_device: dict[str, float] = defaultdict(float)
         for name, count in nodes.items():
-            device = "cpu" if name == providers.CPU else self.spec.device
-            by_device[device] = by_device.get(device, 0) + count
+            by_device["cpu" if name == providers.CPU else self.spec.device] += count
+        if provider == vitis.PROVIDER:
+            by_device = vitis.nodes_by_device(provider_chain(self.spec, self._prepared["onnx"])[0][1]) or by_device
         hidden = work["opaque"] or not work["by_type"]
+        # Where the work cannot be seen, the label is that of the graph handed over.
         return Ran(
             precision=self.spec.precision if hidden else None,
             precision_shares=None if hidden else shares(work["by_type"]),
             device=max(by_device, key=lambda name: by_device[name]),
             device_shares=shares(by_device),
             provider=provider,
+            provider_shares=shares(nodes),
+            partitions=work["partitions"],
+            cpu_operators=work["cpu_operators"] or None,
             threads=model.get_session_options().intra_op_num_threads,
             evidence="configured" if hidden or "tf32" in work["by_type"] else "observed",
         )
@@ -66,16 +75,17 @@ class OnnxHarness(TaskHarness):
 
     @cached_property
     def runtime(self) -> Runtime:
-        return OnnxRuntime(self.spec, self.prepared["work"])
+        return OnnxRuntime(self.spec, self.prepared)
 
     def prepare(self) -> dict[str, Any]:
-        state = super().prepare()
-        path = exported(self.task, self.spec.precision)
-        sizes = {BATCH: self.batch_size}
-        work = profile_work(str(path), self.spec, self.task.inputs(), sizes)
-        return state | {"onnx": str(path), "sizes": sizes, "work": work}
+        state = super().prepare() | model_for(self.task)
+        return state | {
+            "work": summary(executed_nodes(state["onnx"], self.spec, self.task.inputs(), state["sizes"]), self.spec)
+        }
 
     def load(self) -> Any:
+        self.task.changes_weights = self.spec.variant != "eager"
+        self.model_file = Path(self.prepared["onnx"])
         return open_session(self.prepared["onnx"], self.spec, self.prepared["sizes"])
 
     def feed(self, model: Any, rows: Arrays) -> Any:
@@ -90,7 +100,20 @@ class OnnxHarness(TaskHarness):
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
         super().validate_result(model, inputs, output, v)
-        path = Path(self.prepared["onnx"])
-        weights = path.with_name(f"{path.name}.data").stat().st_size
-        v.record("weights_gb", weights / 1e9)
-        v.record("disk_gb", (weights + path.stat().st_size) / 1e9)
+        if self.prepared["weights_gb"]:
+            v.record("weights_gb", self.prepared["weights_gb"])
+        if self.spec.precision.startswith("int8") and not self.prepared["work"]["opaque"]:
+            v.record("conversion_time_percent", self.prepared["work"]["conversion_time_percent"])
+
+    def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
+        rows = self.task.inputs()
+        nodes = executed_nodes(self.prepared["onnx"], self.spec, rows, self.prepared["sizes"], trace)
+        found = Profile(operators=costliest((node["operator"], node["ms"], 1) for node in nodes))
+        output = self.run_step(model, inputs)
+        found.compute_ms = median_ms(self.clock, lambda: self.run_step(model, inputs))
+        if memory_of(self.spec)[0] != "cpu":
+            found.copy_in_ms = median_ms(self.clock, lambda: bind(model, rows, self.spec))
+            found.copy_out_ms = median_ms(self.clock, lambda: self.to_arrays(output))
+        elif self.spec.device == "cpu":
+            found.copy_in_ms = found.copy_out_ms = 0
+        return found

@@ -6,7 +6,7 @@ SUFFIX = "ExecutionProvider"
 CPU = "CPUExecutionProvider"
 # The default provider for a device is the first here that the installed wheel has.
 BY_DEVICE = {
-    "cpu": [CPU],
+    "cpu": [CPU, "XnnpackExecutionProvider"],
     "cuda": [
         "CUDAExecutionProvider",
         "MIGraphXExecutionProvider",

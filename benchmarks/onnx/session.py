@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from veribench.benchmarks.onnx import providers
+from veribench.benchmarks.onnx import providers, vitis
 from veribench.core.environment import thread_count
 from veribench.core.errors import Skip
 from veribench.core.measure.faults import OUT_OF_MEMORY
-from veribench.core.schema import Spec
+from veribench.core.schema import RuntimeOptions, Spec
 
 import numpy as np
 import onnxruntime as ort
@@ -28,33 +28,61 @@ def provider_for(spec: Spec) -> str:
     return spec.provider or providers.default_provider(spec.device_kind, ort.get_available_providers())
 
 
-def _provider_chain(spec: Spec) -> list[tuple[str, dict[str, str]]]:
-    provider = provider_for(spec)
-    on_device = {"device_id": str(spec.device_index)}
-    cuda = (CUDA, on_device | {"use_tf32": str(int(spec.precision == "tf32"))})  # it defaults to on
+def provider_chain(spec: Spec, path: str) -> list[tuple[str, dict[str, str]]]:
+    """The provider with its options, the user's on top of ours, and the one that backs it up."""
+    provider, on_device = provider_for(spec), {"device_id": str(spec.device_index)}
+    cuda = on_device | {"use_tf32": str(int(spec.precision == "tf32"))}  # it defaults to on
+    ours = on_device if providers.device_kind(provider) == "cuda" else {}
     if provider == CUDA:
-        return [cuda]
-    if provider == TENSORRT:
-        return [(TENSORRT, on_device | {"trt_fp16_enable": str(spec.precision == "fp16")}), cuda]
-    return [(provider, on_device if providers.device_kind(provider) == "cuda" else {})]
+        ours = cuda
+    elif provider == TENSORRT:
+        ours |= {"trt_fp16_enable": str(spec.precision == "fp16"), "trt_int8_enable": str(spec.precision == "int8")}
+    elif provider == vitis.PROVIDER:
+        ours = vitis.options_for(path)
+    theirs = {name: str(value) for name, value in ((spec.runtime and spec.runtime.provider_options) or {}).items()}
+    return [(provider, ours | theirs)] + [(CUDA, cuda)] * (provider == TENSORRT)
 
 
-def open_session(path: str, spec: Spec, sizes: Mapping[str, int] | None = None, profile: str | None = None) -> Any:
-    """`sizes` fixes named dimensions, which lets the optimiser treat the graph as static."""
-    provider = provider_for(spec)
-    if provider not in ort.get_available_providers():
-        raise Skip(f"this ONNX Runtime has no {provider}")
-    options = ort.SessionOptions()
+def _session_options(spec: Spec) -> Any:
+    options, asked = ort.SessionOptions(), spec.runtime or RuntimeOptions()
     options.intra_op_num_threads = thread_count(spec.threads)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if asked.inter_op_threads:
+        options.inter_op_num_threads, options.execution_mode = asked.inter_op_threads, ort.ExecutionMode.ORT_PARALLEL
+    if level := asked.optimization_level:
+        name = "ORT_DISABLE_ALL" if level == "disable" else f"ORT_ENABLE_{level.upper()}"
+        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, name)
+    options.enable_mem_pattern = provider_for(spec) != "DmlExecutionProvider"  # DirectML refuses it
+    return options
+
+
+def _add_plugin(options: Any, library: str, provider: str, settings: dict[str, str]) -> None:
+    if not any(device.ep_name == provider for device in ort.get_ep_devices()):
+        ort.register_execution_provider_library(provider, library)
+    if not (devices := [device for device in ort.get_ep_devices() if device.ep_name == provider]):
+        raise Skip(f"{library} offers no device for {provider}")
+    options.add_provider_for_devices(devices[:1], settings)
+
+
+def open_session(
+    path: str, spec: Spec, sizes: Mapping[str, int] | None = None, profile: str | None = None, save_as: str = ""
+) -> Any:
+    """`sizes` fixes named dimensions, which lets the optimiser treat the graph as static."""
+    provider, options, chain = provider_for(spec), _session_options(spec), provider_chain(spec, path)
+    if spec.runtime and spec.runtime.provider_library:
+        _add_plugin(options, spec.runtime.provider_library, *chain[0])
+        chain = []
+    elif provider not in ort.get_available_providers():
+        raise Skip(f"this ONNX Runtime has no {provider}")
     for name, size in (sizes or {}).items():
         options.add_free_dimension_override_by_name(name, size)
+    options.optimized_model_filepath = save_as
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, profile
     if provider in (CUDA, TENSORRT) and hasattr(ort, "preload_dlls"):
         ort.preload_dlls()  # finds the libraries in NVIDIA's wheels
     try:
-        session = ort.InferenceSession(path, options, providers=_provider_chain(spec), enable_fallback=0)
+        session = ort.InferenceSession(path, options, providers=chain or None, enable_fallback=0)
     except RuntimeError as error:  # faults of the model have classes of their own
         if provider == providers.CPU or OUT_OF_MEMORY.search(str(error)):
             raise

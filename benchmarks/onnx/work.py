@@ -3,68 +3,116 @@
 The graph on disk does not tell: the CPU provider runs most of an fp16 graph in fp32.
 """
 
+import itertools
 import json
 import math
+import shutil
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.onnx.session import CUDA, bind, open_session
+from veribench.benchmarks.onnx.providers import CPU
+from veribench.benchmarks.onnx.session import CUDA, bind, open_session, provider_for
 from veribench.core.schema import Spec
 
 import numpy as np
 
-TYPES = {
-    "float": "fp32",
-    "float16": "fp16",
-    "MLFloat16": "fp16",
-    "bfloat16": "bf16",
-    "double": "fp64",
-    "uint8": "int8",
-}
+TYPES = {"float": "fp32", "float16": "fp16", "MLFloat16": "fp16", "bfloat16": "bf16", "double": "fp64", "uint8": "int8"}
+CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast")
+
+Node = dict[str, Any]
+Tensors = list[tuple[str, list[int]]]
 
 
-def profile_work(path: str, spec: Spec, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> dict[str, Any]:
-    """Multiply-adds by type, nodes by provider, and whether a compiled partition hides its inside."""
+def executed_nodes(
+    path: str, spec: Spec, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int], trace: Path | None = None
+) -> list[Node]:
+    """In order, from the second of two runs. Each has its operator, provider, type, work and time."""
     with tempfile.TemporaryDirectory() as folder:
         session = open_session(path, spec, sizes, profile=str(Path(folder) / "profile"))
-        session.run_with_iobinding(bind(session, inputs, spec))
-        events = json.loads(Path(session.end_profiling()).read_bytes())
-    nodes = [event["args"] for event in events if event.get("name", "").endswith("_kernel_time")]
-    by_type: defaultdict[str, float] = defaultdict(float)
-    opaque = False
-    for node in nodes:
-        operands, results = _tensors(node["input_type_shape"]), _tensors(node["output_type_shape"])
-        opaque |= _is_compiled(node)
-        if operands and results and (work := multiply_adds(node["op_name"], operands, results[0][1])):
-            kind = TYPES.get(operands[0][0], operands[0][0])
-            by_type["tf32" if kind == "fp32" and _uses_tf32(session, node) else kind] += work
-    return {"by_type": by_type, "nodes": Counter(node["provider"] for node in nodes), "opaque": opaque}
+        binding = bind(session, inputs, spec)
+        for _ in range(2):
+            session.run_with_iobinding(binding)
+        profile = Path(session.end_profiling())
+        events = json.loads(profile.read_bytes())
+        if trace:
+            shutil.copy(profile, trace)
+    began = max(event["ts"] for event in events if event.get("name") == "model_run")
+    kernels = [event for event in events if event.get("name", "").endswith("_kernel_time") and event["ts"] >= began]
+    tf32 = session.get_provider_options().get(CUDA, {}).get("use_tf32") == "1"
+    del session, binding
+    nodes = [_node(event, tf32) for event in kernels]
+    if unweighed := [node for node in nodes if node["work"] is None]:
+        filters = _filter_sizes(path, spec, sizes)
+        for node in unweighed:
+            node["work"] = node["spots"] * filters.get(node["name"], 1)
+    return nodes
 
 
-def _tensors(listed: list[dict[str, list[int]]]) -> list[tuple[str, list[int]]]:
-    return [item for tensor in listed for item in tensor.items()]
+def _node(event: dict[str, Any], tf32: bool) -> Node:
+    args = event["args"]
+    operator = args["op_name"]
+    operands, results = (
+        [item for t in args.get(f"{side}_type_shape", []) for item in t.items()] for side in ("input", "output")
+    )
+    kind = TYPES.get(operands[0][0], operands[0][0]) if operands else ""
+    if operator.startswith("DynamicQuantize") or "NBits" in operator:  # floats go in, integers multiply
+        kind = "int4" if "NBits" in operator else "int8"
+    return {
+        "name": event["name"].removesuffix("_kernel_time"),
+        "operator": operator,
+        "provider": args["provider"],
+        "ms": event["dur"] / 1000,
+        "type": "tf32" if kind == "fp32" and tf32 and args["provider"] == CUDA else kind,
+        "work": multiply_adds(operator, operands, results[0][1]) if operands and results else 0,
+        "spots": math.prod(results[0][1]) if results else 0,
+    }
 
 
-def _is_compiled(node: dict[str, Any]) -> bool:
-    """A compiled partition's operator is named after its provider and a hash."""
-    return any(part.isdecimal() for part in node["op_name"].split("_")) or node["op_name"] == "EPContext"
-
-
-def _uses_tf32(session: Any, node: dict[str, Any]) -> bool:
-    return bool(node["provider"] == CUDA and session.get_provider_options()[CUDA].get("use_tf32") == "1")
-
-
-def multiply_adds(operator: str, operands: list[tuple[str, list[int]]], result: list[int]) -> float:
+def multiply_adds(operator: str, operands: Tensors, result: list[int]) -> float | None:
+    """None for a convolution whose filters were packed away, and so are not in the profile."""
     first = operands[0][1]
     if "Conv" in operator:
         filters = next((shape for _, shape in operands[1:] if len(shape) > 2), None)
-        spots = math.prod(first if "Transpose" in operator else result)
-        return spots * (math.prod(filters[1:]) if filters else first[1])
+        return math.prod(first if "Transpose" in operator else result) * math.prod(filters[1:]) if filters else None
     if "MatMul" in operator or "Gemm" in operator:
         return math.prod(result) * first[-1]
     if "Attention" in operator:
         return 2 * math.prod(result) * first[-2]
+    if operator.endswith(("LSTM", "GRU", "RNN")) and result:
+        return math.prod(result) * (first[-1] + result[-1]) * {"M": 4, "U": 3, "N": 1}[operator[-1]]
     return 0
+
+
+def _filter_sizes(path: str, spec: Spec, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Multiply-adds for each output of each convolution, from the optimised graph."""
+    import onnx
+
+    with tempfile.TemporaryDirectory() as folder:
+        optimised = str(Path(folder) / "optimised.onnx")
+        try:
+            open_session(path, spec, sizes, save_as=optimised)
+        except Exception:  # a graph with compiled partitions cannot be saved; its shares are not reported anyway
+            return {}
+        graph = onnx.load(optimised, load_external_data=False).graph
+    filters = {tensor.name: math.prod(tensor.dims[1:]) for tensor in graph.initializer if len(tensor.dims) > 2}
+    return {node.name: filters[name] for node in graph.node for name in node.input if name in filters}
+
+
+def summary(nodes: list[Node], spec: Spec) -> dict[str, Any]:
+    by_type: defaultdict[str, float] = defaultdict(float)
+    for node in nodes:
+        by_type[node["type"]] += node["work"]
+    provider, total_ms = provider_for(spec), sum(node["ms"] for node in nodes) or 1
+    computing = [node for node in nodes if not node["operator"].startswith("Memcpy")]
+    return {
+        "by_type": {kind: work for kind, work in by_type.items() if work},
+        "nodes": Counter(node["provider"] for node in computing),
+        # A compiled partition's operator is named after its provider and a hash.
+        "opaque": any(n["operator"] == "EPContext" or any(map(str.isdecimal, n["operator"].split("_"))) for n in nodes),
+        "partitions": sum(name == provider for name, _ in itertools.groupby(node["provider"] for node in computing)),
+        "cpu_operators": Counter(node["operator"] for node in computing if node["provider"] == CPU != provider),
+        "conversion_time_percent": 100 * sum(n["ms"] for n in nodes if n["operator"] in CONVERSIONS) / total_ms,
+    }

@@ -1,9 +1,14 @@
 """A task on PyTorch."""
 
+from functools import cached_property
 from typing import Any
 
+from veribench.benchmarks import variants
+from veribench.benchmarks.pytorch.quantize import quantized
 from veribench.benchmarks.tasks.harness import TaskHarness
 from veribench.benchmarks.tasks.task import Arrays
+from veribench.core.harness import Validator
+from veribench.core.schema import Ran
 
 import torch
 
@@ -12,13 +17,51 @@ class TorchHarness(TaskHarness):
     framework = "pytorch"
     device_events = True
 
+    @cached_property
+    def _variant(self) -> Any:
+        return variants.variant_of(self.spec)
+
     def load(self) -> Any:
-        return self.task.module().to(self.device, self.dtype)
+        self.task.changes_weights = getattr(self._variant, "changes_weights", False)
+        return self.task.on_device(self.device, self.dtype)
 
     def feed(self, model: Any, rows: Arrays) -> Any:
-        tensors = map(torch.from_numpy, rows.values())
+        dtype = None if self.spec.precision == "native" else self.dtype
         # Copied even on a CPU, since NumPy does not align its arrays as torch does.
-        return [t.to(self.device, self.dtype if t.is_floating_point() else None, copy=True) for t in tensors]
+        tensors = [
+            t.to(self.device, dtype if t.is_floating_point() else None, copy=True)
+            for t in map(torch.from_numpy, rows.values())
+        ]
+        return list(map(getattr(self._variant, "prepare_input", lambda tensor: tensor), tensors))
+
+    def transform(self, model: Any, inputs: Any) -> Any:
+        to_int8 = self.spec.precision.startswith("int8") and self.task.converts
+        if self.spec.variant == "eager" and not to_int8:
+            return None
+        steps = [lambda m: variants.apply(self._variant, m, inputs, [self.task.identity(), self.spec.precision])]
+        if to_int8:  # after any pruning, and before any compiling
+            batches = (self.feed(model, rows) for rows in self.task.calibration())
+            steps.insert(int(self.task.changes_weights), lambda m: quantized(m, self.spec.precision, batches))
+        for step in steps:
+            model = step(model)
+        with self.runtime.context():
+            self.run_step(model, inputs)  # compilers do their work at the first call
+        self._model, self.model_file = model, getattr(model, "file", None)
+        return model
 
     def run_step(self, model: Any, inputs: Any) -> Any:
         return model(*inputs)
+
+    def observe(self, model: Any, inputs: Any) -> Ran:
+        if not isinstance(model, variants.Opaque):
+            return super().observe(model, inputs)
+        return super().observe(model.eager, inputs).model_copy(update={"evidence": "configured"})
+
+    def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
+        super().validate_result(model, inputs, output, v)
+        if self.model_file:
+            v.record("disk_gb", self.model_file.stat().st_size / 1e9)
+        elif self.task.changes_weights or (self.spec.precision.startswith("int8") and self.task.converts):
+            v.metrics.pop("disk_gb", None)  # the file on disk is the original's
+        if self.task.changes_weights:
+            v.metrics.pop("parameters", None)  # counted from the model itself instead

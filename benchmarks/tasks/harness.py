@@ -43,8 +43,13 @@ class TaskHarness(BuiltIn):
             return self.to_arrays(self.run_step(model, self.feed(model, self.task.inputs(first_row=first_row))))
 
         self.task.validate(self.to_arrays(output), v, rerun)
-        v.record("parameters", self.prepared["parameters"])
-        v.record("disk_gb", self.prepared["disk_gb"])
+        self.warnings += self.task.warnings()
+        for name in {"parameters", "disk_gb"} & self.prepared.keys():
+            v.record(name, self.prepared[name])
 
     def workload(self, inputs: Any) -> Any:
-        return [self.task.version, self.params, [rows.shape[1:] for rows in self.task.inputs(1).values()]]
+        return [
+            self.task.version,
+            self.params,
+            [rows.shape[self.task.by_rows :] for rows in self.task.inputs(1).values()],
+        ]

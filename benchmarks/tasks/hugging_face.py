@@ -12,7 +12,9 @@ import transformers
 def load(auto_class: Any, folder: str, spec: Spec, dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Any:
     if spec.weights == "random":
         with torch.device(device):
-            return auto_class.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
+            return (getattr(auto_class, "from_config", None) or auto_class._from_config)(
+                transformers.AutoConfig.from_pretrained(folder), dtype=dtype
+            )
     # Straight onto the device: the host may have less memory than the GPU.
     placement = {} if str(device) == "cpu" else {"device_map": device}
     model, report = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **placement)

@@ -5,7 +5,7 @@ ONNX Runtime imports no torch.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,6 +13,7 @@ from veribench.core.cache import cached_folder, content_digest, versions
 from veribench.core.errors import Skip, Unavailable
 from veribench.core.harness import Validator
 from veribench.core.measure.arrays import arrays
+from veribench.core.precision import PRECISIONS
 from veribench.core.schema import Spec
 from veribench.utils import hub
 from veribench.utils.config import ModelInfo
@@ -23,6 +24,7 @@ import numpy as np
 # Larger batches repeat their rows, which bounds the cost of the reference.
 DISTINCT_ROWS = 64
 REFERENCE_CHUNK = 8
+CALIBRATION_ROWS = 16
 LIBRARIES = ("torch", "torchvision", "timm", "transformers", "ultralytics", "pillow")
 
 Arrays = dict[str, np.ndarray]
@@ -63,6 +65,8 @@ def describe_files(files: list[Path]) -> dict[str, Any]:
 class Task:
     version: ClassVar[int] = 1  # raise it when the inputs or the model's wrapping change
     fewest_rows: ClassVar[int] = 1  # that the check needs, whatever the batch size
+    by_rows: ClassVar[bool] = True  # every input and output has the batch first, and its rows are independent
+    changes_weights = False  # the cell's variant makes another model, as pruning does
 
     def __init__(self, spec: Spec, params: dict[str, Any], state: dict[str, Any]) -> None:
         self.spec = spec
@@ -94,10 +98,28 @@ class Task:
         """Whatever must wait until the weights are in place."""
         return module
 
+    def on_device(self, device: Any, dtype: Any) -> Any:
+        return self.module().to(device, dtype)
+
+    def calibration(self) -> Iterator[Arrays]:
+        """Batches from which static int8 learns the range of each activation."""
+        with np.load(Path(self.state["calibration"]) / "rows.npz") as stored:
+            rows = dict(stored)
+        for start in range(0, CALIBRATION_ROWS, 4):
+            yield {name: array[start : start + 4] for name, array in rows.items()}
+
+    def warnings(self) -> list[str]:
+        return []
+
     def for_parity(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
         return outputs
 
     # What it gets.
+
+    @property
+    def converts(self) -> bool:
+        """False for a file that already has the cell's precision."""
+        return bool(self.spec.precision != self.state.get("own_precision"))
 
     def prepare(self, model: ModelInfo) -> dict[str, Any]:
         self.state = {"loader": model.loader} | self.fetch(model)
@@ -108,6 +130,8 @@ class Task:
         key = [self.identity(), self.state.get("inputs_digest"), self._rows()]
         folder = cached_folder("references", key, self._save_reference)
         self.state |= {"reference": str(folder)} | json.loads((folder / "facts.json").read_bytes())
+        if self.spec.precision == "int8" and self.by_rows:
+            self.state["calibration"] = str(cached_folder("calibration", key[:2], self._save_calibration))
         return self.state
 
     def identity(self) -> list[Any]:
@@ -138,21 +162,33 @@ class Task:
         return _last_built[key]
 
     def inputs(self, batch_size: int | None = None, first_row: int = 0) -> Arrays:
-        return self._load("inputs.npz", batch_size or self.batch_size, first_row)
+        rows = self._load("inputs.npz", batch_size or self.batch_size, first_row)
+        return dict(zip(self.state["input_names"], rows, strict=True))
 
     def validate(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
-        reference = list(self._load("outputs.npz", self.batch_size).values())
         v.expect_finite("finite", outputs)
-        v.expect_close("parity", self.for_parity(outputs), self.for_parity(reference))
         if self.spec.weights == "pretrained":
             self.check(outputs, v, rerun)
+        got, wanted = self.for_parity(outputs), self.for_parity(self._load("outputs.npz", self.batch_size))
+        # A pruned model is another model: its parity is reported, and the known answer judges it.
+        reported_only = self.changes_weights and any(check.level == "known_answer" for check in v.checks)
+        loose = self.spec.parity_bound or (PRECISIONS["int8"].parity_bound if self.changes_weights else None)
+        v.expect_close("parity", got, wanted, loose)
+        if reported_only:
+            v.checks.pop()
 
     def _rows(self) -> int:
         return max(self.fewest_rows, min(self.batch_size, DISTINCT_ROWS))
 
-    def _load(self, name: str, batch_size: int, first_row: int = 0) -> Arrays:
+    def _load(self, name: str, batch_size: int, first_row: int = 0) -> list[np.ndarray]:
         with np.load(Path(self.state["reference"]) / name) as stored:
-            return {key: np.resize(rows[first_row:], (batch_size, *rows.shape[1:])) for key, rows in stored.items()}
+            found = list(stored.values())
+        return [np.resize(rows[first_row:], (batch_size, *rows.shape[1:])) for rows in found] if self.by_rows else found
+
+    def _save_calibration(self, folder: Path) -> None:
+        # Not row 0, the one that the known answer is checked on.
+        inputs, _ = self.make_inputs(self.shared_module(), CALIBRATION_ROWS + 1)
+        np.savez(folder / "rows.npz", **{name: rows[1:] for name, rows in inputs.items()})  # type: ignore[arg-type]
 
     def _save_reference(self, folder: Path) -> None:
         import torch
@@ -162,7 +198,8 @@ class Task:
         chunks = zip(*(torch.from_numpy(rows).split(REFERENCE_CHUNK) for rows in inputs.values()), strict=True)
         with torch.no_grad():
             outputs = [arrays(module(*chunk)) for chunk in chunks]
-        np.savez(folder / "inputs.npz", **inputs)  # type: ignore[arg-type]
+        np.savez(folder / "inputs.npz", *inputs.values())
+        facts["input_names"] = list(inputs)
         np.savez(folder / "outputs.npz", *map(np.concatenate, zip(*outputs, strict=True)))
         facts["parameters"] = sum(parameter.numel() for parameter in module.parameters())
         (folder / "facts.json").write_text(json.dumps(facts))

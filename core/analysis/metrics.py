@@ -45,7 +45,7 @@ def latency_metrics(samples: Sequence[float]) -> dict[str, float]:
 
 def round_values(round_: Round) -> dict[str, float]:
     """The metrics of which each round has one value of its own."""
-    times = {"load_s": round_.load_s, "first_call_ms": round_.first_call_ms}
+    times = {"load_s": round_.load_s, "compile_s": round_.compile_s, "first_call_ms": round_.first_call_ms}
     known = {name: value for name, value in times.items() if value is not None}
     return known | (round_.memory or {}) | (round_.energy or {})
 
@@ -61,6 +61,7 @@ def derive(rounds: Sequence[Round], figures: dict[str, Figure]) -> dict[str, flo
     metrics |= latency_metrics(pooled(rounds))
     by_round = [round_values(round_) for round_ in rounds]
     for name in dict.fromkeys(name for values in by_round for name in values):
-        summarise = max if name.startswith("peak_") else median
+        # Later rounds find the compiler's cache warm.
+        summarise = max if name.startswith("peak_") or name == "compile_s" else median
         metrics[name] = summarise([values[name] for values in by_round if name in values])
     return metrics

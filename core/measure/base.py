@@ -13,8 +13,8 @@ from veribench.core.measure.checks import Validator
 from veribench.core.measure.clock import Clock
 from veribench.core.measure.loop import Sample
 from veribench.core.measure.runtime import Runtime
-from veribench.core.precision import PRECISIONS
-from veribench.core.schema import Figure, Headline, Mode, Ran, Spec
+from veribench.core.precision import meaning
+from veribench.core.schema import Figure, Headline, Mode, Profile, Ran, Spec
 
 
 class Harness:
@@ -39,6 +39,7 @@ class Harness:
         self.warnings: list[str] = []
         self.weights_digest: str | None = self.prepared.get("weights_digest")
         self.artifacts: dict[str, Path] = {}
+        self.model_file: Path | None = None
         self.artifact_stem: Path | None = None
 
     # What a benchmark defines.
@@ -102,6 +103,14 @@ class Harness:
         """Work done once for the cell, in another process. Rounds find it in `self.prepared`."""
         return {}
 
+    def transform(self, model: Any, inputs: Any) -> Any:
+        """Compile or quantize, timed apart as `compile_s`. Returns the model to run, or None for no change."""
+        return None
+
+    def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
+        """An untimed pass, which saves its trace at `trace`."""
+        return self.runtime.profile(inputs, lambda: self.sample(model, inputs)[1], trace)
+
     def close(self) -> None:
         """Release what outlives the process, such as a model loaded in a server."""
 
@@ -116,7 +125,7 @@ class Harness:
         return shapes(inputs)
 
     def parity_bound(self) -> float:
-        return self.spec.parity_bound or PRECISIONS.get(self.spec.precision, PRECISIONS["fp32"]).parity_bound
+        return self.spec.parity_bound or meaning(self.spec.precision).parity_bound
 
     def energy_units(self) -> dict[str, float]:
         """What one step makes, for `joules_per_<unit>`."""

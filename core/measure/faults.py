@@ -3,7 +3,7 @@
 import re
 import traceback
 
-from veribench.core.errors import Failure, Skip
+from veribench.core.errors import Failure, Skip, UsageError
 from veribench.core.schema import Status
 
 OUT_OF_MEMORY = re.compile(
@@ -19,7 +19,7 @@ def explain(error: BaseException) -> tuple[Status, str]:
         return "SKIP", text or "the benchmark skipped itself without giving a reason"
     traceback.print_exception(error)
     name = type(error).__name__
-    summary = text if isinstance(error, Failure) else f"{name}: {text}".removesuffix(": ")
+    summary = text if isinstance(error, Failure | UsageError) else f"{name}: {text}".removesuffix(": ")
     summary = summary if len(summary) <= 600 else f"{summary[:600]}..."
     if isinstance(error, MemoryError) or name == "OutOfMemoryError" or OUT_OF_MEMORY.search(text):
         return "FAIL", f"OOM: {summary}"

@@ -18,7 +18,7 @@ from veribench.core.measure.memory import HostMemory
 from veribench.core.measure.monitor import Monitor
 from veribench.core.measure.sensors import sensor_for
 from veribench.core.precision import label_that_ran
-from veribench.core.schema import Check, Ran, Report, Round, Series
+from veribench.core.schema import Check, Figure, Profile, Ran, Report, Round, Series
 
 # Before a slice, an untimed call refills the caches that the other worker emptied. Slow steps hardly notice.
 LEAD_IN_BELOW_MS = 250
@@ -51,6 +51,9 @@ class RoundInProgress:
         self._runtime = harness.runtime
         harness.clock = harness.make_clock()
         self._round.clock = harness.clock.name
+        started = clock.start()
+        if (transformed := harness.transform(self._model, self._inputs)) is not None:
+            self._model, self._round.compile_s = transformed, clock.stop(started) / 1000
         self._sample = partial(harness.sample, self._model, self._inputs)
         with self._runtime.context():
             self._round.first_call_ms, output, _ = self._sample()
@@ -83,7 +86,7 @@ class RoundInProgress:
         every = {**recording.series, "": recording.samples_ms}
         return {name: median(new) for name, samples in every.items() if (new := samples[before.get(name, 0) :])}
 
-    def finish(self) -> Report:
+    def finish(self, profile: bool = False) -> Report:
         harness, recording, round_ = self._harness, self._recording, self._round
         round_.memory = self._monitor.memory() | harness.memory(self._host_memory.growth_gb())
         round_.device_state = self._monitor.state or None
@@ -96,7 +99,13 @@ class RoundInProgress:
             for name, samples in recording.series.items()
         } or None
         spec = harness.spec
+        rates = {
+            name: Figure(kind="rate", amount=rate.per_sample * harness.batch_size, unit=rate.unit)
+            for name, rate in spec.rates.items()
+        }
         return Report(
+            profile=self._profile() if profile else None,
+            model_file=str(harness.model_file) if harness.model_file else None,
             use_case=harness.use_case,
             round=round_,
             workload=digest(
@@ -104,7 +113,7 @@ class RoundInProgress:
             ),
             weights_digest=harness.weights_digest,
             headline=harness.headline(),
-            figures=harness.figures(),
+            figures=rates | harness.figures(),
             ran=self._ran,
             checks=merge_checks(self._checks),
             metrics=self._runtime.size(self._model) | harness.metrics,
@@ -114,6 +123,11 @@ class RoundInProgress:
                 for name, path in harness.artifacts.items()
             },
         )
+
+    def _profile(self) -> Profile:
+        trace = self._harness.artifact("trace", self._runtime.trace_suffix)
+        with self._runtime.context():
+            return self._harness.profile(self._model, self._inputs, trace)
 
     def _record(self, at_least: int, seconds: float) -> None:
         earlier = len(self._recording.samples_ms)

@@ -1,15 +1,20 @@
 """What a round needs from the library that computes."""
 
 import contextlib
+import cProfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from veribench.core.measure.clock import Clock
-from veribench.core.schema import Ran, Spec
+from veribench.core.measure.profile import costliest, median_ms
+from veribench.core.schema import Profile, Ran, Spec
 
 
 class Runtime:
     """Plain Python, of which nothing can be read back. Each library's runtime overrides this."""
+
+    trace_suffix = ".prof"
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -29,6 +34,17 @@ class Runtime:
     def observe(self, model: Any, step: Callable[[], object]) -> Ran:
         """What really executes. May call `step` once, untimed."""
         return Ran()
+
+    def profile(self, inputs: Any, step: Callable[[], object], trace: Path | None) -> Profile:
+        """Python's own profiler. `trace` gets its statistics, for pstats or snakeviz."""
+        profiler = cProfile.Profile()
+        profiler.runcall(step)
+        if trace:
+            profiler.dump_stats(trace)
+        calls = (
+            (getattr(e.code, "co_name", str(e.code)), 1000 * e.inlinetime, e.callcount) for e in profiler.getstats()
+        )
+        return Profile(operators=costliest(calls), compute_ms=median_ms(Clock(), step))
 
     def size(self, model: Any) -> dict[str, float]:
         """`parameters` and `weights_gb`, as far as they are known."""

@@ -1,18 +1,20 @@
 """PyTorch's part in a round. It lives in the core because users' own scripts rely on it."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from veribench.core.environment import thread_count
 from veribench.core.errors import Skip
+from veribench.core.measure.arrays import leaves
 from veribench.core.measure.clock import Clock, SynchronisedClock
 from veribench.core.measure.memory import GB
+from veribench.core.measure.profile import costliest, median_ms
 from veribench.core.measure.runtime import Runtime
 from veribench.core.measure.torch_work import DTYPES, WorkCounter, tf32_allowed
 from veribench.core.precision import meaning
-from veribench.core.schema import Ran, Spec
+from veribench.core.schema import Profile, Ran, Spec
 
 import torch
 
@@ -54,6 +56,8 @@ class EventClock(Clock):
 
 
 class TorchRuntime(Runtime):
+    trace_suffix = ".json"
+
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.precision = meaning(spec.precision, spec.mode)
@@ -97,21 +101,45 @@ class TorchRuntime(Runtime):
                 yield
 
     def observe(self, model: Any, step: Callable[[], object]) -> Ran:
-        with WorkCounter(self._kind) as counter:
+        # Compiled code cannot be watched, so the eager code that it was made from stands in for it.
+        with torch.compiler.set_stance("force_eager"), WorkCounter(self._kind) as counter:
             step()
-        return counter.ran()
+        ran = counter.ran()
+        if ran.evidence and torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+            ran.evidence = "configured"
+        return ran
+
+    def profile(self, inputs: Any, step: Callable[[], object], trace: Path | None) -> Profile:
+        on_cuda, clock, kinds = self._kind == "cuda", self.clock(events=False), torch.profiler.ProfilerActivity
+        with torch.profiler.profile(activities=[kinds.CPU, *[kinds.CUDA] * on_cuda]) as profiler:
+            output = step()
+        if trace:
+            profiler.export_chrome_trace(str(trace))
+        # On a GPU the kernels count; the operators that launch them would count their time again.
+        events = [e for e in profiler.key_averages() if not on_cuda or e.device_type != torch.autograd.DeviceType.CPU]
+        calls = (
+            (e.key, (e.self_device_time_total if on_cuda else e.self_cpu_time_total) / 1000, e.count) for e in events
+        )
+        found = Profile(operators=costliest(calls), compute_ms=median_ms(clock, step), copy_in_ms=0, copy_out_ms=0)
+        if self._kind != "cpu":
+            fed, results = ([t for t in leaves(side) if isinstance(t, torch.Tensor)] for side in (inputs, output))
+            on_host = [tensor.cpu() for tensor in fed]
+            found.copy_in_ms = median_ms(clock, lambda: [tensor.to(self.device) for tensor in on_host])
+            found.copy_out_ms = median_ms(clock, lambda: [tensor.cpu() for tensor in results])
+        return found
 
     def size(self, model: Any) -> dict[str, float]:
         parts = getattr(model, "components", None)  # a diffusers pipeline
         candidates = parts.values() if isinstance(parts, dict) else [model]
         whole = torch.nn.ModuleList(part for part in candidates if isinstance(part, torch.nn.Module))
-        tensors = list(itertools.chain(whole.parameters(), whole.buffers()))
-        if not tensors:
-            return {}
-        return {
-            "parameters": sum(parameter.numel() for parameter in whole.parameters()),
+        # The state, since packed int8 weights are no parameters. Tied weights appear in it twice.
+        tensors = {t.data_ptr() or id(t): t for t in leaves(whole.state_dict()) if isinstance(t, torch.Tensor)}.values()
+        sizes = {
+            "parameters": sum(p.numel() for p in whole.parameters())
+            + sum(t.numel() for t in tensors if t.is_quantized),
             "weights_gb": sum(tensor.numel() * tensor.element_size() for tensor in tensors) / GB,
         }
+        return {name: size for name, size in sizes.items() if size}
 
     def reset_peak(self) -> None:
         if self._kind == "cuda":

@@ -87,7 +87,7 @@ class _Session:
             self._round = RoundInProgress(self._harness, Path(request["output_dir"]), request["gpu_locator"])
             return self._round.load()
         if step == "finish":
-            return self._round.finish().to_dict()
+            return self._round.finish(**request).to_dict()
         if step == "close":
             return self.close()
         return getattr(self._round, step)(**request)

@@ -59,10 +59,10 @@ class Bench:
             worker.ask("warm_up")
             yield worker
 
-    def measure(self, cell: Cell) -> Report:
+    def measure(self, cell: Cell, profile: bool = False) -> Report:
         with self.loaded(cell) as worker:
             worker.ask("time")
-            return worker.finish()
+            return worker.finish(profile)
 
     def result(self, cell: Cell, reports: Sequence[Report], ended: CellEnded | None = None) -> Result:
         result = assemble(cell, reports, (ended.status, ended.reason) if ended else None)

@@ -82,7 +82,7 @@ class Orchestrator:
         if not self._is_complete(cell):
             self._progress.round_started(cell, len(reports) + 1)
             try:
-                reports.append(self._bench.measure(cell))
+                reports.append(self._bench.measure(cell, cell.spec.profile and len(reports) + 1 == cell.spec.rounds))
             except CellEnded as ended:
                 self._finish(cell, ended)
                 return

@@ -75,9 +75,9 @@ class Worker:
     def ask(self, step: str, **arguments: Any) -> Any:
         return self._exchange({"step": step, **arguments}, step.replace("_", "-"))
 
-    def finish(self) -> Report:
+    def finish(self, profile: bool = False) -> Report:
         try:
-            report = Report.model_validate(self.ask("finish"))
+            report = Report.model_validate(self.ask("finish", profile=profile))
         except ValidationError as error:
             self._fail(f"the worker sent a result that is not valid: {error.errors()[0]['msg']}")
         report.round.isolation = self._child.isolation

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from veribench.core.analysis.verdicts import WORST_FIRST, CellVerdict, Change, Comparison
 from veribench.utils.reports import terminal
-from veribench.utils.reports.tables import Table
+from veribench.utils.reports.tables import Table, table_of
 from veribench.utils.reports.text import counted, markdown, markdown_code, markdown_table, number, one_line
 
 if TYPE_CHECKING:
@@ -55,10 +55,7 @@ def _figures(change: Change) -> dict[str, str]:
 
 
 def _table(rows: list[dict[str, str]]) -> Table:
-    header = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
-    return Table(
-        "", header, [[row[name] for name in header] for row in rows], {"Before", "After", "Change", "Interval"}
-    )
+    return table_of("", rows, {"Before", "After", "Change", "Interval"})
 
 
 def _detail(change: Change, notes: Sequence[str]) -> str:

@@ -55,7 +55,15 @@ def as_markdown(run: Run) -> str:
         parts += [f"## {markdown(table.title)}", markdown_table(table.header, table.rows, table.numeric)]
     if footnote := tables.footnote(run.results):
         parts.append(markdown(footnote))
-    if notes := tables.notes(run.results):
+    from veribench.utils.reports import answer  # its statistics are slow to import
+
+    for ranked, sentences in answer.sections(run):
+        if ranked:
+            parts += [f"## {markdown(ranked.title)}", markdown_table(ranked.header, ranked.rows, ranked.numeric)]
+        parts.append("\n".join(f"- {markdown(sentence)}" for sentence in sentences))
+    if findings := answer.finding_lines(run):
+        parts += ["## Findings", "\n".join(f"- **{kind}**: {markdown(text)}" for kind, text in findings)]
+    if notes := tables.notes(run):
         lines = [f"- **{kind}** {markdown(which)}: {markdown(text)}" for kind, which, text in notes]
         parts += ["## Notes", "\n".join(lines)]
     return "\n\n".join(parts) + "\n"

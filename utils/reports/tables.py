@@ -19,6 +19,16 @@ class Table:
     numeric: set[str]
 
 
+def table_of(title: str, rows: list[dict[str, str]], numeric: set[str]) -> Table:
+    """Without the columns that are empty in every row."""
+    header = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+    return Table(title, header, [[row[name] for name in header] for row in rows], numeric)
+
+
+def labels_of(result: Result) -> dict[str, str]:
+    return {name: show(result) for name, show in _NAMES.items() if name != "Status"}
+
+
 def model_label(cell_id: str, model: str, spec: Spec) -> str:
     """The model with its variant and options, so that random weights show beside every figure."""
     details = [spec.variant] * (spec.variant != "eager") + options(spec)
@@ -80,6 +90,7 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
     tables = []
     for (use_case, mode, headline, unit), members in groups.items():
         figures = {"Batch": lambda result: str(result.batch_size or ""), unit: _metric(headline)} | _FIGURES
+        figures |= {name: _metric(name) for result in members for name in result.spec.rates}
         if by_shape := _shapes_table(members, headline, unit):  # a sum of unlike shapes has no useful latency
             figures = {
                 f"best {name}" if name == unit else name: show for name, show in figures.items() if "ms" not in name
@@ -87,10 +98,8 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
         if use_case == "text_generation":  # the whole request's latency says less than its two parts
             del figures["p50 ms"], figures["p95 ms"]
         checked = {"Checked by": lambda result: LEVELS[result.check_level] * (result.status == "PASS")}
-        columns = {name: list(map(show, members)) for name, show in (_NAMES | figures | checked).items()}
-        columns = {name: cells for name, cells in columns.items() if any(cells)}
-        rows = [list(row) for row in zip(*columns.values(), strict=True)]
-        tables.append(Table(f"{use_case} ({mode})", list(columns), rows, set(figures)))
+        rows = [{name: show(result) for name, show in (_NAMES | figures | checked).items()} for result in members]
+        tables.append(table_of(f"{use_case} ({mode})", rows, set(figures)))
         tables += [by_shape] if by_shape else []
     return tables
 
@@ -106,16 +115,18 @@ def _shapes_table(results: Sequence[Result], headline: str, unit: str) -> Table 
     return Table("by shape", [*names, "Shape", unit], rows, {unit}) if rows else None
 
 
-def notes(results: Sequence[Result]) -> list[tuple[str, str, str]]:
+def notes(run: Run) -> list[tuple[str, str, str]]:
     """(FAIL, SKIP or warning; which cells; why). Cells with the same story share a note."""
     stories: defaultdict[tuple[str, str], list[Result]] = defaultdict(list)
+    results, explained = run.results, {(finding.id, finding.kind) for finding in run.findings}
     for status in ("FAIL", "SKIP"):
         for result in results:
             if result.status == status:
                 stories[status, result.reason].append(result)
     for result in results:
         for warning in result.warnings:
-            stories["warning", warning].append(result)
+            if (result.id, warning.partition(":")[0]) not in explained:
+                stories["warning", warning].append(result)
     return [(kind, _which(members), text) for (kind, text), members in stories.items()]
 
 

@@ -59,9 +59,17 @@ def print_run(console: Console, run: Run, run_file: Path) -> None:
         print_table(console, table)
     if footnote := tables.footnote(run.results):
         say(console, footnote, "dim")
+    from veribench.utils.reports import answer  # its statistics are slow to import
+
+    for ranked, lines in answer.sections(run):
+        print_table(console, ranked) if ranked else console.print()
+        for line in lines:
+            say(console, line)
     console.print()
+    for kind, text in answer.finding_lines(run):
+        print_note(console, f"{kind}:", text)
     logs = {result.reason: result for result in reversed(run.results) if result.log_tail}
-    for kind, which, text in tables.notes(run.results):
+    for kind, which, text in tables.notes(run):
         print_note(console, kind, f"{which}: {text}")
         if kind == "FAIL" and (failed := logs.get(text)):
             for line in (failed.log_tail or "").splitlines()[-TAIL_LINES_SHOWN:]:
@@ -84,7 +92,15 @@ def print_outlook(console: Console, plan: Plan) -> None:
     say(console, "; ".join(parts) + ".")
 
 
-def print_plan(console: Console, plan: Plan) -> None:
+def print_plan(console: Console, plan: Plan, with_config: bool = False) -> None:
+    if with_config:
+        import yaml
+
+        say(console, "# The resolved config", "bold")
+        for line in yaml.safe_dump(plan.config, default_flow_style=None, sort_keys=False, allow_unicode=True).split(
+            "\n"
+        ):
+            say(console, line)
     print_outlook(console, plan)
     console.print()
     for cell in plan.cells:
@@ -111,7 +127,9 @@ def print_catalogue(console: Console) -> None:
     }
     rows: list[Sequence[str]] = []
     for name, workload in registry().workloads.items():
-        members = [label for label, model in models.items() if model.use_case == name] or ["any classifier"]
+        members = [label for label, model in models.items() if model.use_case == name] or [
+            "any classifier" if name == "training" else "your own"
+        ]
         flags = " ".join(f"--{param}" for param in {p: 0 for fw in workload.frameworks for p in workload.params_on(fw)})
         rows.append([name, workload.summary, " ".join(workload.frameworks), ", ".join(members), flags])
     header = ["Workload", "What", "Frameworks", "Models", "--script-args"]
@@ -121,7 +139,6 @@ def print_catalogue(console: Console) -> None:
         say(console, f"Group {name}: {', '.join(members)}")
     for name, preset in presets().items():
         say(console, f"Preset {name}: {preset['summary']}")
-    say(
-        console,
-        "--model also takes any torchvision classifier, a timm/... or Hugging Face id, a model folder, an Ollama name:tag, a GGUF or Ultralytics file, or a ComfyUI workflow.",
-    )
+    say(console, f"Variants: {', '.join(registry().variants)}")
+    say(console, "--model also takes any torchvision or Ultralytics name, a Hugging Face id, an Ollama name:tag,")
+    say(console, "module:callable, a model folder, or a PyTorch, ONNX, GGUF or ComfyUI workflow file.")

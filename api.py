@@ -1,0 +1,80 @@
+"""Veribench for Python programs. Settings are named as in a config file.
+
+from veribench import api
+
+run = api.run(model="resnet18", framework=["pytorch", "onnx"], batch_size=[1, 4])
+print(api.dataframe(run)[["framework", "batch_size", "throughput"]])
+"""
+
+import inspect
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from veribench.benchmarks.backends import BACKENDS
+from veribench.core.errors import UsageError
+from veribench.core.schema import Cell, Result, Run
+from veribench.utils.execute import execute
+from veribench.utils.flags import default_output_dir
+from veribench.utils.plan import Plan, make_plan
+from veribench.utils.reports.files import flat
+from veribench.utils.reports.terminal import make_console
+from veribench.utils.results import find_run, read_run
+from veribench.utils.settings import make_request
+from veribench.utils.store import RunStore
+
+if TYPE_CHECKING:
+    import pandas
+
+__all__ = ["Cell", "Result", "Run", "UsageError", "dataframe", "load", "plan", "run"]
+
+
+def plan(config: str | Path | None = None, **settings: Any) -> list[Cell]:
+    """The cells that `run` would measure. A cell's `skip` says why it would not. Nothing is written."""
+    return _plan(config, settings, dry_run=True).cells
+
+
+def run(
+    config: str | Path | None = None, *, output_dir: str | Path | None = None, progress: bool = False, **settings: Any
+) -> Run:
+    """Measure, and store the run as benchmark.py does. A cell that fails is a result, not an exception."""
+    store = RunStore.create(_folder(output_dir), _plan(config, settings, dry_run=False))
+    console = make_console(stderr=True)
+    console.quiet = not progress
+    execute(store, console)
+    return store.run
+
+
+def load(name: str | Path = "last", *, output_dir: str | Path | None = None) -> Run:
+    """A stored run, by its path, its id, its tag, `last` or `previous`."""
+    return read_run(find_run(str(name), _folder(output_dir)))
+
+
+def dataframe(run: Run) -> "pandas.DataFrame":
+    """One row for each result, with the columns of the CSV file."""
+    import pandas
+
+    return pandas.DataFrame(map(flat, run.results))
+
+
+def _folder(output_dir: str | Path | None) -> Path:
+    return Path(output_dir or default_output_dir()).expanduser()
+
+
+def _plan(config: str | Path | None, settings: dict[str, Any], dry_run: bool) -> Plan:
+    request = make_request(_plain(settings), Path(config).expanduser() if config else None)
+    return make_plan(request, BACKENDS, dry_run=dry_run)
+
+
+def _plain(value: Any) -> Any:
+    """Paths become text, and a class or function becomes the name by which a worker imports it."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if inspect.isclass(value) or inspect.isfunction(value):
+        module = inspect.getmodule(value)
+        file = getattr(module, "__file__", None)
+        if not module or not file or "<" in value.__qualname__:
+            raise UsageError(f"a worker cannot import {value.__qualname__}. Define it at the top level of a .py file.")
+        return f"{module.__name__ if module.__package__ else Path(file).absolute()}:{value.__qualname__}"
+    return str(value) if isinstance(value, Path) else value

@@ -1,0 +1,30 @@
+"""VitisAI shows ONNX Runtime one fused node. Only its own report says how much of that the NPU took."""
+
+import json
+import os
+from pathlib import Path
+
+from veribench.core.cache import cache_dir, content_digest
+from veribench.utils.model_files import onnx_files
+
+PROVIDER = "VitisAIExecutionProvider"
+REPORT = "vitisai_ep_report.json"
+
+
+def options_for(model: str) -> dict[str, str]:
+    """Its cache goes stale unless the key follows the content, and it reports only to a cache on disk."""
+    os.environ["XLNX_ONNX_EP_REPORT_FILE"] = REPORT
+    key = content_digest(onnx_files(Path(model)))
+    return {"cache_dir": str(cache_dir() / "vitisai"), "cache_key": key, "enable_cache_file_io_in_mem": "0"}
+
+
+def nodes_by_device(options: dict[str, str]) -> dict[str, float] | None:
+    try:
+        rows = json.loads((Path(options["cache_dir"]) / options["cache_key"] / REPORT).read_bytes())["deviceStat"]
+    except (OSError, ValueError, KeyError):
+        return None
+    counts = {row["name"]: row["nodeNum"] for row in rows}
+    return {
+        "vitisai": sum(counts.get(name, 0) for name in ("NPU", "IPU", "DPU")),
+        "cpu": sum(counts.get(name, 0) for name in ("CPU", "VITIS_EP_CPU")),
+    }

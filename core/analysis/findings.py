@@ -1,0 +1,156 @@
+"""Why a cell is slower than one would hope: each finding has its evidence and a next step."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from veribench.core.analysis.metrics import NOISY_CV_PERCENT
+from veribench.core.schema import Finding, Result
+
+# Operators that only work out shapes are left on the CPU on purpose.
+SHAPE_OPERATORS = {"Shape", "Gather", "Unsqueeze", "Squeeze", "Concat", "Reshape", "Slice", "Cast", "Constant"}
+
+Explanation = tuple[str, str] | None
+Rule = Callable[[Result, Sequence[Result]], Explanation]
+
+
+def _warning(result: Result, topic: str) -> str | None:
+    return next((text.partition(": ")[2] for text in result.warnings if text.startswith(f"{topic}:")), None)
+
+
+def _partial_offload(result: Result, peers: Sequence[Result]) -> Explanation:
+    ran = result.ran
+    on_cpu = (ran.device_shares or {}).get("cpu", 0)
+    if ran.server and 0 < on_cpu < 1:
+        return f"{on_cpu:.0%} of the model is on the CPU", "use a smaller quantization, or free some GPU memory"
+    left = {name: count for name, count in (ran.cpu_operators or {}).items() if name not in SHAPE_OPERATORS}
+    if not ran.provider or not (left or (0.2 < on_cpu < 1 and not ran.cpu_operators)):
+        return None
+    share = 1 - (ran.provider_shares or {}).get(ran.provider, 1) if on_cpu == 1 else on_cpu
+    operators = ", ".join(f"{count} {name}" for name, count in sorted(left.items(), key=lambda item: -item[1])[:5])
+    return (
+        f"{share:.0%} of the nodes stayed on the CPU{f' ({operators})' * bool(left)}, "
+        f"in {ran.partitions or 1} partition(s)",
+        "replace the operators that the provider lacks: each change of device costs a copy",
+    )
+
+
+def _transfer_bound(result: Result, peers: Sequence[Result]) -> Explanation:
+    profile = result.profile
+    copies = (profile.copy_in_ms or 0) + (profile.copy_out_ms or 0) if profile else 0
+    if not profile or not profile.compute_ms or copies <= profile.compute_ms:
+        return None
+    return (
+        f"copying in and out takes {copies:.3g} ms, and computing {profile.compute_ms:.3g} ms",
+        "keep the data on the device, or send it in a narrower type",
+    )
+
+
+def _small_batch(result: Result, peers: Sequence[Result]) -> Explanation:
+    def but_for_batch(each: Result) -> str:
+        return each.id.replace(f"/b{each.batch_size}", "")
+
+    series = [peer for peer in peers if but_for_batch(peer) == but_for_batch(result) and "throughput" in peer.metrics]
+    if not series or result.batch_size != min(peer.batch_size or 0 for peer in series):
+        return None
+    best = max(series, key=lambda peer: peer.metrics["throughput"])
+    if (gain := best.metrics["throughput"] / result.metrics["throughput"]) < 1.5:
+        return None
+    return (
+        f"batch {best.batch_size} gives {gain:.1f} times the throughput",
+        "batch requests, if their latency allows it",
+    )
+
+
+def _slow_first_call(result: Result, peers: Sequence[Result]) -> Explanation:
+    metrics = result.metrics
+    first_ms, usual_ms = (
+        metrics.get("first_call_ms", 0) + 1000 * metrics.get("compile_s", 0),
+        metrics.get("latency_p50_ms"),
+    )
+    if not usual_ms or first_ms < max(10 * usual_ms, 500):
+        return None
+    return (
+        f"the first answer takes {first_ms / 1000:.1f} s{' with compiling' * ('compile_s' in metrics)}, "
+        f"later ones {usual_ms:.3g} ms",
+        "warm the model up before serving, or ship it compiled or exported",
+    )
+
+
+def _little_int8(result: Result, peers: Sequence[Result]) -> Explanation:
+    by_type = result.ran.precision_shares
+    if not result.precision.startswith("int8") or not by_type or by_type.get("int8", 0) >= 0.5:
+        return None
+    advice = (
+        "static int8 also covers convolutions"
+        if result.precision == "int8_dynamic"
+        else "try another framework or provider"
+    )
+    return f"only {100 * by_type.get('int8', 0):.2g}% of the multiply-adds ran in int8", advice
+
+
+def _int8_conversions(result: Result, peers: Sequence[Result]) -> Explanation:
+    if (percent := result.metrics.get("conversion_time_percent", 0)) < 20:
+        return None
+    return (
+        f"{percent:.0f}% of the time goes on converting to and from int8",
+        "use static int8, and quantize whole chains of operators",
+    )
+
+
+def _emulated_half(result: Result, peers: Sequence[Result]) -> Explanation:
+    evidence = _warning(result, "emulated precision")
+    return (evidence, "use fp32 or int8 on this CPU") if evidence else None
+
+
+def _idle_pruning(result: Result, peers: Sequence[Result]) -> Explanation:
+    if result.variant != "pruned":
+        return None
+    dense = next((peer for peer in peers if peer.id == result.id.replace("/pruned/", "/eager/")), None)
+    ratio = (
+        f", at {dense.metrics['latency_p50_ms'] / result.metrics['latency_p50_ms']:.2f} times the dense speed"
+        if dense
+        else ""
+    )
+    return (
+        f"the zeros are multiplied like any other weight{ratio}",
+        "pruned_structured removes channels, but needs retraining",
+    )
+
+
+def _throttling(result: Result, peers: Sequence[Result]) -> Explanation:
+    evidence = _warning(result, "throttling")
+    return (evidence, "check the cooling and the power limit, or lock the clocks") if evidence else None
+
+
+def _noise(result: Result, peers: Sequence[Result]) -> Explanation:
+    if result.metrics.get("cv_percent", 0) <= NOISY_CV_PERCENT:
+        return None
+    evidence = _warning(result, "noisy") or f"CV {result.metrics['cv_percent']:.0f}%"
+    return evidence, "quieten the machine or add --rounds, and compare with live pairs"
+
+
+RULES: dict[str, Rule] = {
+    "partial offload": _partial_offload,
+    "transfer-bound": _transfer_bound,
+    "small batch": _small_batch,
+    "slow first call": _slow_first_call,
+    "little int8": _little_int8,
+    "int8 conversions": _int8_conversions,
+    "emulated precision": _emulated_half,
+    "pruning changed no shapes": _idle_pruning,
+    "throttling": _throttling,
+    "noisy": _noise,
+}
+
+
+def findings(results: Iterable[Result]) -> list[Finding]:
+    by_model: dict[str, list[Result]] = {}
+    for result in results:
+        if result.status == "PASS":
+            by_model.setdefault(result.model, []).append(result)
+    return [
+        Finding(kind=kind, id=result.id, evidence=explanation[0], next_step=explanation[1])
+        for kind, rule in RULES.items()
+        for peers in by_model.values()
+        for result in peers
+        if (explanation := rule(result, peers))
+    ]

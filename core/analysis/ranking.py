@@ -1,0 +1,131 @@
+"""For each model: which way of running it is fastest, and by how much."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from veribench.core.analysis import inference
+from veribench.core.analysis.readings import Reading, metrics_to_judge, read
+from veribench.core.schema import Result
+
+# Closer than this is a tie whatever the statistics say. With one round there are none, and it is wider.
+TIE_PERCENT = 2
+TIE_PERCENT_FROM_ONE_ROUND = 10
+FLAT_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Place:
+    result: Result
+    rank: int  # among the cells of its batch size; ties share one
+    tied: bool
+    speed_up: float | None  # over the fp32 baseline at that batch size
+    interval: tuple[float, float] | None  # of its headline figure
+
+
+@dataclass(frozen=True)
+class Ranking:
+    model: str
+    places: list[Place]
+    for_latency: list[Result]  # the winner, and whatever ties with it
+    for_throughput: list[Result]
+    flattens_at: int | None
+    too_slow: int  # cells over the latency limit
+
+
+def configuration(result: Result) -> str:
+    """What tells a cell from the others at its batch size."""
+    return result.spec.model_dump_json(exclude={"batch_size"}) + result.framework + result.variant + result.precision
+
+
+def _family(result: Result) -> tuple[str, ...]:
+    spec = result.spec
+    work = spec.model_dump_json(include={"source", "weights", "params", "script", "script_args", "inputs", "kwargs"})
+    return result.use_case, result.mode, result.model, result.headline.name, work
+
+
+def rankings(results: Iterable[Result], max_latency_ms: float | None = None) -> list[Ranking]:
+    """A FAIL never ranks. Nor does a kernel, whose shapes each have a figure of their own."""
+    families: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
+    for result in results:
+        if result.status == "PASS" and result.headline.name in metrics_to_judge(result, []) and _speed(result):
+            families[_family(result)].append(result)
+    return [_rank(members, max_latency_ms) for members in families.values() if len(members) > 1 or max_latency_ms]
+
+
+def _speed(result: Result) -> list[float]:
+    """Logarithms of each round's headline figure, signed so that more is faster."""
+    return _signed(read(result, result.headline.name))
+
+
+def _quickness(result: Result) -> list[float]:
+    return _signed(read(result, "latency_p50_ms"))
+
+
+def _signed(reading: Reading | None) -> list[float]:
+    return [value if reading.higher_is_better else -value for value in reading.logs] if reading else []
+
+
+def _mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values)
+
+
+def is_tie(a: Sequence[float], b: Sequence[float]) -> bool:
+    gap, within = 100 * math.expm1(abs(_mean(a) - _mean(b))), inference.pooled_variance([a, b])
+    if not within.df:
+        return gap < TIE_PERCENT_FROM_ONE_ROUND
+    return gap < TIE_PERCENT or inference.difference(a, b, within, None).p_value > inference.ALPHA
+
+
+def _leaders(results: Sequence[Result], values: dict[str, list[float]]) -> list[Result]:
+    ordered = sorted(results, key=lambda result: -_mean(values[result.id]))
+    leaders = ordered[:1]
+    for result in ordered[1:]:
+        if not is_tie(values[ordered[0].id], values[result.id]):
+            break
+        leaders.append(result)
+    return leaders
+
+
+def _rank(members: list[Result], max_latency_ms: float | None) -> Ranking:
+    speeds = {result.id: _speed(result) for result in members}
+    places: list[Place] = []
+    for batch in sorted({result.batch_size or 0 for result in members}):
+        left = [result for result in members if (result.batch_size or 0) == batch]
+        baseline = next((r for r in left if r.variant == "eager" and r.precision == "fp32"), None)
+        rank = 1
+        while left:
+            leaders = _leaders(left, speeds)
+            for result in leaders:
+                speed_up = math.exp(_mean(speeds[result.id]) - _mean(speeds[baseline.id])) if baseline else None
+                places.append(Place(result, rank, len(leaders) > 1, speed_up, interval_of(result)))
+            left, rank = [result for result in left if result not in leaders], rank + len(leaders)
+    allowed = [r for r in members if r.metrics.get("latency_p50_ms", 0) <= (max_latency_ms or math.inf)]
+    for_throughput = _leaders(allowed, speeds)
+    return Ranking(
+        model=members[0].model,
+        places=places,
+        for_latency=_leaders(allowed, {result.id: _quickness(result) or speeds[result.id] for result in allowed}),
+        for_throughput=for_throughput,
+        flattens_at=_flattens_at(for_throughput[0], members, speeds) if for_throughput else None,
+        too_slow=len(members) - len(allowed),
+    )
+
+
+def interval_of(result: Result) -> tuple[float, float] | None:
+    """95%, from the rounds, of the figure that their medians give."""
+    reading = read(result, result.headline.name)
+    if not reading or len(reading.values) < 2:
+        return None
+    low, high = inference.mean_of(reading.logs).interval()
+    return math.exp(low), math.exp(high)
+
+
+def _flattens_at(winner: Result, members: list[Result], speeds: dict[str, list[float]]) -> int | None:
+    """The smallest batch that comes close to the best. None if only the largest one measured does."""
+    curve = sorted(
+        (r.batch_size or 0, _mean(speeds[r.id])) for r in members if configuration(r) == configuration(winner)
+    )
+    best = max(speed for _, speed in curve)
+    return next((batch for batch, speed in curve[:-1] if speed >= best + math.log(FLAT_SHARE)), None)

@@ -1,0 +1,101 @@
+"""The ranking, the profile and the findings, as tables and sentences."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from veribench.core.analysis.ranking import Ranking, rankings
+from veribench.core.schema import Finding, Result, Run
+from veribench.utils.reports.tables import Table, labels_of, short_name, table_of
+from veribench.utils.reports.text import number
+
+Section = tuple[Table | None, list[str]]
+
+
+def sections(run: Run) -> list[Section]:
+    limit = run.config.get("max_latency_ms")
+    found: list[Section] = [(_ranking_table(r), _verdict(r, limit)) for r in rankings(run.results, limit)]
+    return found + [_profile(result) for result in run.results if result.profile]
+
+
+def _megabytes(result: Result, *names: str) -> str:
+    return next((number(1000 * result.metrics[name]) for name in names if name in result.metrics), "")
+
+
+def _ranking_table(ranking: Ranking) -> Table | None:
+    if all(place.rank == 1 and not place.tied for place in ranking.places):
+        return None  # one cell at each batch size
+    rows = [
+        {"Batch": str(result.batch_size or ""), "Rank": f"{'=' * place.tied}{place.rank}"}
+        | labels_of(result)
+        | {
+            "p50 ms": number(result.metrics.get("latency_p50_ms")),
+            "Speed-up": f"{place.speed_up:.2f}x" if place.speed_up else "",
+            "Parity error": f"{result.metrics['parity_relative_error']:.2g}"
+            if "parity_relative_error" in result.metrics
+            else "",
+            "Host MB": _megabytes(result, "peak_host_memory_gb"),
+            "Device MB": _megabytes(result, "peak_device_memory_gb", "peak_allocator_memory_gb"),
+            "Weights MB": _megabytes(result, "weights_gb", "disk_gb"),
+            "Compile s": number(result.metrics.get("compile_s")),
+        }
+        for place in ranking.places
+        for result in [place.result]
+    ]
+    numeric = {"Batch", "Rank", "p50 ms", "Speed-up", "Parity error", "Host MB", "Device MB", "Weights MB", "Compile s"}
+    return table_of(f"{ranking.model}: ranked, against the first eager fp32 cell (= is a tie)", rows, numeric)
+
+
+def _winners(results: Sequence[Result], figure: str) -> str:
+    tied = ", ".join(map(short_name, results[1:4])) + ", ..." * (len(results) > 4)
+    return f"{short_name(results[0])}, {figure}" + f"; a tie with {tied}" * bool(tied)
+
+
+def _verdict(ranking: Ranking, limit: float | None) -> list[str]:
+    if not ranking.for_latency:
+        return [f"No cell of {ranking.model} has a median latency within {limit:g} ms."]
+    within = f" within {limit:g} ms" if limit else ""
+    quickest, fastest = ranking.for_latency[0], ranking.for_throughput[0]
+    rate = f"{number(fastest.headline_value)} {fastest.headline.unit}"
+    lines = [
+        f"Best latency: {_winners(ranking.for_latency, number(quickest.metrics.get('latency_p50_ms')) + ' ms')}.",
+        f"Best throughput{within}: {_winners(ranking.for_throughput, rate)}.",
+    ]
+    if ranking.flattens_at:
+        lines.append(f"Throughput flattens at batch {ranking.flattens_at}.")
+    elif len({place.result.batch_size for place in ranking.places}) > 1:
+        lines.append("Throughput still rises at the largest batch measured.")
+    return lines + [
+        f"Winning file: {file}" for file in dict.fromkeys([quickest.model_file, fastest.model_file]) if file
+    ]
+
+
+def _profile(result: Result) -> Section:
+    profile = result.profile
+    assert profile
+    rows = [
+        {"Operator": each.name[:80], "ms": number(each.ms), "Share": f"{each.share:.0%}", "Calls": str(each.calls)}
+        for each in profile.operators[:5]
+    ]
+    parts = {"copy-in": profile.copy_in_ms, "compute": profile.compute_ms, "copy-out": profile.copy_out_ms}
+    line = ", ".join(f"{name} {number(ms)} ms" for name, ms in parts.items() if ms is not None)
+    trace = [f"Trace: {result.artifacts['trace']}"] if "trace" in result.artifacts else []
+    return table_of(f"profile of {short_name(result)}", rows, {"ms", "Share", "Calls"}) if rows else None, [
+        f"{line}.",
+        *trace,
+    ]
+
+
+def finding_lines(run: Run) -> list[tuple[str, str]]:
+    """Each kind once, with its first cell as the evidence."""
+    by_kind: defaultdict[str, list[Finding]] = defaultdict(list)
+    for finding in run.findings:
+        by_kind[finding.kind].append(finding)
+    names = {result.id: short_name(result) for result in run.results}
+    return [
+        (
+            kind,
+            f"{names.get(first.id, first.id)}: {first.evidence}{f' (and {len(rest)} more)' * bool(rest)}. "
+            f"Next: {first.next_step}.",
+        )
+        for kind, (first, *rest) in by_kind.items()
+    ]
