@@ -15,6 +15,7 @@ from veribench.core.errors import UsageError
 from veribench.core.schema import Cell, Result, Run
 from veribench.utils.execute import execute
 from veribench.utils.flags import default_output_dir
+from veribench.utils.imports import locate_code
 from veribench.utils.plan import Plan, make_plan
 from veribench.utils.reports.files import flat
 from veribench.utils.reports.terminal import make_console
@@ -76,5 +77,6 @@ def _plain(value: Any) -> Any:
         file = getattr(module, "__file__", None)
         if not module or not file or "<" in value.__qualname__:
             raise UsageError(f"a worker cannot import {value.__qualname__}. Define it at the top level of a .py file.")
-        return f"{module.__name__ if module.__package__ else Path(file).absolute()}:{value.__qualname__}"
+        importable = module.__package__ and locate_code(f"{module.__name__}:{value.__qualname__}")
+        return importable or f"{Path(file).absolute()}:{value.__qualname__}"
     return str(value) if isinstance(value, Path) else value

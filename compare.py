@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from veribench.core.analysis.gate import Gate, compare_runs
-from veribench.core.analysis.readings import metrics_of
+from veribench.core.analysis.readings import has_direction, metrics_of, split_direction
 from veribench.core.analysis.verdicts import Comparison, hardware_differences
 from veribench.core.arguments import Parser, percentage, positive_int
 from veribench.core.errors import UsageError, unknown
@@ -147,8 +147,10 @@ def _check_metrics(gate: Gate, results: Sequence[Result]) -> None:
     passed = [result for result in results if result.status == "PASS"]
     known = dict.fromkeys(name for result in passed for name in metrics_of(result))
     for metric in gate.metrics:
-        if known and metric not in known:
+        if known and split_direction(metric)[0] not in known:
             raise unknown("metric", metric, known)
+        if passed and not any(has_direction(result, metric) for result in passed):
+            raise UsageError(f"say which way {metric} is better: --metric {metric}:higher or {metric}:lower.")
 
 
 if __name__ == "__main__":

@@ -7,16 +7,20 @@ from typing import Any
 Message = dict[str, Any]
 
 
+class Closed(EOFError):
+    """The other side is gone. A benchmark's own EOFError is something else."""
+
+
 def send(connection: Connection, message: Message) -> None:
     connection.send_bytes(json.dumps(message).encode())
 
 
 def receive(connection: Connection) -> Message:
-    """Raises EOFError when the other side is gone, and ValueError when it sent rubbish."""
+    """Raises Closed when the other side is gone, and ValueError when it sent rubbish."""
     try:
         data = connection.recv_bytes()
-    except OSError as error:
-        raise EOFError from error
+    except (OSError, EOFError) as error:
+        raise Closed from error
     message = json.loads(data)
     if not isinstance(message, dict):
         raise ValueError("the message is not a JSON object")

@@ -183,6 +183,7 @@ class Cell(Model):
     spec: Spec
     headline: Headline = Field(default_factory=Headline)
     module: str | None = None  # the built-in workload; a user's own is `spec.script`
+    script_digest: str | None = None
     imports: list[str] = []  # what a template may load ahead of the rounds
     forkable: bool = True
     gpu_locator: str | None = None

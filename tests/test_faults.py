@@ -52,7 +52,7 @@ def test_a_hang_times_out_and_its_whole_tree_is_gone(bench, isolation):
     outcome = bench.toy("--fault hang --at 1", "--batch_size", 1, 2, "--timeout", 3, "--isolation", isolation)
     assert outcome.statuses == ["FAIL", "PASS"]
     assert outcome.results[0]["reason"].startswith("timeout: no result after 3 s")
-    assert [is_gone(int(pid)) for pid in (bench.cwd / "pids").read_text().split()] == [True] * 3
+    assert {is_gone(int(pid)) for pid in (bench.cwd / "pids").read_text().split()} == {True}
 
 
 @pytest.mark.parametrize(
@@ -146,3 +146,31 @@ def test_names_and_reasons_stay_text(bench):
     assert "<script>" not in markdown
     assert "[bold]x[/nope]" in outcome.out
     assert "\x1b" not in outcome.out + outcome.err + markdown + row["reason"]
+
+
+def variant_of_the_toy(bench, old, new):
+    assert old in TOY.read_text()
+    (bench.cwd / "mine.py").write_text(TOY.read_text().replace(old, new))
+    return ["--script", "mine.py", *BRIEF]
+
+
+def test_running_out_of_memory_while_preparing_spares_the_larger_batches(bench):
+    words = variant_of_the_toy(
+        bench, "    def load_model", "    def prepare(self):\n        raise MemoryError\n\n    def load_model"
+    )
+    assert bench(*words, "--batch_size", 1, 2, 4).statuses == ["FAIL", "SKIP", "SKIP"]
+
+
+def test_a_scripts_own_eof_error_is_reported(bench):
+    words = variant_of_the_toy(bench, "FAULTS = {", "raise EOFError('empty checkpoint')\nFAULTS = {")
+    assert bench(*words).result["reason"] == "EOFError: empty checkpoint"
+
+
+@posix_only
+def test_rounds_of_edited_code_are_not_pooled_by_resuming(bench):
+    process = bench.start(*variant_of_the_toy(bench, "toy", "toy"), "--script-args", "--fault hang")
+    wait_until((bench.cwd / "pids").exists)
+    process.terminate()
+    bench.wait(process)
+    variant_of_the_toy(bench, "default=0.1", "default=5")
+    assert "mine.py was edited" in bench("--resume", "last").err

@@ -14,7 +14,7 @@ from veribench.utils.words import split_words
 import pytest
 from scipy import stats
 
-from helpers import plan, strict_json
+from helpers import card, plan, strict_json
 from simulate import TARGETS, entries, result, run
 
 QUIET = [30, 30.1, 29.9]
@@ -173,6 +173,7 @@ def test_history_widens_intervals_but_an_old_step_does_not():
         ([30] * 10 + [90, 90], []),
         ([90, 90] + [30] * 10, []),
         ([30] * 10 + [90] * 3, [10]),
+        ([10] * 6 + [14, 10] + [13] * 6, [8]),
     ],
 )
 def test_steps_last_and_spikes_do_not(series, edges):
@@ -264,3 +265,33 @@ def test_the_history_names_what_changed_at_a_step(cli, tmp_path):
     assert "line 33" in err
     code, out, _ = cli("--history --strict")
     assert (code, "torch 2.14 -> 2.15" in out) == (1, True)
+
+
+def test_a_short_history_does_not_hide_a_doubling():
+    def history(first_day, *factors):
+        return [e for day, f in enumerate(factors, first_day) for e in entries(run(result("c", scaled(QUIET, f))), day)]
+
+    baseline = run(result("c", QUIET), started_at="2026-01-01T000005")
+    for others in (history(6, 2), history(6, 2, 2.01), history(0, 2, 2)):  # a red job run again; an undone speed-up
+        (cell,) = compare_runs(baseline, run(result("c", scaled(QUIET, 2))), Gate(), others).cells
+        assert cell.verdict == "slower"
+
+
+def test_the_threshold_is_on_time_for_rates_too():
+    assert verdict_on(result("c", QUIET), result("c", scaled(QUIET, 2.1)), threshold=100).verdict == "slower"
+    assert verdict_on(result("c", QUIET), result("c", scaled(QUIET, 1.9)), threshold=100).verdict == "same"
+
+
+def test_the_direction_of_a_users_metric_is_never_guessed(cli):
+    runs = [run(result("c", QUIET, metrics={"f1": value, "score": -value})) for value in (0.9, 0.4)]
+    assert "f1:higher or f1:lower" in cli("previous last --metric f1", *runs)[2]
+    assert [cli(f"previous last --metric {name}")[0] for name in ("f1:higher", "f1:lower", "score:higher")] == [1, 0, 2]
+
+
+def test_a_gpu_that_is_no_longer_seen_fails_the_gate_instead_of_being_refused(cli):
+    before = run(result("c", QUIET), system=System(machine="m", gpus=[card()]))
+    assert cli("previous last", before, run(result("c", [], status="SKIP")))[0] == 1
+
+
+def test_a_baseline_that_was_only_skipped_compares_nothing(cli):
+    assert cli("previous last", run(result("c", [], status="SKIP")), run(result("c", QUIET)))[0] == 2

@@ -34,8 +34,8 @@ def test_slices_alternate_while_the_other_worker_is_stopped(compare):
     assert "".join(name for name, *_ in samples[:20]) == "AB" + "ABBAABBA" + "BA" + "BAABBAAB"
     assert [others for _, *others in samples[1:10]] == [["stopped"]] * 9
     assert [(line["tag"], line["status"], len(line["rounds"])) for line in outcome.history] == [
-        ("baseline", "PASS", 5),
-        ("candidate", "PASS", 5),
+        ("live-baseline", "PASS", 5),
+        ("live-candidate", "PASS", 5),
     ]
     assert outcome.history[0]["paired_with"] == outcome.history[1]["run_id"]
 

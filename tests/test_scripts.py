@@ -85,7 +85,7 @@ def test_only_imports_ahead_of_the_users_code_are_preloaded(tmp_path):
     script.write_text('"Doc."\nimport os, numpy\nos.environ["CUDA_VISIBLE_DEVICES"] = "1"\nimport helper')
     (tmp_path / "helper.py").write_text("import torch")
     found = inspect_script(str(script))
-    assert (found.imports, found.framework) == (["numpy"], "pytorch")
+    assert (found.imports, found.frameworks) == (["numpy"], ["pytorch"])
 
 
 @linux_only
@@ -130,3 +130,18 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     )
     subprocess.run([sys.executable, "-c", program, "--script", TOY, *BRIEF], cwd=tmp_path, check=True)
     assert len(list(tmp_path.glob("benchmark_results/run_*"))) >= 3
+
+
+def test_a_label_that_cannot_be_read_back_is_marked(bench):
+    outcome = bench.toy("", "--precision", "fp16", "--device", "cpu")
+    assert "fp16 (unverified)" in outcome.out
+    assert "applies to no cell" in bench("--script", MLP, "--framework", "onnx").err
+
+
+def test_the_class_handed_to_run_main_decides_the_mode(tmp_path):
+    (tmp_path / "common.py").write_text(
+        "class T(TrainingHarness): use_case = 't'\nclass I(InferenceHarness): use_case = 'i'"
+    )
+    (tmp_path / "s.py").write_text("import common\nclass Mine(common.I): pass\nrun_main(Mine, parser)")
+    found = inspect_script(str(tmp_path / "s.py"))
+    assert (found.mode, found.use_case) == ("inference", "i")

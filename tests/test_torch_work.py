@@ -54,3 +54,18 @@ def test_a_device_that_did_no_work_is_a_skip():
 
     with pytest.raises(Skip, match="cuda:0 did none of the work"):
         RoundInProgress(StaysOnTheCpu(Spec(device="cuda:0"), argparse.Namespace())).load()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_lstm_counts_as_int8():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.LSTM(8, 16)), {nn.LSTM})
+    assert counted(lambda: model(torch.ones(5, 2, 8))).multiply_adds == {("int8", "cpu"): 10 * 4 * 16 * (8 + 16)}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_nested_tensors_do_not_upset_the_count():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 1).eval()
+    padding = torch.arange(10) >= torch.tensor([[10], [6]])
+    assert counted(lambda: encoder(torch.ones(2, 10, 32), src_key_padding_mask=padding)).ran().precision_shares == {
+        "fp32": 1
+    }

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from veribench.core.analysis.verdicts import system_differences
 from veribench.core.errors import UsageError
 from veribench.core.run.bench import Bench, log_dir
 from veribench.core.run.launcher import Launcher
@@ -9,6 +10,7 @@ from veribench.core.run.orchestrator import Orchestrator
 from veribench.core.schema import Run
 from veribench.utils.plan import Plan
 from veribench.utils.reports.progress import ProgressDisplay
+from veribench.utils.scripts import inspect_script
 from veribench.utils.store import RunStore
 from veribench.utils.system import fingerprint
 
@@ -39,9 +41,9 @@ def plan_to_resume(run: Run, path: Path, dry_run: bool) -> Plan:
         now = fingerprint(run.pending[0].spec.python, remember=not dry_run)
         if now.machine != run.system.machine:
             raise UsageError(f"{path} was measured on {run.system.machine_name}, not on this machine. Start a new run.")
-        before = run.system.libraries | {"driver": run.system.driver}
-        after = now.libraries | {"driver": now.driver}
-        if changed := [f"{n} {v} -> {after.get(n)}" for n, v in before.items() if v != after.get(n)]:
+        scripts = {cell.spec.script: cell.script_digest for cell in run.pending if cell.spec.script}
+        changed = [f"{name} was edited" for name, digest in scripts.items() if inspect_script(name).digest != digest]
+        if changed := changed + list(map(str, system_differences(run.system, now))):
             raise UsageError(f"the system has changed since {path} began ({', '.join(changed)}). Start a new run.")
     return Plan(run.system, run.pending, run.config)
 

@@ -23,7 +23,10 @@ def locate_code(source: str) -> str | None:
     root = place.partition(".")[0]
     if not all(part.isidentifier() for part in place.split(".")):
         return None
-    found = importlib.util.find_spec(root) if root != "__main__" else None
+    try:
+        found = importlib.util.find_spec(root)
+    except ValueError:  # a loaded module without a spec, such as __main__
+        found = None
     return (
         source
         if (found and found.origin) or (place != root and os.path.isdir(root)) or os.path.isfile(f"{root}/__init__.py")

@@ -31,7 +31,7 @@ class _Asked:
 
 def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Backend]) -> _Asked:
     parser = flags.build_parser(f"compare.py --{name}")
-    parser.set_defaults(output_dir=output_dir, tag=name)
+    parser.set_defaults(output_dir=output_dir, tag=f"live-{name}")
     args = parser.parse_args(split_words(text, f"--{name}"))
     for flag, value in vars(args).items():
         if value and (flag == "profile" or flag not in (*Request.model_fields, "output_dir", "config", "set")):

@@ -104,8 +104,12 @@ class _Expansion:
             )
             axes = [_axis(name, getattr(entry, name)) for name in ("precision", "threads", "weights")]
             axes.append(_axis("batch_size", sorted(entry.batch_size) or [1]))
-            for device in entry.device or [self._best_device() if script.framework == "pytorch" else "cpu"]:
-                fixed = self._fixed(entry, model, (entry.framework or [script.framework])[0], script.mode, device, None)
+            possible = script.frameworks or [*entry.framework, "python"]
+            framework = next((name for name in entry.framework if name in possible), possible[0])
+            for device in entry.device or [
+                self._best_device() if framework == "pytorch" and script.frameworks else "cpu"
+            ]:
+                fixed = self._fixed(entry, model, framework, (entry.mode or [script.mode])[0], device, None)
                 fixed |= {
                     "script": str(script.path),
                     "script_args": entry.script_args,

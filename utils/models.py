@@ -116,6 +116,9 @@ def _from_config(config: dict[str, Any], use_case: str | None, size_mb: float, *
     use_case = use_case or next((case for end, case in USE_CASES.items() if architecture.endswith(end)), None)
     if not use_case and architecture.endswith("ForConditionalGeneration") and "text_config" in config:
         use_case = "text_generation"  # a language model that can also see
+    if use_case not in (None, "forward", *USE_CASES.values()):
+        offered = ", ".join(dict.fromkeys([*USE_CASES.values(), "forward"]))
+        raise UsageError(f"a transformers model cannot be measured as {use_case}. Choose --use-case from: {offered}.")
     if use_case in (None, "forward"):
         return ModelInfo(use_case="forward", loader="transformers", inputs=_usual_inputs(config), **facts)
     return ModelInfo(use_case=use_case, loader="transformers", **facts)

@@ -99,7 +99,7 @@ class _Planner:
     def _script(self, cell: Cell, block: Block, script: Script) -> None:
         uses_torch = {"torch", "torchvision", "timm"} & set(script.imports)
         cell.imports = script.imports + ["veribench.core.measure.torch_runtime", "torch._dynamo"] * bool(uses_torch)
-        cell.prepares = script.prepares
+        cell.prepares, cell.script_digest = script.prepares, script.digest
         _refuse(missing_packages(WORKER_PACKAGES, cell.spec, self.system) or hardware_refusal(cell.spec, self.system))
         self._check_emulation(cell, block)
 

@@ -7,20 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veribench.core.errors import UsageError
+from veribench.core.files import digest
 from veribench.core.schema import Mode
 
 PRELOADABLE = {"numpy", "onnxruntime", "timm", "torch", "torchvision", "transformers", "diffusers"}
+INHERITED = {"KernelHarness": "kernels", "GenerationHarness": "text_generation"}
 MAX_FILES = 200
 
 
 @dataclass(frozen=True)
 class Script:
     path: Path
-    framework: str
+    frameworks: list[str]  # none for a script that imports no runtime
     use_case: str
     mode: Mode
     imports: list[str]
     prepares: bool
+    digest: str  # of its code and its neighbours'
 
 
 def inspect_script(name: str) -> Script:
@@ -31,21 +34,40 @@ def inspect_script(name: str) -> Script:
         raise UsageError(f"cannot read the script {name}: {error.strerror}.") from error
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"the script {name} is not valid Python: {error}.") from error
-    nodes = [node for each in _with_neighbours(tree, path.parent) for node in ast.walk(each)]
+    trees = _with_neighbours(tree, path.parent)
+    nodes = [node for each in trees for node in ast.walk(each)]
     modules = {module for node in nodes for module in _imported(node)}
     roots = {module.partition(".")[0] for module in modules}
-    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
-    uses_torch = roots & (PRELOADABLE - {"numpy", "onnxruntime"})
+    classes = _lineage(tree, [node for node in nodes if isinstance(node, ast.ClassDef)])
     bases = [ast.unparse(base) for node in classes for base in node.bases]
+    used = {"onnx": "onnxruntime" in roots, "pytorch": roots & (PRELOADABLE - {"numpy", "onnxruntime"})}
     return Script(
         path=path,
-        framework="onnx" if "onnxruntime" in roots else "pytorch" if uses_torch else "python",
-        use_case=next(_use_cases(classes), "custom"),
+        digest=digest(list(map(ast.dump, trees))),
+        frameworks=[name for name, found in used.items() if found],
+        use_case=next(
+            _use_cases(classes),
+            next((case for end, case in INHERITED.items() if any(b.endswith(end) for b in bases)), "custom"),
+        ),
         mode="training" if any(base.endswith("TrainingHarness") for base in bases) else "inference",
         imports=_leading_imports(tree, path.parent),
         prepares=any(isinstance(node, ast.FunctionDef) and node.name == "prepare" for node in nodes)
         or any(module.startswith("veribench.benchmarks") for module in modules),
     )
+
+
+def _lineage(tree: ast.Module, classes: list[ast.ClassDef]) -> list[ast.ClassDef]:
+    """The class handed to run_main, then its ancestors. All the classes, if that one is not to be told."""
+    calls = [
+        node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("run_main")
+    ]
+    by_name = {node.name: node for node in reversed(classes)}
+    wanted, found = [call.args[0] for call in calls if call.args][:1], []
+    for expression in wanted:
+        if node := by_name.pop(ast.unparse(expression).rpartition(".")[2], None):
+            found.append(node)
+            wanted += node.bases
+    return found or classes
 
 
 def _imported(node: ast.AST) -> list[str]:

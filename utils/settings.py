@@ -65,7 +65,9 @@ def _apply(document: dict[str, Any], override: str) -> None:
     except ValueError as error:
         raise UsageError(f"cannot read the value in --set {override}: {error}") from error
     place: Any = document
-    steps = [step.replace("-", "_") if step.replace("-", "_") in KEYS else step for step in path.split(".")]
+    steps = [
+        step.replace("-", "_") if step.replace("-", "_") in {*KEYS, "trust_code"} else step for step in path.split(".")
+    ]
     for depth, step in enumerate(steps):
         key: Any = step
         if isinstance(place, list):

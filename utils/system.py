@@ -67,7 +67,9 @@ def fingerprint(python: str | None = None, remember: bool = True) -> System:
     system.libraries["veribench"] = __version__
     cpu, gpus = system.cpu, sorted(gpu.name for gpu in system.gpus)
     memory_gib = 4 * math.ceil(memory / 2**32)  # a new kernel reserves a little more or less
-    system.machine = digest(cpu.name, cpu.generation, cpu.logical_cores, memory_gib, gpus, length=12)
+    system.machine = digest(
+        cpu.name, cpu.generation, cpu.logical_cores, memory_gib, _cards_on_the_bus() or gpus, length=12
+    )
     cards = [f"{gpus.count(name)}x {name}".removeprefix("1x ") for name in dict.fromkeys(gpus)]
     system.machine_name = ", ".join([*cards, cpu.name, f"{cpu.cores} cores", f"{memory_gib} GiB"])
     wheels = [name for name in system.libraries if name.startswith("onnxruntime")]
@@ -75,6 +77,16 @@ def fingerprint(python: str | None = None, remember: bool = True) -> System:
     if len(wheels) > 1:
         system.warnings.append(f"{' and '.join(wheels)} overwrite each other: uninstall them all, then install one")
     return system
+
+
+def _cards_on_the_bus() -> list[str]:
+    """Display controllers and accelerators on Linux, whatever the driver, the wheel or CUDA_VISIBLE_DEVICES."""
+    cards = []
+    for device in Path("/sys/bus/pci/devices").glob("*"):
+        with contextlib.suppress(OSError):
+            if (device / "class").read_text().startswith(("0x03", "0x12")):
+                cards.append(":".join((device / name).read_text().strip() for name in ("vendor", "device")))
+    return sorted(cards)
 
 
 def _modified(folders: list[str]) -> list[int]:

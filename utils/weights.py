@@ -26,6 +26,9 @@ def downloads_for(spec: Spec, model: ModelInfo) -> list[Download]:
             raise Skip(f"{why}. {RANDOM_WEIGHTS_HINT}") from why
         if name:
             wanted.append(Download(name=name, size_gb=model.download_mb and model.download_mb / 1000))
+    elif model.repo and not needs_only_code and not hub.cached(model.repo, weights=False):
+        _missing(model.repo, None, model.gated, spec.downloads)
+        wanted.append(Download(name=f"the settings of {model.repo}", size_gb=0.001))
     if spec.use_case in USES_THE_PHOTO and spec.downloads == "all" and not _has_the_dog():
         wanted.append(Download(name="dog.jpg", size_gb=0.0007))
     return wanted

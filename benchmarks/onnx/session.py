@@ -1,5 +1,6 @@
 """ONNX Runtime sessions that use the provider asked for, or say that they cannot."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,6 +38,10 @@ def provider_chain(spec: Spec, path: str) -> list[tuple[str, dict[str, str]]]:
         ours = cuda
     elif provider == TENSORRT:
         ours |= {"trt_fp16_enable": str(spec.precision == "fp16"), "trt_int8_enable": str(spec.precision == "int8")}
+        if spec.precision != "tf32":
+            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # TensorRT allows TF32, and the provider has no option for it
+    elif provider == "CoreMLExecutionProvider":  # left alone, it may choose fp16 on the Neural Engine
+        ours = {"ModelFormat": "MLProgram", "MLComputeUnits": "CPUAndGPU"}
     elif provider == vitis.PROVIDER:
         ours = vitis.options_for(path)
     theirs = {name: str(value) for name, value in ((spec.runtime and spec.runtime.provider_options) or {}).items()}

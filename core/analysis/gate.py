@@ -44,7 +44,7 @@ class _Test:
 
 def compare_runs(baseline: Run, candidate: Run, gate: Gate, history: Iterable[HistoryEntry] = ()) -> Comparison:
     old, new = ({result.id: result for result in run.results} for run in (baseline, candidate))
-    earlier = _earlier_results(history, baseline, candidate)
+    earlier = _other_results(history, baseline, candidate)
     cells: dict[str, CellVerdict] = {}
     tests: list[_Test] = []
     changes: dict[str, list[Change]] = {}
@@ -55,7 +55,7 @@ def compare_runs(baseline: Run, candidate: Run, gate: Gate, history: Iterable[Hi
             continue
         notes[name] = what_changed(old[name], new[name])
         readings, changes[name] = paired_readings(old[name], new[name], gate.metrics, notes[name])
-        tests += [_Test(name, a, b, _between_runs(earlier[name], old[name], a)) for a, b in readings]
+        tests += [_Test(name, a, b, _between_runs(earlier[name], old[name], a, baseline)) for a, b in readings]
     for test, change in zip(tests, _judge_all(tests, gate), strict=True):
         changes[test.cell].append(change)
     cells |= {name: worst_of(name, found, notes[name]) for name, found in changes.items()}
@@ -69,7 +69,7 @@ def compare_runs(baseline: Run, candidate: Run, gate: Gate, history: Iterable[Hi
         threshold_percent=gate.threshold,
         cells=ordered,
         system_differences=system_differences(baseline.system, candidate.system),
-        notes=_general_notes(ordered, gate) + _unfinished(baseline, candidate),
+        notes=_general_notes(ordered, gate) + _about_the_runs(baseline, candidate),
     )
 
 
@@ -104,22 +104,25 @@ def _moved(result: Result, candidate: Run, baseline: Run) -> list[Result]:
     ]
 
 
-def _earlier_results(history: Iterable[HistoryEntry], baseline: Run, candidate: Run) -> dict[str, list[HistoryEntry]]:
+def _other_results(history: Iterable[HistoryEntry], baseline: Run, candidate: Run) -> dict[str, list[HistoryEntry]]:
     found: defaultdict[str, dict[str, HistoryEntry]] = defaultdict(dict)
     for entry in history:
         usable = entry.status == "PASS" and entry.machine == baseline.system.machine and not entry.paired_with
-        later = (
-            candidate.started_at and baseline.started_at and entry.time > max(candidate.started_at, baseline.started_at)
-        )
-        if usable and not later and entry.run_id not in (baseline.run_id, candidate.run_id):
+        if usable and entry.run_id not in (baseline.run_id, candidate.run_id):
             found[entry.id][entry.run_id] = entry
     return defaultdict(list, {name: sorted(runs.values(), key=lambda e: e.time) for name, runs in found.items()})
 
 
-def _between_runs(earlier: list[HistoryEntry], before: Result, reading: Reading) -> inference.Variance | None:
-    alike = [entry for entry in earlier if entry.workload == before.workload][-RECENT_RUNS:]
-    runs = [found.logs for entry in alike if (found := read(entry, reading.metric))]
-    return inference.between_runs([*runs, reading.logs])
+def _between_runs(
+    others: list[HistoryEntry], before: Result, reading: Reading, baseline: Run
+) -> inference.Variance | None:
+    """Runs since the baseline stand apart: they may hold the very change that is being judged."""
+    alike = [
+        (e.time, found.logs) for e in others if e.workload == before.workload and (found := read(e, reading.request))
+    ]
+    earlier = [logs for time, logs in alike if not baseline.started_at or time <= baseline.started_at]
+    later = [logs for _, logs in alike[len(earlier) :]]
+    return inference.between_runs([*earlier[-RECENT_RUNS:], reading.logs], later[-RECENT_RUNS:])
 
 
 def _judge_all(tests: list[_Test], gate: Gate) -> list[Change]:
@@ -182,7 +185,8 @@ def _general_notes(cells: list[CellVerdict], gate: Gate) -> list[str]:
     return notes
 
 
-def _unfinished(*runs: Run) -> list[str]:
-    return [
+def _about_the_runs(*runs: Run) -> list[str]:
+    same = ["Both names lead to the same run."] * (runs[0] == runs[1])
+    return same + [
         f"Run {run.run_id} is unfinished: {len(run.pending)} cells were not measured." for run in runs if run.pending
     ]

@@ -14,6 +14,7 @@ SMALLEST_VARIANCE = 0.001**2  # rounds that agree to the last digit do so by luc
 # doubling, would be significant. With this floor, history still only ever widens the interval.
 FEWEST_HISTORY_DF = 8
 JUMP_SIGMAS = 4
+LARGEST_EARLY_NOISE = math.log(1.2)
 
 
 @dataclass(frozen=True)
@@ -72,22 +73,29 @@ def _df_with_spread(spread: float, most: float) -> float:
     return float(brentq(lambda df: _trigamma(df / 2) - spread, 1e-3, most))
 
 
-def between_runs(runs: Sequence[Sequence[float]]) -> Variance | None:
-    """What a whole run adds to its rounds' own noise, from runs in order. Real steps do not count."""
-    if len(runs) < 2:
+def between_runs(*periods: Sequence[Sequence[float]]) -> Variance | None:
+    """What a whole run adds to its rounds' own noise. Each period holds runs in order.
+
+    Real steps do not count: neither a jump far beyond the usual, nor one from period to period.
+    """
+    runs = [run for period in periods for run in period]
+    jumps = [[abs(fmean(b) - fmean(a)) for a, b in itertools.pairwise(period)] for period in periods]
+    if not (every_jump := [jump for period in jumps for jump in period]):
         return None
-    levels = [fmean(run) for run in runs]
-    jumps = [abs(b - a) for a, b in itertools.pairwise(levels)]
     within = pooled_variance(runs)
     explained = within.value * fmean(1 / len(run) for run in runs) if within.df else 0
-    limit = JUMP_SIGMAS * max(1.4826 * median(jumps), math.sqrt(2 * explained))
-    stretches = [[levels[0]]]
-    for jump, level in zip(jumps, levels[1:], strict=True):
-        if jump > limit:
-            stretches.append([])
-        stretches[-1].append(level)
+    usual = JUMP_SIGMAS * 1.4826 * median(every_jump)
+    # Among a few jumps, a step is itself the median.
+    limit = max(
+        usual if len(every_jump) > 4 else min(usual, LARGEST_EARLY_NOISE), JUMP_SIGMAS * math.sqrt(2 * explained)
+    )
+    stretches: list[list[float]] = []
+    for period, between in zip(periods, jumps, strict=True):
+        for run, jump in zip(period, [math.inf, *between], strict=False):
+            stretches += [[]] if jump > limit else []
+            stretches[-1].append(fmean(run))
     total = pooled_variance(stretches)
-    return Variance(max(0, total.value - explained), max(total.df, FEWEST_HISTORY_DF))
+    return Variance(max(0, total.value - explained), max(total.df, FEWEST_HISTORY_DF)) if total.df else None
 
 
 def difference(a: Sequence[float], b: Sequence[float], within: Variance, between: Variance | None) -> Estimate:

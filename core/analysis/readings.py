@@ -10,6 +10,7 @@ from veribench.core.analysis.metrics import percentile, round_values
 from veribench.core.schema import Figure, Result, Round
 
 HIGHER_IS_BETTER = re.compile(r"throughput|_per_s(ec)?\b|gflops|cosine|accuracy")
+LOWER_IS_BETTER = re.compile(r"(_ms|_s|_gb|_w|_percent)$|error|loss|perplexity|joules_per|seconds_per|parameters")
 # Below these, a metric is rounding noise, and doubling it means nothing.
 FLOORS = {"parity_relative_error": 1e-5, "_memory_gb": 0.01}
 SMALLEST = 1e-12
@@ -22,6 +23,11 @@ class Reading:
     unit: str
     higher_is_better: bool
     values: list[float]
+
+    @property
+    def request(self) -> str:
+        """What `read` takes to give this metric in this direction."""
+        return f"{self.metric}:{'higher' if self.higher_is_better else 'lower'}"
 
     @property
     def logs(self) -> list[float]:
@@ -62,8 +68,25 @@ def depends_on_isolation(metric: str) -> bool:
     return metric in ("load_s", "first_call_ms", "peak_host_memory_gb")
 
 
-def read(result: Result, metric: str) -> Reading | None:
+def split_direction(request: str) -> tuple[str, bool | None]:
+    """`f1:higher` is the metric f1, of which more is better."""
+    name, _, direction = request.rpartition(":")
+    return (name, direction == "higher") if direction in ("higher", "lower") else (request, None)
+
+
+def has_direction(result: Result, request: str) -> bool:
+    name, stated = split_direction(request)
+    known = (
+        name in (*figures_of(result), result.headline.name)
+        or HIGHER_IS_BETTER.search(name)
+        or LOWER_IS_BETTER.search(name)
+    )
+    return stated is not None or bool(known)
+
+
+def read(result: Result, request: str) -> Reading | None:
     """A metric that rounds do not hold, such as parity error, has the one value of the result."""
+    metric, stated = split_direction(request)
     if figure := figures_of(result).get(metric):
         typical = (_typical_ms(round_, figure) for round_ in result.rounds)
         values = [figure.value(milliseconds) for milliseconds in typical if milliseconds]
@@ -74,7 +97,7 @@ def read(result: Result, metric: str) -> Reading | None:
         higher = bool(HIGHER_IS_BETTER.search(metric))
     if not values and metric in result.metrics:
         values = [result.metrics[metric]]
-    return Reading(metric, unit, higher, values) if values else None
+    return Reading(metric, unit, higher if stated is None else stated, values) if values else None
 
 
 def _typical_ms(round_: Round, figure: Figure) -> float | None:

@@ -4,9 +4,10 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from veribench.core.analysis.gate import Gate
-from veribench.core.analysis.readings import Reading, metrics_to_judge, read
+from veribench.core.analysis.readings import metrics_to_judge, read
 from veribench.core.analysis.verdicts import Change, Difference, judge, system_differences, what_changed
 from veribench.core.schema import HistoryEntry
 
@@ -54,7 +55,16 @@ def change_points(logs: Sequence[float], threshold: float) -> list[int]:
         if min(strengths) >= 1:
             break
         del edges[1 + strengths.index(min(strengths))]
+    for index in range(1, len(edges) - 1):
+        edges[index] = _exact_edge(values, *edges[index - 1 : index + 2])
     return edges[1:-1]
+
+
+def _exact_edge(values: np.ndarray, start: int, edge: int, end: int) -> int:
+    """Smoothing shifts an edge towards a spike. This one has the fewest runs on the wrong side."""
+    is_new = np.abs(values - np.median(values[edge:end])) < np.abs(values - np.median(values[start:edge]))
+    nearby = range(max(start + 1, edge - 2), min(end - 1, edge + 2) + 1)
+    return min(nearby, key=lambda at: (is_new[start:at].sum() + (~is_new[at:end]).sum(), -at))
 
 
 def _calm_end(values: np.ndarray) -> float:
@@ -82,13 +92,13 @@ def series_in(history: Iterable[HistoryEntry]) -> list[list[HistoryEntry]]:
 def steps_in(series: Sequence[HistoryEntry], gate: Gate) -> list[Step]:
     steps = []
     for metric in metrics_to_judge(series[-1], gate.metrics):
-        found = [(entry, reading) for entry in series if (reading := read(entry, metric))]
+        found = [(entry, reading) for entry in series if (reading := read(entry, metric)) and min(reading.values) >= 0]
         levels = [reading.level for _, reading in found]
         edges = [0, *change_points(levels, gate.threshold), len(levels)]
         for (start, edge), (_, end) in itertools.pairwise(itertools.pairwise(edges)):
             (last_old, like), (first_new, _) = found[edge - 1], found[edge]
             old, new = (float(np.median(part)) for part in (levels[start:edge], levels[edge:end]))
-            a, b = (Reading(metric, like.unit, like.higher_is_better, [math.exp(level)]) for level in (old, new))
+            a, b = (replace(like, values=[math.exp(level)]) for level in (old, new))
             steps.append(
                 Step(
                     **dict(judge(a, b, 0, new - old)),
@@ -96,7 +106,8 @@ def steps_in(series: Sequence[HistoryEntry], gate: Gate) -> list[Step]:
                     runs_before=edge - start,
                     runs_after=end - edge,
                     latest=end == len(levels),
-                    system_differences=system_differences(last_old.system, first_new.system),
+                    system_differences=system_differences(last_old.system, first_new.system)
+                    or system_differences(found[max(start, edge - 3)][0].system, first_new.system),
                     notes=what_changed(last_old, first_new),
                 )
             )

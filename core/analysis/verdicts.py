@@ -4,8 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from veribench.core.analysis.readings import Reading, depends_on_isolation, metrics_to_judge, read
-from veribench.core.schema import Model, Result, System
+from veribench.core.analysis.readings import (
+    Reading,
+    depends_on_isolation,
+    has_direction,
+    metrics_of,
+    metrics_to_judge,
+    read,
+)
+from veribench.core.errors import suggestion
+from veribench.core.schema import Model, Result, Status, System
 
 Verdict = Literal[
     "newly_failing",
@@ -49,6 +57,7 @@ class CellVerdict(Change):
     rounds_to_settle: int | None = None
     settle: str | None = None
     skipped_in_both: bool = False
+    baseline_status: Status | None = None
 
     def fails(self, strict: bool) -> bool:
         return not self.skipped_in_both and self.verdict in (FAILING_IF_STRICT if strict else FAILING)
@@ -74,7 +83,10 @@ class Comparison(Model):
     def exit_code(self, strict: bool) -> int:
         if any(cell.fails(strict=False) for cell in self.cells):
             return 1
-        if not any(cell.change_percent is not None or cell.verdict == "fixed" for cell in self.cells):
+        if not any(
+            cell.change_percent is not None or (cell.verdict, cell.baseline_status) == ("fixed", "FAIL")
+            for cell in self.cells
+        ):
             return 2
         return int(any(cell.fails(strict) for cell in self.cells))
 
@@ -93,13 +105,14 @@ def judge(
 ) -> Change:
     """`change` and `interval` are logarithms. With no interval, the plain threshold decides."""
     sign = -1 if after.higher_is_better else 1
-    worse_by = sign * percent(change)
+    # On the cost, so that 5% means 5% more time for a rate just as for a latency.
+    limit = math.log1p(threshold / 100) + 1e-12
     bounds = (percent(interval[0]), percent(interval[1])) if interval else None
     verdict: Verdict
-    if significant and abs(worse_by) > threshold + 1e-9:
-        verdict = "slower" if worse_by > 0 else "faster"
+    if significant and abs(change) > limit:
+        verdict = "slower" if sign * change > 0 else "faster"
     else:
-        verdict = "same" if bounds is None or max(sign * bound for bound in bounds) <= threshold else "inconclusive"
+        verdict = "same" if max(sign * bound for bound in interval or [change]) <= limit else "inconclusive"
     return Change(
         verdict=verdict,
         metric=after.metric,
@@ -135,7 +148,13 @@ def by_status(before: Result, after: Result) -> CellVerdict | None:
         case _:
             verdict = "not_comparable"
     both_skipped = before.status == after.status == "SKIP"
-    return CellVerdict(id=after.id, verdict=verdict, notes=why[both_skipped:], skipped_in_both=both_skipped)
+    return CellVerdict(
+        id=after.id,
+        verdict=verdict,
+        notes=why[both_skipped:],
+        skipped_in_both=both_skipped,
+        baseline_status=before.status,
+    )
 
 
 def paired_readings(
@@ -148,6 +167,10 @@ def paired_readings(
         a, b = read(before, metric), read(after, metric)
         if depends_on_isolation(metric) and len(modes) > 1:
             notes.append(f"{metric} is not compared between forked and fresh workers; set --isolation on both")
+        elif not has_direction(after, metric) and a:
+            notes.append(f"say which way {metric} is better: --metric {metric}:higher or {metric}:lower")
+        elif a and b and min(a.values + b.values) < 0:
+            notes.append(f"{metric} is negative, so a percentage of it means nothing")
         elif a and b:
             readings.append((a, b))
             continue
@@ -157,7 +180,9 @@ def paired_readings(
             continue
         refused.append(Change(verdict="not_comparable", metric=metric))
     if not readings and not refused:
-        notes.append(f"neither side has {', '.join(chosen) or 'timings'}")
+        notes.append(
+            f"neither side has {', '.join(chosen) or 'timings'}.{suggestion(''.join(chosen), metrics_of(after))}"
+        )
         refused.append(Change(verdict="not_comparable"))
     return readings, refused
 
@@ -204,4 +229,6 @@ def system_differences(before: System, after: System) -> list[Difference]:
 
 
 def hardware_differences(before: System, after: System) -> list[Difference]:
-    return [each for each in system_differences(before, after) if each.name in ("CPU", "cores", "GPU", "machine")]
+    """A GPU that is no longer seen is none: that is a broken driver or a wrong wheel, which the gate must catch."""
+    found = [each for each in system_differences(before, after) if each.name in ("CPU", "cores", "GPU", "machine")]
+    return [] if [(each.name, None in (each.before, each.after)) for each in found] == [("GPU", True)] else found

@@ -10,7 +10,7 @@ import numpy as np
 
 def leaves(value: Any) -> Iterator[Any]:
     """Tensors, arrays and numbers, in order. Anything else is passed over."""
-    if isinstance(value, Number) or (hasattr(value, "shape") and hasattr(value, "dtype")):
+    if isinstance(value, Number) or (hasattr(value, "dtype") and hasattr(type(value), "shape")):
         yield value
     elif isinstance(value, Mapping):
         yield from leaves(list(value.values()))
@@ -34,4 +34,8 @@ def arrays(value: Any) -> list[np.ndarray]:
 
 
 def shapes(value: Any) -> list[list[int]]:
-    return [list(leaf.shape) for leaf in leaves(value) if hasattr(leaf, "shape")]
+    return [
+        list(leaf.shape)
+        for leaf in leaves(value)
+        if not isinstance(leaf, Number) and not getattr(leaf, "is_nested", False)
+    ]

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -23,10 +24,20 @@ def peak_rss(process: psutil.Process) -> int:
 class HostMemory:
     def __init__(self) -> None:
         self._process = psutil.Process()
+        self._baseline = self._highest = self._process.memory_info().rss
+        self._reset()
+
+    def _reset(self) -> None:
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        self._baseline = self._process.memory_info().rss
         self._earlier_peak = self._peak()
+
+    @contextlib.contextmanager
+    def not_counting(self) -> Iterator[None]:
+        """For the checks, whose references and fp64 copies are no part of the model's needs."""
+        self.growth_gb()
+        yield
+        self._reset()
 
     def _peak(self) -> int:
         if sys.platform == "darwin":
@@ -37,6 +48,7 @@ class HostMemory:
 
     def growth_gb(self) -> float:
         peak = self._peak()
-        if peak <= self._earlier_peak:  # the mark dates from before the baseline
+        if peak <= self._earlier_peak:  # the mark dates from before the reset
             peak = self._process.memory_info().rss
-        return max(0, peak - self._baseline) / GB
+        self._highest = max(self._highest, peak)
+        return (self._highest - self._baseline) / GB

@@ -13,6 +13,7 @@ from veribench.core.errors import Skip
 from veribench.core.files import digest
 from veribench.core.measure.base import Harness
 from veribench.core.measure.checks import Validator
+from veribench.core.measure.faults import explain
 from veribench.core.measure.loop import Recording, warm_up
 from veribench.core.measure.memory import HostMemory
 from veribench.core.measure.monitor import Monitor
@@ -37,6 +38,7 @@ class RoundInProgress:
             sensor_for(gpu_locator, on_cpu=spec.power and spec.device in ("cpu", "auto")), spec.power
         )
         self._watches_a_gpu = gpu_locator is not None
+        self._shares_the_device = False  # with the other side of a live pair, whose memory the driver counts too
         self._checks: list[Check] = []
 
     def load(self) -> None:
@@ -57,9 +59,10 @@ class RoundInProgress:
         self._sample = partial(harness.sample, self._model, self._inputs)
         with self._runtime.context():
             self._round.first_call_ms, output, _ = self._sample()
-            self._check(output, final=False)
-            self._ran = self._labelled(harness.observe(self._model, self._inputs))
-        del output
+            with self._host_memory.not_counting():
+                self._check(output, final=False)
+                del output
+                self._ran = self._labelled(self._observe())
         self._runtime.reset_peak()
 
     def warm_up(self) -> None:
@@ -76,7 +79,7 @@ class RoundInProgress:
 
     def time_slice(self, seconds: float, count: int = 1) -> dict[str, float]:
         """A short stretch of the timed loop. Gives each series' median; the round's own is under ""."""
-        recording = self._recording
+        recording, self._shares_the_device = self._recording, True
         before = {name: len(samples) for name, samples in {**recording.series, "": recording.samples_ms}.items()}
         latest_ms = (recording.samples_ms or self._round.warmup_ms or [self._round.first_call_ms or 0])[-1]
         if latest_ms < LEAD_IN_BELOW_MS:
@@ -88,7 +91,8 @@ class RoundInProgress:
 
     def finish(self, profile: bool = False) -> Report:
         harness, recording, round_ = self._harness, self._recording, self._round
-        round_.memory = self._monitor.memory() | harness.memory(self._host_memory.growth_gb())
+        on_device = {} if self._shares_the_device else self._monitor.memory()
+        round_.memory = on_device | harness.memory(self._host_memory.growth_gb())
         round_.device_state = self._monitor.state or None
         with self._runtime.context():
             self._check(recording.last_output, final=True)
@@ -124,6 +128,16 @@ class RoundInProgress:
             },
         )
 
+    def _observe(self) -> Ran:
+        try:
+            return self._harness.observe(self._model, self._inputs)
+        except (RuntimeError, TypeError, AssertionError) as error:
+            # The step itself has just worked, so it is the watching that some operator cannot bear.
+            if explain(error)[1].startswith("OOM:"):
+                raise
+            self._harness.warnings.append(f"not observed: counting the work raised {type(error).__name__}; see the log")
+            return Ran()
+
     def _profile(self) -> Profile:
         trace = self._harness.artifact("trace", self._runtime.trace_suffix)
         with self._runtime.context():
@@ -150,6 +164,10 @@ class RoundInProgress:
         if ran.precision_shares and not ran.precision:
             ran.precision, warning = label_that_ran(spec.precision, spec.mode, ran.precision_shares)
             warnings += [warning] if warning else []
+        unseen = [spec.precision] * (not ran.precision and spec.precision not in ("fp32", "native"))
+        unseen += [spec.device] * (not ran.device and spec.device not in ("cpu", "auto"))
+        if unseen:
+            warnings.append(f"unverified label: nothing could be read back to show {' or '.join(unseen)}")
         if self._watches_a_gpu and ran.device == "cpu" and spec.device == "auto":
             warnings.append("CPU only: this machine has a GPU, but the server did not use it")
             self._monitor = Monitor(sensor_for(None, on_cpu=spec.power), spec.power)

@@ -33,7 +33,11 @@ class Runtime:
 
     def observe(self, model: Any, step: Callable[[], object]) -> Ran:
         """What really executes. May call `step` once, untimed."""
-        return Ran()
+        if not hasattr(model, "get_providers"):
+            return Ran()
+        provider = model.get_providers()[0]  # a script's own ONNX Runtime session
+        on_cpu = {"device": "cpu", "device_shares": {"cpu": 1}} if provider == "CPUExecutionProvider" else {}
+        return Ran.model_validate({"provider": provider, "evidence": "configured"} | on_cpu)
 
     def profile(self, inputs: Any, step: Callable[[], object], trace: Path | None) -> Profile:
         """Python's own profiler. `trace` gets its statistics, for pstats or snakeviz."""

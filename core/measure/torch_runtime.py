@@ -101,6 +101,8 @@ class TorchRuntime(Runtime):
                 yield
 
     def observe(self, model: Any, step: Callable[[], object]) -> Ran:
+        if hasattr(model, "get_providers"):
+            return super().observe(model, step)
         # Compiled code cannot be watched, so the eager code that it was made from stands in for it.
         with torch.compiler.set_stance("force_eager"), WorkCounter(self._kind) as counter:
             step()

@@ -101,6 +101,10 @@ class WorkCounter(TorchDispatchMode):
             work = flop_registry[func.overloadpacket](*args, **kwargs, out_val=output) / 2
         elif name in FUSED:
             work = FUSED[name](*args)
+        elif name in ("quantized_lstm", "quantized_gru"):
+            state = tensors[1]  # layers and directions, batch, width
+            gates, width = 4 if name.endswith("lstm") else 3, state.shape[-1]
+            work, kind = math.prod(first.shape[:-1]) * len(state) * gates * width * (first.shape[-1] + width), "int8"
         elif func.namespace == "quantized" and name.startswith(("linear", "conv")) and "pack" not in name:
             packed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
             work, kind = _quantized(packed, output), "fp16" if "fp16" in name else "int8"

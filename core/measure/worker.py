@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from veribench.core.channel import Message, receive, send
+from veribench.core.channel import Closed, Message, receive, send
 from veribench.core.errors import Failure, Skip, Unavailable
 from veribench.core.measure.base import Harness
 from veribench.core.measure.faults import explain
@@ -32,7 +32,7 @@ def main(connection: Connection) -> NoReturn:
         code = exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
         if isinstance(exit_.code, str):
             print(exit_.code, file=sys.stderr)
-    except EOFError:
+    except Closed:
         pass
     except BaseException as error:
         _report_fault(connection, error)

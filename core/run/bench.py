@@ -1,7 +1,7 @@
 """What every way of scheduling rounds needs: prepared cells, loaded workers and finished results."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,15 @@ class Bench:
         self._run_id = run_id
         self._prepared: dict[str, dict[str, Any]] = {}
 
-    def prepare(self, cells: Sequence[Cell]) -> Iterator[tuple[Cell, CellEnded]]:
+    def prepare(
+        self, cells: Sequence[Cell], is_doomed: Callable[[Cell], object] = lambda _: False
+    ) -> Iterator[tuple[Cell, CellEnded]]:
         """Download, export and compute references for one model. Yields the cells for which that failed.
 
         Cells of one workload share a child until one fails, so the model is built once for all.
         """
         left = [cell for cell in cells if cell.prepares]
-        while left:
+        while left := [cell for cell in left if not is_doomed(cell)]:
             cell = first = left.pop(0)
             limit = first.spec.prepare_timeout_s
             try:

@@ -66,7 +66,7 @@ class Orchestrator:
 
     def _run_model(self, cells: Sequence[Cell]) -> None:
         self._progress.preparing(cells)
-        for cell, ended in self._bench.prepare(cells):
+        for cell, ended in self._bench.prepare(cells, self._smaller_oom):
             self._finish(cell, ended)
         # Interleaved, so that the machine's drift falls on all the cells of a model alike.
         while left := [cell for cell in cells if cell.id not in self._finished]:
@@ -75,8 +75,7 @@ class Orchestrator:
 
     def _advance(self, cell: Cell) -> None:
         reports = self._reports[cell.id]
-        too_large = self._smallest_oom.get(_but_for_batch(cell.spec))
-        if too_large and not reports and (cell.spec.batch_size or 0) > too_large:
+        if not reports and (too_large := self._smaller_oom(cell)):
             self._finish(cell, CellEnded("SKIP", f"batch {too_large} already ran out of memory (OOM)"))
             return
         if not self._is_complete(cell):
@@ -90,6 +89,11 @@ class Orchestrator:
             self._progress.round_finished(cell)
         if self._is_complete(cell):
             self._finish(cell)
+
+    def _smaller_oom(self, cell: Cell) -> int | None:
+        """A smaller batch of this cell that has run out of memory."""
+        smallest = self._smallest_oom.get(_but_for_batch(cell.spec))
+        return smallest if smallest and smallest < (cell.spec.batch_size or 0) else None
 
     def _is_complete(self, cell: Cell) -> bool:
         reports = self._reports[cell.id]

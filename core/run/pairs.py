@@ -77,10 +77,10 @@ def run_pairs(
         except _PairBroken:
             break
         pairs.append(pair if order is sides else [(second, first) for first, second in pair])
-        if len(pairs) in schedule.looks:
-            before, after = (assemble(side.cell, side.reports) for side in sides)
-            if judge_pairs(before, after, pairs, gate, schedule).verdict != "inconclusive":
-                break
+        before, after = (assemble(side.cell, side.reports) for side in sides)
+        so_far = judge_pairs(before, after, pairs, gate, schedule).verdict
+        if so_far == "not_comparable" or (len(pairs) in schedule.looks and so_far != "inconclusive"):
+            break
     for side in sides:
         if not side.ended and not side.reports:  # whether it works at all decides the verdict
             with contextlib.suppress(_PairBroken):

@@ -97,6 +97,8 @@ class Template:
         self._child.end()
 
     def _reap(self, pid: int) -> int | None:
+        if self._child.is_running():
+            reaper.end_strays(self._child.mark, self._child.pid)
         with contextlib.suppress(OSError, EOFError):
             send(self._child.connection, {"reap": pid})
             return self._answer().get("code")

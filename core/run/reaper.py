@@ -58,6 +58,17 @@ def end(mark: str, leader: int | None = None) -> None:
             time.sleep(0.002)
 
 
+def end_strays(mark: str, root: int) -> None:
+    """Kill what carries `mark` but no longer descends from `root`.
+
+    A process that only forks shows its template's environment, and so its template's mark.
+    """
+    for pid in set(_marked(mark)) - {process.pid for process in family(root)}:
+        for process in family(pid):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
 def main() -> None:
     """The watchdog: reads the run's mark, and acts when the pipe from the parent closes."""
     if mark := sys.stdin.read().strip():

@@ -10,6 +10,24 @@ from pathlib import Path
 from veribench.core.harness import InferenceHarness, Skip, build_base_parser, run_main
 from veribench.core.measure import worker
 
+import psutil
+
+
+def is_gone(pid):
+    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def daemon():
+    """Only forks, so the system still shows the environment that the worker started with."""
+    ours, theirs = os.pipe()
+    if os.fork() == 0:
+        os.setsid()
+        if os.fork() == 0:
+            os.write(theirs, str(os.getpid()).encode())
+            time.sleep(600)
+        os._exit(0)
+    return int(os.read(ours, 20))
+
 
 def hang():
     """With one child in the worker's group, and one that has left it and lost its parent."""
@@ -20,6 +38,8 @@ def hang():
     )
     pids = [os.getpid(), subprocess.Popen(sleep).pid]
     pids.append(int(subprocess.check_output([sys.executable, "-c", orphan, *sleep])))
+    if hasattr(os, "fork"):
+        pids.append(daemon())
     Path("pids.partial").write_text(" ".join(map(str, pids)))
     Path("pids.partial").replace("pids")
     time.sleep(600)
@@ -79,6 +99,10 @@ class Toy(InferenceHarness):
         return float("nan") if wrong else sum(inputs)
 
     def validate_result(self, model, inputs, output, v):
+        bytearray(b"x") * (self.args.megabytes * 3 * 10**6)  # a check's memory is not the model's
+        if Path("pids").exists():
+            alive = [pid for pid in map(int, Path("pids").read_text().split()) if not is_gone(pid)]
+            v.expect_equal("nothing_left_over", alive, [])
         if self.args.fault != "no_check":
             v.expect_finite("sum", output)
 

@@ -44,7 +44,9 @@ def short_name(result: Result) -> str:
     return " ".join(filter(None, [*parts, result.device, batch]))
 
 
-def _really(asked: str, ran: str | None) -> str:
+def _really(asked: str, ran: str | None, result: Result) -> str:
+    if ran is None and result.status == "PASS" and asked not in ("fp32", "cpu", "native", "auto"):
+        return f"{asked} (unverified)"
     if ran is None or ran in (asked, asked.partition(":")[0]):
         return asked
     return ran if asked in ("auto", "native") or ran == f"amp_{asked}" else f"{ran} (asked {asked})"
@@ -63,8 +65,8 @@ _NAMES: dict[str, Callable[[Result], str]] = {
     "Status": lambda result: result.status,
     "Model": lambda result: model_label(result.id, result.model, result.spec),
     "Framework": lambda result: result.framework,
-    "Precision": lambda result: _really(result.precision, result.ran.precision),
-    "Device": lambda result: _really(result.device, result.ran.device),
+    "Precision": lambda result: _really(result.precision, result.ran.precision, result),
+    "Device": lambda result: _really(result.device, result.ran.device, result),
 }
 _FIGURES = {
     "TTFT ms": _metric("ttft_ms"),
