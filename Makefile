@@ -21,7 +21,7 @@ test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 test-fast: setup
-	$(BIN)/python -m pytest -n 2 -m "not model and not server and not gpu"
+	$(BIN)/python -m pytest -n 2 -m "not model and not server and not slurm and not gpu"
 
 lint: setup
 	$(BIN)/ruff check .

@@ -63,6 +63,8 @@ def _folder(output_dir: str | Path | None) -> Path:
 
 def _plan(config: str | Path | None, settings: dict[str, Any], dry_run: bool) -> Plan:
     request = make_request(_plain(settings), Path(config).expanduser() if config else None)
+    if request.executor != "local":
+        raise UsageError("the API measures on this machine. For Slurm, use benchmark.py.")
     return make_plan(request, BACKENDS, dry_run=dry_run)
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from veribench.benchmarks.backends import BACKENDS
 from veribench.core.errors import UsageError
@@ -11,7 +12,8 @@ from veribench.core.schema import FORMAT
 from veribench.utils import flags
 from veribench.utils.command import INTERRUPTED, run_command
 from veribench.utils.plan import Plan, make_plan
-from veribench.utils.reports import terminal
+from veribench.utils.reports import plots, terminal
+from veribench.utils.results import find_run, read_run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,39 +22,97 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _benchmark(args: argparse.Namespace) -> int:
+    # Most imports wait until they are needed, which keeps --help and --dry-run quick.
+    chosen = [name for name in ("list_benchmarks", "dashboard", "report", "resume") if getattr(args, name)]
+    if chosen:
+        settings = [*flags.given(args), *(name for name in ("config", "set", "prepare_only") if getattr(args, name))]
+        if extra := [*chosen[1:], *(name for name in settings if (chosen[0], name) != ("report", "max_latency_ms"))]:
+            raise UsageError(f"--{extra[0]} does not apply beside --{chosen[0]}.".replace("_", "-"))
     if args.list_benchmarks:
         terminal.print_catalogue(terminal.make_console())
         return 0
-    # Imported here to keep --help quick.
-    from veribench.utils.execute import execute, exit_code, plan_to_resume
-    from veribench.utils.results import find_run, read_run
+    if args.dashboard:
+        from veribench.utils.dashboard.launch import launch
+
+        return launch([args.output_dir])
+    if args.plots:
+        plots.check_installed()
+    if args.report:
+        return _report(args)
+    plans, resumed = _plans(args)
+    if args.dry_run:
+        for plan in plans:
+            _show_plan(plan, args.json, bool(args.config or args.set))
+        return 0
+    if args.prepare_only:
+        from veribench.utils.execute import prepare_only
+
+        return max(prepare_only(plan, terminal.make_console()) for plan in plans)
+    return _measure(args, plans, resumed)
+
+
+def _plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
+    """One plan for each kind of hardware, and the run file if it is one that is resumed."""
+    if args.resume:
+        from veribench.utils.execute import plan_to_resume
+
+        path = find_run(args.resume, args.output_dir)
+        return [plan_to_resume(read_run(path), path, args.dry_run)], path
+    request = flags.request_from(args)
+    if request.executor == "local":
+        return [make_plan(request, BACKENDS, dry_run=args.dry_run)], None
+    from veribench.utils.slurm.planning import plan_on_nodes
+
+    return plan_on_nodes(request, BACKENDS, args.output_dir, args.prepare_only), None
+
+
+def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) -> int:
+    from veribench.utils.execute import execute, exit_code
     from veribench.utils.store import RunStore
 
-    if args.resume:
-        if extra := [*flags.given(args), *(name for name in ("config", "set") if getattr(args, name))]:
-            raise UsageError(f"--resume keeps the run's own settings, so --{extra[0]} does not apply.")
-        path = find_run(args.resume, args.output_dir)
-        plan = plan_to_resume(read_run(path), path, args.dry_run)
-    else:
-        plan = make_plan(flags.request_from(args), BACKENDS, dry_run=args.dry_run)
-    if args.dry_run:
-        _show_plan(plan, args.json, bool(args.config or args.set))
-        return 0
-
-    store = RunStore.reopen(path) if args.resume else RunStore.create(args.output_dir, plan)
-    progress = terminal.make_console(stderr=True)
-    terminal.print_outlook(progress, plan)
+    stores = [RunStore.reopen(resumed)] if resumed else [RunStore.create(args.output_dir, plan) for plan in plans]
+    progress, console = terminal.make_console(stderr=True), terminal.make_console(stderr=args.json)
+    for plan in plans:
+        terminal.print_outlook(progress, plan)
     try:
-        execute(store, progress)
-        code = exit_code(store.run)
+        if plans[0].config.get("executor") == "slurm":
+            from veribench.utils.slurm.submitter import execute_on_slurm
+
+            execute_on_slurm(stores, progress)
+        else:
+            execute(stores[0], progress)
+        code = exit_code([result.status for store in stores for result in store.run.results])
     except KeyboardInterrupt:
         code = INTERRUPTED
-    terminal.print_run(terminal.make_console(stderr=args.json), store.run, store.path)
-    if store.run.pending:
-        terminal.say(progress, f"Interrupted. To measure the rest: --resume {store.path}")
-    if args.json:
-        print(store.run.to_json())
+    for store in stores:
+        terminal.print_run(console, store.run, store.path)
+        if args.plots:
+            terminal.say(console, f"Plots and samples: {plots.write_plots(store.run, store.path, args.plots)}")
+        if store.run.pending:
+            terminal.say(progress, f"Interrupted. To measure the rest: --resume {store.path}")
+        if args.json:
+            print(store.run.to_json())
     return code
+
+
+def _report(args: argparse.Namespace) -> int:
+    from veribench.core.analysis.findings import findings
+    from veribench.utils.reports.files import write_reports
+
+    run = read_run(path := find_run(args.report, args.output_dir))
+    run.findings = findings(run.results)
+    run.config |= flags.given(args)
+    console = terminal.make_console(stderr=args.json)
+    try:
+        write_reports(run, path)
+        terminal.print_run(console, run, path)
+        if args.plots or plots.is_installed():
+            terminal.say(console, f"Plots and samples: {plots.write_plots(run, path, args.plots or 'png')}")
+    except OSError as error:
+        raise UsageError(f"cannot write beside {path}: {error.strerror}.") from error
+    if args.json:
+        print(run.to_json())
+    return 0
 
 
 def _show_plan(plan: Plan, as_json: bool, with_config: bool) -> None:

@@ -13,6 +13,8 @@ from veribench.core.files import digest, sha256, write_atomically
 
 import platformdirs
 
+LAYOUT = 2  # raise it when what a cached folder holds changes, so that old folders are passed over
+
 
 def cache_dir() -> Path:
     chosen = os.environ.get("VERIBENCH_CACHE")
@@ -32,7 +34,7 @@ def versions(*packages: str) -> dict[str, str]:
 
 def cached_folder(kind: str, key: Any, build: Callable[[Path], object]) -> Path:
     """The folder for `key`. `build` fills it the first time; nobody sees it half-filled."""
-    folder = cache_dir() / kind / digest(key, length=24)
+    folder = cache_dir() / kind / digest(LAYOUT, key, length=24)
     if folder.is_dir():
         return folder
     from filelock import FileLock  # slow to import, and a warm cache does not need it

@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import cache
 from pathlib import Path
 
 from veribench.core.cache import cache_dir
@@ -24,6 +25,7 @@ def runtime_settings() -> dict[str, str]:
     }
 
 
+@cache
 def usable_cores() -> int:
     """Physical cores, less what affinity or a container's quota withholds."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]

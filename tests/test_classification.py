@@ -107,3 +107,11 @@ def test_a_workload_runs_alone(framework, tmp_path):
     words = ["--model", "resnet18", "--iterations", "2"]
     result = strict_json(subprocess.check_output([sys.executable, script, *words], cwd=tmp_path))
     assert (result["status"], result["framework"], result["check_level"]) == ("PASS", framework, "known_answer")
+
+
+def test_what_was_prepared_runs_without_downloads(bench):
+    hub_model("timm/resnet18.a1_in1k")
+    words, env = ["--model", "resnet18", "--framework", "onnx", *ONE], {"VERIBENCH_CACHE": bench.cwd / "cache"}
+    assert (bench(*words, "--prepare-only", env=env).code, bench.folder.exists()) == (0, False)
+    (exported,) = (bench.cwd / "cache").glob("onnx/*/model.onnx")
+    assert bench(*words, "--downloads", "none", env=env).passed()[0]["model_file"] == str(exported)

@@ -100,7 +100,7 @@ def test_resuming_a_finished_run_measures_nothing(bench):
     done = bench.toy("")
     again = bench("--resume", done.run_file)
     assert (again.code, len(again.history), (bench.cwd / "loads").read_text()) == (0, 1, "1\n")
-    assert "does not apply" in bench("--resume", "last", "--rounds", 5).err
+    assert "--rounds does not apply beside --resume" in bench("--resume", "last", "--rounds", 5).err
 
 
 def test_runs_started_together_lose_nothing(bench):
@@ -172,5 +172,5 @@ def test_rounds_of_edited_code_are_not_pooled_by_resuming(bench):
     wait_until((bench.cwd / "pids").exists)
     process.terminate()
     bench.wait(process)
-    variant_of_the_toy(bench, "default=0.1", "default=5")
+    variant_of_the_toy(bench, "0.1))", "5))")
     assert "mine.py was edited" in bench("--resume", "last").err

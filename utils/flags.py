@@ -9,7 +9,7 @@ from veribench import __version__
 from veribench.core.arguments import Parser, count, device_name, positive_int, positive_number
 from veribench.core.precision import PRECISIONS
 from veribench.utils.config import registry
-from veribench.utils.request import Request
+from veribench.utils.request import Request, Slurm
 from veribench.utils.settings import make_request
 from veribench.utils.words import split_words
 
@@ -103,6 +103,9 @@ def _add_measuring(group: argparse._ArgumentGroup) -> None:
     switch("--skip-vram-check", help="try cells that seem too large for the memory or the disk")
     switch("--trust-code", help="let a model file run code as it loads")
     add("--isolation", metavar="HOW", help="auto (the default), fork or spawn")
+    add("--executor", metavar="WHERE", help="local (the default) or slurm")
+    add("--slurm", nargs="+", action="extend", metavar="KEY=VALUE", help=", ".join(Slurm.model_fields))
+    add("--prepare-only", action="store_true", help="download and export, for nodes without internet; measure nothing")
     add("--python", metavar="PATH", help="measure in another Python environment")
 
 
@@ -130,6 +133,9 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
     add("--resume", metavar="RUN", help="measure what a run has left: a run file, a run id or `last`")
     add("--json", action="store_true", help="print the run, or with --dry-run the plan, as JSON")
     add("--dry-run", action="store_true", help="show the plan; download and write nothing")
+    add("--plots", nargs="?", const="png", choices=["png", "svg"], help="also save the charts, and the samples as CSV")
+    add("--report", metavar="RUN", help="make a stored run's reports and plots again")
+    add("--dashboard", action="store_true", help="open the history in a browser")
     add("--list-benchmarks", action="store_true", help="show the workloads, models and presets")
 
 
@@ -142,4 +148,5 @@ def request_from(args: argparse.Namespace) -> Request:
     fields = given(args)
     if args.script_args:
         fields["script_args"] = [word for text in args.script_args for word in split_words(text, "--script-args")]
-    return make_request(fields, args.config, args.set or [])
+    fields.pop("slurm", None)
+    return make_request(fields, args.config, [*(args.set or []), *(f"slurm.{pair}" for pair in args.slurm or [])])

@@ -34,10 +34,15 @@ def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Ba
     parser.set_defaults(output_dir=output_dir, tag=f"live-{name}")
     args = parser.parse_args(split_words(text, f"--{name}"))
     for flag, value in vars(args).items():
-        if value and (flag == "profile" or flag not in (*Request.model_fields, "output_dir", "config", "set")):
+        if value and (
+            flag in ("profile", "executor", "slurm")
+            or flag not in (*Request.model_fields, "output_dir", "config", "set")
+        ):
             raise UsageError(f"--{flag.replace('_', '-')} does not apply inside --{name}.")
     try:
-        return _Asked(make_plan(flags.request_from(args), backends), args)
+        if (request := flags.request_from(args)).executor != "local":
+            raise UsageError("live pairs run on this machine, not on Slurm.")
+        return _Asked(make_plan(request, backends), args)
     except UsageError as error:
         raise UsageError(f"in --{name}: {error}") from error
 

@@ -24,6 +24,14 @@ def _words(value: Any) -> Any:
     return split_words(value, "script_args") if isinstance(value, str) else list(map(str, _listed(value)))
 
 
+def _minutes(value: Any) -> Any:
+    """Also [days-]hours:minutes:seconds, as Slurm writes it."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", str(value))):
+        return value
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return (days * 24 + hours) * 60 + minutes + (seconds + 59) // 60
+
+
 def _named_inputs(value: Any) -> Any:
     if isinstance(value, dict):
         return [{"name": name} | (each if isinstance(each, dict) else {"shape": each}) for name, each in value.items()]
@@ -69,6 +77,22 @@ class Entry(Choices):
     when: Literal["gpu", "cpu"] | None = None  # only where cells run on a GPU, or only where they do not
 
 
+class Slurm(Strict):
+    """Each combination of a partition and a constraint is one kind of hardware, and gets a run of its own."""
+
+    partition: Names = []
+    constraint: Names = []
+    gpus: Annotated[int, Field(ge=0)] = 0
+    time: Annotated[Positive, BeforeValidator(_minutes, Positive | str)] = 120  # minutes for each job
+    parallelism: Positive = 4  # jobs at once, for each kind of hardware
+    exclusive: bool = True
+    retries: Annotated[int, Field(ge=0)] = 1
+    cpus: Positive | None = None
+    mem: str | None = None
+    account: str | None = None
+    qos: str | None = None
+
+
 class Config(Choices):
     """A Veribench config file. Keys are named as the flags of benchmark.py are."""
 
@@ -92,6 +116,8 @@ class Config(Choices):
     pull: bool = False
     llama_server: str | None = None
     comfyui: str | None = None
+    executor: Literal["local", "slurm"] = "local"
+    slurm: Slurm | None = None
     isolation: Isolation = "auto"
     python: str | None = None
     downloads: Downloads = "all"

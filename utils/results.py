@@ -1,10 +1,11 @@
 """Reading run files and the history."""
 
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from veribench.core.errors import UsageError, suggestion
 from veribench.core.files import decode, read_text
@@ -72,23 +73,30 @@ def read_run(path: Path) -> Run:
 
 
 def journal(output_dir: Path, run_id: str) -> Iterator[dict[str, Any]]:
-    path = journal_path(output_dir, run_id)
+    return json_lines(journal_path(output_dir, run_id))
+
+
+def json_lines(path: Path) -> Iterator[dict[str, Any]]:
     for line in path.read_bytes().splitlines() if path.is_file() else []:
         try:
             yield json.loads(line)
         except ValueError:
-            continue  # torn by a crash: that round is measured again
+            continue  # torn by a crash, or still being written
+
+
+def open_history(path: Path) -> BinaryIO:
+    """As UTF-8, also where PowerShell saved it as UTF-16."""
+    file = path.open("rb")
+    if 0 not in file.peek(4)[:4]:
+        return file
+    with file:
+        data = file.read()
+    return io.BytesIO(decode(data[: len(data) // 2 * 2]).encode())
 
 
 def _history_lines(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        start = file.read(4)
-        file.seek(0)
-        if 0 in start:  # UTF-16, as PowerShell saves it
-            data = file.read()
-            yield from decode(data[: len(data) // 2 * 2]).encode().split(b"\n")
-        else:
-            yield from file
+    with open_history(path) as file:
+        yield from file
 
 
 def read_history(path: Path, warn: Callable[[str], object]) -> Iterator[HistoryEntry]:

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 from veribench.core.errors import UsageError, suggestion
 from veribench.core.schema import Input, Rate, RuntimeOptions
 from veribench.utils.documents import parse_yaml, read_document
-from veribench.utils.request import Choices, Config, Entry, Request
+from veribench.utils.request import Choices, Config, Entry, Request, Slurm
 
 from pydantic import ValidationError
 
 Checked = TypeVar("Checked", bound=Config)
-KEYS = {key for model in (Config, Entry, Input, RuntimeOptions, Rate) for key in model.model_fields}
+KEYS = {key for model in (Config, Entry, Input, RuntimeOptions, Rate, Slurm) for key in model.model_fields}
 
 
 def make_request(flags: dict[str, Any], config: Path | None = None, overrides: Sequence[str] = ()) -> Request:
@@ -42,6 +42,8 @@ def make_request(flags: dict[str, Any], config: Path | None = None, overrides: S
     request = _validated(Request, fields | ({"downloads": allowed} if allowed else {}) | flags, "")
     if request.iterations and request.min_time:
         raise UsageError("--min-time has no effect beside --iterations. Give one of them.")
+    if request.slurm and request.executor != "slurm" and "executor" not in flags:
+        raise UsageError("Slurm settings apply only with --executor slurm.")
     if request.tag in ("last", "previous"):
         raise UsageError(f"'{request.tag}' already names a run. Choose another --tag.")
     return request

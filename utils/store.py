@@ -141,6 +141,9 @@ class RunStore:
             self._journal.unlink(missing_ok=True)
             Path(self._lock.lock_file).unlink(missing_ok=True)
 
+    def is_pending(self, cell_id: str) -> bool:
+        return cell_id in self._pending
+
     def add_round(self, cell: Cell, report: Report) -> None:
         with _writing(self.output_dir, self._advice):
             append_line(self._journal, f'{{"cell": {json.dumps(cell.id)}, "report": {report.to_json()}}}')

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from veribench.core.analysis import inference
 from veribench.core.analysis.readings import Reading, metrics_to_judge, read
@@ -21,7 +22,6 @@ class Place:
     rank: int  # among the cells of its batch size; ties share one
     tied: bool
     speed_up: float | None  # over the fp32 baseline at that batch size
-    interval: tuple[float, float] | None  # of its headline figure
 
 
 @dataclass(frozen=True)
@@ -67,19 +67,15 @@ def _signed(reading: Reading | None) -> list[float]:
     return [value if reading.higher_is_better else -value for value in reading.logs] if reading else []
 
 
-def _mean(values: Sequence[float]) -> float:
-    return sum(values) / len(values)
-
-
 def is_tie(a: Sequence[float], b: Sequence[float]) -> bool:
-    gap, within = 100 * math.expm1(abs(_mean(a) - _mean(b))), inference.pooled_variance([a, b])
+    gap, within = 100 * math.expm1(abs(fmean(a) - fmean(b))), inference.pooled_variance([a, b])
     if not within.df:
         return gap < TIE_PERCENT_FROM_ONE_ROUND
     return gap < TIE_PERCENT or inference.difference(a, b, within, None).p_value > inference.ALPHA
 
 
 def _leaders(results: Sequence[Result], values: dict[str, list[float]]) -> list[Result]:
-    ordered = sorted(results, key=lambda result: -_mean(values[result.id]))
+    ordered = sorted(results, key=lambda result: -fmean(values[result.id]))
     leaders = ordered[:1]
     for result in ordered[1:]:
         if not is_tie(values[ordered[0].id], values[result.id]):
@@ -98,8 +94,8 @@ def _rank(members: list[Result], max_latency_ms: float | None) -> Ranking:
         while left:
             leaders = _leaders(left, speeds)
             for result in leaders:
-                speed_up = math.exp(_mean(speeds[result.id]) - _mean(speeds[baseline.id])) if baseline else None
-                places.append(Place(result, rank, len(leaders) > 1, speed_up, interval_of(result)))
+                speed_up = math.exp(fmean(speeds[result.id]) - fmean(speeds[baseline.id])) if baseline else None
+                places.append(Place(result, rank, len(leaders) > 1, speed_up))
             left, rank = [result for result in left if result not in leaders], rank + len(leaders)
     allowed = [r for r in members if r.metrics.get("latency_p50_ms", 0) <= (max_latency_ms or math.inf)]
     for_throughput = _leaders(allowed, speeds)
@@ -113,9 +109,9 @@ def _rank(members: list[Result], max_latency_ms: float | None) -> Ranking:
     )
 
 
-def interval_of(result: Result) -> tuple[float, float] | None:
+def interval_of(result: Result, metric: str) -> tuple[float, float] | None:
     """95%, from the rounds, of the figure that their medians give."""
-    reading = read(result, result.headline.name)
+    reading = read(result, metric)
     if not reading or len(reading.values) < 2:
         return None
     low, high = inference.mean_of(reading.logs).interval()
@@ -123,9 +119,12 @@ def interval_of(result: Result) -> tuple[float, float] | None:
 
 
 def _flattens_at(winner: Result, members: list[Result], speeds: dict[str, list[float]]) -> int | None:
-    """The smallest batch that comes close to the best. None if only the largest one measured does."""
-    curve = sorted(
-        (r.batch_size or 0, _mean(speeds[r.id])) for r in members if configuration(r) == configuration(winner)
+    """The smallest batch that comes close to the best, or ties with it. None if only the largest one does."""
+    curve = sorted((r.batch_size or 0, speeds[r.id]) for r in members if configuration(r) == configuration(winner))
+    best = max((speed for _, speed in curve), key=fmean)
+    close = (
+        batch
+        for batch, speed in curve[:-1]
+        if fmean(speed) >= fmean(best) + math.log(FLAT_SHARE) or is_tie(speed, best)
     )
-    best = max(speed for _, speed in curve)
-    return next((batch for batch, speed in curve[:-1] if speed >= best + math.log(FLAT_SHARE)), None)
+    return next(close, None)

@@ -30,6 +30,15 @@ class Progress:
     def cell_finished(self, result: Result) -> None: ...
 
 
+def by_model(cells: Sequence[Cell]) -> list[list[Cell]]:
+    """The cells that will run, in the groups that are prepared together and ranked against each other."""
+    groups: defaultdict[tuple[str, ...], list[Cell]] = defaultdict(list)
+    for cell in cells:
+        if not cell.skip:
+            groups[cell.spec.use_case, cell.spec.mode, cell.spec.model, cell.spec.source].append(cell)
+    return list(groups.values())
+
+
 def _but_for_batch(spec: Spec) -> str:
     return spec.model_dump_json(exclude={"batch_size"})
 
@@ -53,14 +62,10 @@ class Orchestrator:
         self._reports.update(earlier_rounds)
         for result in earlier_results:
             self._note_oom(result)
-        by_model: defaultdict[tuple[str, ...], list[Cell]] = defaultdict(list)
         for cell in cells:
-            spec = cell.spec
             if cell.skip:
                 self._finish(cell, CellEnded("SKIP", cell.skip))
-            else:
-                by_model[spec.use_case, spec.mode, spec.model, spec.source].append(cell)
-        for group in by_model.values():
+        for group in by_model(cells):
             self._bench.launcher.keep_only(group)
             self._run_model(group)
 

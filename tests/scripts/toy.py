@@ -113,5 +113,5 @@ if __name__ == "__main__":
     parser.add_argument("--at", type=int, help="the batch size at which the fault strikes")
     parser.add_argument("--from-load", type=int, default=0)
     parser.add_argument("--megabytes", type=int, default=0)
-    parser.add_argument("--ms", type=float, default=0.1)
+    parser.add_argument("--ms", type=float, default=os.environ.get("TOY_MS", 0.1))
     run_main(Toy, parser)

@@ -23,8 +23,25 @@ def ours(model):
 
 
 def theirs(model):
-    """-d puts 128 tokens in the context first, as our prompt does."""
-    words = ["-m", model, "-p", "0", "-n", "127", "-d", "128", "-r", "2", "-t", str(thread_count(None)), "-o", "json"]
+    """-d puts 128 tokens in the context first, as our prompt does. -fa is what llama-server chooses by itself."""
+    words = [
+        "-m",
+        model,
+        "-p",
+        "0",
+        "-n",
+        "127",
+        "-d",
+        "128",
+        "-r",
+        "2",
+        "-t",
+        str(thread_count(None)),
+        "-fa",
+        "1",
+        "-o",
+        "json",
+    ]
     return json.loads(subprocess.run(["llama-bench", *words], check=True, capture_output=True).stdout)[0]["avg_ts"]
 
 

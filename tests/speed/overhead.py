@@ -148,6 +148,23 @@ def parent_cpu():
     return f"{percent:.1f}% of a core", "1%"
 
 
+def planning():
+    numbers = range(1, 101)
+    words = ["--model", "resnet18", "--framework", "pytorch", "--batch_size", *numbers, "--threads", *numbers]
+    return f"{median(veribench(*words, '--dry-run') for _ in range(3)):.2f} s", "2 s"
+
+
+def report():
+    """In a fresh process that, as after any run, has the statistics loaded for the terminal."""
+    program = (
+        "import sys, time, pathlib, veribench.utils.reports.answer; from veribench.utils.results import read_run; "
+        "run = read_run(pathlib.Path(sys.argv[1])); started = time.perf_counter(); "
+        "from veribench.utils.reports.page import as_html; as_html(run); print(time.perf_counter() - started)"
+    )
+    stored = next((ROOT / "tests/data/format1").glob("run_*.json"))
+    return f"{float(subprocess.check_output([sys.executable, '-c', program, stored])):.2f} s", "1 s"
+
+
 def start_up(flag, target):
     return f"{median(veribench(flag) for _ in range(7)):.2f} s", target
 
@@ -160,6 +177,8 @@ MEASURES = {
     "GEMM / bare loop": lambda: kernel("gemm_ops"),
     "copy / bare loop": lambda: kernel("memory_ops"),
     "parent while a worker is timed": parent_cpu,
+    "planning 10,000 cells": planning,
+    "the HTML report": report,
     "--help": lambda: start_up("--help", "0.5 s"),
     "--list-benchmarks": lambda: start_up("--list-benchmarks", "0.5 s"),
     "--dry-run": lambda: start_up("--dry-run", "1 s"),

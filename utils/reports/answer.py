@@ -11,10 +11,13 @@ from veribench.utils.reports.text import number
 Section = tuple[Table | None, list[str]]
 
 
+def ranking_sections(results: Sequence[Result], limit: float | None = None) -> list[Section]:
+    return [(_ranking_table(ranking), _verdict(ranking, limit)) for ranking in rankings(results, limit)]
+
+
 def sections(run: Run) -> list[Section]:
-    limit = run.config.get("max_latency_ms")
-    found: list[Section] = [(_ranking_table(r), _verdict(r, limit)) for r in rankings(run.results, limit)]
-    return found + [_profile(result) for result in run.results if result.profile]
+    profiles = [_profile(result) for result in run.results if result.profile]
+    return ranking_sections(run.results, run.config.get("max_latency_ms")) + profiles
 
 
 def _megabytes(result: Result, *names: str) -> str:

@@ -1,8 +1,9 @@
-"""The CSV and Markdown files that stand beside a run file."""
+"""The CSV, Markdown and HTML files that stand beside a run file."""
 
 import csv
 import io
 from pathlib import Path
+from typing import Any
 
 from veribench.core.files import write_atomically
 from veribench.core.schema import Axes, Result, Run
@@ -11,7 +12,10 @@ from veribench.utils.reports.text import markdown, markdown_table, spreadsheet
 
 
 def write_reports(run: Run, run_file: Path) -> None:
-    write_atomically(run_file.with_suffix(".csv"), as_csv(run))
+    from veribench.utils.reports.page import as_html
+
+    write_atomically(run_file.with_suffix(".html"), as_html(run))
+    write_atomically(run_file.with_suffix(".csv"), rows_as_csv(list(map(flat, run.results))))
     write_atomically(run_file.with_suffix(".md"), as_markdown(run))
 
 
@@ -34,8 +38,7 @@ def flat(result: Result) -> dict[str, object]:
     } | result.metrics
 
 
-def as_csv(run: Run) -> str:
-    rows = [flat(result) for result in run.results]
+def rows_as_csv(rows: list[dict[str, Any]]) -> str:
     columns = list(dict.fromkeys(name for row in rows for name in row)) or ["id"]
     text = io.StringIO()
     writer = csv.writer(text)

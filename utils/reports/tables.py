@@ -154,3 +154,16 @@ def tally(run: Run) -> str:
 def system_line(system: System) -> str:
     runtimes = [f"{n} {v}" for n, v in system.libraries.items() if n == "torch" or n.startswith("onnxruntime")]
     return "; ".join(filter(None, [system.machine_name, system.driver, ", ".join(runtimes)]))
+
+
+def system_rows(system: System) -> list[tuple[str, str]]:
+    rows = {
+        "Machine": system.machine_name,
+        "Instruction sets": " ".join(system.cpu.instruction_sets),
+        "Driver": ", ".join(filter(None, [system.driver, system.gpu_toolkit])),
+        "OS": system.os,
+        "Python": system.python,
+        "Libraries": ", ".join(f"{name} {version}" for name, version in system.libraries.items()),
+        "Environment": " ".join(f"{name}={value}" for name, value in system.environment.items()),
+    }
+    return [(name, value) for name, value in rows.items() if value]

@@ -75,7 +75,7 @@ def print_run(console: Console, run: Run, run_file: Path) -> None:
             for line in (failed.log_tail or "").splitlines()[-TAIL_LINES_SHOWN:]:
                 say(console, f"    {line[:200]}", "dim")
             say(console, f"    Full log: {run_file.parent / (failed.log or '')}", "dim")
-    say(console, f"{tables.tally(run)}. Saved as {run_file}, with .csv and .md beside it.", "bold")
+    say(console, f"{tables.tally(run)}. Saved as {run_file}, with .html, .csv and .md beside it.", "bold")
 
 
 def print_outlook(console: Console, plan: Plan) -> None:

@@ -1,0 +1,38 @@
+"""Look at the history in a browser: `python dashboard.py`, or `streamlit run dashboard.py`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from veribench.core.arguments import Parser, positive_int
+from veribench.utils.command import run_command
+from veribench.utils.dashboard.launch import launch
+from veribench.utils.flags import default_output_dir
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(description="Open the dashboard, on this machine only.")
+    parser.add_argument(
+        "--output-dir",
+        nargs="+",
+        type=lambda text: Path(text).expanduser(),
+        default=[Path(default_output_dir()).expanduser()],
+        metavar="DIR",
+        help="result folders or history files, to be merged (default: VERIBENCH_RESULTS, or benchmark_results)",
+    )
+    parser.add_argument("--port", type=positive_int, help="default: the first free one from 8501")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    return run_command(lambda: launch(args.output_dir, args.port))
+
+
+if __name__ == "__main__":
+    if "streamlit" not in sys.modules:
+        sys.exit(main())
+    from veribench.utils.dashboard.app import show
+
+    show(build_parser().parse_known_args()[0].output_dir)

@@ -1,0 +1,1 @@
+"""The Streamlit dashboard. Only `launch` may be imported without Streamlit."""

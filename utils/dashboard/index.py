@@ -1,0 +1,103 @@
+"""A light index of histories: the fields that filters need, and where each whole line lies."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from veribench.core.errors import UsageError
+from veribench.core.schema import FORMAT, HistoryEntry, Run
+from veribench.utils.results import open_history, read_run, run_path
+
+import msgspec
+import pandas as pd
+
+CHUNK = 10_000
+
+
+class _Row(msgspec.Struct, gc=False):
+    """Decoding skips all the rest of a line, which is what makes a large history quick."""
+
+    id: str
+    run_id: str
+    time: str
+    status: str
+    model: str = ""
+    use_case: str = "custom"
+    mode: str = "inference"
+    framework: str = ""
+    precision: str = ""
+    device: str = ""
+    reason: str | None = None
+    machine: str | None = None
+    machine_name: str | None = None
+    tag: str | None = None
+    paired_with: str | None = None
+    workload: str | None = None
+    format: int = FORMAT
+
+
+@dataclass
+class Index:
+    paths: Sequence[Path]
+    rows: pd.DataFrame  # oldest first
+    warnings: list[str]
+
+    def entries(self, rows: pd.DataFrame) -> list[HistoryEntry]:
+        """The whole lines behind some rows, in order of time."""
+        found = []
+        for source, part in rows.groupby("source"):
+            with open_history(self.paths[int(source)]) as file:  # type: ignore[arg-type]
+                for offset in part["offset"]:
+                    file.seek(offset)
+                    try:
+                        found.append(HistoryEntry.model_validate_json(file.readline().removeprefix(b"\xef\xbb\xbf")))
+                    except ValueError:
+                        continue  # damaged in a part that the index does not read
+        return sorted(found, key=lambda entry: entry.time)
+
+    def run(self, rows: pd.DataFrame) -> tuple[Run, Path | None]:
+        """The run of these rows, and its folder. If its file is gone, what the history holds of it."""
+        first = rows.iloc[0]
+        folder = self.paths[first["source"]].parent
+        try:
+            stored = read_run(run_path(folder, first["run_id"]))
+            if (stored.system.machine or "") == first["machine"]:
+                return stored, folder
+        except UsageError:
+            pass
+        everything = self.rows[(self.rows["run_id"] == first["run_id"]) & (self.rows["machine"] == first["machine"])]
+        entries = self.entries(everything)
+        system = {"system": entries[0].system, "started_at": entries[0].time} if entries else {}
+        return Run.model_validate({"run_id": first["run_id"], "results": entries} | system), None
+
+
+def _read(path: Path, source: int, warnings: list[str]) -> Iterator[tuple[Any, ...]]:
+    decode, offset, torn, newer = msgspec.json.Decoder(_Row).decode, 0, 0, 0
+    try:
+        with open_history(path) as file:
+            for line in file:
+                try:
+                    row = decode(line.removeprefix(b"\xef\xbb\xbf") if not offset else line)
+                    newer += row.format > FORMAT
+                    if row.format <= FORMAT:
+                        yield *msgspec.structs.astuple(row), source, offset
+                except ValueError:
+                    torn += bool(line.strip())
+                offset += len(line)
+    except (OSError, UnicodeError) as error:
+        warnings.append(f"Cannot read {path}: {getattr(error, 'strerror', error)}.")
+    warnings += [f"{torn} torn line(s) of {path} were skipped."] * bool(torn)
+    warnings += [f"{newer} line(s) of {path} have a newer format. Upgrade Veribench to see them."] * bool(newer)
+
+
+def build_index(paths: Sequence[Path]) -> Index:
+    warnings: list[str] = []
+    columns = [*_Row.__struct_fields__, "source", "offset"]
+    lines = (row for source, path in enumerate(paths) for row in _read(path, source, warnings))
+    chunks = iter(lambda: list(itertools.islice(lines, CHUNK)), [])
+    frames = [pd.DataFrame(chunk, columns=columns).fillna("").infer_objects() for chunk in chunks]
+    rows = pd.concat(frames) if frames else pd.DataFrame(columns=columns)
+    rows = rows.drop_duplicates(["machine", "run_id", "id"]).sort_values("time", kind="stable", ignore_index=True)
+    return Index(paths, rows, warnings)

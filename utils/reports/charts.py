@@ -1,0 +1,162 @@
+"""The charts, as data. The report, the dashboard and --plots all draw these same definitions.
+
+A chart holds one metric, so unlike figures never share an axis.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from veribench.core.analysis.ranking import interval_of
+from veribench.core.analysis.readings import read
+from veribench.core.schema import HistoryEntry, Result
+from veribench.utils.reports.tables import labels_of
+
+# After Okabe and Ito, without the shades that vanish on white or on black.
+PALETTE = ["#3B8BC8", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#8C8C8C"]
+MOST_SAMPLES_DRAWN = 2000
+
+
+@dataclass(frozen=True)
+class Mark:
+    group: str  # decides the colour
+    position: Any  # a bar's label, or a point's x
+    value: float
+    interval: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    kind: Literal["bars", "lines", "points"]
+    title: str
+    value_axis: str
+    marks: list[Mark]
+    position_axis: str = ""
+    scale: Literal["linear", "log", "ordinal", "time"] = "linear"
+    rules: list[tuple[Any, str]] = field(default_factory=list)
+
+
+def how(result: Result, with_batch: bool = True) -> str:
+    """A cell's name among the others of its model."""
+    labels = labels_of(result)
+    details = labels["Model"].removeprefix(result.model).strip()
+    batch = f"b{result.batch_size}" * (with_batch and bool(result.batch_size))
+    return " ".join(filter(None, [labels["Framework"], labels["Precision"], labels["Device"], details, batch]))
+
+
+def _headline_axis(result: Result) -> str:
+    return f"{result.headline.unit} ({'higher' if result.headline.higher_is_better else 'lower'} is better)"
+
+
+def _typical(result: Result, metric: str) -> Mark | None:
+    """From the rounds' medians, as the ranking and the gate are."""
+    reading = read(result, metric)
+    return Mark(result.framework, how(result), reading.typical, interval_of(result, metric)) if reading else None
+
+
+def _bars(title: str, axis: str, marks: Iterable[Mark | None], descending: bool = False) -> Chart:
+    return Chart("bars", title, axis, sorted(filter(None, marks), key=lambda mark: mark.value, reverse=descending))
+
+
+def model_charts(results: Sequence[Result]) -> list[Chart]:
+    """For the passing cells of one model and workload."""
+    first, name = results[0], results[0].headline.name
+    shapes = [
+        (r, metric, f.series) for r in results for metric, f in r.figures.items() if metric.startswith(f"{name}[")
+    ]
+    if shapes:
+        marks = (Mark(r.precision, f"{shape}, {how(r)}", r.metrics[m], interval_of(r, m)) for r, m, shape in shapes)
+        return [Chart("bars", "Speed by shape", _headline_axis(first), list(marks))]
+    charts = [
+        _bars("Speed", _headline_axis(first), (_typical(r, name) for r in results), first.headline.higher_is_better),
+        _bars("Latency", "median ms (lower is better)", (_typical(r, "latency_p50_ms") for r in results)),
+        _bars("Prefill", "prompt tokens/s", (_typical(r, "prefill_tokens_per_sec") for r in results), descending=True),
+        _bars("Time to first token", "ms (lower is better)", (_typical(r, "ttft_ms") for r in results)),
+        _bars("Energy", "joules a sample", (_typical(r, "joules_per_sample") for r in results)),
+        _bars("Energy", "joules a token", (_typical(r, "joules_per_token") for r in results)),
+    ]
+    sized = {how(r, with_batch=False): r for r in results if r.metrics.keys() & {"weights_gb", "disk_gb"}}
+    sizes = (
+        Mark(r.framework, label, 1000 * r.metrics.get("weights_gb", r.metrics.get("disk_gb", 0)))
+        for label, r in sized.items()
+    )
+    return [chart for chart in [*charts, _bars("Model size", "MB of weights", sizes)] if chart.marks]
+
+
+def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
+    """Speed against parity error, and each figure against the batch size, where there is more than one."""
+    first, charts = results[0], []
+    errors = [
+        Mark(how(r, with_batch=False), max(r.metrics["parity_relative_error"], 1e-8), r.headline_value)
+        for r in results
+        if "parity_relative_error" in r.metrics and r.headline_value
+    ]
+    if len({mark.group for mark in errors}) > 1:
+        axis = "relative error against fp32 (exact is drawn at 1e-8)"
+        charts.append(Chart("points", "Speed against parity error", _headline_axis(first), errors, axis, "log"))
+    by_batch = {
+        first.headline.name: ("Speed", _headline_axis(first), 1),
+        "latency_p50_ms": ("Latency", "median ms", 1),
+        "peak_host_memory_gb": ("Host memory", "peak MB", 1000),
+        "peak_allocator_memory_gb": ("Allocator memory", "peak MB", 1000),
+        "peak_device_memory_gb": ("Device memory", "peak MB", 1000),
+        "server_memory_gb": ("Server memory", "MB", 1000),
+    }
+    for metric, (title, axis, scale) in by_batch.items():
+        marks = [Mark(how(r, False), r.batch_size, scale * r.metrics[metric]) for r in results if metric in r.metrics]
+        if len({mark.position for mark in marks}) > 1:
+            charts.append(Chart("lines", f"{title} against batch size", axis, marks, "batch size", "ordinal"))
+    return charts
+
+
+def charts_by_model(
+    results: Iterable[Result], make: Callable[[Sequence[Result]], list[Chart]]
+) -> dict[str, list[Chart]]:
+    groups: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
+    for result in results:
+        if result.status == "PASS":
+            groups[result.model, result.use_case, result.mode].append(result)
+    return {f"{model}: {case} ({mode})": make(members) for (model, case, mode), members in groups.items()}
+
+
+def over_time(series: Sequence[HistoryEntry], metric: str, steps: list[tuple[str, str]]) -> Chart:
+    readings = [(entry, reading) for entry in series if (reading := read(entry, metric))]
+    marks = [Mark(entry.machine_name or "", entry.time, reading.typical) for entry, reading in readings]
+    better = "higher" if readings and readings[0][1].higher_is_better else "lower"
+    axis = f"{readings[0][1].unit if readings else ''} ({better} is better)"
+    return Chart("lines", metric, axis, marks, "time (UTC)", "time", steps)
+
+
+def across_machines(entries: Sequence[HistoryEntry], names: dict[str | None, str]) -> Chart:
+    marks = [
+        Mark(names[e.machine], f"{how(e)} on {names[e.machine]}", mark.value, mark.interval)
+        for e in sorted(entries, key=how)
+        if (mark := _typical(e, e.headline.name))
+    ]
+    return Chart("bars", "The same cells on each machine", _headline_axis(entries[0]), marks)
+
+
+def sample_charts(result: Result) -> list[Chart]:
+    """Timed samples by round, and the warm-up that led to them."""
+    timed, warming, settled = [], [], []
+    for number, round_ in enumerate(result.rounds, 1):
+        samples, warmup = round_.samples_ms or [], round_.warmup_ms or []
+        stride = 1 + len(samples) * len(result.rounds) // MOST_SAMPLES_DRAWN
+        kept = sorted({*range(0, len(samples), stride), *(round_.outliers or [])[:100]})
+        timed += [Mark(f"round {number}", i + 1, samples[i]) for i in kept]
+        lead_up = [round_.first_call_ms, *warmup] if round_.first_call_ms and samples else []
+        warming += [Mark(f"round {number}", i, ms) for i, ms in enumerate(lead_up)]
+        settled += [len(warmup)] * bool(round_.warmup_settled)
+    charts = [
+        Chart("points", "Timed samples", "ms", timed, "sample"),
+        Chart(
+            "lines",
+            "First call and warm-up",
+            "ms",
+            warming,
+            "call (0 is the first)",
+            rules=[(n, "settled") for n in set(settled)],
+        ),
+    ]
+    return [chart for chart in charts if chart.marks]

@@ -1,0 +1,62 @@
+"""A chart as Vega-Lite, for the dashboard and for image files."""
+
+from typing import Any
+
+from veribench.utils.reports.charts import PALETTE, Chart
+from veribench.utils.reports.text import one_line
+
+GREY = "#8C8C8C"
+
+
+def vega_lite(chart: Chart) -> dict[str, Any]:
+    rows = [
+        {"group": one_line(m.group), "position": one_line(m.position) if isinstance(m.position, str) else m.position}
+        | {"value": m.value}
+        | (dict(zip(("low", "high"), m.interval, strict=True)) if m.interval else {})
+        for m in chart.marks
+    ]
+    legend = {"orient": "bottom", "title": None, "labelLimit": 400, "columns": 2}
+    colour = {"field": "group", "type": "nominal", "scale": {"range": PALETTE}, "legend": legend}
+    tooltip = [{"field": "group"}, {"field": "position"}, {"field": "value", "type": "quantitative", "format": ".4~r"}]
+    layers = (_bars if chart.kind == "bars" else _curves)(chart, {"color": colour, "tooltip": tooltip})
+    height = {"step": 24} if chart.kind == "bars" else 260
+    return {"title": one_line(chart.title), "data": {"values": rows}, "layer": layers, "height": height}
+
+
+def _bars(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:
+    order = [one_line(mark.position) for mark in chart.marks]
+    label = {"field": "position", "type": "nominal", "sort": order, "title": None, "axis": {"labelLimit": 420}}
+    value = {"type": "quantitative", "title": chart.value_axis}
+    return [
+        {"mark": "bar", "encoding": shared | {"y": label, "x": value | {"field": "value", "stack": None}}},
+        {
+            "transform": [{"filter": {"field": "low", "valid": True}}],
+            "mark": {"type": "rule", "color": GREY, "strokeWidth": 2},
+            "encoding": {"y": label, "x": value | {"field": "low"}, "x2": {"field": "high"}},
+        },
+    ]
+
+
+def _curves(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:
+    position = {
+        "linear": {"type": "quantitative", "axis": {"tickMinStep": 1}},
+        "log": {"type": "quantitative", "scale": {"type": "log"}, "axis": {"format": ".0e"}},
+        "ordinal": {"type": "ordinal", "axis": {"labelAngle": 0}},
+        "time": {"type": "temporal", "scale": {"type": "utc"}},
+    }[chart.scale] | {"field": "position", "title": chart.position_axis}
+    axes = {"x": position, "y": {"field": "value", "type": "quantitative", "title": chart.value_axis}}
+    # Shapes tell the groups apart for those who cannot tell the colours.
+    shape = {"field": "group", "type": "nominal", "legend": shared["color"]["legend"]}
+    layers: list[dict[str, Any]] = [
+        {"mark": {"type": "point", "filled": True, "size": 50}, "encoding": shared | axes | {"shape": shape}}
+    ]
+    if chart.kind == "lines":
+        layers.append({"mark": "line", "encoding": axes | {"color": shared["color"]}})
+    if chart.rules:
+        data = {"values": [{"position": place, "text": one_line(text)} for place, text in chart.rules]}
+        caption = {"type": "text", "align": "right", "baseline": "top", "dx": -4, "y": 0, "color": GREY}
+        layers.append(
+            {"data": data, "mark": {"type": "rule", "strokeDash": [4, 4], "color": GREY}, "encoding": {"x": position}}
+        )
+        layers.append({"data": data, "mark": caption, "encoding": {"x": position, "text": {"field": "text"}}})
+    return layers

@@ -1,0 +1,38 @@
+"""What a job does: measures one model's cells, and leaves the results in a spool file for the submitter."""
+
+import json
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+from veribench.core.analysis.verdicts import hardware_differences
+from veribench.core.files import append_line
+from veribench.core.run.bench import Bench, log_dir
+from veribench.core.run.launcher import Launcher
+from veribench.core.run.orchestrator import Orchestrator, Progress
+from veribench.core.schema import Cell, Report, Result, System
+from veribench.utils.system import fingerprint
+
+
+class _Spool:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def add_round(self, cell: Cell, report: Report) -> None:
+        """Not kept: a retry may land on another node, and one cell's rounds must share theirs."""
+
+    def add_result(self, result: Result) -> None:
+        append_line(self._path, f'{{"node": {json.dumps(platform.node())}, "result": {result.to_json()}}}')
+
+
+def measure(
+    cells: Sequence[Cell], earlier: Sequence[Result], planned: System, output_dir: Path, run_id: str, spool: Path
+) -> None:
+    here = fingerprint(cells[0].spec.python)
+    differences = ", ".join(map(str, hardware_differences(planned, here)))
+    for cell in cells:
+        cell.gpu_locator = next((gpu.locator for gpu in here.gpus if gpu.device == cell.spec.device), None)
+        if differences:
+            cell.skip = f"the job's node is not of the planned kind ({differences}); give --slurm constraint=..."
+    with Launcher(log_dir(output_dir, run_id)) as launcher:
+        Orchestrator(Bench(launcher, output_dir, run_id), _Spool(spool), Progress()).run(cells, {}, earlier)
