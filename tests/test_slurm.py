@@ -82,5 +82,5 @@ def test_refusals_are_named_and_a_dry_run_leaves_nothing(bench):
     assert "Did you mean partition" in bench(*ON_SLURM, "--slurm", "partiton=ci").err
     assert "Did you mean resnet18" in bench("--executor", "slurm", "--model", "resnet81").err
     assert "1 cell to measure" in bench(*ON_SLURM, "--dry-run").out
-    assert bench(*ON_SLURM, "--prepare-only").out.strip() == "1 cell prepared."
+    assert bench(*ON_SLURM, "--prepare-only").out.endswith("1 cell prepared.\n")
     assert list(bench.cwd.iterdir()) == []

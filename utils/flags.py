@@ -128,7 +128,7 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
         "--max-latency-ms",
         type=positive_number,
         metavar="MS",
-        help="choose the best among cells whose p50 is within this",
+        help="choose the best among cells whose median is within this",
     )
     add("--resume", metavar="RUN", help="measure what a run has left: a run file, a run id or `last`")
     add("--json", action="store_true", help="print the run, or with --dry-run the plan, as JSON")

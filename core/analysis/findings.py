@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from veribench.core.analysis.metrics import NOISY_CV_PERCENT
+from veribench.core.analysis.readings import typical_latency_ms
 from veribench.core.schema import Finding, Result
 
 # Operators that only work out shapes are left on the CPU on purpose.
@@ -105,11 +106,8 @@ def _idle_pruning(result: Result, peers: Sequence[Result]) -> Explanation:
     if result.variant != "pruned":
         return None
     dense = next((peer for peer in peers if peer.id == result.id.replace("/pruned/", "/eager/")), None)
-    ratio = (
-        f", at {dense.metrics['latency_p50_ms'] / result.metrics['latency_p50_ms']:.2f} times the dense speed"
-        if dense
-        else ""
-    )
+    dense_ms, own_ms = dense and typical_latency_ms(dense), typical_latency_ms(result)
+    ratio = f", at {dense_ms / own_ms:.2f} times the dense speed" if isinstance(dense_ms, float) and own_ms else ""
     return (
         f"the zeros are multiplied like any other weight{ratio}",
         "pruned_structured removes channels, but needs retraining",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from veribench.core.analysis import inference
-from veribench.core.analysis.readings import Reading, metrics_to_judge, read
+from veribench.core.analysis.readings import Reading, metrics_to_judge, read, typical_latency_ms
 from veribench.core.schema import Result
 
 # Closer than this is a tie whatever the statistics say. With one round there are none, and it is wider.
@@ -97,7 +97,7 @@ def _rank(members: list[Result], max_latency_ms: float | None) -> Ranking:
                 speed_up = math.exp(fmean(speeds[result.id]) - fmean(speeds[baseline.id])) if baseline else None
                 places.append(Place(result, rank, len(leaders) > 1, speed_up))
             left, rank = [result for result in left if result not in leaders], rank + len(leaders)
-    allowed = [r for r in members if r.metrics.get("latency_p50_ms", 0) <= (max_latency_ms or math.inf)]
+    allowed = [r for r in members if (typical_latency_ms(r) or 0) <= (max_latency_ms or math.inf)]
     for_throughput = _leaders(allowed, speeds)
     return Ranking(
         model=members[0].model,

@@ -119,3 +119,9 @@ def metrics_of(result: Result) -> list[str]:
     """Every name that `read` understands for this result."""
     in_rounds = [name for round_ in result.rounds[:1] for name in round_values(round_)]
     return [result.headline.name, *figures_of(result), *result.metrics, *in_rounds]
+
+
+def typical_latency_ms(result: Result) -> float | None:
+    """From the rounds' medians, so that it agrees with speed-ups, which the pooled median need not."""
+    reading = read(result, "latency_p50_ms")
+    return reading.typical if reading else None

@@ -1,6 +1,8 @@
 """Host memory, as growth over a baseline: a forked worker's absolute RSS reads far too low."""
 
 import contextlib
+import ctypes
+import gc
 import re
 import sys
 from collections.abc import Iterator
@@ -37,6 +39,14 @@ class HostMemory:
         """For the checks, whose references and fp64 copies are no part of the model's needs."""
         self.growth_gb()
         yield
+        self._reset()
+
+    def forget(self) -> None:
+        """After converting a model: what that took for a moment says nothing about running the result."""
+        gc.collect()
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)  # glibc keeps freed memory otherwise
+        self._highest = self._baseline
         self._reset()
 
     def _peak(self) -> int:

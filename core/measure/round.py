@@ -56,6 +56,7 @@ class RoundInProgress:
         started = clock.start()
         if (transformed := harness.transform(self._model, self._inputs)) is not None:
             self._model, self._round.compile_s = transformed, clock.stop(started) / 1000
+            self._host_memory.forget()
         self._sample = partial(harness.sample, self._model, self._inputs)
         with self._runtime.context():
             self._round.first_call_ms, output, _ = self._sample()

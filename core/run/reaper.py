@@ -71,5 +71,6 @@ def end_strays(mark: str, root: int) -> None:
 
 def main() -> None:
     """The watchdog: reads the run's mark, and acts when the pipe from the parent closes."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals the whole tree at once
     if mark := sys.stdin.read().strip():
         end(mark)

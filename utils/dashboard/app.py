@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from veribench.utils.dashboard import widgets
-from veribench.utils.dashboard.index import CHUNK, Index, build_index
+from veribench.utils.dashboard.index import CHUNK, Index, history_paths, index_of
 from veribench.utils.dashboard.pages import PAGES
 from veribench.utils.reports.files import flat, rows_as_csv
-from veribench.utils.results import HISTORY
 
 import pandas as pd
 import streamlit as st
@@ -23,11 +22,6 @@ FILTERS = {
 }
 
 
-@st.cache_resource(max_entries=1, show_spinner="Reading the history")
-def _index(stamps: tuple[tuple[str, int, int], ...]) -> Index:
-    return build_index([Path(path) for path, *_ in stamps])
-
-
 def show(folders: Sequence[Path]) -> None:
     st.set_page_config("Veribench", layout="wide")
     with st.sidebar:
@@ -36,8 +30,7 @@ def show(folders: Sequence[Path]) -> None:
         filters = st.container()
         more = st.text_area("More histories", placeholder="A folder or file on each line", key="more")
     places = [*folders, *(Path(line.strip()).expanduser() for line in more.splitlines() if line.strip())]
-    paths = list(dict.fromkeys((place if place.is_file() else place / HISTORY).resolve() for place in places))
-    index = _index(tuple((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()))
+    index = index_of(paths := history_paths(places))
     title, draw = PAGES[page]
     st.title(title)
     absent = [f"There is no {path}." for path in paths if not path.is_file() and len(paths) > 1]

@@ -1,19 +1,22 @@
 """A light index of histories: the fields that filters need, and where each whole line lies."""
 
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from veribench.core.errors import UsageError
 from veribench.core.schema import FORMAT, HistoryEntry, Run
-from veribench.utils.results import open_history, read_run, run_path
+from veribench.utils.results import HISTORY, open_history, read_run, run_path
 
 import msgspec
 import pandas as pd
 
 CHUNK = 10_000
+_reading = threading.Lock()
 
 
 class _Row(msgspec.Struct, gc=False):
@@ -101,3 +104,18 @@ def build_index(paths: Sequence[Path]) -> Index:
     rows = pd.concat(frames) if frames else pd.DataFrame(columns=columns)
     rows = rows.drop_duplicates(["machine", "run_id", "id"]).sort_values("time", kind="stable", ignore_index=True)
     return Index(paths, rows, warnings)
+
+
+def history_paths(places: Sequence[Path]) -> list[Path]:
+    return list(dict.fromkeys((place if place.is_file() else place / HISTORY).resolve() for place in places))
+
+
+def index_of(paths: Sequence[Path]) -> Index:
+    """Read once for all visitors, and again when a file changes."""
+    with _reading:
+        return _cached(tuple((path, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()))
+
+
+@lru_cache(maxsize=1)
+def _cached(stamps: tuple[tuple[Path, int, int], ...]) -> Index:
+    return build_index([path for path, *_ in stamps])

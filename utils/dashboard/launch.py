@@ -1,9 +1,7 @@
 """Starts the dashboard on loopback, with Streamlit's statistics off."""
 
 import importlib.util
-import os
-import subprocess
-import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,8 +22,17 @@ def launch(folders: Sequence[Path], port: int | None = None) -> int:
     if missing := [name for name in ("streamlit", "msgspec") if not importlib.util.find_spec(name)]:
         raise UsageError(f"the dashboard needs more packages. Run `pip install {' '.join(missing)}`.")
     settings = SETTINGS | ({"server.port": str(port)} if port else {})
-    command = [sys.executable, "-m", "streamlit", "run", str(SCRIPT), *(f"--{k}={v}" for k, v in settings.items())]
-    command += ["--", "--output-dir", *(str(folder.absolute()) for folder in folders)]
-    if os.name == "posix":
-        os.execv(sys.executable, command)  # so that no signal can leave a server behind
-    return subprocess.call(command)
+    words = ["run", str(SCRIPT), *(f"--{name}={value}" for name, value in settings.items())]
+    from streamlit.web import cli
+
+    # While the server starts and the browser loads Streamlit's own page.
+    threading.Thread(target=_read_ahead, args=[folders], daemon=True).start()
+    cli.main([*words, "--", "--output-dir", *(str(folder.absolute()) for folder in folders)], standalone_mode=False)
+    return 0
+
+
+def _read_ahead(folders: Sequence[Path]) -> None:
+    from veribench.utils.dashboard.index import history_paths, index_of
+
+    index_of(history_paths(folders))
+    importlib.import_module("veribench.utils.dashboard.app")

@@ -158,11 +158,17 @@ def trust(index: Index, rows: pd.DataFrame) -> None:
     st.code(f"veribench {one_line(join(flags_of(result)))}", "bash", wrap_lines=True)
 
 
+def _readable(name: str, value: object) -> str:
+    if not isinstance(value, dict):
+        return str(value)
+    return ", ".join(f"{key} {100 * n:.3g}%" if name.endswith("shares") else f"{n} {key}" for key, n in value.items())
+
+
 def _evidence(result: Result, run: Run) -> None:
     ran = result.ran.to_dict()
     shown = {
         "Checks": [{"Check": c.name, "Passed": "yes" if c.passed else "NO", "Detail": c.detail} for c in result.checks],
-        "What really ran": [{name: str(value) for name, value in ran.items()}] * bool(ran),
+        "What really ran": [{name: _readable(name, value) for name, value in ran.items()}] * bool(ran),
         "Rounds": [
             {"Round": str(n), "Median ms": number(r.median()), "First call ms": number(r.first_call_ms)}
             | {"Load s": number(r.load_s), "Isolation": r.isolation or "", "Clock": r.clock or ""}

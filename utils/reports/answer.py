@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from veribench.core.analysis.ranking import Ranking, rankings
+from veribench.core.analysis.readings import typical_latency_ms
 from veribench.core.schema import Finding, Result, Run
 from veribench.utils.reports.tables import Table, labels_of, short_name, table_of
 from veribench.utils.reports.text import number
@@ -31,7 +32,7 @@ def _ranking_table(ranking: Ranking) -> Table | None:
         {"Batch": str(result.batch_size or ""), "Rank": f"{'=' * place.tied}{place.rank}"}
         | labels_of(result)
         | {
-            "p50 ms": number(result.metrics.get("latency_p50_ms")),
+            "Median ms": number(typical_latency_ms(result)),
             "Speed-up": f"{place.speed_up:.2f}x" if place.speed_up else "",
             "Parity error": f"{result.metrics['parity_relative_error']:.2g}"
             if "parity_relative_error" in result.metrics
@@ -44,7 +45,17 @@ def _ranking_table(ranking: Ranking) -> Table | None:
         for place in ranking.places
         for result in [place.result]
     ]
-    numeric = {"Batch", "Rank", "p50 ms", "Speed-up", "Parity error", "Host MB", "Device MB", "Weights MB", "Compile s"}
+    numeric = {
+        "Batch",
+        "Rank",
+        "Median ms",
+        "Speed-up",
+        "Parity error",
+        "Host MB",
+        "Device MB",
+        "Weights MB",
+        "Compile s",
+    }
     return table_of(f"{ranking.model}: ranked, against the first eager fp32 cell (= is a tie)", rows, numeric)
 
 
@@ -60,7 +71,7 @@ def _verdict(ranking: Ranking, limit: float | None) -> list[str]:
     quickest, fastest = ranking.for_latency[0], ranking.for_throughput[0]
     rate = f"{number(fastest.headline_value)} {fastest.headline.unit}"
     lines = [
-        f"Best latency: {_winners(ranking.for_latency, number(quickest.metrics.get('latency_p50_ms')) + ' ms')}.",
+        f"Best latency: {_winners(ranking.for_latency, number(typical_latency_ms(quickest)) + ' ms')}.",
         f"Best throughput{within}: {_winners(ranking.for_throughput, rate)}.",
     ]
     if ranking.flattens_at:

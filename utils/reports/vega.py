@@ -15,7 +15,13 @@ def vega_lite(chart: Chart) -> dict[str, Any]:
         | (dict(zip(("low", "high"), m.interval, strict=True)) if m.interval else {})
         for m in chart.marks
     ]
-    legend = {"orient": "bottom", "title": None, "labelLimit": 400, "columns": 2}
+    legend = {
+        "orient": "bottom",
+        "title": None,
+        "labelLimit": 400,
+        "columns": 3 if chart.kind == "bars" else 2,
+        "symbolSize": 80,
+    }
     colour = {"field": "group", "type": "nominal", "scale": {"range": PALETTE}, "legend": legend}
     tooltip = [{"field": "group"}, {"field": "position"}, {"field": "value", "type": "quantitative", "format": ".4~r"}]
     layers = (_bars if chart.kind == "bars" else _curves)(chart, {"color": colour, "tooltip": tooltip})
@@ -40,21 +46,32 @@ def _bars(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:
 def _curves(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:
     position = {
         "linear": {"type": "quantitative", "axis": {"tickMinStep": 1}},
-        "log": {"type": "quantitative", "scale": {"type": "log"}, "axis": {"format": ".0e"}},
+        "log": {"type": "quantitative", "scale": {"type": "log"}, "axis": {"format": ".0e", "grid": False}},
         "ordinal": {"type": "ordinal", "axis": {"labelAngle": 0}},
-        "time": {"type": "temporal", "scale": {"type": "utc"}},
+        "time": {"type": "temporal", "scale": {"type": "utc"}, "axis": {"format": "%Y-%m-%d %H:%M", "tickCount": 6}},
     }[chart.scale] | {"field": "position", "title": chart.position_axis}
     axes = {"x": position, "y": {"field": "value", "type": "quantitative", "title": chart.value_axis}}
     # Shapes tell the groups apart for those who cannot tell the colours.
     shape = {"field": "group", "type": "nominal", "legend": shared["color"]["legend"]}
     layers: list[dict[str, Any]] = [
-        {"mark": {"type": "point", "filled": True, "size": 50}, "encoding": shared | axes | {"shape": shape}}
+        {
+            "mark": {"type": "point", "filled": True, "size": 50, "opacity": 1},
+            "encoding": shared | axes | {"shape": shape},
+        }
     ]
     if chart.kind == "lines":
         layers.append({"mark": "line", "encoding": axes | {"color": shared["color"]}})
     if chart.rules:
         data = {"values": [{"position": place, "text": one_line(text)} for place, text in chart.rules]}
-        caption = {"type": "text", "align": "right", "baseline": "top", "dx": -4, "y": 0, "color": GREY}
+        caption = {
+            "type": "text",
+            "align": "right",
+            "baseline": "bottom",
+            "dx": -4,
+            "dy": -4,
+            "y": "height",
+            "color": GREY,
+        }
         layers.append(
             {"data": data, "mark": {"type": "rule", "strokeDash": [4, 4], "color": GREY}, "encoding": {"x": position}}
         )

@@ -4,9 +4,10 @@ import importlib.util
 import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from veribench.core.errors import UsageError
 from veribench.core.run.logs import tail
@@ -22,9 +23,14 @@ def check_available() -> None:
         raise UsageError("--executor slurm needs sbatch, srun, squeue and scancel on PATH. Use a login host.")
 
 
+def _leave(number: int, frame: object) -> NoReturn:
+    signal.signal(number, signal.SIG_IGN)  # Slurm sends several, and the workers are yet to be ended
+    sys.exit(128 + number)
+
+
 def _start(function: Callable[..., Any], *arguments: Any) -> Any:
     # submitit ignores SIGTERM, which would keep a cancelled job on its node until Slurm kills it.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, _leave)
     return function(*arguments)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,6 +23,8 @@ class _Spool:
         """Not kept: a retry may land on another node, and one cell's rounds must share theirs."""
 
     def add_result(self, result: Result) -> None:
+        if "SIGTERM" in result.reason:
+            time.sleep(2)  # if the job is being cancelled, our own signal is about to come, and this is no result
         append_line(self._path, f'{{"node": {json.dumps(platform.node())}, "result": {result.to_json()}}}')
 
 
