@@ -16,11 +16,11 @@ RUN git clone --depth 1 --branch "${NVBANDWIDTH}" https://github.com/NVIDIA/nvba
     && make -j4
 
 FROM ubuntu:24.04 AS base
-# g++ and Python's headers are for the compile and aot variants; the libraries are for nvbandwidth and OpenCV.
+# g++ and Python's headers are for the compile and aot variants; the two libraries are for OpenCV.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
-        ca-certificates g++ libboost-program-options1.83.0 libgl1 libglib2.0-0 python3-dev python3-venv \
+        ca-certificates g++ libgl1 libglib2.0-0 python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv \
     && install -d -o 1000 -g 1000 /results /cache

@@ -86,7 +86,7 @@ def json_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 def open_history(path: Path) -> BinaryIO:
     """As UTF-8, also where PowerShell saved it as UTF-16."""
-    file = path.open("rb")
+    file = open(path, "rb", buffering=1 << 18)  # noqa: SIM115  (the caller closes it)
     if 0 not in file.peek(4)[:4]:
         return file
     with file:

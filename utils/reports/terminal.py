@@ -51,6 +51,9 @@ def print_table(console: Console, table: tables.Table) -> None:
 
 
 def print_note(console: Console, kind: str, text: str) -> None:
+    if not (console.is_terminal or console.quiet):  # Rich takes a second over the 10,000 lines of a large plan
+        print(kind, one_line(text), file=console.file, flush=True)
+        return
     console.print(Text.assemble((kind, STYLES.get(kind, "bold")), " ", one_line(text)), soft_wrap=True)
 
 
