@@ -85,7 +85,7 @@ def test_a_healthy_run_has_no_findings():
 def test_partitions_and_what_is_left_on_the_cpu():
     order = [("Npu_1_0", "Npu"), ("MemcpyToHost", "Npu"), ("Resize", "CPU"), ("Resize", "CPU"), ("Npu_1_1", "Npu")]
     nodes = [
-        {"operator": op, "provider": f"{name}ExecutionProvider", "ms": 1, "type": "int8", "work": 0}
+        {"operator": op, "provider": f"{name}ExecutionProvider", "ms": 1, "type": "int8", "work": 0, "spots": 1}
         for op, name in order
     ]
     found = work.summary(nodes, Spec(provider="NpuExecutionProvider"))
@@ -107,3 +107,7 @@ def test_both_of_vitis_names_for_the_cpu_count_as_the_cpu(tmp_path):
     ]
     (tmp_path / vitis.REPORT).write_text(json.dumps({"deviceStat": rows}))
     assert vitis.nodes_by_device({"cache_dir": str(tmp_path), "cache_key": ""}) == {"vitisai": 6, "cpu": 4}
+
+
+def test_other_weights_are_not_ranked_together():
+    assert rankings([cell(10, weights_digest="old"), cell(5, precision="int8", weights_digest="new")]) == []

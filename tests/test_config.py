@@ -137,3 +137,17 @@ def test_the_api(tmp_path, monkeypatch, capsys):
     assert (cell.spec.variant, cell.spec.variant_source) == ("MyVariant", f"{__file__}:MyVariant")
     with pytest.raises(api.UsageError, match="Did you mean rounds"):
         api.plan(round=3)
+
+
+def test_a_compile_set_leaves_the_other_variants_alone(tmp_path):
+    config = "model: resnet18\nframework: pytorch\nbatch_size: 1\n"
+    config += "variant: [eager, pruned]\nruntime_options: {a: {compile: {}}}"
+    assert [name.split("/")[4] for name in ids(tmp_path, config)] == ["compile", "eager", "pruned"]
+
+
+def test_the_model_flag_keeps_a_configs_settings(tmp_path):
+    (tmp_path / "net.py").touch()
+    config = "precision: int8\nshape: B,4\nmodels: [{model: 'net.py:make', batch_size: 3, kwargs: {eps: 1e-5, p: .5}}]"
+    listed, added = ids(tmp_path, config, "--model", "net.py:make", f"{tmp_path / 'net.py'}:other")
+    assert listed.endswith("int8/cpu/b3/shape=Bx4/kwargs=eps=1e-05,p=0.5")
+    assert added.endswith("int8/cpu/b1/shape=Bx4")

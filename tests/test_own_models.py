@@ -67,7 +67,8 @@ def test_compiled_variants_and_their_package(bench, files):
     results = bench("--model", files / PICKLE, *SHAPE, "--variant", "channels_last", "compile", "aot", *CPU).passed()
     assert [result["ran"]["evidence"] for result in results] == ["observed", "configured", "configured"]
     assert [(r["check_level"], "compile_s" in r["metrics"]) for r in results] == [("parity", True)] * 3
-    (package,) = bench("--model", results[2]["model_file"], *SHAPE, *CPU).passed()
+    package, other_batch = bench("--model", results[2]["model_file"], *SHAPE, "--batch_size", 1, 64, *CPU).results
+    assert (package["status"], other_batch["reason"]) == ("PASS", "the package is fixed at batch 1")
     assert (package["precision"], package["check_level"]) == ("native", "finite")
 
 
@@ -209,3 +210,26 @@ def test_real_data_gives_the_shape_and_fills_the_batch(tmp_path):
         concrete_inputs([], [Input(name="x", file=str(file))], 4, binding=False)
     with pytest.raises(Skip, match="write B for the batch"):
         concrete_inputs([], [Input(shape="1,3")], 4, binding=False)
+
+
+def test_given_inputs_replace_guesses_and_the_batch_may_come_second():
+    (ids,), _ = concrete_inputs([Input(name="ids", shape="B,4", range=(0, 9))], [Input(name="ids", value=0)], 1, False)
+    assert (ids.range, ids.value) == (None, 0)
+    graph = [Input.model_construct(name="x", shape=[10, "batch", 8])]
+    assert concrete_inputs(graph, [Input(shape="10,B,8")], 2, binding=True)[1] == {"batch": 2}
+
+
+@model
+def test_stock_layers_keywords_and_inputs_changed_in_place(bench):
+    import torch
+
+    class Keywords(torch.nn.Module):
+        def forward(self, x, *, y):
+            return x @ y.T
+
+    torch.save(torch.nn.TransformerEncoderLayer(8, 2, 16), bench.cwd / "layer.pt")
+    torch.save(torch.nn.Sequential(torch.nn.SiLU(inplace=True), torch.nn.Linear(8, 2)), bench.cwd / "in_place.pt")
+    program = torch.export.export(Keywords(), (torch.ones(1, 8),), {"y": torch.ones(1, 8)})
+    torch.export.save(program, bench.cwd / "keywords.pt2")
+    names = ["layer.pt", "in_place.pt", "keywords.pt2"]
+    assert len(bench("--model", *names, "--shape", "B,8", "--variant", "channels_last", *CPU).passed()) == 3

@@ -1,6 +1,7 @@
 """Reading a YAML, TOML or JSON file as people save it, within bounds."""
 
 import json
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from veribench.core.files import read_text
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
+EXPONENT = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$")  # YAML 1.1 takes 1e-5 for text
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -50,6 +52,10 @@ def parse_yaml(text: str) -> Any:
     loader.yaml_constructors = loader.yaml_constructors | {
         f"tag:yaml.org,2002:{kind}": _number for kind in ("int", "float", "timestamp")
     }
+    loader.yaml_implicit_resolvers = {
+        first: [("tag:yaml.org,2002:float", EXPONENT), *rules]
+        for first, rules in loader.yaml_implicit_resolvers.items()
+    }
     try:
         root = loader.get_single_node()
         _count_values(root, {})
@@ -66,7 +72,7 @@ def _number(loader: Any, node: Any) -> Any:
     try:
         return json.loads(node.value)
     except ValueError:
-        return node.value
+        return float(node.value) if re.fullmatch(r"[-+]?(\d+\.\d*|\.\d+)([eE][-+]?\d+)?", node.value) else node.value
 
 
 def _count_values(node: Any, known: dict[int, int]) -> int:

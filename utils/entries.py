@@ -41,7 +41,7 @@ def _named(request: Request) -> list[Entry]:
     return [
         entry
         for name in dict.fromkeys(request.model)
-        for entry in [e for e in request.models if name in (e.name, e.model)] or [Entry(**lent[0] | {"model": name})]
+        for entry in [e for e in request.models if e.is_named(name)] or [Entry(**lent[0] | {"model": name})]
     ] or request.models
 
 

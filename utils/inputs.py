@@ -39,7 +39,9 @@ def _merged(known: list[Input], given: list[Input], strict: bool) -> list[Input]
     for position, each in enumerate(given):
         index = names.index(each.name) if each.name in names else len(merged) if each.name else position
         if index < len(merged):
-            merged[index] = merged[index].model_copy(update=each.model_dump(exclude_none=True))
+            update, sources = each.model_dump(exclude_none=True), ("range", "value", "file")
+            cleared = dict.fromkeys(sources) if update.keys() & sources else {}
+            merged[index] = merged[index].model_copy(update=cleared | update)
         elif strict:
             name = each.name or f"number {position + 1}"
             raise UsageError(f"the model has no input {name}; it has {', '.join(names)}.{suggestion(name, names)}")
@@ -50,7 +52,10 @@ def _merged(known: list[Input], given: list[Input], strict: bool) -> list[Input]
 
 def fixed_batch(graph: list[Input], given: list[Input]) -> list[int]:
     """The one batch size that the shapes allow, or none if it is free."""
-    for inputs in (graph, _merged(graph, given, strict=False)):
+    merged = _merged(graph, given, strict=False)
+    if any(BATCH in (each.shape or [])[1:] for each in merged):  # sequence first, as in an RNN
+        return []
+    for inputs in (graph, merged):
         dims = [each.shape[0] for each in inputs if each.shape]
         if (
             dims

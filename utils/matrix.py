@@ -190,20 +190,28 @@ class _Expansion:
         chosen: Fields = {name: getattr(entry, name) if name in applies else [] for name in OF_AN_ENTRY}
         if "precision" in applies and not chosen["precision"]:
             chosen["precision"] = self._usual_precisions(model, backend, workload, device)
-        sets = input_sets(entry) if "inputs" in applies else [[]]
+        shapes = input_sets(entry) if "inputs" in applies else [[]]
         usual = (workload.cpu if device == "cpu" else workload.gpu).batch_sizes[
             : None if "batch_size" in applies else 1
         ]
         # Batches ascend, so that running out of memory spares the larger ones.
         batches = [
             {"inputs": inputs, "batch_size": size}
-            for inputs in sets
+            for inputs in shapes
             for size in sorted(set(chosen["batch_size"])) or fixed_batch(model.inputs, inputs) or usual
         ]
+        variants, sets = list(map(self._variant, dict.fromkeys(chosen["variant"]))), self._option_sets(entry, applies)
+        # A set of compile arguments is a variant of its own, beside those that were asked for.
+        compiled, plain = ([each for each in sets if ("variant" in each) == kind] for kind in (True, False))
+        variants = [each for each in variants if not compiled or each["variant"] != "compile"]
+        ways = (
+            [variant | each for variant in variants or [{}] for each in plain or [{}]]
+            if variants or plain or not compiled
+            else []
+        )
         return [
-            list(map(self._variant, dict.fromkeys(chosen["variant"]))) or [{}],
             *(_axis(name, chosen[name]) for name in ("precision", "threads", "provider", "weights")),
-            self._option_sets(entry, applies),
+            compiled + ways,
             batches or [{}],
         ]
 
@@ -234,7 +242,7 @@ class _Expansion:
                 implied = {"variant": "compile"} if options.compile is not None else {}
                 points.append({"options_name": name, "runtime": options} | implied)
                 points[-1] |= options.model_dump(include={"threads", "provider"}, exclude_none=True)
-        return points or [{}]
+        return points
 
     def _params(self, words: list[str], known: Fields) -> Fields:
         self._known_params |= known.keys()

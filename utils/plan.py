@@ -26,6 +26,8 @@ from veribench.utils.request import Request
 from veribench.utils.scripts import Script
 from veribench.utils.system import find_python, fingerprint
 
+PRUNING = ("pruned", "pruned_structured")
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -152,6 +154,8 @@ def _cannot_be_derived(spec: Spec, model: ModelInfo, workload: Workload) -> str 
         return f"{spec.precision} is not offered for {workload_name(spec.use_case, spec.mode)}"
     if spec.variant != "eager" and (model.loader == "onnx" or registry().loaders[model.loader].is_sealed):
         return f"{spec.variant} needs a PyTorch module, which {model.label} is not"
+    if spec.variant in {"torchscript": ("compile", "aot", *PRUNING), "exported": PRUNING}.get(model.loader, ()):
+        return f"{spec.variant} needs a plain module: give the model by torch.save or module:callable"
     if spec.variant != "eager" and spec.framework not in variant.frameworks:
         return f"{spec.variant} is for PyTorch"
     if variant.device not in (None, spec.device_kind):

@@ -1,5 +1,6 @@
 """What the user asked for, by flags or in a config file, before it is expanded into cells."""
 
+import os
 import re
 from typing import Annotated, Any, Literal
 
@@ -75,6 +76,11 @@ class Entry(Choices):
     model: str
     name: str | None = None  # its label in results
     when: Literal["gpu", "cpu"] | None = None  # only where cells run on a GPU, or only where they do not
+
+    def is_named(self, name: str) -> bool:
+        """Also by the path as the config wrote it, or as the working folder sees it."""
+        as_written = os.path.isabs(self.model) and self.model.endswith(os.sep + os.path.normpath(name))
+        return as_written or name in (self.name, self.model) or os.path.abspath(name) == os.path.normpath(self.model)
 
 
 class Slurm(Strict):

@@ -87,7 +87,9 @@ def json_lines(path: Path) -> Iterator[dict[str, Any]]:
 def open_history(path: Path) -> BinaryIO:
     """As UTF-8, also where PowerShell saved it as UTF-16."""
     file = open(path, "rb", buffering=1 << 18)  # noqa: SIM115  (the caller closes it)
-    if 0 not in file.peek(4)[:4]:
+    start = file.read(4)
+    file.seek(0)
+    if 0 not in start:
         return file
     with file:
         data = file.read()

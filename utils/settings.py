@@ -33,9 +33,12 @@ def make_request(flags: dict[str, Any], config: Path | None = None, overrides: S
     fields = {name: getattr(settings, name) for name in settings.model_fields_set}
     if settings.models:  # the axes at the top are every model's defaults
         shared = {name: fields.pop(name) for name in Choices.model_fields if name in fields}
-        fields["models"] = [
-            Entry(**shared | {name: getattr(e, name) for name in e.model_fields_set}) for e in settings.models
+        entries = settings.models + [
+            Entry(model=name)
+            for name in Config(model=flags.get("model", [])).model
+            if not any(e.is_named(name) for e in settings.models)
         ]
+        fields["models"] = [Entry(**shared | {name: getattr(e, name) for name in e.model_fields_set}) for e in entries]
     if flags.keys() & {"iterations", "min_time"}:
         fields = {name: value for name, value in fields.items() if name not in ("iterations", "min_time")}
     allowed = os.environ.get("VERIBENCH_DOWNLOADS")

@@ -32,7 +32,7 @@ def model_for(task: Task) -> dict[str, Any]:
         key += [spec.precision, versions("onnxruntime", "onnxruntime-gpu")]
         key += [task.state.get("inputs_digest"), _saturates(), spec.provider] if spec.precision == "int8" else []
         path = cached_folder("onnx", key, lambda folder: convert(source, folder / MODEL, task)) / MODEL
-    files = onnx_files(path) if path.name != MODEL else sorted(path.parent.glob(f"{MODEL}*"))
+    files = onnx_files(path)
     sizes = [file.stat().st_size / 1e9 for file in files]
     return facts | {"onnx": str(path), "disk_gb": sum(sizes), "weights_gb": sum(sizes[1:]) or None}
 

@@ -105,6 +105,9 @@ def summary(nodes: list[Node], spec: Spec) -> dict[str, Any]:
     by_type: defaultdict[str, float] = defaultdict(float)
     for node in nodes:
         by_type[node["type"]] += node["work"]
+    if not any(by_type.values()):  # no product that we can count: the elements computed stand in
+        for node in nodes:
+            by_type[node["type"]] += node["spots"] if node["type"] not in ("", "int64", "int32", "bool") else 0
     provider, total_ms = provider_for(spec), sum(node["ms"] for node in nodes) or 1
     computing = [node for node in nodes if not node["operator"].startswith("Memcpy")]
     return {

@@ -58,6 +58,9 @@ class TorchHarness(TaskHarness):
         return super().observe(model.eager, inputs).model_copy(update={"evidence": "configured"})
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
+        if not self.task.by_rows and not all(map(torch.equal, inputs, fresh := self.prepare_inputs())):
+            self.warnings.append("changed inputs: the model alters its input in place, so it is checked on a fresh one")
+            output = self.run_step(model, fresh)
         super().validate_result(model, inputs, output, v)
         if self.model_file:
             v.record("disk_gb", self.model_file.stat().st_size / 1e9)

@@ -15,6 +15,7 @@ from veribench.benchmarks.tasks.task import (
     model_folder,
 )
 from veribench.core.cache import content_digest
+from veribench.core.errors import Skip
 from veribench.core.files import digest
 from veribench.core.harness import Validator
 from veribench.core.measure.arrays import arrays
@@ -47,12 +48,22 @@ class Forward(Task):
             return state | describe_folder(model_folder(model, spec), spec)
         if model.path:
             state |= describe_files(onnx_files(Path(model.path)) if model.loader == "onnx" else [Path(model.path)])
+        if model.loader == "aoti":
+            from veribench.benchmarks.tasks import own_models
+
+            import torch
+
+            own_models.check_package(spec, state, [torch.tensor(make_array(each, n)) for n, each in enumerate(inputs)])
         if model.loader in ("callable", "pickle"):  # what it computes lies in code too
             from veribench.benchmarks.tasks import own_models
 
             module = own_models.build(spec, state)
+            if not model.precision and {p.element_size() for p in module.parameters() if p.is_floating_point()} == {2}:
+                raise Skip("the callable returns a half-precision model: return it in fp32, and give --precision")
             state.setdefault("weights_digest", own_models.weights_digest(module))
-            state["settings_digest"] = digest(spec.source, spec.kwargs, content_digest(users_files()))
+            state["settings_digest"] = digest(
+                spec.source, spec.kwargs, content_digest({*users_files(), *own_models.source_files(module)})
+            )
         return state
 
     def build(self) -> Any:

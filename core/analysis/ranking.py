@@ -31,7 +31,7 @@ class Ranking:
     for_latency: list[Result]  # the winner, and whatever ties with it
     for_throughput: list[Result]
     flattens_at: int | None
-    too_slow: int  # cells over the latency limit
+    still_rises: bool
 
 
 def configuration(result: Result) -> str:
@@ -42,7 +42,7 @@ def configuration(result: Result) -> str:
 def _family(result: Result) -> tuple[str, ...]:
     spec = result.spec
     work = spec.model_dump_json(include={"source", "weights", "params", "script", "script_args", "inputs", "kwargs"})
-    return result.use_case, result.mode, result.model, result.headline.name, work
+    return result.use_case, result.mode, result.model, result.headline.name, result.weights_digest or "", work
 
 
 def rankings(results: Iterable[Result], max_latency_ms: float | None = None) -> list[Ranking]:
@@ -99,13 +99,15 @@ def _rank(members: list[Result], max_latency_ms: float | None) -> Ranking:
             left, rank = [result for result in left if result not in leaders], rank + len(leaders)
     allowed = [r for r in members if (typical_latency_ms(r) or 0) <= (max_latency_ms or math.inf)]
     for_throughput = _leaders(allowed, speeds)
+    flat = _flattens_at(for_throughput[0], members, speeds) if for_throughput else None
+    winner = list(map(configuration, for_throughput[:1]))
     return Ranking(
         model=members[0].model,
         places=places,
         for_latency=_leaders(allowed, {result.id: _quickness(result) or speeds[result.id] for result in allowed}),
         for_throughput=for_throughput,
-        flattens_at=_flattens_at(for_throughput[0], members, speeds) if for_throughput else None,
-        too_slow=len(members) - len(allowed),
+        flattens_at=flat,
+        still_rises=not flat and sum(configuration(r) in winner for r in members) > 1,
     )
 
 

@@ -135,7 +135,12 @@ class TorchRuntime(Runtime):
         candidates = parts.values() if isinstance(parts, dict) else [model]
         whole = torch.nn.ModuleList(part for part in candidates if isinstance(part, torch.nn.Module))
         # The state, since packed int8 weights are no parameters. Tied weights appear in it twice.
-        tensors = {t.data_ptr() or id(t): t for t in leaves(whole.state_dict()) if isinstance(t, torch.Tensor)}.values()
+        packed = [
+            m.get_weight() for m in list[Any](whole.modules()) if hasattr(m, "_all_weight_values")
+        ]  # quantized RNNs
+        tensors = {
+            t.data_ptr() or id(t): t for t in leaves([whole.state_dict(), packed]) if isinstance(t, torch.Tensor)
+        }.values()
         sizes = {
             "parameters": sum(p.numel() for p in whole.parameters())
             + sum(t.numel() for t in tensors if t.is_quantized),

@@ -76,7 +76,7 @@ def _verdict(ranking: Ranking, limit: float | None) -> list[str]:
     ]
     if ranking.flattens_at:
         lines.append(f"Throughput flattens at batch {ranking.flattens_at}.")
-    elif len({place.result.batch_size for place in ranking.places}) > 1:
+    elif ranking.still_rises:
         lines.append("Throughput still rises at the largest batch measured.")
     return lines + [
         f"Winning file: {file}" for file in dict.fromkeys([quickest.model_file, fastest.model_file]) if file
