@@ -124,7 +124,7 @@ def _from_the_hub(spec: Spec, folder: str, names: list[str]) -> Own:
         getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel), folder, spec
     )
     return Own(
-        model, names, **{"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+        model, names, (), **{"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
     )
 
 
