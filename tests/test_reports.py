@@ -1,14 +1,18 @@
 """The HTML report, the plots, and stored files of every released format."""
 
 import csv
+import io
 import json
 import shutil
 from html.parser import HTMLParser
 
 from veribench.core.schema import FORMAT
+from veribench.utils.reports.tables import result_tables
+from veribench.utils.reports.terminal import print_table
 from veribench.utils.results import read_history, read_run
 
 import pytest
+from rich.console import Console
 
 from helpers import ROOT
 
@@ -72,3 +76,14 @@ def test_files_of_every_format_open_whole(version):
     lines = list(map(json.loads, (folder / "history.jsonl").read_bytes().splitlines()))
     assert holds([entry.to_dict() for entry in read_history(folder / "history.jsonl", pytest.fail)], lines)
     assert {line["status"] for line in lines} == {"PASS", "FAIL", "SKIP"}
+
+
+def test_tables_fit_an_80_column_terminal_without_breaking_words(bench):
+    shutil.copytree(FIXTURES / "format1", bench.folder)
+    run = read_run(next(bench.folder.glob("run_*.json")))
+    (table,) = result_tables([r for r in run.results if r.model == "resnet18" and r.variant == "eager"])
+    console = Console(width=80, file=io.StringIO())
+    print_table(console, table)
+    lines = console.file.getvalue().splitlines()
+    assert "device: cpu; checked by: known answer" in lines[2]
+    assert len(lines) == 5 + len(table.rows)

@@ -1,6 +1,7 @@
 """Plans, runs and the catalogue on the terminal."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from veribench.core.schema import Run
@@ -21,6 +22,8 @@ STYLES = {
 }
 TAIL_LINES_SHOWN = 6
 WIDE = 10_000
+SHARED_COLUMNS = ("Device", "Checked by", "Precision", "Framework", "Model", "Metric", "Machine")
+LEAST_NEEDED = ("What", "Compile s", "Allocator MB", "Host MB", "Weights MB", "p95 ms", "CV %", "Before", "After")
 
 
 def make_console(stderr: bool = False) -> Console:
@@ -35,7 +38,27 @@ def say(console: Console, text: str, style: str = "") -> None:
     console.print(Text(one_line(text), style), soft_wrap=True)
 
 
+def narrowed(table: tables.Table, width: int) -> tuple[tables.Table, list[str]]:
+    """To fit a terminal: what every row shares becomes a remark, and then the least needed columns go."""
+    columns = {name: [row[index] for row in table.rows] for index, name in enumerate(table.header)}
+
+    def too_wide() -> bool:
+        return sum(2 + max(map(len, [name, *cells])) for name, cells in columns.items()) - 2 > width
+
+    shared, dropped = [], []
+    for name in SHARED_COLUMNS:
+        if too_wide() and len(values := set(columns.get(name, ())) - {""}) == 1:
+            shared.append(f"{name.lower()}: {values.pop()}")
+            del columns[name]
+    for name in LEAST_NEEDED:
+        if too_wide() and columns.pop(name, None):
+            dropped.append(name)
+    remarks = shared + [f"no room for {', '.join(dropped)}"] * bool(dropped)
+    return replace(table, header=list(columns), rows=list(map(list, zip(*columns.values(), strict=True)))), remarks
+
+
 def print_table(console: Console, table: tables.Table) -> None:
+    table, remarks = narrowed(table, console.width)
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in table.header:
         # On a narrow terminal, names fold and figures stay whole.
@@ -47,6 +70,8 @@ def print_table(console: Console, table: tables.Table) -> None:
     console.print()
     if table.title:
         say(console, table.title, "bold")
+    if remarks:
+        say(console, "; ".join(remarks), "dim")
     console.print(drawn)
 
 
