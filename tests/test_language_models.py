@@ -107,6 +107,8 @@ def test_llama_server_never_outlives_the_run(bench, served, victim):
     process = bench.start("--model", served.gguf("smol"), "--rounds", 1, "--min-time", 300)
 
     def servers():
+        if not any(path.stat().st_size for path in bench.folder.glob("logs/*/llamacpp*.log")):
+            return []  # the trial start is not over yet
         family = psutil.Process(process.pid).children(recursive=True)
         return [p for p in family if not is_gone(p.pid) and p.name() == "llama-server" and p.memory_info().rss > 10**8]
 

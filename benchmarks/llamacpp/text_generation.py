@@ -1,9 +1,9 @@
 """Greedy text generation on a llama-server of our own. A batch is that many parallel sequences."""
 
+import contextlib
 import os
 import re
 import secrets
-import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,13 @@ class LlamaCppGeneration(TextHarness):
     _server: OwnServer | None = None
 
     def prepare(self) -> dict[str, Any]:
-        program = find_server(self.spec)
-        usage = subprocess.run([program, "--help"], capture_output=True, text=True, errors="replace").stdout
-        # Newer builds tell where the weights went only at the level "trace". In older ones, 4 logs every token.
-        verbosity = ["--verbosity", "4"] if re.search(r"4: trace", usage) else []
-        return describe_gguf(Path(self.spec.source)) | {"program": [program, *verbosity]}
+        self.prepared = describe_gguf(Path(self.spec.source)) | {"program": [find_server(self.spec)]}
+        # Newer builds tell where the weights went only at level 4, at which older ones log every token.
+        # Their --help does not tell the two apart, so a trial start does.
+        with contextlib.closing(self):
+            self.load_model()
+            self.prepared["program"] += [] if placement(self._log())[0] else ["--verbosity", "4"]
+        return self.prepared
 
     def load_model(self) -> Client:
         port, key, sequences = free_port(), secrets.token_hex(16), self.batch_size
