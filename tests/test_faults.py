@@ -49,9 +49,9 @@ def test_running_out_of_memory_spares_the_larger_batches(bench):
 
 @pytest.mark.parametrize("isolation", ["auto", "spawn"])
 def test_a_hang_times_out_and_its_whole_tree_is_gone(bench, isolation):
-    outcome = bench.toy("--fault hang --at 1", "--batch_size", 1, 2, "--timeout", 3, "--isolation", isolation)
+    outcome = bench.toy("--fault hang --at 1", "--batch_size", 1, 2, "--timeout", 6, "--isolation", isolation)
     assert outcome.statuses == ["FAIL", "PASS"]
-    assert outcome.results[0]["reason"].startswith("timeout: no result after 3 s")
+    assert outcome.results[0]["reason"].startswith("timeout: no result after 6 s")
     assert {is_gone(int(pid)) for pid in (bench.cwd / "pids").read_text().split()} == {True}
 
 

@@ -97,7 +97,7 @@ def test_a_short_reply_is_computed_from_its_real_count(bench):
 )
 def test_a_server_that_misbehaves_is_a_fail(bench, fault, reason):
     with serving(FakeOllama(fault)) as server:
-        result = bench(*TINY, "--timeout", 3, env={"OLLAMA_HOST": server.url}).result
+        result = bench(*TINY, "--timeout", 5, env={"OLLAMA_HOST": server.url}).result
     assert (result["status"], reason in result["reason"]) == ("FAIL", True), result["reason"]
 
 

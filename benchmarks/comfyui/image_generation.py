@@ -40,7 +40,7 @@ class ComfyUiWorkflow(ImageHarness):
 
     def load_model(self) -> Client:
         # Short of the parent's limit, so that there is time to take our job off the server.
-        self._deadline = time.monotonic() + 0.9 * self.spec.timeout_s
+        self._deadline = time.monotonic() + self.spec.timeout_s - min(10, self.spec.timeout_s / 2)
         self._nonces = itertools.count(secrets.randbelow(10**9))  # unlike those of any earlier round
         self._jobs = 0
         place = locate(self.spec)
