@@ -89,6 +89,12 @@ class Worker:
         for process in self._suspended:
             with contextlib.suppress(psutil.Error):
                 process.suspend()
+                deadline = time.monotonic() + 1  # the signal takes hold only when the process is next scheduled
+                while (
+                    process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+                    and time.monotonic() < deadline
+                ):
+                    time.sleep(0.0005)
 
     def resident_bytes(self) -> int:
         total = 0
