@@ -51,8 +51,9 @@ def narrowed(table: tables.Table, width: int) -> tuple[tables.Table, list[str]]:
             shared.append(f"{name.lower()}: {values.pop()}")
             del columns[name]
     for name in LEAST_NEEDED:
-        if too_wide() and columns.pop(name, None):
+        if too_wide() and name in columns:
             dropped.append(name)
+            del columns[name]
     remarks = shared + [f"no room for {', '.join(dropped)}"] * bool(dropped)
     return replace(table, header=list(columns), rows=list(map(list, zip(*columns.values(), strict=True)))), remarks
 
