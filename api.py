@@ -7,21 +7,23 @@ print(api.dataframe(run)[["framework", "batch_size", "throughput"]])
 """
 
 import inspect
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from veribench.benchmarks.backends import BACKENDS
 from veribench.core.errors import UsageError
 from veribench.core.schema import Cell, Result, Run
-from veribench.utils.execute import execute
-from veribench.utils.flags import default_output_dir
-from veribench.utils.imports import locate_code
-from veribench.utils.plan import Plan, make_plan
+from veribench.utils.catalog.user_code import locate_code
+from veribench.utils.config import registry
+from veribench.utils.options.flags import default_output_dir
+from veribench.utils.options.merge import make_request
+from veribench.utils.planning.plan import Plan, make_plan
 from veribench.utils.reports.files import flat
 from veribench.utils.reports.terminal import make_console
 from veribench.utils.results import find_run, read_run
-from veribench.utils.settings import make_request
-from veribench.utils.store import RunStore
+from veribench.utils.running.execute import execute
+from veribench.utils.running.recorder import RunStore
 
 if TYPE_CHECKING:
     import pandas
@@ -65,6 +67,8 @@ def _plan(config: str | Path | None, settings: dict[str, Any], dry_run: bool) ->
     request = make_request(_plain(settings), Path(config).expanduser() if config else None)
     if request.executor != "local":
         raise UsageError("the API measures on this machine. For Slurm, use benchmark.py.")
+    for cause in registry().broken_backends.values():
+        warnings.warn(cause, stacklevel=3)
     return make_plan(request, BACKENDS, dry_run=dry_run)
 
 

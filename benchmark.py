@@ -9,11 +9,11 @@ from pathlib import Path
 from veribench.benchmarks.backends import BACKENDS
 from veribench.core.errors import UsageError
 from veribench.core.schema import FORMAT
-from veribench.utils import flags
-from veribench.utils.command import INTERRUPTED, run_command
-from veribench.utils.plan import Plan, make_plan
-from veribench.utils.reports import plots, terminal
+from veribench.utils.options import flags
+from veribench.utils.planning.plan import Plan, make_plan
+from veribench.utils.reports import listings, plots, terminal
 from veribench.utils.results import find_run, read_run
+from veribench.utils.running.command import INTERRUPTED, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,7 +29,7 @@ def _benchmark(args: argparse.Namespace) -> int:
         if extra := [*chosen[1:], *(name for name in settings if (chosen[0], name) != ("report", "max_latency_ms"))]:
             raise UsageError(f"--{extra[0]} does not apply beside --{chosen[0]}.".replace("_", "-"))
     if args.list_benchmarks:
-        terminal.print_catalogue(terminal.make_console())
+        listings.print_catalogue(terminal.make_console())
         return 0
     if args.dashboard:
         from veribench.utils.dashboard.launch import launch
@@ -45,7 +45,7 @@ def _benchmark(args: argparse.Namespace) -> int:
             _show_plan(plan, args.json, bool(args.config or args.set))
         return 0
     if args.prepare_only:
-        from veribench.utils.execute import prepare_only
+        from veribench.utils.running.execute import prepare_only
 
         return max(prepare_only(plan, terminal.make_console()) for plan in plans)
     return _measure(args, plans, resumed)
@@ -54,7 +54,7 @@ def _benchmark(args: argparse.Namespace) -> int:
 def _plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
     """One plan for each kind of hardware, and the run file if it is one that is resumed."""
     if args.resume:
-        from veribench.utils.execute import plan_to_resume
+        from veribench.utils.running.execute import plan_to_resume
 
         path = find_run(args.resume, args.output_dir)
         return [plan_to_resume(read_run(path), path, args.dry_run)], path
@@ -67,13 +67,13 @@ def _plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
 
 
 def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) -> int:
-    from veribench.utils.execute import execute, exit_code
-    from veribench.utils.store import RunStore
+    from veribench.utils.running.execute import execute, exit_code
+    from veribench.utils.running.recorder import RunStore
 
     stores = [RunStore.reopen(resumed)] if resumed else [RunStore.create(args.output_dir, plan) for plan in plans]
     progress, console = terminal.make_console(stderr=True), terminal.make_console(stderr=args.json)
     for plan in plans:
-        terminal.print_outlook(progress, plan)
+        listings.print_outlook(progress, plan)
     try:
         if plans[0].config.get("executor") == "slurm":
             from veribench.utils.slurm.submitter import execute_on_slurm
@@ -117,7 +117,7 @@ def _report(args: argparse.Namespace) -> int:
 
 def _show_plan(plan: Plan, as_json: bool, with_config: bool) -> None:
     if not as_json:
-        terminal.print_plan(terminal.make_console(), plan, with_config)
+        listings.print_plan(terminal.make_console(), plan, with_config)
         return
     cells = [
         {

@@ -11,13 +11,13 @@ from veribench.core.analysis.verdicts import Comparison, hardware_differences
 from veribench.core.arguments import Parser, percentage, positive_int
 from veribench.core.errors import UsageError, unknown
 from veribench.core.schema import HistoryEntry, Result
-from veribench.utils.command import run_command
-from veribench.utils.flags import add_output_dir
+from veribench.utils.options.flags import add_output_dir
+from veribench.utils.options.shell import join
 from veribench.utils.reports.comparison import comparison_document, show, steps_document
+from veribench.utils.reports.reproduce import program, settling_command
 from veribench.utils.reports.text import one_line
-from veribench.utils.reproduce import program, settling_command
 from veribench.utils.results import HISTORY, find_run, read_history, read_run
-from veribench.utils.words import join
+from veribench.utils.running.command import run_command
 
 EXAMPLES = """examples:
   %(prog)s previous last --threshold 5
@@ -94,14 +94,15 @@ def _stored(args: argparse.Namespace, gate: Gate) -> int:
 
 def _live(args: argparse.Namespace, gate: Gate) -> int:
     from veribench.benchmarks.backends import BACKENDS
-    from veribench.utils.live import compare_live
+    from veribench.utils.running.live import compare_live
 
     sides = {"baseline": args.baseline, "candidate": args.candidate}
     comparison = compare_live(sides, gate, args.output_dir, BACKENDS, args.max_pairs, args.whole_rounds)
     for cell in comparison.cells:
         if cell.verdict == "inconclusive":
             words = ["--baseline", args.baseline, "--candidate", args.candidate, "--threshold", f"{gate.threshold:g}"]
-            words += ["--metric", *gate.metrics] * bool(gate.metrics)
+            if gate.metrics:
+                words += ["--metric", *gate.metrics]
             cell.settle = f"{program('compare')} {join(words)} --max-pairs {4 * (cell.pairs or 1)}"
     code = comparison.exit_code(args.strict)
     # A baseline that never runs would make this a gate that cannot fail.

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from veribench.core.arguments import Parser, positive_int
-from veribench.utils.command import run_command
 from veribench.utils.dashboard.launch import launch
-from veribench.utils.flags import default_output_dir
+from veribench.utils.options.flags import default_output_dir
+from veribench.utils.running.command import run_command
 
 
 def build_parser() -> argparse.ArgumentParser:

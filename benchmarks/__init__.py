@@ -1,12 +1,7 @@
-"""The built-in workloads. Importing this comes before any runtime, so it sets their environment."""
+"""The built-in back ends and their workloads."""
 
-import os
 import sys
 from pathlib import Path
-
-from veribench.core.environment import runtime_settings
-
-os.environ.update(runtime_settings())
 
 # A workload run alone has its own folder first on the path, where our kernels.py would pass for the
 # package of that name that transformers looks for.

@@ -1,16 +1,5 @@
-"""The frameworks that the planner knows."""
+"""The back ends that the planner knows: those of data/registry.toml, and installed plug-ins."""
 
-from veribench.benchmarks.comfyui.backend import ComfyUiBackend
-from veribench.benchmarks.llamacpp.backend import LlamaCppBackend
-from veribench.benchmarks.ollama.backend import OllamaBackend
-from veribench.benchmarks.onnx.backend import OnnxBackend
-from veribench.benchmarks.pytorch.backend import PyTorchBackend
-from veribench.utils.backend import Backend
+from veribench.utils.planning.backend import Backend, installed_backends
 
-BACKENDS: dict[str, Backend] = {
-    "pytorch": PyTorchBackend(),
-    "onnx": OnnxBackend(),
-    "ollama": OllamaBackend(),
-    "llamacpp": LlamaCppBackend(),
-    "comfyui": ComfyUiBackend(),
-}
+BACKENDS: dict[str, Backend] = installed_backends()

@@ -1,6 +1,7 @@
 """What every image generator shares: prompts, the figure, and the check on what comes out."""
 
 from veribench.benchmarks.built_in import BuiltIn
+from veribench.core.analysis.definitions import figure_for
 from veribench.core.harness import Validator
 from veribench.core.schema import Figure
 from veribench.utils.config import texts
@@ -19,7 +20,7 @@ class ImageHarness(BuiltIn):
         return [known[row % len(known)] for row in range(self.batch_size)]
 
     def figures(self) -> dict[str, Figure]:
-        return {"seconds_per_image": Figure(kind="time", amount=0.001 / self.batch_size, unit="s/image", gated=True)}
+        return {"seconds_per_image": figure_for("seconds_per_image", 0.001 / self.batch_size)}
 
     def check_images(self, images: np.ndarray, v: Validator) -> None:
         """`images` is batch, height, width, colour, from 0 to 1. Noise passes too, so one is saved to look at."""

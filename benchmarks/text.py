@@ -7,6 +7,7 @@ from math import prod
 
 from veribench.benchmarks.built_in import BuiltIn
 from veribench.core.harness import GenerationHarness, Validator
+from veribench.core.notices import Caution
 from veribench.core.precision import shares
 from veribench.core.schema import Ran
 from veribench.utils.config import texts
@@ -41,7 +42,7 @@ class TextHarness(GenerationHarness, BuiltIn):
     def note_offload(self, ran: Ran) -> Ran:
         on_cpu = (ran.device_shares or {}).get("cpu", 0)
         if 0 < on_cpu < 1:
-            self.warnings.append(f"partial offload: {on_cpu:.0%} of the model stayed on the CPU")
+            self.warnings.append(Caution.PARTIAL_OFFLOAD.saying(f"{on_cpu:.0%} of the model stayed on the CPU"))
         return ran
 
 

@@ -10,8 +10,8 @@ from veribench.core.cache import cached_folder, versions
 from veribench.core.errors import Failure
 from veribench.core.measure.arrays import leaves
 from veribench.core.schema import Spec
-from veribench.utils.cpu import describe_cpu
-from veribench.utils.imports import import_code
+from veribench.utils.catalog.user_code import import_code
+from veribench.utils.machine.cpu import describe_cpu
 
 import torch
 from torch import nn

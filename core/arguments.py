@@ -67,10 +67,14 @@ def percentage(text: str) -> float:
     return non_negative_number(text.removesuffix("%"))
 
 
-def device_name(text: str) -> str:
-    """`cuda` and `rocm` mean `cuda:0`, which is what PyTorch calls both."""
-    match = re.fullmatch(r"(cpu|mps)|(?:cuda|rocm)(?::(\d+))?", text.lower())
-    if not match:
-        hint = suggestion(text, ["cpu", "mps", "cuda"]) or " Use cpu, mps or cuda:N."
+def device_name(text: str, other_kinds: Sequence[str] = ()) -> str:
+    """`cuda` and `rocm` mean `cuda:0`, which is what PyTorch calls both. `other_kinds` are those of back ends."""
+    kinds = list(dict.fromkeys(["cpu", "mps", "cuda", *other_kinds]))
+    match = re.fullmatch(r"(\w+)(?:[:.](\d{1,4}))?", text.lower())
+    kind, number = (match[1], match[2]) if match else ("", None)
+    if kind in ("cuda", "rocm"):
+        return f"cuda:{int(number or 0)}"
+    if kind not in kinds or (number and kind in ("cpu", "mps")):
+        hint = suggestion(text, kinds) or f" Use one of: {', '.join(kinds)}."
         raise argparse.ArgumentTypeError(f"unknown device '{text}'.{hint}")
-    return match[1] or f"cuda:{int(match[2] or 0)}"
+    return f"{kind}:{int(number)}" if number else kind

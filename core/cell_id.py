@@ -4,31 +4,23 @@ import re
 from pathlib import PurePath
 from typing import Any
 
+from veribench.core.axes import DEFAULTS, MAIN_AXES, OPTIONAL_AXES
 from veribench.core.schema import Input, Spec
 
 
 def cell_id(spec: Spec) -> str:
-    parts = [
-        spec.framework,
-        spec.use_case,
-        spec.mode,
-        spec.model,
-        spec.variant,
-        spec.precision,
-        spec.device_kind,
-    ]
-    if spec.batch_size is not None:
-        parts.append(f"b{spec.batch_size}")
+    parts = [axis.in_id(value) for name, axis in MAIN_AXES.items() if (value := getattr(spec, name)) is not None]
     return "/".join(parts + options(spec))
 
 
 def options(spec: Spec) -> list[str]:
-    """What the user set besides the axes, as `name=value`."""
+    """What the user set besides the main axes, as `name=value`."""
     chosen = {
-        "weights": spec.weights if spec.weights != "pretrained" else None,
-        "options": spec.options_name,
-        "threads": spec.threads,
-        "provider": spec.provider,
+        **{
+            axis.label or name: axis.in_id(value)
+            for name, axis in OPTIONAL_AXES.items()
+            if (value := getattr(spec, name)) != DEFAULTS[name]
+        },
         "provider_options": _pairs(spec.runtime.provider_options) if spec.runtime and not spec.options_name else None,
         "shape": " ".join(filter(None, map(_shape, spec.inputs))) or None,
         "kwargs": _pairs(spec.kwargs),

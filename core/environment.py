@@ -21,6 +21,8 @@ def runtime_settings() -> dict[str, str]:
         "YOLO_OFFLINE": "true",
         "YOLO_AUTOINSTALL": "false",
         "YOLO_CONFIG_DIR": str(cache_dir() / "ultralytics"),
+        "OPENVINO_TELEMETRY_OPTOUT": "1",
+        "NNCF_CI": "1",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     }
 

@@ -1,25 +1,26 @@
 """Reading what people save, and writing so that a crash leaves the old file or the new one."""
 
-import codecs
 import hashlib
 import json
 import os
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from veribench.core.errors import UsageError
 
 
 def decode(data: bytes) -> str:
     """Text as editors and PowerShell save it: UTF-8 or UTF-16, with or without a byte-order mark."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if len(data) > 1 and data[:2].count(0) == 1:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be")
-    return data.decode("utf-8-sig")
+    return data.decode(json.detect_encoding(data))
+
+
+def encoding_of_lines(file: BinaryIO) -> str:
+    """Of a file of JSON lines, judged past any byte-order mark so that the name gives the order. Rewinds it."""
+    file.seek(0)
+    start = file.read(8)[4:]
+    file.seek(0)
+    return json.detect_encoding(start) if any(start) else "utf-8"  # a crash can leave zeros
 
 
 def read_text(path: Path) -> str:
@@ -46,13 +47,12 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 def append_line(path: Path, line: str) -> None:
     """Append to a file whose last line a crash may have torn, without joining the two."""
     with path.open("a+b") as file:
-        file.seek(0)
-        encoding = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(file.read(2), "utf-8")
+        encoding = encoding_of_lines(file)
         newline = "\n".encode(encoding)
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - len(newline)))
-        torn = size > 0 and file.read() != newline
-        file.write(newline * torn + line.encode(encoding) + newline)
+        is_torn = size > 0 and file.read() != newline
+        file.write((f"\n{line}\n" if is_torn else f"{line}\n").encode(encoding))
         file.flush()
         os.fsync(file.fileno())
 

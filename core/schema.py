@@ -7,8 +7,15 @@ import re
 from statistics import median
 from typing import Annotated, Any, Literal, Self
 
+from veribench.core import upgrade
+from veribench.core.axes import Axes as Axes
+from veribench.core.axes import Mode as Mode
+from veribench.core.axes import OptionalAxes, kind_of_device
+from veribench.core.axes import Weights as Weights
+from veribench.core.notices import Caution, Notice
+from veribench.core.records import Model, Strict
+
 from pydantic import (
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -21,30 +28,10 @@ FORMAT = 1
 BATCH = "B"  # stands for the batch size in a shape
 
 Status = Literal["PASS", "FAIL", "SKIP"]
-Mode = Literal["inference", "training"]
-Weights = Literal["pretrained", "random"]
 Downloads = Literal["all", "hub", "none"]
 Isolation = Literal["auto", "fork", "spawn"]
 CheckLevel = Literal["finite", "parity", "known_answer"]
 Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-
-
-class Model(BaseModel):
-    """Fields that a later version adds are ignored, so a format only changes when one breaks."""
-
-    model_config = ConfigDict(defer_build=True, protected_namespaces=())
-
-    def to_json(self) -> str:
-        return self.model_dump_json(exclude_none=True)
-
-    def to_dict(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude_none=True)
-
-
-class Strict(Model):
-    """What people write, where an unknown key is a mistake."""
-
-    model_config = ConfigDict(extra="forbid")
 
 
 def _dimensions(value: Any) -> Any:
@@ -105,33 +92,16 @@ class Rate(Strict):
     unit: str = "x"
 
 
-class Axes(Model):
-    """Where a cell lies in the matrix."""
-
-    framework: str = "python"
-    use_case: str = "custom"
-    mode: Mode = "inference"
-    model: str = ""
-    variant: str = "eager"
-    precision: str = "fp32"
-    device: str = "cpu"
-    batch_size: int | None = None
-
-
-class Spec(Axes):
+class Spec(OptionalAxes, Axes):
     """The whole request for one cell. An option is None or empty unless the user set it."""
 
     model_config = ConfigDict(frozen=True)
 
     source: str = ""  # what `model` is the label of: a name, a hub id or an absolute path
-    weights: Weights = "pretrained"
-    threads: int | None = None
-    provider: str | None = None
     params: dict[str, Any] = {}
     inputs: list[Input] = []
     kwargs: dict[str, Any] = {}
     variant_source: str | None = None  # a user's own variant
-    options_name: str | None = None
     runtime: RuntimeOptions | None = None
     rates: dict[str, Rate] = {}
     script: str | None = None
@@ -155,7 +125,7 @@ class Spec(Axes):
 
     @property
     def device_kind(self) -> str:
-        return self.device.partition(":")[0]
+        return kind_of_device(self.device)
 
     @property
     def device_index(self) -> int:
@@ -163,6 +133,10 @@ class Spec(Axes):
 
     def axes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Axes.model_fields}
+
+    def but_for(self, *axes: str) -> str:
+        """Equal for the cells of a run that differ in nothing else."""
+        return self.model_dump_json(exclude=set(axes))
 
 
 class Headline(Model):
@@ -176,10 +150,42 @@ class Download(Model):
     size_gb: float | None = None
 
 
-class Cell(Model):
+class _Named(Model):
+    id: str
+    ordinal: int | None = None  # 2 and up, for a cell whose id would have been an earlier one's
+
+    @model_validator(mode="after")
+    def _upgrade_ordinal(self) -> Self:
+        if self.ordinal is None and (ordinal := upgrade.ordinal(self.id)):
+            self.ordinal = ordinal
+        return self
+
+
+class _Warned(Model):
+    warnings: list[str] = []
+    warning_kinds: dict[str, str] = {}  # for each of those texts
+
+    @model_validator(mode="after")
+    def _upgrade_warnings(self) -> Self:
+        for text in self.warnings:
+            self.warning_kinds[text] = self.kind_of(text)
+        return self
+
+    def kind_of(self, warning: str) -> str:
+        return self.warning_kinds.get(warning) or upgrade.warning_kind(warning)
+
+    def warn(self, warning: Notice) -> None:
+        self.warnings.append(str(warning))
+        self.warning_kinds[str(warning)] = warning.kind
+
+    def warning_of(self, kind: Caution) -> str | None:
+        """What its warning of that kind says, if it has one."""
+        return next((kind.without_label(text) for text in self.warnings if self.kind_of(text) == kind), None)
+
+
+class Cell(_Warned, _Named):
     """A planned cell: its request, and what the parent needs in order to start workers for it."""
 
-    id: str
     spec: Spec
     headline: Headline = Field(default_factory=Headline)
     module: str | None = None  # the built-in workload; a user's own is `spec.script`
@@ -189,7 +195,6 @@ class Cell(Model):
     gpu_locator: str | None = None
     prepares: bool = True  # False spares a child where the benchmark has no prepare()
     skip: str | None = None
-    warnings: list[str] = []
     downloads: list[Download] = []
     round_estimate_s: float = 3.0
 
@@ -208,6 +213,10 @@ class Figure(Model):
         return self.amount * (1000 / milliseconds if self.kind == "rate" else milliseconds)
 
 
+def of_shape(metric: str, shape: str) -> str:
+    return f"{metric}[{shape}]"
+
+
 class Check(Model):
     name: str
     passed: bool
@@ -220,6 +229,7 @@ class Ran(Model):
 
     precision: str | None = None
     device: str | None = None
+    device_name: str | None = None  # for a device that the system's fingerprint does not list
     threads: int | None = None
     provider: str | None = None
     server: str | None = None  # its name and version
@@ -286,7 +296,7 @@ class Finding(Model):
     next_step: str
 
 
-class Observations(Model):
+class Observations(_Warned):
     """What is known of a cell besides its timings."""
 
     workload: str | None = None
@@ -296,7 +306,6 @@ class Observations(Model):
     ran: Ran = Field(default_factory=Ran)
     checks: list[Check] = []
     metrics: dict[str, Annotated[float, Field(allow_inf_nan=False)] | int] = {}
-    warnings: list[str] = []
     artifacts: dict[str, str] = {}  # paths relative to the output folder
     model_file: str | None = None  # the ONNX file or compiled package that ran
     profile: Profile | None = None
@@ -309,19 +318,22 @@ class Report(Observations):
     round: Round
 
 
-class _Named(Model):
-    id: str
-
-
 class Result(Observations, Axes, _Named):
     status: Status
     reason: str = ""
+    fault: str | None = None  # the kind of a FAIL
     check_level: CheckLevel | None = None
     unsupported: list[str] = []  # percentiles that rest on too few samples
     spec: Spec = Field(default_factory=Spec)
     rounds: list[Round] = []
     log: str | None = None
     log_tail: str | None = None
+
+    @model_validator(mode="after")
+    def _upgrade_fault(self) -> Self:
+        if self.status == "FAIL" and self.fault is None:
+            self.fault = upgrade.fault(self.reason)
+        return self
 
     @model_serializer(mode="wrap")
     def _keep_fixed_fields(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -334,6 +346,11 @@ class Result(Observations, Axes, _Named):
     @property
     def headline_value(self) -> float | None:
         return self.metrics.get(self.headline.name)
+
+    def shapes_of(self, metric: str) -> dict[str, Figure]:
+        """The figures that give `metric` for each of a kernel's shapes."""
+        figures = self.figures.items()
+        return {name: figure for name, figure in figures if figure.series and name == of_shape(metric, figure.series)}
 
 
 class Cpu(Model):

@@ -10,7 +10,7 @@ from helpers import Command
 
 def pytest_configure():
     # One thread, as tests run side by side and assert no speeds.
-    os.environ.update(runtime_settings() | {"OMP_NUM_THREADS": "1"})
+    os.environ.update(runtime_settings() | {"OMP_NUM_THREADS": "1", "TOY_NOTES_LOADS": "1"})
     os.environ.setdefault("VERIBENCH_DOWNLOADS", "hub")
     os.environ.pop("VERIBENCH_RESULTS", None)
 
@@ -31,6 +31,11 @@ def no_foreign_servers():
         closed.bind(("127.0.0.1", 0))
         os.environ["OLLAMA_HOST"] = os.environ["VERIBENCH_COMFYUI"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
         yield
+
+
+@pytest.fixture(autouse=True)
+def outside_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture

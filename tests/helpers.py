@@ -14,10 +14,11 @@ from veribench.core.analysis.assemble import assemble
 from veribench.core.errors import Skip
 from veribench.core.measure.alone import measure
 from veribench.core.schema import Cell, Cpu, Gpu, Spec, System
-from veribench.utils import flags, hub
-from veribench.utils.fit import Room
-from veribench.utils.plan import make_plan
-from veribench.utils.words import split_words
+from veribench.utils.catalog import hub
+from veribench.utils.options import flags
+from veribench.utils.options.shell import split_words
+from veribench.utils.planning.budget import MemoryBudget
+from veribench.utils.planning.plan import make_plan
 
 import psutil
 import pytest
@@ -147,7 +148,8 @@ def is_gone(pid):
 
 PACKAGES = (
     "torch torchvision onnx onnxscript onnxruntime-gpu timm transformers diffusers accelerate ultralytics "
-    "numpy pydantic psutil platformdirs filelock huggingface-hub requests pillow safetensors gguf torch-pruning"
+    "numpy pydantic psutil platformdirs filelock huggingface-hub requests pillow safetensors gguf torch-pruning "
+    "openvino nncf"
 )
 
 
@@ -173,5 +175,5 @@ def plan(command, system=None, disk_gb=1000):
     words = split_words(command, "test") if isinstance(command, str) else list(map(str, command))
     request = flags.request_from(flags.build_parser().parse_args(words))
     system = system or made_up_system()
-    room = Room({"cpu": system.memory_gb} | {gpu.device: gpu.memory_gb for gpu in system.gpus}, disk_gb)
+    room = MemoryBudget({"cpu": system.memory_gb} | {gpu.device: gpu.memory_gb for gpu in system.gpus}, disk_gb)
     return make_plan(request, BACKENDS, system, dry_run=True, room=room)

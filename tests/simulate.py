@@ -29,28 +29,28 @@ def entries(stored, day):
     return [HistoryEntry(**dict(each), **shared) for each in stored.results]
 
 
-def recorded(dice, cell):
-    return dice.choices(NOISE["solo"], k=3)
+def recorded(rng, cell):
+    return rng.choices(NOISE["solo"], k=3)
 
 
-def recorded_in_a_row(dice, cell):
-    start = dice.randrange(len(NOISE["solo"]) - 2)
+def recorded_in_a_row(rng, cell):
+    start = rng.randrange(len(NOISE["solo"]) - 2)
     return NOISE["solo"][start : start + 3]
 
 
 def gaussian(*sigmas):
     """The last sigma holds for all the remaining cells."""
-    return lambda dice, cell: [30 * math.exp(dice.gauss(0, sigmas[min(cell, len(sigmas) - 1)])) for _ in range(3)]
+    return lambda rng, cell: [30 * math.exp(rng.gauss(0, sigmas[min(cell, len(sigmas) - 1)])) for _ in range(3)]
 
 
 def comparisons(noise, trials, slowdown=1.0, run_sigma=0.0, earlier=0):
     """The last cell is the one that slows down."""
-    dice = random.Random(0)
+    rng = random.Random(0)
 
     def draw(factor=1.0):
-        mood = math.exp(dice.gauss(0, run_sigma))
+        mood = math.exp(rng.gauss(0, run_sigma))
         factors = [mood] * (CELLS - 1) + [mood * factor]
-        return run(*(result(f"c{i}", [ms * f for ms in noise(dice, i)]) for i, f in enumerate(factors)))
+        return run(*(result(f"c{i}", [ms * f for ms in noise(rng, i)]) for i, f in enumerate(factors)))
 
     for _ in range(trials):
         history = [entry for day in range(earlier) for entry in entries(draw(), day)]
@@ -67,12 +67,12 @@ def called(verdict, noise, trials, slowdown, **options):
 
 def live_pairs(verdict, trials, slowdown, spread=1.0):
     """Recorded pairs, drawn at random and stopped early as the real thing is. `spread` scales their noise."""
-    dice, schedule, side, hits = random.Random(0), Schedule(), result("c", [30]), 0
+    rng, schedule, side, hits = random.Random(0), Schedule(), result("c", [30]), 0
     for _ in range(trials):
         pairs = []
         for look in schedule.looks:
             while len(pairs) < look:
-                a, b = dice.sample(dice.choice(NOISE["paired"]), 2)
+                a, b = rng.sample(rng.choice(NOISE["paired"]), 2)
                 pairs.append([({"": x}, {"": x * (y / x) ** spread * slowdown}) for x, y in zip(a, b, strict=True)])
             if (found := judge_pairs(side, side, pairs, Gate(), schedule).verdict) != "inconclusive":
                 break
@@ -82,9 +82,9 @@ def live_pairs(verdict, trials, slowdown, spread=1.0):
 
 def steps_found(noise, trials, slowdown):
     """In 40 runs, with the change at run 25: the share with just that step, or with any if there is none."""
-    dice, hits = random.Random(0), 0
+    rng, hits = random.Random(0), 0
     for _ in range(trials):
-        logs = [sum(map(math.log, noise(dice, 0))) / 3 + math.log(slowdown) * (day >= 25) for day in range(40)]
+        logs = [sum(map(math.log, noise(rng, 0))) / 3 + math.log(slowdown) * (day >= 25) for day in range(40)]
         found = change_points(logs, 5)
         hits += bool(found) if slowdown == 1 else len(found) == 1 and abs(found[0] - 25) <= 2
     return hits / trials

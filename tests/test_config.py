@@ -5,9 +5,9 @@ import re
 
 from veribench import api
 from veribench.core.errors import UsageError
-from veribench.utils.documents import read_document
-from veribench.utils.reproduce import flags_of
-from veribench.utils.settings import json_schema
+from veribench.utils.options.documents import read_document
+from veribench.utils.options.merge import json_schema
+from veribench.utils.reports.reproduce import flags_of
 
 import jsonschema
 import pytest

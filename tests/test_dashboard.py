@@ -6,7 +6,8 @@ import json
 import shutil
 
 from veribench import compare
-from veribench.benchmarks.servers import Client, free_port
+from veribench.benchmarks.serving.client import Client
+from veribench.benchmarks.serving.own_server import free_port
 from veribench.core.errors import Failure
 from veribench.utils.dashboard.index import build_index
 

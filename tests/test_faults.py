@@ -6,7 +6,7 @@ import os
 import signal
 
 from veribench import benchmark
-from veribench.utils import store
+from veribench.utils.running import recorder
 
 import psutil
 import pytest
@@ -120,7 +120,7 @@ def test_an_unusable_folder_is_refused_before_measuring(bench):
 
 
 def test_a_disk_that_fills_up_is_named_and_the_run_resumes(bench, monkeypatch, capsys):
-    append = store.append_line
+    append = recorder.append_line
 
     def full_at_the_history(path, line):
         if path.name == "history.jsonl":
@@ -128,7 +128,7 @@ def test_a_disk_that_fills_up_is_named_and_the_run_resumes(bench, monkeypatch, c
         append(path, line)
 
     monkeypatch.chdir(bench.cwd)
-    monkeypatch.setattr(store, "append_line", full_at_the_history)
+    monkeypatch.setattr(recorder, "append_line", full_at_the_history)
     assert benchmark.main(["--script", str(TOY), *BRIEF, "--batch_size", "1", "2"]) == 2
     assert "No space left on device. What was measured is kept" in capsys.readouterr().err
     resumed = bench("--resume", "last")

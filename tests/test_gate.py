@@ -5,11 +5,11 @@ import math
 from xml.etree import ElementTree
 
 from veribench import compare
-from veribench.core.analysis import inference
+from veribench.core.analysis import significance
 from veribench.core.analysis.gate import Gate, compare_runs
 from veribench.core.analysis.steps import change_points
 from veribench.core.schema import Cpu, Figure, Headline, Ran, Round, Series, Spec, System
-from veribench.utils.words import split_words
+from veribench.utils.options.shell import split_words
 
 import pytest
 from scipy import stats
@@ -38,7 +38,7 @@ def test_error_rates_by_simulation(name):
 
 def test_a_lone_cell_gets_students_t_test():
     a, b = [1.0, 1.2, 0.9], [1.4, 1.3, 1.7, 1.5]
-    estimate = inference.difference(a, b, inference.pooled_variance([a, b]), None)
+    estimate = significance.difference(a, b, significance.pooled_variance([a, b]), None)
     expected = stats.ttest_ind(b, a)
     assert estimate.p_value == pytest.approx(expected.pvalue)
     assert estimate.interval() == pytest.approx(tuple(expected.confidence_interval()))

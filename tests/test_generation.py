@@ -1,6 +1,6 @@
 """Text generation without a real model: the definitions, and servers that misbehave."""
 
-from veribench.benchmarks.llamacpp.facts import placement
+from veribench.benchmarks.llamacpp.inspection import placement
 from veribench.benchmarks.ollama.api import server_url
 from veribench.core.errors import UsageError
 from veribench.core.harness import Generation, GenerationHarness

@@ -3,7 +3,7 @@
 import sys
 
 from veribench.core.precision import PRECISIONS
-from veribench.utils.system import fingerprint
+from veribench.utils.machine.system import fingerprint
 
 import pytest
 

@@ -6,7 +6,8 @@ import shutil
 import subprocess
 from types import SimpleNamespace
 
-from veribench.benchmarks.servers import Client, OwnServer, free_port
+from veribench.benchmarks.serving.client import Client
+from veribench.benchmarks.serving.own_server import OwnServer, free_port
 
 import psutil
 import pytest
@@ -24,9 +25,9 @@ def shuffled(tmp_path_factory):
     from safetensors.torch import load_file, save_file
 
     folder = shutil.copytree(hub_model(SMOL), tmp_path_factory.mktemp("weights") / "shuffled")
-    dice = torch.manual_seed(0)
+    rng = torch.manual_seed(0)
     weights = {
-        name: w[torch.randperm(len(w), generator=dice)] for name, w in load_file(folder / "model.safetensors").items()
+        name: w[torch.randperm(len(w), generator=rng)] for name, w in load_file(folder / "model.safetensors").items()
     }
     save_file(weights, folder / "new", {"format": "pt"})
     (folder / "new").replace(folder / "model.safetensors")

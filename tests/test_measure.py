@@ -5,7 +5,7 @@ import itertools
 import math
 
 from veribench.core.analysis.assemble import assemble
-from veribench.core.analysis.metrics import outliers, percentile
+from veribench.core.analysis.samples import outliers, percentile
 from veribench.core.harness import Validator
 from veribench.core.measure.clock import SynchronisedClock
 from veribench.core.measure.faults import explain

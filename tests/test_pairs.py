@@ -2,7 +2,7 @@
 
 from veribench import compare as entry
 from veribench.core.run import pairs
-from veribench.utils.words import join
+from veribench.utils.options.shell import join
 
 import pytest
 

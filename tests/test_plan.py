@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from veribench.core.errors import UsageError
-from veribench.utils import hub
+from veribench.utils.catalog import hub
 
 import pytest
 

@@ -8,10 +8,10 @@ from veribench.core.cache import cached_folder, content_digest
 from veribench.core.errors import Skip, UsageError
 from veribench.core.files import append_line
 from veribench.core.schema import Result, Run
-from veribench.utils import hub
-from veribench.utils.downloads import download
+from veribench.utils.catalog import hub
+from veribench.utils.catalog.downloads import download
 from veribench.utils.results import find_run, read_history, read_run
-from veribench.utils.store import history_entry
+from veribench.utils.running.recorder import history_entry
 
 import pytest
 

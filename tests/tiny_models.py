@@ -12,7 +12,7 @@ from pathlib import Path
 
 from veribench.core.cache import cached_folder
 from veribench.core.environment import runtime_settings
-from veribench.utils.downloads import reference_photo
+from veribench.utils.catalog.downloads import reference_photo
 
 
 def built(kind):

@@ -1,16 +1,23 @@
-"""The registry and the presets, read from data/."""
+"""What Veribench knows before it is asked anything: the registry, with the back ends, and the presets."""
 
 import tomllib
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from veribench.core.analysis.definitions import headline_for
+from veribench.core.errors import unknown
+from veribench.core.precision import PRECISIONS
 from veribench.core.schema import Headline, Input, Mode, Strict
+from veribench.utils.declaration import OWN_VARIANTS, Declaration, FileKind
+from veribench.utils.entry_points import find_backends
 
-from pydantic import Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 DATA = Path(__file__).parent.parent / "data"
 PARAM_TYPES = ("int", "count", "float", "str")  # "count" may be 0
+
+NamedHeadline = Annotated[Headline, BeforeValidator(lambda each: headline_for(each) if isinstance(each, str) else each)]
 
 
 class Defaults(Strict):
@@ -21,10 +28,10 @@ class Defaults(Strict):
 
 class Workload(Strict):
     summary: str
-    frameworks: list[str]
+    frameworks: list[str] = []  # here and below, filled in from what the back ends declare
     gpu: Defaults
     cpu: Defaults
-    headline: Headline = Field(default_factory=Headline)
+    headline: NamedHeadline = Field(default_factory=Headline)
     params: dict[str, Any] = {}  # what --script-args may set: its default, or its type if it has none
     framework_params: dict[str, dict[str, Any]] = {}
     sample_mb: float = 0  # working memory for each row of the batch, in fp32
@@ -42,13 +49,24 @@ class Workload(Strict):
 
 
 class Loader(Strict):
-    frameworks: list[str]
+    """A way of holding a model, and what can be done with one that is held so."""
+
+    frameworks: list[str] = []
     requires: list[str] = []
     imports: list[str] = []
     has_weights: bool = True  # whether --weights means anything
     prepares: bool = True
     has_graph: bool = False  # the file itself says what its inputs are
     is_sealed: bool = False  # compiled, so nothing can be derived from it
+    is_torch: bool = True  # it gives a torch module, which can take a variant and be exported
+    is_traced: bool = False  # a graph of torch operators, without the layers that quantizing replaces
+    refuses_variants: list[str] = []
+    takes_kwargs: bool = False
+    builds_from_code: bool = False  # random weights need nothing to be downloaded
+    random_weights_need: str | None = None  # what they need otherwise, where the user can supply it
+    borrows_weights: bool = False  # a model's `repo` is another library's, and gives only the weights
+    keeps_weights_in_torch_hub: bool = False
+    original: str | None = None  # the `module:Class`, an Original, that runs such a model as it was given
 
 
 class Variant(Strict):
@@ -66,13 +84,14 @@ class ModelInfo(Strict):
     loader: str
     repo: str | None = None
     path: str | None = None
+    sidecars: list[str] = []  # files beside `path` that are part of the model
     file: str | None = None  # a weights file that comes from elsewhere than the hub
     gated: bool = False
     download_mb: float | None = None
     parameters_m: float | None = None
     gmacs: float | None = None  # billions of multiply-adds for one sample
     working_gb: float | None = None  # a kernel's tensors, in fp32 on a GPU
-    headline: Headline | None = None
+    headline: NamedHeadline | None = None
     precision: str | None = None  # a file's own
     inputs: list[Input] = []
     gpu_precisions: list[str] = []  # its own defaults
@@ -82,15 +101,60 @@ class ModelInfo(Strict):
 
 
 class Registry(Strict):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
     workloads: dict[str, Workload]
     loaders: dict[str, Loader]
     models: dict[str, ModelInfo]
     variants: dict[str, Variant]
     groups: dict[str, list[str]]
+    backends: dict[str, Declaration] = {}
+    broken_backends: dict[str, str] = {}  # plug-ins that could not be used, each with the cause
 
     @property
     def use_cases(self) -> list[str]:
         return [name for name in self.workloads if name != "training"]
+
+    @property
+    def devices(self) -> list[str]:
+        return list(dict.fromkeys(kind for backend in self.backends.values() for kind in backend.devices))
+
+    def workload(self, use_case: str, mode: Mode) -> Workload:
+        """A hub model whose config could not be read has no known use case, and is planned as a forward pass."""
+        return self.workloads.get(workload_name(use_case, mode), self.workloads["forward"])
+
+    def _check(self, backend: Declaration) -> None:
+        if not backend.workloads or not (backend.loaders or backend.file_kinds):
+            raise ValueError("it must declare `workloads`, and `loaders` or `file_kinds`")
+        for field in ("packages", "devices", "file_kinds"):
+            if not isinstance(getattr(backend, field), tuple | list):
+                raise TypeError(f"`{field}` must be a tuple")
+        if not all(isinstance(kind, FileKind) for kind in backend.file_kinds):
+            raise TypeError("`file_kinds` must hold FileKind objects")
+        for kind, declared, known in [
+            ("workload", [*backend.workloads.keys(), *backend.params], list(self.workloads)),
+            ("loader", backend.loaders, list(self.loaders)),
+            ("precision", backend.precisions, list(PRECISIONS)),
+            ("variant", backend.variants, [*self.variants, OWN_VARIANTS]),
+        ]:
+            for name in declared:
+                if name not in known:
+                    raise unknown(kind, name, known)
+
+    def _add(self, backend: Declaration) -> None:
+        self.backends[backend.name] = backend
+        for kind in backend.file_kinds:
+            graph = Loader(has_weights=False, has_graph=True, is_torch=False, original=kind.original)
+            self.loaders.setdefault(kind.loader, graph)
+        for name in dict.fromkeys([*backend.loaders, *(kind.loader for kind in backend.file_kinds)]):
+            self.loaders[name].frameworks.append(backend.name)
+        for name in backend.workloads:
+            self.workloads[name].frameworks.append(backend.name)
+        for name, params in backend.params.items():
+            self.workloads[name].framework_params[backend.name] = dict(params)
+        for name, variant in self.variants.items():
+            if name in backend.variants:
+                variant.frameworks.append(backend.name)
 
 
 def workload_name(use_case: str, mode: Mode) -> str:
@@ -106,7 +170,14 @@ def registry() -> Registry:
     fields = _read("registry.toml")
     for name, model in fields["models"].items():
         model |= {"label": name, "source": name}
-    return Registry.model_validate(fields)
+    for variant in fields["variants"].values():
+        variant["frameworks"] = []
+    built_in = fields.pop("backends")
+    known = Registry.model_validate(fields)
+    backends, known.broken_backends = find_backends(built_in, known._check)
+    for backend in backends.values():
+        known._add(backend)
+    return known
 
 
 @cache

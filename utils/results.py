@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from veribench.core.errors import UsageError, suggestion
-from veribench.core.files import decode, read_text
+from veribench.core.files import encoding_of_lines, read_text
 from veribench.core.run.bench import log_dir
 from veribench.core.schema import FORMAT, HistoryEntry, Result, Run
 
@@ -87,13 +87,10 @@ def json_lines(path: Path) -> Iterator[dict[str, Any]]:
 def open_history(path: Path) -> BinaryIO:
     """As UTF-8, also where PowerShell saved it as UTF-16."""
     file = open(path, "rb", buffering=1 << 18)  # noqa: SIM115  (the caller closes it)
-    start = file.read(4)
-    file.seek(0)
-    if 0 not in start:
+    if (encoding := encoding_of_lines(file)) == "utf-8":
         return file
     with file:
-        data = file.read()
-    return io.BytesIO(decode(data[: len(data) // 2 * 2]).encode())
+        return io.BytesIO(file.read().decode(encoding, errors="replace").encode())
 
 
 def _history_lines(path: Path) -> Iterator[bytes]:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.servers import Client
+from veribench.benchmarks.comfyui.workflow_file import Workflow
+from veribench.benchmarks.serving.client import Client
 from veribench.core.errors import Failure, Skip
+from veribench.core.notices import Fault
 from veribench.core.schema import Spec
-from veribench.utils.workflows import Workflow
 
 DEFAULT_URL = "http://127.0.0.1:8188"
 POLL_S = 0.1
@@ -41,7 +42,9 @@ def run_job(client: Client, workflow: Workflow, deadline: float) -> Job:
         _check_accepted(reply)
         while not (entry := client.json(f"/history/{job}").get(str(job))):
             if time.monotonic() > deadline:
-                raise Failure("timeout: ComfyUI did not finish the job. Raise --timeout if it needs longer")
+                raise Failure(
+                    Fault.TIMEOUT.saying("ComfyUI did not finish the job. Raise --timeout if it needs longer")
+                )
             time.sleep(POLL_S)
     except BaseException:
         if job:

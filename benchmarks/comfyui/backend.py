@@ -1,14 +1,27 @@
 """Planning for ComfyUI."""
 
+from pathlib import Path
+from typing import Any
+
 from veribench.benchmarks.comfyui.api import locate
-from veribench.benchmarks.served import ServedBackend
-from veribench.benchmarks.servers import PLANNING_PATIENCE_S, Client, Unreachable
+from veribench.benchmarks.comfyui.workflow_file import read_workflow
+from veribench.benchmarks.serving.backend import ServedBackend
+from veribench.benchmarks.serving.client import PLANNING_PATIENCE_S, Client, Unreachable
 from veribench.core.errors import Failure
 from veribench.core.schema import Spec, System
 from veribench.utils.config import ModelInfo
+from veribench.utils.declaration import FileKind
+
+
+def _describe(path: Path) -> dict[str, Any]:
+    read_workflow(path)
+    return {"use_case": "image_generation"}
 
 
 class ComfyUiBackend(ServedBackend):
+    title = "ComfyUI"
+    workloads = {"image_generation": "veribench.benchmarks.comfyui.image_generation"}
+    file_kinds = (FileKind("comfyui", (".json",), None, _describe, by_ending=True),)
     axes = frozenset({"device", "batch_size", "comfyui"})
     server_option = "comfyui"
 

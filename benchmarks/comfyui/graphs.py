@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from veribench.utils.workflows import Workflow
+from veribench.benchmarks.comfyui.workflow_file import Workflow
 
 SEEDS = ("seed", "noise_seed")
 TEXTS = ("text", "prompt", "clip_l", "clip_g", "t5xxl", "text_g", "text_l")

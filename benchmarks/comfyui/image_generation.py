@@ -12,13 +12,14 @@ from urllib.parse import quote
 from veribench.benchmarks.built_in import model_info
 from veribench.benchmarks.comfyui import graphs
 from veribench.benchmarks.comfyui.api import Job, locate, run_job
+from veribench.benchmarks.comfyui.workflow_file import Workflow, read_workflow
 from veribench.benchmarks.images import ImageHarness
-from veribench.benchmarks.servers import Client, OwnServer, free_port, remote_warning
+from veribench.benchmarks.serving.client import Client, remote_warning
+from veribench.benchmarks.serving.own_server import OwnServer, free_port
 from veribench.core.errors import Failure, Skip
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.measure.loop import Sample
 from veribench.core.schema import Ran
-from veribench.utils.workflows import Workflow, read_workflow
 
 import numpy as np
 from PIL import Image
@@ -53,8 +54,12 @@ class ComfyUiWorkflow(ImageHarness):
         python = next((checkout / name for name in INTERPRETERS if (checkout / name).is_file()), sys.executable)
         port, own = free_port(), self.prepared.get("own")
         flags = ["--listen", "127.0.0.1", "--port", str(port), "--cache-classic", "--disable-api-nodes"]
-        flags += ["--disable-all-custom-nodes"] * (not own) + ["--cpu"] * (self.spec.device == "cpu")
-        flags += ["--cuda-device", str(self.spec.device_index)] * (self.spec.device_kind == "cuda")
+        if not own:
+            flags.append("--disable-all-custom-nodes")
+        if self.spec.device == "cpu":
+            flags.append("--cpu")
+        elif self.spec.device_kind == "cuda":
+            flags += ["--cuda-device", str(self.spec.device_index)]
         self._server = OwnServer([str(python), "main.py", *flags], cwd=checkout)
         client = Client("ComfyUI", f"http://127.0.0.1:{port}", self.spec.timeout_s)
         self._server.wait_until_ready(client, "/system_stats", self.spec.timeout_s)

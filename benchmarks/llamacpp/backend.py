@@ -2,11 +2,14 @@
 
 import os
 import shutil
+from pathlib import Path
+from typing import Any
 
-from veribench.benchmarks.served import ServedBackend
+from veribench.benchmarks.serving.backend import ServedBackend
 from veribench.core.errors import Skip
 from veribench.core.schema import Spec, System
 from veribench.utils.config import ModelInfo
+from veribench.utils.declaration import FileKind
 
 
 def find_server(spec: Spec) -> str:
@@ -16,7 +19,15 @@ def find_server(spec: Spec) -> str:
     raise Skip(f"{name} was not found: install llama.cpp and put llama-server on PATH, or give --llama-server PATH")
 
 
+def _describe(path: Path) -> dict[str, Any]:
+    return {"use_case": "text_generation", "parameters_m": path.stat().st_size / 1e6}  # each takes about a byte
+
+
 class LlamaCppBackend(ServedBackend):
+    title = "llama.cpp"
+    workloads = {"text_generation": "veribench.benchmarks.llamacpp.text_generation"}
+    params = {"text_generation": {"gpu_layers": "count"}}
+    file_kinds = (FileKind("gguf", (".gguf",), b"GGUF", _describe),)
     axes = frozenset({"device", "threads", "batch_size", "llama_server"})
     server_option = "llama_server"
 

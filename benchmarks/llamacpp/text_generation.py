@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.llamacpp.backend import find_server
-from veribench.benchmarks.llamacpp.facts import describe_gguf, placement
-from veribench.benchmarks.servers import Client, OwnServer, free_port
+from veribench.benchmarks.llamacpp.inspection import describe_gguf, placement
+from veribench.benchmarks.serving.client import Client
+from veribench.benchmarks.serving.own_server import OwnServer, free_port
 from veribench.benchmarks.text import ANSWER_TOKENS, TextHarness
 from veribench.core.errors import Failure
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
+from veribench.core.notices import Caution
 from veribench.core.schema import Ran
 from veribench.utils.config import texts
 
@@ -31,7 +33,8 @@ class LlamaCppGeneration(TextHarness):
         # Their --help does not tell the two apart, so a trial start does.
         with contextlib.closing(self):
             self.load_model()
-            self.prepared["program"] += [] if placement(self._log())[0] else ["--verbosity", "4"]
+            if not placement(self._log())[0]:
+                self.prepared["program"] += ["--verbosity", "4"]
         return self.prepared
 
     def load_model(self) -> Client:
@@ -41,11 +44,10 @@ class LlamaCppGeneration(TextHarness):
         flags["--batch-size"] = max(2048, sequences * self.wanted_tokens[0])  # so that all prefill before any decodes
         if self.spec.device == "cpu":
             flags |= {"--device": "none", "--gpu-layers": 0}
-        else:
-            flags |= {"--gpu-layers": self.params["gpu_layers"]} if "gpu_layers" in self.params else {}
-            flags |= (
-                {"--split-mode": "none", "--main-gpu": self.spec.device_index} if self.spec.device != "auto" else {}
-            )
+        elif "gpu_layers" in self.params:
+            flags["--gpu-layers"] = self.params["gpu_layers"]
+        if self.spec.device not in ("cpu", "auto"):
+            flags |= {"--split-mode": "none", "--main-gpu": self.spec.device_index}
         words = [str(word) for flag in flags.items() for word in flag]
         self._server = OwnServer(
             [*self.prepared["program"], "--offline", *words], env=os.environ | {"LLAMA_API_KEY": key}
@@ -81,7 +83,7 @@ class LlamaCppGeneration(TextHarness):
             generated_tokens=count,
             ttft_ms=max(each["prompt_ms"] + each["predicted_ms"] for each in timings) - decode_ms,
             decode_ms=decode_ms,
-            gaps_ms=gaps * (len(gaps) == count - 1),
+            gaps_ms=gaps if len(gaps) == count - 1 else [],
             cached_tokens=max(each.get("cache_n", 0) for each in timings),
             output="".join(text),
         )
@@ -103,7 +105,8 @@ class LlamaCppGeneration(TextHarness):
         ran.device = next(iter(ran.device_shares or ()), None)
         if threads := re.search(r"system_info: n_threads = (\d+)", self._log()):
             ran.threads = int(threads[1])
-        self.warnings += ["unknown device: this build's log does not say where the model went"] * (not ran.device)
+        if not ran.device:
+            self.warnings.append(Caution.UNKNOWN_DEVICE.saying("this build's log does not say where the model went"))
         return self.note_offload(ran)
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:

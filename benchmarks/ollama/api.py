@@ -4,7 +4,7 @@ import os
 from typing import Any
 from urllib.parse import urlsplit
 
-from veribench.benchmarks.servers import PLANNING_PATIENCE_S, Client, Unreachable
+from veribench.benchmarks.serving.client import PLANNING_PATIENCE_S, Client, Unreachable
 from veribench.core.errors import Skip, suggestion
 
 

@@ -3,13 +3,17 @@
 from typing import Any
 
 from veribench.benchmarks.ollama.api import not_pulled, pulled_models
-from veribench.benchmarks.served import ServedBackend
+from veribench.benchmarks.serving.backend import ServedBackend
 from veribench.core.errors import Failure, Skip
 from veribench.core.schema import Download, Spec, System
 from veribench.utils.config import ModelInfo
 
 
 class OllamaBackend(ServedBackend):
+    title = "Ollama"
+    workloads = {"text_generation": "veribench.benchmarks.ollama.text_generation"}
+    params = {"text_generation": {"gpu_layers": "count"}}
+    loaders = ("ollama",)
     # No batch size: whether requests run side by side is a setting of the server that cannot be read.
     axes = frozenset({"device", "threads", "pull"})
 

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from veribench.benchmarks.ollama.api import models_at, not_pulled, pulled_models, server_url
-from veribench.benchmarks.servers import Client, is_local, remote_warning
+from veribench.benchmarks.serving.client import Client, is_local, remote_warning
 from veribench.benchmarks.text import ANSWER_TOKENS, TextHarness, tensor_types
 from veribench.core.errors import Failure, Skip
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
+from veribench.core.notices import Caution
 from veribench.core.precision import shares
 from veribench.core.schema import Ran
 
@@ -44,9 +45,9 @@ class OllamaGeneration(TextHarness):
         self._first_letters = itertools.cycle(string.ascii_letters)
         self._loaded_by_us = self._in_memory() is None
         self.warnings += remote_warning(self._client.url)
-        self.warnings += ["already loaded: the server held the model, so load_s may not cover loading"] * (
-            not self._loaded_by_us
-        )
+        if not self._loaded_by_us:
+            detail = "the server held the model, so load_s may not cover loading"
+            self.warnings.append(Caution.ALREADY_LOADED.saying(detail))
         self._client.json("/api/generate", self._request("", 1) | {"stream": False})
 
     def prepare_inputs(self) -> str:
@@ -77,7 +78,7 @@ class OllamaGeneration(TextHarness):
                     count,
                     prefill_ms,
                     decode_ms,
-                    gaps * one_token_each,
+                    gaps if one_token_each else [],
                     output="".join(text),
                 )
             timer.tick()

@@ -1,26 +1,56 @@
 """Planning for ONNX Runtime."""
 
+import re
+
 from veribench.benchmarks.onnx import providers
-from veribench.core.errors import UsageError, suggestion
-from veribench.core.schema import RuntimeOptions, Spec, System
-from veribench.utils.backend import Backend, hardware_refusal, missing_packages
-from veribench.utils.config import ModelInfo
+from veribench.benchmarks.onnx.files import describe_onnx
+from veribench.benchmarks.pytorch.backend import EXPORTABLE, TASK_WORKLOADS
+from veribench.core.errors import suggestion
+from veribench.core.schema import Spec, System
+from veribench.utils.config import ModelInfo, registry
+from veribench.utils.declaration import FileKind
+from veribench.utils.planning.backend import Backend
+from veribench.utils.planning.refusals import hardware_refusal, missing_packages, precision_refusal
+
+WHEELS = r"onnxruntime(-.*)?"
 
 
-class OnnxBackend(Backend):
+class OnnxBasedBackend(Backend):
+    """For a runtime that reads ONNX: it gets the user's ONNX files, and an export of any torch model."""
+
+    loaders: tuple[str, ...] = (*EXPORTABLE, "onnx")
+    variants: tuple[str, ...] = ("eager", "pruned", "pruned_structured")
+    precisions: tuple[str, ...] = ("fp32",)
+
+    def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
+        if registry().loaders[model.loader].is_torch:
+            return missing_packages([*self.packages, "torch", "onnx", "onnxscript"], spec, system)
+        if model.loader not in OnnxBasedBackend.loaders:
+            return None
+        # ONNX Runtime gives the outputs that another runtime must match.
+        wheel = [] if _has_a_wheel(system) else ["onnxruntime"]
+        return missing_packages([*self.packages, "onnx", *wheel], spec, system)
+
+
+def _has_a_wheel(system: System) -> bool:
+    return any(re.fullmatch(WHEELS, name) for name in system.libraries)
+
+
+class OnnxBackend(OnnxBasedBackend):
+    title = "ONNX Runtime"
+    wheels = WHEELS
+    workloads = {name: f"veribench.benchmarks.onnx.{name}" for name in TASK_WORKLOADS}
+    file_kinds = (FileKind("onnx", (".onnx",), b"\x08", describe_onnx, by_ending=True),)
     axes = Backend.axes | {"provider", "provider_options", "provider_library", "inter_op_threads", "optimization_level"}
     precisions = ("fp32", "tf32", "fp16", "int8", "int8_dynamic")
+    by_default = True
+    forkable = True
 
     def adapt(self, spec: Spec, model: ModelInfo, system: System, device_named: bool) -> Spec:
+        spec = super().adapt(spec, model, system, device_named)
         if not spec.provider:
             return spec
-        name, _, given = spec.provider.partition(":")
-        if given:
-            if not all("=" in pair for pair in given.split(",")):
-                raise UsageError(f"--provider {spec.provider} is not of the form NAME:option=value,option=value.")
-            options = {"provider_options": dict(pair.split("=", 1) for pair in given.split(","))}
-            spec = spec.model_copy(update={"runtime": (spec.runtime or RuntimeOptions()).model_copy(update=options)})
-        provider = providers.full_name(name)
+        provider = providers.full_name(spec.provider)
         kind, device = providers.device_kind(provider), spec.device
         if not device_named and kind != spec.device_kind:
             # The cell is labelled with the provider's device, never with one that it does not use.
@@ -28,11 +58,11 @@ class OnnxBackend(Backend):
         return spec.model_copy(update={"provider": provider, "device": device})
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
-        if not any(name.startswith("onnxruntime") for name in system.libraries):
+        if not _has_a_wheel(system):
             wheel = "onnxruntime-gpu" if spec.device_kind == "cuda" else "onnxruntime"
             return missing_packages([wheel, "onnx", "onnxscript"], spec, system)
-        if spec.precision not in (*self.precisions, model.precision):
-            return f"{spec.precision} is for PyTorch; ONNX Runtime runs {', '.join(self.precisions)}"
+        if refusal := precision_refusal(self, spec, model):
+            return refusal
         provider = spec.provider or providers.default_provider(spec.device_kind, system.providers)
         if provider not in system.providers and not (spec.runtime and spec.runtime.provider_library):
             short = [name.removesuffix(providers.SUFFIX) for name in (*system.providers, *providers.KNOWN)]
@@ -45,8 +75,7 @@ class OnnxBackend(Backend):
         if spec.precision == "tf32" and provider != "CUDAExecutionProvider":
             return "tf32 needs the CUDA provider and a GPU from Ampere on"
         refusal = hardware_refusal(spec, system) if kind else None
-        needs = ["onnx"] if model.loader == "onnx" else ["torch", "onnx", "onnxscript"]
-        return (refusal and f"{provider}: {refusal}") or missing_packages(needs, spec, system)
+        return (refusal and f"{provider}: {refusal}") or super().skip_reason(spec, model, system)
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
         return ["veribench.benchmarks.onnx.session"]

@@ -36,7 +36,7 @@ class ObjectDetection(OnnxHarness):
     def run_step(self, model: Any, inputs: Any) -> Any:
         binding, (boxes, confidence, classes) = inputs
         model.run_with_iobinding(binding)
-        return boxes, confidence, classes, detections(boxes, confidence, classes, self.prepared["needs_nms"])
+        return boxes, confidence, classes, detections(boxes, confidence, classes, self.task.state["needs_nms"])
 
     def to_arrays(self, output: Any) -> Any:
         return arrays(output)

@@ -2,39 +2,52 @@
 
 import copy
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.tasks.task import Arrays, Task
+from veribench.benchmarks.onnx.conversions import CONVERSIONS
+from veribench.benchmarks.onnx.files import onnx_files
+from veribench.benchmarks.tasks.references import FACTS, read_facts
+from veribench.benchmarks.tasks.state import State
+from veribench.benchmarks.tasks.task import Task
 from veribench.core.cache import cached_folder, versions
-from veribench.utils.cpu import describe_cpu
-from veribench.utils.model_files import onnx_files
+from veribench.utils.config import registry
+from veribench.utils.machine.cpu import int8_saturates
 
 MODEL = "model.onnx"
 BATCH = "batch"
 
 
-def model_for(task: Task) -> dict[str, Any]:
-    """Its path, the sizes of its named dimensions, and what is known of its size."""
+def exported(task: Task) -> State:
+    """The fp32 export of a torch model."""
+    path = cached_folder("onnx", _key(task), lambda folder: _export(task, folder)) / MODEL
+    return read_facts(path.parent) | _described(path) | {"sizes": {BATCH: task.batch_size} if task.by_rows else {}}
+
+
+def model_for(task: Task) -> State:
+    """The file in the cell's precision, the sizes of its named dimensions, and what is known of its size."""
     spec = task.spec
-    key: list[Any] = [task.identity(), spec.variant, versions("onnx", "onnxscript")]
-    if task.state["loader"] == "onnx":
-        path, facts = Path(spec.source), {"sizes": task.state["sizes"]}
+    if registry().loaders[task.state["loader"]].is_torch:
+        state = exported(task)
     else:
-        key += [] if task.by_rows else [task.state["inputs"]]
-        path = cached_folder("onnx", key, lambda folder: _export(task, folder)) / MODEL
-        facts = json.loads(path.with_name("facts.json").read_bytes()) | {
-            "sizes": {BATCH: task.batch_size} if task.by_rows else {}
-        }
-    if task.converts and spec.precision in CONVERSIONS:
-        source, convert = path, CONVERSIONS[spec.precision]
-        key += [spec.precision, versions("onnxruntime", "onnxruntime-gpu")]
-        key += [task.state.get("inputs_digest"), _saturates(), spec.provider] if spec.precision == "int8" else []
-        path = cached_folder("onnx", key, lambda folder: convert(source, folder / MODEL, task)) / MODEL
-    files = onnx_files(path)
-    sizes = [file.stat().st_size / 1e9 for file in files]
-    return facts | {"onnx": str(path), "disk_gb": sum(sizes), "weights_gb": sum(sizes[1:]) or None}
+        state = _described(Path(spec.source)) | {"sizes": task.state["sizes"]}
+    if not task.converts or spec.precision not in CONVERSIONS:
+        return state
+    source, convert = Path(state["onnx"]), CONVERSIONS[spec.precision]
+    key = [*_key(task), spec.precision, versions("onnxruntime", "onnxruntime-gpu")]
+    if spec.precision == "int8":
+        key += [task.state.get("inputs_digest"), int8_saturates(), spec.provider]
+    return state | _described(cached_folder("onnx", key, lambda folder: convert(source, folder / MODEL, task)) / MODEL)
+
+
+def _key(task: Task) -> list[Any]:
+    key = [task.identity(), task.spec.variant, versions("onnx", "onnxscript")]
+    return key if task.by_rows else [*key, task.state["inputs"]]
+
+
+def _described(path: Path) -> State:
+    sizes = [file.stat().st_size / 1e9 for file in onnx_files(path)]
+    return {"onnx": str(path), "disk_gb": sum(sizes), "weights_gb": sum(sizes[1:]) or None}
 
 
 def _export(task: Task, folder: Path) -> None:
@@ -60,75 +73,4 @@ def _export(task: Task, folder: Path) -> None:
         assert value.shape is not None
         value.shape = type(value.shape)([BATCH, *value.shape[1:]])
     program.save(folder / MODEL, external_data=True)
-    (folder / "facts.json").write_text(json.dumps({"parameters": sum(p.numel() for p in module.parameters())}))
-
-
-def _to_fp16(source: Path, target: Path, task: Task) -> None:
-    import onnx
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    # torch's exporter has already recorded every tensor's type, and inferring again fails above 2 GB.
-    typed = task.state["loader"] != "onnx"
-    model = OnnxModel(convert_float_to_float16(onnx.load(source), disable_shape_infer=typed, max_finite_val=65504.0))
-    model.topological_sort()  # the converter appends its casts at the end
-    onnx.save(model.model, target, save_as_external_data=True, location=f"{target.name}.data")
-
-
-def _saturates() -> bool:
-    """Without VNNI, x86 adds int8 products in 16 bits, so the weights must keep to 7."""
-    sets = describe_cpu().instruction_sets
-    return "avx2" in sets and not any("vnni" in name for name in sets)
-
-
-def _for_quantizing(source: Path) -> Any:
-    """Loaded, so that the quantizer's scratch files do not land beside the user's model."""
-    import onnx
-
-    model = onnx.load(source)
-    del model.graph.value_info[:]  # the quantizer transposes some weights, and then trips over their old shapes
-    return model
-
-
-def _to_int8(source: Path, target: Path, task: Task) -> None:
-    from onnxruntime import quantization
-
-    model = _for_quantizing(source)
-    names = {value.name for value in model.graph.input}
-
-    class Reader(quantization.CalibrationDataReader):
-        batches: Iterator[Arrays] = task.calibration()
-
-        def get_next(self) -> Arrays | None:
-            batch = next(self.batches, None)
-            return batch and {name: rows for name, rows in batch.items() if name in names}
-
-    symmetric = task.spec.provider == "TensorrtExecutionProvider"  # it takes nothing else
-    convolutional = any(node.op_type == "Conv" for node in model.graph.node)
-    quantization.quantize_static(
-        model,
-        target,
-        Reader(),
-        # In a transformer, quantizing the sums and norms between the products ruins the answer.
-        op_types_to_quantize=None if convolutional else ["MatMul", "Gemm"],
-        per_channel=next(o.version for o in model.opset_import if o.domain in ("", "ai.onnx")) >= 13,
-        reduce_range=_saturates(),
-        activation_type=quantization.QuantType.QInt8 if symmetric else quantization.QuantType.QUInt8,
-        use_external_data_format=True,
-        extra_options={"ActivationSymmetric": symmetric, "QuantizeBias": not symmetric},
-    )
-
-
-def _to_int8_dynamic(source: Path, target: Path, task: Task) -> None:
-    from onnxruntime import quantization
-
-    model = _for_quantizing(source)
-    # ConvInteger takes only unsigned weights.
-    signed = not any(node.op_type == "Conv" for node in model.graph.node)
-    kind = quantization.QuantType.QInt8 if signed else quantization.QuantType.QUInt8
-    quantization.quantize_dynamic(
-        model, target, weight_type=kind, reduce_range=signed and _saturates(), use_external_data_format=True
-    )
-
-
-CONVERSIONS = {"fp16": _to_fp16, "int8": _to_int8, "int8_dynamic": _to_int8_dynamic}
+    (folder / FACTS).write_text(json.dumps({"parameters": sum(p.numel() for p in module.parameters())}))

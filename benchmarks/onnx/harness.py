@@ -6,13 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.built_in import model_info
 from veribench.benchmarks.onnx import providers, vitis
 from veribench.benchmarks.onnx.backend import OnnxBackend
 from veribench.benchmarks.onnx.export import model_for
 from veribench.benchmarks.onnx.session import bind, memory_of, open_session, placement, provider_chain, provider_for
 from veribench.benchmarks.onnx.work import executed_nodes, summary
 from veribench.benchmarks.tasks.harness import TaskHarness
-from veribench.benchmarks.tasks.task import Arrays
+from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.core.errors import Skip, UsageError
 from veribench.core.harness import Validator
 from veribench.core.measure.clock import Clock
@@ -25,7 +26,7 @@ from veribench.core.schema import Profile, Ran, Spec
 class OnnxRuntime(Runtime):
     trace_suffix = ".json"
 
-    def __init__(self, spec: Spec, prepared: dict[str, Any]) -> None:
+    def __init__(self, spec: Spec, prepared: State) -> None:
         super().__init__(spec)
         self._prepared = prepared
 
@@ -75,18 +76,16 @@ class OnnxHarness(TaskHarness):
 
     @cached_property
     def runtime(self) -> Runtime:
-        return OnnxRuntime(self.spec, self.prepared)
+        return OnnxRuntime(self.spec, self.task.state)
 
     def prepare(self) -> dict[str, Any]:
-        state = super().prepare() | model_for(self.task)
-        return state | {
-            "work": summary(executed_nodes(state["onnx"], self.spec, self.task.inputs(), state["sizes"]), self.spec)
-        }
+        state = self.task.prepare(model_info(self.spec)) | model_for(self.task)
+        state["work"] = summary(executed_nodes(state["onnx"], self.spec, self.task.inputs(), state["sizes"]), self.spec)
+        return dict(state)
 
     def load(self) -> Any:
-        self.task.changes_weights = self.spec.variant != "eager"
-        self.model_file = Path(self.prepared["onnx"])
-        return open_session(self.prepared["onnx"], self.spec, self.prepared["sizes"])
+        self.model_file = Path(self.task.state["onnx"])
+        return open_session(self.task.state["onnx"], self.spec, self.task.state["sizes"])
 
     def feed(self, model: Any, rows: Arrays) -> Any:
         return bind(model, rows, self.spec)
@@ -100,14 +99,12 @@ class OnnxHarness(TaskHarness):
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
         super().validate_result(model, inputs, output, v)
-        if self.prepared["weights_gb"]:
-            v.record("weights_gb", self.prepared["weights_gb"])
-        if self.spec.precision.startswith("int8") and not self.prepared["work"]["opaque"]:
-            v.record("conversion_time_percent", self.prepared["work"]["conversion_time_percent"])
+        if self.spec.is_int8 and not self.task.state["work"]["opaque"]:
+            v.record("conversion_time_percent", self.task.state["work"]["conversion_time_percent"])
 
     def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
         rows = self.task.inputs()
-        nodes = executed_nodes(self.prepared["onnx"], self.spec, rows, self.prepared["sizes"], trace)
+        nodes = executed_nodes(self.task.state["onnx"], self.spec, rows, self.task.state["sizes"], trace)
         found = Profile(operators=costliest((node["operator"], node["ms"], 1) for node in nodes))
         output = self.run_step(model, inputs)
         found.compute_ms = median_ms(self.clock, lambda: self.run_step(model, inputs))

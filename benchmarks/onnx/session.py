@@ -45,7 +45,8 @@ def provider_chain(spec: Spec, path: str) -> list[tuple[str, dict[str, str]]]:
     elif provider == vitis.PROVIDER:
         ours = vitis.options_for(path)
     theirs = {name: str(value) for name, value in ((spec.runtime and spec.runtime.provider_options) or {}).items()}
-    return [(provider, ours | theirs)] + [(CUDA, cuda)] * (provider == TENSORRT)
+    backup = [(CUDA, cuda)] if provider == TENSORRT else []
+    return [(provider, ours | theirs), *backup]
 
 
 def _session_options(spec: Spec) -> Any:

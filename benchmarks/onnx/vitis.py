@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
+from veribench.benchmarks.onnx.files import onnx_files
 from veribench.core.cache import cache_dir, content_digest
-from veribench.utils.model_files import onnx_files
 
 PROVIDER = "VitisAIExecutionProvider"
 REPORT = "vitisai_ep_report.json"

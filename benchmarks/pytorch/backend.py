@@ -1,27 +1,42 @@
 """Planning for PyTorch."""
 
+from veribench.benchmarks.pytorch.files import FILE_KINDS
+from veribench.core.precision import meaning
 from veribench.core.schema import Spec, System
-from veribench.utils.backend import Backend, hardware_refusal, missing_packages
-from veribench.utils.config import ModelInfo
+from veribench.utils.config import ModelInfo, registry
+from veribench.utils.declaration import OWN_VARIANTS
+from veribench.utils.planning.backend import Backend
+from veribench.utils.planning.refusals import hardware_refusal, missing_packages
+
+TASK_WORKLOADS = ("classification", "detection", "text_classification", "forward")
+EXPORTABLE = ("torchvision", "timm", "transformers", "ultralytics", "pickle", "callable", "exported")
 
 
 class PyTorchBackend(Backend):
+    title = "PyTorch"
+    packages = ("torch",)
+    workloads = {
+        name: f"veribench.benchmarks.pytorch.{name}"
+        for name in (*TASK_WORKLOADS, "text_generation", "image_generation", "training", "kernels")
+    }
+    params = {"image_generation": {"cpu_offload": False}}
+    loaders = (*EXPORTABLE, "torchscript", "aoti", "diffusers", "kernels")
+    file_kinds = FILE_KINDS
     axes = Backend.axes | {"compile"}
+    variants = ("eager", "channels_last", "compile", "aot", "cuda_graph", "pruned", "pruned_structured", OWN_VARIANTS)
+    by_default = True
+    forkable = True
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
         if spec.params.get("cpu_offload") and spec.device == "cpu":
             return "--cpu_offload moves weights between a GPU and the CPU, so it needs a GPU"
-        if spec.precision.startswith("int8") and spec.device != "cpu":
+        if spec.is_int8 and spec.device != "cpu":
             return "PyTorch's int8 runs only on the CPU: add --device cpu, or use ONNX Runtime with TensorRT"
-        if spec.variant == "aot" and (spec.precision.startswith(("mixed", "int8"))):
+        if spec.variant == "aot" and (spec.is_int8 or meaning(spec.precision).autocast):
             return f"an AOTInductor package cannot be made in {spec.precision}"
-        if (
-            model.loader in ("exported", "torchscript")
-            and spec.precision.startswith("int8")
-            and model.precision != "int8"
-        ):
+        if spec.is_int8 and model.precision != "int8" and registry().loaders[model.loader].is_traced:
             return "PyTorch quantizes only plain modules: give the model by torch.save or module:callable"
-        return missing_packages(["torch"], spec, system) or hardware_refusal(spec, system)
+        return missing_packages(self.packages, spec, system) or hardware_refusal(spec, system)
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
         # Counting multiply-adds imports the compiler's front end, which takes a second.

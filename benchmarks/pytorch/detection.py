@@ -15,7 +15,7 @@ class ObjectDetection(TorchHarness):
 
     def run_step(self, model: Any, inputs: Any) -> Any:
         boxes, confidence, classes = model(*inputs)
-        return boxes, confidence, classes, detections(boxes, confidence, classes, self.prepared["needs_nms"])
+        return boxes, confidence, classes, detections(boxes, confidence, classes, self.task.state["needs_nms"])
 
 
 if __name__ == "__main__":

@@ -6,8 +6,9 @@ from typing import Any
 from veribench.benchmarks import variants
 from veribench.benchmarks.pytorch.quantize import quantized
 from veribench.benchmarks.tasks.harness import TaskHarness
-from veribench.benchmarks.tasks.task import Arrays
+from veribench.benchmarks.tasks.state import Arrays
 from veribench.core.harness import Validator
+from veribench.core.notices import Caution
 from veribench.core.schema import Ran
 
 import torch
@@ -21,8 +22,11 @@ class TorchHarness(TaskHarness):
     def _variant(self) -> Any:
         return variants.variant_of(self.spec)
 
+    @property
+    def _quantizes(self) -> bool:
+        return self.spec.is_int8 and self.task.converts
+
     def load(self) -> Any:
-        self.task.changes_weights = getattr(self._variant, "changes_weights", False)
         return self.task.on_device(self.device, self.dtype)
 
     def feed(self, model: Any, rows: Arrays) -> Any:
@@ -35,13 +39,12 @@ class TorchHarness(TaskHarness):
         return list(map(getattr(self._variant, "prepare_input", lambda tensor: tensor), tensors))
 
     def transform(self, model: Any, inputs: Any) -> Any:
-        to_int8 = self.spec.precision.startswith("int8") and self.task.converts
-        if self.spec.variant == "eager" and not to_int8:
+        if self.spec.variant == "eager" and not self._quantizes:
             return None
         steps = [lambda m: variants.apply(self._variant, m, inputs, [self.task.identity(), self.spec.precision])]
-        if to_int8:  # after any pruning, and before any compiling
+        if self._quantizes:  # after any pruning, and before any compiling
             batches = (self.feed(model, rows) for rows in self.task.calibration())
-            steps.insert(int(self.task.changes_weights), lambda m: quantized(m, self.spec.precision, batches))
+            steps.insert(1 if self.task.changes_weights else 0, lambda m: quantized(m, self.spec.precision, batches))
         for step in steps:
             model = step(model)
         with self.runtime.context():
@@ -59,12 +62,13 @@ class TorchHarness(TaskHarness):
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
         if not self.task.by_rows and not all(map(torch.equal, inputs, fresh := self.prepare_inputs())):
-            self.warnings.append("changed inputs: the model alters its input in place, so it is checked on a fresh one")
+            detail = "the model alters its input in place, so it is checked on a fresh one"
+            self.warnings.append(Caution.CHANGED_INPUTS.saying(detail))
             output = self.run_step(model, fresh)
         super().validate_result(model, inputs, output, v)
         if self.model_file:
             v.record("disk_gb", self.model_file.stat().st_size / 1e9)
-        elif self.task.changes_weights or (self.spec.precision.startswith("int8") and self.task.converts):
+        elif self.task.changes_weights or self._quantizes:
             v.metrics.pop("disk_gb", None)  # the file on disk is the original's
         if self.task.changes_weights:
             v.metrics.pop("parameters", None)  # counted from the model itself instead

@@ -7,12 +7,12 @@ from typing import Any
 
 from veribench.benchmarks.built_in import model_info
 from veribench.benchmarks.images import ImageHarness
-from veribench.benchmarks.tasks.task import describe_folder, model_folder
+from veribench.benchmarks.tasks.sources import describe_folder, model_folder
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.measure.arrays import to_numpy
 from veribench.core.measure.torch_work import WorkCounter
 from veribench.core.schema import Ran
-from veribench.utils import hub
+from veribench.utils.catalog import hub
 
 import torch
 from diffusers import DiffusionPipeline
@@ -26,7 +26,7 @@ class ImageGeneration(ImageHarness):
 
     def prepare(self) -> dict[str, Any]:
         model = model_info(self.spec)
-        return describe_folder(model_folder(model, self.spec), self.spec) | {"params": model.params}
+        return {**describe_folder(model_folder(model, self.spec), self.spec), "params": model.params}
 
     def load_model(self) -> Any:
         folder = Path(self.prepared["folder"])

@@ -5,10 +5,11 @@ from typing import Any
 
 from veribench.benchmarks.built_in import model_info
 from veribench.benchmarks.tasks.hugging_face import load
-from veribench.benchmarks.tasks.task import describe_folder, model_folder
+from veribench.benchmarks.tasks.sources import describe_folder, model_folder
 from veribench.benchmarks.text import TextHarness
 from veribench.core.errors import Skip
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
+from veribench.core.notices import Caution
 from veribench.core.schema import Ran
 from veribench.utils.config import texts
 
@@ -53,7 +54,7 @@ class TextGeneration(TextHarness):
     def prepare(self) -> dict[str, Any]:
         folder = model_folder(model_info(self.spec), self.spec, ("tokenizer*",))
         passage = AutoTokenizer.from_pretrained(folder)(texts()["language"]["passage"])["input_ids"]
-        return describe_folder(folder, self.spec) | {"passage": passage}
+        return {**describe_folder(folder, self.spec), "passage": passage}
 
     def load_model(self) -> Any:
         model = load(AutoModelForCausalLM, self.prepared["folder"], self.spec, self.dtype, self.device).eval()
@@ -61,7 +62,8 @@ class TextGeneration(TextHarness):
         if most and sum(self.wanted_tokens) > most:
             raise Skip(f"the model's context holds {most} tokens; lower --prompt_tokens or --max_tokens")
         if missing := missing_fast_kernels(model.config):
-            self.warnings.append(f"slow kernels: this model is faster on a GPU after `pip install {' '.join(missing)}`")
+            detail = f"this model is faster on a GPU after `pip install {' '.join(missing)}`"
+            self.warnings.append(Caution.SLOW_KERNELS.saying(detail))
         # Its own settings may sample or penalise, which is other work than greedy decoding.
         end = model.generation_config.eos_token_id
         model.generation_config = GenerationConfig(do_sample=False, eos_token_id=end, pad_token_id=0)

@@ -34,7 +34,7 @@ class Training(TrainingHarness, TorchHarness):
         return self.optimize(self._optimizer, loss)
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
-        v.record("disk_gb", self.prepared["disk_gb"])
+        v.record("disk_gb", self.task.state["disk_gb"])
 
 
 if __name__ == "__main__":

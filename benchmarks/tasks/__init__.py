@@ -1,1 +1,11 @@
-"""What PyTorch and ONNX Runtime share of a workload: the model, its inputs and the right answer."""
+"""What the runtimes share of a workload: the model, its inputs and the right answer.
+
+Only a process that measures imports this, and before any runtime. A worker has been given these settings already;
+a workload that runs alone gets here those that it has not set itself.
+"""
+
+import os
+
+from veribench.core.environment import runtime_settings
+
+os.environ.update(runtime_settings() | os.environ)

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from veribench.benchmarks.tasks.classifiers import CLASSIFIERS, Classifier
+from veribench.benchmarks.tasks.image_models import CLASSIFIERS, Classifier
 from veribench.benchmarks.tasks.photo import photo_state, views
-from veribench.benchmarks.tasks.task import Arrays, Rerun, Task
+from veribench.benchmarks.tasks.state import Arrays, State
+from veribench.benchmarks.tasks.task import Rerun, Task
 from veribench.core.harness import Validator
 from veribench.utils.config import ModelInfo
 
@@ -12,13 +13,13 @@ import numpy as np
 
 
 class Classification(Task):
-    def fetch(self, model: ModelInfo) -> dict[str, Any]:
+    def fetch(self, model: ModelInfo) -> State:
         return CLASSIFIERS[model.loader](self.spec, {}).fetch(model) | photo_state(self.spec.downloads)
 
     def build(self) -> Any:
         return self._classifier().build()
 
-    def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, dict[str, Any]]:
+    def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, State]:
         pixels = self._classifier().preprocess(module, views(self.state["photo"]["path"], rows))
         labels = [label.partition(",")[0].replace("_", " ") for label in self._classifier().labels(module)]
         return {"pixels": np.stack([row.numpy() for row in pixels])}, {"labels": labels}

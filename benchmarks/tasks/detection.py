@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.tasks.photo import photo_state, views
-from veribench.benchmarks.tasks.task import Arrays, Rerun, Task, describe_files
+from veribench.benchmarks.tasks.sources import describe_files
+from veribench.benchmarks.tasks.state import Arrays, State
+from veribench.benchmarks.tasks.task import Postprocess, Rerun, Task
 from veribench.core.harness import Validator
+from veribench.utils.catalog.downloads import fetch_weights, weights_path
 from veribench.utils.config import ModelInfo
-from veribench.utils.downloads import fetch_weights, weights_path
 
 import numpy as np
 
@@ -25,7 +27,7 @@ def overlap(a: Any, b: Any) -> float:
 class Detection(Task):
     """The outputs are the module's three, and then the detections made from them."""
 
-    def fetch(self, model: ModelInfo) -> dict[str, Any]:
+    def fetch(self, model: ModelInfo) -> State:
         state = photo_state(self.spec.downloads)
         if not model.path and self.spec.weights == "random":
             return state | {"architecture": f"{Path(model.source).stem}.yaml"}
@@ -36,9 +38,10 @@ class Detection(Task):
 
         # A detector is only right near the size that it was trained at.
         trained_at = load_pickle(path, self.spec.trust_code).get("train_args", {}).get("imgsz")
-        own = {"params": {"image_size": trained_at}} if isinstance(trained_at, int) else {}
-        files = describe_files([path])
-        return state | files | {"file": str(path), "settings_digest": files["weights_digest"]} | own
+        if isinstance(trained_at, int):
+            state["params"] = {"image_size": trained_at}
+        state |= describe_files([path])
+        return state | {"file": str(path), "settings_digest": state["weights_digest"]}
 
     def build(self) -> Any:
         from veribench.benchmarks.tasks.pickles import load_pickle
@@ -61,15 +64,32 @@ class Detection(Task):
         module.network.fuse(verbose=False)
         return module
 
-    def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, dict[str, Any]]:
+    def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, State]:
         from PIL import ImageOps
 
         side, images = self.params["image_size"], views(self.state["photo"]["path"], rows)
         pixels = np.stack([np.asarray(ImageOps.pad(image, (side, side), color=PADDING)) for image in images])
         extent = np.tile(images[0].size, 2) * side / max(images[0].size)
         box = np.array(self.state["photo"]["box"]) * extent + (side - extent) / 2
-        facts = {"labels": list(module.network.names.values()), "box": box.tolist(), "needs_nms": module.needs_nms}
+        facts: State = {
+            "labels": list(module.network.names.values()),
+            "box": box.tolist(),
+            "needs_nms": module.needs_nms,
+        }
         return {"pixels": np.ascontiguousarray(pixels.transpose(0, 3, 1, 2) / np.float32(255))}, facts
+
+    def postprocessor(self) -> Postprocess:
+        from veribench.benchmarks.tasks.yolo import detections
+
+        import torch
+
+        torch.set_num_threads(1)  # NMS is too small to share out, and a second pool would fight the runtime's
+
+        def with_detections(outputs: list[Any]) -> list[Any]:
+            boxes, confidence, classes = map(torch.from_numpy, outputs)
+            return [*outputs, detections(boxes, confidence, classes, self.state["needs_nms"])]
+
+        return with_detections
 
     def for_parity(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
         # Rounding reorders the candidates of a head that sorts them, and flips the class of empty ones.

@@ -4,7 +4,8 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from veribench.benchmarks.built_in import BuiltIn, model_info
-from veribench.benchmarks.tasks.task import Arrays, Task
+from veribench.benchmarks.tasks.state import Arrays
+from veribench.benchmarks.tasks.task import Task
 from veribench.core.harness import Validator
 from veribench.core.measure.arrays import arrays
 
@@ -19,7 +20,7 @@ class TaskHarness(BuiltIn):
         return self.task_class(self.spec, self.params, self.prepared)
 
     def prepare(self) -> dict[str, Any]:
-        return self.task.prepare(model_info(self.spec))
+        return dict(self.task.prepare(model_info(self.spec)))
 
     def load(self) -> Any:
         raise NotImplementedError
@@ -44,12 +45,16 @@ class TaskHarness(BuiltIn):
 
         self.task.validate(self.to_arrays(output), v, rerun)
         self.warnings += self.task.warnings()
-        for name in {"parameters", "disk_gb"} & self.prepared.keys():
-            v.record(name, self.prepared[name])
+        state = self.task.state
+        sizes = {
+            "parameters": state.get("parameters"),
+            "disk_gb": state.get("disk_gb"),
+            "weights_gb": state.get("weights_gb"),
+        }
+        for name, size in sizes.items():
+            if size is not None:
+                v.record(name, size)
 
     def workload(self, inputs: Any) -> Any:
-        return [
-            self.task.version,
-            self.params,
-            [rows.shape[self.task.by_rows :] for rows in self.task.inputs(1).values()],
-        ]
+        shapes = [rows.shape[1:] if self.task.by_rows else rows.shape for rows in self.task.inputs(1).values()]
+        return [self.task.version, self.params, shapes]

@@ -1,89 +1,133 @@
-"""A user's own torch model, whatever it was saved as, behind one way of calling it."""
+"""A user's own torch model: a class for each way of holding one."""
 
 import hashlib
 import inspect
 import os
 import re
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.tasks.original import Original, original_of
 from veribench.benchmarks.tasks.pickles import load_pickle
+from veribench.benchmarks.tasks.positional import PositionalCall
+from veribench.benchmarks.tasks.references import Reference
+from veribench.benchmarks.tasks.sources import describe_folder, model_folder
+from veribench.benchmarks.tasks.state import Arrays, State
+from veribench.benchmarks.tasks.task import Task
+from veribench.core.cache import content_digest
 from veribench.core.errors import Failure, Skip
-from veribench.core.measure.arrays import leaves
-from veribench.core.schema import Spec
-from veribench.utils.imports import import_code
+from veribench.core.files import digest
+from veribench.core.measure.arrays import arrays, leaves
+from veribench.core.schema import Input, Spec
+from veribench.utils.catalog.sample_data import make_array
+from veribench.utils.catalog.user_code import import_code, users_files
+from veribench.utils.config import ModelInfo
 
 import torch
 
 
-class Own(torch.nn.Module):
-    """Takes the inputs in order, and hands them on by name where the model knows the names."""
+def build(spec: Spec, state: State, device: Any = "cpu") -> Any:
+    return original_of(spec, state).module(device)
 
-    def __init__(self, model: Any, names: list[str], keywords: Sequence[str] = (), **constants: Any) -> None:
-        super().__init__()
-        self.model = model
-        self._constants = constants
-        try:
-            own = list(inspect.signature(model.forward).parameters)
-        except (AttributeError, TypeError, ValueError):
-            own = []
-        self._names = list(keywords) or (names if set(names) <= set(own) and names != own[: len(names)] else [])
+
+class TorchOriginal(Original):
+    def load(self, device: Any) -> Any:
+        raise NotImplementedError
+
+    def module(self, device: Any = "cpu") -> PositionalCall:
+        if not isinstance(model := self.load(device), torch.nn.Module):
+            raise Failure(f"{self.spec.model} gives a {type(model).__name__}, not a torch.nn.Module")
+        return PositionalCall(model, self.input_names)
+
+    def reference(self, task: Task, inputs: Arrays) -> Reference:
+        module = task.shared_module()
+        dtype = next((parameter.dtype for parameter in module.parameters()), torch.float32)
+        tensors = [t.to(dtype) if t.is_floating_point() else t for t in map(torch.tensor, inputs.values())]
+        with torch.no_grad():
+            outputs = arrays(module(*tensors))
+        return Reference(inputs, outputs, {"parameters": sum(parameter.numel() for parameter in module.parameters())})
 
     @property
-    def traceable(self) -> Any:
-        return self if self._names else self.model
-
-    def train(self, mode: bool = True) -> "Own":
-        try:
-            return super().train(mode)
-        except NotImplementedError:  # an exported program stays in the mode that it was exported in
-            return self
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        by_position = len(inputs) - len(self._names)
-        named = dict(zip(self._names, inputs[by_position:], strict=True))
-        output = self.model(*inputs[:by_position], **named, **self._constants)
-        return tuple(leaves(output)) if torch.compiler.is_exporting() else output
+    def input_names(self) -> list[str]:
+        return [each["name"] for each in self.state["inputs"]]
 
 
-def build(spec: Spec, state: dict[str, Any], device: Any = "cpu") -> Own:
-    loader, names = state["loader"], [each["name"] for each in state["inputs"]]
-    if loader == "transformers":
-        return _from_the_hub(spec, state["folder"], names)
-    if loader == "aoti":  # compiled for one device, and neither movable nor a module
-        return _package(spec.source, getattr(device, "index", None), state["inputs"])
-    keywords: list[str] = []
-    if loader == "exported":
+class _WithCode(TorchOriginal):
+    """What it computes lies in code too."""
+
+    def describe(self, model: ModelInfo) -> State:
+        state, module = super().describe(model), self.module()
+        if not model.precision and {p.element_size() for p in module.parameters() if p.is_floating_point()} == {2}:
+            raise Skip("the callable returns a half-precision model: return it in fp32, and give --precision")
+        if "weights_digest" not in state:
+            state["weights_digest"] = weights_digest(module)
+        code = content_digest({*users_files(), *source_files(module)})
+        return state | {"settings_digest": digest(self.spec.source, self.spec.kwargs, code)}
+
+
+class Pickled(_WithCode):
+    def load(self, device: Any) -> Any:
+        return load_pickle(Path(self.spec.source), self.spec.trust_code)
+
+
+class FromCallable(_WithCode):
+    def load(self, device: Any) -> Any:
+        torch.manual_seed(0)  # every round must get the same weights
+        return import_code(self.spec.source)(**self.spec.kwargs)
+
+
+class Scripted(TorchOriginal):
+    names_devices = True
+
+    def load(self, device: Any) -> Any:
+        return torch.jit.load(self.spec.source, map_location=device)
+
+
+class Exported(TorchOriginal):
+    names_devices = True
+
+    def module(self, device: Any = "cpu") -> PositionalCall:
         from torch.export.passes import move_to_device_pass
 
-        program = move_to_device_pass(torch.export.load(spec.source), device)
-        model, keywords = program.module(), _keywords(program)
-    elif loader == "torchscript":
-        model = torch.jit.load(spec.source, map_location=device)
-    elif loader == "pickle":
-        model = load_pickle(Path(spec.source), spec.trust_code)
-    else:
-        torch.manual_seed(0)  # every round must get the same weights
-        model = import_code(spec.source)(**spec.kwargs)
-    if not isinstance(model, torch.nn.Module):
-        raise Failure(f"{spec.model} gives a {type(model).__name__}, not a torch.nn.Module")
-    return Own(model, names, keywords)
+        program = move_to_device_pass(torch.export.load(self.spec.source), device)
+        layout = program.call_spec.in_spec
+        _, keywords = layout.unflatten([None] * layout.num_leaves)
+        return PositionalCall(program.module(), self.input_names, list(keywords))
 
 
-def _keywords(program: Any) -> list[str]:
-    layout = program.call_spec.in_spec
-    return list(layout.unflatten([None] * layout.num_leaves)[1])
+class CompiledPackage(TorchOriginal):
+    """Compiled for one device, and neither movable nor a module."""
+
+    names_devices = True
+
+    def describe(self, model: ModelInfo) -> State:
+        inputs = map(Input.model_validate, self.state["inputs"])
+        check_package(self.spec, self.state, [torch.tensor(make_array(each, n)) for n, each in enumerate(inputs)])
+        return super().describe(model)
+
+    def module(self, device: Any = "cpu") -> PositionalCall:
+        index = getattr(device, "index", None) or -1
+        return PositionalCall(torch._inductor.aoti_load_package(self.spec.source, device_index=index), self.input_names)
 
 
-def _package(path: str, device_index: int | None, inputs: list[dict[str, Any]]) -> Own:
-    return Own(
-        torch._inductor.aoti_load_package(path, device_index=device_index or -1), [each["name"] for each in inputs]
-    )
+class FromTheHub(TorchOriginal):
+    def describe(self, model: ModelInfo) -> State:
+        return describe_folder(model_folder(model, self.spec), self.spec)
+
+    def module(self, device: Any = "cpu") -> PositionalCall:
+        from veribench.benchmarks.tasks.hugging_face import load
+
+        import transformers
+
+        folder = self.state["folder"]
+        architecture = (transformers.AutoConfig.from_pretrained(folder).architectures or ["AutoModel"])[0]
+        model = load(getattr(transformers, architecture, transformers.AutoModel), folder, self.spec)
+        constants = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+        return PositionalCall(model, self.input_names, (), **constants)
 
 
-def check_package(spec: Spec, state: dict[str, Any], inputs: list[torch.Tensor]) -> None:
+def check_package(spec: Spec, state: State, inputs: list[torch.Tensor]) -> None:
     """A package takes any shape without a word and computes its own, unless it is told to look.
 
     Looking costs time, so this is done while preparing, in a process that is never timed.
@@ -93,9 +137,7 @@ def check_package(spec: Spec, state: dict[str, Any], inputs: list[torch.Tensor])
         saved = os.dup(2)
         os.dup2(errors.fileno(), 2)
         try:
-            _package(spec.source, torch.device(spec.device).index, state["inputs"])(
-                *(t.to(spec.device) for t in inputs)
-            )
+            CompiledPackage(spec, state).module(torch.device(spec.device))(*(t.to(spec.device) for t in inputs))
         except RuntimeError as error:
             errors.seek(0)
             cause = f"{errors.read().decode(errors='replace')} {error}"
@@ -114,24 +156,10 @@ def source_files(module: torch.nn.Module) -> list[Path]:
     return [Path(file) for file in files if file and os.path.isfile(file)]
 
 
-def _from_the_hub(spec: Spec, folder: str, names: list[str]) -> Own:
-    from veribench.benchmarks.tasks.hugging_face import load
-
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(folder)
-    model = load(
-        getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel), folder, spec
-    )
-    return Own(
-        model, names, (), **{"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
-    )
-
-
 def weights_digest(module: torch.nn.Module) -> str:
-    digest = hashlib.sha256()
+    hasher = hashlib.sha256()
     for tensor in leaves(module.state_dict()):
         if isinstance(tensor, torch.Tensor):
             plain = tensor.int_repr() if tensor.is_quantized else tensor
-            digest.update(plain.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()[:16]
+            hasher.update(plain.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+    return hasher.hexdigest()[:16]

@@ -4,7 +4,9 @@ import random
 import re
 from typing import Any
 
-from veribench.benchmarks.tasks.task import Arrays, Rerun, Task, describe_folder, model_folder
+from veribench.benchmarks.tasks.sources import describe_folder, model_folder
+from veribench.benchmarks.tasks.state import Arrays, State
+from veribench.benchmarks.tasks.task import Rerun, Task
 from veribench.core.errors import Skip
 from veribench.core.harness import Validator
 from veribench.utils.config import ModelInfo, texts
@@ -28,7 +30,7 @@ def polarity(label: str, labels: list[str]) -> str | None:
 class Sentiment(Task):
     fewest_rows = 2
 
-    def fetch(self, model: ModelInfo) -> dict[str, Any]:
+    def fetch(self, model: ModelInfo) -> State:
         return describe_folder(model_folder(model, self.spec, ("tokenizer*",)), self.spec)
 
     def build(self) -> Any:
@@ -38,15 +40,15 @@ class Sentiment(Task):
 
         return Logits(load(AutoModelForSequenceClassification, self.state["folder"], self.spec), INPUTS)
 
-    def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, dict[str, Any]]:
+    def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, State]:
         from transformers import AutoTokenizer
 
-        length, config, dice = self.params["seq_len"], module.model.config, random.Random(0)
+        length, config, rng = self.params["seq_len"], module.model.config, random.Random(0)
         tokenizer = AutoTokenizer.from_pretrained(self.state["folder"])
         if length > (most := min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", length))):
             raise Skip(f"the model takes at most {most} tokens; lower --seq_len")
         # Real tokens all the way, because some runtimes skip padding and would do less work.
-        reviews = [" ".join(dice.choices(texts()["reviews"][MOODS[row % 2]], k=length // 4 + 1)) for row in range(rows)]
+        reviews = [" ".join(rng.choices(texts()["reviews"][MOODS[row % 2]], k=length // 4 + 1)) for row in range(rows)]
         tokens = tokenizer(reviews, truncation=True, max_length=length, return_tensors="np", return_attention_mask=True)
         labels = [label for _, label in sorted(config.id2label.items())]
         return {name: tokens[name].astype(np.int64) for name in INPUTS}, {"labels": labels}

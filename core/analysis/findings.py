@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from veribench.core.analysis.metrics import NOISY_CV_PERCENT
 from veribench.core.analysis.readings import typical_latency_ms
+from veribench.core.notices import Caution
 from veribench.core.schema import Finding, Result
 
 # Operators that only work out shapes are left on the CPU on purpose.
@@ -13,8 +14,9 @@ Explanation = tuple[str, str] | None
 Rule = Callable[[Result, Sequence[Result]], Explanation]
 
 
-def _warning(result: Result, topic: str) -> str | None:
-    return next((text.partition(": ")[2] for text in result.warnings if text.startswith(f"{topic}:")), None)
+def _alike_but_for(axis: str, result: Result, peers: Sequence[Result]) -> list[Result]:
+    wanted = result.spec.but_for(axis)
+    return [peer for peer in peers if peer.spec.but_for(axis) == wanted]
 
 
 def _partial_offload(result: Result, peers: Sequence[Result]) -> Explanation:
@@ -27,9 +29,9 @@ def _partial_offload(result: Result, peers: Sequence[Result]) -> Explanation:
         return None
     share = 1 - (ran.provider_shares or {}).get(ran.provider, 1) if on_cpu == 1 else on_cpu
     operators = ", ".join(f"{count} {name}" for name, count in sorted(left.items(), key=lambda item: -item[1])[:5])
+    which = f" ({operators})" if left else ""
     return (
-        f"{share:.0%} of the nodes stayed on the CPU{f' ({operators})' * bool(left)}, "
-        f"in {ran.partitions or 1} partition(s)",
+        f"{share:.0%} of the nodes stayed on the CPU{which}, in {ran.partitions or 1} partition(s)",
         "replace the operators that the provider lacks: each change of device costs a copy",
     )
 
@@ -46,10 +48,7 @@ def _transfer_bound(result: Result, peers: Sequence[Result]) -> Explanation:
 
 
 def _small_batch(result: Result, peers: Sequence[Result]) -> Explanation:
-    def but_for_batch(each: Result) -> str:
-        return each.id.replace(f"/b{each.batch_size}", "")
-
-    series = [peer for peer in peers if but_for_batch(peer) == but_for_batch(result) and "throughput" in peer.metrics]
+    series = [peer for peer in _alike_but_for("batch_size", result, peers) if "throughput" in peer.metrics]
     if not series or result.batch_size != min(peer.batch_size or 0 for peer in series):
         return None
     best = max(series, key=lambda peer: peer.metrics["throughput"])
@@ -69,16 +68,16 @@ def _slow_first_call(result: Result, peers: Sequence[Result]) -> Explanation:
     )
     if not usual_ms or first_ms < max(10 * usual_ms, 500):
         return None
+    compiling = " with compiling" if "compile_s" in metrics else ""
     return (
-        f"the first answer takes {first_ms / 1000:.1f} s{' with compiling' * ('compile_s' in metrics)}, "
-        f"later ones {usual_ms:.3g} ms",
+        f"the first answer takes {first_ms / 1000:.1f} s{compiling}, later ones {usual_ms:.3g} ms",
         "warm the model up before serving, or ship it compiled or exported",
     )
 
 
 def _little_int8(result: Result, peers: Sequence[Result]) -> Explanation:
     by_type = result.ran.precision_shares
-    if not result.precision.startswith("int8") or not by_type or by_type.get("int8", 0) >= 0.5:
+    if not result.is_int8 or not by_type or by_type.get("int8", 0) >= 0.5:
         return None
     advice = (
         "static int8 also covers convolutions"
@@ -98,14 +97,14 @@ def _int8_conversions(result: Result, peers: Sequence[Result]) -> Explanation:
 
 
 def _emulated_half(result: Result, peers: Sequence[Result]) -> Explanation:
-    evidence = _warning(result, "emulated precision")
+    evidence = result.warning_of(Caution.EMULATED_PRECISION)
     return (evidence, "use fp32 or int8 on this CPU") if evidence else None
 
 
 def _idle_pruning(result: Result, peers: Sequence[Result]) -> Explanation:
     if result.variant != "pruned":
         return None
-    dense = next((peer for peer in peers if peer.id == result.id.replace("/pruned/", "/eager/")), None)
+    dense = next((peer for peer in _alike_but_for("variant", result, peers) if peer.variant == "eager"), None)
     dense_ms, own_ms = dense and typical_latency_ms(dense), typical_latency_ms(result)
     ratio = f", at {dense_ms / own_ms:.2f} times the dense speed" if isinstance(dense_ms, float) and own_ms else ""
     return (
@@ -115,36 +114,37 @@ def _idle_pruning(result: Result, peers: Sequence[Result]) -> Explanation:
 
 
 def _throttling(result: Result, peers: Sequence[Result]) -> Explanation:
-    evidence = _warning(result, "throttling")
+    evidence = result.warning_of(Caution.THROTTLING)
     return (evidence, "check the cooling and the power limit, or lock the clocks") if evidence else None
 
 
 def _noise(result: Result, peers: Sequence[Result]) -> Explanation:
     if result.metrics.get("cv_percent", 0) <= NOISY_CV_PERCENT:
         return None
-    evidence = _warning(result, "noisy") or f"CV {result.metrics['cv_percent']:.0f}%"
+    evidence = result.warning_of(Caution.NOISY) or f"CV {result.metrics['cv_percent']:.0f}%"
     return evidence, "quieten the machine or add --rounds, and compare with live pairs"
 
 
+# A finding that has a warning's kind is shown in place of that warning.
 RULES: dict[str, Rule] = {
-    "partial offload": _partial_offload,
+    Caution.PARTIAL_OFFLOAD: _partial_offload,
     "transfer-bound": _transfer_bound,
     "small batch": _small_batch,
     "slow first call": _slow_first_call,
     "little int8": _little_int8,
     "int8 conversions": _int8_conversions,
-    "emulated precision": _emulated_half,
+    Caution.EMULATED_PRECISION: _emulated_half,
     "pruning changed no shapes": _idle_pruning,
-    "throttling": _throttling,
-    "noisy": _noise,
+    Caution.THROTTLING: _throttling,
+    Caution.NOISY: _noise,
 }
 
 
 def findings(results: Iterable[Result]) -> list[Finding]:
-    by_model: dict[str, list[Result]] = {}
+    by_model: dict[tuple[str, ...], list[Result]] = {}
     for result in results:
         if result.status == "PASS":
-            by_model.setdefault(result.model, []).append(result)
+            by_model.setdefault(result.model_key, []).append(result)
     return [
         Finding(kind=kind, id=result.id, evidence=explanation[0], next_step=explanation[1])
         for kind, rule in RULES.items()

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from veribench.core.analysis import inference
-from veribench.core.analysis.readings import Reading, read
+from veribench.core.analysis import significance
+from veribench.core.analysis.readings import Reading, family_of, read
 from veribench.core.analysis.verdicts import (
     CellVerdict,
     Change,
@@ -36,9 +36,10 @@ class Gate:
 @dataclass
 class _Test:
     cell: str
+    family: str
     before: Reading
     after: Reading
-    between: inference.Variance | None
+    between: significance.Variance | None
     rounds_to_settle: int | None = None
 
 
@@ -55,7 +56,10 @@ def compare_runs(baseline: Run, candidate: Run, gate: Gate, history: Iterable[Hi
             continue
         notes[name] = what_changed(old[name], new[name])
         readings, changes[name] = paired_readings(old[name], new[name], gate.metrics, notes[name])
-        tests += [_Test(name, a, b, _between_runs(earlier[name], old[name], a, baseline)) for a, b in readings]
+        tests += [
+            _Test(name, family_of(new[name], b.metric), a, b, _between_runs(earlier[name], old[name], a, baseline))
+            for a, b in readings
+        ]
     for test, change in zip(tests, _judge_all(tests, gate), strict=True):
         changes[test.cell].append(change)
     cells |= {name: worst_of(name, found, notes[name]) for name, found in changes.items()}
@@ -81,7 +85,8 @@ def _without_statistics(
         return CellVerdict(id=before.id, verdict="missing", notes=moved, skipped_in_both=before.status == "SKIP")
     assert after
     if not before:
-        return CellVerdict(id=after.id, verdict="added", notes=[f"{after.status}, {after.reason}"] * bool(after.reason))
+        notes = [f"{after.status}, {after.reason}"] if after.reason else []
+        return CellVerdict(id=after.id, verdict="added", notes=notes)
     if decided := by_status(before, after):
         return decided
     if before.workload != after.workload or before.headline != after.headline:
@@ -115,30 +120,31 @@ def _other_results(history: Iterable[HistoryEntry], baseline: Run, candidate: Ru
 
 def _between_runs(
     others: list[HistoryEntry], before: Result, reading: Reading, baseline: Run
-) -> inference.Variance | None:
+) -> significance.Variance | None:
     """Runs since the baseline stand apart: they may hold the very change that is being judged."""
     alike = [
         (e.time, found.logs) for e in others if e.workload == before.workload and (found := read(e, reading.request))
     ]
     earlier = [logs for time, logs in alike if not baseline.started_at or time <= baseline.started_at]
     later = [logs for _, logs in alike[len(earlier) :]]
-    return inference.between_runs([*earlier[-RECENT_RUNS:], reading.logs], later[-RECENT_RUNS:])
+    return significance.between_runs([*earlier[-RECENT_RUNS:], reading.logs], later[-RECENT_RUNS:])
 
 
 def _judge_all(tests: list[_Test], gate: Gate) -> list[Change]:
-    within = [inference.pooled_variance([test.before.logs, test.after.logs]) for test in tests]
+    within = [significance.pooled_variance([test.before.logs, test.after.logs]) for test in tests]
     tested = [] if gate.plain_threshold else [i for i, variance in enumerate(within) if variance.df]
     # Timings are alike enough to share a prior. Memory, say, is not like them.
     families: defaultdict[str, list[int]] = defaultdict(list)
     for i in tested:
-        families[tests[i].after.metric.partition("[")[0] if gate.metrics else ""].append(i)
+        families[tests[i].family if gate.metrics else ""].append(i)
     for members in families.values():
-        for i, variance in zip(members, inference.moderate([within[i] for i in members]), strict=True):
+        for i, variance in zip(members, significance.moderate([within[i] for i in members]), strict=True):
             within[i] = variance
     estimates = {
-        i: inference.difference(tests[i].before.logs, tests[i].after.logs, within[i], tests[i].between) for i in tested
+        i: significance.difference(tests[i].before.logs, tests[i].after.logs, within[i], tests[i].between)
+        for i in tested
     }
-    significant = dict(zip(tested, inference.holm([estimates[i].p_value for i in tested]), strict=True))
+    significant = dict(zip(tested, significance.holm([estimates[i].p_value for i in tested]), strict=True))
     changes = []
     for i, test in enumerate(tests):
         if estimate := estimates.get(i):
@@ -155,7 +161,7 @@ def _judge_all(tests: list[_Test], gate: Gate) -> list[Change]:
     return changes
 
 
-def _rounds_to_settle(test: _Test, within: inference.Variance, change: float, threshold: float) -> int | None:
+def _rounds_to_settle(test: _Test, within: significance.Variance, change: float, threshold: float) -> int | None:
     """Rounds a side that would tell this change from none, or from the threshold. None if too many."""
     wanted_variance = (max(abs(change), math.log1p(threshold / 100)) / 3.5) ** 2
     room = wanted_variance - 2 * (test.between.value if test.between else 0)
@@ -186,7 +192,7 @@ def _general_notes(cells: list[CellVerdict], gate: Gate) -> list[str]:
 
 
 def _about_the_runs(*runs: Run) -> list[str]:
-    same = ["Both names lead to the same run."] * (runs[0] == runs[1])
+    same = ["Both names lead to the same run."] if runs[0] == runs[1] else []
     return same + [
         f"Run {run.run_id} is unfinished: {len(run.pending)} cells were not measured." for run in runs if run.pending
     ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from veribench.core.analysis import inference
+from veribench.core.analysis import significance
 from veribench.core.analysis.gate import Gate
 from veribench.core.analysis.readings import Reading, figures_of
 from veribench.core.analysis.verdicts import (
@@ -41,8 +41,8 @@ class Schedule:
         return sorted({round(self.fewest * (self.most / self.fewest) ** (step / 3)) for step in range(4)})
 
     def alpha(self, metrics: int) -> float:
-        """Two-sided, so that a false `slower` has a chance of at most inference.ALPHA in all."""
-        return min(inference.ALPHA, 2 * inference.ALPHA / (len(self.looks) * self.cells * metrics))
+        """Two-sided, so that a false `slower` has a chance of at most significance.ALPHA in all."""
+        return min(significance.ALPHA, 2 * significance.ALPHA / (len(self.looks) * self.cells * metrics))
 
 
 def judge_pairs(before: Result, after: Result, pairs: Sequence[Pair], gate: Gate, schedule: Schedule) -> CellVerdict:
@@ -69,7 +69,7 @@ def _measured(before: Result, after: Result, pairs: Sequence[Pair], gate: Gate, 
 
 
 def _tested(a: Reading, b: Reading, differences: list[float], threshold: float, alpha: float) -> Change:
-    estimate = inference.mean_of(differences)
+    estimate = significance.mean_of(differences)
     change = judge(a, b, threshold, estimate.change, estimate.interval(alpha), estimate.p_value < alpha)
     change.method = "pairs"
     return change

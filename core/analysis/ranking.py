@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from veribench.core.analysis import inference
+from veribench.core.analysis import significance
 from veribench.core.analysis.readings import Reading, metrics_to_judge, read, typical_latency_ms
 from veribench.core.schema import Result
 
@@ -36,13 +36,14 @@ class Ranking:
 
 def configuration(result: Result) -> str:
     """What tells a cell from the others at its batch size."""
-    return result.spec.model_dump_json(exclude={"batch_size"}) + result.framework + result.variant + result.precision
+    return result.spec.but_for("batch_size")
 
 
-def _family(result: Result) -> tuple[str, ...]:
+def _same_work(result: Result) -> tuple[str, ...]:
+    """Of one model's cells, those with the same weights and inputs are ranked against each other."""
     spec = result.spec
     work = spec.model_dump_json(include={"source", "weights", "params", "script", "script_args", "inputs", "kwargs"})
-    return result.use_case, result.mode, result.model, result.headline.name, result.weights_digest or "", work
+    return *result.model_key, result.headline.name, result.weights_digest or "", work
 
 
 def rankings(results: Iterable[Result], max_latency_ms: float | None = None) -> list[Ranking]:
@@ -50,7 +51,7 @@ def rankings(results: Iterable[Result], max_latency_ms: float | None = None) -> 
     families: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in results:
         if result.status == "PASS" and result.headline.name in metrics_to_judge(result, []) and _speed(result):
-            families[_family(result)].append(result)
+            families[_same_work(result)].append(result)
     return [_rank(members, max_latency_ms) for members in families.values() if len(members) > 1 or max_latency_ms]
 
 
@@ -68,10 +69,10 @@ def _signed(reading: Reading | None) -> list[float]:
 
 
 def is_tie(a: Sequence[float], b: Sequence[float]) -> bool:
-    gap, within = 100 * math.expm1(abs(fmean(a) - fmean(b))), inference.pooled_variance([a, b])
+    gap, within = 100 * math.expm1(abs(fmean(a) - fmean(b))), significance.pooled_variance([a, b])
     if not within.df:
         return gap < TIE_PERCENT_FROM_ONE_ROUND
-    return gap < TIE_PERCENT or inference.difference(a, b, within, None).p_value > inference.ALPHA
+    return gap < TIE_PERCENT or significance.difference(a, b, within, None).p_value > significance.ALPHA
 
 
 def _leaders(results: Sequence[Result], values: dict[str, list[float]]) -> list[Result]:
@@ -116,7 +117,7 @@ def interval_of(result: Result, metric: str) -> tuple[float, float] | None:
     reading = read(result, metric)
     if not reading or len(reading.values) < 2:
         return None
-    low, high = inference.mean_of(reading.logs).interval()
+    low, high = significance.mean_of(reading.logs).interval()
     return math.exp(low), math.exp(high)
 
 

@@ -1,20 +1,14 @@
 """A result's value of one metric in each round. The round is the statistical unit."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from veribench.core.analysis.metrics import percentile, round_values
+from veribench.core.analysis.definitions import OfSamples, metric_named
+from veribench.core.analysis.metrics import round_values
+from veribench.core.analysis.samples import percentile
 from veribench.core.schema import Figure, Result, Round
-
-HIGHER_IS_BETTER = re.compile(r"throughput|_per_s(ec)?\b|gflops|cosine|accuracy")
-LOWER_IS_BETTER = re.compile(r"(_ms|_s|_gb|_w|_percent)$|error|loss|perplexity|joules_per|seconds_per|parameters")
-# Below these, a metric is rounding noise, and doubling it means nothing.
-FLOORS = {"parity_relative_error": 1e-5, "_memory_gb": 0.01}
-SMALLEST = 1e-12
-UNITS = {"_ms": "ms", "_s": "s", "_gb": "GB", "_percent": "%", "_w": "W"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +25,7 @@ class Reading:
 
     @property
     def logs(self) -> list[float]:
-        floor = next((floor for ending, floor in FLOORS.items() if self.metric.endswith(ending)), SMALLEST)
+        floor = metric_named(self.metric).floor
         return [math.log(max(value, floor)) for value in self.values]
 
     @property
@@ -60,12 +54,16 @@ def metrics_to_judge(result: Result, chosen: Sequence[str]) -> list[str]:
     figures = figures_of(result)
     if not chosen:
         return [name for name, figure in figures.items() if figure.gated]
-    expanded = ([name for name in figures if name.startswith(f"{metric}[")] or [metric] for metric in chosen)
-    return list(dict.fromkeys(name for names in expanded for name in names))
+    return list(dict.fromkeys(name for metric in chosen for name in result.shapes_of(metric) or [metric]))
+
+
+def family_of(result: Result, metric: str) -> str:
+    """`gflops` for each of its shapes. Any other metric is its own family."""
+    return result.headline.name if metric in result.shapes_of(result.headline.name) else metric
 
 
 def depends_on_isolation(metric: str) -> bool:
-    return metric in ("load_s", "first_call_ms", "peak_host_memory_gb")
+    return metric_named(metric).depends_on_isolation
 
 
 def split_direction(request: str) -> tuple[str, bool | None]:
@@ -76,12 +74,8 @@ def split_direction(request: str) -> tuple[str, bool | None]:
 
 def has_direction(result: Result, request: str) -> bool:
     name, stated = split_direction(request)
-    known = (
-        name in (*figures_of(result), result.headline.name)
-        or HIGHER_IS_BETTER.search(name)
-        or LOWER_IS_BETTER.search(name)
-    )
-    return stated is not None or bool(known)
+    is_timed = name in (*figures_of(result), result.headline.name)
+    return stated is not None or is_timed or metric_named(name).better is not None
 
 
 def read(result: Result, request: str) -> Reading | None:
@@ -93,8 +87,8 @@ def read(result: Result, request: str) -> Reading | None:
         unit, higher = figure.unit, figure.kind == "rate"
     else:
         values = [value for round_ in result.rounds if (value := _in_round(round_, metric)) is not None]
-        unit = next((unit for ending, unit in UNITS.items() if metric.endswith(ending) and "_per_" not in metric), "")
-        higher = bool(HIGHER_IS_BETTER.search(metric))
+        definition = metric_named(metric)
+        unit, higher = definition.unit, definition.better == "higher"
     if not values and metric in result.metrics:
         values = [result.metrics[metric]]
     return Reading(metric, unit, higher if stated is None else stated, values) if values else None
@@ -108,10 +102,9 @@ def _typical_ms(round_: Round, figure: Figure) -> float | None:
 
 
 def _in_round(round_: Round, metric: str) -> float | None:
-    if round_.samples_ms and metric == "latency_mean_ms":
-        return fmean(round_.samples_ms)
-    if round_.samples_ms and (match := re.fullmatch(r"latency_p(95|99)_ms", metric)):
-        return percentile(sorted(round_.samples_ms), int(match[1]))
+    definition = metric_named(metric)
+    if isinstance(definition, OfSamples) and definition.by_round and round_.samples_ms:
+        return definition.statistic(sorted(round_.samples_ms))
     return round_values(round_).get(metric)
 
 

@@ -151,7 +151,7 @@ def by_status(before: Result, after: Result) -> CellVerdict | None:
     return CellVerdict(
         id=after.id,
         verdict=verdict,
-        notes=why[both_skipped:],
+        notes=why[1:] if both_skipped else why,
         skipped_in_both=both_skipped,
         baseline_status=before.status,
     )

@@ -26,14 +26,13 @@ def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
             "framework": "pytorch" if "torch" in sys.modules else "python",
             "use_case": benchmark.use_case,
             "mode": benchmark.mode,
-            "device": _best_device() if args.device == "auto" and not benchmark.served else args.device,
         }
     )
     try:
         if spec.precision not in PRECISIONS:
             raise unknown("precision", spec.precision, PRECISIONS)
-        spec = benchmark.complete(spec, extra)
-    except UsageError as error:
+        spec = benchmark.complete(spec.model_copy(update={"device": benchmark.choose_device(args.device)}), extra)
+    except (UsageError, argparse.ArgumentTypeError) as error:
         parser.error(str(error))
     cell = Cell(id=cell_id(spec), spec=spec)
     with _stdout_to_stderr():
@@ -61,13 +60,6 @@ def _gpu_locator(spec: Spec) -> str | None:
     from veribench.core.measure.torch_work import locator
 
     return locator(torch.cuda.get_device_properties(spec.device_index))
-
-
-def _best_device() -> str:
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_available():
-        return "cuda:0"
-    return "mps" if torch and torch.backends.mps.is_available() else "cpu"
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from veribench.core.analysis.definitions import figure_for
+from veribench.core.arguments import device_name
 from veribench.core.environment import thread_count
 from veribench.core.errors import UsageError
 from veribench.core.measure.arrays import shapes
@@ -20,7 +22,7 @@ from veribench.core.schema import Figure, Headline, Mode, Profile, Ran, Spec
 class Harness:
     """A benchmark holds a model's logic. Timing, printing and flags are done for it."""
 
-    use_case: ClassVar[str] = "custom"
+    use_case = "custom"
     mode: ClassVar[Mode] = "inference"
     version: ClassVar[int] = 1  # raise it when the work changes, so old figures are not compared
     device_events: ClassVar[bool] = False  # safe only if the step keeps to the current stream
@@ -93,6 +95,18 @@ class Harness:
     # What it may override.
 
     @classmethod
+    def choose_device(cls, asked: str) -> str:
+        """What --device means when the script runs alone."""
+        if asked != "auto":
+            return device_name(asked)
+        if cls.served:
+            return asked
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_available():
+            return "cuda:0"
+        return "mps" if torch and torch.backends.mps.is_available() else "cpu"
+
+    @classmethod
     def complete(cls, spec: Spec, script_args: list[str]) -> Spec:
         """Fill in what the planner would have, when the script runs alone."""
         if script_args:
@@ -118,7 +132,7 @@ class Harness:
         return Headline()
 
     def figures(self) -> dict[str, Figure]:
-        return {"throughput": Figure(kind="rate", amount=self.batch_size, unit="samples/s", gated=True)}
+        return {"throughput": figure_for("throughput", self.batch_size)}
 
     def workload(self, inputs: Any) -> Any:
         """What must be equal for two figures to be comparable, besides the batch size."""

@@ -4,6 +4,7 @@ import re
 import traceback
 
 from veribench.core.errors import Failure, Skip, UsageError
+from veribench.core.notices import Fault, kind_of, notice
 from veribench.core.schema import Status
 
 OUT_OF_MEMORY = re.compile(
@@ -22,5 +23,5 @@ def explain(error: BaseException) -> tuple[Status, str]:
     summary = text if isinstance(error, Failure | UsageError) else f"{name}: {text}".removesuffix(": ")
     summary = summary if len(summary) <= 600 else f"{summary[:600]}..."
     if isinstance(error, MemoryError) or name == "OutOfMemoryError" or OUT_OF_MEMORY.search(text):
-        return "FAIL", f"OOM: {summary}"
-    return "FAIL", summary
+        return "FAIL", Fault.OUT_OF_MEMORY.saying(summary)
+    return "FAIL", notice(kind_of(next(iter(error.args), None)) or Fault.EXCEPTION, summary)

@@ -33,7 +33,11 @@ def build_base_parser(title: str) -> argparse.ArgumentParser:
 
 
 def _device(text: str) -> str:
-    return text if text == "auto" else device_name(text)
+    """Only spelling. Which devices there are is for the planner to say, or else for the harness."""
+    try:
+        return device_name(text)
+    except argparse.ArgumentTypeError:
+        return text
 
 
 def flags_for(spec: Spec) -> list[str]:

@@ -4,14 +4,16 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from veribench.core.analysis.definitions import figure_for, headline_for
 from veribench.core.errors import Failure
 from veribench.core.measure.base import Harness
 from veribench.core.measure.checks import Validator
 from veribench.core.measure.clock import Clock
 from veribench.core.measure.loop import Sample
+from veribench.core.notices import Caution
 from veribench.core.schema import Figure, Headline
 
-DECODE = Headline(name="decode_tokens_per_sec", unit="decode tokens/s")
+DECODE = headline_for("decode_tokens_per_sec")
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,8 @@ class GenerationHarness(Harness):
         if max_tokens and not self.may_stop_early:
             v.expect("reply_length", set(replies) == {max_tokens}, f"{_span(replies)} of {max_tokens} tokens", "finite")
         elif max_tokens and final and min(replies) < max_tokens:
-            self.warnings.append(f"stopped early: {_span(replies)} of {max_tokens} tokens; figures use the real count")
+            detail = f"{_span(replies)} of {max_tokens} tokens; figures use the real count"
+            self.warnings.append(Caution.STOPPED_EARLY.saying(detail))
         if None not in reused:
             v.expect("no_prompt_cache", not any(reused), f"{_span(reused)} prompt tokens were reused", "finite")
         self.validate_result(model, inputs, output, v)
@@ -100,14 +103,14 @@ class GenerationHarness(Harness):
         return DECODE
 
     def figures(self) -> dict[str, Figure]:
-        prompt_tokens = self.batch_size * self.metrics["prompt_tokens"]
-        return {
-            DECODE.name: Figure(kind="rate", amount=self.batch_size, unit="tokens/s", series="decode_step", gated=True),
-            "ttft_ms": Figure(kind="time", unit="ms", series="ttft", gated=True),
-            "prefill_tokens_per_sec": Figure(kind="rate", amount=prompt_tokens, unit="tokens/s", series="ttft"),
-            "token_gap_p50_ms": Figure(kind="time", unit="ms", series="token_gap", percentile=50),
-            "token_gap_p99_ms": Figure(kind="time", unit="ms", series="token_gap", percentile=99),
+        amounts = {
+            DECODE.name: self.batch_size,
+            "ttft_ms": 1,
+            "prefill_tokens_per_sec": self.batch_size * self.metrics["prompt_tokens"],
+            "token_gap_p50_ms": 1,
+            "token_gap_p99_ms": 1,
         }
+        return {name: figure_for(name, amount) for name, amount in amounts.items()}
 
     def workload(self, inputs: Any) -> Any:
         return [self.metrics["prompt_tokens"], self.wanted_tokens[1] or self.metrics["generated_tokens"]]

@@ -4,15 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from veribench.core.analysis.definitions import figure_for, headline_for
 from veribench.core.measure.base import Harness
 from veribench.core.measure.checks import Validator
 from veribench.core.measure.loop import Sample
-from veribench.core.schema import Figure, Headline, Ran
+from veribench.core.schema import Figure, Headline, Ran, of_shape
 
 SAMPLE_MS = 5
 MOST_CALLS = 1_000_000
-GFLOPS = Headline(name="gflops", unit="GFLOP/s")
-GB_PER_S = Headline(name="gb_per_s", unit="GB/s")
+GFLOPS = headline_for("gflops")
+GB_PER_S = headline_for("gb_per_s")
 
 
 @dataclass
@@ -85,15 +86,9 @@ class KernelHarness(Harness):
         return GFLOPS if self._shapes[0].flops else GB_PER_S
 
     def figures(self) -> dict[str, Figure]:
-        headline = self.headline()
+        metric = self.headline().name
         return {
-            f"{headline.name}[{shape.name}]": Figure(
-                kind="rate",
-                amount=(shape.flops or shape.bytes) / 1e9,
-                unit=headline.unit,
-                series=shape.name,
-                gated=True,
-            )
+            of_shape(metric, shape.name): figure_for(metric, (shape.flops or shape.bytes) / 1e9, shape.name)
             for shape in self._shapes
         }
 

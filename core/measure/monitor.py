@@ -9,6 +9,7 @@ from statistics import fmean
 
 from veribench.core.measure.memory import GB
 from veribench.core.measure.sensors import Sensor
+from veribench.core.notices import Caution
 
 import psutil
 
@@ -97,18 +98,18 @@ class Monitor:
 
     def warnings(self, shares_the_cpu: bool) -> list[str]:
         """`shares_the_cpu`: the work is done by a server that is no child of ours, and so looks like a rival."""
-        found = []
+        found: list[str] = []
         if self._power and not self._has_sensor:
-            found.append(
-                "no power sensor: neither NVML, amdsmi nor RAPL (which needs root) is readable, so no power is reported"
-            )
+            detail = "neither NVML, amdsmi nor RAPL (which needs root) is readable, so no power is reported"
+            found.append(Caution.NO_POWER_SENSOR.saying(detail))
         elif self._power and not self.energy({}):
-            found.append(f"no power figure: the sensor needs over {SHORTEST_S} s of unbroken timing; raise --min-time")
+            detail = f"the sensor needs over {SHORTEST_S} s of unbroken timing; raise --min-time"
+            found.append(Caution.NO_POWER_FIGURE.saying(detail))
         if self._throttles:
-            found.append(f"throttling: the GPU's clock was held down by {' and '.join(self._throttles)}")
+            found.append(Caution.THROTTLING.saying(f"the GPU's clock was held down by {' and '.join(self._throttles)}"))
         if self._rivals > 0:
-            found.append("busy GPU: another process computed on it during the timing")
+            found.append(Caution.BUSY_GPU.saying("another process computed on it during the timing"))
         cores = self.state.get("other_cpu_cores", 0)
         if cores > max(0.25, 0.05 * (os.cpu_count() or 1)) and not shares_the_cpu:
-            found.append(f"busy CPU: other processes used {cores:.1f} cores during the timing")
+            found.append(Caution.BUSY_CPU.saying(f"other processes used {cores:.1f} cores during the timing"))
         return found

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from veribench.core.analysis.assemble import merge_checks
-from veribench.core.analysis.metrics import outliers
+from veribench.core.analysis.samples import outliers
 from veribench.core.errors import Skip
 from veribench.core.files import digest
 from veribench.core.measure.base import Harness
@@ -18,6 +18,7 @@ from veribench.core.measure.loop import Recording, warm_up
 from veribench.core.measure.memory import HostMemory
 from veribench.core.measure.monitor import Monitor
 from veribench.core.measure.sensors import sensor_for
+from veribench.core.notices import Caution, Fault, kind_of, kinds_of
 from veribench.core.precision import label_that_ran
 from veribench.core.schema import Check, Figure, Profile, Ran, Report, Round, Series
 
@@ -108,8 +109,10 @@ class RoundInProgress:
             name: Figure(kind="rate", amount=rate.per_sample * harness.batch_size, unit=rate.unit)
             for name, rate in spec.rates.items()
         }
+        profiled = self._profile() if profile else None
+        warnings = harness.warnings + self._monitor.warnings(harness.uses_foreign_server)
         return Report(
-            profile=self._profile() if profile else None,
+            profile=profiled,
             model_file=str(harness.model_file) if harness.model_file else None,
             use_case=harness.use_case,
             round=round_,
@@ -122,7 +125,8 @@ class RoundInProgress:
             ran=self._ran,
             checks=merge_checks(self._checks),
             metrics=self._runtime.size(self._model) | harness.metrics,
-            warnings=harness.warnings + self._monitor.warnings(harness.uses_foreign_server),
+            warnings=warnings,
+            warning_kinds=kinds_of(warnings),
             artifacts={
                 name: Path(os.path.relpath(path, self._output_dir)).as_posix()
                 for name, path in harness.artifacts.items()
@@ -134,9 +138,11 @@ class RoundInProgress:
             return self._harness.observe(self._model, self._inputs)
         except (RuntimeError, TypeError, AssertionError) as error:
             # The step itself has just worked, so it is the watching that some operator cannot bear.
-            if explain(error)[1].startswith("OOM:"):
+            if kind_of(explain(error)[1]) == Fault.OUT_OF_MEMORY:
                 raise
-            self._harness.warnings.append(f"not observed: counting the work raised {type(error).__name__}; see the log")
+            self._harness.warnings.append(
+                Caution.NOT_OBSERVED.saying(f"counting the work raised {type(error).__name__}; see the log")
+            )
             return Ran()
 
     def _profile(self) -> Profile:
@@ -164,17 +170,25 @@ class RoundInProgress:
         spec, warnings = self._harness.spec, self._harness.warnings
         if ran.precision_shares and not ran.precision:
             ran.precision, warning = label_that_ran(spec.precision, spec.mode, ran.precision_shares)
-            warnings += [warning] if warning else []
-        unseen = [spec.precision] * (not ran.precision and spec.precision not in ("fp32", "native"))
-        unseen += [spec.device] * (not ran.device and spec.device not in ("cpu", "auto"))
+            if warning:
+                warnings.append(warning)
+        unseen = []
+        if not ran.precision and spec.precision not in ("fp32", "native"):
+            unseen.append(spec.precision)
+        if not ran.device and spec.device not in ("cpu", "auto"):
+            unseen.append(spec.device)
         if unseen:
-            warnings.append(f"unverified label: nothing could be read back to show {' or '.join(unseen)}")
+            warnings.append(
+                Caution.UNVERIFIED_LABEL.saying(f"nothing could be read back to show {' or '.join(unseen)}")
+            )
         if self._watches_a_gpu and ran.device == "cpu" and spec.device == "auto":
-            warnings.append("CPU only: this machine has a GPU, but the server did not use it")
+            warnings.append(Caution.CPU_ONLY.saying("this machine has a GPU, but the server did not use it"))
             self._monitor = Monitor(sensor_for(None, on_cpu=spec.power), spec.power)
         if ran.device_shares and spec.device != "auto":
             if not any(where in (spec.device, spec.device_kind) for where in ran.device_shares):
                 raise Skip(f"{spec.device} did none of the work: it ran on {', '.join(ran.device_shares)}")
             if ran.device not in (spec.device, spec.device_kind):
-                warnings.append(f"partial offload: most of the work ran on {ran.device}, not {spec.device}")
+                warnings.append(
+                    Caution.PARTIAL_OFFLOAD.saying(f"most of the work ran on {ran.device}, not {spec.device}")
+                )
         return ran

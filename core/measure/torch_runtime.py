@@ -113,7 +113,7 @@ class TorchRuntime(Runtime):
 
     def profile(self, inputs: Any, step: Callable[[], object], trace: Path | None) -> Profile:
         on_cuda, clock, kinds = self._kind == "cuda", self.clock(events=False), torch.profiler.ProfilerActivity
-        with torch.profiler.profile(activities=[kinds.CPU, *[kinds.CUDA] * on_cuda]) as profiler:
+        with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if on_cuda else [kinds.CPU]) as profiler:
             output = step()
         if trace:
             profiler.export_chrome_trace(str(trace))

@@ -15,6 +15,7 @@ from veribench.core.measure.base import Harness
 from veribench.core.measure.faults import explain
 from veribench.core.measure.flags import flags_for
 from veribench.core.measure.round import RoundInProgress
+from veribench.core.notices import kind_of
 from veribench.core.schema import Cell, Spec
 
 # Set while a script runs as a worker, which is how its `run_main` knows not to run alone.
@@ -54,24 +55,27 @@ def _run_script(cell: Cell) -> None:
 
 def _report_fault(connection: Connection, error: BaseException) -> None:
     status, reason = explain(error)
-    send(connection, {"status": status, "reason": reason, "whole_model": isinstance(error, Unavailable)})
+    send(
+        connection,
+        {"status": status, "reason": reason, "fault": kind_of(reason), "whole_model": isinstance(error, Unavailable)},
+    )
 
 
 def serve(connection: Connection, benchmark: type[Harness], parser: argparse.ArgumentParser) -> NoReturn:
-    session = _Session(benchmark, parser)
+    steps = _Steps(benchmark, parser)
     send(connection, {"value": None})
     try:
         while True:
             request = receive(connection)
             try:
-                send(connection, {"value": session.do(request)})
+                send(connection, {"value": steps.do(request)})
             except Exception as error:
                 _report_fault(connection, error)
     finally:
-        session.close()
+        steps.close()
 
 
-class _Session:
+class _Steps:
     def __init__(self, benchmark: type[Harness], parser: argparse.ArgumentParser) -> None:
         self._benchmark = benchmark
         self._parser = parser

@@ -38,9 +38,8 @@ class Bench:
                         self._prepared[cell.id] = worker.ask("prepare", spec=cell.spec.to_dict())
             except CellEnded as ended:
                 if ended.whole_model:
-                    weights = cell.spec.weights
-                    yield from ((each, ended) for each in [cell, *left] if each.spec.weights == weights)
-                    left = [each for each in left if each.spec.weights != weights]
+                    yield from ((each, ended) for each in [cell, *left] if _same_files(cell, each))
+                    left = [each for each in left if not _same_files(cell, each)]
                 elif cell is first:
                     yield cell, ended
                 else:  # again in a child of its own, so that the fault and the log are its own
@@ -83,6 +82,10 @@ class Bench:
 
 def log_dir(output_dir: Path, run_id: str) -> Path:
     return output_dir.absolute() / "logs" / run_id
+
+
+def _same_files(first: Cell, other: Cell) -> bool:
+    return (first.spec.source, first.spec.weights) == (other.spec.source, other.spec.weights)
 
 
 def _share_a_child(first: Cell, other: Cell) -> bool:

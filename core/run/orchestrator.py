@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from veribench.core.analysis.assemble import check_failure
+from veribench.core.notices import Fault
 from veribench.core.run.bench import Bench
 from veribench.core.run.worker import CellEnded
-from veribench.core.schema import Cell, Report, Result, Spec
+from veribench.core.schema import Cell, Report, Result
 
 
 class Recorder(Protocol):
@@ -35,12 +36,8 @@ def by_model(cells: Sequence[Cell]) -> list[list[Cell]]:
     groups: defaultdict[tuple[str, ...], list[Cell]] = defaultdict(list)
     for cell in cells:
         if not cell.skip:
-            groups[cell.spec.use_case, cell.spec.mode, cell.spec.model, cell.spec.source].append(cell)
+            groups[cell.spec.model_key].append(cell)
     return list(groups.values())
-
-
-def _but_for_batch(spec: Spec) -> str:
-    return spec.model_dump_json(exclude={"batch_size"})
 
 
 class Orchestrator:
@@ -97,7 +94,7 @@ class Orchestrator:
 
     def _smaller_oom(self, cell: Cell) -> int | None:
         """A smaller batch of this cell that has run out of memory."""
-        smallest = self._smallest_oom.get(_but_for_batch(cell.spec))
+        smallest = self._smallest_oom.get(cell.spec.but_for("batch_size"))
         return smallest if smallest and smallest < (cell.spec.batch_size or 0) else None
 
     def _is_complete(self, cell: Cell) -> bool:
@@ -112,6 +109,6 @@ class Orchestrator:
         self._progress.cell_finished(result)
 
     def _note_oom(self, result: Result) -> None:
-        if result.reason.startswith("OOM:") and result.batch_size:
-            key = _but_for_batch(result.spec)
+        if result.fault == Fault.OUT_OF_MEMORY and result.batch_size:
+            key = result.spec.but_for("batch_size")
             self._smallest_oom[key] = min(result.batch_size, self._smallest_oom.get(key, result.batch_size))

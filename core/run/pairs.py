@@ -10,6 +10,7 @@ from veribench.core.analysis.gate import Gate
 from veribench.core.analysis.paired import Pair, Schedule, Slice, judge_pairs
 from veribench.core.analysis.verdicts import CellVerdict
 from veribench.core.environment import available_memory
+from veribench.core.notices import Fault
 from veribench.core.run.bench import Bench
 from veribench.core.run.orchestrator import Recorder
 from veribench.core.run.worker import CellEnded, Worker
@@ -51,7 +52,7 @@ class _PairBroken(Exception):
     pass
 
 
-class _NoRoom(Exception):
+class _BothDoNotFit(Exception):
     pass
 
 
@@ -71,7 +72,7 @@ def run_pairs(
         order = sides if len(pairs) % 2 == 0 else sides[::-1]
         try:
             pair = _whole_rounds(order) if whole_rounds else _in_slices(order)
-        except _NoRoom:
+        except _BothDoNotFit:
             whole_rounds = True
             continue
         except _PairBroken:
@@ -112,9 +113,9 @@ def _in_slices(order: Sequence[Side]) -> Pair:
             one = stack.enter_context(first.bench.loaded(first.cell))
         one.suspend()
         if available_memory() < MEMORY_MARGIN * one.resident_bytes():
-            raise _NoRoom
+            raise _BothDoNotFit
         with second.to_blame():
-            other = stack.enter_context(_if_there_is_room(second))
+            other = stack.enter_context(_loaded_beside_the_other(second))
         other.suspend()
         turns = _take_turns([(first, one), (second, other)])
         reports = []
@@ -128,19 +129,21 @@ def _in_slices(order: Sequence[Side]) -> Pair:
 
 
 @contextlib.contextmanager
-def _if_there_is_room(side: Side) -> Iterator[Worker]:
+def _loaded_beside_the_other(side: Side) -> Iterator[Worker]:
     """Running out of memory beside the other side says nothing about this one."""
     with contextlib.ExitStack() as stack:
         try:
             worker = stack.enter_context(side.bench.loaded(side.cell))
         except CellEnded as ended:
-            raise _NoRoom if ended.reason.startswith("OOM:") else ended from None
+            if ended.fault == Fault.OUT_OF_MEMORY:
+                raise _BothDoNotFit from ended
+            raise
         yield worker
 
 
-def _take_turns(players: list[tuple[Side, Worker]]) -> Pair:
+def _take_turns(workers: list[tuple[Side, Worker]]) -> Pair:
     """A B, B A, A B, ...: in any even number of turns, each side goes first equally often."""
-    iterations = [side.cell.spec.iterations for side, _ in players]
+    iterations = [side.cell.spec.iterations for side, _ in workers]
     most = min(TURNS, *(count or TURNS for count in iterations))
     started, turns = time.monotonic(), Pair()
     for turn in range(most):
@@ -149,7 +152,7 @@ def _take_turns(players: list[tuple[Side, Worker]]) -> Pair:
             break
         slices: dict[int, Slice] = {}
         for index in (0, 1) if turn % 2 == 0 else (1, 0):
-            (side, worker), count = players[index], iterations[index]
+            (side, worker), count = workers[index], iterations[index]
             share = (
                 {"count": (count + turn) // most, "seconds": 0}
                 if count

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from veribench.core.channel import Message, receive, send
+from veribench.core.notices import Fault, kind_of, notice
 from veribench.core.run import logs, reaper
 from veribench.core.run.launcher import CannotFork, Launcher
 from veribench.core.schema import Cell, Report, Status
@@ -22,11 +23,12 @@ CLOSING_S = 10
 class CellEnded(Exception):
     """The cell cannot go on. `status` is FAIL or SKIP."""
 
-    def __init__(self, status: Status, reason: str, whole_model: bool = False) -> None:
+    def __init__(self, status: Status, reason: str, whole_model: bool = False, fault: str | None = None) -> None:
         super().__init__(reason)
         self.whole_model = whole_model
         self.status = status
-        self.reason = reason
+        self.fault = fault or kind_of(reason)
+        self.reason = notice(self.fault, reason) if self.fault else reason
 
 
 def _kernel_oom_kills() -> int:
@@ -79,7 +81,7 @@ class Worker:
         try:
             report = Report.model_validate(self.ask("finish", profile=profile))
         except ValidationError as error:
-            self._fail(f"the worker sent a result that is not valid: {error.errors()[0]['msg']}")
+            self._fail(Fault.NO_RESULT, f"the worker sent a result that is not valid: {error.errors()[0]['msg']}")
         report.round.isolation = self._child.isolation
         return report
 
@@ -118,7 +120,7 @@ class Worker:
         except EOFError:
             self._died()
         except ValueError:
-            self._fail("the worker sent a message that is not valid JSON")
+            self._fail(Fault.NO_RESULT, "the worker sent a message that is not valid JSON")
         self._idle = True
         if "status" in reply:
             raise CellEnded(**reply)
@@ -132,7 +134,7 @@ class Worker:
             if logs.size(self._log) - self._log_start > logs.FLOOD_BYTES:
                 self._child.end()
                 logs.shorten(self._log)
-                self._fail(f"the worker flooded its output with over {logs.FLOOD_BYTES // 10**6} MB")
+                self._fail(Fault.FLOOD, f"the worker flooded its output with over {logs.FLOOD_BYTES // 10**6} MB")
             if answered:
                 return
             # A child of the worker may hold the pipe open after the worker itself has died.
@@ -140,8 +142,9 @@ class Worker:
                 self._died()
             if self._waited_s >= self._limit_s:
                 self._fail(
-                    f"timeout: no result after {self._limit_s:g} s, in step '{step}'. "
-                    f"Raise {self._limit_flag} if it needs longer"
+                    Fault.TIMEOUT,
+                    f"no result after {self._limit_s:g} s, in step '{step}'. "
+                    f"Raise {self._limit_flag} if it needs longer",
                 )
 
     def _died(self) -> NoReturn:
@@ -150,13 +153,16 @@ class Worker:
             time.sleep(0.005)
         code = self._child.end()
         if code is None or code >= 0:
-            self._fail(f"the worker exited with no result{'' if code is None else f' (exit code {code})'}")
+            self._fail(
+                Fault.NO_RESULT, f"the worker exited with no result{'' if code is None else f' (exit code {code})'}"
+            )
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         if name == "SIGKILL" and _kernel_oom_kills() > self._oom_kills:
-            self._fail("OOM: the system ran out of memory and killed the worker")
-        self._fail(f"the worker crashed with {name} ({signal.strsignal(-code)})")
+            self._fail(Fault.OUT_OF_MEMORY, "the system ran out of memory and killed the worker")
+        kind = Fault.TERMINATED if name == "SIGTERM" else Fault.CRASH
+        self._fail(kind, f"the worker crashed with {name} ({signal.strsignal(-code)})")
 
-    def _fail(self, reason: str) -> NoReturn:
+    def _fail(self, kind: Fault, detail: str) -> NoReturn:
         self._idle = False
         self._child.end()
-        raise CellEnded("FAIL", reason)
+        raise CellEnded("FAIL", kind.saying(detail))

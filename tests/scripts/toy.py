@@ -79,11 +79,12 @@ class Toy(InferenceHarness):
     use_case = "toy"
 
     def load_model(self):
-        with Path("loads").open("a") as loads:
-            print(self.batch_size, file=loads)
+        if os.environ.get("TOY_NOTES_LOADS"):  # set by the tests, which run in a folder of their own
+            with Path("loads").open("a") as loads:
+                print(self.batch_size, file=loads)
         print('{"status": "PASS"} is only a line in the log')
         args = self.args
-        due = len(Path("loads").read_text().split()) >= args.from_load
+        due = not args.from_load or len(Path("loads").read_text().split()) >= args.from_load
         if args.fault in FAULTS and args.at in (None, self.batch_size) and due and not Path("mended").exists():
             FAULTS[args.fault]()
         self.calls = 0

@@ -11,7 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from veribench.benchmarks.servers import Client, OwnServer, free_port
+from veribench.benchmarks.serving.client import Client
+from veribench.benchmarks.serving.own_server import OwnServer, free_port
 
 from playwright.sync_api import sync_playwright
 

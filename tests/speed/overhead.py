@@ -21,7 +21,7 @@ from veribench.core.harness import InferenceHarness
 from veribench.core.measure.loop import Recording
 from veribench.core.measure.round import RoundInProgress
 from veribench.core.schema import Spec
-from veribench.utils import hub
+from veribench.utils.catalog import hub
 
 import psutil
 import torch

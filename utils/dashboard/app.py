@@ -7,6 +7,7 @@ from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.index import CHUNK, Index, history_paths, index_of
 from veribench.utils.dashboard.pages import PAGES
 from veribench.utils.reports.files import flat, rows_as_csv
+from veribench.utils.reports.text import one_line
 
 import pandas as pd
 import streamlit as st
@@ -55,7 +56,9 @@ def _filtered(rows: pd.DataFrame) -> pd.DataFrame:
     keep, machines = pd.Series(True, rows.index), widgets.machine_names(rows)
     for column, label in FILTERS.items():
         options = sorted(filter(None, rows[column].unique()))
-        if chosen := widgets.pick_many(label, column, options, *[machines.__getitem__] * (column == "machine")):
+        if chosen := widgets.pick_many(
+            label, column, options, machines.__getitem__ if column == "machine" else one_line
+        ):
             keep &= rows[column].isin(chosen)
     if since := widgets.pick_date("From (UTC)", "from"):
         keep &= rows["time"] >= since

@@ -91,8 +91,10 @@ def _read(path: Path, source: int, warnings: list[str]) -> Iterator[tuple[Any, .
                 offset += len(line)
     except (OSError, UnicodeError) as error:
         warnings.append(f"Cannot read {path}: {getattr(error, 'strerror', error)}.")
-    warnings += [f"{torn} torn line(s) of {path} were skipped."] * bool(torn)
-    warnings += [f"{newer} line(s) of {path} have a newer format. Upgrade Veribench to see them."] * bool(newer)
+    if torn:
+        warnings.append(f"{torn} torn line(s) of {path} were skipped.")
+    if newer:
+        warnings.append(f"{newer} line(s) of {path} have a newer format. Upgrade Veribench to see them.")
 
 
 def build_index(paths: Sequence[Path]) -> Index:

@@ -10,11 +10,11 @@ from veribench.core.schema import Result, Run
 from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.index import Index
 from veribench.utils.dashboard.widgets import say, show_charts, show_table
+from veribench.utils.options.shell import join
 from veribench.utils.reports import answer, charts, tables
 from veribench.utils.reports.comparison import comparison_document, steps_document
+from veribench.utils.reports.reproduce import flags_of
 from veribench.utils.reports.text import number, one_line
-from veribench.utils.reproduce import flags_of
-from veribench.utils.words import join
 
 import pandas as pd
 import streamlit as st
@@ -125,7 +125,9 @@ def machines(index: Index, rows: pd.DataFrame) -> None:
         show_charts([charts.across_machines(passed, names)])
         figures: dict[str, dict[str, str]] = {name: {} for name in names.values()}
         for entry in passed:
-            figures[names[entry.machine]][charts.how(entry)] = f"{number(entry.headline_value)} {entry.headline.unit}"
+            figures[names[entry.machine]][charts.cell_label(entry)] = (
+                f"{number(entry.headline_value)} {entry.headline.unit}"
+            )
         st.dataframe(pd.DataFrame(figures).fillna("").reset_index(names="Cell"), hide_index=True)
     widgets.show_unmeasured(latest)
 
@@ -168,7 +170,7 @@ def _evidence(result: Result, run: Run) -> None:
     ran = result.ran.to_dict()
     shown = {
         "Checks": [{"Check": c.name, "Passed": "yes" if c.passed else "NO", "Detail": c.detail} for c in result.checks],
-        "What really ran": [{name: _readable(name, value) for name, value in ran.items()}] * bool(ran),
+        "What really ran": [{name: _readable(name, value) for name, value in ran.items()}] if ran else [],
         "Rounds": [
             {"Round": str(n), "Median ms": number(r.median()), "First call ms": number(r.first_call_ms)}
             | {"Load s": number(r.load_s), "Isolation": r.isolation or "", "Clock": r.clock or ""}
@@ -180,7 +182,7 @@ def _evidence(result: Result, run: Run) -> None:
             st.subheader(title)
             show_table(tables.table_of(title, found, set()))
     own = {f.kind: f"{f.kind}: {f.evidence}. Next: {f.next_step}." for f in findings(run.results) if f.id == result.id}
-    if notes := [*own.values(), *(text for text in result.warnings if text.partition(":")[0] not in own)]:
+    if notes := [*own.values(), *(text for text in result.warnings if result.kind_of(text) not in own)]:
         st.subheader("Findings")
         for note in notes:
             say(note, st.warning)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from veribench.utils.reports.charts import Chart
+from veribench.core.axes import MODEL_KEY
+from veribench.utils.reports.charts import Chart, model_title
 from veribench.utils.reports.tables import Table
 from veribench.utils.reports.text import markdown, one_line
 from veribench.utils.reports.vega import vega_lite
@@ -63,10 +64,10 @@ def pick_machine(rows: pd.DataFrame) -> pd.DataFrame:
 def pick_model(rows: pd.DataFrame) -> pd.DataFrame:
     """Models with a passing result come first, and the newest first among them."""
     models = rows.sort_values("status", key=lambda status: status == "PASS", kind="stable")
-    models = models.drop_duplicates(["model", "use_case", "mode"], keep="last")[::-1]
-    names = {f"{m.model}: {m.use_case} ({m.mode})": m for m in models.itertuples()}
-    chosen = names[pick("Model", "of", list(names))]
-    return rows[(rows["model"] == chosen.model) & (rows["use_case"] == chosen.use_case) & (rows["mode"] == chosen.mode)]
+    models = models.drop_duplicates(list(MODEL_KEY), keep="last")[::-1]
+    names = {model_title(key): key for key in models[list(MODEL_KEY)].itertuples(index=False, name=None)}
+    chosen = pd.Series(names[pick("Model", "of", list(names))], index=MODEL_KEY)
+    return rows[rows[list(MODEL_KEY)].eq(chosen).all(axis="columns")]
 
 
 def pick_run(label: str, key: str, rows: pd.DataFrame, default: int = 0) -> pd.DataFrame:

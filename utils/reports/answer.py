@@ -7,7 +7,7 @@ from veribench.core.analysis.ranking import Ranking, rankings
 from veribench.core.analysis.readings import typical_latency_ms
 from veribench.core.schema import Finding, Result, Run
 from veribench.utils.reports.tables import Table, labels_of, short_name, table_of
-from veribench.utils.reports.text import number
+from veribench.utils.reports.text import first_few, number
 
 Section = tuple[Table | None, list[str]]
 
@@ -29,7 +29,7 @@ def _ranking_table(ranking: Ranking) -> Table | None:
     if all(place.rank == 1 and not place.tied for place in ranking.places):
         return None  # one cell at each batch size
     rows = [
-        {"Batch": str(result.batch_size or ""), "Rank": f"{'=' * place.tied}{place.rank}"}
+        {"Batch": str(result.batch_size or ""), "Rank": f"={place.rank}" if place.tied else str(place.rank)}
         | labels_of(result)
         | {
             "Median ms": number(typical_latency_ms(result)),
@@ -60,8 +60,8 @@ def _ranking_table(ranking: Ranking) -> Table | None:
 
 
 def _winners(results: Sequence[Result], figure: str) -> str:
-    tied = ", ".join(map(short_name, results[1:4])) + ", ..." * (len(results) > 4)
-    return f"{short_name(results[0])}, {figure}" + f"; a tie with {tied}" * bool(tied)
+    winner, *tied = map(short_name, results[:5])
+    return f"{winner}, {figure}; a tie with {first_few(tied, 3)}" if tied else f"{winner}, {figure}"
 
 
 def _verdict(ranking: Ranking, limit: float | None) -> list[str]:
@@ -105,11 +105,8 @@ def finding_lines(run: Run) -> list[tuple[str, str]]:
     for finding in run.findings:
         by_kind[finding.kind].append(finding)
     names = {result.id: short_name(result) for result in run.results}
-    return [
-        (
-            kind,
-            f"{names.get(first.id, first.id)}: {first.evidence}{f' (and {len(rest)} more)' * bool(rest)}. "
-            f"Next: {first.next_step}.",
-        )
-        for kind, (first, *rest) in by_kind.items()
-    ]
+    lines = []
+    for kind, (first, *rest) in by_kind.items():
+        more = f" (and {len(rest)} more)" if rest else ""
+        lines.append((kind, f"{names.get(first.id, first.id)}: {first.evidence}{more}. Next: {first.next_step}."))
+    return lines

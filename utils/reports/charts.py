@@ -37,11 +37,11 @@ class Chart:
     rules: list[tuple[Any, str]] = field(default_factory=list)
 
 
-def how(result: Result, with_batch: bool = True) -> str:
+def cell_label(result: Result, with_batch: bool = True) -> str:
     """A cell's name among the others of its model."""
     labels = labels_of(result)
     details = labels["Model"].removeprefix(result.model).strip()
-    batch = f"b{result.batch_size}" * (with_batch and bool(result.batch_size))
+    batch = f"b{result.batch_size}" if with_batch and result.batch_size else ""
     return " ".join(filter(None, [labels["Framework"], labels["Precision"], labels["Device"], details, batch]))
 
 
@@ -52,7 +52,7 @@ def _headline_axis(result: Result) -> str:
 def _typical(result: Result, metric: str) -> Mark | None:
     """From the rounds' medians, as the ranking and the gate are."""
     reading = read(result, metric)
-    return Mark(result.framework, how(result), reading.typical, interval_of(result, metric)) if reading else None
+    return Mark(result.framework, cell_label(result), reading.typical, interval_of(result, metric)) if reading else None
 
 
 def _bars(title: str, axis: str, marks: Iterable[Mark | None], descending: bool = False) -> Chart:
@@ -62,11 +62,11 @@ def _bars(title: str, axis: str, marks: Iterable[Mark | None], descending: bool 
 def model_charts(results: Sequence[Result]) -> list[Chart]:
     """For the passing cells of one model and workload."""
     first, name = results[0], results[0].headline.name
-    shapes = [
-        (r, metric, f.series) for r in results for metric, f in r.figures.items() if metric.startswith(f"{name}[")
-    ]
+    shapes = [(r, metric, figure.series) for r in results for metric, figure in r.shapes_of(name).items()]
     if shapes:
-        marks = (Mark(r.precision, f"{shape}, {how(r)}", r.metrics[m], interval_of(r, m)) for r, m, shape in shapes)
+        marks = (
+            Mark(r.precision, f"{shape}, {cell_label(r)}", r.metrics[m], interval_of(r, m)) for r, m, shape in shapes
+        )
         return [Chart("bars", "Speed by shape", _headline_axis(first), list(marks))]
     charts = [
         _bars("Speed", _headline_axis(first), (_typical(r, name) for r in results), first.headline.higher_is_better),
@@ -76,7 +76,7 @@ def model_charts(results: Sequence[Result]) -> list[Chart]:
         _bars("Energy", "joules a sample", (_typical(r, "joules_per_sample") for r in results)),
         _bars("Energy", "joules a token", (_typical(r, "joules_per_token") for r in results)),
     ]
-    sized = {how(r, with_batch=False): r for r in results if r.metrics.keys() & {"weights_gb", "disk_gb"}}
+    sized = {cell_label(r, with_batch=False): r for r in results if r.metrics.keys() & {"weights_gb", "disk_gb"}}
     sizes = (
         Mark(r.framework, label, 1000 * r.metrics.get("weights_gb", r.metrics.get("disk_gb", 0)))
         for label, r in sized.items()
@@ -88,7 +88,7 @@ def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
     """Speed against parity error, and each figure against the batch size, where there is more than one."""
     first, charts = results[0], []
     errors = [
-        Mark(how(r, with_batch=False), max(r.metrics["parity_relative_error"], 1e-8), r.headline_value)
+        Mark(cell_label(r, with_batch=False), max(r.metrics["parity_relative_error"], 1e-8), r.headline_value)
         for r in results
         if "parity_relative_error" in r.metrics and r.headline_value
     ]
@@ -104,10 +104,17 @@ def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
         "server_memory_gb": ("Server memory", "MB", 1000),
     }
     for metric, (title, axis, scale) in by_batch.items():
-        marks = [Mark(how(r, False), r.batch_size, scale * r.metrics[metric]) for r in results if metric in r.metrics]
+        marks = [
+            Mark(cell_label(r, False), r.batch_size, scale * r.metrics[metric]) for r in results if metric in r.metrics
+        ]
         if len({mark.position for mark in marks}) > 1:
             charts.append(Chart("lines", f"{title} against batch size", axis, marks, "batch size", "ordinal"))
     return charts
+
+
+def model_title(model_key: Sequence[str]) -> str:
+    model, use_case, mode = model_key
+    return f"{model}: {use_case} ({mode})"
 
 
 def charts_by_model(
@@ -116,8 +123,8 @@ def charts_by_model(
     groups: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in results:
         if result.status == "PASS":
-            groups[result.model, result.use_case, result.mode].append(result)
-    return {f"{model}: {case} ({mode})": make(members) for (model, case, mode), members in groups.items()}
+            groups[result.model_key].append(result)
+    return {model_title(key): make(members) for key, members in groups.items()}
 
 
 def over_time(series: Sequence[HistoryEntry], metric: str, steps: list[tuple[str, str]]) -> Chart:
@@ -130,8 +137,8 @@ def over_time(series: Sequence[HistoryEntry], metric: str, steps: list[tuple[str
 
 def across_machines(entries: Sequence[HistoryEntry], names: dict[str | None, str]) -> Chart:
     marks = [
-        Mark(names[e.machine], f"{how(e)} on {names[e.machine]}", mark.value, mark.interval)
-        for e in sorted(entries, key=how)
+        Mark(names[e.machine], f"{cell_label(e)} on {names[e.machine]}", mark.value, mark.interval)
+        for e in sorted(entries, key=cell_label)
         if (mark := _typical(e, e.headline.name))
     ]
     return Chart("bars", "The same cells on each machine", _headline_axis(entries[0]), marks)
@@ -147,7 +154,8 @@ def sample_charts(result: Result) -> list[Chart]:
         timed += [Mark(f"round {number}", i + 1, samples[i]) for i in kept]
         lead_up = [round_.first_call_ms, *warmup] if round_.first_call_ms and samples else []
         warming += [Mark(f"round {number}", i, ms) for i, ms in enumerate(lead_up)]
-        settled += [len(warmup)] * bool(round_.warmup_settled)
+        if round_.warmup_settled:
+            settled.append(len(warmup))
     charts = [
         Chart("points", "Timed samples", "ms", timed, "sample"),
         Chart(

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
 from veribench.core.analysis.verdicts import WORST_FIRST, CellVerdict, Change, Comparison
+from veribench.core.quantities import counted
 from veribench.utils.reports import terminal
 from veribench.utils.reports.tables import Table, table_of
-from veribench.utils.reports.text import counted, markdown, markdown_code, markdown_table, number, one_line
+from veribench.utils.reports.text import markdown, markdown_code, markdown_table, number, one_line
 
 if TYPE_CHECKING:
     from veribench.core.analysis.steps import Step
@@ -74,7 +75,8 @@ def comparison_document(comparison: Comparison, strict: bool, code: int) -> Docu
     if comparison.system_differences:
         notes.append(f"The systems differ: {', '.join(map(str, comparison.system_differences))}.")
     counts = [f"{count} {verdict}" for verdict, count in Counter(cell.verdict for cell in shown).items()]
-    counts += [f"{len(cells) - len(shown)} never measured"] * (len(cells) > len(shown))
+    if len(cells) > len(shown):
+        counts.append(f"{len(cells) - len(shown)} never measured")
     outcome = ["The gate passes", "The gate fails", "Nothing could be compared"][code]
     return Document(
         title=f"{comparison.baseline} -> {comparison.candidate}, threshold {comparison.threshold_percent:g}%",
@@ -94,7 +96,7 @@ SETTLED = ("same", "faster", "fixed")
 
 
 def _notes(cell: CellVerdict) -> list[str]:
-    return [f"paired with {cell.baseline_id}"] * bool(cell.baseline_id) + cell.notes
+    return [f"paired with {cell.baseline_id}", *cell.notes] if cell.baseline_id else cell.notes
 
 
 def steps_document(steps: Sequence["Step"], series: int, too_short: int, strict: bool, code: int) -> Document:
@@ -111,7 +113,7 @@ def steps_document(steps: Sequence["Step"], series: int, too_short: int, strict:
     return Document(
         title="Lasting steps in the history",
         table=_table(rows),
-        notes=[f"{too_short} of the series have under 6 runs, too few to show a step."] * bool(too_short),
+        notes=[f"{too_short} of the series have under 6 runs, too few to show a step."] if too_short else [],
         commands=[],
         summary=f"{counted(len(steps), 'lasting step')} in {series} series.",
         cases=[
@@ -142,17 +144,22 @@ def _print_text(document: Document) -> None:
     console.print()
     for note in document.notes:
         terminal.say(console, note)
-    for line in ["To settle what is inconclusive:"] * bool(document.commands) + [f"  {c}" for c in document.commands]:
-        terminal.say(console, line)
+    if document.commands:
+        terminal.say(console, "To settle what is inconclusive:")
+    for command in document.commands:
+        terminal.say(console, f"  {command}")
     terminal.say(console, document.summary, "bold")
 
 
 def _markdown(document: Document) -> str:
     table = document.table
     parts = [f"## {markdown(document.summary)}", markdown(document.title)]
-    parts += [markdown_table(table.header, table.rows, table.numeric)] * bool(table.rows)
-    parts += ["\n".join(f"- {markdown(note)}" for note in document.notes)] * bool(document.notes)
-    parts += ["To settle what is inconclusive:", markdown_code(document.commands)] * bool(document.commands)
+    if table.rows:
+        parts.append(markdown_table(table.header, table.rows, table.numeric))
+    if document.notes:
+        parts.append("\n".join(f"- {markdown(note)}" for note in document.notes))
+    if document.commands:
+        parts += ["To settle what is inconclusive:", markdown_code(document.commands)]
     return "\n\n".join(parts)
 
 

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
+from veribench.core.quantities import duration
 from veribench.core.run.orchestrator import Progress
 from veribench.core.schema import Cell, Result
 from veribench.utils.reports.terminal import print_note, say
-from veribench.utils.reports.text import duration, number, one_line
+from veribench.utils.reports.text import number, one_line
 
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn
@@ -67,9 +68,8 @@ class ProgressDisplay(Progress):
     def preparing(self, cells: Sequence[Cell]) -> None:
         if any(cell.prepares for cell in cells):
             downloads = dict.fromkeys(download.name for cell in cells for download in cell.downloads)
-            self._status(
-                f"preparing {cells[0].spec.model}" + f" (downloading {', '.join(downloads)})" * bool(downloads)
-            )
+            downloading = f" (downloading {', '.join(downloads)})" if downloads else ""
+            self._status(f"preparing {cells[0].spec.model}{downloading}")
 
     def round_started(self, cell: Cell, number: int) -> None:
         self._status(f"round {number}/{cell.spec.rounds} of {cell.id}")

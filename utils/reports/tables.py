@@ -1,12 +1,15 @@
-"""A run as tables and notes, which the terminal and the Markdown report both show."""
+"""A run as tables and notes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from veribench.core.analysis.definitions import METRICS
+from veribench.core.axes import AXES, OPTIONAL_AXES, kind_of_device
 from veribench.core.cell_id import options
 from veribench.core.schema import Result, Run, Spec, System
-from veribench.utils.reports.text import number
+from veribench.utils.config import registry
+from veribench.utils.reports.text import first_few, number
 
 LEVELS = {"known_answer": "known answer", "parity": "parity", "finite": "finite only", None: ""}
 
@@ -29,58 +32,62 @@ def labels_of(result: Result) -> dict[str, str]:
     return {name: show(result) for name, show in _NAMES.items() if name != "Status"}
 
 
-def model_label(cell_id: str, model: str, spec: Spec) -> str:
+def label_of_model(model: str, ordinal: int | None, spec: Spec) -> str:
     """The model with its variant and options, so that random weights show beside every figure."""
-    details = [spec.variant] * (spec.variant != "eager") + options(spec)
-    suffix = cell_id.rpartition("#")[2]
-    name = f"{model} #{suffix}" if suffix.isdecimal() else model
+    details = options(spec) if spec.variant == "eager" else [spec.variant, *options(spec)]
+    name = f"{model} #{ordinal}" if ordinal else model
     return f"{name} ({', '.join(details)})" if details else name
+
+
+def _model(result: Result) -> str:
+    return label_of_model(result.model, result.ordinal, result.spec)
 
 
 def short_name(result: Result) -> str:
     batch = f"b{result.batch_size}" if result.batch_size else ""
     training = "training" if result.mode == "training" else ""
-    parts = [result.framework, model_label(result.id, result.model, result.spec), training, result.precision]
+    parts = [result.framework, _model(result), training, result.precision]
     return " ".join(filter(None, [*parts, result.device, batch]))
 
 
 def _really(asked: str, ran: str | None, result: Result) -> str:
     if ran is None and result.status == "PASS" and asked not in ("fp32", "cpu", "native", "auto"):
         return f"{asked} (unverified)"
-    if ran is None or ran in (asked, asked.partition(":")[0]):
+    if ran is None or ran in (asked, kind_of_device(asked)):
         return asked
     return ran if asked in ("auto", "native") or ran == f"amp_{asked}" else f"{ran} (asked {asked})"
+
+
+def _axis(name: str) -> Callable[[Result], str]:
+    """What was asked for, put right by what was read back."""
+
+    def show(result: Result) -> str:
+        asked = getattr(result.spec if name in OPTIONAL_AXES else result, name)
+        if name in ("precision", "device"):
+            return _really(asked, getattr(result.ran, name), result)
+        return "" if asked is None else str(asked)
+
+    return show
 
 
 def _metric(name: str, scale: float = 1) -> Callable[[Result], str]:
     def show(result: Result) -> str:
         if result.status != "PASS" or name not in result.metrics:
             return ""
-        return number(result.metrics[name] * scale) + "*" * (name in result.unsupported)
+        figure = number(result.metrics[name] * scale)
+        return f"{figure}*" if name in result.unsupported else figure
 
     return show
 
 
+def _checked_by(result: Result) -> str:
+    return LEVELS[result.check_level] if result.status == "PASS" else ""
+
+
 _NAMES: dict[str, Callable[[Result], str]] = {
     "Status": lambda result: result.status,
-    "Model": lambda result: model_label(result.id, result.model, result.spec),
-    "Framework": lambda result: result.framework,
-    "Precision": lambda result: _really(result.precision, result.ran.precision, result),
-    "Device": lambda result: _really(result.device, result.ran.device, result),
-}
-_FIGURES = {
-    "TTFT ms": _metric("ttft_ms"),
-    "prefill tokens/s": _metric("prefill_tokens_per_sec"),
-    "p50 ms": _metric("latency_p50_ms"),
-    "p95 ms": _metric("latency_p95_ms"),
-    "CV %": _metric("cv_percent"),
-    "Host MB": _metric("peak_host_memory_gb", 1000),
-    "Allocator MB": _metric("peak_allocator_memory_gb", 1000),
-    "Device MB": _metric("peak_device_memory_gb", 1000),
-    "Server MB": _metric("server_memory_gb", 1000),
-    "Watts": _metric("mean_power_w"),
-    "J/sample": _metric("joules_per_sample"),
-    "J/token": _metric("joules_per_token"),
+    "Model": _model,
+    **{axis.column: _axis(name) for name, axis in AXES.items() if axis.column},
 }
 
 
@@ -91,18 +98,19 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
         groups[result.use_case, result.mode, result.headline.name, result.headline.unit].append(result)
     tables = []
     for (use_case, mode, headline, unit), members in groups.items():
-        figures = {"Batch": lambda result: str(result.batch_size or ""), unit: _metric(headline)} | _FIGURES
+        by_shape = _shapes_table(members, headline, unit)
+        # A sum of unlike shapes has no useful latency, and a whole request's says less than its two parts.
+        hidden = ("latency_p50_ms", "latency_p95_ms") if by_shape or use_case == "text_generation" else ()
+        figures = {"Batch": _axis("batch_size"), f"best {unit}" if by_shape else unit: _metric(headline)}
+        for name, metric in METRICS.items():
+            if metric.column and name not in hidden:
+                figures[metric.column] = _metric(name, metric.column_scale)
         figures |= {name: _metric(name) for result in members for name in result.spec.rates}
-        if by_shape := _shapes_table(members, headline, unit):  # a sum of unlike shapes has no useful latency
-            figures = {
-                f"best {name}" if name == unit else name: show for name, show in figures.items() if "ms" not in name
-            }
-        if use_case == "text_generation":  # the whole request's latency says less than its two parts
-            del figures["p50 ms"], figures["p95 ms"]
-        checked = {"Checked by": lambda result: LEVELS[result.check_level] * (result.status == "PASS")}
-        rows = [{name: show(result) for name, show in (_NAMES | figures | checked).items()} for result in members]
+        columns = _NAMES | figures | {"Checked by": _checked_by}
+        rows = [{name: show(result) for name, show in columns.items()} for result in members]
         tables.append(table_of(f"{use_case} ({mode})", rows, set(figures)))
-        tables += [by_shape] if by_shape else []
+        if by_shape:
+            tables.append(by_shape)
     return tables
 
 
@@ -111,8 +119,8 @@ def _shapes_table(results: Sequence[Result], headline: str, unit: str) -> Table 
     rows = [
         [*(_NAMES[name](result) for name in names), figure.series or "", number(result.metrics.get(metric))]
         for result in results
-        for metric, figure in result.figures.items()
-        if result.status == "PASS" and metric.startswith(f"{headline}[")
+        for metric, figure in result.shapes_of(headline).items()
+        if result.status == "PASS"
     ]
     return Table("by shape", [*names, "Shape", unit], rows, {unit}) if rows else None
 
@@ -127,7 +135,7 @@ def notes(run: Run) -> list[tuple[str, str, str]]:
                 stories[status, result.reason].append(result)
     for result in results:
         for warning in result.warnings:
-            if (result.id, warning.partition(":")[0]) not in explained:
+            if (result.id, result.kind_of(warning)) not in explained:
                 stories["warning", warning].append(result)
     return [(kind, _which(members), text) for (kind, text), members in stories.items()]
 
@@ -136,7 +144,7 @@ def _which(results: Sequence[Result]) -> str:
     if len(results) == 1:
         return short_name(results[0])
     models = list(dict.fromkeys(result.model for result in results))
-    return f"{', '.join(models[:5])}{', ...' * (len(models) > 5)} ({len(results)} cells)"
+    return f"{first_few(models, 5)} ({len(results)} cells)"
 
 
 def footnote(results: Iterable[Result]) -> str | None:
@@ -152,7 +160,12 @@ def tally(run: Run) -> str:
 
 
 def system_line(system: System) -> str:
-    runtimes = [f"{n} {v}" for n, v in system.libraries.items() if n == "torch" or n.startswith("onnxruntime")]
+    backends = registry().backends.values()
+    runtimes = [
+        f"{name} {version}"
+        for name, version in system.libraries.items()
+        if any(each.is_runtime(name) for each in backends)
+    ]
     return "; ".join(filter(None, [system.machine_name, system.driver, ", ".join(runtimes)]))
 
 

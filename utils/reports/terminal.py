@@ -1,19 +1,21 @@
-"""Plans, runs and the catalogue on the terminal."""
+"""Tables, notes and a run's report on the terminal."""
 
-from collections.abc import Sequence
+import itertools
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from veribench.core.schema import Run
-from veribench.utils.config import presets, registry, torchvision_models
-from veribench.utils.plan import Plan
 from veribench.utils.reports import tables
-from veribench.utils.reports.text import counted, duration, one_line, size
+from veribench.utils.reports.text import one_line
 
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from veribench.utils.reports.run_report import Note
 
 STYLES = {
     **dict.fromkeys(["PASS", "run", "faster", "fixed"], "green"),
@@ -54,7 +56,7 @@ def narrowed(table: tables.Table, width: int) -> tuple[tables.Table, list[str]]:
         if too_wide() and name in columns:
             dropped.append(name)
             del columns[name]
-    remarks = shared + [f"no room for {', '.join(dropped)}"] * bool(dropped)
+    remarks = [*shared, f"no room for {', '.join(dropped)}"] if dropped else shared
     return replace(table, header=list(columns), rows=list(map(list, zip(*columns.values(), strict=True)))), remarks
 
 
@@ -84,90 +86,37 @@ def print_note(console: Console, kind: str, text: str) -> None:
 
 
 def print_run(console: Console, run: Run, run_file: Path) -> None:
-    for table in tables.result_tables(run.results):
-        print_table(console, table)
-    if footnote := tables.footnote(run.results):
-        say(console, footnote, "dim")
-    from veribench.utils.reports import answer  # its statistics are slow to import
+    from veribench.utils.reports.run_report import Aside, Notes, Sentences, run_report  # slow to import
 
-    for ranked, lines in answer.sections(run):
-        print_table(console, ranked) if ranked else console.print()
-        for line in lines:
-            say(console, line)
-    console.print()
-    for kind, text in answer.finding_lines(run):
-        print_note(console, f"{kind}:", text)
-    logs = {result.reason: result for result in reversed(run.results) if result.log_tail}
-    for kind, which, text in tables.notes(run):
-        print_note(console, kind, f"{which}: {text}")
-        if kind == "FAIL" and (failed := logs.get(text)):
-            for line in (failed.log_tail or "").splitlines()[-TAIL_LINES_SHOWN:]:
-                say(console, f"    {line[:200]}", "dim")
-            say(console, f"    Full log: {run_file.parent / (failed.log or '')}", "dim")
-    say(console, f"{tables.tally(run)}. Saved as {run_file}, with .html, .csv and .md beside it.", "bold")
-
-
-def print_outlook(console: Console, plan: Plan) -> None:
-    say(console, tables.system_line(plan.system), "dim")
-    for warning in plan.system.warnings:
-        print_note(console, "warning", warning)
-    skipped = sum(bool(cell.skip) for cell in plan.cells)
-    parts = [f"{counted(len(plan.cells) - skipped, 'cell')} to measure" + f", {skipped:,} skipped" * bool(skipped)]
-    if plan.estimate_s:
-        parts.append(f"roughly {duration(plan.estimate_s)}")
-    total = sum(download.size_gb or 0 for download in plan.downloads)
-    unsized = "at least " * any(download.size_gb is None for download in plan.downloads)
-    parts.append(f"{unsized}{size(total)} to download" if plan.downloads else "nothing to download")
-    say(console, "; ".join(parts) + ".")
-
-
-def print_plan(console: Console, plan: Plan, with_config: bool = False) -> None:
-    if with_config:
-        import yaml
-
-        say(console, "# The resolved config", "bold")
-        for line in yaml.safe_dump(plan.config, default_flow_style=None, sort_keys=False, allow_unicode=True).split(
-            "\n"
-        ):
-            say(console, line)
-    print_outlook(console, plan)
-    console.print()
-    for cell in plan.cells:
-        remark = cell.skip or "; ".join(cell.warnings)
-        print_note(
-            console,
-            "SKIP" if cell.skip else "run",
-            f"{' ' * (not cell.skip)}{cell.id}" + f": {remark}" * bool(remark),
-        )
-    if plan.downloads:
+    report = run_report(run)
+    blocks = [block for section in report.sections for block in section.blocks]
+    for before, block in itertools.pairwise([None, *blocks]):
+        match block:
+            case tables.Table():
+                print_table(console, block)
+            case Aside(text):
+                say(console, text, "dim")
+            case Sentences(lines):
+                if not isinstance(before, tables.Table):
+                    console.print()
+                for line in lines:
+                    say(console, line)
+            case Notes(notes):
+                if not isinstance(before, Notes):
+                    console.print()
+                for note in notes:
+                    _print_report_note(console, note, run_file.parent)
+    if not blocks or not isinstance(blocks[-1], Notes):
         console.print()
-    for download in plan.downloads:
-        say(
-            console,
-            f"Would download {download.name} ({size(download.size_gb) if download.size_gb else 'size unknown'})",
-        )
+    say(console, f"{report.tally}. Saved as {run_file}, with .html, .csv and .md beside it.", "bold")
 
 
-def print_catalogue(console: Console) -> None:
-    models = registry().models | {
-        entry["model"]: torchvision_models()[entry["model"]]
-        for entry in presets()["full"]["models"]
-        if entry["model"] in torchvision_models() and entry["model"] not in registry().models
-    }
-    rows: list[Sequence[str]] = []
-    for name, workload in registry().workloads.items():
-        members = [label for label, model in models.items() if model.use_case == name] or [
-            "any classifier" if name == "training" else "your own"
-        ]
-        flags = " ".join(f"--{param}" for param in {p: 0 for fw in workload.frameworks for p in workload.params_on(fw)})
-        rows.append([name, workload.summary, " ".join(workload.frameworks), ", ".join(members), flags])
-    header = ["Workload", "What", "Frameworks", "Models", "--script-args"]
-    print_table(console, tables.Table("", header, [list(row) for row in rows], set()))
-    console.print()
-    for name, members in registry().groups.items():
-        say(console, f"Group {name}: {', '.join(members)}")
-    for name, preset in presets().items():
-        say(console, f"Preset {name}: {preset['summary']}")
-    say(console, f"Variants: {', '.join(registry().variants)}")
-    say(console, "--model also takes any torchvision or Ultralytics name, a Hugging Face id, an Ollama name:tag,")
-    say(console, "module:callable, a model folder, or a PyTorch, ONNX, GGUF or ComfyUI workflow file.")
+def _print_report_note(console: Console, note: "Note", output_dir: Path) -> None:
+    if note.subject:
+        print_note(console, note.kind, f"{note.subject}: {note.text}")
+    else:
+        print_note(console, f"{note.kind}:", note.text)
+    if note.log:
+        for line in note.log.tail.splitlines()[-TAIL_LINES_SHOWN:]:
+            say(console, f"    {line[:200]}", "dim")
+        say(console, f"    Full log: {output_dir / note.log.path}", "dim")

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from veribench.core.errors import UsageError
 from veribench.core.run.logs import tail
-from veribench.utils.request import Slurm
+from veribench.utils.options.request import Slurm
 
 POLL_S = 1
 

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from veribench.core.analysis.verdicts import hardware_differences
 from veribench.core.files import append_line
+from veribench.core.notices import Fault
 from veribench.core.run.bench import Bench, log_dir
 from veribench.core.run.launcher import Launcher
 from veribench.core.run.orchestrator import Orchestrator, Progress
 from veribench.core.schema import Cell, Report, Result, System
-from veribench.utils.system import fingerprint
+from veribench.utils.machine.system import fingerprint
+from veribench.utils.planning.cells import gpu_locator
 
 
 class _Spool:
@@ -23,7 +25,7 @@ class _Spool:
         """Not kept: a retry may land on another node, and one cell's rounds must share theirs."""
 
     def add_result(self, result: Result) -> None:
-        if "SIGTERM" in result.reason:
+        if result.fault == Fault.TERMINATED:
             time.sleep(2)  # if the job is being cancelled, our own signal is about to come, and this is no result
         append_line(self._path, f'{{"node": {json.dumps(platform.node())}, "result": {result.to_json()}}}')
 
@@ -34,7 +36,7 @@ def measure(
     here = fingerprint(cells[0].spec.python)
     differences = ", ".join(map(str, hardware_differences(planned, here)))
     for cell in cells:
-        cell.gpu_locator = next((gpu.locator for gpu in here.gpus if gpu.device == cell.spec.device), None)
+        cell.gpu_locator = gpu_locator(cell.spec, here)
         if differences:
             cell.skip = f"the job's node is not of the planned kind ({differences}); give --slurm constraint=..."
     with Launcher(log_dir(output_dir, run_id)) as launcher:

@@ -10,14 +10,14 @@ from typing import Any
 
 from veribench.core.errors import UsageError
 from veribench.core.schema import System
-from veribench.utils.backend import Backend
-from veribench.utils.entries import entries_of
-from veribench.utils.fit import Room
-from veribench.utils.plan import Plan, make_plan
+from veribench.utils.machine.system import find_python, fingerprint
+from veribench.utils.options.request import Request, Slurm
+from veribench.utils.planning.backend import Backend
+from veribench.utils.planning.budget import MemoryBudget
+from veribench.utils.planning.entries import entries_of
+from veribench.utils.planning.plan import Plan, make_plan
 from veribench.utils.reports.terminal import make_console, say
-from veribench.utils.request import Request, Slurm
 from veribench.utils.slurm import jobs
-from veribench.utils.system import find_python, fingerprint
 
 PLANNING_MINUTES = 10
 FILE_SYSTEM_LAG_S = 10
@@ -61,7 +61,7 @@ def plan_on_nodes(request: Request, backends: Mapping[str, Backend], output_dir:
         jobs.cancel(jobs.still_queued(job.job_id for job in submitted))
     if not to_prepare:
         return answers
-    unlimited = Room({}, math.inf)
+    unlimited = MemoryBudget({}, math.inf)
     return [make_plan(each, backends, system, room=unlimited) for each, system in zip(requests, answers, strict=True)]
 
 

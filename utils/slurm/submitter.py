@@ -10,14 +10,15 @@ from typing import Any
 
 from veribench.core.analysis.assemble import assemble
 from veribench.core.files import append_line
+from veribench.core.notices import Caution, Fault
 from veribench.core.run.bench import log_dir
 from veribench.core.run.orchestrator import by_model
 from veribench.core.schema import Cell, Result
+from veribench.utils.options.request import Slurm
 from veribench.utils.reports.terminal import print_note, say
-from veribench.utils.request import Slurm
 from veribench.utils.results import json_lines
+from veribench.utils.running.recorder import RunStore
 from veribench.utils.slurm import jobs, node
-from veribench.utils.store import RunStore
 
 from rich.console import Console
 
@@ -25,7 +26,7 @@ GONE_POLLS = 5  # a shared file system may show a job's last lines only after th
 
 
 @dataclass
-class _Task:
+class _Assignment:
     cells: list[Cell]
     attempts: int = 0
     job: Any = None
@@ -39,9 +40,9 @@ class _Submitter:
         self._console = console
         self._settings = Slurm.model_validate(store.run.config.get("slurm", {}))
         self._folder = log_dir(store.output_dir, store.run.run_id) / "slurm"
-        self._nodes: dict[str, str] = {}
-        self._waiting: list[_Task] = []
-        self.running: list[_Task] = []
+        self._nodes: dict[tuple[str, ...], str] = {}
+        self._waiting: list[_Assignment] = []
+        self.running: list[_Assignment] = []
 
     def begin(self) -> None:
         """A submitter that was killed has left jobs in the queue, and results in their spools."""
@@ -52,7 +53,7 @@ class _Submitter:
         for cell in pending:
             if cell.skip:
                 self._store.add_result(assemble(cell, [], ("SKIP", cell.skip)))
-        self._waiting = list(map(_Task, by_model(pending)))
+        self._waiting = list(map(_Assignment, by_model(pending)))
 
     def advance(self, queued: set[str]) -> None:
         for task in list(self.running):
@@ -70,17 +71,17 @@ class _Submitter:
         for line in (line for spool in spools if spool for line in json_lines(spool)):
             if self._store.is_pending(line["result"]["id"]):
                 result = Result.model_validate(line["result"])
-                if self._nodes.setdefault(result.model, line["node"]) != line["node"]:
-                    result.warnings.append("another node: this model's earlier cells ran elsewhere, before a retry")
+                if self._nodes.setdefault(result.model_key, line["node"]) != line["node"]:
+                    result.warn(Caution.ANOTHER_NODE.saying("this model's earlier cells ran elsewhere, before a retry"))
                 self._add(result)
 
     def _add(self, result: Result) -> None:
         self._store.add_result(result)
-        print_note(self._console, result.status, f"{result.id}{f': {result.reason[:160]}' * bool(result.reason)}")
+        print_note(self._console, result.status, f"{result.id}: {result.reason[:160]}" if result.reason else result.id)
 
-    def _submit(self, task: _Task) -> None:
+    def _submit(self, task: _Assignment) -> None:
         run, task.spool = self._store.run, self._folder / f"{uuid.uuid4().hex}.spool"
-        ran_out = [result for result in run.results if result.reason.startswith("OOM:")]
+        ran_out = [result for result in run.results if result.fault == Fault.OUT_OF_MEMORY]
         arguments = task.cells, ran_out, run.system, self._store.output_dir.absolute(), run.run_id, task.spool
         task.job = jobs.submit(self._settings, self._folder, node.measure, *arguments)
         task.attempts, task.polls_gone = task.attempts + 1, 0
@@ -91,16 +92,15 @@ class _Submitter:
             f"     job {task.job.job_id}: {task.cells[0].spec.model}, {len(self._waiting)} more to submit",
         )
 
-    def _lost(self, task: _Task) -> None:
+    def _lost(self, task: _Assignment) -> None:
         what = f"Slurm job {task.job.job_id} was pre-empted, lost or out of time"
         if task.attempts <= self._settings.retries:
             print_note(self._console, "warning", f"{what}; submitting what it left again")
             self._waiting.insert(0, task)
             return
         for cell in task.cells:
-            result = assemble(
-                cell, [], ("FAIL", f"{what}, in attempt {task.attempts}. Raise --slurm time= or retries=")
-            )
+            reason = Fault.LOST_JOB.saying(f"{what}, in attempt {task.attempts}. Raise --slurm time= or retries=")
+            result = assemble(cell, [], ("FAIL", reason))
             result.log = Path(task.job.paths.stdout).relative_to(self._store.output_dir.absolute()).as_posix()
             result.log_tail = jobs.log_tail(task.job)
             self._add(result)

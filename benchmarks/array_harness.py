@@ -1,0 +1,131 @@
+"""All that a runtime's worker imports, if that runtime takes and gives arrays. One subclass runs every task."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.built_in import REGISTRY, model_info
+from veribench.benchmarks.onnx.export import exported
+from veribench.benchmarks.tasks.classification import Classification
+from veribench.benchmarks.tasks.detection import Detection
+from veribench.benchmarks.tasks.forward import Forward
+from veribench.benchmarks.tasks.harness import TaskHarness
+from veribench.benchmarks.tasks.sentiment import Sentiment
+from veribench.benchmarks.tasks.state import Arrays
+from veribench.benchmarks.tasks.task import Task
+from veribench.core.arguments import device_name
+from veribench.core.errors import Failure, Skip, UsageError
+from veribench.core.harness import build_base_parser, run_main
+from veribench.core.measure.clock import Clock, SynchronisedClock
+from veribench.core.measure.runtime import Runtime
+from veribench.core.precision import shares
+from veribench.core.schema import Ran, Spec
+from veribench.utils.catalog.lookup import resolve
+from veribench.utils.config import ModelInfo
+from veribench.utils.planning.refusals import precision_refusal
+
+__all__ = [
+    "ArrayHarness",
+    "Arrays",
+    "Clock",
+    "Failure",
+    "Ran",
+    "Skip",
+    "SynchronisedClock",
+    "build_base_parser",
+    "run_main",
+    "shares",
+]
+
+TASKS: dict[str, type[Task]] = {
+    "classification": Classification,
+    "detection": Detection,
+    "text_classification": Sentiment,
+    "forward": Forward,
+}
+
+
+class ArrayHarness(TaskHarness):
+    """Set `framework`, and define `load`, `infer` and `observe`. Inputs, checks and timing are done for it."""
+
+    default_model = ""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.use_case = self.spec.use_case
+        # Here, so that what it imports counts towards neither the load time nor the memory.
+        self._postprocess = self.task.postprocessor() if self.prepared else None
+
+    # What a runtime defines, besides `load()`, which returns the model at `self.model_path`.
+
+    def infer(self, model: Any, inputs: Any) -> list[Any]:
+        """The timed call. Returns the outputs in order, as NumPy arrays."""
+        raise NotImplementedError(f"{type(self).__name__} must define infer(model, inputs)")
+
+    def observe(self, model: Any, inputs: Any) -> Ran:
+        """What the runtime says that it really executes. Whatever it leaves out is shown as unverified."""
+        return Ran()
+
+    # What it may override, besides `make_clock()` and `profile(...)`.
+
+    def feed(self, model: Any, rows: Arrays) -> Any:
+        """The inputs as `infer` takes them. They must stay valid when others are fed."""
+        return rows
+
+    def convert(self) -> Path | None:
+        """Once for the cell: makes `self.model_path` into the file that its rounds load."""
+        return None
+
+    # What it gets.
+
+    @property
+    def model_path(self) -> Path:
+        """What `convert` made; before that, the user's file, or a torch model's fp32 export to ONNX."""
+        state = self.task.state
+        return Path(state.get("converted") or state.get("onnx") or self.spec.source)
+
+    @property
+    def provider_options(self) -> dict[str, str]:
+        given = (self.spec.runtime and self.spec.runtime.provider_options) or {}
+        return {name: str(value) for name, value in given.items()}
+
+    @cached_property
+    def task(self) -> Task:
+        return TASKS[self.use_case](self.spec, self.params, self.prepared)
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        return Runtime(self.spec)  # whether or not torch has been imported
+
+    @classmethod
+    def choose_device(cls, asked: str) -> str:
+        kinds = REGISTRY.backends[cls.framework].devices
+        return kinds[0] if asked == "auto" else device_name(asked, kinds)
+
+    @classmethod
+    def _model_to_run_alone(cls, spec: Spec) -> ModelInfo:
+        if not (name := spec.source or cls.default_model):
+            raise UsageError("give --model.")
+        model, backend = resolve(name, None, spec.downloads)[0], REGISTRY.backends[cls.framework]
+        if model.use_case not in backend.workloads or cls.framework not in REGISTRY.loaders[model.loader].frameworks:
+            raise UsageError(f"{backend.title} cannot run {name}.")
+        if spec.precision != "fp32" and (refusal := precision_refusal(backend, spec, model)):
+            raise UsageError(f"{refusal}.")
+        return model
+
+    def prepare(self) -> dict[str, Any]:
+        task, model = self.task, model_info(self.spec)
+        task.prepare(model)
+        if REGISTRY.loaders[model.loader].is_torch:
+            task.state |= exported(task)
+        if file := self.convert():
+            task.state["converted"] = str(file)
+        return dict(task.state)
+
+    def load_model(self) -> Any:
+        self.model_file = self.model_path
+        return super().load_model()
+
+    def run_step(self, model: Any, inputs: Any) -> Any:
+        outputs = self.infer(model, inputs)
+        return self._postprocess(outputs) if self._postprocess else outputs

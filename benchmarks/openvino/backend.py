@@ -1,0 +1,37 @@
+"""Planning for OpenVINO."""
+
+from veribench.benchmarks.onnx.backend import OnnxBasedBackend
+from veribench.benchmarks.openvino.files import describe_ir
+from veribench.benchmarks.pytorch.backend import TASK_WORKLOADS
+from veribench.core.schema import Spec, System
+from veribench.utils.config import ModelInfo
+from veribench.utils.declaration import FileKind
+from veribench.utils.planning.refusals import missing_packages
+
+# What the makers' plug-ins take as a precision hint. A CPU takes any, and computes in fp32 if it lacks it.
+LACKING = {"gpu": ("bf16",), "npu": ("fp32", "bf16")}
+
+
+class OpenVinoBackend(OnnxBasedBackend):
+    title = "OpenVINO"
+    packages = ("openvino",)
+    workloads = dict.fromkeys(TASK_WORKLOADS, "veribench.benchmarks.openvino.harness")
+    file_kinds = (FileKind("openvino_ir", (".xml",), rb"(<\?xml[^>]*>)?\s*<net\b", describe_ir, by_ending=True),)
+    precisions = ("fp32", "fp16", "bf16", "int8")
+    devices = ("cpu", "gpu", "npu")
+    device_probe = "veribench.benchmarks.openvino.compiled:devices_present"
+    emulates_half = False
+    forkable = True
+
+    def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
+        if spec.precision in LACKING.get(spec.device_kind, ()):
+            return f"OpenVINO's {spec.device_kind} does not compute in {spec.precision}; give --precision fp16 or int8"
+        if spec.precision == "int8" != model.precision and (
+            missing := missing_packages([*self.packages, "nncf"], spec, system)
+        ):
+            return missing
+        return super().skip_reason(spec, model, system)
+
+    def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
+        for_nms = ["veribench.benchmarks.tasks.yolo"] if spec.use_case == "detection" else []
+        return ["veribench.benchmarks.openvino.compiled", *for_nms]

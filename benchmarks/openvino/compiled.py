@@ -1,0 +1,95 @@
+"""OpenVINO models, compiled for the one device that was asked for."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.tasks.state import Arrays
+from veribench.core.environment import thread_count, usable_cores
+from veribench.core.errors import Skip
+from veribench.core.measure.faults import OUT_OF_MEMORY
+from veribench.core.schema import Spec
+
+import numpy as np
+import openvino as ov
+
+HINTS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
+
+
+@cache
+def core() -> Any:
+    return ov.Core()
+
+
+def our_name(device: str) -> str:
+    """`GPU.1` is `gpu:1`."""
+    return device.lower().replace(".", ":")
+
+
+def its_name(device: str) -> str:
+    return device.upper().replace(":", ".")
+
+
+def devices_present() -> list[str]:
+    """The first device of a kind goes by both `gpu` and `gpu:0`."""
+    names = list(map(our_name, core().available_devices))
+    first = [name.removesuffix(":0") for name in names if name.endswith(":0")]
+    return sorted({*names, *first, *(f"{name}:0" for name in names if ":" not in name and name != "cpu")})
+
+
+def prove_fork(device: str) -> None:
+    ones = ov.opset13.parameter([64, 64], np.float32)
+    core().compile_model(ov.Model(ov.opset13.matmul(ones, ones, False, False), [ones]), "CPU")(
+        np.ones((64, 64), np.float32)
+    )
+
+
+def read(path: Path) -> Any:
+    try:
+        return core().read_model(path)
+    except RuntimeError as error:
+        if OUT_OF_MEMORY.search(str(error)):
+            raise
+        raise Skip(f"OpenVINO cannot read this graph: {cause_of(error)}") from error
+
+
+def cause_of(error: Exception) -> str:
+    """Without the lines that only name OpenVINO's own source files."""
+    lines = [
+        line for line in str(error).splitlines() if line.strip() and not line.startswith(("Exception from", "Check '"))
+    ]
+    return " ".join(lines)[-300:]
+
+
+def by_port(ports: list[Any], rows: Arrays) -> list[np.ndarray]:
+    """The array for each of a model's inputs, in the type that it takes."""
+    found = []
+    for port in ports:
+        name = next(name for name in rows if name in (*port.get_names(), port.get_node().get_friendly_name()))
+        found.append(rows[name].astype(port.get_element_type().to_dtype()))
+    return found
+
+
+def compile_for(path: Path, spec: Spec, rows: Arrays, profile: bool = False) -> Any:
+    """Its shapes are fixed to those of `rows`. AUTO is never used: it starts on the CPU and moves in mid-run."""
+    model = read(path)
+    model.reshape(dict(enumerate(ov.PartialShape(list(array.shape)) for array in by_port(model.inputs, rows))))
+    settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY", "PERF_COUNT": profile}
+    # Left alone, the precision follows the hardware, and compressed weights make the activations int8 unseen.
+    if spec.device == "cpu" or spec.precision in HINTS:
+        settings["INFERENCE_PRECISION_HINT"] = HINTS.get(spec.precision, "f32")
+    if spec.device_kind != "npu":
+        settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
+    if spec.device == "cpu":
+        threads = thread_count(spec.threads)
+        # For latency it would keep to the physical cores, however many threads it is given.
+        settings |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": threads > usable_cores()}
+    return core().compile_model(model, its_name(spec.device), settings)
+
+
+def request_for(compiled: Any, rows: Arrays) -> Any:
+    """It holds its inputs, so that a call copies nothing on the host."""
+    request = compiled.create_infer_request()
+    for index, array in enumerate(by_port(compiled.inputs, rows)):
+        request.set_input_tensor(index, ov.Tensor(array))
+    return request

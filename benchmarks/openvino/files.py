@@ -1,0 +1,71 @@
+"""What an OpenVINO IR holds, read from its XML without the runtime."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from veribench.core.errors import UsageError
+from veribench.core.schema import Input
+from veribench.utils.catalog.file_kinds import commonest_precision
+
+FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+TYPES = FLOATS | {"i64": "int64", "i32": "int32", "i16": "int16", "i8": "int8", "u8": "uint8", "boolean": "bool"}
+PORT_FLOATS = {"FP64": "float64", "FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
+INDICES = ("i64", "i32", "boolean")
+
+
+def describe_ir(path: Path) -> dict[str, Any]:
+    try:
+        net = ElementTree.parse(path).getroot()
+        layers = net.findall("layers/layer")
+        constants = [data.attrib for data in net.iterfind(".//layer[@type='Const']/data")]
+        needed = max((int(each["offset"]) + int(each["size"]) for each in constants), default=0)
+        inputs = [_input(layer) for layer in layers if layer.get("type") == "Parameter"]
+    except (ElementTree.ParseError, KeyError, ValueError) as error:
+        raise UsageError(f"{path} is truncated, or is no OpenVINO IR ({error}). Copy or convert it again.") from error
+    if net.tag != "net" or not layers:
+        raise UsageError(f"{path} is XML, but no OpenVINO IR: it holds no layers.")
+    weights = path.with_suffix(".bin")
+    if needed and not weights.is_file():
+        raise UsageError(f"{path} keeps its weights in {weights.name}, which is not beside it.")
+    if needed and weights.stat().st_size < needed:
+        raise UsageError(f"{weights} is truncated, or belongs to another model: {path.name} needs {needed:,} bytes.")
+    return {
+        "inputs": inputs,
+        "precision": _precision(layers, constants),
+        "sidecars": [str(weights)] if needed else [],
+        "parameters_m": needed / 4e6,
+    }
+
+
+def _input(layer: ElementTree.Element) -> Input:
+    data, port = layer.find("data"), layer.find("output/port")
+    if data is None or port is None:
+        raise ValueError(f"input {layer.get('name')} has no shape")
+    # A tensor may have several names, of which the layer's own is the one that people know.
+    names = [name for name in port.get("names", "").split(",") if name]
+    name = layer.attrib["name"] if layer.attrib["name"] in names or not names else names[0]
+    if data.attrib["element_type"] not in TYPES:
+        raise UsageError(f"input {name} is of the type {data.attrib['element_type']}. Wrap the model in a --script.")
+    sizes = [size.strip() for size in data.attrib["shape"].split(",") if size.strip()]
+    shape = [int(size) if size.isdecimal() else f"axis{axis}_of_{name}" for axis, size in enumerate(sizes)]
+    return Input.model_construct(
+        name=name, shape=None if sizes == ["..."] else shape, dtype=TYPES[data.attrib["element_type"]]
+    )
+
+
+def _precision(layers: list[ElementTree.Element], constants: list[dict[str, str]]) -> str:
+    """Of the graph's arithmetic. Weights that are only stored as fp16, as they are by default, leave it fp32."""
+    if any(layer.get("type") == "FakeQuantize" for layer in layers):
+        return "int8"
+    elements: Counter[bool] = Counter()
+    for each in constants:
+        if each["element_type"] not in INDICES:
+            sizes = [int(size) for size in each["shape"].split(",") if size.strip()]
+            elements[each["element_type"] in FLOATS] += math.prod(sizes)
+    if elements[False] > elements[True]:  # compressed to integers
+        return "native"
+    ports = (port for layer in layers if layer.get("type") != "Const" for port in layer.iterfind("output/port"))
+    return commonest_precision(Counter(filter(None, (PORT_FLOATS.get(port.get("precision", "")) for port in ports))))

@@ -1,0 +1,79 @@
+"""Classification, detection, text classification or your own model, on OpenVINO."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.array_harness import ArrayHarness, Arrays, build_base_parser, run_main
+from veribench.benchmarks.openvino.compiled import compile_for, request_for
+from veribench.benchmarks.openvino.conversions import ir_for
+from veribench.benchmarks.openvino.work import conversion_time_percent, timed_layers, what_ran
+from veribench.core.harness import Validator
+from veribench.core.measure.profile import costliest, median_ms
+from veribench.core.schema import Profile, Ran
+
+
+class OpenVinoHarness(ArrayHarness):
+    framework = "openvino"
+    default_model = "resnet50"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.runtime.trace_suffix = ".json"
+
+    def convert(self) -> Path:
+        path, state = ir_for(self.task, self.model_path), self.task.state
+        weights = path.with_suffix(".bin")
+        weights_gb = weights.stat().st_size / 1e9 if weights.is_file() else 0
+        state["disk_gb"], state["weights_gb"] = path.stat().st_size / 1e9 + weights_gb, weights_gb or None
+        if self.spec.is_int8:
+            state["work"] = {"conversion_time_percent": conversion_time_percent(self._timed_layers(path))}
+        return path
+
+    def load(self) -> Any:
+        return compile_for(self.model_path, self.spec, self.task.inputs())
+
+    def feed(self, model: Any, rows: Arrays) -> Any:
+        return request_for(model, rows)
+
+    def infer(self, model: Any, inputs: Any) -> list[Any]:
+        return list(inputs.infer(share_outputs=True).values())
+
+    def observe(self, model: Any, inputs: Any) -> Ran:
+        return what_ran(model, self.spec)
+
+    def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
+        super().validate_result(model, inputs, output, v)
+        for name, value in self.task.state.get("work", {}).items():
+            v.record(name, value)
+
+    def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
+        layers = self._timed_layers(self.model_path)
+        if trace:
+            trace.write_text(json.dumps(_chrome_trace(layers)))
+        calls = ((layer.node_type, 1000 * layer.real_time.total_seconds(), 1) for layer in layers)
+        # A GPU's and an NPU's copies happen inside the call, and cannot be timed apart.
+        copy_ms = 0 if self.spec.device == "cpu" else None
+        compute_ms = median_ms(self.clock, lambda: self.run_step(model, inputs))
+        return Profile(operators=costliest(calls), copy_in_ms=copy_ms, compute_ms=compute_ms, copy_out_ms=copy_ms)
+
+    def _timed_layers(self, path: Path) -> list[Any]:
+        rows = self.task.inputs()
+        return timed_layers(request_for(compile_for(path, self.spec, rows, profile=True), rows))
+
+
+def _chrome_trace(layers: list[Any]) -> list[dict[str, Any]]:
+    """OpenVINO gives each layer's duration but not its start, so they are laid end to end."""
+    events, start = [], 0.0
+    for layer in layers:
+        duration = 1e6 * layer.real_time.total_seconds()
+        details = {"layer": layer.node_name, "kernel": layer.exec_type}
+        events.append(
+            {"name": layer.node_type, "ph": "X", "pid": 0, "tid": 0, "ts": start, "dur": duration, "args": details}
+        )
+        start += duration
+    return events
+
+
+if __name__ == "__main__":
+    run_main(OpenVinoHarness, build_base_parser(__doc__))

@@ -1,0 +1,86 @@
+"""Tells PyTorch's files apart without importing torch, and without running any of them."""
+
+import json
+import math
+import re
+import zipfile
+from collections import Counter
+from pathlib import Path
+from typing import Any, NoReturn
+
+from veribench.core.errors import UsageError
+from veribench.core.schema import Input
+from veribench.utils.catalog.file_kinds import commonest_precision
+from veribench.utils.declaration import FileKind
+
+STORAGES = {b"Float": "fp32", b"Half": "fp16", b"BFloat16": "bf16", b"Double": "native"}
+# torch.export's numbers for types.
+EXPORTED_TYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"], 1))
+EXPORTED_TYPES |= {12: "bool", 13: "bfloat16"}
+SUPPLY_THE_ARCHITECTURE = (
+    "Write a function that builds the model and loads this file, and give --model my_module:my_function; "
+    "or save the whole model with torch.save(model) or torch.export.save()."
+)
+
+
+def _archive(path: Path) -> dict[str, Any]:
+    if not zipfile.is_zipfile(path):
+        raise UsageError(f"{path} is truncated: the end of its archive is missing. Copy or download it again.")
+    with zipfile.ZipFile(path) as archive:
+        return _torch_archive(path, archive)
+
+
+def _safetensors(path: Path) -> NoReturn:
+    raise UsageError(f"{path} is a safetensors state_dict: weights without an architecture. {SUPPLY_THE_ARCHITECTURE}")
+
+
+def _plain_pickle(path: Path) -> NoReturn:
+    raise UsageError(
+        f"{path} is a plain pickle, or in PyTorch's format from before 1.6. Save it again with torch.save."
+    )
+
+
+def _torch_archive(path: Path, archive: zipfile.ZipFile) -> dict[str, Any]:
+    names = {name.partition("/")[2] or name: name for name in archive.namelist()}
+    if any("aotinductor/" in name for name in names):
+        return {"loader": "aoti", "precision": "native"}
+    if graph := next(
+        (names[n] for n in names if re.fullmatch(r"models/.*\.json|serialized_exported_program.json", n)), None
+    ):
+        return _exported(json.loads(archive.read(graph))["graph_module"])
+    if "data.pkl" not in names:
+        raise UsageError(f"{path} is a zip archive, but holds no PyTorch model.")
+    pickle = archive.read(names["data.pkl"])
+    if b"ultralytics.nn." in pickle:
+        return {"use_case": "detection", "loader": "ultralytics"}
+    if re.match(rb"\x80.(\x95.{8})?(\}|.{1,2}collections)", pickle, re.DOTALL):
+        is_checkpoint = re.search(rb"optimizer|epoch|state_dict|global_step", pickle)
+        what = "a training checkpoint" if is_checkpoint else "a state_dict: weights without an architecture"
+        raise UsageError(f"{path} is {what}, not a model. {SUPPLY_THE_ARCHITECTURE}")
+    kinds = {label for storage, label in STORAGES.items() if storage + b"Storage" in pickle} or {"fp32"}
+    precision = "int8" if b"QInt8Storage" in pickle else kinds.pop() if len(kinds) == 1 else "native"
+    return {"loader": "torchscript" if "constants.pkl" in names else "pickle", "precision": precision}
+
+
+def _exported(module: dict[str, Any]) -> dict[str, Any]:
+    tensors, inputs = module["graph"]["tensor_values"], []
+    weights: Counter[str] = Counter()
+    for spec in module["signature"]["input_specs"]:
+        if name := spec.get("user_input", {}).get("arg", {}).get("as_tensor", {}).get("name"):
+            sizes = tensors[name]["sizes"]
+            shape = [size.get("as_int", f"axis {axis} of {name}") for axis, size in enumerate(sizes)]
+            inputs.append(
+                Input.model_construct(name=name, shape=shape, dtype=EXPORTED_TYPES.get(tensors[name]["dtype"]))
+            )
+        elif name := spec.get("parameter", {}).get("arg", {}).get("name"):
+            weights[EXPORTED_TYPES.get(tensors[name]["dtype"], "")] += math.prod(
+                s.get("as_int", 1) for s in tensors[name]["sizes"]
+            )
+    return {"loader": "exported", "inputs": inputs, "precision": commonest_precision(weights)}
+
+
+FILE_KINDS = (
+    FileKind("pickle", (".safetensors",), rb'.{6}\0\0\{"', _safetensors),
+    FileKind("pickle", (".pt", ".pth", ".pt2"), b"PK", _archive),
+    FileKind("pickle", (), b"\x80", _plain_pickle),
+)

@@ -1,0 +1,1 @@
+"""What the frameworks whose models run in a server share."""

@@ -1,0 +1,18 @@
+"""Planning for a framework whose models run in a server."""
+
+from veribench.core.schema import Spec, System
+from veribench.utils.config import ModelInfo
+from veribench.utils.planning.backend import Backend
+
+
+class ServedBackend(Backend):
+    """The model runs in the precision that it has and, unless told, on the device that the server picks."""
+
+    by_default = True
+    forkable = True
+
+    def adapt(self, spec: Spec, model: ModelInfo, system: System, device_named: bool) -> Spec:
+        return spec.model_copy(update={"precision": "native", "device": spec.device if device_named else "auto"})
+
+    def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
+        return ["requests"]

@@ -1,0 +1,139 @@
+"""Image classifiers from torchvision, timm and transformers, each with its own preprocessing."""
+
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.tasks.sources import describe_files, describe_folder, model_folder
+from veribench.benchmarks.tasks.state import State
+from veribench.core.errors import Skip
+from veribench.core.schema import Spec
+from veribench.utils.catalog import hub
+from veribench.utils.catalog.downloads import fetch_weights, torch_checkpoint
+from veribench.utils.config import ModelInfo
+
+
+class Classifier:
+    def __init__(self, spec: Spec, state: State) -> None:
+        self.spec = spec
+        self.state = state
+
+    def fetch(self, model: ModelInfo) -> State:
+        raise NotImplementedError
+
+    def build(self) -> Any:
+        raise NotImplementedError
+
+    def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
+        raise NotImplementedError
+
+    def labels(self, module: Any) -> list[str]:
+        """Class names; empty if they are unknown."""
+        raise NotImplementedError
+
+
+def _imagenet_labels() -> list[str]:
+    from torchvision.models import ResNet18_Weights
+
+    return list(ResNet18_Weights.DEFAULT.meta["categories"])
+
+
+class Torchvision(Classifier):
+    """torchvision's classes, with its own weights or, where the registry says so, timm's."""
+
+    def fetch(self, model: ModelInfo) -> State:
+        self.state["architecture"] = model.source
+        if self.spec.weights == "random":
+            return self.state
+        if model.repo:
+            return self.state | describe_folder(model_folder(model, self.spec), self.spec)
+        url = self._default_weights().url
+        file = torch_checkpoint(url.rpartition("/")[2])
+        fetch_weights(url, file, self.spec.downloads)
+        return self.state | describe_files([file])
+
+    def build(self) -> Any:
+        import torch
+        from safetensors.torch import load_file
+        from torchvision.models import get_model
+
+        name = self.state["architecture"]
+        if "folder" not in self.state:
+            return get_model(name, weights=self._default_weights() if self.spec.weights == "pretrained" else None)
+        with torch.device("meta"):  # skips initialising weights that are about to be replaced
+            module = get_model(name)
+        module.load_state_dict(load_file(Path(self.state["folder"]) / "model.safetensors"), assign=True)
+        return module
+
+    def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
+        from torchvision.transforms import InterpolationMode
+
+        own = {}
+        if "folder" in self.state:
+            config = hub.config_in(Path(self.state["folder"]))["pretrained_cfg"]
+            side = config["input_size"][-1]
+            own = {"crop_size": side, "resize_size": int(side / config["crop_pct"])}
+            own |= {"mean": config["mean"], "std": config["std"]}
+            own["interpolation"] = InterpolationMode(config["interpolation"])
+        return list(map(self._default_weights().transforms(**own), images))
+
+    def labels(self, module: Any) -> list[str]:
+        return _imagenet_labels()
+
+    def _default_weights(self) -> Any:
+        from torchvision.models import get_model_weights
+
+        return get_model_weights(self.state["architecture"]).DEFAULT
+
+
+class Timm(Classifier):
+    def fetch(self, model: ModelInfo) -> State:
+        if self.spec.weights == "pretrained" or model.path:
+            return describe_folder(model_folder(model, self.spec), self.spec)
+        import timm
+
+        if not timm.is_model(name := model.source.partition("/")[2]):
+            raise Skip(f"timm {timm.__version__} has no architecture named {name}")
+        return {"architecture": name}
+
+    def build(self) -> Any:
+        import timm
+
+        name = self.state.get("architecture") or f"local-dir:{self.state['folder']}"
+        return timm.create_model(name, pretrained=self.spec.weights == "pretrained")
+
+    def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
+        from timm.data import create_transform, resolve_model_data_config
+
+        return list(map(create_transform(**resolve_model_data_config(module)), images))
+
+    def labels(self, module: Any) -> list[str]:
+        named = module.pretrained_cfg.get("label_names")
+        return list(named) if named else _imagenet_labels() if module.num_classes == 1000 else []
+
+
+class Transformers(Classifier):
+    def fetch(self, model: ModelInfo) -> State:
+        return describe_folder(model_folder(model, self.spec, ("*processor_config.json",)), self.spec)
+
+    def build(self) -> Any:
+        from veribench.benchmarks.tasks.hugging_face import Logits, load
+
+        from transformers import AutoModelForImageClassification
+
+        return Logits(load(AutoModelForImageClassification, self.state["folder"], self.spec), ["pixel_values"])
+
+    def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
+        from transformers import AutoImageProcessor
+
+        processor = AutoImageProcessor.from_pretrained(self.state["folder"])
+        return list(processor(images, return_tensors="pt")["pixel_values"])
+
+    def labels(self, module: Any) -> list[str]:
+        return [label for _, label in sorted(module.model.config.id2label.items())]
+
+
+CLASSIFIERS: dict[str, type[Classifier]] = {
+    "torchvision": Torchvision,
+    "timm": Timm,
+    "transformers": Transformers,
+}

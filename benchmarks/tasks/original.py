@@ -1,0 +1,42 @@
+"""A user's own model as it was given. Each loader names its subclass in the registry."""
+
+import pkgutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from veribench.benchmarks.tasks.references import Reference
+from veribench.benchmarks.tasks.sources import describe_files
+from veribench.benchmarks.tasks.state import Arrays, State
+from veribench.core.errors import Skip
+from veribench.core.schema import Spec
+from veribench.utils.config import ModelInfo, registry
+
+if TYPE_CHECKING:
+    from veribench.benchmarks.tasks.task import Task
+
+
+class Original:
+    """This one is a file that only its own runtime can run."""
+
+    names_devices = False  # its graph does, so it must be loaded onto the device rather than moved there
+
+    def __init__(self, spec: Spec, state: State) -> None:
+        self.spec = spec
+        self.state = state
+
+    def describe(self, model: ModelInfo) -> State:
+        """The digests of all that decides what it computes."""
+        return describe_files(list(map(Path, [model.path, *model.sidecars]))) if model.path else {}
+
+    def reference(self, task: "Task", inputs: Arrays) -> Reference:
+        """Its outputs, which whatever is derived from it must match."""
+        raise Skip(f"nothing here runs {self.spec.model} as it is, so a conversion of it could not be checked")
+
+    def module(self, device: Any = "cpu") -> Any:
+        raise Skip(f"{self.spec.model} is no PyTorch model")
+
+
+def original_of(spec: Spec, state: State) -> Original:
+    name = registry().loaders[state["loader"]].original
+    kind: type[Original] = pkgutil.resolve_name(name) if name else Original
+    return kind(spec, state)

@@ -1,0 +1,96 @@
+"""The work that a task needs once, done in a child of its own and cached by content."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from veribench.benchmarks.tasks.references import Reference, read_facts
+from veribench.benchmarks.tasks.sources import describe_files
+from veribench.benchmarks.tasks.state import Arrays
+from veribench.core.cache import cached_folder
+from veribench.core.measure.arrays import arrays
+from veribench.utils.config import ModelInfo
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from veribench.benchmarks.tasks.task import Task
+
+# Larger batches repeat their rows, which bounds the cost of the reference.
+DISTINCT_ROWS = 64
+REFERENCE_CHUNK = 8
+CALIBRATION_ROWS = 16
+
+_last_built: dict[str, Any] = {}
+
+
+def prepare(task: "Task", model: ModelInfo) -> None:
+    """Fills `task.state`."""
+    task.state = {"loader": model.loader}
+    task.state |= task.fetch(model)
+    task.params = task.params | task.state.get("params", {}) | task.spec.params
+    if task.spec.weights == "random":
+        file = cached_folder("random", task.identity(), partial(_save_random_weights, task)) / "weights.pt"
+        task.state["random"] = str(file)
+        task.state |= describe_files([file])
+    key = [task.identity(), task.state.get("inputs_digest")]
+    folder = cached_folder("references", [*key, _rows(task)], lambda target: task.reference().save(target))
+    task.state["reference"] = str(folder)
+    task.state |= read_facts(folder)
+    if task.spec.precision == "int8" and task.by_rows:
+        task.state["calibration"] = str(cached_folder("calibration", key, partial(_save_calibration, task)))
+    if task.spec.variant != "eager":
+        from veribench.benchmarks.variants import variant_of
+
+        task.state["changes_weights"] = bool(getattr(variant_of(task.spec), "changes_weights", False))
+
+
+def shared_module(task: "Task") -> Any:
+    key = json.dumps(task.identity())
+    if key not in _last_built:
+        _last_built.clear()
+        _last_built[key] = task.module()
+    return _last_built[key]
+
+
+def reference_by_rows(task: "Task") -> Reference:
+    import torch
+
+    module = task.shared_module()
+    inputs, facts = task.make_inputs(module, _rows(task))
+    chunks = zip(*(torch.from_numpy(rows).split(REFERENCE_CHUNK) for rows in inputs.values()), strict=True)
+    with torch.no_grad():
+        outputs = [arrays(module(*chunk)) for chunk in chunks]
+    facts["parameters"] = sum(parameter.numel() for parameter in module.parameters())
+    return Reference(inputs, list(map(np.concatenate, zip(*outputs, strict=True))), facts)
+
+
+def calibration_by_rows(task: "Task") -> Iterator[Arrays]:
+    with np.load(Path(task.state["calibration"]) / "rows.npz") as stored:
+        rows = dict(stored)
+    for start in range(0, CALIBRATION_ROWS, 4):
+        yield {name: array[start : start + 4] for name, array in rows.items()}
+
+
+def _rows(task: "Task") -> int:
+    return max(task.fewest_rows, min(task.batch_size, DISTINCT_ROWS))
+
+
+def _save_calibration(task: "Task", folder: Path) -> None:
+    # Not row 0, the one that the known answer is checked on.
+    inputs, _ = task.make_inputs(task.shared_module(), CALIBRATION_ROWS + 1)
+    np.savez(folder / "rows.npz", **{name: rows[1:] for name, rows in inputs.items()})  # type: ignore[arg-type]
+
+
+def _save_random_weights(task: "Task", folder: Path) -> None:
+    from veribench.benchmarks.tasks.random_weights import give_signal
+
+    import torch
+
+    torch.manual_seed(0)
+    module = task.build().eval()
+    inputs, _ = task.make_inputs(module, REFERENCE_CHUNK)
+    give_signal(module, [torch.from_numpy(rows) for rows in inputs.values()])
+    torch.save(module.state_dict(), folder / "weights.pt")

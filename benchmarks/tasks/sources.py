@@ -1,0 +1,40 @@
+"""Where a task's model lies, and the digests that tell it from any other."""
+
+from pathlib import Path
+
+from veribench.benchmarks.tasks.state import State
+from veribench.core.cache import content_digest
+from veribench.core.errors import Skip, Unavailable
+from veribench.core.schema import Spec
+from veribench.utils.catalog import hub
+from veribench.utils.catalog.downloads import RANDOM_WEIGHTS_HINT
+from veribench.utils.config import ModelInfo
+
+
+def model_folder(model: ModelInfo, spec: Spec, needs: tuple[str, ...] = ()) -> Path:
+    """The user's own folder, or the hub's copy. For random weights, only the settings."""
+    if model.path:
+        return Path(model.path)
+    assert model.repo
+    try:
+        return hub.fetch(model.repo, spec.downloads, needs, weights=spec.weights == "pretrained")
+    except Skip as why:
+        raise Unavailable(f"{why}. {RANDOM_WEIGHTS_HINT}" if spec.weights == "pretrained" else str(why)) from why
+
+
+def describe_folder(folder: Path, spec: Spec) -> State:
+    settings = [path for path in folder.glob("*") if path.suffix in (".json", ".txt", ".model")]
+    facts: State = {"folder": str(folder), "settings_digest": content_digest(settings)}
+    if spec.weights == "random":
+        return facts
+    files = hub.weight_files(folder)
+    if not files:
+        raise Skip(f"{folder} holds no weights. {RANDOM_WEIGHTS_HINT}")
+    return facts | describe_files(files)
+
+
+def describe_files(files: list[Path]) -> State:
+    return {
+        "weights_digest": content_digest(files),
+        "disk_gb": sum(file.stat().st_size for file in files) / 1e9,
+    }

@@ -1,0 +1,55 @@
+"""What preparing a task finds out. It is JSON, and all that a round needs."""
+
+from typing import Any, TypedDict
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+
+class PhotoState(TypedDict):
+    name: str
+    path: str
+    sha256: str
+    imagenet_names: list[str]
+    animal: str
+    box: list[float]
+
+
+class State(TypedDict, total=False):
+    # The model.
+    loader: str
+    architecture: str
+    folder: str
+    file: str
+    random: str  # the file of seeded weights
+    params: dict[str, Any]  # the model's own, over the workload's defaults
+    own_precision: str
+    weights_digest: str
+    settings_digest: str  # all besides the weights that decides what it computes
+    parameters: int
+    disk_gb: float
+
+    # The cell.
+    derived: bool  # it runs something made from the user's model, which must match that model
+    changes_weights: bool  # its variant makes another model, as pruning does
+
+    # The inputs.
+    inputs: list[dict[str, Any]]  # of a user's model, each an Input with its whole shape
+    input_names: list[str]
+    inputs_digest: str
+    sizes: dict[str, int]  # of the graph's named dimensions
+    calibration: str  # a folder
+
+    # The right answer.
+    reference: str  # a folder
+    photo: PhotoState
+    labels: list[str]
+    box: list[float]
+    needs_nms: bool
+
+    # What a runtime other than PyTorch runs.
+    onnx: str
+    converted: str  # a file in the runtime's own format
+    weights_gb: float | None
+    work: dict[str, Any]  # what an untimed, profiled pass executed

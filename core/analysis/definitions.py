@@ -1,0 +1,141 @@
+"""Each built-in metric, declared once: its unit, its direction, and how it follows from the rounds."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Literal
+
+from veribench.core.analysis.samples import cv_percent, percentile
+from veribench.core.schema import Figure, Headline
+
+Direction = Literal["higher", "lower"]
+SMALLEST = 1e-12
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A metric that is no `Timed` or `OfSamples` has a value in each round, or one that a check recorded."""
+
+    unit: str = ""
+    better: Direction | None = "lower"  # None: it describes the work, and neither way is better
+    over_rounds: Callable[[Sequence[float]], float] = median
+    floor: float = SMALLEST  # below it lies rounding noise, and doubling that means nothing
+    depends_on_isolation: bool = False
+    # With fewer samples, the largest one is below the true percentile more than 1 time in 20.
+    samples_needed: int = 0
+    series: str | None = None  # whose samples it rests on; None for the round's own
+    column: str | None = None  # in a run's table, where they stand in this order
+    column_scale: float = 1
+
+
+@dataclass(frozen=True)
+class Timed(Metric):
+    """Follows from timings and an amount of work that only the harness knows. More of a rate is better."""
+
+    percentile: int | None = None  # None: the mean
+    gated: bool = False
+    headline_unit: str | None = None
+
+
+@dataclass(frozen=True)
+class OfSamples(Metric):
+    """A statistic of the samples of all the rounds, which it gets in ascending order."""
+
+    statistic: Callable[[Sequence[float]], float | None] = fmean
+    by_round: bool = True  # the gate may take it for each round apart
+
+
+def _latency(percent: int, samples_needed: int = 0, column: str | None = None) -> OfSamples:
+    return OfSamples(
+        "ms", statistic=lambda each: percentile(each, percent), samples_needed=samples_needed, column=column
+    )
+
+
+def _memory(column: str | None, over_rounds: Callable[[Sequence[float]], float], isolation: bool = False) -> Metric:
+    return Metric("GB", "lower", over_rounds, 0.01, isolation, column=column, column_scale=1000)
+
+
+METRICS: dict[str, Metric] = {
+    "throughput": Timed("samples/s", "higher", gated=True),
+    "seconds_per_image": Timed("s/image", gated=True),
+    "gflops": Timed("GFLOP/s", "higher", gated=True),
+    "gb_per_s": Timed("GB/s", "higher", gated=True),
+    "decode_tokens_per_sec": Timed(
+        "tokens/s", "higher", series="decode_step", gated=True, headline_unit="decode tokens/s"
+    ),
+    "ttft_ms": Timed("ms", series="ttft", gated=True, column="TTFT ms"),
+    "prefill_tokens_per_sec": Timed("tokens/s", "higher", series="ttft", column="prefill tokens/s"),
+    "latency_mean_ms": OfSamples("ms"),
+    "latency_p50_ms": _latency(50, column="p50 ms"),
+    "latency_p95_ms": _latency(95, samples_needed=59, column="p95 ms"),
+    "latency_p99_ms": _latency(99, samples_needed=299),
+    "token_gap_p50_ms": Timed("ms", series="token_gap", percentile=50),
+    "token_gap_p99_ms": Timed("ms", series="token_gap", percentile=99, samples_needed=299),
+    "cv_percent": OfSamples("%", statistic=cv_percent, by_round=False, column="CV %"),
+    "load_s": Metric("s", depends_on_isolation=True),
+    "compile_s": Metric("s", over_rounds=max),  # later rounds find the compiler's cache warm
+    "first_call_ms": Metric("ms", depends_on_isolation=True),
+    "peak_host_memory_gb": _memory("Host MB", max, isolation=True),
+    "peak_allocator_memory_gb": _memory("Allocator MB", max),
+    "peak_device_memory_gb": _memory("Device MB", max),
+    "server_memory_gb": _memory("Server MB", median),
+    "server_device_memory_gb": _memory(None, median),
+    "mean_power_w": Metric("W", column="Watts"),
+    "joules_per_sample": Metric("J", column="J/sample"),
+    "joules_per_token": Metric("J", column="J/token"),
+    "parameters": Metric(),
+    "weights_gb": Metric("GB"),
+    "disk_gb": Metric("GB"),
+    "parity_relative_error": Metric(floor=1e-5),
+    "parity_cosine": Metric(better="higher"),
+    "conversion_time_percent": Metric("%"),
+    "perplexity": Metric(),
+    "first_loss": Metric(),
+    "last_loss": Metric(),
+    "prompt_tokens": Metric(better=None),
+    "generated_tokens": Metric(better=None),
+    "steps": Metric(better=None),
+    "image_height": Metric(better=None),
+    "image_width": Metric(better=None),
+}
+
+HIGHER_IS_BETTER = re.compile(r"throughput|_per_s(ec)?\b|gflops|cosine|accuracy")
+LOWER_IS_BETTER = re.compile(r"(_ms|_s|_gb|_w|_percent)$|error|loss|perplexity|joules_per|seconds_per|parameters")
+UNITS = {"_ms": "ms", "_s": "s", "_gb": "GB", "_percent": "%", "_w": "W"}
+
+
+def metric_named(name: str) -> Metric:
+    return METRICS.get(name) or _told_by_its_name(name)
+
+
+def _told_by_its_name(name: str) -> Metric:
+    """For a metric of a user's own."""
+    better: Direction | None = None
+    if HIGHER_IS_BETTER.search(name):
+        better = "higher"
+    elif LOWER_IS_BETTER.search(name):
+        better = "lower"
+    unit = next((unit for ending, unit in UNITS.items() if name.endswith(ending) and "_per_" not in name), "")
+    floor = 0.01 if name.endswith("_memory_gb") else SMALLEST
+    return Metric(unit, better, max if name.startswith("peak_") else median, floor)
+
+
+def figure_for(name: str, amount: float = 1, shape: str | None = None) -> Figure:
+    """What a result stores of a timed metric, so that a reader needs no list of metrics."""
+    metric = METRICS[name]
+    assert isinstance(metric, Timed)
+    return Figure(
+        kind="rate" if metric.better == "higher" else "time",
+        amount=amount,
+        unit=metric.unit,
+        series=shape or metric.series,
+        percentile=metric.percentile,
+        gated=metric.gated,
+    )
+
+
+def headline_for(name: str) -> Headline:
+    metric = METRICS[name]
+    assert isinstance(metric, Timed)
+    return Headline(name=name, unit=metric.headline_unit or metric.unit, higher_is_better=metric.better == "higher")

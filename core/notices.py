@@ -1,0 +1,85 @@
+"""The kinds of fault and of warning. Code tells them apart by kind; their words are for people."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Self
+
+
+class Notice(str):
+    """A message that knows its kind."""
+
+    kind: str
+
+
+def notice(kind: str, text: str) -> Notice:
+    message = Notice(text)
+    message.kind = str(kind)
+    return message
+
+
+def kind_of(text: object) -> str | None:
+    return text.kind if isinstance(text, Notice) else None
+
+
+def kinds_of(texts: Iterable[str]) -> dict[str, str]:
+    return {str(text): text.kind for text in texts if isinstance(text, Notice)}
+
+
+class Kind(StrEnum):
+    """The value is what is stored. A message begins with the label, which is the value unless one is given."""
+
+    label: str
+
+    def __new__(cls, value: str, label: str | None = None) -> Self:
+        member = str.__new__(cls, value)
+        member._value_ = value
+        member.label = value if label is None else label
+        return member
+
+    def saying(self, detail: str) -> Notice:
+        return notice(self, f"{self.label}: {detail}" if self.label else detail)
+
+    def without_label(self, text: str) -> str:
+        return text.removeprefix(self.saying(""))
+
+
+class Fault(Kind):
+    """Why a cell is a FAIL."""
+
+    CHECK_FAILED = "check failed"
+    NO_CHECK = "no check", ""
+    OUT_OF_MEMORY = "out of memory", "OOM"
+    TIMEOUT = "timeout"
+    EXCEPTION = "exception", ""
+    CRASH = "crash", ""
+    TERMINATED = "terminated", ""
+    NO_RESULT = "no result", ""
+    FLOOD = "flood", ""
+    LOST_JOB = "lost job", ""
+
+
+class Caution(Kind):
+    """What a warning is about."""
+
+    ALREADY_LOADED = "already loaded"
+    ANOTHER_NODE = "another node"
+    BUSY_CPU = "busy CPU"
+    BUSY_GPU = "busy GPU"
+    CALIBRATED_ON_NOISE = "calibrated on noise"
+    CHANGED_INPUTS = "changed inputs"
+    CPU_ONLY = "CPU only"
+    EMULATED_PRECISION = "emulated precision"
+    NOISY = "noisy"
+    NO_POWER_FIGURE = "no power figure"
+    NO_POWER_SENSOR = "no power sensor"
+    NOT_OBSERVED = "not observed"
+    OTHER_PRECISION = "other precision", ""
+    PARTIAL_OFFLOAD = "partial offload"
+    REMOTE_SERVER = "remote server"
+    ROUNDS_DISAGREE = "rounds disagree"
+    SLOW_KERNELS = "slow kernels"
+    STOPPED_EARLY = "stopped early"
+    THROTTLING = "throttling"
+    UNKNOWN_DEVICE = "unknown device"
+    UNSETTLED_WARM_UP = "unsettled warm-up"
+    UNVERIFIED_LABEL = "unverified label"

@@ -1,0 +1,1 @@
+"""Finding, describing and fetching models, scripts and their inputs."""

@@ -1,0 +1,57 @@
+"""What a model file is, from its content and without executing any of it. Each back end knows its own kinds."""
+
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+from veribench.core.errors import UsageError
+from veribench.utils.config import ModelInfo, registry
+from veribench.utils.declaration import Declaration, FileKind
+
+LABELS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+
+
+def describe_file(path: Path) -> ModelInfo:
+    try:
+        backend, kind = _kind_of(path)
+        guesses = {"use_case": "forward", "loader": kind.loader, "parameters_m": path.stat().st_size / 4e6}
+        with backend.blamed(UsageError):
+            facts = guesses | kind.describe(path) | {"label": path.name, "source": str(path), "path": str(path)}
+            return ModelInfo.model_validate(facts)
+    except (OSError, zipfile.BadZipFile) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from error
+
+
+def file_endings() -> tuple[str, ...]:
+    return tuple(ending for _, kind in _kinds() for ending in kind.endings)
+
+
+def _kinds() -> list[tuple[Declaration, FileKind]]:
+    """Plug-ins come first, since a single byte is all that marks some built-in kinds."""
+    backends = sorted(registry().backends.values(), key=lambda backend: backend.distribution is None)
+    return [(backend, kind) for backend in backends for kind in backend.file_kinds]
+
+
+def _kind_of(path: Path) -> tuple[Declaration, FileKind]:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise UsageError(f"{path} is empty.")
+    if start.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    for backend, kind in _kinds():
+        if kind.matches(start):
+            return backend, kind
+    for backend, kind in _kinds():
+        if kind.by_ending and path.suffix.lower() in kind.endings:
+            return backend, kind
+    broken = "".join(f" Note that {cause}." for cause in registry().broken_backends.values())
+    raise UsageError(
+        f"{path} is not a kind of model file that Veribench reads. Install a plug-in for it, or wrap it in a --script."
+        + broken
+    )
+
+
+def commonest_precision(elements: Counter[str]) -> str:
+    """From the number of weights of each floating type, named as in NumPy."""
+    return LABELS.get(elements.most_common(1)[0][0], "native") if elements else "fp32"

@@ -1,0 +1,76 @@
+"""What a back end declares of itself. Subclass `Backend`, which adds the planner's questions to this."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from veribench.core.errors import Skip, UsageError
+from veribench.core.precision import PRECISIONS
+
+OWN_VARIANTS = "own"  # among `variants`: a class of the user's
+
+
+@dataclass(frozen=True)
+class FileKind:
+    """A kind of model file. It is known by its first 64 bytes; its name proves nothing."""
+
+    loader: str  # one of the registry's, or a new name for a graph that only runtimes read
+    endings: tuple[str, ...]
+    signature: bytes | None  # a regular expression for its start
+    describe: Callable[[Path], dict[str, Any]]  # fields of a ModelInfo, read without running the model
+    by_ending: bool = False  # also gets a file that matches no signature but has one of the endings
+    original: str | None = None  # for a new loader: see Loader.original
+
+    def matches(self, start: bytes) -> bool:
+        return self.signature is not None and re.match(self.signature, start, re.DOTALL) is not None
+
+
+class Declaration:
+    # Set when it is found.
+    name = ""  # what --framework takes
+    distribution: str | None = None  # the installed package that a plug-in came from
+
+    title = ""  # in messages; by default its name
+    packages: tuple[str, ...] = ()  # required, and recorded with each run; the runtime itself comes first
+    wheels: str | None = None  # a regular expression for the runtime's packages, if it comes under several names
+
+    workloads: Mapping[str, str] = {}  # for each workload, the module that a worker runs
+    params: Mapping[str, Mapping[str, Any]] = {}  # for a workload, what --script-args may set here besides its own
+    loaders: tuple[str, ...] = ()  # the kinds of model that it runs, besides those of its `file_kinds`
+    file_kinds: tuple[FileKind, ...] = ()
+    by_default = False  # runs without --framework, also where another back end can run the model
+
+    axes: frozenset[str] = frozenset({"variant", "precision", "batch_size", "device", "threads", "weights", "profile"})
+    precisions: tuple[str, ...] = tuple(PRECISIONS)  # that it can run an fp32 model in; a file's own always runs
+    variants: tuple[str, ...] = ("eager",)
+    devices: tuple[str, ...] = ("cpu", "cuda", "mps")
+    device_probe: str | None = None  # a `module:function`, called in a child, that lists the devices present
+    emulates_half = True  # on a CPU without the type, rather than computing in fp32
+
+    server_option: str | None = None  # the request's field that says where its server is
+    forkable = False  # workers may fork from a process that has imported its modules
+
+    def is_runtime(self, package: str) -> bool:
+        return bool(re.fullmatch(self.wheels, package)) if self.wheels else package in self.packages[:1]
+
+    @contextlib.contextmanager
+    def blamed(self, error_type: type[Exception]) -> Iterator[None]:
+        """Turns a plug-in's bug into an error that names it."""
+        try:
+            yield
+        except (Skip, UsageError):
+            raise
+        except Exception as error:
+            if self.distribution is None:
+                raise
+            raise error_type(self.failure(error)) from error
+
+    def failure(self, error: BaseException) -> str:
+        return broken_plug_in(self.name, self.distribution, f"{type(error).__name__}: {error}")
+
+
+def broken_plug_in(name: str, distribution: str | None, cause: str) -> str:
+    return f"the plug-in {name}, from the package {distribution}, is broken ({cause})"

@@ -1,0 +1,135 @@
+"""The system fingerprint. It holds no host name, user name, path or secret."""
+
+import contextlib
+import json
+import math
+import os
+import platform
+import shutil
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+from veribench import __version__
+from veribench.core.cache import cache_dir
+from veribench.core.channel import receive, send
+from veribench.core.environment import THREAD_VARIABLES, runtime_settings
+from veribench.core.errors import UsageError
+from veribench.core.files import digest, write_atomically
+from veribench.core.run import logs
+from veribench.core.run.process import spawn
+from veribench.core.schema import System
+from veribench.utils.config import registry
+from veribench.utils.machine.cpu import describe_cpu
+
+import psutil
+
+DEVICE_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+)
+# Only these are recorded: a pattern would sooner or later match somebody's token.
+RECORDED_VARIABLES = (
+    *THREAD_VARIABLES,
+    *DEVICE_VARIABLES,
+    *("OMP_PROC_BIND", "OMP_PLACES", "OMP_WAIT_POLICY", "KMP_AFFINITY", "KMP_BLOCKTIME", "GOMP_SPINCOUNT"),
+    *("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "PYTORCH_ENABLE_MPS_FALLBACK"),
+    *("PYTORCH_CUDA_ALLOC_CONF", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE"),
+)
+PROBE_PATIENCE_S = 180
+
+
+def find_python(name: str | None) -> str | None:
+    """Links are left unresolved: following a virtual environment's would leave that environment."""
+    if name is None:
+        return None
+    path = Path(name).expanduser()
+    candidates = [path / "bin" / "python", path / "Scripts" / "python.exe"] if path.is_dir() else [path]
+    for candidate in candidates:
+        if found := shutil.which(candidate):
+            return os.path.abspath(found)
+    raise UsageError(f"--python {name} is not a Python interpreter or a virtual environment.")
+
+
+def fingerprint(python: str | None = None, remember: bool = True) -> System:
+    """`remember` lets the device probe be cached, which a dry run must not do."""
+    memory = psutil.virtual_memory().total
+    system = System(
+        **_probe(python or sys.executable, remember),
+        cpu=describe_cpu(),
+        memory_gb=round(memory / 1e9, 1),
+        os=platform.platform(),
+        environment={name: os.environ[name] for name in RECORDED_VARIABLES if name in os.environ},
+    )
+    system.libraries["veribench"] = __version__
+    system.warnings += registry().broken_backends.values()
+    cpu, gpus = system.cpu, sorted(gpu.name for gpu in system.gpus)
+    memory_gib = 4 * math.ceil(memory / 2**32)  # a new kernel reserves a little more or less
+    system.machine = digest(
+        cpu.name, cpu.generation, cpu.logical_cores, memory_gib, _cards_on_the_bus() or gpus, length=12
+    )
+    cards = [f"{gpus.count(name)}x {name}".removeprefix("1x ") for name in dict.fromkeys(gpus)]
+    system.machine_name = ", ".join([*cards, cpu.name, f"{cpu.cores} cores", f"{memory_gib} GiB"])
+    wheels = [name for name in system.libraries if name.startswith("onnxruntime")]
+    wheels = [name for name in wheels if name not in ("onnxruntime-extensions", "onnxruntime-genai")]
+    if len(wheels) > 1:
+        system.warnings.append(f"{' and '.join(wheels)} overwrite each other: uninstall them all, then install one")
+    return system
+
+
+def _cards_on_the_bus() -> list[str]:
+    """Display controllers and accelerators on Linux, whatever the driver, the wheel or CUDA_VISIBLE_DEVICES."""
+    cards = []
+    for device in Path("/sys/bus/pci/devices").glob("*"):
+        with contextlib.suppress(OSError):
+            if (device / "class").read_text().startswith(("0x03", "0x12")):
+                cards.append(":".join((device / name).read_text().strip() for name in ("vendor", "device")))
+    return sorted(cards)
+
+
+def _modified(folders: list[str]) -> list[int]:
+    return [os.stat(folder).st_mtime_ns for folder in folders]
+
+
+def _probe(python: str, remember: bool) -> dict[str, Any]:
+    """Cached until a reboot, an install, or a change in which devices are visible."""
+    variables = [os.environ.get(name) for name in (*DEVICE_VARIABLES, "PYTHONPATH", "LD_LIBRARY_PATH")]
+    packages = [package for backend in registry().backends.values() for package in backend.packages]
+    key = digest(python, __version__, packages, variables, platform.node(), round(psutil.boot_time(), -2))
+    memo = cache_dir() / "probes" / f"{key}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        known = json.loads(memo.read_bytes())
+        if known["modified"] == _modified(known["folders"]):
+            return dict(known["facts"])
+    answer = _ask(python, {"packages": packages})
+    if remember and not answer["facts"]["warnings"]:
+        with contextlib.suppress(OSError):  # an unwritable cache only costs the next run some time
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(memo, json.dumps(answer | {"modified": _modified(answer["folders"])}))
+    return dict(answer["facts"])
+
+
+def call_in_child(python: str | None, function: str) -> Any:
+    """The value of a `module:function` that imports a runtime, which this process must not."""
+    return _ask(python or sys.executable, {"call": function})["value"]
+
+
+def _ask(python: str, request: dict[str, Any]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "probe.log"
+        try:
+            child = spawn(python, "veribench.utils.machine.probe", runtime_settings(), uuid.uuid4().hex, log)
+            try:
+                send(child.connection, request)
+                if not child.connection.poll(PROBE_PATIENCE_S):
+                    raise TimeoutError(f"no answer in {PROBE_PATIENCE_S} s")
+                return receive(child.connection)
+            finally:
+                child.end()
+        except (OSError, EOFError, ValueError) as error:
+            detail = logs.tail(log).rpartition("\n")[2] or str(error) or "it ended without an answer"
+            raise UsageError(f"could not ask {python} about its libraries and devices: {detail}") from error

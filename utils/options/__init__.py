@@ -1,0 +1,1 @@
+"""From flags, config files and overrides to one request."""

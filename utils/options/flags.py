@@ -1,0 +1,140 @@
+"""The command line of benchmark.py."""
+
+import argparse
+import os
+from functools import partial
+from pathlib import Path
+
+from veribench import __version__
+from veribench.core.arguments import Parser, count, device_name, positive_int, positive_number
+from veribench.core.axes import AXES, AXIS_FLAGS
+from veribench.utils.config import registry
+from veribench.utils.options.merge import make_request
+from veribench.utils.options.request import Request, Slurm
+from veribench.utils.options.shell import split_words
+
+EXAMPLES = """examples:
+  %(prog)s --preset quick
+  %(prog)s --framework pytorch onnx --model resnet18 resnet50 --precision fp32 --batch_size 1 4
+  %(prog)s --script my_benchmark.py --batch_size 1 8
+  %(prog)s --resume last
+
+exit: 0 fine, 1 a cell failed, 2 bad usage or input, 3 every cell was skipped, 130 interrupted"""
+
+
+def default_output_dir() -> str:
+    return os.environ.get("VERIBENCH_RESULTS") or "benchmark_results"
+
+
+def add_output_dir(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--output-dir",
+        type=lambda text: Path(text).expanduser(),
+        default=default_output_dir(),
+        metavar="DIR",
+        help="where run files and the history are (default: VERIBENCH_RESULTS, or benchmark_results)",
+    )
+
+
+def build_parser(prog: str | None = None) -> Parser:
+    parser = Parser(
+        prog,
+        usage="%(prog)s [--preset NAME | --model MODEL ... | --script FILE.py] [options]",
+        description="Measure how fast models run here, with each answer checked.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        carriers=["--script-args"],
+    )
+    parser.add_argument("--version", action="version", version=f"veribench {__version__}")
+    _add_matrix(parser.add_argument_group("matrix (each axis takes several values)"))
+    _add_measuring(parser.add_argument_group("measuring"))
+    _add_servers(parser.add_argument_group("servers (Ollama's is at OLLAMA_HOST)"))
+    _add_output(parser.add_argument_group("output"))
+    return parser
+
+
+def _add_matrix(group: argparse._ArgumentGroup) -> None:
+    several = partial(group.add_argument, nargs="+", action="extend")
+    group.add_argument("--preset", metavar="NAME", help="quick, default or full")
+    group.add_argument("--config", type=lambda text: Path(text).expanduser(), metavar="FILE", help="YAML, TOML or JSON")
+    several("--set", metavar="a.b=VALUE", help="override one entry of the config")
+    several("--script", metavar="FILE.py", help="a benchmark of your own")
+    known = registry()
+    installed = {"frameworks": list(known.backends), "variants": list(known.variants), "devices": known.devices}
+    parsers = {"device": partial(device_name, other_kinds=known.devices)}
+    for name, flag in AXIS_FLAGS.items():
+        axis = AXES[name]
+        text = axis.help.format_map({key: ", ".join(names) for key, names in installed.items()})
+        several(flag, metavar=axis.metavar, help=text, type=parsers.get(name, axis.parse))
+    several("--shape", metavar="SHAPE", help="the inputs of your own model: [NAME=]B,3,224,224[:TYPE]")
+    group.add_argument("--script-args", action="append", metavar='"..."', help="flags for the workload or script")
+    group.add_argument("--downloads", metavar="WHAT", help="all (the default), hub or none; also VERIBENCH_DOWNLOADS")
+
+
+def _add_measuring(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--rounds", type=positive_int, metavar="N", help="fresh processes for each cell (default 3)")
+    add("--warmup", type=count, metavar="N", help="default: until the timings settle")
+    add("--iterations", type=positive_int, metavar="N", help="samples a round (default: bounded by time)")
+    add("--min-time", type=positive_number, metavar="S", help="seconds of samples a round (default 1; 3 with --power)")
+    add("--timeout", type=positive_number, metavar="S", help="seconds that a round may take (default 600)")
+    add(
+        "--prepare-timeout",
+        type=positive_number,
+        metavar="S",
+        help="for downloads and exports (default 7200)",
+    )
+    add("--parity-bound", type=positive_number, metavar="ERROR", help="relative error allowed against fp32")
+    switch = partial(add, action="store_true", default=None)
+    switch("--power", help="also measure watts and joules, where there is a sensor")
+    switch("--profile", help="add an untimed pass that saves a trace and the costliest operators")
+    switch("--skip-vram-check", help="try cells that seem too large for the memory or the disk")
+    switch("--trust-code", help="let a model file run code as it loads")
+    add("--isolation", metavar="HOW", help="auto (the default), fork or spawn")
+    add("--executor", metavar="WHERE", help="local (the default) or slurm")
+    add("--slurm", nargs="+", action="extend", metavar="KEY=VALUE", help=", ".join(Slurm.model_fields))
+    add("--prepare-only", action="store_true", help="download and export, for nodes without internet; measure nothing")
+    add("--python", metavar="PATH", help="measure in another Python environment")
+
+
+def _add_servers(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--pull", action="store_true", default=None, help="let Ollama pull the models that it lacks")
+    add("--llama-server", metavar="PATH", help="default: VERIBENCH_LLAMA_SERVER, or llama-server on PATH")
+    add(
+        "--comfyui",
+        metavar="URL|DIR",
+        help="a server, or a checkout to start (default: VERIBENCH_COMFYUI, or port 8188)",
+    )
+
+
+def _add_output(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add_output_dir(group)
+    add("--tag", help="a name by which to find the run again")
+    add(
+        "--max-latency-ms",
+        type=positive_number,
+        metavar="MS",
+        help="choose the best among cells whose median is within this",
+    )
+    add("--resume", metavar="RUN", help="measure what a run has left: a run file, a run id or `last`")
+    add("--json", action="store_true", help="print the run, or with --dry-run the plan, as JSON")
+    add("--dry-run", action="store_true", help="show the plan; download and write nothing")
+    add("--plots", nargs="?", const="png", choices=["png", "svg"], help="also save the charts, and the samples as CSV")
+    add("--report", metavar="RUN", help="make a stored run's reports and plots again")
+    add("--dashboard", action="store_true", help="open the history in a browser")
+    add("--list-benchmarks", action="store_true", help="show the workloads, models and presets")
+
+
+def given(args: argparse.Namespace) -> dict[str, object]:
+    """The flags that describe a request and were really typed."""
+    return {name: value for name, value in vars(args).items() if name in Request.model_fields and value is not None}
+
+
+def request_from(args: argparse.Namespace) -> Request:
+    fields = given(args)
+    if args.script_args:
+        fields["script_args"] = [word for text in args.script_args for word in split_words(text, "--script-args")]
+    fields.pop("slurm", None)
+    return make_request(fields, args.config, [*(args.set or []), *(f"slurm.{pair}" for pair in args.slurm or [])])

@@ -1,0 +1,153 @@
+"""What the user asked for, by flags or in a config file, before it is expanded into cells."""
+
+import os
+import re
+from types import GenericAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from veribench.core.axes import AXES, AXIS_FLAGS, Axis, Positive
+from veribench.core.schema import Downloads, Input, Isolation, Mode, Rate, RuntimeOptions, Strict
+from veribench.utils.options.shell import split_words
+
+from pydantic import BeforeValidator, Field, create_model
+
+Number = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _split(value: Any) -> Any:
+    return re.split(r"[,;\s]+", value.strip()) if isinstance(value, str) else _listed(value)
+
+
+def _words(value: Any) -> Any:
+    return split_words(value, "script_args") if isinstance(value, str) else list(map(str, _listed(value)))
+
+
+def _minutes(value: Any) -> Any:
+    """Also [days-]hours:minutes:seconds, as Slurm writes it."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", str(value))):
+        return value
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return (days * 24 + hours) * 60 + minutes + (seconds + 59) // 60
+
+
+def _named_inputs(value: Any) -> Any:
+    if isinstance(value, dict):
+        return [{"name": name} | (each if isinstance(each, dict) else {"shape": each}) for name, each in value.items()]
+    return value
+
+
+def _entries(value: Any) -> Any:
+    return [{"model": each} if isinstance(each, str) else each for each in _listed(value)]
+
+
+# A config may give one value in place of a list, and `1, 4` for `[1, 4]` where no value holds a comma.
+Texts = Annotated[list[str], BeforeValidator(_listed, list[str] | str)]
+Names = Annotated[list[str], BeforeValidator(_split, list[str] | str)]
+
+
+def _values_of(axis: Axis) -> Any:
+    values = GenericAlias(list, axis.value)
+    accepted = values | axis.value
+    if axis.parse is not str:  # numbers, which `1, 4` gives as text
+        accepted |= str
+    return Annotated[values, BeforeValidator(_listed if axis.holds_commas else _split, accepted)]
+
+
+if TYPE_CHECKING:  # the axes that the planner reads by name
+
+    class _AxisValues(Strict):
+        framework: list[str] = []
+        use_case: list[str] = []
+        mode: list[Mode] = []
+        variant: list[str] = []
+        precision: list[str] = []
+        device: list[str] = []
+        batch_size: list[int] = []
+
+else:
+    _AxisValues = create_model(
+        "_AxisValues", __base__=Strict, **{name: (_values_of(AXES[name]), []) for name in AXIS_FLAGS if name != "model"}
+    )
+
+
+class Choices(_AxisValues):
+    """The axes, and what else can differ from model to model. An empty axis takes the workload's defaults."""
+
+    shape: Texts = []
+    script_args: Annotated[list[str], BeforeValidator(_words, list[str] | str)] = []
+    inputs: Annotated[list[Input], BeforeValidator(_named_inputs, list[Input] | dict[str, Input | str])] = []
+    kwargs: dict[str, Any] = {}
+    runtime_options: dict[str, RuntimeOptions] = {}
+    rates: dict[str, Rate] = {}
+
+
+class Entry(Choices):
+    """One model, with axes of its own."""
+
+    model: str
+    name: str | None = None  # its label in results
+    when: Literal["gpu", "cpu"] | None = None  # only where cells run on a GPU, or only where they do not
+
+    def is_named(self, name: str) -> bool:
+        """Also by the path as the config wrote it, or as the working folder sees it."""
+        as_written = os.path.isabs(self.model) and self.model.endswith(os.sep + os.path.normpath(name))
+        return as_written or name in (self.name, self.model) or os.path.abspath(name) == os.path.normpath(self.model)
+
+
+class Slurm(Strict):
+    """Each combination of a partition and a constraint is one kind of hardware, and gets a run of its own."""
+
+    partition: Names = []
+    constraint: Names = []
+    gpus: Annotated[int, Field(ge=0)] = 0
+    time: Annotated[Positive, BeforeValidator(_minutes, Positive | str)] = 120  # minutes for each job
+    parallelism: Positive = 4  # jobs at once, for each kind of hardware
+    exclusive: bool = True
+    retries: Annotated[int, Field(ge=0)] = 1
+    cpus: Positive | None = None
+    mem: str | None = None
+    account: str | None = None
+    qos: str | None = None
+
+
+class Config(Choices):
+    """A Veribench config file. Keys are named as the flags of benchmark.py are."""
+
+    preset: str | None = None
+    model: Texts = []
+    models: Annotated[list[Entry], BeforeValidator(_entries, list[Entry | str])] = []
+    script: Texts = []
+    variants: dict[str, str] = {}  # a name for --variant, and its `file.py:Class` or `module:Class`
+
+    rounds: Positive | None = None
+    warmup: Annotated[int, Field(ge=0)] | None = None
+    iterations: Positive | None = None
+    min_time: Number | None = None
+    timeout: Number | None = None
+    prepare_timeout: Number | None = None
+    parity_bound: Number | None = None
+    max_latency_ms: Number | None = None
+    power: bool = False
+    profile: bool = False
+    skip_vram_check: bool = False
+    pull: bool = False
+    llama_server: str | None = None
+    comfyui: str | None = None
+    executor: Literal["local", "slurm"] = "local"
+    slurm: Slurm | None = None
+    isolation: Isolation = "auto"
+    python: str | None = None
+    downloads: Downloads = "all"
+    tag: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+
+
+class Request(Config):
+    trust_code: bool = False  # never from a file
+
+    def resolved(self) -> dict[str, Any]:
+        """As a config that asks for the same again."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude={"trust_code"})

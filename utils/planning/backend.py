@@ -1,0 +1,51 @@
+"""What the planner asks of a back end. Each built-in one answers in benchmarks/<framework>/backend.py."""
+
+import re
+
+from veribench.core.errors import UsageError
+from veribench.core.schema import Download, RuntimeOptions, Spec, System
+from veribench.utils.catalog.weights import downloads_for
+from veribench.utils.config import ModelInfo, registry
+from veribench.utils.declaration import Declaration
+
+
+class Backend(Declaration):
+    """Runs in the parent, so it must not import its runtime. Most back ends need only their declarations."""
+
+    def axes_for(self, model: ModelInfo) -> frozenset[str]:
+        """The axes and options that mean something for this model."""
+        return self.axes
+
+    def begin_plan(self) -> None:
+        """Forget whatever was looked up for an earlier plan."""
+
+    def downloads(self, spec: Spec, model: ModelInfo) -> list[Download]:
+        """Raises Skip where the weights cannot be had."""
+        return downloads_for(spec, model)
+
+    def adapt(self, spec: Spec, model: ModelInfo, system: System, device_named: bool) -> Spec:
+        """The spec with whatever this framework decides for itself. This parts a provider from its options."""
+        # The colon of a Windows drive is part of a library's path.
+        match = re.fullmatch(r"((?:[A-Za-z]:[\\/])?+[^:]*):(.*)", spec.provider or "")
+        if not match:
+            return spec
+        pairs = [pair.partition("=") for pair in match[2].split(",") if pair]
+        if not match[1] or not all(equals for _, equals, _ in pairs):
+            raise UsageError(f"--provider {spec.provider} is not of the form NAME:option=value,option=value.")
+        runtime = spec.runtime
+        if pairs:
+            options = {name: value for name, _, value in pairs}
+            runtime = (runtime or RuntimeOptions()).model_copy(update={"provider_options": options})
+        return spec.model_copy(update={"provider": match[1], "runtime": runtime})
+
+    def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
+        """Beyond what its declarations rule out. It may also raise Skip."""
+        return None
+
+    def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
+        """What a template should load. A module's `prove_fork(device)` vouches for forking."""
+        return loader_imports
+
+
+def installed_backends() -> dict[str, Backend]:
+    return {name: backend for name, backend in registry().backends.items() if isinstance(backend, Backend)}

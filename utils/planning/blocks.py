@@ -1,0 +1,64 @@
+"""A block is the cells of one model on one framework and device, before they are written out."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from veribench.core.axes import AXIS_FLAGS, OPTIONAL_AXES
+from veribench.core.schema import Spec, System
+from veribench.utils.catalog.scripts import Script
+from veribench.utils.config import ModelInfo, Workload
+from veribench.utils.options.request import Entry, Request
+
+POWER_MIN_TIME_S = 3  # energy counters tick about ten times a second
+COPIED = ("warmup", "iterations", "parity_bound", "isolation", "python", "downloads", "power", "trust_code")
+# Each value of these sets the spec's field of that name, and nothing else.
+PLAIN_AXES = ("precision", *(name for name in OPTIONAL_AXES if name in AXIS_FLAGS))
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Its cells are the product of `axes`."""
+
+    model: ModelInfo
+    script: Script | None
+    named: bool  # the user named the model, rather than getting it from a preset
+    device_named: bool
+    fixed: Fields
+    axes: list[list[Fields]]  # each point on an axis sets some of the spec's fields
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.axes))
+
+    def specs(self) -> Iterator[Spec]:
+        for points in itertools.product(*self.axes):
+            yield Spec(**self.fixed | {name: value for point in points for name, value in point.items()})
+
+
+def points(name: str, values: Iterable[Any]) -> list[Fields]:
+    """An axis without values has one point, which leaves the spec's default."""
+    return [{name: value} for value in dict.fromkeys(values)] or [{}]
+
+
+def best_device(system: System) -> str:
+    return max(system.gpus, key=lambda gpu: gpu.memory_gb or 0).device if system.gpus else "cpu"
+
+
+def shared_fields(request: Request, entry: Entry, model: ModelInfo, workload: Workload | None = None) -> Fields:
+    """What all the cells of a model have in common."""
+    fields = {name: getattr(request, name) for name in COPIED} | {
+        "use_case": model.use_case,
+        "model": model.label,
+        "source": model.source,
+        "rates": entry.rates,
+        "rounds": request.rounds or (workload and workload.rounds),
+        "timeout_s": request.timeout or (workload and workload.timeout_s),
+        "min_time_s": request.min_time or (POWER_MIN_TIME_S if request.power else None),
+        "prepare_timeout_s": request.prepare_timeout,
+    }
+    return {name: value for name, value in fields.items() if value is not None}

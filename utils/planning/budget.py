@@ -1,0 +1,104 @@
+"""Whether a cell fits this machine's memory, disk and patience. The estimates are rough, and err low."""
+
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from veribench.core.environment import available_memory, thread_count
+from veribench.core.measure.sensors import sensor_for
+from veribench.core.precision import meaning
+from veribench.core.quantities import duration, size
+from veribench.core.schema import Download, Spec, System
+from veribench.utils.config import ModelInfo, Workload
+
+# Billions of multiply-adds a second, for a modest machine.
+GMACS_PER_CORE = 25
+GMACS_ON_A_GPU = {"fp32": 5_000, "half": 25_000}
+LONGEST_CPU_ROUND_S = 120
+OVERRIDE = "--skip-vram-check tries anyway"
+
+
+@dataclass
+class MemoryBudget:
+    """What is free now, in GB. Each download that is planned comes off the disk."""
+
+    memory: dict[str, float]
+    disk: float
+    _claimed: set[str] = field(default_factory=set)
+
+    @classmethod
+    def here(cls, system: System) -> "MemoryBudget":
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        memory = {"cpu": available_memory() / 1e9}
+        for gpu in system.gpus:
+            free = sensor_for(gpu.locator).memory_free()
+            memory[gpu.device] = (gpu.memory_gb or 0) if free is None else free / 1e9
+        cache = Path(HF_HUB_CACHE).absolute()
+        return cls(memory, shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free / 1e9)
+
+    def memory_refusal(self, spec: Spec, model: ModelInfo, workload: Workload) -> str | None:
+        for device, needed in memory_needed(spec, model, workload).items():
+            if needed > self.memory.get(device, needed):
+                kind = "RAM" if device == "cpu" else f"memory on {device}"
+                can_offload = (
+                    "cpu_offload" in workload.params_on(spec.framework).keys() - spec.params.keys() and device != "cpu"
+                )
+                advice = f"--script-args --cpu_offload needs less; {OVERRIDE}" if can_offload else OVERRIDE
+                return f"needs about {size(needed)} of {kind}, and {size(self.memory[device])} is free; {advice}"
+        return None
+
+    def disk_refusal(self, downloads: list[Download]) -> str | None:
+        new = [download for download in downloads if download.name not in self._claimed]
+        needed = sum(download.size_gb or 0 for download in new)
+        if needed > self.disk:
+            return f"needs {size(needed)} of disk for its download, and {size(self.disk)} would be free; {OVERRIDE}"
+        self.disk -= needed
+        self._claimed |= {download.name for download in new}
+        return None
+
+
+def _bytes_each(spec: Spec) -> int:
+    return 4 if meaning(spec.precision, spec.mode).storage == "fp32" else 2
+
+
+def memory_needed(spec: Spec, model: ModelInfo, workload: Workload) -> dict[str, float]:
+    if spec.precision == "native":  # a server maps its file, and offloads what fits
+        return {}
+    weights = (model.parameters_m or 0) / 1000 * _bytes_each(spec)
+    weights *= 3 if spec.mode == "training" else 1  # gradients and momentum
+    working = (spec.batch_size or 1) * workload.sample_mb / 1000 * _bytes_each(spec) / 4
+    if model.working_gb:
+        working = model.working_gb * _bytes_each(spec) / 4 / (4 if spec.device == "cpu" else 1)
+    if spec.params.get("cpu_offload"):  # only the largest part is on the device at a time
+        return {spec.device: weights / 2 + working, "cpu": weights}
+    return {spec.device: weights + working}
+
+
+def round_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:
+    gmacs = model.gmacs or (model.parameters_m or 0) * workload.gmacs_per_million_parameters
+    if "max_tokens" in workload.params:  # a token decoded costs about as much as ten prefilled
+        tokens = workload.params | spec.params
+        gmacs = (model.parameters_m or 0) / 1000 * (tokens["prompt_tokens"] + 10 * tokens["max_tokens"])
+    gmacs *= (spec.batch_size or 1) * (3 if spec.mode == "training" else 1)
+    if spec.device == "cpu":
+        step = gmacs / (GMACS_PER_CORE * min(thread_count(spec.threads), 16))
+    else:
+        step = gmacs / GMACS_ON_A_GPU["fp32" if spec.precision == "fp32" else "half"]
+    warm_up = step * spec.warmup if spec.warmup is not None else max(step, min(2, 6 * step))
+    timed = step * spec.iterations if spec.iterations else max(spec.min_time_s, 5 * step)
+    return 0.3 + (model.parameters_m or 0) / 300 + (model.working_gb or 0) / 2 + 2 * step + warm_up + timed
+
+
+def patience_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str | None:
+    """For a model that came from a preset. A long loop that the user asked for does not count against it."""
+    if spec.device != "cpu":
+        return None
+    seconds = round_seconds(
+        spec.model_copy(update={"warmup": None, "iterations": None, "min_time_s": 1}), model, workload
+    )
+    if seconds <= LONGEST_CPU_ROUND_S and spec.use_case != "image_generation":
+        return None
+    return (
+        f"no GPU, and a round would take about {duration(seconds)} on this CPU; name it with --model to run it anyway"
+    )

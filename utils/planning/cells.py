@@ -1,0 +1,123 @@
+"""Decides for one cell whether it runs or is a SKIP, before anything is downloaded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from veribench.core.cell_id import cell_id
+from veribench.core.errors import Skip, UsageError
+from veribench.core.notices import Caution
+from veribench.core.schema import Cell, Spec, System
+from veribench.utils.catalog.scripts import Script
+from veribench.utils.catalog.shapes import concrete_inputs
+from veribench.utils.config import Variant, registry, workload_name
+from veribench.utils.declaration import Declaration
+from veribench.utils.machine.system import call_in_child
+from veribench.utils.planning import refusals
+from veribench.utils.planning.backend import Backend
+from veribench.utils.planning.blocks import Block
+from veribench.utils.planning.budget import MemoryBudget, patience_refusal, round_seconds
+
+
+def gpu_locator(spec: Spec, system: System) -> str | None:
+    """A server that picks its own device can be watched only where there is one GPU to pick."""
+    gpus = [gpu for gpu in system.gpus if spec.device in (gpu.device, "auto")]
+    return gpus[0].locator if len(gpus) == 1 else None
+
+
+@dataclass(frozen=True)
+class CellPlanner:
+    backends: Mapping[str, Backend]
+    system: System
+    budget: MemoryBudget
+    _devices: dict[str, list[str] | UsageError] = field(default_factory=dict)
+
+    def cell(self, spec: Spec, block: Block) -> Cell:
+        cell = Cell(id=cell_id(spec), spec=spec)
+        # ROCm starts its runtime when it is merely asked about devices.
+        cell.forkable = not any(gpu.backend == "rocm" for gpu in self.system.gpus)
+        try:
+            if block.script:
+                self._script(cell, block, block.script)
+            else:
+                with registry().backends[spec.framework].blamed(Skip):
+                    self._describe(cell, block)
+                    self._check_it_can_run(cell, block, asked_device=spec.device)
+                    self._check_it_fits(cell, block)
+        except Skip as why:
+            cell.skip = str(why)
+        cell.gpu_locator = gpu_locator(cell.spec, self.system)
+        return cell
+
+    def _script(self, cell: Cell, block: Block, script: Script) -> None:
+        cell.imports = list(script.imports)
+        if {"torch", "torchvision", "timm"} & set(script.imports):
+            cell.imports += ["veribench.core.measure.torch_runtime", "torch._dynamo"]
+        cell.prepares, cell.script_digest = script.prepares, script.digest
+        _refuse(refusals.missing_packages(refusals.WORKER_PACKAGES, cell.spec, self.system))
+        _refuse(refusals.hardware_refusal(cell.spec, self.system))
+        self._check_emulation(cell, block)
+
+    def _describe(self, cell: Cell, block: Block) -> None:
+        model, backend = block.model, self.backends[cell.spec.framework]
+        spec = backend.adapt(cell.spec, model, self.system, block.device_named)
+        if spec is not cell.spec:
+            cell.id, cell.spec = cell_id(spec), spec
+        declared, loader = registry().backends[spec.framework], registry().loaders[model.loader]
+        workload = registry().workload(spec.use_case, spec.mode)
+        cell.module = declared.workloads.get(workload_name(spec.use_case, spec.mode)) or declared.workloads["forward"]
+        cell.imports = [*backend.imports(spec, loader.imports), cell.module]
+        cell.forkable &= declared.forkable
+        cell.headline = model.headline or workload.headline
+        cell.prepares = loader.prepares
+        cell.round_estimate_s = round_seconds(spec, model, workload)
+
+    def _check_it_can_run(self, cell: Cell, block: Block, asked_device: str) -> None:
+        spec, model = cell.spec, block.model
+        declared, loader = registry().backends[spec.framework], registry().loaders[model.loader]
+        workload = registry().workload(spec.use_case, spec.mode)
+        _refuse(refusals.device_refusal(declared, asked_device))
+        _refuse(refusals.derivation_refusal(spec, model, workload))
+        _refuse(self.backends[spec.framework].skip_reason(spec, model, self.system))
+        _refuse(refusals.precision_refusal(declared, spec, model))
+        variant = registry().variants.get(spec.variant, Variant())
+        packages = [*refusals.WORKER_PACKAGES, *refusals.PREPARING_PACKAGES, *loader.requires, *variant.requires]
+        _refuse(refusals.missing_packages([*declared.packages, *packages], spec, self.system))
+        self._check_device_is_present(declared, spec)
+        if declared.emulates_half:
+            self._check_emulation(cell, block)
+        if workload.own_models and not model.unavailable:
+            concrete_inputs(model.inputs, spec.inputs, spec.batch_size or 1, loader.has_graph)
+
+    def _check_it_fits(self, cell: Cell, block: Block) -> None:
+        spec, model = cell.spec, block.model
+        workload = registry().workload(spec.use_case, spec.mode)
+        _refuse(self.budget.memory_refusal(spec, model, workload))
+        if not block.named:
+            _refuse(patience_refusal(spec, model, workload))
+        cell.downloads = self.backends[spec.framework].downloads(spec, model)
+        _refuse(self.budget.disk_refusal(cell.downloads))
+
+    def _check_device_is_present(self, backend: Declaration, spec: Spec) -> None:
+        if not backend.device_probe or spec.device == "cpu":
+            return
+        if backend.name not in self._devices:
+            try:
+                self._devices[backend.name] = call_in_child(spec.python, backend.device_probe)
+            except UsageError as error:
+                self._devices[backend.name] = error
+        found = self._devices[backend.name]
+        if isinstance(found, UsageError):
+            raise Skip(f"{backend.title} cannot list its devices: {found}")
+        if spec.device not in found:
+            raise Skip(f"{backend.title} finds no device {spec.device} here (found: {', '.join(found)})")
+
+    def _check_emulation(self, cell: Cell, block: Block) -> None:
+        if slow := refusals.emulation(cell.spec, self.system):
+            if not block.device_named and cell.spec.precision != block.model.precision:
+                raise Skip(f"{slow}, and emulating it is far slower than fp32. Add --device cpu to run it anyway")
+            cell.warn(Caution.EMULATED_PRECISION.saying(f"{slow}, so expect it to be far slower than fp32"))
+
+
+def _refuse(reason: str | None) -> None:
+    if reason:
+        raise Skip(reason)

@@ -1,0 +1,164 @@
+"""The blocks of a model that a back end measures."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from veribench.core.axes import kind_of_device
+from veribench.core.errors import UsageError
+from veribench.core.precision import PRECISIONS
+from veribench.core.schema import Mode, System
+from veribench.utils.catalog.lookup import resolve
+from veribench.utils.catalog.shapes import fixed_batch, input_sets
+from veribench.utils.catalog.user_code import locate_code
+from veribench.utils.config import ModelInfo, Workload, registry
+from veribench.utils.options.params import parse_params
+from veribench.utils.options.request import Entry, Request
+from veribench.utils.planning.backend import Backend
+from veribench.utils.planning.blocks import PLAIN_AXES, Block, Fields, best_device, points, shared_fields
+from veribench.utils.planning.unused import CHOOSING_MODELS, OptionsInUse, flag_of
+
+
+@dataclass(frozen=True)
+class ModelBlocks:
+    request: Request
+    system: System
+    backends: Mapping[str, Backend]
+    in_use: OptionsInUse
+
+    def of(self, entry: Entry) -> Iterator[Block]:
+        use_case = entry.use_case[0] if len(entry.use_case) == 1 else None
+        for model in resolve(entry.model, use_case, self.request.downloads, entry.framework):
+            model = model.model_copy(update={"label": entry.name}) if entry.name else model
+            found = [
+                block
+                for mode in entry.mode or ["inference"]
+                for framework in _chosen_frameworks(entry, model, mode)
+                for block in self._blocks(entry, model, mode, framework)
+            ]
+            if self._named and not found:
+                raise _no_cell(entry, model)
+            yield from found
+
+    @property
+    def _named(self) -> bool:
+        return bool(self.request.model or self.request.models)
+
+    def _blocks(self, entry: Entry, model: ModelInfo, mode: Mode, framework: str) -> Iterator[Block]:
+        backend, workload = self.backends[framework], registry().workload(model.use_case, mode)
+        applies, params = _applicable(model, backend, workload), workload.params_on(framework)
+        self.in_use.add(applies)
+        self.in_use.add_params(entry.script_args, params)
+        fixed = shared_fields(self.request, entry, model, workload) | {"framework": framework, "mode": mode}
+        fixed["params"] = parse_params(entry.script_args, params)[0]
+        fixed |= {name: getattr(self.request, name) for name in ("pull", "profile") if name in applies}
+        if backend.server_option:
+            fixed["server"] = getattr(self.request, backend.server_option)
+        if "kwargs" in applies:
+            fixed["kwargs"] = entry.kwargs
+        best = best_device(self.system)
+        for device in entry.device or [best if kind_of_device(best) in backend.devices else backend.devices[0]]:
+            chosen = {name: getattr(entry, name) for name in PLAIN_AXES if name in applies}
+            if "precision" in applies and not entry.precision:
+                chosen["precision"] = self._usual_precisions(model, backend, workload, device)
+            axes = [points(name, values) for name, values in chosen.items()]
+            axes += [self._ways_to_run(entry, applies), _batches(entry, model, workload, device, applies)]
+            yield Block(model, None, self._named, bool(entry.device), fixed | {"device": device}, axes)
+
+    def _usual_precisions(self, model: ModelInfo, backend: Backend, workload: Workload, device: str) -> list[str]:
+        if model.precision:
+            return [model.precision]
+        defaults = workload.cpu if device == "cpu" else workload.gpu
+        usual = (device != "cpu" and model.gpu_precisions) or defaults.precisions
+        gpu = next((gpu for gpu in self.system.gpus if gpu.device == device), None)
+        if defaults.otherwise and gpu and not set(usual) & set(gpu.precisions):
+            return [defaults.otherwise]
+        return [name for name in usual if name in backend.precisions and name in (model.only_precisions or PRECISIONS)]
+
+    def _ways_to_run(self, entry: Entry, applies: set[str]) -> list[Fields]:
+        """Each variant with each set of runtime options. A set of compile arguments is a variant of its own."""
+        variants = list(map(self._variant, dict.fromkeys(entry.variant))) if "variant" in applies else []
+        sets = self._option_sets(entry, applies)
+        compiled = [each for each in sets if "variant" in each]
+        plain = [each for each in sets if "variant" not in each]
+        if compiled:
+            variants = [each for each in variants if each["variant"] != "compile"]
+            if not variants and not plain:
+                return compiled
+        return compiled + [variant | each for variant in variants or [{}] for each in plain or [{}]]
+
+    def _variant(self, name: str) -> Fields:
+        source = self.request.variants.get(name, name)
+        if source in registry().variants:
+            return {"variant": source}
+        if not (located := locate_code(source)):
+            raise UsageError(f"cannot find the variant {source}. Give it as file.py:Class or module:Class.")
+        return {"variant": name.rpartition(":")[2], "variant_source": located}
+
+    def _option_sets(self, entry: Entry, applies: set[str]) -> list[Fields]:
+        """A set is for the frameworks that understand all its keys. The others run without one."""
+        found = []
+        for name, options in entry.runtime_options.items():
+            if options.model_fields_set <= applies:
+                self.in_use.add([f"runtime_options.{name}"])
+                point = {"options_name": name, "runtime": options}
+                if options.compile is not None:
+                    point["variant"] = "compile"
+                found.append(point | options.model_dump(include=set(PLAIN_AXES), exclude_none=True))
+        return found
+
+
+def _possible_frameworks(model: ModelInfo, mode: Mode) -> list[str]:
+    if mode == "training" and model.use_case not in ("classification", "unknown"):
+        return []
+    can_load = registry().loaders[model.loader].frameworks
+    return [name for name in registry().workload(model.use_case, mode).frameworks if name in can_load]
+
+
+def _chosen_frameworks(entry: Entry, model: ModelInfo, mode: Mode) -> list[str]:
+    if entry.use_case and model.use_case not in entry.use_case:
+        return []
+    possible = _possible_frameworks(model, mode)
+    if entry.framework:
+        return [name for name in possible if name in entry.framework]
+    # A user's own model runs where it belongs, and is exported only on request.
+    if registry().workload(model.use_case, mode).own_models:
+        return possible[:1]
+    return [name for name in possible if registry().backends[name].by_default] or possible[:1]
+
+
+def _no_cell(entry: Entry, model: ModelInfo) -> UsageError:
+    asked = [f"{flag_of(axis)} {' '.join(values)}" for axis in CHOOSING_MODELS if (values := getattr(entry, axis))]
+    frameworks = " and ".join(_possible_frameworks(model, "inference"))
+    return UsageError(
+        f"{model.label} is a {model.use_case} model for {frameworks}, so it has no cell with {' '.join(asked)}."
+    )
+
+
+def _applicable(model: ModelInfo, backend: Backend, workload: Workload) -> set[str]:
+    """The axes and options that mean something for this model on this back end."""
+    with backend.blamed(UsageError):
+        applies, loader = set(backend.axes_for(model)), registry().loaders[model.loader]
+    if not workload.cpu.batch_sizes:
+        applies.discard("batch_size")
+    if not workload.optimisable:
+        applies -= {"variant", "compile"}
+    if not loader.has_weights:
+        applies.discard("weights")
+    if workload.own_models:
+        applies |= {"shape", "inputs"}
+    if loader.takes_kwargs:
+        applies.add("kwargs")
+    return applies
+
+
+def _batches(entry: Entry, model: ModelInfo, workload: Workload, device: str, applies: set[str]) -> list[Fields]:
+    """Each set of inputs at each batch size. Batches ascend, so that running out of memory spares the larger ones."""
+    usual = (workload.cpu if device == "cpu" else workload.gpu).batch_sizes
+    asked = sorted(set(entry.batch_size))
+    if "batch_size" not in applies:
+        asked, usual = [], usual[:1]
+    return [
+        {"inputs": inputs, "batch_size": size}
+        for inputs in (input_sets(entry) if "inputs" in applies else [[]])
+        for size in asked or fixed_batch(model.inputs, inputs) or usual
+    ] or [{}]

@@ -1,0 +1,64 @@
+"""A plan: the system, and every cell that a request asks for."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from veribench.core.errors import UsageError
+from veribench.core.schema import Cell, Download, System
+from veribench.utils.catalog import weights
+from veribench.utils.machine.system import find_python, fingerprint
+from veribench.utils.options.request import Request
+from veribench.utils.planning.backend import Backend
+from veribench.utils.planning.budget import MemoryBudget
+from veribench.utils.planning.cells import CellPlanner
+from veribench.utils.planning.matrix import expand
+
+
+@dataclass(frozen=True)
+class Plan:
+    system: System
+    cells: list[Cell]
+    config: dict[str, Any]  # the resolved request
+
+    @property
+    def downloads(self) -> list[Download]:
+        wanted = (download for cell in self.cells if not cell.skip for download in cell.downloads)
+        return list({download.name: download for download in wanted}.values())
+
+    @property
+    def estimate_s(self) -> float:
+        return sum(cell.round_estimate_s * cell.spec.rounds for cell in self.cells if not cell.skip)
+
+
+def make_plan(
+    request: Request,
+    backends: Mapping[str, Backend],
+    system: System | None = None,
+    dry_run: bool = False,
+    room: MemoryBudget | None = None,
+) -> Plan:
+    request = request.model_copy(update={"python": find_python(request.python)})
+    system = system or fingerprint(request.python, remember=not dry_run)
+    blocks = expand(request, system, backends)
+    if request.skip_vram_check:
+        room = MemoryBudget({}, math.inf)
+    planner = CellPlanner(backends, system, room or MemoryBudget.here(system))
+    weights.forget()
+    for backend in (backends[name] for name in {block.fixed["framework"] for block in blocks} & backends.keys()):
+        with backend.blamed(UsageError):
+            backend.begin_plan()
+    cells: dict[str, Cell] = {}
+    for block in blocks:
+        for spec in block.specs():
+            cell = planner.cell(spec, block)
+            cells.setdefault(cell.spec.model_dump_json(), cell)  # a model may be named twice, as by its group
+    seen: Counter[str] = Counter()
+    for cell in cells.values():
+        seen[cell.id] += 1
+        if seen[cell.id] > 1:
+            cell.ordinal = seen[cell.id]
+            cell.id += f"#{cell.ordinal}"
+    return Plan(system, list(cells.values()), request.resolved())

@@ -1,0 +1,87 @@
+"""Reasons why a cell cannot run, from what the back ends and loaders declare. Each is None where it can."""
+
+from collections.abc import Callable, Iterable
+
+from veribench.core.axes import kind_of_device
+from veribench.core.precision import PRECISIONS, meaning
+from veribench.core.schema import Spec, System
+from veribench.utils.config import ModelInfo, Variant, Workload, registry, workload_name
+from veribench.utils.declaration import OWN_VARIANTS, Declaration
+from veribench.utils.machine.cpu import has_native
+
+# What a worker itself imports, and so what an environment named by --python must have.
+WORKER_PACKAGES = ("numpy", "pydantic", "psutil", "platformdirs")
+PREPARING_PACKAGES = ("filelock", "huggingface-hub", "requests", "pillow", "safetensors")
+
+
+def missing_packages(packages: Iterable[str], spec: Spec, system: System) -> str | None:
+    missing = [package for package in packages if package not in system.libraries]
+    if not missing:
+        return None
+    pip = f"{spec.python} -m pip" if spec.python else "pip"
+    return f"not installed: {', '.join(missing)}. Run `{pip} install {' '.join(missing)}`"
+
+
+def hardware_refusal(spec: Spec, system: System) -> str | None:
+    """Why the device is absent or cannot do the precision. A CPU can always emulate half types."""
+    compute = meaning(spec.precision).compute
+    if spec.device == "cpu":
+        return "tf32 needs an NVIDIA GPU from Ampere on, or an AMD MI300" if compute == "tf32" else None
+    gpu = next((gpu for gpu in system.gpus if gpu.device == spec.device), None)
+    if gpu is None:
+        return f"no device {spec.device} here (found: {', '.join([*(g.device for g in system.gpus), 'cpu'])})"
+    return None if compute in (*gpu.precisions, "int8") else f"{gpu.name} has no native {compute}"
+
+
+def emulation(spec: Spec, system: System) -> str | None:
+    """Says so if the CPU would have to emulate the cell's type."""
+    if spec.device != "cpu" or spec.precision not in PRECISIONS:
+        return None
+    compute = meaning(spec.precision).compute
+    return None if has_native(system.cpu, compute) else f"this CPU has no native {compute}"
+
+
+def device_refusal(backend: Declaration, device: str) -> str | None:
+    if kind_of_device(device) in backend.devices:
+        return None
+    return f"{backend.title} has no device {device}; it runs on {', '.join(backend.devices)}"
+
+
+def precision_refusal(backend: Declaration, spec: Spec, model: ModelInfo) -> str | None:
+    if "precision" not in backend.axes or spec.precision in (*backend.precisions, model.precision):
+        return None
+    if not backend.precisions:
+        return f"{backend.title} runs {model.label} only as it is, in {model.precision}; leave out --precision"
+    others = _titles(lambda other: "precision" in other.axes and spec.precision in other.precisions)
+    return f"{spec.precision} is for {others}; {backend.title} runs {', '.join(backend.precisions)}"
+
+
+def derivation_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str | None:
+    """Why the cell's variant or precision cannot be made from the model as it is held."""
+    own = model.precision or "fp32"
+    if model.only_precisions and spec.precision not in model.only_precisions:
+        return f"{spec.precision} would not change what {model.label} computes in, so it would be a wrong label"
+    if spec.is_int8 and not workload.optimisable:
+        return f"{spec.precision} is not offered for {workload_name(spec.use_case, spec.mode)}"
+    if spec.variant != "eager" and (refusal := _variant_refusal(spec, model)):
+        return refusal
+    if own not in ("fp32", spec.precision):
+        kind = "compiled or of mixed types" if own == "native" else own
+        return f"the file is {kind}, and only fp32 can be converted; leave out --precision"
+    return None
+
+
+def _variant_refusal(spec: Spec, model: ModelInfo) -> str | None:
+    loader, name = registry().loaders[model.loader], OWN_VARIANTS if spec.variant_source else spec.variant
+    if loader.is_sealed or not loader.is_torch:
+        return f"{spec.variant} needs a PyTorch module, which {model.label} is not"
+    if name in loader.refuses_variants:
+        return f"{spec.variant} needs a plain module: give the model by torch.save or module:callable"
+    if name not in registry().backends[spec.framework].variants:
+        return f"{spec.variant} is for {_titles(lambda backend: name in backend.variants)}"
+    device = registry().variants.get(name, Variant()).device
+    return None if device in (None, spec.device_kind) else f"{spec.variant} needs a {device} device"
+
+
+def _titles(offers: Callable[[Declaration], bool]) -> str:
+    return " and ".join(backend.title for backend in registry().backends.values() if offers(backend))

@@ -1,0 +1,60 @@
+"""An option that means nothing for any cell is a mistake, never passed over in silence."""
+
+from collections.abc import Iterable
+
+from veribench.core.axes import AXIS_FLAGS, DEFAULTS
+from veribench.core.errors import UsageError, suggestion
+from veribench.utils.options.params import parse_params
+from veribench.utils.options.request import Entry, Request
+from veribench.utils.planning.blocks import PLAIN_AXES, Block, Fields
+
+# These mean something only for some cells.
+OF_AN_ENTRY = ("variant", *PLAIN_AXES, "batch_size", "shape", "inputs", "kwargs")
+OF_THE_REQUEST = ("pull", "llama_server", "comfyui", "profile")
+CHOOSING_MODELS = ("framework", "use_case", "mode")
+
+
+def flag_of(name: str) -> str:
+    if name in ("inputs", "kwargs"):  # only a config has these
+        return name
+    return AXIS_FLAGS.get(name) or f"--{name.replace('_', '-')}"
+
+
+class OptionsInUse:
+    """Told of each option that applies to a cell, as the matrix is expanded."""
+
+    def __init__(self) -> None:
+        self._used: set[str] = set()
+        self._unused_words: dict[tuple[str, ...], list[str]] = {}
+        self._known_params: set[str] = set()
+
+    def add(self, names: Iterable[str]) -> None:
+        self._used.update(names)
+
+    def add_params(self, words: list[str], known: Fields) -> None:
+        """A workload that takes the parameters `known` has been offered these --script-args."""
+        self._known_params |= known.keys()
+        self._unused_words[tuple(words)] = parse_params(self._unused_words.get(tuple(words), words), known)[1]
+
+    def refuse_the_rest(self, request: Request, entries: list[Entry], blocks: list[Block]) -> None:
+        idle = [
+            f"{flag_of(axis)} {value}"
+            for axis in CHOOSING_MODELS
+            for value in set(getattr(request, axis)) - {block.fixed[axis] for block in blocks}
+        ]
+        given = {name for name in OF_THE_REQUEST if getattr(request, name)}
+        given |= {name for entry in entries for name in OF_AN_ENTRY if _asks_for_something(entry, name)}
+        idle += map(flag_of, sorted(given - self._used))
+        sets = {f"runtime_options.{name}" for entry in entries for name in entry.runtime_options}
+        if idle := idle + sorted(sets - self._used):
+            raise UsageError(f"{idle[0]} applies to no cell of this matrix.")
+        for words in filter(None, self._unused_words.values()):
+            word, flags = words[0].partition("=")[0], sorted(f"--{name}" for name in self._known_params)
+            hint = suggestion(word, flags) or (f" They take: {', '.join(flags)}." if flags else "")
+            raise UsageError(f"--script-args {word} applies to no workload of this matrix.{hint}")
+
+
+def _asks_for_something(entry: Entry, name: str) -> bool:
+    """`eager` and `pretrained` are true of every cell. `fp32` is not true of a server's."""
+    values = getattr(entry, name)
+    return bool(values) and (name == "precision" or values != [DEFAULTS.get(name)])

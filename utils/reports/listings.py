@@ -1,0 +1,81 @@
+"""What is printed before anything is measured: a plan, and the catalogue."""
+
+from collections.abc import Sequence
+
+from veribench.core.quantities import counted, duration, size
+from veribench.utils.catalog.file_kinds import file_endings
+from veribench.utils.config import presets, registry, torchvision_models
+from veribench.utils.planning.plan import Plan
+from veribench.utils.reports import tables
+from veribench.utils.reports.terminal import print_note, print_table, say
+
+from rich.console import Console
+
+
+def print_outlook(console: Console, plan: Plan) -> None:
+    say(console, tables.system_line(plan.system), "dim")
+    for warning in plan.system.warnings:
+        print_note(console, "warning", warning)
+    skipped = sum(bool(cell.skip) for cell in plan.cells)
+    measured = f"{counted(len(plan.cells) - skipped, 'cell')} to measure"
+    parts = [f"{measured}, {skipped:,} skipped" if skipped else measured]
+    if plan.estimate_s:
+        parts.append(f"roughly {duration(plan.estimate_s)}")
+    total = sum(download.size_gb or 0 for download in plan.downloads)
+    unsized = "at least " if any(download.size_gb is None for download in plan.downloads) else ""
+    parts.append(f"{unsized}{size(total)} to download" if plan.downloads else "nothing to download")
+    say(console, "; ".join(parts) + ".")
+
+
+def print_plan(console: Console, plan: Plan, with_config: bool = False) -> None:
+    if with_config:
+        import yaml
+
+        say(console, "# The resolved config", "bold")
+        for line in yaml.safe_dump(plan.config, default_flow_style=None, sort_keys=False, allow_unicode=True).split(
+            "\n"
+        ):
+            say(console, line)
+    print_outlook(console, plan)
+    console.print()
+    for cell in plan.cells:
+        remark = cell.skip or "; ".join(cell.warnings)
+        line = f"{cell.id}: {remark}" if remark else cell.id
+        if cell.skip:
+            print_note(console, "SKIP", line)
+        else:
+            print_note(console, "run", f" {line}")
+    if plan.downloads:
+        console.print()
+    for download in plan.downloads:
+        say(
+            console,
+            f"Would download {download.name} ({size(download.size_gb) if download.size_gb else 'size unknown'})",
+        )
+
+
+def print_catalogue(console: Console) -> None:
+    models = registry().models | {
+        entry["model"]: torchvision_models()[entry["model"]]
+        for entry in presets()["full"]["models"]
+        if entry["model"] in torchvision_models() and entry["model"] not in registry().models
+    }
+    rows: list[Sequence[str]] = []
+    for name, workload in registry().workloads.items():
+        members = [label for label, model in models.items() if model.use_case == name] or [
+            "any classifier" if name == "training" else "your own"
+        ]
+        flags = " ".join(f"--{param}" for param in {p: 0 for fw in workload.frameworks for p in workload.params_on(fw)})
+        rows.append([name, workload.summary, " ".join(workload.frameworks), ", ".join(members), flags])
+    header = ["Workload", "What", "Frameworks", "Models", "--script-args"]
+    print_table(console, tables.Table("", header, [list(row) for row in rows], set()))
+    console.print()
+    for name, members in registry().groups.items():
+        say(console, f"Group {name}: {', '.join(members)}")
+    for name, preset in presets().items():
+        say(console, f"Preset {name}: {preset['summary']}")
+    say(console, f"Variants: {', '.join(registry().variants)}")
+    say(console, "--model also takes any torchvision or Ultralytics name, a Hugging Face id, an Ollama name:tag,")
+    say(console, f"module:callable, a model folder, or a file: {' '.join(file_endings())}")
+    for cause in registry().broken_backends.values():
+        print_note(console, "warning", cause)

@@ -1,0 +1,87 @@
+"""Command lines that measure a cell again."""
+
+import json
+import sys
+from pathlib import Path
+
+from veribench.core.analysis.verdicts import CellVerdict
+from veribench.core.axes import AXIS_FLAGS, OPTIONAL_AXES, kind_of_device
+from veribench.core.schema import Result, Spec
+from veribench.utils.config import registry
+from veribench.utils.declaration import Declaration
+from veribench.utils.options.shell import join
+from veribench.utils.planning.unused import flag_of
+
+_FLAGS = {
+    "min_time_s": "--min-time",
+    "timeout_s": "--timeout",
+    "parity_bound": "--parity-bound",
+    **{name: flag for name, flag in AXIS_FLAGS.items() if name in OPTIONAL_AXES},
+    **{name: f"--{name}" for name in ("warmup", "iterations", "isolation", "python")},
+}
+
+
+def program(name: str) -> str:
+    """How to call benchmark or compare, in the way that this process was itself called."""
+    if Path(sys.argv[0]).name.startswith("veribench"):
+        return {"benchmark": "veribench", "compare": "veribench-compare"}[name]
+    return f"python {name}.py"
+
+
+def flags_of(result: Result) -> list[str]:
+    spec, defaults = result.spec, Spec()
+    words = _what_to_measure(result)
+    for name, flag in _FLAGS.items():
+        if (value := getattr(spec, name)) != getattr(defaults, name):
+            words += [flag, f"{value:g}" if isinstance(value, float) else str(value)]
+    words += [flag for flag, is_set in {"--power": spec.power, "--trust-code": spec.trust_code}.items() if is_set]
+    backend = registry().backends.get(result.framework)
+    if spec.server and backend and backend.server_option:
+        words += [flag_of(backend.server_option), spec.server]
+    if spec.variant != "eager":
+        words += ["--variant", spec.variant_source or spec.variant]
+    settings = spec.model_dump(mode="json", include={"inputs", "kwargs", "rates"}, exclude_defaults=True)
+    if spec.runtime:
+        settings["runtime_options"] = {spec.options_name or "given": spec.runtime.to_dict()}
+    for name, value in settings.items():
+        words += ["--set", f"{name}={json.dumps(value)}"]
+    if arguments := _param_words(spec) + spec.script_args:
+        words += ["--script-args", join(arguments)]
+    return words
+
+
+def _what_to_measure(result: Result) -> list[str]:
+    spec = result.spec
+    words = ["--script", spec.script] if spec.script else []
+    if spec.source or not spec.script:
+        words += ["--model", spec.source or result.model]
+    if not spec.script:
+        words += ["--framework", result.framework, "--use-case", result.use_case]
+    if result.mode == "training":
+        words += ["--mode", "training"]
+    if result.precision != "native":
+        words += ["--precision", result.precision]
+    # Any other device was chosen by a server or a provider.
+    backend = registry().backends.get(result.framework, Declaration())
+    if kind_of_device(result.device) in backend.devices:
+        words += ["--device", result.device]
+    if result.batch_size is not None:
+        words += ["--batch_size", str(result.batch_size)]
+    return words
+
+
+def _param_words(spec: Spec) -> list[str]:
+    words = []
+    for name, value in spec.params.items():
+        words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+    return words
+
+
+def settling_command(cell: CellVerdict, before: Result, after: Result, threshold: float) -> str:
+    """Live pairs where the flags tell the two sides apart, or rounds cannot do it. Else more rounds."""
+    old, new = flags_of(before), flags_of(after)
+    if old == new and cell.rounds_to_settle:
+        return f"{program('benchmark')} {join(new)} --rounds {cell.rounds_to_settle}  # on each version, then compare"
+    sides = ["--baseline", join(old), "--candidate", join(new), "--threshold", f"{threshold:g}"]
+    advice = "  # add --python OLD_ENV, or the old file, to the baseline" if old == new else ""
+    return f"{program('compare')} {join(sides)}{advice}"

@@ -1,0 +1,80 @@
+"""Runs a plan, or what an interrupted run has left, and stores it."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from veribench.core.analysis.verdicts import system_differences
+from veribench.core.errors import UsageError
+from veribench.core.quantities import counted
+from veribench.core.run.bench import Bench, log_dir
+from veribench.core.run.launcher import Launcher
+from veribench.core.run.orchestrator import Orchestrator, by_model
+from veribench.core.schema import Run
+from veribench.utils.catalog.scripts import inspect_script
+from veribench.utils.machine.system import fingerprint
+from veribench.utils.planning.plan import Plan
+from veribench.utils.reports.progress import ProgressDisplay
+from veribench.utils.reports.terminal import print_note, say
+from veribench.utils.running.recorder import RunStore
+
+from rich.console import Console
+
+
+def execute(store: RunStore, console: Console) -> None:
+    """Measure the store's pending cells. An interrupt passes through, with everything saved."""
+    run = store.run
+    cells, done = list(run.pending), {name: len(rounds) for name, rounds in store.earlier_rounds.items()}
+    with (
+        store,
+        Launcher(log_dir(store.output_dir, run.run_id)) as launcher,
+        ProgressDisplay(console, cells, done) as progress,
+    ):
+        bench = Bench(launcher, store.output_dir, run.run_id)
+        try:
+            Orchestrator(bench, store, progress).run(cells, store.earlier_rounds, list(run.results))
+        except OSError as error:
+            raise UsageError(f"the run cannot go on: {error}. Fix that, then use --resume {run.run_id}.") from error
+
+
+def prepare_only(plan: Plan, console: Console) -> int:
+    """Fill the caches, on this host's CPU whatever the cells' devices. Returns the exit code."""
+    ready, faults = 0, []
+    with tempfile.TemporaryDirectory() as folder:
+        log_dir(Path(folder), "").mkdir()
+        with Launcher(Path(folder)) as launcher:
+            for group in by_model(plan.cells):
+                here = {"device": "cpu", "provider": None, "runtime": None}
+                cells = [cell.model_copy(update={"spec": cell.spec.model_copy(update=here)}) for cell in group]
+                say(console, f"preparing {cells[0].spec.model}")
+                launcher.keep_only(cells)
+                ended = list(Bench(launcher, Path(folder), "").prepare(cells))
+                ready += len(cells) - len(ended)
+                faults += [(fault.status, cell.spec.model, fault.reason) for cell, fault in ended]
+    for status, model, reason in dict.fromkeys(
+        [*faults, *(("SKIP", c.spec.model, c.skip) for c in plan.cells if c.skip)]
+    ):
+        print_note(console, status, f"{model}: {reason}")
+    say(console, f"{counted(ready, 'cell')} prepared.", "bold")
+    return exit_code([status for status, *_ in faults] + (["PASS"] if ready else []))
+
+
+def plan_to_resume(run: Run, path: Path, dry_run: bool) -> Plan:
+    """One run file holds one fingerprint, so the rest must be measured on the same system."""
+    if run.pending and run.paired_with:
+        raise UsageError(f"{path} is one side of a live comparison, which cannot be resumed. Run compare.py again.")
+    if run.pending and run.config.get("executor") != "slurm":  # a job checks its node itself
+        now = fingerprint(run.pending[0].spec.python, remember=not dry_run)
+        if now.machine != run.system.machine:
+            raise UsageError(f"{path} was measured on {run.system.machine_name}, not on this machine. Start a new run.")
+        scripts = {cell.spec.script: cell.script_digest for cell in run.pending if cell.spec.script}
+        changed = [f"{name} was edited" for name, digest in scripts.items() if inspect_script(name).digest != digest]
+        # A later version records more libraries, and one that the run never recorded tells nothing.
+        now.libraries = {name: version for name, version in now.libraries.items() if name in run.system.libraries}
+        if changed := changed + list(map(str, system_differences(run.system, now))):
+            raise UsageError(f"the system has changed since {path} began ({', '.join(changed)}). Start a new run.")
+    return Plan(run.system, run.pending, run.config)
+
+
+def exit_code(statuses: Sequence[str]) -> int:
+    return 1 if "FAIL" in statuses else 0 if "PASS" in statuses else 3

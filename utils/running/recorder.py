@@ -1,0 +1,183 @@
+"""Writes a run as it happens, so that whatever ends it, nothing measured is lost."""
+
+import contextlib
+import itertools
+import json
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+from veribench.core.analysis.findings import findings
+from veribench.core.errors import UsageError
+from veribench.core.files import append_line, write_atomically
+from veribench.core.run.bench import log_dir
+from veribench.core.schema import Cell, HistoryEntry, Report, Result, Run, Timings
+from veribench.utils.planning.plan import Plan
+from veribench.utils.reports.files import write_reports
+from veribench.utils.results import HISTORY, journal, journal_path, read_history, read_run, run_path
+
+from filelock import FileLock, Timeout
+
+MIN_FREE_BYTES = 5_000_000
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@contextlib.contextmanager
+def _writing(folder: Path, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write to {error.filename or folder}: {error.strerror}. {advice}") from error
+
+
+def check_writable(output_dir: Path) -> None:
+    """Fail now rather than after the first measurement."""
+    with _writing(output_dir, "Choose another --output-dir."):
+        (output_dir / "logs").mkdir(parents=True, exist_ok=True)
+        (output_dir / HISTORY).open("ab").close()
+        free = shutil.disk_usage(output_dir).free
+    if free < MIN_FREE_BYTES:
+        raise UsageError(
+            f"the disk that holds {output_dir} is full ({free / 1e6:.1f} MB free). "
+            "Free some space, or choose another --output-dir."
+        )
+
+
+def history_entry(result: Result, run: Run) -> HistoryEntry:
+    result = result.model_copy(deep=True)
+    for round_ in result.rounds:
+        timings: list[Timings] = [round_, *(round_.series or {}).values()]
+        for timing in timings:
+            timing.median_ms, timing.samples_ms = timing.median(), None
+        round_.warmup_ms = round_.outliers = None
+    system = run.system
+    return HistoryEntry(
+        **dict(result),
+        run_id=run.run_id,
+        time=_now(),
+        tag=run.tag,
+        paired_with=run.paired_with,
+        machine=system.machine,
+        machine_name=system.machine_name,
+        system=system,
+    )
+
+
+class RunStore:
+    """A context manager, which writes the reports on the way out, also after an interrupt."""
+
+    def __init__(self, path: Path, run: Run) -> None:
+        self.path = path
+        self.output_dir = path.parent
+        self.run = run
+        self.earlier_rounds: defaultdict[str, list[Report]] = defaultdict(list)
+        self._pending = {cell.id: cell for cell in run.pending}
+        self._order = [result.id for result in run.results] + list(self._pending)
+        self._journal = journal_path(self.output_dir, run.run_id)
+        self._next_save = 0.0
+        self._advice = f"What was measured is kept: fix that, then use --resume {run.run_id}."
+        self._journal.parent.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(self._journal.with_name("running.lock"))
+        try:
+            self._lock.acquire(timeout=0)
+        except Timeout:
+            raise UsageError(f"run {run.run_id} is still going on in another process.") from None
+
+    @classmethod
+    def create(cls, output_dir: Path, plan: Plan) -> Self:
+        check_writable(output_dir)
+        with _writing(output_dir, "Choose another --output-dir."):
+            run_id = _claim_id(output_dir)
+            run = Run(
+                run_id=run_id,
+                started_at=_now(),
+                tag=plan.config.get("tag"),
+                system=plan.system,
+                config=plan.config,
+                pending=plan.cells,
+            )
+            store = cls(run_path(output_dir, run_id), run)
+            append_line(store._journal, json.dumps({"order": store._order}))
+            store._save()
+        return store
+
+    @classmethod
+    def reopen(cls, path: Path) -> Self:
+        check_writable(path.parent)
+        store = cls(path, read_run(path))
+        run = store.run
+        for entry in journal(path.parent, run.run_id):
+            store._order = entry.get("order", store._order)
+            if entry.get("cell") in store._pending:
+                store.earlier_rounds[entry["cell"]].append(Report.model_validate(entry["report"]))
+        history = read_history(path.parent / HISTORY, warn=lambda _: None)
+        recorded = {entry.id for entry in history if entry.run_id == run.run_id}
+        for result in run.results:
+            if result.id not in recorded:  # the run died between its two writes
+                store._add_to_history(result)
+        return store
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            with _writing(self.output_dir, self._advice):
+                if not self._pending:
+                    self.run.finished_at = self.run.finished_at or _now()
+                self.run.findings = findings(self.run.results)
+                self._save()
+                write_reports(self.run, self.path)
+        finally:
+            self._lock.release()
+        if not self._pending:
+            self._journal.unlink(missing_ok=True)
+            Path(self._lock.lock_file).unlink(missing_ok=True)
+
+    def is_pending(self, cell_id: str) -> bool:
+        return cell_id in self._pending
+
+    def add_round(self, cell: Cell, report: Report) -> None:
+        with _writing(self.output_dir, self._advice):
+            append_line(self._journal, f'{{"cell": {json.dumps(cell.id)}, "report": {report.to_json()}}}')
+
+    def add_result(self, result: Result) -> None:
+        with _writing(self.output_dir, self._advice):
+            append_line(self._journal, f'{{"result": {result.to_json()}}}')
+            self.run.results.append(result)
+            del self._pending[result.id]
+            self._add_to_history(result)
+            if time.monotonic() >= self._next_save:
+                self._save()
+
+    def _add_to_history(self, result: Result) -> None:
+        with FileLock(self.output_dir / "logs" / "history.lock"):
+            append_line(self.output_dir / HISTORY, history_entry(result, self.run).to_json())
+
+    def _save(self) -> None:
+        started = time.monotonic()
+        position = {name: index for index, name in enumerate(self._order)}
+        self.run.results.sort(key=lambda result: position.get(result.id, len(position)))
+        self.run.pending = list(self._pending.values())
+        write_atomically(self.path, self.run.to_json() + "\n")
+        # Rewriting a huge run after every result would take quadratic time; the journal covers the gap.
+        took = time.monotonic() - started
+        self._next_save = time.monotonic() + 10 * took if len(position) > 200 else 0.0
+
+
+def _claim_id(output_dir: Path) -> str:
+    """Creating the log folder is atomic, so two runs in the same second get different ids."""
+    stamp = datetime.now(UTC).strftime("%Y%m%d_%H%M%S")
+    for run_id in itertools.chain([stamp], (f"{stamp}_{n}" for n in itertools.count(2))):
+        with contextlib.suppress(FileExistsError):
+            log_dir(output_dir, run_id).mkdir()
+            if not run_path(output_dir, run_id).exists():
+                break
+    return run_id
