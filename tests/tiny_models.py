@@ -22,6 +22,23 @@ def built(kind):
     )
 
 
+def save_product(path, weights, **options):
+    """An ONNX file of y = x @ weights, with a free batch."""
+    import numpy as np
+    import onnx
+    from onnx import helper
+
+    def rows(name, width):
+        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", width])
+
+    matrix = onnx.numpy_helper.from_array(np.asarray(weights, np.float32), "w")
+    nodes = [helper.make_node("Constant", [], ["w"], value=matrix), helper.make_node("MatMul", ["x", "w"], ["y"])]
+    graph = helper.make_graph(nodes, "product", [rows("x", len(weights))], [rows("y", len(weights[0]))])
+    path.parent.mkdir(exist_ok=True)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path, **options)
+    return path
+
+
 def pipeline(folder):
     import diffusers
     import torch

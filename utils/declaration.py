@@ -20,7 +20,9 @@ class FileKind:
     loader: str  # one of the registry's, or a new name for a graph that only runtimes read
     endings: tuple[str, ...]
     signature: bytes | None  # a regular expression for its start
-    describe: Callable[[Path], dict[str, Any]]  # fields of a ModelInfo, read without running the model
+    # From a path to the fields of a ModelInfo. One that needs the runtime is given as `module:function`, and runs in
+    # a child. An input is an Input or a dict of its fields, in whose shape -1 is a free size.
+    describe: Callable[[Path], dict[str, Any]] | str
     by_ending: bool = False  # also gets a file that matches no signature but has one of the endings
     original: str | None = None  # for a new loader: see Loader.original
 

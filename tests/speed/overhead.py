@@ -33,14 +33,15 @@ import sys, time, torch, torchvision
 from safetensors.torch import load_file
 model = torchvision.models.resnet18().eval()
 model.load_state_dict(load_file(sys.argv[1]))
-pixels = torch.randn(int(sys.argv[2]), 3, 224, 224)
-with torch.inference_mode():
-    for _ in range(3):
-        model(pixels)
-    started = time.perf_counter()
-    for _ in range(10):
-        model(pixels)
-print(time.perf_counter() - started)
+for batch in sys.argv[2:]:
+    pixels = torch.randn(int(batch), 3, 224, 224)
+    with torch.inference_mode():
+        for _ in range(3):
+            model(pixels)
+        started = time.perf_counter()
+        for _ in range(10):
+            model(pixels)
+    print(time.perf_counter() - started)
 """
 
 
@@ -56,6 +57,7 @@ def veribench(*words):
 
 
 def sweep():
+    """Against a bare script for each cell, and against one unchecked process that does all six."""
     weights = hub.fetch("timm/resnet18.a1_in1k", "hub") / "model.safetensors"
     words = [
         "--model",
@@ -72,12 +74,17 @@ def sweep():
         "10",
     ]
     veribench(*words, "--batch_size", *BATCHES)  # fills the caches
-    pairs = [
-        (veribench(*words, "--batch_size", *BATCHES), sum(wall("-c", BARE, weights, batch) for batch in BATCHES))
-        for _ in range(3)
+    turns = [
+        (
+            veribench(*words, "--batch_size", *BATCHES),
+            wall("-c", BARE, weights, *BATCHES),
+            sum(wall("-c", BARE, weights, batch) for batch in BATCHES),
+        )
+        for _ in range(5)
     ]
-    ours, bare = map(median, zip(*pairs, strict=True))
-    return f"{ours:.1f} s against {bare:.1f} s: ratio {ours / bare:.2f}", "0.5"
+    seconds = ", ".join(f"{median(side):.1f} s" for side in zip(*turns, strict=True))
+    of_one, of_six = (median(turn[0] / turn[side] for turn in turns) for side in (1, 2))
+    return f"{of_one:.2f} of one process and {of_six:.2f} of bare scripts ({seconds})", "1.10 and 0.5"
 
 
 def per_round():
@@ -116,6 +123,32 @@ def latency():
 
     ratio = median(round_.time_slice(0)[""] / bare() for _ in range(200))
     return f"ratio {ratio:.3f}", "0.98 to 1.02"
+
+
+def openvino_latency():
+    """The bare side compiles the same file by itself, with OpenVINO's defaults but for fp32."""
+    from veribench.benchmarks.openvino.harness import OpenVinoHarness
+
+    import openvino as ov
+
+    spec = Spec(framework="openvino", source="resnet18", use_case="classification", batch_size=1, downloads="hub")
+    harness = OpenVinoHarness(spec, argparse.Namespace(), OpenVinoHarness(spec, argparse.Namespace()).prepare())
+    round_ = RoundInProgress(harness)
+    round_.load()
+    round_.warm_up()
+    model = ov.Core().read_model(harness.model_path)
+    model.reshape([1, 3, 224, 224])
+    request = ov.Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
+    request.infer(harness.task.inputs())
+
+    def bare():
+        request.infer()
+        started = time.perf_counter()
+        request.infer()
+        return (time.perf_counter() - started) * 1000
+
+    ratio = median(round_.time_slice(0)[""] / bare() for _ in range(200))
+    return f"ratio {ratio:.3f}", "0.97 to 1.03"
 
 
 def kernel(group):
@@ -170,10 +203,11 @@ def start_up(flag, target):
 
 
 MEASURES = {
-    "six-cell sweep / bare scripts": sweep,
+    "six-cell sweep": sweep,
     "overhead a round": per_round,
     "overhead a sample": per_sample,
     "latency / bare loop": latency,
+    "OpenVINO's latency / bare loop": openvino_latency,
     "GEMM / bare loop": lambda: kernel("gemm_ops"),
     "copy / bare loop": lambda: kernel("memory_ops"),
     "parent while a worker is timed": parent_cpu,

@@ -3,10 +3,13 @@
 import zipfile
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from veribench.core.errors import UsageError
+from veribench.core.schema import Input
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import Declaration, FileKind
+from veribench.utils.machine.system import call_in_child
 
 LABELS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
@@ -16,10 +19,34 @@ def describe_file(path: Path) -> ModelInfo:
         backend, kind = _kind_of(path)
         guesses = {"use_case": "forward", "loader": kind.loader, "parameters_m": path.stat().st_size / 4e6}
         with backend.blamed(UsageError):
-            facts = guesses | kind.describe(path) | {"label": path.name, "source": str(path), "path": str(path)}
+            facts = (
+                guesses | _described(backend, kind, path) | {"label": path.name, "source": str(path), "path": str(path)}
+            )
             return ModelInfo.model_validate(facts)
     except (OSError, zipfile.BadZipFile) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from error
+
+
+def _described(backend: Declaration, kind: FileKind, path: Path) -> dict[str, Any]:
+    if isinstance(kind.describe, str):
+        try:
+            facts = dict(call_in_child(None, kind.describe, str(path)))
+        except UsageError as error:
+            raise UsageError(f"{backend.title} cannot read {path}: {error}") from error
+    else:
+        facts = kind.describe(path)
+    return facts | {"inputs": list(map(_as_input, facts.get("inputs", [])))}
+
+
+def _as_input(given: Input | dict[str, Any]) -> Input:
+    if isinstance(given, Input):
+        return given
+    checked = Input.model_validate(given | {"shape": None})
+    if given.get("shape") is not None:
+        checked.shape = [
+            f"axis{axis}_of_{checked.name}" if size == -1 else size for axis, size in enumerate(given["shape"])
+        ]
+    return checked
 
 
 def file_endings() -> tuple[str, ...]:

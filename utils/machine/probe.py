@@ -25,10 +25,13 @@ LIBRARIES = re.compile(
 
 
 def main(parent: Connection) -> None:
-    """Asked either for the system's facts, with the back ends' packages among them, or to call a back end's probe."""
+    """Asked for the system's facts, or to call a function of a back end."""
     request = receive(parent)
     if "call" in request:
-        send(parent, {"value": pkgutil.resolve_name(request["call"])()})
+        try:
+            send(parent, {"value": pkgutil.resolve_name(request["call"])(*request["arguments"])})
+        except Exception as error:
+            send(parent, {"error": f"{type(error).__name__}: {error}"})
     else:
         folders = [folder for folder in sys.path if os.path.isdir(folder)]
         send(parent, {"facts": _facts(request["packages"]), "folders": folders})

@@ -113,9 +113,12 @@ def _probe(python: str, remember: bool) -> dict[str, Any]:
     return dict(answer["facts"])
 
 
-def call_in_child(python: str | None, function: str) -> Any:
+def call_in_child(python: str | None, function: str, *arguments: str) -> Any:
     """The value of a `module:function` that imports a runtime, which this process must not."""
-    return _ask(python or sys.executable, {"call": function})["value"]
+    answer = _ask(python or sys.executable, {"call": function, "arguments": arguments})
+    if "error" in answer:
+        raise UsageError(answer["error"])
+    return answer["value"]
 
 
 def _ask(python: str, request: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,25 @@
+"""LiteRT as a Veribench back end. The parent imports this module, so it must not import the runtime."""
+
+from veribench.benchmarks.plugin import Backend, FileKind, ModelInfo, Spec, System
+
+
+class LiteRtBackend(Backend):
+    title = "LiteRT"
+    packages = ("ai-edge-litert",)
+    workloads = {"forward": "veribench_litert.harness"}
+    file_kinds = (FileKind("tflite", (".tflite",), b"....TFL3", "veribench_litert.graph:describe"),)
+    precisions = ()  # a file runs as it is
+    devices = ("cpu",)
+    axes = frozenset({"precision", "batch_size", "device", "threads", "provider", "provider_options"})
+    emulates_half = False
+
+    def adapt(self, spec: Spec, model: ModelInfo, system: System, device_named: bool) -> Spec:
+        """--provider is a delegate's library, or XNNPACK for LiteRT's own."""
+        spec = super().adapt(spec, model, system, device_named)
+        if not spec.provider or spec.provider.lower() == "xnnpack":
+            return spec.model_copy(update={"provider": None})
+        return spec.model_copy(update={"device": "delegate"})  # which does not say what hardware it uses
+
+    def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
+        has_options = spec.runtime and spec.runtime.provider_options
+        return "XNNPACK takes no options here" if has_options and not spec.provider else None
