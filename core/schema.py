@@ -98,14 +98,14 @@ class Spec(OptionalAxes, Axes):
     model_config = ConfigDict(frozen=True)
 
     source: str = ""  # what `model` is the label of: a name, a hub id or an absolute path
-    params: dict[str, Any] = {}
-    inputs: list[Input] = []
-    kwargs: dict[str, Any] = {}
+    params: dict[str, Any] = Field(default_factory=dict)
+    inputs: list[Input] = Field(default_factory=list)
+    kwargs: dict[str, Any] = Field(default_factory=dict)
     variant_source: str | None = None  # a user's own variant
     runtime: RuntimeOptions | None = None
-    rates: dict[str, Rate] = {}
+    rates: dict[str, Rate] = Field(default_factory=dict)
     script: str | None = None
-    script_args: list[str] = []
+    script_args: list[str] = Field(default_factory=list)
     parity_bound: float | None = None
 
     rounds: int = 3
@@ -162,8 +162,8 @@ class _Named(Model):
 
 
 class _Warned(Model):
-    warnings: list[str] = []
-    warning_kinds: dict[str, str] = {}  # for each of those texts
+    warnings: list[str] = Field(default_factory=list)
+    warning_kinds: dict[str, str] = Field(default_factory=dict)  # for each of those texts
 
     @model_validator(mode="after")
     def _upgrade_warnings(self) -> Self:
@@ -190,12 +190,12 @@ class Cell(_Warned, _Named):
     headline: Headline = Field(default_factory=Headline)
     module: str | None = None  # the built-in workload; a user's own is `spec.script`
     script_digest: str | None = None
-    imports: list[str] = []  # what a template may load ahead of the rounds
+    imports: list[str] = Field(default_factory=list)  # what a template may load ahead of the rounds
     forkable: bool = True
     gpu_locator: str | None = None
     prepares: bool = True  # False spares a child where the benchmark has no prepare()
     skip: str | None = None
-    downloads: list[Download] = []
+    downloads: list[Download] = Field(default_factory=list)
     round_estimate_s: float = 3.0
 
 

@@ -6,6 +6,7 @@ Run it on an idle machine. It is a benchmark, not a test: it prints figures and 
 """
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
@@ -220,6 +221,8 @@ MEASURES = {
 
 if __name__ == "__main__":
     os.environ.setdefault("VERIBENCH_DOWNLOADS", "hub")
+    for name in ("benchmarks", "core", "utils"):  # as an install, or any earlier run, leaves them
+        compileall.compile_dir(ROOT / name, quiet=1)
     for name, measure in MEASURES.items():
         if not sys.argv[1:] or any(word in name for word in sys.argv[1:]):
             print("{}: {} (target {})".format(name, *measure()), flush=True)

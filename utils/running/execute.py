@@ -1,8 +1,11 @@
 """Runs a plan, or what an interrupted run has left, and stores it."""
 
+import importlib
 import tempfile
+import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 from veribench.core.analysis.verdicts import system_differences
 from veribench.core.errors import UsageError
@@ -10,15 +13,28 @@ from veribench.core.quantities import counted
 from veribench.core.run.bench import Bench, log_dir
 from veribench.core.run.launcher import Launcher
 from veribench.core.run.orchestrator import Orchestrator, by_model
-from veribench.core.schema import Run
+from veribench.core.schema import Cell, Run
 from veribench.utils.catalog.scripts import inspect_script
 from veribench.utils.machine.system import fingerprint
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports.progress import ProgressDisplay
 from veribench.utils.reports.terminal import print_note, say
-from veribench.utils.running.recorder import RunStore
+from veribench.utils.running.recorder import Cell, RunStore
 
 from rich.console import Console
+
+
+class _ReadyingTheReports(ProgressDisplay):
+    """Imports their slow libraries while the first worker imports its own, and is done before anything is timed."""
+
+    def __enter__(self) -> Self:
+        self._importing = threading.Thread(target=importlib.import_module, args=["veribench.utils.reports.page"])
+        self._importing.start()
+        return super().__enter__()
+
+    def round_started(self, cell: Cell, number: int) -> None:
+        self._importing.join()
+        super().round_started(cell, number)
 
 
 def execute(store: RunStore, console: Console) -> None:
@@ -28,7 +44,7 @@ def execute(store: RunStore, console: Console) -> None:
     with (
         store,
         Launcher(log_dir(store.output_dir, run.run_id)) as launcher,
-        ProgressDisplay(console, cells, done) as progress,
+        _ReadyingTheReports(console, cells, done) as progress,
     ):
         bench = Bench(launcher, store.output_dir, run.run_id)
         try:
