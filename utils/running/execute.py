@@ -19,7 +19,7 @@ from veribench.utils.machine.system import fingerprint
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports.progress import ProgressDisplay
 from veribench.utils.reports.terminal import print_note, say
-from veribench.utils.running.recorder import Cell, RunStore
+from veribench.utils.running.recorder import RunStore
 
 from rich.console import Console
 
