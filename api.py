@@ -16,12 +16,13 @@ from veribench.core.errors import UsageError
 from veribench.core.schema import Cell, Result, Run
 from veribench.utils.catalog.user_code import locate_code
 from veribench.utils.config import registry
+from veribench.utils.history.runs import find_run
 from veribench.utils.options.flags import default_output_dir
 from veribench.utils.options.merge import make_request
 from veribench.utils.planning.plan import Plan, make_plan
 from veribench.utils.reports.files import flat
 from veribench.utils.reports.terminal import make_console
-from veribench.utils.results import find_run, read_run
+from veribench.utils.results import read_run
 from veribench.utils.running.execute import execute
 from veribench.utils.running.recorder import RunStore
 

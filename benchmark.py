@@ -9,16 +9,17 @@ from pathlib import Path
 from veribench.benchmarks.backends import BACKENDS
 from veribench.core.errors import UsageError
 from veribench.core.schema import FORMAT
+from veribench.core.signals import uninterrupted
+from veribench.utils.history.runs import find_run
 from veribench.utils.options import flags
 from veribench.utils.planning.plan import Plan, make_plan
 from veribench.utils.reports import listings, plots, terminal
-from veribench.utils.results import find_run, read_run
+from veribench.utils.results import read_run
 from veribench.utils.running.command import INTERRUPTED, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = flags.build_parser().parse_args(argv)
-    return run_command(lambda: _benchmark(args))
+    return run_command(lambda: _benchmark(flags.build_parser().parse_args(argv)))
 
 
 def _benchmark(args: argparse.Namespace) -> int:
@@ -70,11 +71,15 @@ def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) 
     from veribench.utils.running.execute import execute, exit_code
     from veribench.utils.running.recorder import RunStore
 
-    stores = [RunStore.reopen(resumed)] if resumed else [RunStore.create(args.output_dir, plan) for plan in plans]
     progress, console = terminal.make_console(stderr=True), terminal.make_console(stderr=args.json)
-    for plan in plans:
-        listings.print_outlook(progress, plan)
+    stores = []
     try:
+        with uninterrupted():
+            stores = (
+                [RunStore.reopen(resumed)] if resumed else [RunStore.create(args.output_dir, each) for each in plans]
+            )
+        for plan in plans:
+            listings.print_outlook(progress, plan)
         if plans[0].config.get("executor") == "slurm":
             from veribench.utils.slurm.submitter import execute_on_slurm
 
@@ -85,6 +90,7 @@ def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) 
     except KeyboardInterrupt:
         code = INTERRUPTED
     for store in stores:
+        store.close()  # an interrupt may have come before it was entered, or as it was left
         terminal.print_run(console, store.run, store.path)
         if args.plots:
             terminal.say(console, f"Plots and samples: {plots.write_plots(store.run, store.path, args.plots)}")

@@ -1,22 +1,25 @@
 """Did it get slower? Compares run files, live pairs, or the history. See `python compare.py --help`."""
 
 import argparse
+import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from veribench.core.analysis.gate import Gate, compare_runs
-from veribench.core.analysis.readings import has_direction, metrics_of, split_direction
+from veribench.core.analysis.readings import ask_for_direction, has_direction, metrics_of, split_direction
 from veribench.core.analysis.verdicts import Comparison, hardware_differences
 from veribench.core.arguments import Parser, percentage, positive_int
 from veribench.core.errors import UsageError, unknown
-from veribench.core.schema import HistoryEntry, Result
+from veribench.core.schema import Result
+from veribench.utils.history.neighbours import neighbours
+from veribench.utils.history.runs import find_run
 from veribench.utils.options.flags import add_output_dir
 from veribench.utils.options.shell import join
 from veribench.utils.reports.comparison import comparison_document, show, steps_document
 from veribench.utils.reports.reproduce import program, settling_command
 from veribench.utils.reports.text import one_line
-from veribench.utils.results import HISTORY, find_run, read_history, read_run
+from veribench.utils.results import HISTORY, read_run
 from veribench.utils.running.command import run_command
 
 EXAMPLES = """examples:
@@ -54,8 +57,7 @@ def build_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
-    return run_command(lambda: _compare(args))
+    return run_command(lambda: _compare(build_parser().parse_args(argv)))
 
 
 def _compare(args: argparse.Namespace) -> int:
@@ -83,12 +85,12 @@ def _stored(args: argparse.Namespace, gate: Gate) -> int:
             "Add --allow-different-hardware to compare them anyway."
         )
     beside = {(folder / HISTORY).resolve() for folder in [args.output_dir, *(path.parent for path in paths)]}
-    histories = [_history_path(args)] if args.history else sorted(path for path in beside if path.is_file())
-    comparison = compare_runs(baseline, candidate, gate, _entries(histories))
+    histories = [_history_path(args)] if args.history else sorted(path for path in beside if os.path.isfile(path))
+    comparison = compare_runs(baseline, candidate, gate, neighbours(histories, baseline, candidate, _warn))
     old, new = ({result.id: result for result in run.results} for run in (baseline, candidate))
     for cell in comparison.cells:
         if cell.verdict == "inconclusive":
-            cell.settle = settling_command(cell, old[cell.id], new[cell.id], gate.threshold)
+            cell.settle = settling_command(cell, old[cell.id], new[cell.id], gate.threshold, gate.metrics)
     return _conclude(comparison, comparison.exit_code(args.strict), args)
 
 
@@ -103,6 +105,8 @@ def _live(args: argparse.Namespace, gate: Gate) -> int:
             words = ["--baseline", args.baseline, "--candidate", args.candidate, "--threshold", f"{gate.threshold:g}"]
             if gate.metrics:
                 words += ["--metric", *gate.metrics]
+            if args.whole_rounds:
+                words.append("--whole-rounds")
             cell.settle = f"{program('compare')} {join(words)} --max-pairs {4 * (cell.pairs or 1)}"
     code = comparison.exit_code(args.strict)
     # A baseline that never runs would make this a gate that cannot fail.
@@ -113,35 +117,40 @@ def _live(args: argparse.Namespace, gate: Gate) -> int:
 def _conclude(comparison: Comparison, code: int, args: argparse.Namespace) -> int:
     show(comparison_document(comparison, args.strict, code), args.format)
     if code == 2:
+        for change in (change for cell in comparison.cells for change in cell.metrics if change.lacks_direction):
+            raise UsageError(f"{ask_for_direction(change.metric or '')}.")
         cause = next((note for cell in comparison.cells for note in cell.notes), "the runs have no cell in common")
         raise UsageError(f"nothing could be compared: {cause}")
     return code
 
 
 def _steps(args: argparse.Namespace, gate: Gate) -> int:
-    from veribench.core.analysis.steps import FEWEST_RUNS, series_in, steps_in
+    from veribench.core.analysis.steps import FEWEST_RUNS
+    from veribench.utils.history.series import read_series
 
     if gate.plain_threshold:
         raise UsageError("--method threshold does not apply to --history.")
-    series = series_in(_entries([path := _history_path(args)]))
+    series = read_series(path := _history_path(args), gate, _warn)
     if not series:
         raise UsageError(f"{path} holds no passing result. Run benchmark.py first.")
-    _check_metrics(gate, [entries[-1] for entries in series])
-    steps = [step for entries in series for step in steps_in(entries, gate)]
+    _check_metrics(gate, [each.latest for each in series])
+    for metric, request in (item for each in series for item in each.requests(gate).items()):
+        if request is None:
+            raise UsageError(f"{ask_for_direction(metric)}.")
+    steps = [step for each in series for step in each.steps(gate)]
     code = int(args.strict and any(step.latest and step.verdict == "slower" for step in steps))
-    too_short = sum(len(entries) < FEWEST_RUNS for entries in series)
+    too_short = sum(len(each.runs) < FEWEST_RUNS for each in series)
     show(steps_document(steps, len(series), too_short, args.strict, code), args.format)
     return code
 
 
 def _history_path(args: argparse.Namespace) -> Path:
     path = Path(args.history).expanduser() if args.history else args.output_dir / HISTORY
-    return path / HISTORY if path.is_dir() else path
+    return path / HISTORY if os.path.isdir(path) else path
 
 
-def _entries(paths: Iterable[Path]) -> Iterator[HistoryEntry]:
-    for path in paths:
-        yield from read_history(path, lambda text: print(f"warning: {one_line(text)}", file=sys.stderr))
+def _warn(text: str) -> None:
+    print(f"warning: {one_line(text)}", file=sys.stderr)
 
 
 def _check_metrics(gate: Gate, results: Sequence[Result]) -> None:
@@ -151,7 +160,7 @@ def _check_metrics(gate: Gate, results: Sequence[Result]) -> None:
         if known and split_direction(metric)[0] not in known:
             raise unknown("metric", metric, known)
         if passed and not any(has_direction(result, metric) for result in passed):
-            raise UsageError(f"say which way {metric} is better: --metric {metric}:higher or {metric}:lower.")
+            raise UsageError(f"{ask_for_direction(metric)}.")
 
 
 if __name__ == "__main__":

@@ -26,8 +26,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
-    return run_command(lambda: launch(args.output_dir, args.port))
+    def command() -> int:
+        args = build_parser().parse_args(argv)
+        return launch(args.output_dir, args.port)
+
+    return run_command(command)
 
 
 if __name__ == "__main__":

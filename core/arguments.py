@@ -9,6 +9,8 @@ from typing import Any
 
 from veribench.core.errors import suggestion
 
+LARGEST_NUMBER = 10**9
+
 
 class Parser(argparse.ArgumentParser):
     """Underscores and hyphens are interchangeable, and some flags carry other flags as their value."""
@@ -38,14 +40,16 @@ class Parser(argparse.ArgumentParser):
 
 
 def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
+    if not text.isdecimal() or not count(text):
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
-    return int(text)
+    return count(text)
 
 
 def count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, 0 or more")
+    if float(text) > LARGEST_NUMBER:
+        raise argparse.ArgumentTypeError(f"a number of {len(text)} digits is over the limit of {LARGEST_NUMBER:,}")
     return int(text)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from veribench.core.arguments import device_name, positive_int
+from veribench.core.arguments import LARGEST_NUMBER, device_name, positive_int
 from veribench.core.precision import PRECISIONS
 from veribench.core.records import Model
 
@@ -16,7 +16,7 @@ from pydantic import Field
 
 Mode = Literal["inference", "training"]
 Weights = Literal["pretrained", "random"]
-Positive = Annotated[int, Field(gt=0)]
+Positive = Annotated[int, Field(gt=0, le=LARGEST_NUMBER)]
 # Cells that agree in these are of the same model, and are prepared, ranked and drawn together.
 MODEL_KEY = ("model", "use_case", "mode")
 

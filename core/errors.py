@@ -8,6 +8,10 @@ class UsageError(Exception):
     """Bad flags, input files or output folder. Commands exit with 2."""
 
 
+class MachineTrouble(UsageError):
+    """A full disk or the like. It stops the run, and never becomes a verdict on a cell."""
+
+
 class Skip(Exception):
     """Raised by a benchmark that cannot run here. The message says why and what to do."""
 

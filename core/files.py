@@ -5,9 +5,11 @@ import json
 import os
 import uuid
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any, BinaryIO
 
 from veribench.core.errors import UsageError
+from veribench.core.quantities import size
 
 
 def decode(data: bytes) -> str:
@@ -23,13 +25,44 @@ def encoding_of_lines(file: BinaryIO) -> str:
     return json.detect_encoding(start) if any(start) else "utf-8"  # a crash can leave zeros
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path, limit: int | None = None) -> bytes:
+    """A file of over `limit` bytes is refused without being read."""
     try:
-        return decode(path.read_bytes())
+        with path.open("rb") as file:
+            stat = os.fstat(file.fileno())
+            if limit is None or (S_ISREG(stat.st_mode) and stat.st_size <= limit):
+                return file.read()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from error
+    raise UsageError(f"{path} is not a file of under {size(limit / 1e9)}, which is the limit for its kind.")
+
+
+def read_text(path: Path, limit: int | None = None) -> str:
+    try:
+        return decode(read_bytes(path, limit))
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8.") from error
+
+
+def check_starts_as_json(path: Path, expected: str) -> None:
+    """Spares reading a huge file that is something else."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(4096)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from error
+    text = start.decode(json.detect_encoding(start), errors="replace").lstrip()
+    if text and not text.startswith("{"):
+        raise UsageError(f"{path} is not {expected}: it begins with {text[:4]!r}, and not as a JSON object.")
+
+
+def check_is_text(text: str, what: str) -> None:
+    """A name in another encoding reaches Python with surrogates for its odd bytes, and JSON cannot hold those."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        shown = text.encode(errors="backslashreplace").decode().replace("\\udc", "\\x")
+        raise UsageError(f"{what} {shown} is not UTF-8, so a run cannot record it. Rename it.") from error
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

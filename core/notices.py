@@ -56,6 +56,7 @@ class Fault(Kind):
     NO_RESULT = "no result", ""
     FLOOD = "flood", ""
     LOST_JOB = "lost job", ""
+    MODEL_CHANGED = "model changed"
 
 
 class Caution(Kind):
@@ -73,8 +74,10 @@ class Caution(Kind):
     NO_POWER_FIGURE = "no power figure"
     NO_POWER_SENSOR = "no power sensor"
     NOT_OBSERVED = "not observed"
+    OTHER_DEVICE = "other device"
     OTHER_PRECISION = "other precision", ""
     PARTIAL_OFFLOAD = "partial offload"
+    PAUSED = "paused"
     REMOTE_SERVER = "remote server"
     ROUNDS_DISAGREE = "rounds disagree"
     SLOW_KERNELS = "slow kernels"

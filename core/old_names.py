@@ -17,6 +17,7 @@ ROOT = "veribench."
 # A module's old path, and its path today.
 MODULES = {
     "benchmarks.llamacpp.facts": "benchmarks.llamacpp.inspection",
+    "benchmarks.onnx.providers": "core.providers",
     "benchmarks.served": "benchmarks.serving.backend",
     "benchmarks.servers": "benchmarks.serving.client",
     "benchmarks.tasks.classifiers": "benchmarks.tasks.image_models",
@@ -54,6 +55,10 @@ MODULES = {
 
 # For a module as it is named today: the names that it had, and each one's `module` or `module:new_name`.
 NAMES: dict[str, dict[str, str]] = {
+    "utils.results": {
+        "run_files": "utils.history.runs",
+        "find_run": "utils.history.runs",
+    },
     "benchmarks.serving.client": {
         "free_port": "benchmarks.serving.own_server",
         "OwnServer": "benchmarks.serving.own_server",
@@ -69,9 +74,9 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "core.analysis.metrics": {"outliers": "core.analysis.samples", "SAMPLES_NEEDED": "utils.retired"},
     "core.analysis.readings": {
-        "HIGHER_IS_BETTER": "core.analysis.definitions",
-        "LOWER_IS_BETTER": "core.analysis.definitions",
-        "UNITS": "core.analysis.definitions",
+        "HIGHER_IS_BETTER": "utils.retired",
+        "LOWER_IS_BETTER": "utils.retired",
+        "UNITS": "core.analysis.metric_names",
         "SMALLEST": "core.analysis.definitions",
         "FLOORS": "utils.retired",
     },

@@ -8,9 +8,10 @@ from statistics import median
 from typing import Annotated, Any, Literal, Self
 
 from veribench.core import upgrade
+from veribench.core.arguments import LARGEST_NUMBER
 from veribench.core.axes import Axes as Axes
 from veribench.core.axes import Mode as Mode
-from veribench.core.axes import OptionalAxes, kind_of_device
+from veribench.core.axes import OptionalAxes, Positive, kind_of_device
 from veribench.core.axes import Weights as Weights
 from veribench.core.notices import Caution, Notice
 from veribench.core.records import Model, Strict
@@ -30,6 +31,7 @@ BATCH = "B"  # stands for the batch size in a shape
 Status = Literal["PASS", "FAIL", "SKIP"]
 Downloads = Literal["all", "hub", "none"]
 Isolation = Literal["auto", "fork", "spawn"]
+Direction = Literal["higher", "lower"]
 CheckLevel = Literal["finite", "parity", "known_answer"]
 Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -42,6 +44,8 @@ def _dimensions(value: Any) -> Any:
     dims = [BATCH if str(part).lower() in ("b", "n", "batch", "-1") else str(part) for part in parts if part != ""]
     if wrong := [dim for dim in dims if dim != BATCH and not (dim.isdecimal() and int(dim))]:
         raise ValueError(f"'{wrong[0]}' is neither a whole number above 0 nor B")
+    if any(dim != BATCH and float(dim) > LARGEST_NUMBER for dim in dims):
+        raise ValueError(f"a size is over the limit of {LARGEST_NUMBER:,}")
     return [dim if dim == BATCH else int(dim) for dim in dims]
 
 
@@ -77,8 +81,8 @@ class Input(Strict):
 
 class RuntimeOptions(Strict):
     compile: dict[str, Any] | None = None  # arguments of torch.compile
-    threads: Annotated[int, Field(gt=0)] | None = None
-    inter_op_threads: Annotated[int, Field(gt=0)] | None = None
+    threads: Positive | None = None
+    inter_op_threads: Positive | None = None
     optimization_level: Literal["disable", "basic", "extended", "all"] | None = None
     provider: str | None = None
     provider_options: dict[str, str | int | float | bool] | None = None
@@ -190,6 +194,8 @@ class Cell(_Warned, _Named):
     headline: Headline = Field(default_factory=Headline)
     module: str | None = None  # the built-in workload; a user's own is `spec.script`
     script_digest: str | None = None
+    files: dict[str, str] = {}  # the user's model, code and data, each with its digest when it was planned
+    named_files: list[str] = []  # model files that the code mentions, and may read or write
     imports: list[str] = Field(default_factory=list)  # what a template may load ahead of the rounds
     forkable: bool = True
     gpu_locator: str | None = None
@@ -215,6 +221,13 @@ class Figure(Model):
 
 def of_shape(metric: str, shape: str) -> str:
     return f"{metric}[{shape}]"
+
+
+class Recorded(Model):
+    """What a benchmark said of a metric of its own."""
+
+    unit: str | None = None
+    direction: Direction | None = None  # the way that is better
 
 
 class Check(Model):
@@ -306,6 +319,7 @@ class Observations(_Warned):
     ran: Ran = Field(default_factory=Ran)
     checks: list[Check] = []
     metrics: dict[str, Annotated[float, Field(allow_inf_nan=False)] | int] = {}
+    recorded: dict[str, Recorded] = {}
     artifacts: dict[str, str] = {}  # paths relative to the output folder
     model_file: str | None = None  # the ONNX file or compiled package that ran
     profile: Profile | None = None
@@ -316,6 +330,7 @@ class Report(Observations):
 
     use_case: str
     round: Round
+    named_files_digest: str | None = None
 
 
 class Result(Observations, Axes, _Named):

@@ -1,6 +1,7 @@
 import os
 import socket
 
+from veribench.compare import main as compare_main
 from veribench.core.environment import runtime_settings
 
 import pytest
@@ -46,3 +47,16 @@ def bench(tmp_path):
 @pytest.fixture
 def compare(tmp_path):
     return Command(tmp_path, "compare.py")
+
+
+@pytest.fixture
+def cli(tmp_path, capsys):
+    """Stores runs in order, and calls compare.py."""
+    (tmp_path / "benchmark_results").mkdir()
+
+    def call(words, *runs):
+        for number, each in enumerate(runs):
+            (tmp_path / "benchmark_results" / f"run_{number}.json").write_text(each.to_json(), encoding="utf-8")
+        return compare_main(words.split()), *capsys.readouterr()
+
+    return call

@@ -132,6 +132,14 @@ class Command:
         return self("--script", TOY, "--script-args", script_args, *BRIEF, *words, **options)
 
 
+def toy_that_also(statement):
+    """Flags for a copy of the toy that runs `statement` as it loads, with the number of that load in `count`."""
+    place = "        self.calls = 0\n"
+    added = f"        count = len(Path('loads').read_text().split())\n        {statement}\n"
+    Path("mine.py").write_text(TOY.read_text().replace(place, place + added))
+    return ["--script", "mine.py", *BRIEF]
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -72,7 +72,7 @@ def test_a_parity_bound_can_be_tightened_until_it_fails(bench):
 
 def test_random_weights_give_a_signal_and_are_labelled(bench):
     outcome = bench("--model", "vit_b_16", "mobilenet_v2", "--weights", "random", "--framework", "pytorch", *ONE)
-    assert [result["check_level"] for result in outcome.passed()] == ["parity"] * 2
+    assert [result["check_level"] for result in outcome.passed()] == ["finite"] * 2  # each is its own reference
     assert "mobilenet_v2 (weights=random)" in outcome.out
     assert "mobilenet_v2 (weights=random)" in outcome.run_file.with_suffix(".md").read_text()
 

@@ -4,7 +4,6 @@ import json
 import math
 from xml.etree import ElementTree
 
-from veribench import compare
 from veribench.core.analysis import significance
 from veribench.core.analysis.gate import Gate, compare_runs
 from veribench.core.analysis.steps import change_points
@@ -178,20 +177,6 @@ def test_history_widens_intervals_but_an_old_step_does_not():
 )
 def test_steps_last_and_spikes_do_not(series, edges):
     assert change_points([math.log(ms) + 0.003 * (-1) ** i for i, ms in enumerate(series)], 5) == edges
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Stores runs in order, and calls compare.py."""
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "benchmark_results").mkdir()
-
-    def call(words, *runs):
-        for number, each in enumerate(runs):
-            (tmp_path / "benchmark_results" / f"run_{number}.json").write_text(each.to_json(), encoding="utf-8")
-        return compare.main(words.split()), *capsys.readouterr()
-
-    return call
 
 
 def test_every_format_tells_the_same_story(cli):

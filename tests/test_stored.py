@@ -10,7 +10,8 @@ from veribench.core.files import append_line
 from veribench.core.schema import Result, Run
 from veribench.utils.catalog import hub
 from veribench.utils.catalog.downloads import download
-from veribench.utils.results import find_run, read_history, read_run
+from veribench.utils.history.runs import find_run
+from veribench.utils.results import read_history, read_run
 from veribench.utils.running.recorder import history_entry
 
 import pytest

@@ -98,7 +98,7 @@ def test_swapped_sentiment_labels_fail(bench):
     [
         (["1 star", "2 stars", "3 stars", "4 stars", "5 stars"], ["damning", "damning", None, "glowing", "glowing"]),
         (["Very Negative", "neutral", "POS"], ["damning", None, "glowing"]),
-        (["LABEL_0", "LABEL_1"], ["damning", "glowing"]),
+        (["LABEL_0", "LABEL_1"], [None, None]),
         (["entailment", "negation"], [None, None]),
     ],
 )

@@ -1,20 +1,26 @@
 """Reading run files and the history."""
 
+import codecs
+import contextlib
 import io
 import json
-import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from veribench.core.errors import UsageError, suggestion
-from veribench.core.files import encoding_of_lines, read_text
+from veribench.core.errors import UsageError
+from veribench.core.files import check_starts_as_json, encoding_of_lines, read_text
+from veribench.core.quantities import size
 from veribench.core.run.bench import log_dir
 from veribench.core.schema import FORMAT, HistoryEntry, Result, Run
 
 from pydantic import BaseModel, ValidationError
 
 HISTORY = "history.jsonl"
+MAX_RUN_BYTES = 2_000_000_000
+MAX_LINE_BYTES = 64_000_000
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
@@ -44,12 +50,13 @@ def _validated(model: type[Stored], fields: Any, where: str) -> Stored:
 
 
 def read_run(path: Path) -> Run:
-    text = read_text(path)
+    check_starts_as_json(path, "a Veribench run file")
+    text = read_text(path, MAX_RUN_BYTES)
     if not text.strip():
         raise UsageError(f"{path} is empty.")
     try:
         fields = json.loads(text)
-    except (json.JSONDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         hint = " For a history, use --history." if path.suffix == ".jsonl" else " Was it cut short?"
         raise UsageError(f"{path} is not valid JSON: {error}.{hint}") from error
     if (
@@ -66,9 +73,9 @@ def read_run(path: Path) -> Run:
         run.results += [result for result in late if result.id not in stored]
         stored |= {result.id for result in late}
         run.pending = [cell for cell in run.pending if cell.id not in stored]
-    if len(ids := [result.id for result in run.results]) > len(set(ids)):
-        twice = next(name for name in ids if ids.count(name) > 1)
-        raise UsageError(f"{path} is damaged: two results have the id {twice}.")
+    for name, count in Counter(result.id for result in run.results).items():
+        if count > 1:
+            raise UsageError(f"{path} is damaged: two results have the id {name}.")
     return run
 
 
@@ -93,59 +100,59 @@ def open_history(path: Path) -> BinaryIO:
         return io.BytesIO(file.read().decode(encoding, errors="replace").encode())
 
 
-def _history_lines(path: Path) -> Iterator[bytes]:
-    with open_history(path) as file:
-        yield from file
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with open_history(path) as file:
+            yield file
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror or error}.") from error
+
+
+def history_lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
+    """Each line that is not blank, after its number and its offset."""
+    with _opened(path) as file:
+        offset = 0
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES), b""), 1):
+            if len(line) == MAX_LINE_BYTES:
+                raise UsageError(f"line {number} of {path} is over {size(MAX_LINE_BYTES / 1e9)}, so it is no history.")
+            if not line.isspace():
+                yield number, offset, line.removeprefix(codecs.BOM_UTF8)
+            offset += len(line)
+
+
+def lines_at(path: Path, offsets: Iterable[int]) -> Iterator[bytes]:
+    with _opened(path) as file:
+        for offset in offsets:
+            file.seek(offset)
+            yield file.readline().removeprefix(codecs.BOM_UTF8)
+
+
+def entry_in(line: bytes, where: str) -> HistoryEntry:
+    try:
+        return _validated(HistoryEntry, json.loads(line), where)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{where} is torn or not JSON.") from error
+
+
+def _entry_or_warning(line: bytes, number: int, path: Path, warn: Callable[[str], object]) -> HistoryEntry | None:
+    try:
+        return entry_in(line, f"line {number} of {path}")
+    except NewerFormat:
+        raise
+    except UsageError as error:
+        warn(f"{error} Skipped.")
+        return None
+
+
+def report_unreadable(line: bytes, number: int, path: Path, warn: Callable[[str], object]) -> None:
+    """Says what is wrong with a line that a quicker reader has refused."""
+    if _entry_or_warning(line, number, path, warn):
+        warn(f"line {number} of {path} holds a value of the wrong type. Skipped.")
 
 
 def read_history(path: Path, warn: Callable[[str], object]) -> Iterator[HistoryEntry]:
     """Lines that cannot be read are skipped with a warning. A newer format is an error."""
-    try:
-        for number, line in enumerate(_history_lines(path), 1):
-            try:
-                if line.strip():
-                    yield _validated(HistoryEntry, json.loads(line), f"line {number} of {path}")
-            except NewerFormat:
-                raise
-            except UsageError as error:
-                warn(f"{error} Skipped.")
-            except (ValueError, RecursionError):
-                warn(f"line {number} of {path} is torn or not JSON. Skipped.")
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from error
-
-
-def run_files(output_dir: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(output_dir.glob("run_*.json"), key=lambda path: [int(n) for n in re.findall(r"\d+", path.stem)])
-
-
-def find_run(name: str, output_dir: Path) -> Path:
-    """A run file's path, a run id, `last`, `previous`, or a tag (its newest run)."""
-    for path in (
-        Path(name).expanduser(),
-        output_dir / name,
-        output_dir / f"{name}.json",
-        run_path(output_dir, name),
-    ):
-        if path.is_file():
-            return path
-    if Path(name).is_dir() and name not in ("last", "previous") and Path(name).name != name:
-        raise UsageError(f"{name} is a folder. Name a run file in it.")
-    if name.endswith(".json"):
-        raise UsageError(f"no such run file: {name}")
-    files = run_files(output_dir)
-    if needed := {"last": 1, "previous": 2}.get(name):
-        if len(files) < needed:
-            raise UsageError(f"there is no '{name}' run: {output_dir} holds {len(files)} run file(s).")
-        return files[-needed]
-    tags = []
-    for path in reversed(files):
-        try:
-            tags.append(read_run(path).tag or "")
-        except UsageError:
-            continue
-        if tags[-1] == name:
-            return path
-    hint = suggestion(name, ["last", "previous", *tags])
-    raise UsageError(f"'{name}' is no run file, and no run id or tag in {output_dir}.{hint}")
+    for number, _, line in history_lines(path):
+        if entry := _entry_or_warning(line, number, path, warn):
+            yield entry

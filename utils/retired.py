@@ -1,5 +1,6 @@
 """Released names that Veribench itself no longer uses. Programs reach them through core/old_names.py."""
 
+import re
 from typing import Annotated
 
 from veribench.core import upgrade
@@ -18,6 +19,8 @@ FLOORS = {
     "parity_relative_error": METRICS["parity_relative_error"].floor,
     "_memory_gb": METRICS["server_memory_gb"].floor,
 }
+HIGHER_IS_BETTER = re.compile(r"throughput|_per_s(ec)?\b|gflops|cosine|accuracy")
+LOWER_IS_BETTER = re.compile(r"(_ms|_s|_gb|_w|_percent)$|error|loss|perplexity|joules_per|seconds_per|parameters")
 PRUNING = ("pruned", "pruned_structured")
 SAMPLES_NEEDED = {name: METRICS[name].samples_needed for name in ("latency_p95_ms", "latency_p99_ms")}
 

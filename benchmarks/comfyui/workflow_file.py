@@ -7,13 +7,15 @@ from typing import Any
 from veribench.core.errors import UsageError
 from veribench.core.files import read_text
 
+MAX_BYTES = 100_000_000
+
 Workflow = dict[str, dict[str, Any]]
 
 
 def read_workflow(path: Path) -> Workflow:
     try:
-        found = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        found = json.loads(read_text(path, MAX_BYTES))
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}.") from error
     if isinstance(found, dict) and isinstance(found.get("nodes"), list):
         raise UsageError(

@@ -10,7 +10,7 @@ from veribench.benchmarks.serving.client import Client, is_local, remote_warning
 from veribench.benchmarks.text import ANSWER_TOKENS, TextHarness, tensor_types
 from veribench.core.errors import Failure, Skip
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
-from veribench.core.notices import Caution
+from veribench.core.notices import Caution, Fault
 from veribench.core.precision import shares
 from veribench.core.schema import Ran
 
@@ -42,6 +42,10 @@ class OllamaGeneration(TextHarness):
         return {"weights_digest": pulled[name.lower()]["digest"][:16], "disk_gb": pulled[name.lower()]["size"] / 1e9}
 
     def load_model(self) -> None:
+        pulled = models_at(self._client, "/api/tags").get(self.spec.source.lower(), {})
+        if pulled.get("digest", "")[:16] != self.weights_digest:
+            detail = f"{self.spec.source} was replaced or removed on the server during the run. Start a new run"
+            raise Failure(Fault.MODEL_CHANGED.saying(detail))
         self._first_letters = itertools.cycle(string.ascii_letters)
         self._loaded_by_us = self._in_memory() is None
         self.warnings += remote_warning(self._client.url)

@@ -2,9 +2,9 @@
 
 import re
 
-from veribench.benchmarks.onnx import providers
 from veribench.benchmarks.onnx.files import describe_onnx
 from veribench.benchmarks.pytorch.backend import EXPORTABLE, TASK_WORKLOADS
+from veribench.core import providers
 from veribench.core.errors import suggestion
 from veribench.core.schema import Spec, System
 from veribench.utils.config import ModelInfo, registry
@@ -54,7 +54,7 @@ class OnnxBackend(OnnxBasedBackend):
         kind, device = providers.device_kind(provider), spec.device
         if not device_named and kind != spec.device_kind:
             # The cell is labelled with the provider's device, never with one that it does not use.
-            device = "cuda:0" if kind == "cuda" else kind or provider.removesuffix(providers.SUFFIX).lower()
+            device = providers.device_of(provider)
         return spec.model_copy(update={"provider": provider, "device": device})
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:

@@ -13,17 +13,19 @@ from veribench.utils.catalog.file_kinds import commonest_precision
 
 def describe_onnx(path: Path) -> dict[str, Any]:
     try:
+        from veribench.benchmarks.onnx.skeleton import load_skeleton
+
         import onnx
         from google.protobuf.message import DecodeError
     except ImportError:
         return {"precision": "native"}  # planning then names the install command
     try:
-        graph = onnx.load(path, format="protobuf", load_external_data=False).graph
-    except DecodeError as error:
+        model = load_skeleton(path)
+    except (DecodeError, RecursionError) as error:
         raise UsageError(f"{path} is truncated, or is no ONNX model. Copy or export it again.") from error
-    if not graph.node:
+    if not (graph := model.graph).node:
         raise UsageError(f"{path} is truncated, or is no ONNX model: it holds no graph.")
-    sidecars = onnx_files(path, graph)[1:]
+    sidecars = onnx_files(path, model)[1:]
     for file in sidecars:
         if not file.is_file():
             raise UsageError(f"{path} keeps its weights in {file.name}, which is not beside it.")
@@ -58,11 +60,8 @@ def _onnx_input(value: Any) -> Input:
 
 def onnx_files(path: Path, graph: Any = None) -> list[Path]:
     """The model, and then the sidecars that hold its weights."""
-    if graph is None:
-        import onnx
+    from veribench.benchmarks.onnx.skeleton import load_skeleton, tensors_in
 
-        graph = onnx.load(path, format="protobuf", load_external_data=False).graph
-    sidecars = {
-        entry.value for tensor in graph.initializer for entry in tensor.external_data if entry.key == "location"
-    }
+    tensors = tensors_in(load_skeleton(path) if graph is None else graph)
+    sidecars = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     return [path, *(path.parent / name for name in sorted(sidecars))]

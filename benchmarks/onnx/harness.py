@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.built_in import model_info
-from veribench.benchmarks.onnx import providers, vitis
+from veribench.benchmarks.onnx import vitis
 from veribench.benchmarks.onnx.backend import OnnxBackend
 from veribench.benchmarks.onnx.export import model_for
 from veribench.benchmarks.onnx.session import bind, memory_of, open_session, placement, provider_chain, provider_for
 from veribench.benchmarks.onnx.work import executed_nodes, summary
 from veribench.benchmarks.tasks.harness import TaskHarness
 from veribench.benchmarks.tasks.state import Arrays, State
+from veribench.core import providers
 from veribench.core.errors import Skip, UsageError
 from veribench.core.harness import Validator
 from veribench.core.measure.clock import Clock

@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from veribench.benchmarks.onnx import providers, vitis
+from veribench.benchmarks.onnx import vitis
+from veribench.core import providers
 from veribench.core.environment import thread_count
 from veribench.core.errors import Skip
 from veribench.core.measure.faults import OUT_OF_MEMORY

@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.onnx.providers import CPU
 from veribench.benchmarks.onnx.session import CUDA, bind, open_session, provider_for
+from veribench.core.providers import CPU
 from veribench.core.schema import Spec
 
 import numpy as np

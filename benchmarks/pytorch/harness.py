@@ -1,9 +1,12 @@
 """A task on PyTorch."""
 
-from functools import cached_property
+import contextlib
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 from veribench.benchmarks import variants
+from veribench.benchmarks.own_variants import ways_to_apply
 from veribench.benchmarks.pytorch.quantize import quantized
 from veribench.benchmarks.tasks.harness import TaskHarness
 from veribench.benchmarks.tasks.state import Arrays
@@ -41,7 +44,29 @@ class TorchHarness(TaskHarness):
     def transform(self, model: Any, inputs: Any) -> Any:
         if self.spec.variant == "eager" and not self._quantizes:
             return None
-        steps = [lambda m: variants.apply(self._variant, m, inputs, [self.task.identity(), self.spec.precision])]
+        self._example = inputs
+        if self.spec.variant_source:
+            model = self._with_own_variant(model, inputs)
+        else:
+            model = self._transformed(model, inputs, self._apply_variant)
+        self._model, self.model_file = model, getattr(model, "file", None)
+        return model
+
+    def _apply_variant(self, model: Any) -> Any:
+        return variants.apply(self._variant, model, self._example, [self.task.identity(), self.spec.precision])
+
+    def _with_own_variant(self, model: Any, inputs: Any) -> Any:
+        first, *others = ways_to_apply(self._variant, model)
+        try:
+            return self._transformed(model, inputs, partial(first, self._apply_variant))
+        except Exception:
+            for way in others:
+                with contextlib.suppress(Exception):  # on a fresh model, since the first try may have changed it
+                    return self._transformed(self.load(), inputs, partial(way, self._apply_variant))
+            raise
+
+    def _transformed(self, model: Any, inputs: Any, apply_variant: Callable[[Any], Any]) -> Any:
+        steps = [apply_variant]
         if self._quantizes:  # after any pruning, and before any compiling
             batches = (self.feed(model, rows) for rows in self.task.calibration())
             steps.insert(1 if self.task.changes_weights else 0, lambda m: quantized(m, self.spec.precision, batches))
@@ -49,7 +74,6 @@ class TorchHarness(TaskHarness):
             model = step(model)
         with self.runtime.context():
             self.run_step(model, inputs)  # compilers do their work at the first call
-        self._model, self.model_file = model, getattr(model, "file", None)
         return model
 
     def run_step(self, model: Any, inputs: Any) -> Any:

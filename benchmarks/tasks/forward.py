@@ -57,6 +57,14 @@ class Forward(Task):
             return original_of(self.spec, self.state).reference(self, self._draw(0))
         return Reference(self._draw(0), [], {})
 
+    @property
+    def needs_a_reference(self) -> bool:
+        return self.state["derived"]
+
+    def inputs(self, batch_size: int | None = None, first_row: int = 0) -> Arrays:
+        # Read back where possible, since drawing them would add to the round's peak memory.
+        return super().inputs(batch_size, first_row) if "reference" in self.state else self._draw(0)
+
     def validate(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         if self.state["derived"]:
             super().validate(outputs, v, rerun)

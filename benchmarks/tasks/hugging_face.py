@@ -29,6 +29,9 @@ def load(auto_class: Any, folder: str, spec: Spec, dtype: torch.dtype = torch.fl
 class Logits(torch.nn.Module):
     """Takes the named inputs in order, and returns only the logits."""
 
+    WRAPS = "model"
+    only_passes_on = False
+
     def __init__(self, model: Any, names: list[str]) -> None:
         super().__init__()
         self.model = model

@@ -12,6 +12,8 @@ import torch
 class PositionalCall(torch.nn.Module):
     """Takes the inputs in order, and hands them on by name where the model knows the names."""
 
+    WRAPS = "model"
+
     def __init__(self, model: Any, names: list[str], keywords: Sequence[str] = (), **constants: Any) -> None:
         super().__init__()
         self.model = model
@@ -21,6 +23,10 @@ class PositionalCall(torch.nn.Module):
         except (AttributeError, TypeError, ValueError):
             own = []
         self._names = list(keywords) or (names if set(names) <= set(own) and names != own[: len(names)] else [])
+
+    @property
+    def only_passes_on(self) -> bool:
+        return not self._names and not self._constants
 
     @property
     def traceable(self) -> Any:

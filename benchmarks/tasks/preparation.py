@@ -10,6 +10,7 @@ from veribench.benchmarks.tasks.references import Reference, read_facts
 from veribench.benchmarks.tasks.sources import describe_files
 from veribench.benchmarks.tasks.state import Arrays
 from veribench.core.cache import cached_folder
+from veribench.core.errors import MachineTrouble
 from veribench.core.measure.arrays import arrays
 from veribench.utils.config import ModelInfo
 
@@ -36,9 +37,14 @@ def prepare(task: "Task", model: ModelInfo) -> None:
         task.state["random"] = str(file)
         task.state |= describe_files([file])
     key = [task.identity(), task.state.get("inputs_digest")]
-    folder = cached_folder("references", [*key, _rows(task)], lambda target: task.reference().save(target))
-    task.state["reference"] = str(folder)
-    task.state |= read_facts(folder)
+    try:
+        folder = cached_folder("references", [*key, _rows(task)], lambda target: task.reference().save(target))
+    except MachineTrouble:
+        if task.needs_a_reference:
+            raise
+    else:
+        task.state["reference"] = str(folder)
+        task.state |= read_facts(folder)
     if task.spec.precision == "int8" and task.by_rows:
         task.state["calibration"] = str(cached_folder("calibration", key, partial(_save_calibration, task)))
     if task.spec.variant != "eager":

@@ -18,11 +18,9 @@ INPUTS = ["input_ids", "attention_mask"]
 
 
 def polarity(label: str, labels: list[str]) -> str | None:
-    """The mood that a label stands for. None if it is neutral, or no sentiment at all."""
+    """The mood that a label stands for. None if it is neutral, no sentiment at all, or as mute as LABEL_1."""
     if stars := re.match(r"([1-5]) stars?", label):
         return None if stars[1] == "3" else MOODS[int(stars[1]) < 3]
-    if labels == ["LABEL_0", "LABEL_1"]:
-        return MOODS[label == "LABEL_0"]
     found = re.search(r"\b(pos|neg)(itive|ative)?\b", label.lower())
     return MOODS[found[1] == "neg"] if found else None
 

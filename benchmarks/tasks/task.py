@@ -16,7 +16,7 @@ from veribench.core.cache import versions
 from veribench.core.harness import Validator
 from veribench.core.precision import PRECISIONS
 from veribench.core.schema import Spec
-from veribench.utils.config import ModelInfo
+from veribench.utils.config import ModelInfo, registry
 
 import numpy as np
 
@@ -76,6 +76,11 @@ class Task:
     def postprocessor(self) -> Postprocess | None:
         """What follows the network within the timed step, on a runtime that gives NumPy arrays."""
         return None
+
+    @property
+    def needs_a_reference(self) -> bool:
+        """If not, the cell can do without the cache."""
+        return True
 
     def warnings(self) -> list[str]:
         return []
@@ -137,6 +142,16 @@ class Task:
         v.expect_close("parity", got, wanted, loose)
         if reported_only:
             v.checks.pop()
+        elif self._is_the_reference:
+            v.checks[-1].level = "finite"
+            v.checks[-1].detail += "; against itself, which does not prove it right"
+
+    @property
+    def _is_the_reference(self) -> bool:
+        """The cell runs what the reference was made with: the model as it is, on its own framework and the CPU."""
+        spec, home = self.spec, registry().loaders[self.state["loader"]].frameworks[0]
+        as_it_is = (spec.variant, spec.precision, spec.device) == ("eager", "fp32", "cpu")
+        return as_it_is and spec.framework == home
 
     def _load(self, name: str, batch_size: int, first_row: int = 0) -> list[np.ndarray]:
         return read_arrays(Path(self.state["reference"]) / name, batch_size if self.by_rows else None, first_row)

@@ -14,6 +14,9 @@ NMS_OVERLAP = 0.7
 class Detector(torch.nn.Module):
     """Returns every candidate's box, confidence and class."""
 
+    WRAPS = "network"
+    only_passes_on = False
+
     def __init__(self, network: Any) -> None:
         super().__init__()
         head = network.model[-1]

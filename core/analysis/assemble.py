@@ -31,6 +31,8 @@ def assemble(cell: Cell, reports: Sequence[Report], ended: tuple[Status, str] | 
     """`ended` is the FAIL or SKIP that cut the cell short, if one did."""
     checks = merge_checks(check for report in reports for check in report.checks)
     failure = check_failure(checks)
+    if len({report.weights_digest for report in reports}) > 1:
+        failure = Fault.MODEL_CHANGED.saying("its rounds ran different weights. Start a new run")
     status, reason = ended or (("FAIL", failure) if failure else ("PASS", ""))
     result = Result(
         id=cell.id,
@@ -51,7 +53,7 @@ def assemble(cell: Cell, reports: Sequence[Report], ended: tuple[Status, str] | 
     result.checks = checks
     levels = [check.level for check in checks if check.passed]
     result.check_level = max(levels, key=get_args(CheckLevel).index, default=None)
-    result.metrics = _metrics(result)
+    _add_metrics(result)
     result.unsupported = unsupported(result.rounds)
     result.warnings, result.warning_kinds = [], {}
     for warning in _warnings(cell, result, reports):
@@ -59,11 +61,18 @@ def assemble(cell: Cell, reports: Sequence[Report], ended: tuple[Status, str] | 
     return result
 
 
-def _metrics(result: Result) -> dict[str, float]:
-    metrics = derive(result.rounds, result.figures) | result.metrics
+def _add_metrics(result: Result) -> None:
+    """Adds what was measured to what was recorded, which never takes a measured figure's place."""
+    measured = derive(result.rounds, result.figures)
     # A kernel's headline is the best of its shapes.
-    shapes = [metrics[name] for name in result.shapes_of(result.headline.name) if name in metrics]
-    return {result.headline.name: max(shapes)} | metrics if shapes else metrics
+    if shapes := [measured[name] for name in result.shapes_of(result.headline.name) if name in measured]:
+        measured = {result.headline.name: max(shapes)} | measured
+
+    def unclaimed(name: str) -> str:
+        return f"recorded_{name}" if name in measured else name
+
+    result.recorded = {unclaimed(name): each for name, each in result.recorded.items()}
+    result.metrics = measured | {unclaimed(name): value for name, value in result.metrics.items()}
 
 
 def _warnings(cell: Cell, result: Result, reports: Sequence[Report]) -> Iterator[Notice]:

@@ -1,15 +1,14 @@
 """Each built-in metric, declared once: its unit, its direction, and how it follows from the rounds."""
 
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from statistics import fmean, median
-from typing import Literal
 
+from veribench.core.analysis.metric_names import direction_in, unit_in
 from veribench.core.analysis.samples import cv_percent, percentile
-from veribench.core.schema import Figure, Headline
+from veribench.core.schema import Direction, Figure, Headline, Recorded
 
-Direction = Literal["higher", "lower"]
 SMALLEST = 1e-12
 
 
@@ -100,25 +99,19 @@ METRICS: dict[str, Metric] = {
     "image_width": Metric(better=None),
 }
 
-HIGHER_IS_BETTER = re.compile(r"throughput|_per_s(ec)?\b|gflops|cosine|accuracy")
-LOWER_IS_BETTER = re.compile(r"(_ms|_s|_gb|_w|_percent)$|error|loss|perplexity|joules_per|seconds_per|parameters")
-UNITS = {"_ms": "ms", "_s": "s", "_gb": "GB", "_percent": "%", "_w": "W"}
+
+def metric_named(name: str, recorded: Recorded | None = None) -> Metric:
+    """What the benchmark declared of it goes before what its name tells."""
+    metric = METRICS.get(name) or _of_a_user(name)
+    if recorded is None:
+        return metric
+    return replace(metric, unit=recorded.unit or metric.unit, better=recorded.direction or metric.better)
 
 
-def metric_named(name: str) -> Metric:
-    return METRICS.get(name) or _told_by_its_name(name)
-
-
-def _told_by_its_name(name: str) -> Metric:
-    """For a metric of a user's own."""
-    better: Direction | None = None
-    if HIGHER_IS_BETTER.search(name):
-        better = "higher"
-    elif LOWER_IS_BETTER.search(name):
-        better = "lower"
-    unit = next((unit for ending, unit in UNITS.items() if name.endswith(ending) and "_per_" not in name), "")
-    floor = 0.01 if name.endswith("_memory_gb") else SMALLEST
-    return Metric(unit, better, max if name.startswith("peak_") else median, floor)
+@lru_cache(maxsize=1000)
+def _of_a_user(name: str) -> Metric:
+    floor = METRICS["server_memory_gb"].floor if name.endswith("_memory_gb") else SMALLEST
+    return Metric(unit_in(name), direction_in(name), max if name.startswith("peak_") else median, floor)
 
 
 def figure_for(name: str, amount: float = 1, shape: str | None = None) -> Figure:

@@ -1,5 +1,6 @@
 """Why a cell is slower than one would hope: each finding has its evidence and a next step."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from veribench.core.analysis.metrics import NOISY_CV_PERCENT
@@ -14,9 +15,24 @@ Explanation = tuple[str, str] | None
 Rule = Callable[[Result, Sequence[Result]], Explanation]
 
 
+class _Peers(list[Result]):
+    """The passing cells of one model, indexed so that a rule need not search them."""
+
+    def __init__(self, results: Iterable[Result]) -> None:
+        super().__init__(results)
+        self._groups: dict[str, defaultdict[str, list[Result]]] = {}
+
+    def alike_but_for(self, axis: str, result: Result) -> list[Result]:
+        """In ascending order of batch size."""
+        if axis not in self._groups:
+            self._groups[axis] = defaultdict(list)
+            for peer in sorted(self, key=lambda each: each.batch_size or 0):
+                self._groups[axis][peer.spec.but_for(axis)].append(peer)
+        return self._groups[axis][result.spec.but_for(axis)]
+
+
 def _alike_but_for(axis: str, result: Result, peers: Sequence[Result]) -> list[Result]:
-    wanted = result.spec.but_for(axis)
-    return [peer for peer in peers if peer.spec.but_for(axis) == wanted]
+    return (peers if isinstance(peers, _Peers) else _Peers(peers)).alike_but_for(axis, result)
 
 
 def _partial_offload(result: Result, peers: Sequence[Result]) -> Explanation:
@@ -48,10 +64,10 @@ def _transfer_bound(result: Result, peers: Sequence[Result]) -> Explanation:
 
 
 def _small_batch(result: Result, peers: Sequence[Result]) -> Explanation:
-    series = [peer for peer in _alike_but_for("batch_size", result, peers) if "throughput" in peer.metrics]
-    if not series or result.batch_size != min(peer.batch_size or 0 for peer in series):
+    series = _alike_but_for("batch_size", result, peers)
+    if not series or series[0] is not result or "throughput" not in result.metrics:
         return None
-    best = max(series, key=lambda peer: peer.metrics["throughput"])
+    best = max(series, key=lambda peer: peer.metrics.get("throughput", 0))
     if (gain := best.metrics["throughput"] / result.metrics["throughput"]) < 1.5:
         return None
     return (
@@ -141,10 +157,10 @@ RULES: dict[str, Rule] = {
 
 
 def findings(results: Iterable[Result]) -> list[Finding]:
-    by_model: dict[tuple[str, ...], list[Result]] = {}
+    by_model: dict[tuple[str, ...], _Peers] = {}
     for result in results:
         if result.status == "PASS":
-            by_model.setdefault(result.model_key, []).append(result)
+            by_model.setdefault(result.model_key, _Peers([])).append(result)
     return [
         Finding(kind=kind, id=result.id, evidence=explanation[0], next_step=explanation[1])
         for kind, rule in RULES.items()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from veribench.core.analysis import significance
+from veribench.core.analysis.moves import Moves
 from veribench.core.analysis.readings import Reading, family_of, read
 from veribench.core.analysis.verdicts import (
     CellVerdict,
@@ -19,7 +20,7 @@ from veribench.core.analysis.verdicts import (
     what_changed,
     worst_of,
 )
-from veribench.core.cell_id import options
+from veribench.core.quantities import counted
 from veribench.core.schema import HistoryEntry, Result, Run
 
 RECENT_RUNS = 20
@@ -45,13 +46,13 @@ class _Test:
 
 def compare_runs(baseline: Run, candidate: Run, gate: Gate, history: Iterable[HistoryEntry] = ()) -> Comparison:
     old, new = ({result.id: result for result in run.results} for run in (baseline, candidate))
-    earlier = _other_results(history, baseline, candidate)
+    earlier, moves = _other_results(history, baseline, candidate), Moves(baseline, candidate)
     cells: dict[str, CellVerdict] = {}
     tests: list[_Test] = []
     changes: dict[str, list[Change]] = {}
     notes: dict[str, list[str]] = {}
     for name in old | new:
-        if decided := _without_statistics(old.get(name), new.get(name), baseline, candidate):
+        if decided := _without_statistics(old.get(name), new.get(name), moves):
             cells[name] = decided
             continue
         notes[name] = what_changed(old[name], new[name])
@@ -77,12 +78,9 @@ def compare_runs(baseline: Run, candidate: Run, gate: Gate, history: Iterable[Hi
     )
 
 
-def _without_statistics(
-    before: Result | None, after: Result | None, baseline: Run, candidate: Run
-) -> CellVerdict | None:
+def _without_statistics(before: Result | None, after: Result | None, moves: Moves) -> CellVerdict | None:
     if before and not after:
-        moved = [f"now runs on {r.device} in {r.precision}, as {r.id}" for r in _moved(before, candidate, baseline)]
-        return CellVerdict(id=before.id, verdict="missing", notes=moved, skipped_in_both=before.status == "SKIP")
+        return moves.verdict(before)
     assert after
     if not before:
         notes = [f"{after.status}, {after.reason}"] if after.reason else []
@@ -93,20 +91,6 @@ def _without_statistics(
         why = "the workload differs: its shapes, token counts, steps or the benchmark's version"
         return CellVerdict(id=after.id, verdict="not_comparable", notes=[why])
     return None
-
-
-def _moved(result: Result, candidate: Run, baseline: Run) -> list[Result]:
-    """New cells that are `result` but for their device or precision."""
-
-    def rest(r: Result) -> tuple[object, ...]:
-        return r.framework, r.use_case, r.mode, r.model, r.variant, r.batch_size, options(r.spec)
-
-    known, wanted = {r.id for r in baseline.results}, rest(result)
-    return [
-        r
-        for r in candidate.results
-        if r.id not in known and rest(r) == wanted and (r.device, r.precision) != (result.device, result.precision)
-    ]
 
 
 def _other_results(history: Iterable[HistoryEntry], baseline: Run, candidate: Run) -> dict[str, list[HistoryEntry]]:
@@ -171,6 +155,8 @@ def _rounds_to_settle(test: _Test, within: significance.Variance, change: float,
 
 def _general_notes(cells: list[CellVerdict], gate: Gate) -> list[str]:
     notes = []
+    if moved := sum(cell.verdict == "device_changed" for cell in cells):
+        notes.append(f"The device changed for {counted(moved, 'cell')}: check the driver, the wheel and --device.")
     measured = [cell for cell in cells if cell.change_percent is not None]
     if gate.plain_threshold:
         notes.append("Judged by the plain threshold, as asked: noise is not taken into account.")

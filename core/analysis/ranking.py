@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -75,29 +75,38 @@ def is_tie(a: Sequence[float], b: Sequence[float]) -> bool:
     return gap < TIE_PERCENT or significance.difference(a, b, within, None).p_value > significance.ALPHA
 
 
+def _tiers(results: Sequence[Result], values: dict[str, list[float]]) -> Iterator[list[Result]]:
+    """From the best down: a cell, with those after it that tie with it."""
+    tier: list[Result] = []
+    for result in sorted(results, key=lambda result: -fmean(values[result.id])):
+        if tier and not is_tie(values[tier[0].id], values[result.id]):
+            yield tier
+            tier = []
+        tier.append(result)
+    yield tier
+
+
 def _leaders(results: Sequence[Result], values: dict[str, list[float]]) -> list[Result]:
-    ordered = sorted(results, key=lambda result: -fmean(values[result.id]))
-    leaders = ordered[:1]
-    for result in ordered[1:]:
-        if not is_tie(values[ordered[0].id], values[result.id]):
-            break
-        leaders.append(result)
-    return leaders
+    return next(_tiers(results, values))
+
+
+def _places(at_one_batch: list[Result], speeds: dict[str, list[float]]) -> list[Place]:
+    baseline = next((r for r in at_one_batch if r.variant == "eager" and r.precision == "fp32"), None)
+    places: list[Place] = []
+    for tier in _tiers(at_one_batch, speeds):
+        rank = len(places) + 1
+        for result in tier:
+            speed_up = math.exp(fmean(speeds[result.id]) - fmean(speeds[baseline.id])) if baseline else None
+            places.append(Place(result, rank, len(tier) > 1, speed_up))
+    return places
 
 
 def _rank(members: list[Result], max_latency_ms: float | None) -> Ranking:
     speeds = {result.id: _speed(result) for result in members}
-    places: list[Place] = []
-    for batch in sorted({result.batch_size or 0 for result in members}):
-        left = [result for result in members if (result.batch_size or 0) == batch]
-        baseline = next((r for r in left if r.variant == "eager" and r.precision == "fp32"), None)
-        rank = 1
-        while left:
-            leaders = _leaders(left, speeds)
-            for result in leaders:
-                speed_up = math.exp(fmean(speeds[result.id]) - fmean(speeds[baseline.id])) if baseline else None
-                places.append(Place(result, rank, len(leaders) > 1, speed_up))
-            left, rank = [result for result in left if result not in leaders], rank + len(leaders)
+    by_batch: defaultdict[int, list[Result]] = defaultdict(list)
+    for result in members:
+        by_batch[result.batch_size or 0].append(result)
+    places = [place for batch in sorted(by_batch) for place in _places(by_batch[batch], speeds)]
     allowed = [r for r in members if (typical_latency_ms(r) or 0) <= (max_latency_ms or math.inf)]
     for_throughput = _leaders(allowed, speeds)
     flat = _flattens_at(for_throughput[0], members, speeds) if for_throughput else None

@@ -10,6 +10,8 @@ from veribench.core.analysis.metrics import round_values
 from veribench.core.analysis.samples import percentile
 from veribench.core.schema import Figure, Result, Round
 
+_MEDIAN_LATENCY = Figure(kind="time", unit="ms")
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -21,7 +23,7 @@ class Reading:
     @property
     def request(self) -> str:
         """What `read` takes to give this metric in this direction."""
-        return f"{self.metric}:{'higher' if self.higher_is_better else 'lower'}"
+        return with_direction(self.metric, self.higher_is_better)
 
     @property
     def logs(self) -> list[float]:
@@ -40,21 +42,27 @@ class Reading:
 
 def figures_of(result: Result) -> dict[str, Figure]:
     """A result that states no figures has one: its headline, from its rounds' own samples."""
-    headline = result.headline
-    batch = result.batch_size or 1
+    return {"latency_p50_ms": _MEDIAN_LATENCY} | (result.figures or _headline_figure(result))
+
+
+def _headline_figure(result: Result) -> dict[str, Figure]:
+    headline, batch = result.headline, result.batch_size or 1
     if headline.higher_is_better:
-        own = Figure(kind="rate", amount=batch, unit=headline.unit, gated=True)
-    else:
-        own = Figure(kind="time", amount=1 if headline.unit == "ms" else 0.001 / batch, unit=headline.unit, gated=True)
-    return {"latency_p50_ms": Figure(kind="time", unit="ms")} | (result.figures or {headline.name: own})
+        return {headline.name: Figure(kind="rate", amount=batch, unit=headline.unit, gated=True)}
+    amount = 1 if headline.unit == "ms" else 0.001 / batch
+    return {headline.name: Figure(kind="time", amount=amount, unit=headline.unit, gated=True)}
 
 
 def metrics_to_judge(result: Result, chosen: Sequence[str]) -> list[str]:
-    """The gated figures, or else those chosen. `gflops` stands for each `gflops[shape]`."""
-    figures = figures_of(result)
+    """The gated figures, or else those chosen. `gflops` stands for each of its shapes, as `gflops:higher` does."""
     if not chosen:
-        return [name for name, figure in figures.items() if figure.gated]
-    return list(dict.fromkeys(name for metric in chosen for name in result.shapes_of(metric) or [metric]))
+        return [name for name, figure in figures_of(result).items() if figure.gated]
+    requests = {}
+    for metric, higher in map(split_direction, chosen):
+        for name in result.shapes_of(metric) or [metric]:
+            if higher is not None or name not in requests:
+                requests[name] = with_direction(name, higher)
+    return list(requests.values())
 
 
 def family_of(result: Result, metric: str) -> str:
@@ -63,7 +71,7 @@ def family_of(result: Result, metric: str) -> str:
 
 
 def depends_on_isolation(metric: str) -> bool:
-    return metric_named(metric).depends_on_isolation
+    return metric_named(split_direction(metric)[0]).depends_on_isolation
 
 
 def split_direction(request: str) -> tuple[str, bool | None]:
@@ -72,26 +80,54 @@ def split_direction(request: str) -> tuple[str, bool | None]:
     return (name, direction == "higher") if direction in ("higher", "lower") else (request, None)
 
 
-def has_direction(result: Result, request: str) -> bool:
+def with_direction(metric: str, higher: bool | None) -> str:
+    return metric if higher is None else f"{metric}:{'higher' if higher else 'lower'}"
+
+
+def directions(request: str, *results: Result) -> set[bool]:
+    """Whether more is better: as the request says, or else as the results declare, or else as its name tells.
+
+    Empty where nothing tells, and both where the results disagree.
+    """
     name, stated = split_direction(request)
-    is_timed = name in (*figures_of(result), result.headline.name)
-    return stated is not None or is_timed or metric_named(name).better is not None
+    if stated is not None:
+        return {stated}
+    declared = {way for result in results if (way := _declared_direction(result, name)) is not None}
+    better = metric_named(name).better
+    return declared or ({better == "higher"} if better else set())
+
+
+def _declared_direction(result: Result, metric: str) -> bool | None:
+    if figure := figures_of(result).get(metric):
+        return figure.kind == "rate"
+    if metric == result.headline.name:
+        return result.headline.higher_is_better
+    recorded = result.recorded.get(metric)
+    return recorded.direction == "higher" if recorded and recorded.direction else None
+
+
+def has_direction(result: Result, request: str) -> bool:
+    return bool(directions(request, result))
+
+
+def ask_for_direction(metric: str) -> str:
+    return f"say which way {metric} is better: --metric {metric}:higher or {metric}:lower"
 
 
 def read(result: Result, request: str) -> Reading | None:
     """A metric that rounds do not hold, such as parity error, has the one value of the result."""
-    metric, stated = split_direction(request)
+    metric, higher = split_direction(request)
     if figure := figures_of(result).get(metric):
         typical = (_typical_ms(round_, figure) for round_ in result.rounds)
-        values = [figure.value(milliseconds) for milliseconds in typical if milliseconds]
-        unit, higher = figure.unit, figure.kind == "rate"
+        values, unit = [figure.value(milliseconds) for milliseconds in typical if milliseconds], figure.unit
     else:
         values = [value for round_ in result.rounds if (value := _in_round(round_, metric)) is not None]
-        definition = metric_named(metric)
-        unit, higher = definition.unit, definition.better == "higher"
+        unit = metric_named(metric, result.recorded.get(metric)).unit
     if not values and metric in result.metrics:
         values = [result.metrics[metric]]
-    return Reading(metric, unit, higher if stated is None else stated, values) if values else None
+    if higher is None:
+        higher = directions(metric, result) == {True}
+    return Reading(metric, unit, higher, values) if values else None
 
 
 def _typical_ms(round_: Round, figure: Figure) -> float | None:

@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from veribench.core.analysis.gate import Gate
-from veribench.core.analysis.readings import metrics_to_judge, read
+from veribench.core.analysis.readings import directions, metrics_to_judge, read, split_direction, with_direction
 from veribench.core.analysis.verdicts import Change, Difference, judge, system_differences, what_changed
-from veribench.core.schema import HistoryEntry
+from veribench.core.schema import HistoryEntry, Result
 
 import numpy as np
 import ruptures
@@ -89,26 +89,50 @@ def series_in(history: Iterable[HistoryEntry]) -> list[list[HistoryEntry]]:
     return [sorted(runs.values(), key=lambda entry: entry.time) for runs in series.values()]
 
 
+def request_for(series: Sequence[Result], request: str) -> str | None:
+    """`request` with its direction, as the newest result that gives one has it. None if nothing does."""
+    metric = split_direction(request)[0]
+    declaring = next((result for result in reversed(series) if metric in result.recorded), series[-1])
+    ways = directions(request, declaring)
+    return with_direction(metric, ways.pop()) if ways else None
+
+
+def level_of(result: Result, request: str) -> float | None:
+    reading = read(result, request)
+    return reading.level if reading and min(reading.values) >= 0 else None
+
+
 def steps_in(series: Sequence[HistoryEntry], gate: Gate) -> list[Step]:
     steps = []
-    for metric in metrics_to_judge(series[-1], gate.metrics):
-        found = [(entry, reading) for entry in series if (reading := read(entry, metric)) and min(reading.values) >= 0]
-        levels = [reading.level for _, reading in found]
-        edges = [0, *change_points(levels, gate.threshold), len(levels)]
-        for (start, edge), (_, end) in itertools.pairwise(itertools.pairwise(edges)):
-            (last_old, like), (first_new, _) = found[edge - 1], found[edge]
-            old, new = (float(np.median(part)) for part in (levels[start:edge], levels[edge:end]))
-            a, b = (replace(like, values=[math.exp(level)]) for level in (old, new))
-            steps.append(
-                Step(
-                    **dict(judge(a, b, 0, new - old)),
-                    **{name: getattr(first_new, name) for name in ("id", "machine", "machine_name", "run_id", "time")},
-                    runs_before=edge - start,
-                    runs_after=end - edge,
-                    latest=end == len(levels),
-                    system_differences=system_differences(last_old.system, first_new.system)
-                    or system_differences(found[max(start, edge - 3)][0].system, first_new.system),
-                    notes=what_changed(last_old, first_new),
-                )
+    for request in filter(None, (request_for(series, each) for each in metrics_to_judge(series[-1], gate.metrics))):
+        levels = [level_of(entry, request) for entry in series]
+        steps += steps_among(levels, series.__getitem__, request, gate.threshold)
+    return steps
+
+
+def steps_among(
+    levels: Sequence[float | None], entry_at: Callable[[int], HistoryEntry], request: str, threshold: float
+) -> list[Step]:
+    """`levels` has one for each run of a series, or None. Only the entries around a step are asked for."""
+    runs = [index for index, level in enumerate(levels) if level is not None]
+    known = [level for level in levels if level is not None]
+    edges, steps = [0, *change_points(known, threshold), len(known)], []
+    for (start, edge), (_, end) in itertools.pairwise(itertools.pairwise(edges)):
+        earlier, last_old, first_new = (entry_at(runs[index]) for index in (max(start, edge - 3), edge - 1, edge))
+        like = read(last_old, request)
+        assert like
+        old, new = (float(np.median(part)) for part in (known[start:edge], known[edge:end]))
+        a, b = (replace(like, values=[math.exp(level)]) for level in (old, new))
+        steps.append(
+            Step(
+                **dict(judge(a, b, 0, new - old)),
+                **{name: getattr(first_new, name) for name in ("id", "machine", "machine_name", "run_id", "time")},
+                runs_before=edge - start,
+                runs_after=end - edge,
+                latest=end == len(known),
+                system_differences=system_differences(last_old.system, first_new.system)
+                or system_differences(earlier.system, first_new.system),
+                notes=what_changed(last_old, first_new),
             )
+        )
     return steps

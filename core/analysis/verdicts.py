@@ -6,11 +6,14 @@ from typing import Literal
 
 from veribench.core.analysis.readings import (
     Reading,
+    ask_for_direction,
     depends_on_isolation,
-    has_direction,
+    directions,
     metrics_of,
     metrics_to_judge,
     read,
+    split_direction,
+    with_direction,
 )
 from veribench.core.errors import suggestion
 from veribench.core.schema import Model, Result, Status, System
@@ -18,6 +21,7 @@ from veribench.core.schema import Model, Result, Status, System
 Verdict = Literal[
     "newly_failing",
     "newly_skipped",
+    "device_changed",
     "slower",
     "inconclusive",
     "not_comparable",
@@ -28,7 +32,7 @@ Verdict = Literal[
     "same",
 ]
 WORST_FIRST: tuple[Verdict, ...] = Verdict.__args__  # type: ignore[attr-defined]
-FAILING = {"slower", "newly_failing", "newly_skipped"}
+FAILING = {"slower", "newly_failing", "newly_skipped", "device_changed"}
 FAILING_IF_STRICT = FAILING | {"inconclusive", "missing", "not_comparable"}
 
 
@@ -44,6 +48,7 @@ class Change(Model):
     change_percent: float | None = None
     interval_percent: tuple[float, float] | None = None
     method: Literal["rounds", "rounds+history", "pairs", "threshold"] | None = None
+    lacks_direction: bool = False  # nothing says which way is better, so it could not be judged
 
 
 class CellVerdict(Change):
@@ -83,6 +88,8 @@ class Comparison(Model):
     def exit_code(self, strict: bool) -> int:
         if any(cell.fails(strict=False) for cell in self.cells):
             return 1
+        if any(change.lacks_direction for cell in self.cells for change in cell.metrics):
+            return 2
         if not any(
             cell.change_percent is not None or (cell.verdict, cell.baseline_status) == ("fixed", "FAIL")
             for cell in self.cells
@@ -163,22 +170,25 @@ def paired_readings(
     """The metrics that both results have, and a verdict for each that cannot be compared."""
     readings, refused = [], []
     modes = {round_.isolation for result in (before, after) for round_ in result.rounds}
-    for metric in dict.fromkeys(metrics_to_judge(before, chosen) + metrics_to_judge(after, chosen)):
-        a, b = read(before, metric), read(after, metric)
-        if depends_on_isolation(metric) and len(modes) > 1:
+    for request in dict.fromkeys(metrics_to_judge(before, chosen) + metrics_to_judge(after, chosen)):
+        metric, ways = split_direction(request)[0], directions(request, before, after)
+        a, b = (read(result, with_direction(metric, True in ways)) for result in (before, after))
+        if not a and not b:
+            continue
+        if not a or not b:
+            notes.append(f"only the {'baseline' if a else 'candidate'} has {metric}")
+        elif len(ways) != 1:
+            notes.append(ask_for_direction(metric))
+        elif depends_on_isolation(metric) and len(modes) > 1:
             notes.append(f"{metric} is not compared between forked and fresh workers; set --isolation on both")
-        elif not has_direction(after, metric) and a:
-            notes.append(f"say which way {metric} is better: --metric {metric}:higher or {metric}:lower")
-        elif a and b and min(a.values + b.values) < 0:
+        elif min(a.values + b.values) < 0:
             notes.append(f"{metric} is negative, so a percentage of it means nothing")
-        elif a and b:
+        else:
             readings.append((a, b))
             continue
-        elif a or b:
-            notes.append(f"only the {'baseline' if a else 'candidate'} has {metric}")
-        else:
-            continue
-        refused.append(Change(verdict="not_comparable", metric=metric))
+        refused.append(
+            Change(verdict="not_comparable", metric=metric, lacks_direction=bool(a and b) and len(ways) != 1)
+        )
     if not readings and not refused:
         notes.append(
             f"neither side has {', '.join(chosen) or 'timings'}.{suggestion(''.join(chosen), metrics_of(after))}"
@@ -231,4 +241,7 @@ def system_differences(before: System, after: System) -> list[Difference]:
 def hardware_differences(before: System, after: System) -> list[Difference]:
     """A GPU that is no longer seen is none: that is a broken driver or a wrong wheel, which the gate must catch."""
     found = [each for each in system_differences(before, after) if each.name in ("CPU", "cores", "GPU", "machine")]
-    return [] if [(each.name, None in (each.before, each.after)) for each in found] == [("GPU", True)] else found
+    names, has_gpus = {each.name for each in found}, (bool(before.gpus), bool(after.gpus))
+    if has_gpus == (True, False) and before.memory_gb == after.memory_gb:
+        names.discard("machine")  # whose digest changes where a card has left the bus
+    return [] if names == {"GPU"} and not all(has_gpus) else found

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from veribench.core.analysis.assemble import assemble
 from veribench.core.cell_id import cell_id
+from veribench.core.disks import trouble_behind
 from veribench.core.errors import UsageError, unknown
 from veribench.core.measure.base import Harness
 from veribench.core.measure.faults import explain
@@ -39,6 +40,8 @@ def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
         try:
             result = assemble(cell, [measure(benchmark, spec, args)])
         except Exception as error:
+            if trouble := trouble_behind(error, "a file"):
+                parser.exit(2, f"error: {trouble}\n")
             result = assemble(cell, [], explain(error))
     print(result.to_json())
     return EXIT_CODES[result.status]

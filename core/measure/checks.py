@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import Any, get_args
 
+from veribench.core.errors import Failure
 from veribench.core.measure.arrays import arrays
-from veribench.core.schema import Check, CheckLevel
+from veribench.core.schema import Check, CheckLevel, Direction, Recorded
 
 import numpy as np
 
@@ -22,6 +23,7 @@ class Validator:
         self.parity_bound = parity_bound
         self.checks: list[Check] = []
         self.metrics: dict[str, float] = {}
+        self.recorded: dict[str, Recorded] = {}
 
     def expect(self, name: str, passed: object, detail: str = "", level: CheckLevel = "known_answer") -> bool:
         self.checks.append(Check(name=name, passed=bool(passed), detail=detail, level=level))
@@ -72,10 +74,14 @@ class Validator:
             return self.expect(name, False, f"{detail}; but one row is off by {row_error:.2g}", "parity")
         return self.expect(name, error <= bound, detail, "parity")
 
-    def record(self, name: str, value: float) -> None:
-        """Store a metric with the result, unless it is NaN or infinite."""
+    def record(self, name: str, value: float, unit: str | None = None, direction: Direction | None = None) -> None:
+        """Store a metric with the result, unless it is NaN or infinite. `direction` is the way that is better."""
+        if direction not in (None, *get_args(Direction)):
+            raise Failure(f"the direction of {name} must be 'higher' or 'lower', not {direction!r}")
         if math.isfinite(value):
             self.metrics[name] = value if isinstance(value, int) else float(value)
+            if unit or direction:
+                self.recorded[name] = Recorded(unit=unit, direction=direction)
 
 
 def _agreement(got: np.ndarray, wanted: np.ndarray) -> tuple[float, float, float]:

@@ -1,5 +1,6 @@
 """From an exception in a benchmark to a status and a one-line reason."""
 
+import contextlib
 import re
 import traceback
 
@@ -18,7 +19,8 @@ def explain(error: BaseException) -> tuple[Status, str]:
     text = " ".join(str(error).encode(errors="replace").decode().split())
     if isinstance(error, Skip):
         return "SKIP", text or "the benchmark skipped itself without giving a reason"
-    traceback.print_exception(error)
+    with contextlib.suppress(OSError):  # the log's disk may be full
+        traceback.print_exception(error)
     name = type(error).__name__
     summary = text if isinstance(error, Failure | UsageError) else f"{name}: {text}".removesuffix(": ")
     summary = summary if len(summary) <= 600 else f"{summary[:600]}..."

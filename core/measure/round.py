@@ -20,7 +20,7 @@ from veribench.core.measure.monitor import Monitor
 from veribench.core.measure.sensors import sensor_for
 from veribench.core.notices import Caution, Fault, kind_of, kinds_of
 from veribench.core.precision import label_that_ran
-from veribench.core.schema import Check, Figure, Profile, Ran, Report, Round, Series
+from veribench.core.schema import Check, Figure, Profile, Ran, Recorded, Report, Round, Series
 
 # Before a slice, an untimed call refills the caches that the other worker emptied. Slow steps hardly notice.
 LEAD_IN_BELOW_MS = 250
@@ -41,6 +41,7 @@ class RoundInProgress:
         self._watches_a_gpu = gpu_locator is not None
         self._shares_the_device = False  # with the other side of a live pair, whose memory the driver counts too
         self._checks: list[Check] = []
+        self._recorded: dict[str, Recorded] = {}
 
     def load(self) -> None:
         """Load the model, make the first call, check it, and see what executes."""
@@ -125,6 +126,7 @@ class RoundInProgress:
             ran=self._ran,
             checks=merge_checks(self._checks),
             metrics=self._runtime.size(self._model) | harness.metrics,
+            recorded=self._recorded,
             warnings=warnings,
             warning_kinds=kinds_of(warnings),
             artifacts={
@@ -165,6 +167,7 @@ class RoundInProgress:
                 check.detail = f"on the last timed output: {check.detail}"
         self._checks += v.checks
         self._harness.metrics |= v.metrics
+        self._recorded |= v.recorded
 
     def _labelled(self, ran: Ran) -> Ran:
         spec, warnings = self._harness.spec, self._harness.warnings
@@ -173,9 +176,9 @@ class RoundInProgress:
             if warning:
                 warnings.append(warning)
         unseen = []
-        if not ran.precision and spec.precision not in ("fp32", "native"):
+        if not ran.precision and spec.precision != "native":
             unseen.append(spec.precision)
-        if not ran.device and spec.device not in ("cpu", "auto"):
+        if not ran.device and spec.device != "auto":
             unseen.append(spec.device)
         if unseen:
             warnings.append(
@@ -191,4 +194,8 @@ class RoundInProgress:
                 warnings.append(
                     Caution.PARTIAL_OFFLOAD.saying(f"most of the work ran on {ran.device}, not {spec.device}")
                 )
+        elif ran.device and spec.device != "auto" and ran.device not in (spec.device, spec.device_kind):
+            warnings.append(
+                Caution.OTHER_DEVICE.saying(f"asked for {spec.device}, but this is a figure for {ran.device}")
+            )
         return ran

@@ -2,13 +2,23 @@
 
 import contextlib
 import cProfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from veribench.core.measure.clock import Clock
 from veribench.core.measure.profile import costliest, median_ms
+from veribench.core.providers import CPU, device_of
 from veribench.core.schema import Profile, Ran, Spec
+
+
+def session_in(model: Any) -> Any:
+    """A script's own ONNX Runtime session: the model itself, or one of the things that it holds."""
+    if isinstance(model, Mapping):
+        parts = list(model.values())
+    else:
+        parts = list(model if isinstance(model, list | tuple) else getattr(model, "__dict__", {}).values())
+    return next((each for each in (model, *parts) if hasattr(type(each), "get_providers")), None)
 
 
 class Runtime:
@@ -33,11 +43,18 @@ class Runtime:
 
     def observe(self, model: Any, step: Callable[[], object]) -> Ran:
         """What really executes. May call `step` once, untimed."""
-        if not hasattr(model, "get_providers"):
+        if not (session := session_in(model)):
             return Ran()
-        provider = model.get_providers()[0]  # a script's own ONNX Runtime session
-        on_cpu = {"device": "cpu", "device_shares": {"cpu": 1}} if provider == "CPUExecutionProvider" else {}
-        return Ran.model_validate({"provider": provider, "evidence": "configured"} | on_cpu)
+        provider = session.get_providers()[0]
+        options = session.get_provider_options() if hasattr(session, "get_provider_options") else {}
+        device = device_of(provider, int(options.get(provider, {}).get("device_id", 0)))
+        # Only the CPU provider is sure to have taken the whole graph.
+        return Ran(
+            provider=provider,
+            device=device,
+            device_shares={"cpu": 1} if provider == CPU else None,
+            evidence="configured",
+        )
 
     def profile(self, inputs: Any, step: Callable[[], object], trace: Path | None) -> Profile:
         """Python's own profiler. `trace` gets its statistics, for pstats or snakeviz."""

@@ -11,7 +11,7 @@ from veribench.core.measure.arrays import leaves
 from veribench.core.measure.clock import Clock, SynchronisedClock
 from veribench.core.measure.memory import GB
 from veribench.core.measure.profile import costliest, median_ms
-from veribench.core.measure.runtime import Runtime
+from veribench.core.measure.runtime import Runtime, session_in
 from veribench.core.measure.torch_work import DTYPES, WorkCounter, tf32_allowed
 from veribench.core.precision import meaning
 from veribench.core.schema import Profile, Ran, Spec
@@ -106,6 +106,8 @@ class TorchRuntime(Runtime):
         # Compiled code cannot be watched, so the eager code that it was made from stands in for it.
         with torch.compiler.set_stance("force_eager"), WorkCounter(self._kind) as counter:
             step()
+        if not counter.multiply_adds and session_in(model):  # torch only handles what goes in or comes out
+            return super().observe(model, step)
         ran = counter.ran()
         if ran.evidence and torch._dynamo.utils.counters["stats"]["unique_graphs"]:
             ran.evidence = "configured"

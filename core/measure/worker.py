@@ -9,7 +9,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from veribench.core.cache import folders_used
 from veribench.core.channel import Closed, Message, receive, send
+from veribench.core.disks import trouble_behind
 from veribench.core.errors import Failure, Skip, Unavailable
 from veribench.core.measure.base import Harness
 from veribench.core.measure.faults import explain
@@ -54,6 +56,9 @@ def _run_script(cell: Cell) -> None:
 
 
 def _report_fault(connection: Connection, error: BaseException) -> None:
+    if trouble := trouble_behind(error, "a file or the worker's log"):
+        send(connection, {"trouble": str(trouble)})
+        return
     status, reason = explain(error)
     send(
         connection,
@@ -84,7 +89,10 @@ class _Steps:
     def do(self, request: Message) -> Any:
         step = request.pop("step")
         if step == "prepare":
+            folders_used.clear()
             return self._build(request["spec"]).prepare()
+        if step == "cached_folders":
+            return list(map(str, folders_used))
         if step == "load":
             self._harness = self._build(request["spec"], request["prepared"])
             self._harness.artifact_stem = Path(request["artifact_stem"])

@@ -1,15 +1,45 @@
 """What every way of scheduling rounds needs: prepared cells, loaded workers and finished results."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from veribench.core.analysis.assemble import assemble
+from veribench.core.cache import cache_dir, is_whole
+from veribench.core.errors import MachineTrouble
 from veribench.core.run import logs
 from veribench.core.run.launcher import Launcher
+from veribench.core.run.watch import FileWatch, check_unchanged
 from veribench.core.run.worker import CellEnded, Worker
 from veribench.core.schema import Cell, Report, Result
+
+MOST_REPEATS = 5
+MOST_PAUSES = 3
+
+Measured = TypeVar("Measured")
+
+
+class RoundSpoilt(Exception):
+    """By something other than the model, so the round is to be measured again."""
+
+
+def until_unspoilt(measure: Callable[[], Measured]) -> Measured:
+    for _ in range(MOST_REPEATS):
+        with contextlib.suppress(RoundSpoilt):
+            return measure()
+    try:
+        return measure()
+    except RoundSpoilt as spoilt:
+        raise MachineTrouble(f"{spoilt}, {MOST_REPEATS + 1} times in a row") from spoilt
+
+
+@dataclass
+class _Prepared:
+    state: dict[str, Any] = field(default_factory=dict)
+    cached_folders: list[str] = field(default_factory=list)
 
 
 class Bench:
@@ -17,7 +47,9 @@ class Bench:
         self.launcher = launcher
         self._output_dir = output_dir.absolute()
         self._run_id = run_id
-        self._prepared: dict[str, dict[str, Any]] = {}
+        self._prepared: dict[str, _Prepared] = {}
+        self._watches: dict[str, FileWatch] = {}
+        self._pauses: Counter[str] = Counter()
 
     def prepare(
         self, cells: Sequence[Cell], is_doomed: Callable[[Cell], object] = lambda _: False
@@ -31,11 +63,12 @@ class Bench:
             cell = first = left.pop(0)
             limit = first.spec.prepare_timeout_s
             try:
+                check_unchanged(first)
                 with Worker(self.launcher, first, self._log(first), limit, "--prepare-timeout") as worker:
-                    self._prepared[cell.id] = worker.ask("prepare", spec=cell.spec.to_dict())
+                    self._prepared[cell.id] = self._prepare_in(worker, cell)
                     while left and _share_a_child(first, left[0]):
                         cell = left.pop(0)
-                        self._prepared[cell.id] = worker.ask("prepare", spec=cell.spec.to_dict())
+                        self._prepared[cell.id] = self._prepare_in(worker, cell)
             except CellEnded as ended:
                 if ended.whole_model:
                     yield from ((each, ended) for each in [cell, *left] if _same_files(cell, each))
@@ -47,27 +80,69 @@ class Bench:
 
     @contextlib.contextmanager
     def loaded(self, cell: Cell) -> Iterator[Worker]:
-        """A fresh worker that has loaded the model, checked it and warmed up."""
-        with Worker(self.launcher, cell, self._log(cell), cell.spec.timeout_s, "--timeout") as worker:
-            worker.ask(
-                "load",
-                spec=cell.spec.to_dict(),
-                prepared=self._prepared.get(cell.id, {}),
-                gpu_locator=cell.gpu_locator,
-                output_dir=str(self._output_dir),
-                artifact_stem=str(self._output_dir / "artifacts" / self._run_id / logs.file_stem(cell.id)),
-            )
-            worker.ask("warm_up")
-            yield worker
+        """A fresh worker that has loaded the model, checked it and warmed up.
+
+        On the way out it raises RoundSpoilt if what the worker measured, or how it failed, must not count.
+        """
+        watch = self.watch(cell)
+        watch.before_round()
+        worker = Worker(self.launcher, cell, self._log(cell), cell.spec.timeout_s, "--timeout")
+        try:
+            with worker:
+                worker.ask(
+                    "load",
+                    spec=cell.spec.to_dict(),
+                    prepared=self._prepared.get(cell.id, _Prepared()).state,
+                    gpu_locator=cell.gpu_locator,
+                    output_dir=str(self._output_dir),
+                    artifact_stem=str(self._output_dir / "artifacts" / self._run_id / logs.file_stem(cell.id)),
+                )
+                worker.ask("warm_up")
+                yield worker
+        except CellEnded:
+            self._check_conditions(cell, worker)
+            self._mend_the_cache(cell)
+            raise
+        self._check_conditions(cell, worker)
+
+    def watch(self, cell: Cell) -> FileWatch:
+        if cell.id not in self._watches:
+            self._watches[cell.id] = FileWatch(cell)
+        return self._watches[cell.id]
 
     def measure(self, cell: Cell, profile: bool = False) -> Report:
-        with self.loaded(cell) as worker:
-            worker.ask("time")
-            return worker.finish(profile)
+        def once() -> Report:
+            with self.loaded(cell) as worker:
+                worker.ask("time")
+                return worker.finish(profile)
+
+        report = until_unspoilt(once)
+        report.named_files_digest = self.watch(cell).named_digest
+        return report
+
+    def _check_conditions(self, cell: Cell, worker: Worker) -> None:
+        if not self.watch(cell).held_still():
+            raise RoundSpoilt("a file of the model was written to while it was measured")
+        self._pauses[cell.id] = self._pauses[cell.id] + 1 if worker.was_paused else 0
+        # More in a row are the model's own doing, as when it makes the machine swap. That round counts, with a warning.
+        if 0 < self._pauses[cell.id] <= MOST_PAUSES:
+            raise RoundSpoilt("this process was suspended, or the machine slept, during a round")
+
+    def _mend_the_cache(self, cell: Cell) -> None:
+        prepared = self._prepared.get(cell.id, _Prepared())
+        if not all(is_whole(Path(folder)) for folder in prepared.cached_folders):
+            for _, ended in self.prepare([cell]):
+                raise ended
+            raise RoundSpoilt(f"files in the cache {cache_dir()} were damaged or removed")
+
+    @staticmethod
+    def _prepare_in(worker: Worker, cell: Cell) -> _Prepared:
+        return _Prepared(worker.ask("prepare", spec=cell.spec.to_dict()), worker.ask("cached_folders"))
 
     def result(self, cell: Cell, reports: Sequence[Report], ended: CellEnded | None = None) -> Result:
         result = assemble(cell, reports, (ended.status, ended.reason) if ended else None)
         log = self._log(cell)
+        self._watches.pop(cell.id, None)
         if logs.size(log):
             result.log = log.relative_to(self._output_dir).as_posix()
         else:

@@ -1,7 +1,6 @@
 """Starts workers, by the cheapest way that has been proven safe."""
 
 import itertools
-import subprocess
 import sys
 import uuid
 from collections.abc import Iterable
@@ -10,7 +9,8 @@ from typing import NamedTuple, Self
 
 from veribench.core.channel import receive
 from veribench.core.environment import THREAD_VARIABLES, runtime_settings, thread_count
-from veribench.core.run.process import BOOT, Child, Template, detached, spawn
+from veribench.core.run.process import Child, Template, spawn
+from veribench.core.run.watchdog import Watchdog
 from veribench.core.schema import Cell
 
 PROOF_PATIENCE_S = 60
@@ -47,25 +47,17 @@ class Launcher:
         self._templates: dict[_TemplateKey, Template | None] = {}
 
     def __enter__(self) -> Self:
-        self._watchdog = subprocess.Popen(
-            [sys.executable, BOOT, "veribench.core.run.reaper"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            **detached(),
-        )
-        assert self._watchdog.stdin
-        self._watchdog.stdin.write(self._mark.encode())
+        self._watchdog = Watchdog(self._mark)
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
             self.keep_only([])
         finally:
-            self._watchdog.communicate()
+            self._watchdog.stop()
 
     def start(self, cell: Cell, log: Path) -> Child:
+        self._watchdog.check()
         key = _key(cell)
         if cell.spec.isolation != "spawn" and cell.forkable and sys.platform == "linux":
             if key not in self._templates:

@@ -40,6 +40,12 @@ def by_model(cells: Sequence[Cell]) -> list[list[Cell]]:
     return list(groups.values())
 
 
+def _alike(reports: Sequence[Report], latest: Report) -> list[Report]:
+    """The rounds that are of the same model as `latest`."""
+    model = latest.weights_digest, latest.named_files_digest
+    return [report for report in reports if (report.weights_digest, report.named_files_digest) == model]
+
+
 class Orchestrator:
     def __init__(self, bench: Bench, recorder: Recorder, progress: Progress) -> None:
         self._bench = bench
@@ -47,6 +53,7 @@ class Orchestrator:
         self._progress = progress
         self._reports: defaultdict[str, list[Report]] = defaultdict(list)
         self._finished: set[str] = set()
+        self._resumed: set[str] = set()
         self._smallest_oom: dict[str, int] = {}
 
     def run(
@@ -56,7 +63,9 @@ class Orchestrator:
         earlier_results: Sequence[Result],
     ) -> None:
         """The earlier rounds and results are those of an interrupted run that this one resumes."""
-        self._reports.update(earlier_rounds)
+        for name, reports in earlier_rounds.items():
+            self._reports[name] = _alike(reports, reports[-1]) if reports else []
+        self._resumed = set(earlier_rounds)
         for result in earlier_results:
             self._note_oom(result)
         for cell in cells:
@@ -88,6 +97,9 @@ class Orchestrator:
                 self._finish(cell, ended)
                 return
             self._recorder.add_round(cell, reports[-1])
+            if cell.id in self._resumed:  # the model may have been replaced since, in a cache or on a server
+                self._resumed.remove(cell.id)
+                reports[:] = _alike(reports, reports[-1])
             self._progress.round_finished(cell)
         if self._is_complete(cell):
             self._finish(cell)

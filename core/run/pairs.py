@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from veribench.core.analysis.assemble import assemble, check_failure
 from veribench.core.analysis.gate import Gate
@@ -11,7 +12,7 @@ from veribench.core.analysis.paired import Pair, Schedule, Slice, judge_pairs
 from veribench.core.analysis.verdicts import CellVerdict
 from veribench.core.environment import available_memory
 from veribench.core.notices import Fault
-from veribench.core.run.bench import Bench
+from veribench.core.run.bench import Bench, until_unspoilt
 from veribench.core.run.orchestrator import Recorder
 from veribench.core.run.worker import CellEnded, Worker
 from veribench.core.schema import Cell, Report
@@ -71,7 +72,7 @@ def run_pairs(
         tell(len(pairs) + 1)
         order = sides if len(pairs) % 2 == 0 else sides[::-1]
         try:
-            pair = _whole_rounds(order) if whole_rounds else _in_slices(order)
+            pair = _whole_rounds(order) if whole_rounds else until_unspoilt(partial(_in_slices, order))
         except _BothDoNotFit:
             whole_rounds = True
             continue
@@ -109,13 +110,11 @@ def _whole_rounds(order: Sequence[Side]) -> Pair:
 def _in_slices(order: Sequence[Side]) -> Pair:
     first, second = order
     with contextlib.ExitStack() as stack:
-        with first.to_blame():
-            one = stack.enter_context(first.bench.loaded(first.cell))
+        one = stack.enter_context(_loaded(first))
         one.suspend()
         if available_memory() < MEMORY_MARGIN * one.resident_bytes():
             raise _BothDoNotFit
-        with second.to_blame():
-            other = stack.enter_context(_loaded_beside_the_other(second))
+        other = stack.enter_context(_loaded(second, beside_the_other=True))
         other.suspend()
         turns = _take_turns([(first, one), (second, other)])
         reports = []
@@ -123,19 +122,18 @@ def _in_slices(order: Sequence[Side]) -> Pair:
             worker.resume()
             with side.to_blame():
                 reports.append(worker.finish())
-        first.keep(reports[0])
-        second.keep(reports[1])
-        return turns
+    first.keep(reports[0])
+    second.keep(reports[1])
+    return turns
 
 
 @contextlib.contextmanager
-def _loaded_beside_the_other(side: Side) -> Iterator[Worker]:
-    """Running out of memory beside the other side says nothing about this one."""
-    with contextlib.ExitStack() as stack:
+def _loaded(side: Side, beside_the_other: bool = False) -> Iterator[Worker]:
+    with side.to_blame(), contextlib.ExitStack() as stack:
         try:
             worker = stack.enter_context(side.bench.loaded(side.cell))
         except CellEnded as ended:
-            if ended.fault == Fault.OUT_OF_MEMORY:
+            if beside_the_other and ended.fault == Fault.OUT_OF_MEMORY:  # which says nothing about this side
                 raise _BothDoNotFit from ended
             raise
         yield worker

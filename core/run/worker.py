@@ -3,12 +3,16 @@
 import contextlib
 import re
 import signal
+import tempfile
 import time
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
+from veribench.core.cache import cache_dir
 from veribench.core.channel import Message, receive, send
-from veribench.core.notices import Fault, kind_of, notice
+from veribench.core.disks import check_room
+from veribench.core.errors import MachineTrouble
+from veribench.core.notices import Caution, Fault, kind_of, notice
 from veribench.core.run import logs, reaper
 from veribench.core.run.launcher import CannotFork, Launcher
 from veribench.core.schema import Cell, Report, Status
@@ -18,6 +22,7 @@ from pydantic import ValidationError
 
 TICK_S = 0.25
 CLOSING_S = 10
+PAUSE_S = 2  # a tick that ends this late was spent suspended or asleep
 
 
 class CellEnded(Exception):
@@ -44,11 +49,13 @@ class Worker:
     def __init__(self, launcher: Launcher, cell: Cell, log: Path, limit_s: float, limit_flag: str) -> None:
         self._cell = cell
         self._log = log
+        self._disks = [log.parent, cache_dir(), Path(tempfile.gettempdir())]
         self._limit_s = limit_s
         self._limit_flag = limit_flag
         self._waited_s = 0.0
         self._log_start = logs.size(log)
         self._oom_kills = _kernel_oom_kills()
+        self.was_paused = False
         self._idle = False
         self._suspended: list[psutil.Process] = []
         try:
@@ -69,7 +76,7 @@ class Worker:
             if self._idle:
                 self.resume()
                 self._limit_s = self._waited_s + CLOSING_S
-                with contextlib.suppress(CellEnded):
+                with contextlib.suppress(CellEnded, MachineTrouble):
                     self.ask("close")
         finally:
             self._child.end()
@@ -82,6 +89,8 @@ class Worker:
             report = Report.model_validate(self.ask("finish", profile=profile))
         except ValidationError as error:
             self._fail(Fault.NO_RESULT, f"the worker sent a result that is not valid: {error.errors()[0]['msg']}")
+        if self.was_paused:
+            report.warn(Caution.PAUSED.saying("the machine stood still during a round, again and again"))
         report.round.isolation = self._child.isolation
         return report
 
@@ -122,15 +131,28 @@ class Worker:
         except ValueError:
             self._fail(Fault.NO_RESULT, "the worker sent a message that is not valid JSON")
         self._idle = True
+        if "trouble" in reply:
+            check_room(self._disks)  # which knows better where
+            raise MachineTrouble(reply["trouble"])
         if "status" in reply:
+            check_room(self._disks)
             raise CellEnded(**reply)
         return reply.get("value")
 
+    def _tick(self) -> bool:
+        """Waits a moment for an answer. Time that this process did not see pass is not held against the worker."""
+        started, started_on_the_wall = time.monotonic(), time.time()
+        answered = self._child.connection.poll(max(0, min(TICK_S, self._limit_s - self._waited_s)))
+        elapsed = time.monotonic() - started
+        # On Linux and macOS the monotonic clock stands still while the machine sleeps.
+        if max(elapsed, time.time() - started_on_the_wall) > TICK_S + PAUSE_S:
+            self.was_paused = True
+        self._waited_s += min(elapsed, 2 * TICK_S)
+        return answered
+
     def _wait(self, step: str) -> None:
         while True:
-            started = time.monotonic()
-            answered = self._child.connection.poll(max(0, min(TICK_S, self._limit_s - self._waited_s)))
-            self._waited_s += time.monotonic() - started
+            answered = self._tick()
             if logs.size(self._log) - self._log_start > logs.FLOOD_BYTES:
                 self._child.end()
                 logs.shorten(self._log)
@@ -165,4 +187,5 @@ class Worker:
     def _fail(self, kind: Fault, detail: str) -> NoReturn:
         self._idle = False
         self._child.end()
+        check_room(self._disks)
         raise CellEnded("FAIL", kind.saying(detail))

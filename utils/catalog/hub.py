@@ -11,6 +11,7 @@ from veribench.core.errors import Skip
 from veribench.core.schema import Downloads
 
 PATIENCE_S = 10
+MAX_HEADER_BYTES = 100_000_000  # of a safetensors file, as its format says
 PIPELINE_INDEX = "model_index.json"
 _WEIGHTS = (".safetensors", ".bin")
 _SETTINGS = (".json", ".txt", ".model", ".jinja", ".tiktoken")
@@ -59,10 +60,29 @@ def _has_all_weights(folder: Path) -> bool:
     return bool(present) and all(len(present) >= int(shard[1]) for shard in shards if shard)
 
 
+def _is_whole(folder: Path) -> bool:
+    return _has_all_weights(folder) and not _truncated(folder)
+
+
+def _truncated(folder: Path) -> list[Path]:
+    return [file for file in weight_files(folder) if file.suffix == ".safetensors" and not _is_as_long_as_it_says(file)]
+
+
+def _is_as_long_as_it_says(file: Path) -> bool:
+    with file.open("rb") as opened:
+        header_bytes = int.from_bytes(opened.read(8), "little")
+        try:
+            header = json.loads(opened.read(min(header_bytes, MAX_HEADER_BYTES)))
+            data_bytes = max((each["data_offsets"][1] for each in header.values() if "data_offsets" in each), default=0)
+        except (ValueError, TypeError, AttributeError):
+            return False
+    return file.stat().st_size >= 8 + header_bytes + data_bytes
+
+
 def cached(repo: str, needs: Sequence[str] = (), weights: bool = True) -> Path | None:
     """The cached copy, if it has its weights and a file for each pattern in `needs`."""
     folder = _cached_folder(repo)
-    if folder and all(any(folder.glob(pattern)) for pattern in needs) and (not weights or _has_all_weights(folder)):
+    if folder and all(any(folder.glob(pattern)) for pattern in needs) and (not weights or _is_whole(folder)):
         return folder
     return None
 
@@ -152,7 +172,10 @@ def fetch(repo: str, downloads: Downloads, needs: Sequence[str] = (), weights: b
     if folder := cached(repo, needs, weights):
         return folder
     with _reaching(repo, downloads):
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download, snapshot_download
 
         names = [name for name in _files(repo) if weights or not name.endswith(_WEIGHTS)]
-        return Path(str(snapshot_download(repo, allow_patterns=names, etag_timeout=PATIENCE_S)))
+        folder = Path(str(snapshot_download(repo, allow_patterns=names, etag_timeout=PATIENCE_S)))
+        for file in _truncated(folder) if weights else []:
+            hf_hub_download(repo, file.relative_to(folder).as_posix(), force_download=True, etag_timeout=PATIENCE_S)
+        return folder

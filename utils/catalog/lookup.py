@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from veribench.core.errors import Skip, UsageError, suggestion
+from veribench.core.files import check_is_text
 from veribench.core.schema import BATCH, Downloads, Input
 from veribench.utils.catalog import hub
 from veribench.utils.catalog.file_kinds import describe_file, file_endings
@@ -76,6 +77,7 @@ def _holds_a_model(folder: Path) -> bool:
 
 
 def _from_path(path: Path, use_case: str | None) -> ModelInfo:
+    check_is_text(str(path), "the path")
     if not path.is_dir():
         return describe_file(path)
     try:

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veribench.core.errors import UsageError
-from veribench.core.files import digest
+from veribench.core.files import digest, read_bytes
 from veribench.core.schema import Mode
 
 PRELOADABLE = {"numpy", "onnxruntime", "timm", "torch", "torchvision", "transformers", "diffusers"}
 INHERITED = {"KernelHarness": "kernels", "GenerationHarness": "text_generation"}
 MAX_FILES = 200
+MAX_BYTES = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,8 @@ class Script:
 def inspect_script(name: str) -> Script:
     path = Path(name).expanduser().absolute()
     try:
-        tree = ast.parse(path.read_bytes(), str(path))
-    except OSError as error:
-        raise UsageError(f"cannot read the script {name}: {error.strerror}.") from error
-    except (SyntaxError, ValueError) as error:
+        tree = ast.parse(read_bytes(path, MAX_BYTES), str(path))
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise UsageError(f"the script {name} is not valid Python: {error}.") from error
     trees = _with_neighbours(tree, path.parent)
     nodes = [node for each in trees for node in ast.walk(each)]

@@ -1,5 +1,6 @@
 """A light index of histories: the fields that filters need, and where each whole line lies."""
 
+import contextlib
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,8 @@ from typing import Any
 
 from veribench.core.errors import UsageError
 from veribench.core.schema import FORMAT, HistoryEntry, Run
-from veribench.utils.results import HISTORY, open_history, read_run, run_path
+from veribench.utils.history.lines import Head
+from veribench.utils.results import HISTORY, history_lines, lines_at, read_run, run_path
 
 import msgspec
 import pandas as pd
@@ -19,13 +21,7 @@ CHUNK = 10_000
 _reading = threading.Lock()
 
 
-class _Row(msgspec.Struct, gc=False):
-    """Decoding skips all the rest of a line, which is what makes a large history quick."""
-
-    id: str
-    run_id: str
-    time: str
-    status: str
+class _Row(Head, gc=False, kw_only=True):
     model: str = ""
     use_case: str = "custom"
     mode: str = "inference"
@@ -33,12 +29,8 @@ class _Row(msgspec.Struct, gc=False):
     precision: str = ""
     device: str = ""
     reason: str | None = None
-    machine: str | None = None
     machine_name: str | None = None
     tag: str | None = None
-    paired_with: str | None = None
-    workload: str | None = None
-    format: int = FORMAT
 
 
 @dataclass
@@ -51,13 +43,9 @@ class Index:
         """The whole lines behind some rows, in order of time."""
         found = []
         for source, part in rows.groupby("source"):
-            with open_history(self.paths[int(source)]) as file:  # type: ignore[arg-type]
-                for offset in part["offset"]:
-                    file.seek(offset)
-                    try:
-                        found.append(HistoryEntry.model_validate_json(file.readline().removeprefix(b"\xef\xbb\xbf")))
-                    except ValueError:
-                        continue  # damaged in a part that the index does not read
+            for line in lines_at(self.paths[int(source)], part["offset"]):  # type: ignore[arg-type]
+                with contextlib.suppress(ValueError):  # damaged in a part that the index does not read
+                    found.append(HistoryEntry.model_validate_json(line))
         return sorted(found, key=lambda entry: entry.time)
 
     def run(self, rows: pd.DataFrame) -> tuple[Run, Path | None]:
@@ -77,20 +65,20 @@ class Index:
 
 
 def _read(path: Path, source: int, warnings: list[str]) -> Iterator[tuple[Any, ...]]:
-    decode, offset, torn, newer = msgspec.json.Decoder(_Row).decode, 0, 0, 0
+    decode, torn, newer = msgspec.json.Decoder(_Row).decode, 0, 0
     try:
-        with open_history(path) as file:
-            for line in file:
-                try:
-                    row = decode(line.removeprefix(b"\xef\xbb\xbf") if not offset else line)
-                    newer += row.format > FORMAT
-                    if row.format <= FORMAT:
-                        yield *msgspec.structs.astuple(row), source, offset
-                except ValueError:
-                    torn += bool(line.strip())
-                offset += len(line)
-    except (OSError, UnicodeError) as error:
-        warnings.append(f"Cannot read {path}: {getattr(error, 'strerror', error)}.")
+        for _, offset, line in history_lines(path):
+            try:
+                row = decode(line)
+            except (ValueError, RecursionError):
+                torn += 1
+                continue
+            if row.format > FORMAT:
+                newer += 1
+            else:
+                yield *msgspec.structs.astuple(row), source, offset
+    except UsageError as error:
+        warnings.append(str(error))
     if torn:
         warnings.append(f"{torn} torn line(s) of {path} were skipped.")
     if newer:

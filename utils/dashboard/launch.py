@@ -19,8 +19,8 @@ SETTINGS = {
 
 
 def launch(folders: Sequence[Path], port: int | None = None) -> int:
-    if missing := [name for name in ("streamlit", "msgspec") if not importlib.util.find_spec(name)]:
-        raise UsageError(f"the dashboard needs more packages. Run `pip install {' '.join(missing)}`.")
+    if not importlib.util.find_spec("streamlit"):
+        raise UsageError("the dashboard needs Streamlit. Run `pip install streamlit`.")
     settings = SETTINGS | ({"server.port": str(port)} if port else {})
     words = ["run", str(SCRIPT), *(f"--{name}={value}" for name, value in settings.items())]
     from streamlit.web import cli

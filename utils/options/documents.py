@@ -1,13 +1,16 @@
 """Reading a YAML, TOML or JSON file as people save it, within bounds."""
 
 import json
+import os
 import re
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from veribench.core.errors import UsageError
 from veribench.core.files import read_text
+from veribench.utils.options.scalars import TOO_DEEP, Written, settled
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
@@ -15,16 +18,18 @@ EXPONENT = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$")  # YAML 1.1 takes 1e-5 for te
 
 
 def read_document(path: Path) -> dict[str, Any]:
-    parsers: dict[str, Any] = {".yaml": parse_yaml, ".yml": parse_yaml, ".toml": tomllib.loads, ".json": _parse_json}
+    parsers: dict[str, Any] = {".yaml": parse_yaml, ".yml": parse_yaml, ".toml": _parse_toml, ".json": _parse_json}
     if not (parse := parsers.get(path.suffix.lower())):
         raise UsageError(f"{path} must end in .yaml, .toml or .json.")
-    if path.exists() and (not path.is_file() or path.stat().st_size > MAX_BYTES):
+    if os.path.exists(path) and (not path.is_file() or path.stat().st_size > MAX_BYTES):
         raise UsageError(f"{path} is not a file of under {MAX_BYTES // 10**6} MB, so it is no config.")
     # Pasting from a web page brings no-break and zero-width spaces.
     text = "\n".join(read_text(path).replace("\xa0", " ").replace("\u200b", "").splitlines())
     try:
         document = parse(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise UsageError(f"cannot read {path}: {TOO_DEEP}") from error
+    except ValueError as error:
         raise UsageError(f"cannot read {path}: {' '.join(str(error).split())}") from error
     if not isinstance(document, dict) or not document:
         raise UsageError(f"{path} holds no settings. It should map keys, such as `models`, to values.")
@@ -41,10 +46,19 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _parse_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_without_repeats)
+    return settled(json.loads(text, object_pairs_hook=_without_repeats, parse_float=_written_float), [])
 
 
-def parse_yaml(text: str) -> Any:
+def _parse_toml(text: str) -> Any:
+    return settled(tomllib.loads(text, parse_float=_written_float), [])
+
+
+def _written_float(text: str) -> Written:
+    return Written(float(text), text)
+
+
+def parse_yaml(text: str, keys: Sequence[str] = ()) -> Any:
+    """`keys` lead to the place in a config that the text is for."""
     import yaml
 
     loader: Any = yaml.SafeLoader(text)
@@ -52,6 +66,9 @@ def parse_yaml(text: str) -> Any:
     loader.yaml_constructors = loader.yaml_constructors | {
         f"tag:yaml.org,2002:{kind}": _number for kind in ("int", "float", "timestamp")
     }
+    loader.yaml_constructors["tag:yaml.org,2002:bool"] = lambda _, node: Written(
+        loader.construct_yaml_bool(node), node.value
+    )
     loader.yaml_implicit_resolvers = {
         first: [("tag:yaml.org,2002:float", EXPONENT), *rules]
         for first, rules in loader.yaml_implicit_resolvers.items()
@@ -59,7 +76,9 @@ def parse_yaml(text: str) -> Any:
     try:
         root = loader.get_single_node()
         _count_values(root, {})
-        return root and loader.construct_document(root)
+        return root and settled(loader.construct_document(root), keys)
+    except RecursionError as error:
+        raise ValueError(TOO_DEEP) from error
     except yaml.YAMLError as error:
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error) else ""
         mark = getattr(error, "problem_mark", None)
@@ -70,9 +89,10 @@ def parse_yaml(text: str) -> Any:
 
 def _number(loader: Any, node: Any) -> Any:
     try:
-        return json.loads(node.value)
+        return Written(json.loads(node.value), node.value)
     except ValueError:
-        return float(node.value) if re.fullmatch(r"[-+]?(\d+\.\d*|\.\d+)([eE][-+]?\d+)?", node.value) else node.value
+        is_float = re.fullmatch(r"[-+]?(\d+\.\d*|\.\d+)([eE][-+]?\d+)?", node.value)
+        return _written_float(node.value) if is_float else node.value
 
 
 def _count_values(node: Any, known: dict[int, int]) -> int:

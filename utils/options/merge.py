@@ -3,6 +3,7 @@
 `python -m veribench.utils.options.merge` prints the config's JSON Schema.
 """
 
+import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -10,11 +11,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from veribench.core.errors import UsageError, suggestion
+from veribench.core.files import check_is_text
 from veribench.core.schema import Input, Rate, RuntimeOptions
 from veribench.utils.options.documents import parse_yaml, read_document
 from veribench.utils.options.request import Choices, Config, Entry, Request, Slurm
+from veribench.utils.options.scalars import MAX_DEPTH, TOO_DEEP
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 Checked = TypeVar("Checked", bound=Config)
 KEYS = {key for model in (Config, Entry, Input, RuntimeOptions, Rate, Slurm) for key in model.model_fields}
@@ -41,6 +44,7 @@ def make_request(flags: dict[str, Any], config: Path | None = None, overrides: S
         fields["models"] = [Entry(**shared | {name: getattr(e, name) for name in e.model_fields_set}) for e in entries]
     if flags.keys() & {"iterations", "min_time"}:
         fields = {name: value for name, value in fields.items() if name not in ("iterations", "min_time")}
+    _check_it_can_be_stored(fields | flags, "")
     allowed = os.environ.get("VERIBENCH_DOWNLOADS")
     request = _validated(Request, fields | ({"downloads": allowed} if allowed else {}) | flags, "")
     if request.iterations and request.min_time:
@@ -50,6 +54,20 @@ def make_request(flags: dict[str, Any], config: Path | None = None, overrides: S
     if request.tag in ("last", "previous"):
         raise UsageError(f"'{request.tag}' already names a run. Choose another --tag.")
     return request
+
+
+def _check_it_can_be_stored(value: Any, key: str, depth: int = 0) -> None:
+    if depth > MAX_DEPTH + 4:  # a model's entry lies a little deeper than its settings were given
+        raise UsageError(f"in {key}: {TOO_DEEP}")
+    if isinstance(value, str):
+        check_is_text(value, f"the {key}")
+    elif isinstance(value, BaseModel | dict):
+        for name, each in dict(value).items():
+            _check_it_can_be_stored(name, "name", depth + 1)
+            _check_it_can_be_stored(each, name if name in KEYS else key, depth + 1)
+    elif isinstance(value, list | tuple):
+        for each in value:
+            _check_it_can_be_stored(each, key, depth + 1)
 
 
 def _spelt_with_underscores(document: dict[Any, Any]) -> dict[str, Any]:
@@ -65,14 +83,15 @@ def _apply(document: dict[str, Any], override: str) -> None:
     path, equals, text = override.partition("=")
     if not equals or not path:
         raise UsageError(f"--set {override} is not of the form a.b=value.")
-    try:
-        value = parse_yaml(text)
-    except ValueError as error:
-        raise UsageError(f"cannot read the value in --set {override}: {error}") from error
     place: Any = document
     steps = [
         step.replace("-", "_") if step.replace("-", "_") in {*KEYS, "trust_code"} else step for step in path.split(".")
     ]
+    try:
+        # A model's position or name is no key.
+        value = parse_yaml(text, [step for before, step in itertools.pairwise(["", *steps]) if before != "models"])
+    except ValueError as error:
+        raise UsageError(f"cannot read the value in --set {path:.80}: {error}") from error
     for depth, step in enumerate(steps):
         key: Any = step
         if isinstance(place, list):

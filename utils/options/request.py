@@ -5,12 +5,14 @@ import re
 from types import GenericAlias
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from veribench.core.arguments import LARGEST_NUMBER
 from veribench.core.axes import AXES, AXIS_FLAGS, Axis, Positive
 from veribench.core.schema import Downloads, Input, Isolation, Mode, Rate, RuntimeOptions, Strict
 from veribench.utils.options.shell import split_words
 
 from pydantic import BeforeValidator, Field, create_model
 
+Count = Annotated[int, Field(ge=0, le=LARGEST_NUMBER)]
 Number = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -103,11 +105,11 @@ class Slurm(Strict):
 
     partition: Names = []
     constraint: Names = []
-    gpus: Annotated[int, Field(ge=0)] = 0
+    gpus: Count = 0
     time: Annotated[Positive, BeforeValidator(_minutes, Positive | str)] = 120  # minutes for each job
     parallelism: Positive = 4  # jobs at once, for each kind of hardware
     exclusive: bool = True
-    retries: Annotated[int, Field(ge=0)] = 1
+    retries: Count = 1
     cpus: Positive | None = None
     mem: str | None = None
     account: str | None = None
@@ -124,9 +126,9 @@ class Config(Choices):
     variants: dict[str, str] = {}  # a name for --variant, and its `file.py:Class` or `module:Class`
 
     rounds: Positive | None = None
-    warmup: Annotated[int, Field(ge=0)] | None = None
+    warmup: Count | None = None
     iterations: Positive | None = None
-    min_time: Number | None = None
+    min_time: Annotated[Number, Field(le=LARGEST_NUMBER)] | None = None
     timeout: Number | None = None
     prepare_timeout: Number | None = None
     parity_bound: Number | None = None

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 
 from veribench.core.cell_id import cell_id
 from veribench.core.errors import Skip, UsageError
+from veribench.core.files import check_is_text
 from veribench.core.notices import Caution
+from veribench.core.run.watch import digests
 from veribench.core.schema import Cell, Spec, System
+from veribench.utils.catalog.own_files import OwnFiles, own_files
 from veribench.utils.catalog.scripts import Script
 from veribench.utils.catalog.shapes import concrete_inputs
 from veribench.utils.config import Variant, registry, workload_name
@@ -29,9 +32,13 @@ class CellPlanner:
     backends: Mapping[str, Backend]
     system: System
     budget: MemoryBudget
+    dry_run: bool = False
+    _files: dict[str, OwnFiles] = field(default_factory=dict)
     _devices: dict[str, list[str] | UsageError] = field(default_factory=dict)
 
     def cell(self, spec: Spec, block: Block) -> Cell:
+        for path in (spec.source, spec.script, spec.variant_source, spec.python, *(each.file for each in spec.inputs)):
+            check_is_text(path or "", "the path")
         cell = Cell(id=cell_id(spec), spec=spec)
         # ROCm starts its runtime when it is merely asked about devices.
         cell.forkable = not any(gpu.backend == "rocm" for gpu in self.system.gpus)
@@ -45,8 +52,20 @@ class CellPlanner:
                     self._check_it_fits(cell, block)
         except Skip as why:
             cell.skip = str(why)
+        if not cell.skip and not self.dry_run:
+            self._note_its_files(cell, block)
         cell.gpu_locator = gpu_locator(cell.spec, self.system)
         return cell
+
+    def _note_its_files(self, cell: Cell, block: Block) -> None:
+        key = cell.spec.model_dump_json(
+            include={"source", "script", "script_args", "variant_source", "inputs", "kwargs"}
+        )
+        if key not in self._files:
+            self._files[key] = own_files(cell.spec, block.model)
+            for path in (*self._files[key].read, *self._files[key].named):
+                check_is_text(path, "the path")
+        cell.files, cell.named_files = digests(self._files[key].read), self._files[key].named
 
     def _script(self, cell: Cell, block: Block, script: Script) -> None:
         cell.imports = list(script.imports)

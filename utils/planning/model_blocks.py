@@ -47,6 +47,8 @@ class ModelBlocks:
         backend, workload = self.backends[framework], registry().workload(model.use_case, mode)
         applies, params = _applicable(model, backend, workload), workload.params_on(framework)
         self.in_use.add(applies)
+        if set(entry.batch_size) == set(workload.cpu.batch_sizes[:1]):
+            self.in_use.add(["batch_size"])  # the one batch of a back end that takes no other
         self.in_use.add_params(entry.script_args, params)
         fixed = shared_fields(self.request, entry, model, workload) | {"framework": framework, "mode": mode}
         fixed["params"] = parse_params(entry.script_args, params)[0]

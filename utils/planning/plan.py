@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from veribench.core.cache import cache_dir
 from veribench.core.errors import UsageError
+from veribench.core.files import check_is_text
 from veribench.core.schema import Cell, Download, System
 from veribench.utils.catalog import weights
 from veribench.utils.machine.system import find_python, fingerprint
@@ -40,12 +42,13 @@ def make_plan(
     dry_run: bool = False,
     room: MemoryBudget | None = None,
 ) -> Plan:
+    check_is_text(str(cache_dir()), "the cache folder")
     request = request.model_copy(update={"python": find_python(request.python)})
     system = system or fingerprint(request.python, remember=not dry_run)
     blocks = expand(request, system, backends)
     if request.skip_vram_check:
         room = MemoryBudget({}, math.inf)
-    planner = CellPlanner(backends, system, room or MemoryBudget.here(system))
+    planner = CellPlanner(backends, system, room or MemoryBudget.here(system), dry_run)
     weights.forget()
     for backend in (backends[name] for name in {block.fixed["framework"] for block in blocks} & backends.keys()):
         with backend.blamed(UsageError):

@@ -78,6 +78,8 @@ def comparison_document(comparison: Comparison, strict: bool, code: int) -> Docu
     if len(cells) > len(shown):
         counts.append(f"{len(cells) - len(shown)} never measured")
     outcome = ["The gate passes", "The gate fails", "Nothing could be compared"][code]
+    if code == 2 and any(change.lacks_direction for cell in cells for change in cell.metrics):
+        outcome = "A metric could not be judged"
     return Document(
         title=f"{comparison.baseline} -> {comparison.candidate}, threshold {comparison.threshold_percent:g}%",
         table=_table(rows),

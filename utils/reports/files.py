@@ -8,7 +8,10 @@ from typing import Any
 from veribench.core.axes import MAIN_AXES, OPTIONAL_AXES
 from veribench.core.files import write_atomically
 from veribench.core.schema import Result, Run
+from veribench.utils.reports.tables import evidence_for
 from veribench.utils.reports.text import spreadsheet
+
+OF_THE_RUN = ("time", "run_id", "tag", "machine")  # columns that rows from a history begin with
 
 
 def write_reports(run: Run, run_file: Path) -> None:
@@ -23,7 +26,7 @@ def write_reports(run: Run, run_file: Path) -> None:
 
 def flat(result: Result) -> dict[str, object]:
     """One row: what was asked for, what ran, and every metric."""
-    return {
+    row: dict[str, object] = {
         "id": result.id,
         **{name: getattr(result, name) for name in MAIN_AXES},
         **{name: value for name in OPTIONAL_AXES if (value := getattr(result.spec, name)) is not None},
@@ -37,7 +40,11 @@ def flat(result: Result) -> dict[str, object]:
         "headline_unit": result.headline.unit,
         "unsupported": " ".join(result.unsupported),
         "warnings": "; ".join(result.warnings),
-    } | result.metrics
+        "precision_evidence": evidence_for(result, "precision"),
+        "device_evidence": evidence_for(result, "device"),
+    }
+    taken = {*row, *OPTIONAL_AXES, *OF_THE_RUN}
+    return row | {f"recorded_{name}" if name in taken else name: value for name, value in result.metrics.items()}
 
 
 def rows_as_csv(rows: list[dict[str, Any]]) -> str:

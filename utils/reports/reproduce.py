@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from veribench.core.analysis.verdicts import CellVerdict
@@ -77,11 +78,15 @@ def _param_words(spec: Spec) -> list[str]:
     return words
 
 
-def settling_command(cell: CellVerdict, before: Result, after: Result, threshold: float) -> str:
+def settling_command(
+    cell: CellVerdict, before: Result, after: Result, threshold: float, metrics: Sequence[str] = ()
+) -> str:
     """Live pairs where the flags tell the two sides apart, or rounds cannot do it. Else more rounds."""
     old, new = flags_of(before), flags_of(after)
+    chosen = ["--metric", *metrics] if metrics else []
     if old == new and cell.rounds_to_settle:
-        return f"{program('benchmark')} {join(new)} --rounds {cell.rounds_to_settle}  # on each version, then compare"
-    sides = ["--baseline", join(old), "--candidate", join(new), "--threshold", f"{threshold:g}"]
+        then = f"compare with {join(chosen)}" if chosen else "compare"
+        return f"{program('benchmark')} {join(new)} --rounds {cell.rounds_to_settle}  # on each version, then {then}"
+    sides = ["--baseline", join(old), "--candidate", join(new), "--threshold", f"{threshold:g}", *chosen]
     advice = "  # add --python OLD_ENV, or the old file, to the baseline" if old == new else ""
     return f"{program('compare')} {join(sides)}{advice}"

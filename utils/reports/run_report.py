@@ -83,6 +83,7 @@ def _results(run: Run) -> Section:
     section = Section("Results", list(tables.result_tables(run.results)))
     if footnote := tables.footnote(run.results):
         section.blocks.append(Aside(footnote))
+    section.blocks.extend(map(Aside, tables.evidence_notes(run.results)))
     return section
 
 

@@ -7,11 +7,17 @@ from dataclasses import dataclass
 from veribench.core.analysis.definitions import METRICS
 from veribench.core.axes import AXES, OPTIONAL_AXES, kind_of_device
 from veribench.core.cell_id import options
-from veribench.core.schema import Result, Run, Spec, System
+from veribench.core.schema import Recorded, Result, Run, Spec, System
 from veribench.utils.config import registry
 from veribench.utils.reports.text import first_few, number
 
 LEVELS = {"known_answer": "known answer", "parity": "parity", "finite": "finite only", None: ""}
+# Names of built-in workloads' metrics. In a script's result they are its own.
+ONLY_A_BENCHMARK_RECORDS = ("perplexity", "steps", "image_height", "image_width")
+WEAK_EVIDENCE = {
+    "configured": "it is what the runtime was set to, since the work itself cannot be watched",
+    "unverified": "it is only what was asked for, since nothing could be read back",
+}
 
 
 @dataclass(frozen=True)
@@ -46,26 +52,39 @@ def _model(result: Result) -> str:
 def short_name(result: Result) -> str:
     batch = f"b{result.batch_size}" if result.batch_size else ""
     training = "training" if result.mode == "training" else ""
-    parts = [result.framework, _model(result), training, result.precision]
-    return " ".join(filter(None, [*parts, result.device, batch]))
+    parts = [result.framework, _model(result), training, _really(result, "precision"), _really(result, "device")]
+    return " ".join(filter(None, [*parts, batch]))
 
 
-def _really(asked: str, ran: str | None, result: Result) -> str:
-    if ran is None and result.status == "PASS" and asked not in ("fp32", "cpu", "native", "auto"):
-        return f"{asked} (unverified)"
-    if ran is None or ran in (asked, kind_of_device(asked)):
-        return asked
-    return ran if asked in ("auto", "native") or ran == f"amp_{asked}" else f"{ran} (asked {asked})"
+def evidence_for(result: Result, axis: str) -> str | None:
+    """How the label of `precision` or `device` is known: observed, configured or unverified."""
+    ran = result.ran
+    if getattr(ran, axis) is None:
+        is_a_claim = result.status == "PASS" and getattr(result, axis) not in ("native", "auto")
+        return "unverified" if is_a_claim else None
+    # Where the precision cannot be watched, the device still can.
+    return "observed" if axis == "device" and ran.precision and ran.evidence else ran.evidence
+
+
+def _really(result: Result, axis: str) -> str:
+    """What was asked for, put right by what was read back."""
+    asked, ran = getattr(result, axis), getattr(result.ran, axis)
+    label, remarks = asked, []
+    if ran not in (None, asked, kind_of_device(asked)):
+        label = ran
+        if asked not in ("auto", "native") and ran != f"amp_{asked}":
+            remarks.append(f"asked {asked}")
+    if (evidence := evidence_for(result, axis)) in WEAK_EVIDENCE:
+        remarks.append(evidence)
+    return f"{label} ({', '.join(remarks)})" if remarks else label
 
 
 def _axis(name: str) -> Callable[[Result], str]:
-    """What was asked for, put right by what was read back."""
-
     def show(result: Result) -> str:
-        asked = getattr(result.spec if name in OPTIONAL_AXES else result, name)
         if name in ("precision", "device"):
-            return _really(asked, getattr(result.ran, name), result)
-        return "" if asked is None else str(asked)
+            return _really(result, name)
+        value = getattr(result.spec if name in OPTIONAL_AXES else result, name)
+        return "" if value is None else str(value)
 
     return show
 
@@ -105,13 +124,27 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
         for name, metric in METRICS.items():
             if metric.column and name not in hidden:
                 figures[metric.column] = _metric(name, metric.column_scale)
-        figures |= {name: _metric(name) for result in members for name in result.spec.rates}
+        for name, title in _own_metrics(members).items():
+            is_taken = title in (*_NAMES, *figures, "Checked by")
+            figures[f"recorded {title}" if is_taken else title] = _metric(name)
         columns = _NAMES | figures | {"Checked by": _checked_by}
         rows = [{name: show(result) for name, show in columns.items()} for result in members]
         tables.append(table_of(f"{use_case} ({mode})", rows, set(figures)))
         if by_shape:
             tables.append(by_shape)
     return tables
+
+
+def _own_metrics(results: Sequence[Result]) -> dict[str, str]:
+    """The user's rates and recorded metrics, each with its column's title."""
+    titles = {name: name for result in results for name in result.spec.rates}
+    for result in results:
+        for name in result.metrics:
+            is_built_in = name in result.figures or (name in METRICS and name not in result.recorded)
+            if not is_built_in or (result.spec.script and name in ONLY_A_BENCHMARK_RECORDS):
+                unit = result.recorded.get(name, Recorded()).unit
+                titles[name] = f"{name} ({unit})" if unit else titles.get(name, name)
+    return titles
 
 
 def _shapes_table(results: Sequence[Result], headline: str, unit: str) -> Table | None:
@@ -151,6 +184,11 @@ def footnote(results: Iterable[Result]) -> str | None:
     if any(cell.endswith("*") for table in result_tables(results) for row in table.rows for cell in row[1:]):
         return "* From under 59 samples, too few to support a p95. Raise --min-time or --iterations."
     return None
+
+
+def evidence_notes(results: Sequence[Result]) -> list[str]:
+    shown = {evidence_for(result, axis) for result in results for axis in ("precision", "device")}
+    return [f"({word}) beside a label: {meaning}." for word, meaning in WEAK_EVIDENCE.items() if word in shown]
 
 
 def tally(run: Run) -> str:

@@ -1,6 +1,8 @@
 """Tables, notes and a run's report on the terminal."""
 
+import errno
 import itertools
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 STYLES = {
     **dict.fromkeys(["PASS", "run", "faster", "fixed"], "green"),
-    **dict.fromkeys(["FAIL", "slower", "newly_failing", "newly_skipped"], "bold red"),
+    **dict.fromkeys(["FAIL", "slower", "newly_failing", "newly_skipped", "device_changed"], "bold red"),
     **dict.fromkeys(["SKIP", "warning", "inconclusive", "missing", "not_comparable"], "yellow"),
 }
 TAIL_LINES_SHOWN = 6
@@ -28,9 +30,14 @@ SHARED_COLUMNS = ("Device", "Checked by", "Precision", "Framework", "Model", "Me
 LEAST_NEEDED = ("What", "Compile s", "Allocator MB", "Host MB", "Weights MB", "p95 ms", "CV %", "Before", "After")
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))  # Rich would exit with 1, which is a verdict
+
+
 def make_console(stderr: bool = False) -> Console:
     """Takes nothing in a string for markup. In a pipe or a log, it wraps no line."""
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = WIDE
     return console

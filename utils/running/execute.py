@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Self
 
 from veribench.core.analysis.verdicts import system_differences
-from veribench.core.errors import UsageError
+from veribench.core.errors import MachineTrouble, UsageError
 from veribench.core.quantities import counted
 from veribench.core.run.bench import Bench, log_dir
 from veribench.core.run.launcher import Launcher
 from veribench.core.run.orchestrator import Orchestrator, by_model
+from veribench.core.run.watch import changed_files
 from veribench.core.schema import Cell, Run
 from veribench.utils.catalog.scripts import inspect_script
+from veribench.utils.history.runs import is_live_side
 from veribench.utils.machine.system import fingerprint
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports.progress import ProgressDisplay
@@ -49,8 +51,12 @@ def execute(store: RunStore, console: Console) -> None:
         bench = Bench(launcher, store.output_dir, run.run_id)
         try:
             Orchestrator(bench, store, progress).run(cells, store.earlier_rounds, list(run.results))
-        except OSError as error:
-            raise UsageError(f"the run cannot go on: {error}. Fix that, then use --resume {run.run_id}.") from error
+        except (OSError, MachineTrouble) as error:
+            raise cannot_go_on(error, run) from error
+
+
+def cannot_go_on(cause: object, run: Run) -> MachineTrouble:
+    return MachineTrouble(f"the run cannot go on: {cause}. Fix that, then use --resume {run.run_id}.")
 
 
 def prepare_only(plan: Plan, console: Console) -> int:
@@ -77,8 +83,11 @@ def prepare_only(plan: Plan, console: Console) -> int:
 
 def plan_to_resume(run: Run, path: Path, dry_run: bool) -> Plan:
     """One run file holds one fingerprint, so the rest must be measured on the same system."""
-    if run.pending and run.paired_with:
+    if run.pending and is_live_side(run):
         raise UsageError(f"{path} is one side of a live comparison, which cannot be resumed. Run compare.py again.")
+    planned = {name: value for cell in run.pending for name, value in cell.files.items()}
+    if edited := changed_files(planned):
+        raise UsageError(f"{edited[0]} was edited or removed since {path} began. Put it back, or start a new run.")
     if run.pending and run.config.get("executor") != "slurm":  # a job checks its node itself
         now = fingerprint(run.pending[0].spec.python, remember=not dry_run)
         if now.machine != run.system.machine:

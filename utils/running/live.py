@@ -70,8 +70,9 @@ def compare_live(
     schedule = Schedule(fewest, most_pairs or max(fewest, MOST_PAIRS), max(1, measured))
     console, verdicts = make_console(stderr=True), []
     with contextlib.ExitStack() as stack:
-        stores = [stack.enter_context(RunStore.create(each.args.output_dir, each.plan)) for each in asked]
-        stores[0].run.paired_with, stores[1].run.paired_with = stores[1].run.run_id, stores[0].run.run_id
+        stores = list(
+            map(stack.enter_context, RunStore.create_pair([(each.args.output_dir, each.plan) for each in asked]))
+        )
         launcher = stack.enter_context(Launcher(log_dir(stores[0].output_dir, stores[0].run.run_id)))
         benches = [Bench(launcher, store.output_dir, store.run.run_id) for store in stores]
         for couple in couples:

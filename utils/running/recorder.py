@@ -6,7 +6,7 @@ import json
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
@@ -16,9 +16,11 @@ from veribench.core.errors import UsageError
 from veribench.core.files import append_line, write_atomically
 from veribench.core.run.bench import log_dir
 from veribench.core.schema import Cell, HistoryEntry, Report, Result, Run, Timings
+from veribench.core.signals import uninterrupted
+from veribench.utils.history.lines import Head, scan
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports.files import write_reports
-from veribench.utils.results import HISTORY, journal, journal_path, read_history, read_run, run_path
+from veribench.utils.results import HISTORY, journal, journal_path, read_run, run_path
 
 from filelock import FileLock, Timeout
 
@@ -82,6 +84,7 @@ class RunStore:
         self._order = [result.id for result in run.results] + list(self._pending)
         self._journal = journal_path(self.output_dir, run.run_id)
         self._next_save = 0.0
+        self._is_closed = False
         self._advice = f"What was measured is kept: fix that, then use --resume {run.run_id}."
         self._journal.parent.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(self._journal.with_name("running.lock"))
@@ -92,11 +95,20 @@ class RunStore:
 
     @classmethod
     def create(cls, output_dir: Path, plan: Plan) -> Self:
-        check_writable(output_dir)
+        return cls._begin(output_dir, plan, _claim_id(output_dir))
+
+    @classmethod
+    def create_pair(cls, sides: Sequence[tuple[Path, Plan]]) -> list[Self]:
+        """For live pairs. Each file names the other from the start, so that neither ever passes for an ordinary run."""
+        ids = [_claim_id(output_dir) for output_dir, _ in sides]
+        return [cls._begin(*side, own, other) for side, own, other in zip(sides, ids, ids[::-1], strict=True)]
+
+    @classmethod
+    def _begin(cls, output_dir: Path, plan: Plan, run_id: str, paired_with: str | None = None) -> Self:
         with _writing(output_dir, "Choose another --output-dir."):
-            run_id = _claim_id(output_dir)
             run = Run(
                 run_id=run_id,
+                paired_with=paired_with,
                 started_at=_now(),
                 tag=plan.config.get("tag"),
                 system=plan.system,
@@ -117,8 +129,8 @@ class RunStore:
             store._order = entry.get("order", store._order)
             if entry.get("cell") in store._pending:
                 store.earlier_rounds[entry["cell"]].append(Report.model_validate(entry["report"]))
-        history = read_history(path.parent / HISTORY, warn=lambda _: None)
-        recorded = {entry.id for entry in history if entry.run_id == run.run_id}
+        history = scan(path.parent / HISTORY, Head, warn=lambda _: None)
+        recorded = {line.id for line, _ in history if line.run_id == run.run_id}
         for result in run.results:
             if result.id not in recorded:  # the run died between its two writes
                 store._add_to_history(result)
@@ -128,6 +140,14 @@ class RunStore:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @uninterrupted()
+    def close(self) -> None:
+        """Saves the run and writes its reports, once."""
+        if self._is_closed:
+            return
+        self._is_closed = True
         try:
             with _writing(self.output_dir, self._advice):
                 if not self._pending:
@@ -144,10 +164,12 @@ class RunStore:
     def is_pending(self, cell_id: str) -> bool:
         return cell_id in self._pending
 
+    @uninterrupted()
     def add_round(self, cell: Cell, report: Report) -> None:
         with _writing(self.output_dir, self._advice):
             append_line(self._journal, f'{{"cell": {json.dumps(cell.id)}, "report": {report.to_json()}}}')
 
+    @uninterrupted()
     def add_result(self, result: Result) -> None:
         with _writing(self.output_dir, self._advice):
             append_line(self._journal, f'{{"result": {result.to_json()}}}')
@@ -174,9 +196,10 @@ class RunStore:
 
 def _claim_id(output_dir: Path) -> str:
     """Creating the log folder is atomic, so two runs in the same second get different ids."""
+    check_writable(output_dir)
     stamp = datetime.now(UTC).strftime("%Y%m%d_%H%M%S")
     for run_id in itertools.chain([stamp], (f"{stamp}_{n}" for n in itertools.count(2))):
-        with contextlib.suppress(FileExistsError):
+        with _writing(output_dir, "Choose another --output-dir."), contextlib.suppress(FileExistsError):
             log_dir(output_dir, run_id).mkdir()
             if not run_path(output_dir, run_id).exists():
                 break

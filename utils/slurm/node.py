@@ -6,7 +6,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from veribench.core.analysis.verdicts import hardware_differences
+from veribench.core.analysis.verdicts import Difference, hardware_differences, system_differences
+from veribench.core.errors import MachineTrouble
 from veribench.core.files import append_line
 from veribench.core.notices import Fault
 from veribench.core.run.bench import Bench, log_dir
@@ -30,14 +31,23 @@ class _Spool:
         append_line(self._path, f'{{"node": {json.dumps(platform.node())}, "result": {result.to_json()}}}')
 
 
+def _other_hardware(planned: System, here: System) -> list[Difference]:
+    """Unlike the gate, this does not excuse a node for lacking its GPU."""
+    found = hardware_differences(planned, here)
+    return found or [each for each in system_differences(planned, here) if each.name in ("GPU", "machine")]
+
+
 def measure(
     cells: Sequence[Cell], earlier: Sequence[Result], planned: System, output_dir: Path, run_id: str, spool: Path
 ) -> None:
     here = fingerprint(cells[0].spec.python)
-    differences = ", ".join(map(str, hardware_differences(planned, here)))
+    differences = ", ".join(map(str, _other_hardware(planned, here)))
     for cell in cells:
         cell.gpu_locator = gpu_locator(cell.spec, here)
         if differences:
             cell.skip = f"the job's node is not of the planned kind ({differences}); give --slurm constraint=..."
     with Launcher(log_dir(output_dir, run_id)) as launcher:
-        Orchestrator(Bench(launcher, output_dir, run_id), _Spool(spool), Progress()).run(cells, {}, earlier)
+        try:
+            Orchestrator(Bench(launcher, output_dir, run_id), _Spool(spool), Progress()).run(cells, {}, earlier)
+        except MachineTrouble as trouble:
+            append_line(spool, json.dumps({"trouble": f"on {platform.node()}, {trouble}"}))

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from veribench.core.analysis.assemble import assemble
+from veribench.core.disks import check_room
+from veribench.core.errors import MachineTrouble
 from veribench.core.files import append_line
 from veribench.core.notices import Caution, Fault
 from veribench.core.run.bench import log_dir
@@ -17,6 +19,7 @@ from veribench.core.schema import Cell, Result
 from veribench.utils.options.request import Slurm
 from veribench.utils.reports.terminal import print_note, say
 from veribench.utils.results import json_lines
+from veribench.utils.running.execute import cannot_go_on
 from veribench.utils.running.recorder import RunStore
 from veribench.utils.slurm import jobs, node
 
@@ -69,7 +72,7 @@ class _Submitter:
 
     def collect(self, *spools: Path | None) -> None:
         for line in (line for spool in spools if spool for line in json_lines(spool)):
-            if self._store.is_pending(line["result"]["id"]):
+            if "result" in line and self._store.is_pending(line["result"]["id"]):
                 result = Result.model_validate(line["result"])
                 if self._nodes.setdefault(result.model_key, line["node"]) != line["node"]:
                     result.warn(Caution.ANOTHER_NODE.saying("this model's earlier cells ran elsewhere, before a retry"))
@@ -93,6 +96,13 @@ class _Submitter:
         )
 
     def _lost(self, task: _Assignment) -> None:
+        try:
+            check_room([self._folder])  # where the job could not even say so
+        except MachineTrouble as trouble:
+            raise cannot_go_on(trouble, self._store.run) from trouble
+        for line in json_lines(task.spool) if task.spool else []:
+            if "trouble" in line:
+                raise cannot_go_on(line["trouble"], self._store.run)
         what = f"Slurm job {task.job.job_id} was pre-empted, lost or out of time"
         if task.attempts <= self._settings.retries:
             print_note(self._console, "warning", f"{what}; submitting what it left again")

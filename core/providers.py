@@ -1,4 +1,4 @@
-"""Names of ONNX Runtime's execution providers, and the devices that they use."""
+"""Names of ONNX Runtime's execution providers, and their devices. Users' own scripts rely on them too."""
 
 from collections.abc import Sequence
 
@@ -40,6 +40,12 @@ def full_name(provider: str) -> str:
 def device_kind(provider: str) -> str | None:
     """None for a provider with a device of its own, such as an NPU."""
     return next((kind for kind, providers in BY_DEVICE.items() if provider in providers), None)
+
+
+def device_of(provider: str, index: int = 0) -> str:
+    """A device of the provider's own goes by the provider's name."""
+    kind = device_kind(provider)
+    return f"cuda:{index}" if kind == "cuda" else kind or provider.removesuffix(SUFFIX).lower()
 
 
 def default_provider(kind: str, available: Sequence[str]) -> str:

@@ -1,0 +1,92 @@
+"""The user's files that a cell rests on, found without running any of them."""
+
+import ast
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from veribench.core.schema import Spec
+from veribench.utils.catalog import hub
+from veribench.utils.catalog.file_kinds import file_endings
+from veribench.utils.catalog.scripts import MAX_FILES
+from veribench.utils.config import ModelInfo
+
+OTHER_WEIGHTS = (".bin", ".ckpt", ".engine", ".h5", ".keras", ".npy", ".npz", ".ort", ".pkl", ".tflite")
+
+
+@dataclass(frozen=True)
+class OwnFiles:
+    read: list[str]  # the model, the code and the data
+    named: list[str]  # model files that the code or its arguments mention
+
+
+def own_files(spec: Spec, model: ModelInfo) -> OwnFiles:
+    code: dict[Path, ast.Module] = {}
+    if spec.script:
+        code |= _with_imports(Path(spec.script), Path(spec.script).parent)
+    for source in (spec.variant_source, None if spec.script or model.path else spec.source):
+        place = (source or "").rpartition(":")[0]
+        if place.endswith(".py"):
+            code |= _with_imports(Path(place), Path(place).parent)
+        elif place:
+            for file in _module_files(Path.cwd(), place.split(".")):
+                code |= _with_imports(file, Path.cwd())
+    read = [*_model_files(model), *code, *(Path(each.file) for each in spec.inputs if each.file)]
+    mentioned = [*spec.script_args, *map(str, spec.kwargs.values()), spec.source if spec.script else ""]
+    mentioned += [
+        node.value
+        for tree in code.values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    named = _models_among(mentioned, dict.fromkeys([Path.cwd(), *(file.parent for file in code)])) if code else []
+    return OwnFiles(
+        list(map(str, dict.fromkeys(read))), [str(file) for file in dict.fromkeys(named) if file not in read]
+    )
+
+
+def _model_files(model: ModelInfo) -> list[Path]:
+    if not model.path:
+        return []
+    if not (path := Path(model.path)).is_dir():
+        return [path, *map(Path, model.sidecars)]
+    return [*hub.weight_files(path), *path.glob("*config.json"), *path.glob("*/config.json")]
+
+
+def _models_among(words: Iterable[str], folders: Iterable[Path]) -> list[Path]:
+    endings = tuple({*file_endings(), *OTHER_WEIGHTS} - {".json", ".xml"})  # those are as likely to be a report
+    names = {os.path.expanduser(word.rpartition("=")[2]) for word in words if word.lower().endswith(endings)}
+    return [folder / name for folder in folders for name in sorted(names) if os.path.isfile(folder / name)]
+
+
+def _with_imports(file: Path, root: Path) -> dict[Path, ast.Module]:
+    """The file, and whatever it imports from under `root`."""
+    trees: dict[Path, ast.Module] = {}
+    wanted = [file]
+    while wanted and len(trees) < MAX_FILES:
+        if (current := wanted.pop()) not in trees:
+            try:
+                trees[current] = ast.parse(current.read_bytes())
+            except (OSError, SyntaxError, ValueError):
+                continue  # the worker will report it, with a traceback
+            wanted += _imported_files(trees[current], current, root)
+    return trees
+
+
+def _imported_files(tree: ast.Module, file: Path, root: Path) -> Iterator[Path]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _module_files(root, alias.name.split("."))
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(file.parents):
+            start = file.parents[node.level - 1] if node.level else root
+            for alias in node.names:
+                yield from _module_files(start, [*filter(None, (node.module or "").split(".")), alias.name])
+
+
+def _module_files(folder: Path, parts: list[str]) -> Iterator[Path]:
+    """Those of a dotted name, and of the packages on the way to it."""
+    for part in parts:
+        yield from filter(os.path.isfile, [folder / f"{part}.py", folder / part / "__init__.py"])
+        folder /= part

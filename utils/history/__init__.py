@@ -1,0 +1,1 @@
+"""Reading a long history quickly, and in little memory."""
