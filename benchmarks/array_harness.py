@@ -1,6 +1,7 @@
 """All that a runtime's worker imports, if that runtime takes and gives arrays. One subclass runs every task."""
 
-from functools import cached_property
+import contextlib
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -115,12 +116,26 @@ class ArrayHarness(TaskHarness):
 
     def prepare(self) -> dict[str, Any]:
         task, model = self.task, model_info(self.spec)
+        task.outputs_as_it_is = partial(self._outputs_as_it_is, model)
         task.prepare(model)
         if REGISTRY.loaders[model.loader].is_torch:
             task.state |= exported(task)
         if file := self.convert():
             task.state["converted"] = str(file)
         return dict(task.state)
+
+    def _outputs_as_it_is(self, model: ModelInfo) -> list[Any]:
+        """Of the user's file in its own precision, on this runtime's first device."""
+        plain = {
+            "precision": model.precision or "fp32",
+            "device": self.choose_device("auto"),
+            "provider": None,
+            "runtime": None,
+        }
+        spec = self.spec.model_copy(update=plain)
+        with contextlib.closing(type(self)(spec, self.args, type(self)(spec, self.args).prepare())) as harness:
+            loaded = harness.load_model()
+            return [output.copy() for output in harness.to_arrays(harness.run_step(loaded, harness.prepare_inputs()))]
 
     def load_model(self) -> Any:
         self.model_file = self.model_path

@@ -75,6 +75,7 @@ class Caution(Kind):
     NO_POWER_SENSOR = "no power sensor"
     NOT_OBSERVED = "not observed"
     OTHER_DEVICE = "other device"
+    OTHER_THREADS = "other thread count"
     OTHER_PRECISION = "other precision", ""
     PARTIAL_OFFLOAD = "partial offload"
     PAUSED = "paused"

@@ -242,6 +242,7 @@ class Ran(Model):
 
     precision: str | None = None
     device: str | None = None
+    weights: str | None = None  # their type, where it is narrower than that of the arithmetic
     device_name: str | None = None  # for a device that the system's fingerprint does not list
     threads: int | None = None
     provider: str | None = None

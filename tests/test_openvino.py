@@ -59,6 +59,7 @@ def test_its_own_files_run_there_unasked_and_conversions_are_checked(bench, ir):
     ]
     assert plain["metrics"]["disk_gb"] * 1e9 == pytest.approx(ir.stat().st_size + ir.with_suffix(".bin").stat().st_size)
     assert quantized["metrics"]["parity_relative_error"] > 0
+    assert "fp32 (fp16 weights)" in outcome.out
     (again,) = bench("--model", quantized["model_file"], *BRIEF).passed()
     assert (again["precision"], again["ran"]["precision"]) == ("int8", "int8")
     assert bench("--model", ir, "--precision", "int8", "--parity-bound", 1e-6, *BRIEF).result["fault"] == "check failed"
@@ -106,7 +107,7 @@ def test_it_runs_alone(ir):
 @model
 def test_multiply_adds_against_a_count_on_paper():
     from veribench.benchmarks.openvino.compiled import core
-    from veribench.benchmarks.openvino.work import _work_by_type
+    from veribench.benchmarks.openvino.work import _layers, _work_by_type
 
     import numpy as np
     import openvino as ov
@@ -119,7 +120,38 @@ def test_multiply_adds_against_a_count_on_paper():
     features = ops.convolution(pixels, ones(16, 3, 3, 3), [1, 1], [0, 0], [0, 0], [1, 1])
     logits = ops.matmul(ops.reshape(features, [2, -1], False), ones(16 * 36, 10), False, False)
     compiled = core().compile_model(ov.Model(logits, [pixels]), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    assert _work_by_type(compiled) == {"fp32": 2 * 16 * 36 * 27 + 2 * 10 * 16 * 36}
+    assert _work_by_type(_layers(compiled)) == {"fp32": 2 * 16 * 36 * 27 + 2 * 10 * 16 * 36}
+
+
+@model
+def test_a_stateful_model_starts_afresh_and_too_many_threads_are_named(bench):
+    import numpy as np
+    import openvino as ov
+    from openvino import opset13 as ops
+
+    x = ops.parameter([1, 4], np.float32, name="x")
+    total = ops.add(ops.read_value(ops.constant(np.zeros((1, 4), np.float32)), "total"), x)
+    ov.save_model(ov.Model([ops.result(total)], [ops.assign(total, "total")], [x]), "sum.xml")
+    outcome = bench("--model", "sum.xml", "--precision", "bf16", "--threads", 10_000, *BRIEF)
+    (result,) = outcome.passed()
+    assert f"(threads={result['ran']['threads']}, asked 10000)" in outcome.out
+
+
+@model
+def test_a_transformer_is_known_however_it_was_written_out():
+    from veribench.benchmarks.openvino.conversions import _is_transformer
+
+    import openvino as ov
+    import torch
+
+    layer, tokens = torch.nn.TransformerEncoderLayer(16, 2, 32).eval(), torch.ones(5, 1, 16)
+    torch.onnx.export(layer, (tokens,), "old.onnx", dynamo=False, opset_version=14)
+    forms = [ov.Core().read_model("old.onnx"), ov.convert_model(layer, example_input=tokens)]
+    assert list(map(_is_transformer, [*forms, ov.Core().read_model(built("files") / "fixed.onnx")])) == [
+        True,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +165,7 @@ def test_multiply_adds_against_a_count_on_paper():
             "OpenVINO has no device cuda:0; it runs on cpu, gpu, npu",
         ),
         ("--device gpu:7 --precision fp16", made_up_system(), "OpenVINO finds no device gpu:7 here"),
-        ("--device npu --precision fp32", made_up_system(), "npu does not compute in fp32"),
+        ("--device npu:7 --precision fp32", made_up_system(), "OpenVINO finds no device npu:7 here"),
         ("--precision int8_dynamic", made_up_system(), "int8_dynamic is for PyTorch and ONNX Runtime; OpenVINO runs"),
         ("--precision int8", made_up_system(without=["nncf"]), "Run `pip install nncf`"),
         ("", made_up_system(without=["openvino"]), "Run `pip install openvino`"),

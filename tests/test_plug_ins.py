@@ -91,11 +91,12 @@ BROKEN = {
     "exits": ("raise SystemExit('no licence')", "SystemExit: no licence"),
     "wrong": ("class Slow: pass", "is no subclass of Backend"),
     "misspelt": (DECLARATION.replace('"forward"', '"froward"'), "unknown workload 'froward'. Did you mean forward?"),
+    "hollow": (DECLARATION.replace('"slow_worker"}', '"nowhere"}'), "it has no module nowhere"),
     "onnx": (DECLARATION, "another back end has that name"),
 }
 
 
-def test_a_broken_one_is_a_warning_that_names_it(bench):
+def test_a_broken_one_is_a_warning_that_names_it(bench, env):
     for name, (source, _) in BROKEN.items():
         env = install(bench.cwd / "site", f"{name}_plug", f"{name} = {name}_plug:Slow", source)
     outcome = bench.toy("", env=env)
@@ -108,9 +109,9 @@ def test_a_broken_one_is_a_warning_that_names_it(bench):
     assert (asked.code, "no_such_runtime" in asked.err) == (2, True)
 
 
-def test_a_bug_in_its_planning_costs_only_its_own_cells(bench):
-    source = DECLARATION + "    def skip_reason(self, spec, model, system):\n        return 1 / 0\n"
-    env = install(bench.cwd / "site", "slow_plug", "slow = slow_plug:Slow", source)
+def test_a_bug_in_its_planning_costs_only_its_own_cells(bench, env):
+    with (bench.cwd / "site" / "slow_plug.py").open("a") as source:
+        source.write("    def skip_reason(self, spec, model, system):\n        return 1 / 0\n")
     words = ["--model", "os:getcwd", "--shape", "B,3", "--framework", "onnx", "slow", "--dry-run", "--json"]
     ours, theirs = strict_json(bench(*words, env=env).out)["cells"]
     assert (ours["status"], theirs["status"]) == ("RUN", "SKIP")

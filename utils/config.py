@@ -1,5 +1,6 @@
 """What Veribench knows before it is asked anything: the registry, with the back ends, and the presets."""
 
+import importlib.util
 import tomllib
 from functools import cache
 from pathlib import Path
@@ -68,6 +69,11 @@ class Loader(Strict):
     keeps_weights_in_torch_hub: bool = False
     original: str | None = None  # the `module:Class`, an Original, that runs such a model as it was given
 
+    @property
+    def home(self) -> str:
+        """The framework that runs such a model as it is."""
+        return self.frameworks[0]
+
 
 class Variant(Strict):
     frameworks: list[str] = ["pytorch"]
@@ -131,6 +137,9 @@ class Registry(Strict):
                 raise TypeError(f"`{field}` must be a tuple")
         if not all(isinstance(kind, FileKind) for kind in backend.file_kinds):
             raise TypeError("`file_kinds` must hold FileKind objects")
+        for module in backend.workloads.values() if backend.distribution else ():
+            if not importlib.util.find_spec(module):
+                raise ValueError(f"it has no module {module}")
         for kind, declared, known in [
             ("workload", [*backend.workloads.keys(), *backend.params], list(self.workloads)),
             ("loader", backend.loaders, list(self.loaders)),
@@ -144,7 +153,7 @@ class Registry(Strict):
     def _add(self, backend: Declaration) -> None:
         self.backends[backend.name] = backend
         for kind in backend.file_kinds:
-            graph = Loader(has_weights=False, has_graph=True, is_torch=False, original=kind.original)
+            graph = Loader(has_weights=False, has_graph=True, is_torch=False)
             self.loaders.setdefault(kind.loader, graph)
         for name in dict.fromkeys([*backend.loaders, *(kind.loader for kind in backend.file_kinds)]):
             self.loaders[name].frameworks.append(backend.name)

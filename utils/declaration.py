@@ -10,6 +10,7 @@ from typing import Any
 from veribench.core.errors import Skip, UsageError
 from veribench.core.precision import PRECISIONS
 
+TORCH_DEVICES = ("cpu", "cuda", "mps")  # those that the system's fingerprint lists
 OWN_VARIANTS = "own"  # among `variants`: a class of the user's
 
 
@@ -24,7 +25,6 @@ class FileKind:
     # a child. An input is an Input or a dict of its fields, in whose shape -1 is a free size.
     describe: Callable[[Path], dict[str, Any]] | str
     by_ending: bool = False  # also gets a file that matches no signature but has one of the endings
-    original: str | None = None  # for a new loader: see Loader.original
 
     def matches(self, start: bytes) -> bool:
         return self.signature is not None and re.match(self.signature, start, re.DOTALL) is not None
@@ -48,7 +48,7 @@ class Declaration:
     axes: frozenset[str] = frozenset({"variant", "precision", "batch_size", "device", "threads", "weights", "profile"})
     precisions: tuple[str, ...] = tuple(PRECISIONS)  # that it can run an fp32 model in; a file's own always runs
     variants: tuple[str, ...] = ("eager",)
-    devices: tuple[str, ...] = ("cpu", "cuda", "mps")
+    devices: tuple[str, ...] = ("cpu",)
     device_probe: str | None = None  # a `module:function`, called in a child, that lists the devices present
     emulates_half = True  # on a CPU without the type, rather than computing in fp32
 

@@ -8,7 +8,7 @@ from veribench.core import providers
 from veribench.core.errors import suggestion
 from veribench.core.schema import Spec, System
 from veribench.utils.config import ModelInfo, registry
-from veribench.utils.declaration import FileKind
+from veribench.utils.declaration import TORCH_DEVICES, FileKind
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.refusals import hardware_refusal, missing_packages, precision_refusal
 
@@ -43,6 +43,7 @@ class OnnxBackend(OnnxBasedBackend):
     file_kinds = (FileKind("onnx", (".onnx",), b"\x08", describe_onnx, by_ending=True),)
     axes = Backend.axes | {"provider", "provider_options", "provider_library", "inter_op_threads", "optimization_level"}
     precisions = ("fp32", "tf32", "fp16", "int8", "int8_dynamic")
+    devices = TORCH_DEVICES
     by_default = True
     forkable = True
 

@@ -26,9 +26,8 @@ class OpenVinoBackend(OnnxBasedBackend):
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
         if spec.precision in LACKING.get(spec.device_kind, ()):
             return f"OpenVINO's {spec.device_kind} does not compute in {spec.precision}; give --precision fp16 or int8"
-        if spec.precision == "int8" != model.precision and (
-            missing := missing_packages([*self.packages, "nncf"], spec, system)
-        ):
+        quantizes = spec.precision == "int8" and model.precision != "int8"
+        if quantizes and (missing := missing_packages([*self.packages, "nncf"], spec, system)):
             return missing
         return super().skip_reason(spec, model, system)
 

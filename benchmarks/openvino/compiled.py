@@ -1,5 +1,7 @@
 """OpenVINO models, compiled for the one device that was asked for."""
 
+import contextlib
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -44,21 +46,23 @@ def prove_fork(device: str) -> None:
     )
 
 
-def read(path: Path) -> Any:
+@contextlib.contextmanager
+def refusal_is_a_skip(what: str) -> Iterator[None]:
     try:
-        return core().read_model(path)
+        yield
     except RuntimeError as error:
         if OUT_OF_MEMORY.search(str(error)):
             raise
-        raise Skip(f"OpenVINO cannot read this graph: {cause_of(error)}") from error
+        # Without the lines that only name OpenVINO's own source files.
+        lines = [
+            line for line in str(error).splitlines() if line and not line.startswith(("Exception from", "Check '"))
+        ]
+        raise Skip(f"{what}: {' '.join(lines)[-300:]}") from error
 
 
-def cause_of(error: Exception) -> str:
-    """Without the lines that only name OpenVINO's own source files."""
-    lines = [
-        line for line in str(error).splitlines() if line.strip() and not line.startswith(("Exception from", "Check '"))
-    ]
-    return " ".join(lines)[-300:]
+def read(path: Path) -> Any:
+    with refusal_is_a_skip("OpenVINO cannot read this graph"):
+        return core().read_model(path)
 
 
 def by_port(ports: list[Any], rows: Arrays) -> list[np.ndarray]:
@@ -84,7 +88,8 @@ def compile_for(path: Path, spec: Spec, rows: Arrays, profile: bool = False) -> 
         threads = thread_count(spec.threads)
         # For latency it would keep to the physical cores, however many threads it is given.
         settings |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": threads > usable_cores()}
-    return core().compile_model(model, its_name(spec.device), settings)
+    with refusal_is_a_skip(f"OpenVINO cannot compile this graph for the {spec.device}"):
+        return core().compile_model(model, its_name(spec.device), settings)
 
 
 def request_for(compiled: Any, rows: Arrays) -> Any:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.openvino.compiled import by_port, read
+from veribench.benchmarks.openvino.compiled import by_port, read, refusal_is_a_skip
 from veribench.benchmarks.tasks.task import Task
 from veribench.core.cache import cached_folder, versions
 from veribench.utils.config import registry
@@ -18,7 +18,7 @@ def ir_for(task: Task, source: Path) -> Path:
     """`source` is an ONNX file, or the user's IR."""
     spec = task.spec
     quantizes = spec.precision == "int8" and task.converts
-    if registry().loaders[task.state["loader"]].frameworks[0] == spec.framework and not quantizes:
+    if registry().loaders[task.state["loader"]].home == spec.framework and not quantizes:
         return source
     # An export's path follows its content, and the task's identity follows a user's file.
     key = [task.identity(), source, versions("openvino")]
@@ -26,7 +26,10 @@ def ir_for(task: Task, source: Path) -> Path:
         key += [versions("nncf"), task.state.get("inputs_digest"), spec.device_kind, int8_saturates()]
 
     def build(folder: Path) -> None:
-        model = _quantized(read(source), task) if quantizes else read(source)
+        model = read(source)
+        if quantizes:
+            with refusal_is_a_skip("NNCF cannot quantize this graph"):
+                model = _quantized(model, task)
         ov.save_model(model, folder / MODEL, compress_to_fp16=False)  # the default would round every weight
 
     return cached_folder("openvino", key, build) / MODEL
@@ -36,16 +39,21 @@ def _quantized(model: Any, task: Task) -> Any:
     import nncf
 
     batches = [by_port(model.inputs, rows) for rows in task.calibration()]
-    # Attention between layer norms, whose sums and norms must stay in floating point.
-    is_transformer = {"Softmax", "MVN", "MatMul"} <= {node.get_type_name() for node in model.get_ops()}
     seven_bits = task.spec.device == "cpu" and int8_saturates()
     return nncf.quantize(
         model,
         nncf.Dataset(batches),
         subset_size=len(batches),
         target_device=nncf.TargetDevice[task.spec.device_kind.upper()],
-        model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
+        model_type=nncf.ModelType.TRANSFORMER if _is_transformer(model) else None,
         advanced_parameters=nncf.AdvancedQuantizationParameters(
             overflow_fix=nncf.OverflowFix.ENABLE if seven_bits else nncf.OverflowFix.DISABLE
         ),
     )
+
+
+def _is_transformer(model: Any) -> bool:
+    """Attention and layer norms, each whole or written out. Its sums and norms must stay in floating point."""
+    operators = {node.get_type_name() for node in model.get_ops()}
+    has_attention = "ScaledDotProductAttention" in operators or {"Softmax", "MatMul"} <= operators
+    return has_attention and bool(operators & {"MVN", "ReduceMean"})

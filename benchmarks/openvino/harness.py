@@ -34,9 +34,13 @@ class OpenVinoHarness(ArrayHarness):
         return compile_for(self.model_path, self.spec, self.task.inputs())
 
     def feed(self, model: Any, rows: Arrays) -> Any:
-        return request_for(model, rows)
+        request = request_for(model, rows)
+        self._is_stateful = bool(request.query_state())
+        return request
 
     def infer(self, model: Any, inputs: Any) -> list[Any]:
+        if self._is_stateful:  # or each call would go on from the last, with another answer and more work
+            inputs.reset_state()
         return list(inputs.infer(share_outputs=True).values())
 
     def observe(self, model: Any, inputs: Any) -> Ran:

@@ -3,13 +3,14 @@
 import math
 import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from veribench.benchmarks.openvino.compiled import core, our_name
 from veribench.core.precision import shares
 from veribench.core.schema import Ran, Spec
 
 TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
+WEIGHT_TYPES = TYPES | {"i4": "int4", "u4": "int4", "nf4": "nf4", "u2": "int2", "f4e2m1": "fp4", "f8e4m3": "fp8"}
 CONVERSIONS = ("FakeQuantize", "Quantize", "Convert")
 ONLY_MOVE_DATA = ("const", "input", "output", "parameter", "result", "reorder", "reshape")
 
@@ -23,7 +24,8 @@ def what_ran(compiled: Any, spec: Spec) -> Ran:
         ran.threads = compiled.get_property("INFERENCE_NUM_THREADS")
     else:
         ran.device_name = core().get_property(used[0], "FULL_DEVICE_NAME")
-    ran.precision_shares = shares(_work_by_type(compiled))
+    layers = _layers(compiled)
+    ran.precision_shares, ran.weights = shares(_work_by_type(layers)), _narrower_weights(layers)
     if not ran.precision_shares:  # an NPU's compiler shows no layers
         hint = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         ran.precision, ran.evidence = spec.precision if spec.is_int8 else TYPES.get(hint, hint), "configured"
@@ -35,22 +37,45 @@ def _as_asked(device: str, asked: str) -> str:
     return asked if device.removesuffix(":0") == asked.removesuffix(":0") else device
 
 
-def _work_by_type(compiled: Any) -> dict[str, float]:
-    """Multiply-adds. Where there are none, the elements computed stand in."""
+class _Layer(NamedTuple):
+    computes_in: str
+    weights: str | None  # the type of its second operand
+    multiply_adds: float
+    elements: int
+
+
+def _layers(compiled: Any) -> list[_Layer]:
+    """Those that compute in a type that we have a name for."""
     try:
-        layers = compiled.get_runtime_model().get_ordered_ops()
+        nodes = compiled.get_runtime_model().get_ordered_ops()
     except RuntimeError:
-        return {}
-    products: defaultdict[str, float] = defaultdict(float)
-    elements: defaultdict[str, float] = defaultdict(float)
-    for layer in layers:
-        facts = {name: value.astype(str) for name, value in layer.get_rt_info().items()}
+        return []
+    layers = []
+    for node in nodes:
+        facts = {name: value.astype(str) for name, value in node.get_rt_info().items()}
         kind = kernel_type(facts.get("primitiveType", ""), facts.get("runtimePrecision", ""))
-        if kind and layer.get_output_size() and facts["layerType"].lower() not in ONLY_MOVE_DATA:
-            operands, result = [_sizes(port) for port in layer.inputs()], _sizes(layer.output(0))
-            products[kind] += multiply_adds(facts["layerType"], operands, result)
-            elements[kind] += math.prod(result)
-    return products if any(products.values()) else elements
+        if kind and node.get_output_size() and facts["layerType"].lower() not in ONLY_MOVE_DATA:
+            operands, result = [_sizes(port) for port in node.inputs()], _sizes(node.output(0))
+            weights = WEIGHT_TYPES.get(node.get_input_element_type(1).get_type_name()) if len(operands) > 1 else None
+            layers.append(_Layer(kind, weights, multiply_adds(facts["layerType"], operands, result), math.prod(result)))
+    return layers
+
+
+def _work_by_type(layers: list[_Layer]) -> dict[str, float]:
+    """Multiply-adds. Where there are none, the elements computed stand in."""
+    has_products = any(layer.multiply_adds for layer in layers)
+    work: defaultdict[str, float] = defaultdict(float)
+    for layer in layers:
+        work[layer.computes_in] += layer.multiply_adds if has_products else layer.elements
+    return work
+
+
+def _narrower_weights(layers: list[_Layer]) -> str | None:
+    """The type of most of the work's weights, if they are widened for the arithmetic."""
+    work: defaultdict[str | None, float] = defaultdict(float)
+    for layer in layers:
+        work[None if layer.weights in (layer.computes_in, "fp32") else layer.weights] += layer.multiply_adds
+    return max(work, key=work.__getitem__) if any(work.values()) else None
 
 
 def kernel_type(kernel: str, stated: str) -> str | None:

@@ -4,7 +4,7 @@ from veribench.benchmarks.pytorch.files import FILE_KINDS
 from veribench.core.precision import meaning
 from veribench.core.schema import Spec, System
 from veribench.utils.config import ModelInfo, registry
-from veribench.utils.declaration import OWN_VARIANTS
+from veribench.utils.declaration import OWN_VARIANTS, TORCH_DEVICES
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.refusals import hardware_refusal, missing_packages
 
@@ -24,6 +24,7 @@ class PyTorchBackend(Backend):
     file_kinds = FILE_KINDS
     axes = Backend.axes | {"compile"}
     variants = ("eager", "channels_last", "compile", "aot", "cuda_graph", "pruned", "pruned_structured", OWN_VARIANTS)
+    devices = TORCH_DEVICES
     by_default = True
     forkable = True
 

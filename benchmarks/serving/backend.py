@@ -2,12 +2,14 @@
 
 from veribench.core.schema import Spec, System
 from veribench.utils.config import ModelInfo
+from veribench.utils.declaration import TORCH_DEVICES
 from veribench.utils.planning.backend import Backend
 
 
 class ServedBackend(Backend):
     """The model runs in the precision that it has and, unless told, on the device that the server picks."""
 
+    devices = TORCH_DEVICES
     by_default = True
     forkable = True
 

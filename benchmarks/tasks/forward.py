@@ -32,7 +32,7 @@ class Forward(Task):
         state["derived"] = (
             spec.variant != "eager"
             or spec.precision != state["own_precision"]
-            or (spec.framework != loader.frameworks[0] and loader.original is not None)
+            or (spec.framework != loader.home and loader.original is not None)
         )
         data = content_digest(Path(each.file) for each in inputs if each.file)
         state["inputs_digest"] = digest(state["inputs"], data, state["derived"])

@@ -30,6 +30,8 @@ class Original:
 
     def reference(self, task: "Task", inputs: Arrays) -> Reference:
         """Its outputs, which whatever is derived from it must match."""
+        if task.outputs_as_it_is:
+            return Reference(inputs, task.outputs_as_it_is(), {})
         raise Skip(f"nothing here runs {self.spec.model} as it is, so a conversion of it could not be checked")
 
     def module(self, device: Any = "cpu") -> Any:

@@ -32,6 +32,9 @@ class Task:
     fewest_rows: ClassVar[int] = 1  # that the check needs, whatever the batch size
     by_rows: ClassVar[bool] = True  # every input and output has the batch first, and its rows are independent
 
+    # For a file that only its runtime can run: the outputs of that file as it is.
+    outputs_as_it_is: Callable[[], list[np.ndarray]] | None = None
+
     def __init__(self, spec: Spec, params: dict[str, Any], state: Mapping[str, Any]) -> None:
         self.spec = spec
         self.params = params
@@ -149,7 +152,7 @@ class Task:
     @property
     def _is_the_reference(self) -> bool:
         """The cell runs what the reference was made with: the model as it is, on its own framework and the CPU."""
-        spec, home = self.spec, registry().loaders[self.state["loader"]].frameworks[0]
+        spec, home = self.spec, registry().loaders[self.state["loader"]].home
         as_it_is = (spec.variant, spec.precision, spec.device) == ("eager", "fp32", "cpu")
         return as_it_is and spec.framework == home
 

@@ -175,6 +175,8 @@ class RoundInProgress:
             ran.precision, warning = label_that_ran(spec.precision, spec.mode, ran.precision_shares)
             if warning:
                 warnings.append(warning)
+        if ran.threads and ran.threads != (asked := self._harness.threads):
+            warnings.append(Caution.OTHER_THREADS.saying(f"the runtime was given {asked}, and used {ran.threads}"))
         unseen = []
         if not ran.precision and spec.precision != "native":
             unseen.append(spec.precision)

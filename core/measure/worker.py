@@ -49,7 +49,8 @@ def _run_script(cell: Cell) -> None:
         sys.path.insert(0, str(Path(path).parent))  # as `python FILE.py` would
     else:
         found = importlib.util.find_spec(cell.module or "")
-        assert found and found.origin
+        if not found or not found.origin:
+            raise Failure(f"this environment has no module {cell.module}: install the plug-in that has it")
         path = found.origin
     sys.argv = [path, *flags_for(cell.spec)]
     runpy.run_path(path, run_name="__main__")

@@ -13,7 +13,7 @@ from veribench.utils.catalog.own_files import OwnFiles, own_files
 from veribench.utils.catalog.scripts import Script
 from veribench.utils.catalog.shapes import concrete_inputs
 from veribench.utils.config import Variant, registry, workload_name
-from veribench.utils.declaration import Declaration
+from veribench.utils.declaration import TORCH_DEVICES, Declaration
 from veribench.utils.machine.system import call_in_child
 from veribench.utils.planning import refusals
 from veribench.utils.planning.backend import Backend
@@ -96,12 +96,12 @@ class CellPlanner:
         workload = registry().workload(spec.use_case, spec.mode)
         _refuse(refusals.device_refusal(declared, asked_device))
         _refuse(refusals.derivation_refusal(spec, model, workload))
+        self._check_device_is_present(declared, spec)
         _refuse(self.backends[spec.framework].skip_reason(spec, model, self.system))
         _refuse(refusals.precision_refusal(declared, spec, model))
         variant = registry().variants.get(spec.variant, Variant())
         packages = [*refusals.WORKER_PACKAGES, *refusals.PREPARING_PACKAGES, *loader.requires, *variant.requires]
         _refuse(refusals.missing_packages([*declared.packages, *packages], spec, self.system))
-        self._check_device_is_present(declared, spec)
         if declared.emulates_half:
             self._check_emulation(cell, block)
         if workload.own_models and not model.unavailable:
@@ -117,8 +117,14 @@ class CellPlanner:
         _refuse(self.budget.disk_refusal(cell.downloads))
 
     def _check_device_is_present(self, backend: Declaration, spec: Spec) -> None:
-        if not backend.device_probe or spec.device == "cpu":
+        if spec.device == "cpu":
             return
+        if not backend.device_probe:
+            # The built-in back ends check for themselves, since a server's card may be another machine's.
+            if backend.distribution and spec.device_kind in TORCH_DEVICES:
+                _refuse(refusals.hardware_refusal(spec, self.system))
+            return
+        _refuse(refusals.missing_packages(backend.packages, spec, self.system))
         if backend.name not in self._devices:
             try:
                 self._devices[backend.name] = call_in_child(spec.python, backend.device_probe)

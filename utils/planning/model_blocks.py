@@ -57,8 +57,8 @@ class ModelBlocks:
             fixed["server"] = getattr(self.request, backend.server_option)
         if "kwargs" in applies:
             fixed["kwargs"] = entry.kwargs
-        best = best_device(self.system)
-        for device in entry.device or [best if kind_of_device(best) in backend.devices else backend.devices[0]]:
+        best, kinds = best_device(self.system), registry().backends[framework].devices
+        for device in entry.device or [best if kind_of_device(best) in kinds else kinds[0]]:
             chosen = {name: getattr(entry, name) for name in PLAIN_AXES if name in applies}
             if "precision" in applies and not entry.precision:
                 chosen["precision"] = self._usual_precisions(model, backend, workload, device)

@@ -9,7 +9,7 @@ from veribench.core.analysis.verdicts import CellVerdict
 from veribench.core.axes import AXIS_FLAGS, OPTIONAL_AXES, kind_of_device
 from veribench.core.schema import Result, Spec
 from veribench.utils.config import registry
-from veribench.utils.declaration import Declaration
+from veribench.utils.declaration import TORCH_DEVICES
 from veribench.utils.options.shell import join
 from veribench.utils.planning.unused import flag_of
 
@@ -63,8 +63,8 @@ def _what_to_measure(result: Result) -> list[str]:
     if result.precision != "native":
         words += ["--precision", result.precision]
     # Any other device was chosen by a server or a provider.
-    backend = registry().backends.get(result.framework, Declaration())
-    if kind_of_device(result.device) in backend.devices:
+    backend = registry().backends.get(result.framework)
+    if kind_of_device(result.device) in (backend.devices if backend else TORCH_DEVICES):
         words += ["--device", result.device]
     if result.batch_size is not None:
         words += ["--batch_size", str(result.batch_size)]

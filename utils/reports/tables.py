@@ -46,7 +46,10 @@ def label_of_model(model: str, ordinal: int | None, spec: Spec) -> str:
 
 
 def _model(result: Result) -> str:
-    return label_of_model(result.model, result.ordinal, result.spec)
+    spec, used = result.spec, result.ran.threads
+    if spec.threads and used and used != spec.threads:
+        spec = spec.model_copy(update={"threads": f"{used}, asked {spec.threads}"})
+    return label_of_model(result.model, result.ordinal, spec)
 
 
 def short_name(result: Result) -> str:
@@ -74,6 +77,8 @@ def _really(result: Result, axis: str) -> str:
         label = ran
         if asked not in ("auto", "native") and ran != f"amp_{asked}":
             remarks.append(f"asked {asked}")
+    if axis == "precision" and result.ran.weights:
+        remarks.append(f"{result.ran.weights} weights")
     if (evidence := evidence_for(result, axis)) in WEAK_EVIDENCE:
         remarks.append(evidence)
     return f"{label} ({', '.join(remarks)})" if remarks else label

@@ -9,7 +9,6 @@ class LiteRtBackend(Backend):
     workloads = {"forward": "veribench_litert.harness"}
     file_kinds = (FileKind("tflite", (".tflite",), b"....TFL3", "veribench_litert.graph:describe"),)
     precisions = ()  # a file runs as it is
-    devices = ("cpu",)
     axes = frozenset({"precision", "batch_size", "device", "threads", "provider", "provider_options"})
     emulates_half = False
 

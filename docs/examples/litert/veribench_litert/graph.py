@@ -1,4 +1,4 @@
-"""What an interpreter tells of its graph."""
+"""What an interpreter tells of its graph. Only its private `_get_ops_details` lists the nodes."""
 
 import math
 from collections import Counter

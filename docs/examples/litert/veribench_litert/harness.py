@@ -28,7 +28,10 @@ class LiteRtHarness(ArrayHarness):
         self._outputs = [each["index"] for each in interpreter.get_output_details()]
         for each, rows in zip(self._inputs, self.task.inputs().values(), strict=True):
             interpreter.resize_tensor_input(each["index"], rows.shape)
-        interpreter.allocate_tensors()
+        try:
+            interpreter.allocate_tensors()
+        except RuntimeError as error:  # as for a custom operator
+            raise Skip(f"LiteRT cannot run this graph: {error}") from error
         return interpreter
 
     def infer(self, model: Any, inputs: Any) -> list[Any]:
