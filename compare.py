@@ -120,7 +120,8 @@ def _conclude(comparison: Comparison, code: int, args: argparse.Namespace) -> in
         for change in (change for cell in comparison.cells for change in cell.metrics if change.lacks_direction):
             raise UsageError(f"{ask_for_direction(change.metric or '')}.")
         cause = next((note for cell in comparison.cells for note in cell.notes), "the runs have no cell in common")
-        raise UsageError(f"nothing could be compared: {cause}")
+        in_part = any(change.change_percent is not None for cell in comparison.cells for change in cell.metrics)
+        raise UsageError(f"{'no cell could be compared in full' if in_part else 'nothing could be compared'}: {cause}")
     return code
 
 

@@ -10,6 +10,8 @@ from veribench.core.errors import MachineTrouble
 
 FULL_BYTES = 256_000
 NO_ROOM = {errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)}
+# Anyone's own message may say "File too large", so that counts only in Rust's form.
+NO_ROOM_IN_WORDS = [os.strerror(n) + (f" (os error {n})" if n == errno.EFBIG else "") for n in NO_ROOM]
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -28,7 +30,7 @@ def trouble_behind(error: BaseException, place: Path | str) -> MachineTrouble | 
         if isinstance(cause, OSError) and cause.errno in NO_ROOM:
             return MachineTrouble(f"cannot write to {cause.filename or place}: {cause.strerror}")
     # Libraries in C++ and Rust pass on only the system's words.
-    said = next((words for words in map(os.strerror, NO_ROOM) if words in str(error)), None)
+    said = next((words for words in NO_ROOM_IN_WORDS if words in str(error)), None)
     return MachineTrouble(f"cannot write to {place}: {said}") if said else None
 
 

@@ -87,3 +87,4 @@ class Caution(Kind):
     UNKNOWN_DEVICE = "unknown device"
     UNSETTLED_WARM_UP = "unsettled warm-up"
     UNVERIFIED_LABEL = "unverified label"
+    WRAPPED_MODULE = "wrapped module"

@@ -161,3 +161,8 @@ def test_a_watchdog_that_dies_is_replaced(bench):
     process.kill()
     bench.wait(process)
     wait_until(lambda: all(is_gone(int(pid)) for pid in Path("pids").read_text().split()), 20)
+
+
+def test_a_scripts_own_words_are_not_taken_for_the_disks(bench):
+    found = bench(*toy_that_also("raise ValueError('File too large for this tokenizer')")).result
+    assert (found["status"], "tokenizer" in found["reason"]) == ("FAIL", True)

@@ -31,6 +31,7 @@ model = pytest.mark.model
         ("mine.py", "count == 2 and open(__file__, 'a').write('X = 2')"),
         ("layers/inner.py", "import layers; count == 2 and open(layers.inner.__file__, 'a').write('X = 2')"),
         ("model.onnx", "count == 2 and open('model.onnx', 'w').write('new')"),
+        ("layers/net.pt", "count == 2 and Path(__file__).parent.joinpath('layers', 'net' + '.pt').write_text('new')"),
     ],
 )
 def test_a_file_replaced_in_mid_run_is_not_pooled(bench, file, statement):
@@ -38,6 +39,7 @@ def test_a_file_replaced_in_mid_run_is_not_pooled(bench, file, statement):
     Path("layers").mkdir()
     Path("layers/__init__.py").write_text("from . import inner")
     Path("layers/inner.py").touch()
+    Path("layers/net.pt").touch()
     found = bench(*toy_that_also(statement), "--rounds", 3).result
     assert (found["status"], found["fault"], len(found["rounds"])) == ("FAIL", "model changed", 1)
     assert f"{Path(file)} was edited" in found["reason"]
@@ -50,6 +52,13 @@ def test_a_file_replaced_in_mid_run_is_not_pooled(bench, file, statement):
 def test_a_scripts_own_output_and_a_comment_change_no_model(bench, statement):
     Path("checkpoint.pt").write_text("from an earlier run")
     assert len(bench(*toy_that_also(statement), "--rounds", 3).passed()[0]["rounds"]) == 3
+
+
+def test_a_script_may_rebuild_its_file_for_each_batch(bench):
+    Path("engine.onnx").write_text("1")
+    rebuild = "(f := Path('engine.onnx')).read_text() == str(self.batch_size) or f.write_text(str(self.batch_size))"
+    results = bench(*toy_that_also(rebuild), "--rounds", 3, "--batch_size", 1, 2).passed()
+    assert [len(each["rounds"]) for each in results] == [3, 3]
 
 
 @posix_only
@@ -208,6 +217,20 @@ class Nested(Net):
 def reach(model):
     return model.model.head
 
+HEADS = {"model.head"}
+
+class ByName:
+    def prepare(self, model):
+        for layer in (layer for name, layer in model.named_modules() if name in HEADS):
+            layer.weight.data *= 2
+        return model
+
+class Refuses:
+    def prepare(self, model):
+        if hasattr(model, "head"):
+            raise RuntimeError("no kernel for this head")
+        return model
+
 class Direct:
     def prepare(self, model):
         assert isinstance(model, Net)
@@ -242,11 +265,15 @@ class ByPosition:
 @model
 def test_a_variant_gets_the_users_module_and_older_ones_go_on_working(bench):
     Path("mine.py").write_text(VARIANTS)
-    names = [f"mine.py:{name}" for name in ("Direct", "Through", "ThroughAHelper", "Replaces", "ByPosition")]
-    words = ["--shape", "bias=B,2", "x=B,4", "--variant", *names, "--parity-bound", 10]
-    results = bench("--model", "mine.py:Net", "mine.py:Nested", *words, *CPU).passed()
+    names = [f"mine.py:{name}" for name in ("Direct", "Through", "ThroughAHelper", "Replaces", "ByPosition", "ByName")]
+    words = ["--shape", "bias=B,2", "x=B,4", "--variant", *names, "mine.py:Refuses", "--parity-bound", 10]
+    everything = bench("--model", "mine.py:Net", "mine.py:Nested", *words, *CPU).results
+    results = [each for each in everything if each["status"] == "PASS"]
+    assert ["no kernel for this head" in each["reason"] for each in everything if each not in results] == [True] * 2
+    warned = ["wrapped module" in each.get("warning_kinds", {}).values() for each in results]
+    assert warned == [False, False, False, False, True, False, False, True, True, True, True, True]
     errors = [each["metrics"]["parity_relative_error"] for each in results]
-    assert (errors, errors[0] > 0.01) == ([pytest.approx(errors[0])] * 10, True)  # each doubled the weights, once
+    assert (errors, errors[0] > 0.01) == ([pytest.approx(errors[0])] * 12, True)  # each doubled the weights, once
 
 
 @model
@@ -278,6 +305,17 @@ def test_text_in_a_config_stays_as_it_was_written(name, content, words):
     Path(name).write_text(content)
     found = plan(["--script", TOY, "--config", name, *words])
     assert (found.config["tag"], found.cells[0].spec.script_args) == ("1.10", ["--x", "yes", "0.10", "1234e56", "010"])
+
+
+def test_null_is_a_word_in_a_list_and_nothing_elsewhere():
+    Path("a.yaml").write_text("tag: null\ntimeout:\nscript_args: [--x, null, ~]")
+    found = plan(["--script", TOY, "--config", "a.yaml"])
+    assert (found.config.get("tag"), found.cells[0].spec.script_args) == (None, ["--x", "null", "~"])
+
+
+def test_no_column_takes_anothers_place():
+    row = flat(result("c", [1, 2], metrics={"precision": 0.9, "recorded_precision": 0.5}))
+    assert [row[f"{'recorded_' * n}precision"] for n in range(3)] == ["fp32", 0.5, 0.9]
 
 
 def test_only_text_is_kept_as_text():

@@ -20,7 +20,7 @@ from veribench.utils.results import read_history, read_run
 
 import pytest
 
-from helpers import ROOT, TOY, card, linux_only, posix_only, wait_until
+from helpers import BRIEF, ROOT, TOY, card, linux_only, posix_only, wait_until
 from simulate import entries, result, run
 
 QUIET = [30, 30.1, 29.9]
@@ -33,10 +33,30 @@ QUIET = [30, 30.1, 29.9]
         ("lower", "decode_ms step_p95_ms wall_time_s accuracy_loss word_error_rate ms_per_token kv_memory_gb"),
         (None, "top1_percent cosine_distance tok_s tokens_per_ms time_saved_ms neg_log_loss errors_per_sec f1"),
         (None, "free_memory_gb accuracy_drop lossless_share throughput_spread frames_dropped_per_sec terror"),
+        (None, "time_to_accuracy drop_in_accuracy cost_per_throughput accuracy_per_parameters pruned_parameters"),
+        ("lower", "time_to_first_token_ms latency_per_token_ms"),
     ],
 )
 def test_a_name_tells_a_direction_only_beyond_doubt(direction, names):
     assert {name: direction_in(name) for name in names.split()} == dict.fromkeys(names.split(), direction)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdict"),
+    [(1, -50, "slower"), (-1, -1.2, "slower"), (-1, -1.01, "not_comparable"), (-5, 1, "not_comparable")],
+)
+def test_a_negative_metric_that_is_plainly_worse_fails(cli, before, after, verdict):
+    code, out, _ = cli("previous last --metric reward", *(recording(v, "reward", "higher") for v in (before, after)))
+    assert (code, verdict in out) == (1 if verdict == "slower" else 2, True)
+
+
+def test_a_metric_that_has_become_nan_fails(bench, compare):
+    for value in ("1", 'float("nan")'):
+        check = 'v.expect_finite("sum", output)'
+        Path("mine.py").write_text(TOY.read_text().replace(check, f"{check}; v.record('accuracy', {value})"))
+        bench("--script", "mine.py", *BRIEF).passed()
+    outcome = compare("previous", "last", "--metric", "accuracy", "--output-dir", bench.folder)
+    assert (outcome.code, "accuracy is no longer a finite number" in outcome.out) == (1, True)
 
 
 def recording(value, name="top1_percent", direction=None):

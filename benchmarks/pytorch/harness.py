@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from veribench.benchmarks import variants
-from veribench.benchmarks.own_variants import ways_to_apply
+from veribench.benchmarks.own_variants import is_ambiguous, is_refusal, to_the_whole, ways_to_apply
 from veribench.benchmarks.pytorch.quantize import quantized
 from veribench.benchmarks.tasks.harness import TaskHarness
 from veribench.benchmarks.tasks.state import Arrays
@@ -57,13 +57,24 @@ class TorchHarness(TaskHarness):
 
     def _with_own_variant(self, model: Any, inputs: Any) -> Any:
         first, *others = ways_to_apply(self._variant, model)
+        is_a_guess = first is to_the_whole and is_ambiguous(model)
         try:
-            return self._transformed(model, inputs, partial(first, self._apply_variant))
-        except Exception:
-            for way in others:
+            model = self._transformed(model, inputs, partial(first, self._apply_variant))
+        except Exception as error:
+            for way in [] if is_refusal(self._variant, error) else others:
                 with contextlib.suppress(Exception):  # on a fresh model, since the first try may have changed it
-                    return self._transformed(self.load(), inputs, partial(way, self._apply_variant))
+                    model = self._transformed(self.load(), inputs, partial(way, self._apply_variant))
+                    if way is to_the_whole:
+                        self._warn_of_the_wrapper(f"it fails on the module itself ({type(error).__name__}: {error})")
+                    return model
             raise
+        if is_a_guess:
+            self._warn_of_the_wrapper("its code reaches for `.model`")
+        return model
+
+    def _warn_of_the_wrapper(self, why: str) -> None:
+        detail = f"the variant got a wrapper that holds your module, since {why}"
+        self.warnings.append(Caution.WRAPPED_MODULE.saying(detail))
 
     def _transformed(self, model: Any, inputs: Any, apply_variant: Callable[[Any], Any]) -> Any:
         steps = [apply_variant]

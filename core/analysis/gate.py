@@ -56,7 +56,7 @@ def compare_runs(baseline: Run, candidate: Run, gate: Gate, history: Iterable[Hi
             cells[name] = decided
             continue
         notes[name] = what_changed(old[name], new[name])
-        readings, changes[name] = paired_readings(old[name], new[name], gate.metrics, notes[name])
+        readings, changes[name] = paired_readings(old[name], new[name], gate.metrics, notes[name], gate.threshold)
         tests += [
             _Test(name, family_of(new[name], b.metric), a, b, _between_runs(earlier[name], old[name], a, baseline))
             for a, b in readings

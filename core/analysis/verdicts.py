@@ -165,15 +165,19 @@ def by_status(before: Result, after: Result) -> CellVerdict | None:
 
 
 def paired_readings(
-    before: Result, after: Result, chosen: Sequence[str], notes: list[str]
+    before: Result, after: Result, chosen: Sequence[str], notes: list[str], threshold: float = 0
 ) -> tuple[list[tuple[Reading, Reading]], list[Change]]:
-    """The metrics that both results have, and a verdict for each that cannot be compared."""
+    """The metrics that both results have, and a verdict for each that no statistics can compare."""
     readings, refused = [], []
     modes = {round_.isolation for result in (before, after) for round_ in result.rounds}
     for request in dict.fromkeys(metrics_to_judge(before, chosen) + metrics_to_judge(after, chosen)):
         metric, ways = split_direction(request)[0], directions(request, before, after)
         a, b = (read(result, with_direction(metric, True in ways)) for result in (before, after))
         if not a and not b:
+            continue
+        if not b and metric in after.recorded:
+            notes.append(f"{metric} is no longer a finite number")
+            refused.append(Change(verdict="newly_failing", metric=metric))
             continue
         if not a or not b:
             notes.append(f"only the {'baseline' if a else 'candidate'} has {metric}")
@@ -183,6 +187,9 @@ def paired_readings(
             notes.append(f"{metric} is not compared between forked and fresh workers; set --isolation on both")
         elif min(a.values + b.values) < 0:
             notes.append(f"{metric} is negative, so a percentage of it means nothing")
+            if worse := _plainly_worse(a, b, threshold):
+                refused.append(worse)
+                continue
         else:
             readings.append((a, b))
             continue
@@ -195,6 +202,23 @@ def paired_readings(
         )
         refused.append(Change(verdict="not_comparable"))
     return readings, refused
+
+
+def _plainly_worse(before: Reading, after: Reading, threshold: float) -> Change | None:
+    """For values without logarithms: all are worse than all of the baseline's, by the threshold's share of its size."""
+    sign = -1 if after.higher_is_better else 1
+    gap = min(sign * value for value in after.values) - max(sign * value for value in before.values)
+    if gap <= abs(before.typical) * threshold / 100:
+        return None
+    return Change(
+        verdict="slower",
+        metric=after.metric,
+        unit=after.unit,
+        higher_is_better=after.higher_is_better,
+        baseline=before.typical,
+        candidate=after.typical,
+        method="threshold",
+    )
 
 
 def what_changed(before: Result, after: Result) -> list[str]:

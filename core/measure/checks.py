@@ -80,8 +80,9 @@ class Validator:
             raise Failure(f"the direction of {name} must be 'higher' or 'lower', not {direction!r}")
         if math.isfinite(value):
             self.metrics[name] = value if isinstance(value, int) else float(value)
-            if unit or direction:
-                self.recorded[name] = Recorded(unit=unit, direction=direction)
+        # Declared but with no value: that is how the gate knows that it has become NaN.
+        if unit or direction or name not in self.metrics:
+            self.recorded[name] = Recorded(unit=unit, direction=direction)
 
 
 def _agreement(got: np.ndarray, wanted: np.ndarray) -> tuple[float, float, float]:

@@ -1,10 +1,12 @@
 """A worker's life: run the script, and do the steps that the parent asks for."""
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import runpy
 import sys
+import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -58,6 +60,8 @@ def _run_script(cell: Cell) -> None:
 
 def _report_fault(connection: Connection, error: BaseException) -> None:
     if trouble := trouble_behind(error, "a file or the worker's log"):
+        with contextlib.suppress(OSError):  # the log may be on the disk that is full
+            traceback.print_exception(error)
         send(connection, {"trouble": str(trouble)})
         return
     status, reason = explain(error)

@@ -62,14 +62,16 @@ def _fail_for(changed: list[str]) -> None:
 class FileWatch:
     """Over the rounds of one cell. Its methods raise CellEnded once the model is another.
 
-    A file that the code merely names may be its own output. It counts as that, and is no longer watched, once it has
-    been written to in two rounds in a row.
+    A file that the code merely names may be its own output. It may write that before its first round counts, and a
+    file that is written to in two rounds in a row is no longer watched.
     """
 
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
         self._named = digests(cell.named_files)
+        self._has_a_round = False
         self._written_last_round: set[str] = set()
+        self._written_this_round: set[str] = set()  # in the attempts at it that did not count
 
     @property
     def named_digest(self) -> str | None:
@@ -83,9 +85,14 @@ class FileWatch:
         """No watched file was written to during the round, not even to be put back."""
         check_unchanged(self._cell)
         written = {name for name, before in self._stamps.items() if stamp(name) != before}
-        for name in written & self._written_last_round & self._named.keys():
+        for name in written & (self._written_last_round | self._written_this_round) & self._named.keys():
             del self._named[name]
             written.remove(name)
-        self._written_last_round = written
-        _fail_for([name for name in changed_files(self._named) if name not in written])
-        return not written
+        self._written_this_round |= written
+        if written:
+            return False
+        self._written_last_round, self._written_this_round = self._written_this_round, set()
+        if not self._has_a_round:
+            self._named, self._has_a_round = digests(self._named), True
+        _fail_for(changed_files(self._named))
+        return True

@@ -1,8 +1,11 @@
 """The user's files that a cell rests on, found without running any of them."""
 
 import ast
+import contextlib
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from veribench.utils.catalog.scripts import MAX_FILES
 from veribench.utils.config import ModelInfo
 
 OTHER_WEIGHTS = (".bin", ".ckpt", ".engine", ".h5", ".keras", ".npy", ".npz", ".ort", ".pkl", ".tflite")
+FOLDER_PIECES = 2
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ def own_files(spec: Spec, model: ModelInfo) -> OwnFiles:
         for node in ast.walk(tree)
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     ]
-    named = _models_among(mentioned, dict.fromkeys([Path.cwd(), *(file.parent for file in code)])) if code else []
+    homes = [Path.cwd(), *(folder for file in code for folder in file.parents[:2])]
+    named = _models_among(mentioned, homes) if code else []
     return OwnFiles(
         list(map(str, dict.fromkeys(read))), [str(file) for file in dict.fromkeys(named) if file not in read]
     )
@@ -54,10 +59,28 @@ def _model_files(model: ModelInfo) -> list[Path]:
     return [*hub.weight_files(path), *path.glob("*config.json"), *path.glob("*/config.json")]
 
 
-def _models_among(words: Iterable[str], folders: Iterable[Path]) -> list[Path]:
+def _models_among(words: Iterable[str], homes: Iterable[Path]) -> list[Path]:
+    """Code builds a path from pieces, as in `HERE / "models" / f"{name}.onnx"`, so the words are tried together."""
     endings = tuple({*file_endings(), *OTHER_WEIGHTS} - {".json", ".xml"})  # those are as likely to be a report
-    names = {os.path.expanduser(word.rpartition("=")[2]) for word in words if word.lower().endswith(endings)}
-    return [folder / name for folder in folders for name in sorted(names) if os.path.isfile(folder / name)]
+    whole = {os.path.expanduser(word.rpartition("=")[2]) for word in words if len(word) < 1000 and word.isprintable()}
+    pieces = sorted(filter(None, whole | {word.strip("/") for word in whole}))
+    names = [piece for piece in pieces if piece.lower().endswith(endings)]
+    names += [piece + name for name in names if name in endings for piece in pieces]
+    folders = dict.fromkeys(homes) if names else {}
+    for _ in range(FOLDER_PIECES):
+        folders |= dict.fromkeys(map(Path, _existing(folders, pieces, os.path.isdir)))
+    return list(map(Path, _existing(folders, names, os.path.isfile)))
+
+
+def _existing(folders: Iterable[Path], names: list[str], exists: Callable[[str], bool]) -> Iterator[str]:
+    """Large code has thousands of strings, so only those that begin with one of a folder's entries are tried."""
+    by_start = defaultdict(list)
+    for name in names:
+        by_start["" if os.path.isabs(name) else re.split(r"[/\\]", name)[0]].append(name)
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            for start in sorted(by_start.keys() & {"", ".", "..", *os.listdir(folder)}):
+                yield from filter(exists, (os.path.normpath(os.path.join(folder, name)) for name in by_start[start]))
 
 
 def _with_imports(file: Path, root: Path) -> dict[Path, ast.Module]:

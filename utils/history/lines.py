@@ -92,7 +92,7 @@ Part = TypeVar("Part", bound=Head)
 
 def scan(path: Path, part: type[Part], warn: Callable[[str], object]) -> Iterator[tuple[Part, int]]:
     """That part of each line, and where the line starts. As in `read_history`, a bad line is a warning."""
-    decode = msgspec.json.Decoder(part).decode
+    decode = msgspec.json.Decoder(part, strict=False).decode
     for number, offset, line in history_lines(path):
         try:
             found = decode(line)

@@ -29,7 +29,7 @@ def neighbours(
                 if len(latest[key]) > 2 * RECENT_RUNS:
                     latest[key] = _newest(latest[key])
     places = [place for runs in latest.values() for place in _newest(runs).values()]
-    decode = msgspec.json.Decoder(Measured).decode
+    decode = msgspec.json.Decoder(Measured, strict=False).decode
     for source, path in enumerate(paths):
         for line in lines_at(path, sorted(offset for _, file, offset in places if file == source)):
             try:

@@ -69,6 +69,7 @@ def parse_yaml(text: str, keys: Sequence[str] = ()) -> Any:
     loader.yaml_constructors["tag:yaml.org,2002:bool"] = lambda _, node: Written(
         loader.construct_yaml_bool(node), node.value
     )
+    loader.yaml_constructors["tag:yaml.org,2002:null"] = lambda _, node: Written(None, node.value)
     loader.yaml_implicit_resolvers = {
         first: [("tag:yaml.org,2002:float", EXPONENT), *rules]
         for first, rules in loader.yaml_implicit_resolvers.items()

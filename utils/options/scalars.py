@@ -19,7 +19,7 @@ NAMING_KEYS = ("runtime_options", "rates", "inputs", "variants", "provider_optio
 
 @dataclass(frozen=True)
 class Written:
-    """A number or a truth value, with the text that it was written as."""
+    """A number, a truth value or null, with the text that it was written as."""
 
     value: Any
     text: str
@@ -29,6 +29,8 @@ def settled(value: Any, keys: Sequence[str]) -> Any:
     """With each `Written` as text or as its value, by the keys that lead to it."""
     if len(keys) > MAX_DEPTH:
         raise ValueError(TOO_DEEP)
+    if isinstance(value, Written) and value.value is None and keys and keys[-1]:
+        return None  # `tag: null` is no tag; in a list it is a word
     if isinstance(value, Written):
         return value.text if _holds_text(keys, value.value) else value.value
     if isinstance(value, bool) and _holds_text(keys, value):

@@ -44,7 +44,12 @@ def flat(result: Result) -> dict[str, object]:
         "device_evidence": evidence_for(result, "device"),
     }
     taken = {*row, *OPTIONAL_AXES, *OF_THE_RUN}
-    return row | {f"recorded_{name}" if name in taken else name: value for name, value in result.metrics.items()}
+    for name, value in result.metrics.items():
+        column = name
+        while column in taken or (column != name and column in result.metrics):
+            column = f"recorded_{column}"
+        row[column] = value
+    return row
 
 
 def rows_as_csv(rows: list[dict[str, Any]]) -> str:
