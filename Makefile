@@ -3,6 +3,9 @@ BIN := .venv/bin
 LINKS := .venv/links/veribench
 SOURCES := $(wildcard *.py) py.typed benchmarks core data utils
 
+# The tests start hundreds of interpreters, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup run test test-fast lint
 
 setup: .venv/installed
@@ -21,7 +24,7 @@ test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 test-fast: setup
-	$(BIN)/python -m pytest -n 2 -m "not model and not server and not slurm and not gpu"
+	$(BIN)/python -m pytest -n 3 -m "not model and not server and not slurm and not gpu"
 
 lint: setup
 	$(BIN)/ruff check .

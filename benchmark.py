@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from veribench.utils.options import flags
 from veribench.utils.planning.plan import Plan, make_plan
 from veribench.utils.reports import listings, plots, terminal
 from veribench.utils.results import read_run
-from veribench.utils.running.command import INTERRUPTED, run_command
+from veribench.utils.running.command import INTERRUPTED, leave, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -141,4 +140,4 @@ def _show_plan(plan: Plan, as_json: bool, with_config: bool) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    leave(main())

@@ -20,7 +20,7 @@ from veribench.utils.reports.comparison import comparison_document, show, steps_
 from veribench.utils.reports.reproduce import program, settling_command
 from veribench.utils.reports.text import one_line
 from veribench.utils.results import HISTORY, read_run
-from veribench.utils.running.command import run_command
+from veribench.utils.running.command import leave, run_command
 
 EXAMPLES = """examples:
   %(prog)s previous last --threshold 5
@@ -165,4 +165,4 @@ def _check_metrics(gate: Gate, results: Sequence[Result]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    leave(main())

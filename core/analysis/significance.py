@@ -5,8 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median, variance
-
-from scipy import special
+from typing import Any
 
 ALPHA = 0.05
 SMALLEST_VARIANCE = 0.001**2  # rounds that agree to the last digit do so by luck
@@ -15,6 +14,13 @@ SMALLEST_VARIANCE = 0.001**2  # rounds that agree to the last digit do so by luc
 FEWEST_HISTORY_DF = 8
 JUMP_SIGMAS = 4
 LARGEST_EARLY_NOISE = math.log(1.2)
+
+
+def _special() -> Any:
+    """It takes half a second to import, and a run of one round needs no statistics."""
+    from scipy import special
+
+    return special
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,10 @@ class Estimate:
 
     @property
     def p_value(self) -> float:
-        return float(2 * special.stdtr(self.df, -abs(self.change) / self.error))
+        return float(2 * _special().stdtr(self.df, -abs(self.change) / self.error))
 
     def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
-        reach = float(special.stdtrit(self.df, 1 - alpha / 2)) * self.error
+        reach = float(_special().stdtrit(self.df, 1 - alpha / 2)) * self.error
         return self.change - reach, self.change + reach
 
 
@@ -52,16 +58,16 @@ def moderate(variances: Sequence[Variance]) -> list[Variance]:
     """
     if len(variances) < 2:
         return list(variances)
-    logs = [math.log(v.value) - special.digamma(v.df / 2) + math.log(v.df / 2) for v in variances]
+    logs = [math.log(v.value) - _special().digamma(v.df / 2) + math.log(v.df / 2) for v in variances]
     excess = variance(logs) - fmean(_trigamma(v.df / 2) for v in variances)
     others_df = sum(v.df for v in variances) - max(v.df for v in variances)
     prior_df = _df_with_spread(excess, others_df)
-    prior = math.exp(fmean(logs) + special.digamma(prior_df / 2) - math.log(prior_df / 2))
+    prior = math.exp(fmean(logs) + _special().digamma(prior_df / 2) - math.log(prior_df / 2))
     return [Variance((prior_df * prior + v.df * v.value) / (prior_df + v.df), prior_df + v.df) for v in variances]
 
 
 def _trigamma(x: float) -> float:
-    return float(special.polygamma(1, x))
+    return float(_special().polygamma(1, x))
 
 
 def _df_with_spread(spread: float, most: float) -> float:

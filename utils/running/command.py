@@ -1,6 +1,7 @@
 """What every command does about errors, interrupts and its output. Exit 1 is a verdict, so no accident gives it."""
 
 import atexit
+import gc
 import io
 import os
 import signal
@@ -53,6 +54,11 @@ def run_command(command: Callable[[], int]) -> int:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
+
+
+def leave(code: int) -> NoReturn:
+    gc.freeze()  # or Python spends a quarter of a second collecting on its way out
+    sys.exit(code)
 
 
 def _with_its_output_written(command: Callable[[], int]) -> int:

@@ -3,7 +3,7 @@
 import importlib
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -29,8 +29,17 @@ from rich.console import Console
 class _ReadyingTheReports(ProgressDisplay):
     """Imports their slow libraries while the first worker imports its own, and is done before anything is timed."""
 
+    def __init__(self, console: Console, cells: Sequence[Cell], done: Mapping[str, int]) -> None:
+        super().__init__(console, cells, done)
+        self._needs_statistics = any(cell.spec.rounds > 1 for cell in cells)
+        self._importing = threading.Thread(target=self._import)
+
+    def _import(self) -> None:
+        importlib.import_module("veribench.utils.reports.page")
+        if self._needs_statistics:
+            importlib.import_module("scipy.special")
+
     def __enter__(self) -> Self:
-        self._importing = threading.Thread(target=importlib.import_module, args=["veribench.utils.reports.page"])
         self._importing.start()
         return super().__enter__()
 
