@@ -57,7 +57,14 @@ def build_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(lambda: _compare(build_parser().parse_args(argv)))
+    def command() -> int:
+        args = build_parser().parse_args(argv)
+        # BLAS's threads would spin for most of a second as NumPy and SciPy load. Live pairs record the environment.
+        if argv is None and args.baseline is None:
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        return _compare(args)
+
+    return run_command(command)
 
 
 def _compare(args: argparse.Namespace) -> int:
