@@ -7,6 +7,7 @@ from pathlib import Path
 from veribench import api
 from veribench.benchmarks.onnx.files import onnx_files
 from veribench.core.harness import InferenceHarness
+from veribench.core.measure.checks import Validator
 from veribench.core.schema import Ran
 from veribench.utils.options.request import Config
 from veribench.utils.options.scalars import TEXT_KEYS
@@ -136,6 +137,12 @@ def test_a_model_compared_with_itself_is_only_finite(bench):
     words = ["--model", "resnet18", "--weights", "random", "--framework", "pytorch", "--batch_size", 1]
     results = bench(*words, "--variant", "eager", "channels_last", *CPU).passed()
     assert [each["check_level"] for each in results] == ["finite", "parity"]
+
+
+def test_a_reference_of_nans_is_not_called_zero():
+    v = Validator(0.1)
+    assert not v.expect_close("parity", np.ones(3), np.full(3, np.nan))
+    assert v.checks[0].detail == "the output or the reference is NaN or infinite"
 
 
 def test_the_best_cell_is_named_by_what_ran():

@@ -61,7 +61,7 @@ class Validator:
         if [array.shape for array in got] != [array.shape for array in wanted]:
             detail = f"shapes {[a.shape for a in got]} differ from the reference's {[a.shape for a in wanted]}"
             return self.expect(name, False, detail, "parity")
-        if not any(array.size and np.abs(array).max() >= SMALLEST_SIGNAL for array in wanted):
+        if all((np.abs(array) < SMALLEST_SIGNAL).all() for array in wanted):
             return self.expect(name, False, "the reference is all but zero, which proves nothing", "parity")
         measures = np.array([_agreement(a, b) for a, b in zip(got, wanted, strict=True) if b.size])
         error, row_error, cosine = measures[:, 0].max(), measures[:, 1].max(), measures[:, 2].min()
