@@ -7,11 +7,13 @@ print(api.dataframe(run)[["framework", "batch_size", "throughput"]])
 """
 
 import inspect
+import tempfile
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from veribench.benchmarks.backends import BACKENDS
+from veribench.benchmarks.pytorch.live_objects import LiveObjects
 from veribench.core.errors import UsageError
 from veribench.core.schema import Cell, Result, Run
 from veribench.utils.catalog.user_code import locate_code
@@ -34,17 +36,19 @@ __all__ = ["Cell", "Result", "Run", "UsageError", "dataframe", "load", "plan", "
 
 def plan(config: str | Path | None = None, **settings: Any) -> list[Cell]:
     """The cells that `run` would measure. A cell's `skip` says why it would not. Nothing is written."""
-    return _plan(config, settings, dry_run=True).cells
+    with tempfile.TemporaryDirectory() as folder:
+        return _plan(config, settings, Path(folder), dry_run=True).cells
 
 
 def run(
     config: str | Path | None = None, *, output_dir: str | Path | None = None, progress: bool = False, **settings: Any
 ) -> Run:
     """Measure, and store the run as benchmark.py does. A cell that fails is a result, not an exception."""
-    store = RunStore.create(_folder(output_dir), _plan(config, settings, dry_run=False))
     console = make_console(stderr=True)
     console.quiet = not progress
-    execute(store, console)
+    with tempfile.TemporaryDirectory() as folder:
+        store = RunStore.create(_folder(output_dir), _plan(config, settings, Path(folder), dry_run=False))
+        execute(store, console)
     return store.run
 
 
@@ -60,12 +64,23 @@ def dataframe(run: Run) -> "pandas.DataFrame":
     return pandas.DataFrame(map(flat, run.results))
 
 
+def _for_a_notebook(run: Run) -> str:
+    from veribench.utils.reports.page import as_fragment  # slow to import
+
+    return as_fragment(run)
+
+
+Run._repr_html_ = _for_a_notebook  # type: ignore[attr-defined]
+
+
 def _folder(output_dir: str | Path | None) -> Path:
     return Path(output_dir or default_output_dir()).expanduser()
 
 
-def _plan(config: str | Path | None, settings: dict[str, Any], dry_run: bool) -> Plan:
-    request = make_request(_plain(settings), Path(config).expanduser() if config else None)
+def _plan(config: str | Path | None, settings: dict[str, Any], scratch: Path, dry_run: bool) -> Plan:
+    objects = LiveObjects(scratch)
+    fields = _plain(objects.settings(settings)) | {"trusted_files": objects.models}
+    request = make_request(fields, Path(config).expanduser() if config else None)
     if request.executor != "local":
         raise UsageError("the API measures on this machine. For Slurm, use benchmark.py.")
     for cause in registry().broken_backends.values():

@@ -9,6 +9,7 @@ from veribench.benchmarks.built_in import REGISTRY, model_info
 from veribench.benchmarks.onnx.export import exported
 from veribench.benchmarks.tasks.classification import Classification
 from veribench.benchmarks.tasks.detection import Detection
+from veribench.benchmarks.tasks.embedding import Embedding
 from veribench.benchmarks.tasks.forward import Forward
 from veribench.benchmarks.tasks.harness import TaskHarness
 from veribench.benchmarks.tasks.sentiment import Sentiment
@@ -42,6 +43,7 @@ TASKS: dict[str, type[Task]] = {
     "classification": Classification,
     "detection": Detection,
     "text_classification": Sentiment,
+    "embedding": Embedding,
     "forward": Forward,
 }
 
@@ -124,7 +126,7 @@ class ArrayHarness(TaskHarness):
             task.state["converted"] = str(file)
         return dict(task.state)
 
-    def _outputs_as_it_is(self, model: ModelInfo) -> list[Any]:
+    def _outputs_as_it_is(self, model: ModelInfo, rows: Arrays) -> list[Any]:
         """Of the user's file in its own precision, on this runtime's first device."""
         plain = {
             "precision": model.precision or "fp32",
@@ -135,7 +137,7 @@ class ArrayHarness(TaskHarness):
         spec = self.spec.model_copy(update=plain)
         with contextlib.closing(type(self)(spec, self.args, type(self)(spec, self.args).prepare())) as harness:
             loaded = harness.load_model()
-            return [output.copy() for output in harness.to_arrays(harness.run_step(loaded, harness.prepare_inputs()))]
+            return [output.copy() for output in harness.to_arrays(harness.run_step(loaded, harness.feed(loaded, rows)))]
 
     def load_model(self) -> Any:
         self.model_file = self.model_path

@@ -22,6 +22,7 @@ def options(spec: Spec) -> list[str]:
             if (value := getattr(spec, name)) != DEFAULTS[name]
         },
         "provider_options": _pairs(spec.runtime.provider_options) if spec.runtime and not spec.options_name else None,
+        "architecture": _code_name(spec.architecture) if spec.architecture else None,
         "shape": " ".join(filter(None, map(_shape, spec.inputs))) or None,
         "kwargs": _pairs(spec.kwargs),
         **dict(sorted(spec.params.items())),
@@ -32,6 +33,11 @@ def options(spec: Spec) -> list[str]:
 
 def _pairs(values: dict[str, Any] | None) -> str | None:
     return ",".join(f"{name}={_portable(str(value))}" for name, value in sorted((values or {}).items())) or None
+
+
+def _code_name(source: str) -> str:
+    place, _, name = source.rpartition(":")
+    return f"{PurePath(place).stem}:{name}" if place.endswith(".py") else source
 
 
 def _shape(each: Input) -> str:

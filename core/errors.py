@@ -12,6 +12,10 @@ class MachineTrouble(UsageError):
     """A full disk or the like. It stops the run, and never becomes a verdict on a cell."""
 
 
+class Unplannable(UsageError):
+    """About one model, which exists. It becomes that model's SKIP if any other cell can run."""
+
+
 class Skip(Exception):
     """Raised by a benchmark that cannot run here. The message says why and what to do."""
 

@@ -1,8 +1,11 @@
 """The kinds of fault and of warning. Code tells them apart by kind; their words are for people."""
 
+import re
 from collections.abc import Iterable
 from enum import StrEnum
 from typing import Self
+
+COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")  # which some libraries put in their errors
 
 
 class Notice(str):
@@ -69,11 +72,17 @@ class Caution(Kind):
     CALIBRATED_ON_NOISE = "calibrated on noise"
     CHANGED_INPUTS = "changed inputs"
     CPU_ONLY = "CPU only"
+    EMPTY_OUTPUT = "empty output"
     EMULATED_PRECISION = "emulated precision"
+    GUESSED_BATCH = "guessed batch"
+    GUESSED_POOLING = "guessed pooling"
+    INVENTED_VALUES = "invented values"
     NOISY = "noisy"
     NO_POWER_FIGURE = "no power figure"
     NO_POWER_SENSOR = "no power sensor"
     NOT_OBSERVED = "not observed"
+    NOT_FINITE = "not finite"
+    ONE_FORWARD_PASS = "one forward pass"
     OTHER_DEVICE = "other device"
     OTHER_THREADS = "other thread count"
     OTHER_PRECISION = "other precision", ""
@@ -84,7 +93,9 @@ class Caution(Kind):
     SLOW_KERNELS = "slow kernels"
     STOPPED_EARLY = "stopped early"
     THROTTLING = "throttling"
+    TRAINING_MODE = "training mode"
     UNKNOWN_DEVICE = "unknown device"
     UNSETTLED_WARM_UP = "unsettled warm-up"
     UNVERIFIED_LABEL = "unverified label"
+    WORK_FOLLOWS_DATA = "work follows the data"
     WRAPPED_MODULE = "wrapped module"

@@ -84,9 +84,10 @@ NAMES: dict[str, dict[str, str]] = {
         "onnx_files": "benchmarks.onnx.files",
         "STORAGES": "benchmarks.pytorch.files",
         "EXPORTED_TYPES": "benchmarks.pytorch.files",
-        "SUPPLY_THE_ARCHITECTURE": "benchmarks.pytorch.files",
+        "SUPPLY_THE_ARCHITECTURE": "utils.catalog.architectures:NEEDS_AN_ARCHITECTURE",
     },
-    "utils.catalog.lookup": {"FILE_ENDINGS": "utils.retired"},
+    "utils.catalog.lookup": {"FILE_ENDINGS": "utils.retired", "USE_CASES": "utils.catalog.hub_configs"},
+    "utils.catalog.shapes": {"input_sets": "utils.catalog.given_inputs"},
     "utils.options.request": {"Counts": "utils.retired"},
     "utils.planning.backend": {
         "WORKER_PACKAGES": "utils.planning.refusals",

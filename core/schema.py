@@ -27,26 +27,30 @@ from pydantic import (
 
 FORMAT = 1
 BATCH = "B"  # stands for the batch size in a shape
+SIZE_NAME = re.compile(r"(?!.*X\d)[A-Z][A-Z0-9_]*")  # but not BX3X224, which is a whole shape
 
 Status = Literal["PASS", "FAIL", "SKIP"]
 Downloads = Literal["all", "hub", "none"]
 Isolation = Literal["auto", "fork", "spawn"]
 Direction = Literal["higher", "lower"]
 CheckLevel = Literal["finite", "parity", "known_answer"]
+Origin = Literal["graph", "preprocessor", "user", "guess"]
+ValuesOrigin = Literal["noise", "data", "user", "length", "guess"]
+BatchAxis = Annotated[int, Field(ge=0, le=LARGEST_NUMBER, strict=True)] | Literal["none"]
 Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 def _dimensions(value: Any) -> Any:
-    """`B,3,224,224`, also with brackets, spaces or an x between the numbers."""
+    """`B,3,224,224`, also with brackets, spaces or an x between the numbers. A name in capitals is a size to guess."""
     parts = re.split(r"[,x×\s]+", str(value).strip("[]() ,")) if isinstance(value, str | int) else value  # noqa: RUF001
     if not isinstance(parts, list | tuple):
         return value
     dims = [BATCH if str(part).lower() in ("b", "n", "batch", "-1") else str(part) for part in parts if part != ""]
-    if wrong := [dim for dim in dims if dim != BATCH and not (dim.isdecimal() and int(dim))]:
-        raise ValueError(f"'{wrong[0]}' is neither a whole number above 0 nor B")
-    if any(dim != BATCH and float(dim) > LARGEST_NUMBER for dim in dims):
+    if wrong := [dim for dim in dims if not dim.isdecimal() and not SIZE_NAME.fullmatch(dim)]:
+        raise ValueError(f"'{wrong[0]}' is neither a whole number nor B")
+    if any(dim.isdecimal() and float(dim) > LARGEST_NUMBER for dim in dims):
         raise ValueError(f"a size is over the limit of {LARGEST_NUMBER:,}")
-    return [dim if dim == BATCH else int(dim) for dim in dims]
+    return [int(dim) if dim.isdecimal() else dim for dim in dims]
 
 
 def _type_name(value: Any) -> Any:
@@ -56,7 +60,12 @@ def _type_name(value: Any) -> Any:
     )
 
 
-TypeName = Literal["float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"]
+TypeName = Literal[
+    "float64", "float32", "float16", "bfloat16",
+    "int64", "int32", "int16", "int8",
+    "uint64", "uint32", "uint16", "uint8",
+    "bool", "string",
+]  # fmt: skip
 
 
 class Input(Strict):
@@ -66,9 +75,10 @@ class Input(Strict):
     shape: Annotated[list[int | str], BeforeValidator(_dimensions, list[int | str] | str)] | None = None
     dtype: Annotated[TypeName, BeforeValidator(_type_name)] | None = None
     range: tuple[float, float] | None = None  # both ends included
-    value: float | None = None
-    file: str | None = None  # .npy or .npz, with a row for each sample
+    value: float | str | list[Any] | None = None  # a list fills the last axes
+    file: str | None = None  # .npy, .npz or ONNX's .pb: the whole input, or a row for each sample
     key: str | None = None  # the array's name in an .npz
+    as_list: bool | None = None  # the model takes a list of tensors, which are the rows
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -77,6 +87,19 @@ class Input(Strict):
         if self.range and not self.range[0] <= self.range[1]:
             raise ValueError("a range goes from low to high")
         return self
+
+
+class TimedInput(Model):
+    """An input as it was timed."""
+
+    name: str | None = None
+    shape: list[int]
+    dtype: str | None = None
+    shape_from: Origin
+    batch_axis: int | None = None
+    batch_is_a_guess: bool | None = None
+    values_from: ValuesOrigin | None = None
+    value: float | str | list[Any] | None = None  # of a length, a rate or the like
 
 
 class RuntimeOptions(Strict):
@@ -104,6 +127,8 @@ class Spec(OptionalAxes, Axes):
     source: str = ""  # what `model` is the label of: a name, a hub id or an absolute path
     params: dict[str, Any] = Field(default_factory=dict)
     inputs: list[Input] = Field(default_factory=list)
+    batch_axis: BatchAxis | None = None
+    architecture: str | None = None  # for a file of weights alone
     kwargs: dict[str, Any] = Field(default_factory=dict)
     variant_source: str | None = None  # a user's own variant
     runtime: RuntimeOptions | None = None
@@ -252,6 +277,7 @@ class Ran(Model):
     provider_shares: dict[str, float] | None = None
     partitions: int | None = None
     cpu_operators: dict[str, int] | None = None  # what another provider left to the CPU
+    training_operators: list[str] | None = None  # such as dropout, where they ran as in training
     evidence: Literal["observed", "configured"] | None = None
 
 
@@ -314,6 +340,7 @@ class Observations(_Warned):
     """What is known of a cell besides its timings."""
 
     workload: str | None = None
+    inputs: list[TimedInput] | None = None
     weights_digest: str | None = None
     headline: Headline = Field(default_factory=Headline)
     figures: dict[str, Figure] = {}

@@ -63,6 +63,7 @@ class Loader(Strict):
     is_traced: bool = False  # a graph of torch operators, without the layers that quantizing replaces
     refuses_variants: list[str] = []
     takes_kwargs: bool = False
+    needs_architecture: bool = False
     builds_from_code: bool = False  # random weights need nothing to be downloaded
     random_weights_need: str | None = None  # what they need otherwise, where the user can supply it
     borrows_weights: bool = False  # a model's `repo` is another library's, and gives only the weights
@@ -100,6 +101,13 @@ class ModelInfo(Strict):
     headline: NamedHeadline | None = None
     precision: str | None = None  # a file's own
     inputs: list[Input] = []
+    sample_outputs: list[str] = []  # files of what its makers got for the sample data of its inputs
+    training_operators: list[str] = []  # in its graph
+    real_use_case: str | None = None  # the one that does its job, where a forward pass was not asked for by name
+    architecture: str | None = None  # for a file of weights alone
+    holds: str | None = None  # what kind of such file it is, in words
+    is_unread: bool = False  # a file on the hub, which a dry run does not download
+    other_files: list[str] = []  # the models in a repository that has no weights for torch
     gpu_precisions: list[str] = []  # its own defaults
     only_precisions: list[str] = []  # any other would be a wrong label
     params: dict[str, Any] = {}

@@ -50,6 +50,8 @@ class Declaration:
     variants: tuple[str, ...] = ("eager",)
     devices: tuple[str, ...] = ("cpu",)
     device_probe: str | None = None  # a `module:function`, called in a child, that lists the devices present
+    takes_text = False  # inputs that are strings
+    takes_lists = False  # inputs that are lists of tensors
     emulates_half = True  # on a CPU without the type, rather than computing in fp32
 
     server_option: str | None = None  # the request's field that says where its server is

@@ -2,7 +2,7 @@
 
 import re
 
-from veribench.benchmarks.onnx.files import describe_onnx
+from veribench.benchmarks.onnx.files import ORT_SIGNATURE, describe_onnx
 from veribench.benchmarks.pytorch.backend import EXPORTABLE, TASK_WORKLOADS
 from veribench.core import providers
 from veribench.core.errors import suggestion
@@ -40,7 +40,11 @@ class OnnxBackend(OnnxBasedBackend):
     title = "ONNX Runtime"
     wheels = WHEELS
     workloads = {name: f"veribench.benchmarks.onnx.{name}" for name in TASK_WORKLOADS}
-    file_kinds = (FileKind("onnx", (".onnx",), b"\x08", describe_onnx, by_ending=True),)
+    file_kinds = (
+        FileKind("ort", (".ort",), ORT_SIGNATURE, "veribench.benchmarks.onnx.ort_format:describe_ort"),
+        FileKind("onnx", (".onnx",), b"\x08", describe_onnx, by_ending=True),
+    )
+    takes_text = takes_lists = True
     axes = Backend.axes | {"provider", "provider_options", "provider_library", "inter_op_threads", "optimization_level"}
     precisions = ("fp32", "tf32", "fp16", "int8", "int8_dynamic")
     devices = TORCH_DEVICES

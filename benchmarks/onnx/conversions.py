@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.onnx.files import load_whole
 from veribench.benchmarks.tasks.state import Arrays
 from veribench.benchmarks.tasks.task import Task
 from veribench.utils.config import registry
@@ -17,16 +18,14 @@ def _to_fp16(source: Path, target: Path, task: Task) -> None:
 
     # torch's exporter has already recorded every tensor's type, and inferring again fails above 2 GB.
     typed = registry().loaders[task.state["loader"]].is_torch
-    model = OnnxModel(convert_float_to_float16(onnx.load(source), disable_shape_infer=typed, max_finite_val=65504.0))
+    model = OnnxModel(convert_float_to_float16(load_whole(source), disable_shape_infer=typed, max_finite_val=65504.0))
     model.topological_sort()  # the converter appends its casts at the end
     onnx.save(model.model, target, save_as_external_data=True, location=f"{target.name}.data")
 
 
 def _for_quantizing(source: Path) -> Any:
     """Loaded, so that the quantizer's scratch files do not land beside the user's model."""
-    import onnx
-
-    model = onnx.load(source)
+    model = load_whole(source)
     del model.graph.value_info[:]  # the quantizer transposes some weights, and then trips over their old shapes
     return model
 

@@ -11,6 +11,8 @@ from veribench.benchmarks.tasks.references import FACTS, read_facts
 from veribench.benchmarks.tasks.state import State
 from veribench.benchmarks.tasks.task import Task
 from veribench.core.cache import cached_folder, versions
+from veribench.core.errors import Failure
+from veribench.core.measure.faults import real_cause
 from veribench.utils.config import registry
 from veribench.utils.machine.cpu import int8_saturates
 
@@ -65,9 +67,12 @@ def _export(task: Task, folder: Path) -> None:
         shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
     # One export serves every batch size, except of a user's model, which may not allow for that.
     dynamic = shapes.dynamic_shapes(module, example) if task.by_rows else None
-    program = torch.onnx.export(
-        module, example, dynamo=True, dynamic_shapes=dynamic, input_names=list(inputs), verbose=False
-    )
+    try:
+        program = torch.onnx.export(
+            module, example, dynamo=True, dynamic_shapes=dynamic, input_names=list(inputs), verbose=False
+        )
+    except torch.onnx.errors.OnnxExporterError as error:
+        raise Failure(f"the export to ONNX failed: {real_cause(error)}") from error
     assert program is not None
     for value in program.model.graph.inputs if task.by_rows else []:
         assert value.shape is not None

@@ -4,15 +4,20 @@ import math
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from veribench.core.errors import UsageError
-from veribench.core.schema import Input
+from veribench.core.schema import TypeName
 from veribench.utils.catalog.file_kinds import commonest_precision
+from veribench.utils.catalog.model_input import ModelInput, unnamed
+
+SAMPLE_DATA = "test_data_set_0"  # beside a model, in the layout of ONNX's tests and model zoo
+ORT_SIGNATURE = b".{4}ORTM"
 
 
 def describe_onnx(path: Path) -> dict[str, Any]:
     try:
+        from veribench.benchmarks.onnx.input_roles import Graph
         from veribench.benchmarks.onnx.skeleton import load_skeleton
 
         import onnx
@@ -29,14 +34,27 @@ def describe_onnx(path: Path) -> dict[str, Any]:
     for file in sidecars:
         if not file.is_file():
             raise UsageError(f"{path} keeps its weights in {file.name}, which is not beside it.")
-    constants = {tensor.name for tensor in graph.initializer}
-    inputs = [_onnx_input(value) for value in graph.input if value.name not in constants]
+    constants, roles = {tensor.name for tensor in graph.initializer}, Graph(graph)
+    inputs = roles.with_roles([_onnx_input(value) for value in graph.input if value.name not in constants])
     weights: Counter[str] = Counter()
     for tensor in graph.initializer:
         if "float" in (name := onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name):
             weights[name] += math.prod(tensor.dims)
     precision = _quantization({node.op_type for node in graph.node}) or commonest_precision(weights)
-    return {"inputs": inputs, "precision": precision, "sidecars": list(map(str, sidecars))}
+    facts = {"precision": precision, "sidecars": list(map(str, sidecars))}
+    return facts | {"inputs": inputs, "training_operators": roles.training_operators()} | _sample_data(path, inputs)
+
+
+def _sample_data(path: Path, inputs: list[ModelInput]) -> dict[str, Any]:
+    folder = path.parent / SAMPLE_DATA
+    files = [folder / f"input_{position}.pb" for position in range(len(inputs))]
+    # Beside several models, nothing tells whose it is.
+    if set(folder.glob("input_*.pb")) != set(files) or not files or len(list(path.parent.glob("*.onnx"))) > 1:
+        return {}
+    return {
+        "inputs": [each.but(file=str(file)) for each, file in zip(inputs, files, strict=True)],
+        "sample_outputs": [str(file) for file in sorted(folder.glob("output_*.pb"), key=lambda f: (len(f.name), f))],
+    }
 
 
 def _quantization(operators: set[str]) -> str | None:
@@ -44,24 +62,65 @@ def _quantization(operators: set[str]) -> str | None:
     return next((label for label, mark in marks.items() if re.search(mark, " ".join(operators))), None)
 
 
-def _onnx_input(value: Any) -> Input:
+def _onnx_input(value: Any) -> ModelInput:
     import onnx
 
-    tensor = value.type.tensor_type
-    if not tensor.elem_type or tensor.elem_type == onnx.TensorProto.STRING:
-        raise UsageError(f"input {value.name} is no tensor of numbers. Wrap the model in a --script.")
-    dims = enumerate(tensor.shape.dim)
-    shape = [
-        dim.dim_value if dim.dim_value > 0 else dim.dim_param or f"axis {axis} of {value.name}" for axis, dim in dims
-    ]
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
-    return Input.model_construct(name=value.name, shape=shape if tensor.HasField("shape") else None, dtype=dtype)
+    kind = value.type
+    if is_optional := kind.HasField("optional_type"):
+        kind = kind.optional_type.elem_type
+    if as_list := kind.HasField("sequence_type"):
+        kind = kind.sequence_type.elem_type
+    if not kind.HasField("tensor_type") or not kind.tensor_type.elem_type:
+        held = (kind.WhichOneof("value") or "unknown_type").removesuffix("_type").replace("_", " ")
+        raise _cannot_be_fed(value.name, f"sequence of {held}s" if as_list else held)
+    tensor = kind.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name.replace("object", "string")
+    if dtype not in get_args(TypeName) or dtype == "bfloat16":
+        raise _cannot_be_fed(value.name, dtype)
+    dims = [dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in tensor.shape.dim]
+    shape = [dim or unnamed(axis, value.name) for axis, dim in enumerate(["", *dims] if as_list else dims)]
+    return ModelInput.model_construct(
+        name=value.name,
+        shape=shape if tensor.HasField("shape") else None,
+        dtype=dtype,
+        as_list=as_list or None,
+        is_optional=is_optional or None,
+    )
+
+
+def _cannot_be_fed(name: str, kind: str) -> UsageError:
+    return UsageError(f"input {name} is of the type {kind}, which Veribench cannot make. Wrap the model in a --script.")
+
+
+def is_ort_format(path: Path) -> bool:
+    with path.open("rb") as file:
+        return re.match(ORT_SIGNATURE, file.read(8), re.DOTALL) is not None
 
 
 def onnx_files(path: Path, graph: Any = None) -> list[Path]:
     """The model, and then the sidecars that hold its weights."""
     from veribench.benchmarks.onnx.skeleton import load_skeleton, tensors_in
 
+    if graph is None and is_ort_format(path):
+        return [path]
     tensors = tensors_in(load_skeleton(path) if graph is None else graph)
     sidecars = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     return [path, *(path.parent / name for name in sorted(sidecars))]
+
+
+def load_whole(path: Path) -> Any:
+    """The onnx package refuses weights behind a symbolic link, which is how the hub's cache holds them."""
+    from veribench.benchmarks.onnx.skeleton import tensors_in
+
+    import onnx
+
+    model, real_folder = onnx.load(path, format="protobuf", load_external_data=False), path.resolve().parent
+    for tensor in filter(onnx.external_data_helper.uses_external_data, tensors_in(model)):
+        location = next(entry for entry in tensor.external_data if entry.key == "location")
+        folder, real = path.parent, (path.parent / location.value).resolve()
+        if real.parent == real_folder:  # and nowhere else, or a model could have any file read into it
+            folder, location.value = real_folder, real.name
+        onnx.external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
+    return model

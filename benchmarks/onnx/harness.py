@@ -10,16 +10,28 @@ from veribench.benchmarks.built_in import model_info
 from veribench.benchmarks.onnx import vitis
 from veribench.benchmarks.onnx.backend import OnnxBackend
 from veribench.benchmarks.onnx.export import model_for
-from veribench.benchmarks.onnx.session import bind, memory_of, open_session, placement, provider_chain, provider_for
+from veribench.benchmarks.onnx.session import (
+    call,
+    feed,
+    memory_of,
+    open_session,
+    outputs_of,
+    placement,
+    plain_feed,
+    provider_chain,
+    provider_for,
+)
 from veribench.benchmarks.onnx.work import executed_nodes, summary
 from veribench.benchmarks.tasks.harness import TaskHarness
 from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.core import providers
 from veribench.core.errors import Skip, UsageError
 from veribench.core.harness import Validator
+from veribench.core.measure.arrays import shapes
 from veribench.core.measure.clock import Clock
 from veribench.core.measure.profile import costliest, median_ms
 from veribench.core.measure.runtime import Runtime
+from veribench.core.notices import Caution
 from veribench.core.precision import shares
 from veribench.core.schema import Profile, Ran, Spec
 
@@ -49,6 +61,8 @@ class OnnxRuntime(Runtime):
         return Ran(
             precision=self.spec.precision if hidden else None,
             precision_shares=None if hidden else shares(work["by_type"]),
+            weights=work.get("weights"),
+            training_operators=self._prepared.get("training_operators") or None,
             device=max(by_device, key=lambda name: by_device[name]),
             device_shares=shares(by_device),
             provider=provider,
@@ -56,7 +70,7 @@ class OnnxRuntime(Runtime):
             partitions=work["partitions"],
             cpu_operators=work["cpu_operators"] or None,
             threads=model.get_session_options().intra_op_num_threads,
-            evidence="configured" if hidden or "tf32" in work["by_type"] else "observed",
+            evidence="configured" if hidden or "tf32" in work["by_type"] or work.get("packs_weights") else "observed",
         )
 
 
@@ -82,24 +96,41 @@ class OnnxHarness(TaskHarness):
     def prepare(self) -> dict[str, Any]:
         state = self.task.prepare(model_info(self.spec)) | model_for(self.task)
         state["work"] = summary(executed_nodes(state["onnx"], self.spec, self.task.inputs(), state["sizes"]), self.spec)
+        state["work"]["follows_the_noise"] = self._how_it_follows_the_noise(state)
         return dict(state)
+
+    def _how_it_follows_the_noise(self, state: State) -> str | None:
+        """If other noise gives outputs of another size, it probably takes other work."""
+        if not state["work"]["sizes_may_follow_values"] or not (other := self.task.other_noise()):
+            return None
+        session = open_session(state["onnx"], self.spec, state["sizes"])
+        try:
+            first, second = (
+                shapes(session.run(None, plain_feed(session, rows))) for rows in (self.task.inputs(), other)
+            )
+        except Exception:  # the cell's own noise has just run, so the values matter
+            return "other noise makes it fail"
+        sizes = (["x".join(map(str, shape)) for shape in pair] for pair in zip(first, second, strict=False))
+        return next((f"an output is {a} for this noise and {b} for other noise" for a, b in sizes if a != b), None)
 
     def load(self) -> Any:
         self.model_file = Path(self.task.state["onnx"])
         return open_session(self.task.state["onnx"], self.spec, self.task.state["sizes"])
 
     def feed(self, model: Any, rows: Arrays) -> Any:
-        return bind(model, rows, self.spec)
+        return feed(model, rows, self.spec)
 
     def to_arrays(self, output: Any) -> Any:
-        return output.copy_outputs_to_cpu()
+        return outputs_of(output)
 
     def run_step(self, model: Any, inputs: Any) -> Any:
-        model.run_with_iobinding(inputs)
-        return inputs
+        return call(model, inputs)
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
         super().validate_result(model, inputs, output, v)
+        if how := self.task.state["work"].get("follows_the_noise"):
+            detail = f"{how}, so this figure may not hold for real inputs"
+            self.warnings.append(Caution.WORK_FOLLOWS_DATA.saying(f"{detail}; {self.task.asking_for_data()}"))
         if self.spec.is_int8 and not self.task.state["work"]["opaque"]:
             v.record("conversion_time_percent", self.task.state["work"]["conversion_time_percent"])
 
@@ -110,7 +141,7 @@ class OnnxHarness(TaskHarness):
         output = self.run_step(model, inputs)
         found.compute_ms = median_ms(self.clock, lambda: self.run_step(model, inputs))
         if memory_of(self.spec)[0] != "cpu":
-            found.copy_in_ms = median_ms(self.clock, lambda: bind(model, rows, self.spec))
+            found.copy_in_ms = median_ms(self.clock, lambda: feed(model, rows, self.spec))
             found.copy_out_ms = median_ms(self.clock, lambda: self.to_arrays(output))
         elif self.spec.device == "cpu":
             found.copy_in_ms = found.copy_out_ms = 0

@@ -9,7 +9,9 @@ from veribench.core.measure.arrays import arrays
 
 class OnnxFile(Original):
     def reference(self, task: Task, inputs: Arrays) -> Reference:
+        from veribench.benchmarks.onnx.session import plain_feed
+
         import onnxruntime
 
         session = onnxruntime.InferenceSession(self.spec.source, providers=["CPUExecutionProvider"])
-        return Reference(inputs, arrays(session.run(None, inputs)), {})
+        return Reference(inputs, arrays(session.run(None, plain_feed(session, inputs))), {})

@@ -1,13 +1,17 @@
 """ONNX Runtime sessions that use the provider asked for, or say that they cannot."""
 
 import os
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.onnx import vitis
+from veribench.benchmarks.onnx.files import is_ort_format
 from veribench.core import providers
 from veribench.core.environment import thread_count
 from veribench.core.errors import Skip
+from veribench.core.measure.arrays import arrays
 from veribench.core.measure.faults import OUT_OF_MEMORY
 from veribench.core.schema import RuntimeOptions, Spec
 
@@ -15,6 +19,7 @@ import numpy as np
 import onnxruntime as ort
 
 FLOATS = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+BINDABLE = re.compile(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)")
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 
@@ -83,6 +88,8 @@ def open_session(
         raise Skip(f"this ONNX Runtime has no {provider}")
     for name, size in (sizes or {}).items():
         options.add_free_dimension_override_by_name(name, size)
+    if is_ort_format(Path(path)):  # whatever it is called
+        options.add_session_config_entry("session.load_model_format", "ORT")
     options.optimized_model_filepath = save_as
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, profile
@@ -128,3 +135,36 @@ def bind(session: Any, inputs: Mapping[str, np.ndarray], spec: Spec) -> Any:
         binding.bind_output(output.name, *where)
     binding.synchronize_inputs()
     return binding
+
+
+def feed(session: Any, inputs: Mapping[str, np.ndarray], spec: Spec) -> Any:
+    """What `call` takes. Strings and sequences cannot be bound, so a model with those gets a plain feed."""
+    if not all(BINDABLE.fullmatch(each.type) for each in (*session.get_inputs(), *session.get_outputs())):
+        return plain_feed(session, inputs)
+    binding = bind(session, inputs, spec)
+    # A binding keeps its first output buffers, which an output of another size would not fit.
+    is_static = all(isinstance(size, int) for output in session.get_outputs() for size in output.shape or [None])
+    binding.rebinds = [] if is_static else [(output.name, *memory_of(spec)) for output in session.get_outputs()]
+    return binding
+
+
+def plain_feed(session: Any, inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    def value(expected: Any, rows: np.ndarray) -> Any:
+        if "seq(" in expected.type and rows.ndim:
+            return [np.asarray(row) for row in rows]
+        return rows.item() if rows.dtype == object else rows.astype(FLOATS.get(expected.type, rows.dtype))
+
+    return {expected.name: value(expected, inputs[expected.name]) for expected in session.get_inputs()}
+
+
+def call(session: Any, fed: Any) -> Any:
+    if isinstance(fed, dict):
+        return session.run(None, fed)
+    for output in getattr(fed, "rebinds", ()):
+        fed.bind_output(*output)
+    session.run_with_iobinding(fed)
+    return fed
+
+
+def outputs_of(called: Any) -> list[np.ndarray]:
+    return arrays(called if isinstance(called, list) else called.copy_outputs_to_cpu())

@@ -1,18 +1,21 @@
 """What an OpenVINO IR holds, read from its XML without the runtime."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from veribench.core.errors import UsageError
-from veribench.core.schema import Input
 from veribench.utils.catalog.file_kinds import commonest_precision
+from veribench.utils.catalog.graph_axes import Batches, Passes, Use, used_as_batch
+from veribench.utils.catalog.model_input import ModelInput, unnamed
 
 FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 TYPES = FLOATS | {"i64": "int64", "i32": "int32", "i16": "int16", "i8": "int8", "u8": "uint8", "boolean": "bool"}
 PORT_FLOATS = {"FP64": "float64", "FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
+BATCH_FIRST = ("Convolution", "GroupConvolution", "MaxPool", "AvgPool", "LSTMSequence", "GRUSequence", "RNNSequence")
+KEEP_THE_AXES = ("Convert", "Add", "Subtract", "Multiply", "Divide", "FakeQuantize", "Pad", "Interpolate")
 INDICES = ("i64", "i32", "boolean")
 
 
@@ -22,7 +25,8 @@ def describe_ir(path: Path) -> dict[str, Any]:
         layers = net.findall("layers/layer")
         constants = [data.attrib for data in net.iterfind(".//layer[@type='Const']/data")]
         needed = max((int(each["offset"]) + int(each["size"]) for each in constants), default=0)
-        inputs = [_input(layer) for layer in layers if layer.get("type") == "Parameter"]
+        uses = _uses(layers, net.findall("edges/edge"))
+        inputs = [_input(layer, uses) for layer in layers if layer.get("type") == "Parameter"]
     except (ElementTree.ParseError, KeyError, ValueError) as error:
         raise UsageError(f"{path} is truncated, or is no OpenVINO IR ({error}). Copy or convert it again.") from error
     if net.tag != "net" or not layers:
@@ -40,7 +44,22 @@ def describe_ir(path: Path) -> dict[str, Any]:
     }
 
 
-def _input(layer: ElementTree.Element) -> Input:
+def _uses(layers: list[ElementTree.Element], edges: list[ElementTree.Element]) -> dict[str, list[Use]]:
+    """What is done with each layer's output, by the layer's id."""
+    kinds = {layer.get("id"): layer.get("type") for layer in layers}
+    uses: defaultdict[str, list[Use]] = defaultdict(list)
+    for edge in (edge for edge in edges if edge.get("to-port") == "0"):
+        source, target = edge.attrib["from-layer"], edge.attrib["to-layer"]
+        if kinds.get(target) in BATCH_FIRST:
+            uses[source].append(Batches(0))
+        elif kinds.get(target) == "MatMul":
+            uses[source].append(Batches(0, 2))
+        elif kinds.get(target) in KEEP_THE_AXES:
+            uses[source].append(Passes(target))
+    return uses
+
+
+def _input(layer: ElementTree.Element, uses: dict[str, list[Use]]) -> ModelInput:
     data, port = layer.find("data"), layer.find("output/port")
     if data is None or port is None:
         raise ValueError(f"input {layer.get('name')} has no shape")
@@ -50,9 +69,12 @@ def _input(layer: ElementTree.Element) -> Input:
     if data.attrib["element_type"] not in TYPES:
         raise UsageError(f"input {name} is of the type {data.attrib['element_type']}. Wrap the model in a --script.")
     sizes = [size.strip() for size in data.attrib["shape"].split(",") if size.strip()]
-    shape = [int(size) if size.isdecimal() else f"axis{axis}_of_{name}" for axis, size in enumerate(sizes)]
-    return Input.model_construct(
-        name=name, shape=None if sizes == ["..."] else shape, dtype=TYPES[data.attrib["element_type"]]
+    shape = [int(size) if size.isdecimal() else unnamed(axis, name) for axis, size in enumerate(sizes)]
+    return ModelInput.model_construct(
+        used_as_batch=used_as_batch(layer.attrib["id"], len(shape), uses),
+        name=name,
+        shape=None if sizes == ["..."] else shape,
+        dtype=TYPES[data.attrib["element_type"]],
     )
 
 

@@ -8,8 +8,18 @@ from veribench.utils.declaration import OWN_VARIANTS, TORCH_DEVICES
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.refusals import hardware_refusal, missing_packages
 
-TASK_WORKLOADS = ("classification", "detection", "text_classification", "forward")
-EXPORTABLE = ("torchvision", "timm", "transformers", "ultralytics", "pickle", "callable", "exported")
+TASK_WORKLOADS = ("classification", "detection", "text_classification", "embedding", "forward")
+EXPORTABLE = (
+    "torchvision",
+    "timm",
+    "transformers",
+    "ultralytics",
+    "pickle",
+    "live",
+    "state_dict",
+    "callable",
+    "exported",
+)
 
 
 class PyTorchBackend(Backend):
@@ -17,7 +27,14 @@ class PyTorchBackend(Backend):
     packages = ("torch",)
     workloads = {
         name: f"veribench.benchmarks.pytorch.{name}"
-        for name in (*TASK_WORKLOADS, "text_generation", "image_generation", "training", "kernels")
+        for name in (
+            *TASK_WORKLOADS,
+            "text_generation",
+            "speech_recognition",
+            "image_generation",
+            "training",
+            "kernels",
+        )
     }
     params = {"image_generation": {"cpu_offload": False}}
     loaders = (*EXPORTABLE, "torchscript", "aoti", "diffusers", "kernels")

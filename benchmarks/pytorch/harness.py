@@ -30,7 +30,10 @@ class TorchHarness(TaskHarness):
         return self.spec.is_int8 and self.task.converts
 
     def load(self) -> Any:
-        return self.task.on_device(self.device, self.dtype)
+        model = self.task.on_device(self.device, self.dtype)
+        if self.spec.threads:  # the model's own code may have set another count
+            torch.set_num_threads(self.spec.threads)
+        return model
 
     def feed(self, model: Any, rows: Arrays) -> Any:
         dtype = None if self.spec.precision == "native" else self.dtype

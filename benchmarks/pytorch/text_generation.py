@@ -1,4 +1,4 @@
-"""Greedy text generation with a Hugging Face causal language model."""
+"""Greedy text generation with a Hugging Face language model, with or without an encoder."""
 
 import importlib.util
 from typing import Any
@@ -14,10 +14,12 @@ from veribench.core.schema import Ran
 from veribench.utils.config import texts
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 # Trained models score under 50 on the passage, and shuffled ones in the tens of thousands.
 SANE_PERPLEXITY = 200
+LEAST_GAIN = 10
+ENCODER_DECODER_TOKENS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
 # A kind of layer, and the modules that it falls back to slow code without, with their packages.
 FAST_KERNELS = {
     "linear_attention": {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"},
@@ -53,20 +55,29 @@ class TextGeneration(TextHarness):
 
     def prepare(self) -> dict[str, Any]:
         folder = model_folder(model_info(self.spec), self.spec, ("tokenizer*",))
-        passage = AutoTokenizer.from_pretrained(folder)(texts()["language"]["passage"])["input_ids"]
-        return {**describe_folder(folder, self.spec), "passage": passage}
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        passage, sources = (tokenizer(texts()["language"][name])["input_ids"] for name in ("passage", "sources"))
+        return {**describe_folder(folder, self.spec), "passage": passage, "sources": sources}
 
     def load_model(self) -> Any:
-        model = load(AutoModelForCausalLM, self.prepared["folder"], self.spec, self.dtype, self.device).eval()
+        folder = self.prepared["folder"]
+        config = AutoConfig.from_pretrained(folder)
+        self._has_an_encoder = config.is_encoder_decoder and not "".join(config.architectures or []).endswith(
+            "CausalLM"
+        )
+        kind = AutoModelForSeq2SeqLM if self._has_an_encoder else AutoModelForCausalLM
+        model = load(kind, folder, self.spec, self.dtype, self.device).eval()
         most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        if most and sum(self.wanted_tokens) > most:
+        prompt, reply = self.wanted_tokens
+        if most and (max(prompt, reply + 1) if self._has_an_encoder else prompt + reply) > most:
             raise Skip(f"the model's context holds {most} tokens; lower --prompt_tokens or --max_tokens")
         if missing := missing_fast_kernels(model.config):
             detail = f"this model is faster on a GPU after `pip install {' '.join(missing)}`"
             self.warnings.append(Caution.SLOW_KERNELS.saying(detail))
         # Its own settings may sample or penalise, which is other work than greedy decoding.
-        end = model.generation_config.eos_token_id
-        model.generation_config = GenerationConfig(do_sample=False, eos_token_id=end, pad_token_id=0)
+        kept = ("eos_token_id", *(ENCODER_DECODER_TOKENS if self._has_an_encoder else ()))
+        own = {name: getattr(model.generation_config, name) for name in kept}
+        model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0, **own)
         return model
 
     def prepare_inputs(self) -> torch.Tensor:
@@ -86,6 +97,9 @@ class TextGeneration(TextHarness):
         return self.runtime.observe(model, lambda: self._generate(model, inputs, 2))
 
     def validate_result(self, model: Any, inputs: torch.Tensor, output: Generation, v: Validator) -> None:
+        if self._has_an_encoder:
+            self._validate_with_an_encoder(model, inputs, output, v)
+            return
         passage = _perplexity(model, torch.tensor(self.prepared["passage"], device=self.device), 1)
         if v.expect_finite("finite", passage) and self.spec.weights == "pretrained":
             v.record("perplexity", passage)
@@ -95,6 +109,29 @@ class TextGeneration(TextHarness):
             v.expect_between(
                 "reply_perplexity", _perplexity(model, output.output[-1], inputs.shape[1]), 1, SANE_PERPLEXITY
             )
+
+    def _validate_with_an_encoder(self, model: Any, inputs: torch.Tensor, output: Generation, v: Validator) -> None:
+        """Translators, summarisers and the like share no answer, but each writes about what it has read."""
+        sources = [torch.tensor([tokens], device=self.device) for tokens in self.prepared["sources"]]
+        after_itself, after_another = (
+            torch.stack(
+                [model(input_ids=sources[n - shift], labels=each).loss.float() for n, each in enumerate(sources)]
+            )
+            for shift in (0, 1)
+        )
+        if not v.expect_finite("finite", [after_itself, after_another]) or self.spec.weights == "random":
+            return
+        v.record("disk_gb", self.prepared["disk_gb"])
+        gain = (after_another - after_itself).min().exp().item()
+        detail = (
+            f"a sentence's tokens are {gain:.3g} times as likely after reading it as after another, {LEAST_GAIN} needed"
+        )
+        v.expect("follows_its_source", gain >= LEAST_GAIN, detail)
+        reply = output.output[-1:]
+        logits = model(input_ids=inputs[-1:], decoder_input_ids=reply[:, :-1], use_cache=False).logits[0].float()
+        logits[:, model.generation_config.eos_token_id] = -torch.inf  # as it was while the reply was written
+        perplexity = torch.nn.functional.cross_entropy(logits, reply[0, 1:]).exp().item()
+        v.expect_between("reply_perplexity", perplexity, 1, SANE_PERPLEXITY)
 
 
 def _perplexity(model: Any, tokens: torch.Tensor, first: int) -> float:

@@ -28,7 +28,7 @@ class Detection(Task):
     """The outputs are the module's three, and then the detections made from them."""
 
     def fetch(self, model: ModelInfo) -> State:
-        state = photo_state(self.spec.downloads)
+        state = photo_state(self.spec.downloads) | {"input_origin": "guess"}
         if not model.path and self.spec.weights == "random":
             return state | {"architecture": f"{Path(model.source).stem}.yaml"}
         path = Path(model.path) if model.path else weights_path(model)
@@ -39,7 +39,7 @@ class Detection(Task):
         # A detector is only right near the size that it was trained at.
         trained_at = load_pickle(path, self.spec.trust_code).get("train_args", {}).get("imgsz")
         if isinstance(trained_at, int):
-            state["params"] = {"image_size": trained_at}
+            state |= {"params": {"image_size": trained_at}, "input_origin": "preprocessor"}
         state |= describe_files([path])
         return state | {"file": str(path), "settings_digest": state["weights_digest"]}
 

@@ -1,6 +1,7 @@
 """A plain forward pass of a user's own model. With no known answer, a derived variant must match the original."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,16 @@ from veribench.benchmarks.tasks.preparation import CALIBRATION_ROWS
 from veribench.benchmarks.tasks.references import Reference
 from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.benchmarks.tasks.task import Rerun, Task
+from veribench.benchmarks.tasks.unknown_answers import SanityCheck, are_same, is_constant
 from veribench.core.cache import content_digest
+from veribench.core.errors import Unplannable
 from veribench.core.files import digest
 from veribench.core.harness import Validator
 from veribench.core.notices import Caution
-from veribench.core.schema import Input
-from veribench.utils.catalog.sample_data import make_array
+from veribench.core.schema import TimedInput
+from veribench.utils.catalog.input_values import asking_for_data, input_warnings, is_settled_by_us
+from veribench.utils.catalog.model_input import ModelInput
+from veribench.utils.catalog.sample_data import make_array, read_onnx_value
 from veribench.utils.catalog.shapes import concrete_inputs
 from veribench.utils.config import ModelInfo, registry
 
@@ -26,8 +31,11 @@ class Forward(Task):
 
     def fetch(self, model: ModelInfo) -> State:
         spec, loader = self.spec, registry().loaders[model.loader]
-        inputs, sizes = concrete_inputs(model.inputs, spec.inputs, self.batch_size, loader.has_graph)
-        state: State = {"loader": model.loader, "inputs": [each.to_dict() for each in inputs], "sizes": sizes}
+        state: State = {"loader": model.loader, "training_operators": model.training_operators}
+        own = original_of(spec, state).inputs(model)
+        inputs, state["sizes"] = concrete_inputs(own, spec.inputs, self.batch_size, loader.has_graph, spec.batch_axis)
+        state["inputs"] = [each.model_dump(mode="json", exclude_none=True, exclude={"declared"}) for each in inputs]
+        state["sample_outputs"] = model.sample_outputs
         state["own_precision"] = model.precision or "fp32"
         state["derived"] = (
             spec.variant != "eager"
@@ -53,9 +61,20 @@ class Forward(Task):
         return map(self._draw, range(max(2, CALIBRATION_ROWS // self.batch_size)))
 
     def reference(self) -> Reference:
-        if self.state["derived"]:
-            return original_of(self.spec, self.state).reference(self, self._draw(0))
-        return Reference(self._draw(0), [], {})
+        original, inputs = original_of(self.spec, self.state), self._draw(0)
+        original.check(self, inputs)
+        stored = inputs if self._can_be_stored else {}
+        if not self.state["derived"]:
+            return Reference(stored, [], {})
+        found = original.reference(self, inputs)
+        constant = is_constant(found.outputs) and self._ignores_its_inputs(found)
+        return Reference(stored, found.outputs, found.facts | {"reference_is_constant": constant})
+
+    def _ignores_its_inputs(self, found: Reference) -> bool:
+        other = self._draw(1)
+        if are_same(list(other.values()), list(found.inputs.values())):  # a single number may be anything
+            return any(output.size > 1 for output in found.outputs)
+        return are_same(original_of(self.spec, self.state).reference(self, other).outputs, found.outputs)
 
     @property
     def needs_a_reference(self) -> bool:
@@ -63,23 +82,59 @@ class Forward(Task):
 
     def inputs(self, batch_size: int | None = None, first_row: int = 0) -> Arrays:
         # Read back where possible, since drawing them would add to the round's peak memory.
-        return super().inputs(batch_size, first_row) if "reference" in self.state else self._draw(0)
+        if "reference" in self.state and self._can_be_stored:
+            return super().inputs(batch_size, first_row)
+        return self._draw(0)
+
+    def other_noise(self) -> Arrays | None:
+        return self._draw(1) if self._on_noise else None
+
+    def asking_for_data(self) -> str:
+        return asking_for_data(self._described)
+
+    def timed_inputs(self) -> list[TimedInput]:
+        return [each.as_timed() for each in self._described]
+
+    def settings(self) -> list[Any]:
+        return [each.value for each in self._described if is_settled_by_us(each) or isinstance(each.value, list)]
 
     def validate(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
-        if self.state["derived"]:
-            super().validate(outputs, v, rerun)
-        else:
-            v.expect_finite("finite", outputs)
+        self._sanity_check(outputs, v)
+        if self.state.get("reference_is_constant"):
+            advice = f"; {self.asking_for_data()}" if self._on_noise else ""
+            v.expect("parity", False, f"the reference is constant, which proves nothing{advice}", "parity")
+        elif self.state["derived"]:
+            self.check_parity(outputs, v)
 
     def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         """There is no known answer."""
 
     def warnings(self) -> list[str]:
-        if self.spec.precision != "int8" or not self.converts or any("file" in each for each in self.state["inputs"]):
-            return []
-        advice = "give real data under `inputs` in a config before shipping this int8 model"
-        return [Caution.CALIBRATED_ON_NOISE.saying(advice)]
+        found: list[str] = [*input_warnings(self._described), *self._sanity_check.warnings]
+        if self.spec.precision == "int8" and self.converts and not any(each.file for each in self._described):
+            advice = "give real data under `inputs` in a config before shipping this int8 model"
+            found.append(Caution.CALIBRATED_ON_NOISE.saying(advice))
+        return found
+
+    @property
+    def _described(self) -> list[ModelInput]:
+        return list(map(ModelInput.model_validate, self.state["inputs"]))
+
+    @property
+    def _on_noise(self) -> bool:
+        return any(not each.file and each.value is None for each in self._described)
+
+    @property
+    def _can_be_stored(self) -> bool:
+        return not any(each.as_list or each.is_optional for each in self._described)
+
+    @cached_property
+    def _sanity_check(self) -> SanityCheck:
+        try:
+            samples = [] if self._on_noise else list(map(read_onnx_value, self.state.get("sample_outputs", [])))
+        except Unplannable:  # they are sequences or the like
+            samples = []
+        return SanityCheck(self.asking_for_data() if self._on_noise else None, samples)
 
     def _draw(self, number: int) -> Arrays:
-        inputs = map(Input.model_validate, self.state["inputs"])
-        return {str(each.name): make_array(each, position, number) for position, each in enumerate(inputs)}
+        return {str(each.name): make_array(each, position, number) for position, each in enumerate(self._described)}

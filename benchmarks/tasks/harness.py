@@ -8,6 +8,7 @@ from veribench.benchmarks.tasks.state import Arrays
 from veribench.benchmarks.tasks.task import Task
 from veribench.core.harness import Validator
 from veribench.core.measure.arrays import arrays
+from veribench.core.schema import TimedInput
 
 import numpy as np
 
@@ -57,4 +58,7 @@ class TaskHarness(BuiltIn):
 
     def workload(self, inputs: Any) -> Any:
         shapes = [rows.shape[1:] if self.task.by_rows else rows.shape for rows in self.task.inputs(1).values()]
-        return [self.task.version, self.params, shapes]
+        return [self.task.version, self.params, shapes, *self.task.settings()]
+
+    def timed_inputs(self, inputs: Any) -> list[TimedInput]:
+        return self.task.timed_inputs()

@@ -132,8 +132,32 @@ class Transformers(Classifier):
         return [label for _, label in sorted(module.model.config.id2label.items())]
 
 
+class FromWeights(Classifier):
+    """A user's weights in a library's architecture, with that architecture's preprocessing."""
+
+    def fetch(self, model: ModelInfo) -> State:
+        from veribench.benchmarks.tasks.checkpoints import describe_checkpoint
+
+        return describe_checkpoint(self.spec)
+
+    def build(self) -> Any:
+        from veribench.benchmarks.tasks.checkpoints import from_weights
+
+        module, architecture = from_weights(self.spec)
+        module.architecture = architecture
+        return module
+
+    def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
+        return list(map(module.architecture.transform(module), images))
+
+    def labels(self, module: Any) -> list[str]:
+        *_, head = module.parameters()
+        return _imagenet_labels() if len(head) == 1000 else []
+
+
 CLASSIFIERS: dict[str, type[Classifier]] = {
     "torchvision": Torchvision,
     "timm": Timm,
     "transformers": Transformers,
+    "state_dict": FromWeights,
 }

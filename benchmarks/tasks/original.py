@@ -8,7 +8,7 @@ from veribench.benchmarks.tasks.references import Reference
 from veribench.benchmarks.tasks.sources import describe_files
 from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.core.errors import Skip
-from veribench.core.schema import Spec
+from veribench.core.schema import Input, Spec
 from veribench.utils.config import ModelInfo, registry
 
 if TYPE_CHECKING:
@@ -24,6 +24,13 @@ class Original:
         self.spec = spec
         self.state = state
 
+    def inputs(self, model: ModelInfo) -> list[Input]:
+        """What it takes, where that is known better once its libraries are loaded."""
+        return model.inputs
+
+    def check(self, task: "Task", inputs: Arrays) -> None:
+        """Raises Failure if it is not whole. This is done once for the same files and inputs."""
+
     def describe(self, model: ModelInfo) -> State:
         """The digests of all that decides what it computes."""
         return describe_files(list(map(Path, [model.path, *model.sidecars]))) if model.path else {}
@@ -31,7 +38,7 @@ class Original:
     def reference(self, task: "Task", inputs: Arrays) -> Reference:
         """Its outputs, which whatever is derived from it must match."""
         if task.outputs_as_it_is:
-            return Reference(inputs, task.outputs_as_it_is(), {})
+            return Reference(inputs, task.outputs_as_it_is(inputs), {})
         raise Skip(f"nothing here runs {self.spec.model} as it is, so a conversion of it could not be checked")
 
     def module(self, device: Any = "cpu") -> Any:

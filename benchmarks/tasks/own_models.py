@@ -10,16 +10,16 @@ from typing import Any
 
 from veribench.benchmarks.tasks.original import Original, original_of
 from veribench.benchmarks.tasks.pickles import load_pickle
-from veribench.benchmarks.tasks.positional import PositionalCall
+from veribench.benchmarks.tasks.positional import ExportedCall, PositionalCall
 from veribench.benchmarks.tasks.references import Reference
-from veribench.benchmarks.tasks.sources import describe_folder, model_folder
 from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.benchmarks.tasks.task import Task
 from veribench.core.cache import content_digest
 from veribench.core.errors import Failure, Skip
 from veribench.core.files import digest
 from veribench.core.measure.arrays import arrays, leaves
-from veribench.core.schema import Input, Spec
+from veribench.core.schema import Spec
+from veribench.utils.catalog.model_input import ModelInput
 from veribench.utils.catalog.sample_data import make_array
 from veribench.utils.catalog.user_code import import_code, users_files
 from veribench.utils.config import ModelInfo
@@ -31,6 +31,11 @@ def build(spec: Spec, state: State, device: Any = "cpu") -> Any:
     return original_of(spec, state).module(device)
 
 
+def tensors_for(module: torch.nn.Module, inputs: Arrays) -> list[torch.Tensor]:
+    dtype = next((parameter.dtype for parameter in module.parameters()), torch.float32)
+    return [t.to(dtype) if t.is_floating_point() else t for t in map(torch.tensor, inputs.values())]
+
+
 class TorchOriginal(Original):
     def load(self, device: Any) -> Any:
         raise NotImplementedError
@@ -38,14 +43,13 @@ class TorchOriginal(Original):
     def module(self, device: Any = "cpu") -> PositionalCall:
         if not isinstance(model := self.load(device), torch.nn.Module):
             raise Failure(f"{self.spec.model} gives a {type(model).__name__}, not a torch.nn.Module")
-        return PositionalCall(model, self.input_names)
+        lists = [position for position, each in enumerate(self.state["inputs"]) if each.get("as_list")]
+        return PositionalCall(model, self.input_names).with_lists(lists)
 
     def reference(self, task: Task, inputs: Arrays) -> Reference:
         module = task.shared_module()
-        dtype = next((parameter.dtype for parameter in module.parameters()), torch.float32)
-        tensors = [t.to(dtype) if t.is_floating_point() else t for t in map(torch.tensor, inputs.values())]
         with torch.no_grad():
-            outputs = arrays(module(*tensors))
+            outputs = arrays(module(*tensors_for(module, inputs)))
         return Reference(inputs, outputs, {"parameters": sum(parameter.numel() for parameter in module.parameters())})
 
     @property
@@ -53,7 +57,7 @@ class TorchOriginal(Original):
         return [each["name"] for each in self.state["inputs"]]
 
 
-class _WithCode(TorchOriginal):
+class WithCode(TorchOriginal):
     """What it computes lies in code too."""
 
     def describe(self, model: ModelInfo) -> State:
@@ -63,15 +67,24 @@ class _WithCode(TorchOriginal):
         if "weights_digest" not in state:
             state["weights_digest"] = weights_digest(module)
         code = content_digest({*users_files(), *source_files(module)})
-        return state | {"settings_digest": digest(self.spec.source, self.spec.kwargs, code)}
+        return state | {"settings_digest": digest(self.spec.source, self.spec.architecture, self.spec.kwargs, code)}
 
 
-class Pickled(_WithCode):
+class Pickled(WithCode):
     def load(self, device: Any) -> Any:
         return load_pickle(Path(self.spec.source), self.spec.trust_code)
 
 
-class FromCallable(_WithCode):
+class LiveObject(Pickled):
+    """The API's copy of an object. Its path is temporary, and its bytes differ from process to process."""
+
+    def describe(self, model: ModelInfo) -> State:
+        module = self.module()
+        code = content_digest({Path(self.spec.source), *source_files(module)})
+        return {"weights_digest": weights_digest(module), "settings_digest": code}
+
+
+class FromCallable(WithCode):
     def load(self, device: Any) -> Any:
         torch.manual_seed(0)  # every round must get the same weights
         return import_code(self.spec.source)(**self.spec.kwargs)
@@ -90,10 +103,7 @@ class Exported(TorchOriginal):
     def module(self, device: Any = "cpu") -> PositionalCall:
         from torch.export.passes import move_to_device_pass
 
-        program = move_to_device_pass(torch.export.load(self.spec.source), device)
-        layout = program.call_spec.in_spec
-        _, keywords = layout.unflatten([None] * layout.num_leaves)
-        return PositionalCall(program.module(), self.input_names, list(keywords))
+        return ExportedCall(move_to_device_pass(torch.export.load(self.spec.source), device), self.input_names)
 
 
 class CompiledPackage(TorchOriginal):
@@ -102,29 +112,13 @@ class CompiledPackage(TorchOriginal):
     names_devices = True
 
     def describe(self, model: ModelInfo) -> State:
-        inputs = map(Input.model_validate, self.state["inputs"])
+        inputs = map(ModelInput.model_validate, self.state["inputs"])
         check_package(self.spec, self.state, [torch.tensor(make_array(each, n)) for n, each in enumerate(inputs)])
         return super().describe(model)
 
     def module(self, device: Any = "cpu") -> PositionalCall:
         index = getattr(device, "index", None) or -1
         return PositionalCall(torch._inductor.aoti_load_package(self.spec.source, device_index=index), self.input_names)
-
-
-class FromTheHub(TorchOriginal):
-    def describe(self, model: ModelInfo) -> State:
-        return describe_folder(model_folder(model, self.spec), self.spec)
-
-    def module(self, device: Any = "cpu") -> PositionalCall:
-        from veribench.benchmarks.tasks.hugging_face import load
-
-        import transformers
-
-        folder = self.state["folder"]
-        architecture = (transformers.AutoConfig.from_pretrained(folder).architectures or ["AutoModel"])[0]
-        model = load(getattr(transformers, architecture, transformers.AutoModel), folder, self.spec)
-        constants = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
-        return PositionalCall(model, self.input_names, (), **constants)
 
 
 def check_package(spec: Spec, state: State, inputs: list[torch.Tensor]) -> None:

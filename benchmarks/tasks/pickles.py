@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ HARMLESS = {
     "torch.ScriptObject",
     "pathlib.PosixPath",
     "types.SimpleNamespace",
+    "argparse.Namespace",
     "ultralytics.utils.IterableSimpleNamespace",
     "ultralytics.utils.loss.v8DetectionLoss",
     "ultralytics.utils.loss.E2ELoss",
@@ -41,6 +43,8 @@ def load_pickle(path: Path, trust_code: bool) -> Any:
     if trust_code:
         return torch.load(path, map_location="cpu", weights_only=False)
     try:
+        if not zipfile.is_zipfile(path):  # the format from before 1.6, which cannot be looked into
+            return torch.load(path, map_location="cpu", weights_only=True)
         needed = {name: _trusted(name) for name in torch.serialization.get_unsafe_globals_in_checkpoint(path)}
     except pickle.UnpicklingError as error:
         raise Skip(f"what {path.name} would run cannot be told ({error}). If you trust it, add --trust-code") from error

@@ -7,14 +7,13 @@ from typing import Any
 from veribench.benchmarks.tasks.sources import describe_folder, model_folder
 from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.benchmarks.tasks.task import Rerun, Task
-from veribench.core.errors import Skip
+from veribench.benchmarks.tasks.tokens import INPUTS, full_rows, longest_input
 from veribench.core.harness import Validator
 from veribench.utils.config import ModelInfo, texts
 
 import numpy as np
 
 MOODS = ("glowing", "damning")
-INPUTS = ["input_ids", "attention_mask"]
 
 
 def polarity(label: str, labels: list[str]) -> str | None:
@@ -29,7 +28,7 @@ class Sentiment(Task):
     fewest_rows = 2
 
     def fetch(self, model: ModelInfo) -> State:
-        return describe_folder(model_folder(model, self.spec, ("tokenizer*",)), self.spec)
+        return describe_folder(model_folder(model, self.spec, ("tokenizer*",)), self.spec) | {"input_origin": "guess"}
 
     def build(self) -> Any:
         from veribench.benchmarks.tasks.hugging_face import Logits, load
@@ -43,13 +42,9 @@ class Sentiment(Task):
 
         length, config, rng = self.params["seq_len"], module.model.config, random.Random(0)
         tokenizer = AutoTokenizer.from_pretrained(self.state["folder"])
-        if length > (most := min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", length))):
-            raise Skip(f"the model takes at most {most} tokens; lower --seq_len")
-        # Real tokens all the way, because some runtimes skip padding and would do less work.
         reviews = [" ".join(rng.choices(texts()["reviews"][MOODS[row % 2]], k=length // 4 + 1)) for row in range(rows)]
-        tokens = tokenizer(reviews, truncation=True, max_length=length, return_tensors="np", return_attention_mask=True)
         labels = [label for _, label in sorted(config.id2label.items())]
-        return {name: tokens[name].astype(np.int64) for name in INPUTS}, {"labels": labels}
+        return full_rows(tokenizer, reviews, length, longest_input(tokenizer, config)), {"labels": labels}
 
     def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         labels = self.state["labels"]

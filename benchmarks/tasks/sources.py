@@ -22,6 +22,14 @@ def model_folder(model: ModelInfo, spec: Spec, needs: tuple[str, ...] = ()) -> P
         raise Unavailable(f"{why}. {RANDOM_WEIGHTS_HINT}" if spec.weights == "pretrained" else str(why)) from why
 
 
+def folder_with_any(model: ModelInfo, spec: Spec, wished: tuple[str, ...], needs: tuple[str, ...] = ()) -> Path:
+    """Also with the files that are `wished`, if the model has them and they can be had."""
+    try:
+        return model_folder(model, spec, (*needs, *wished))
+    except Unavailable:
+        return model_folder(model, spec, needs)
+
+
 def describe_folder(folder: Path, spec: Spec) -> State:
     settings = [path for path in folder.glob("*") if path.suffix in (".json", ".txt", ".model")]
     facts: State = {"folder": str(folder), "settings_digest": content_digest(settings)}

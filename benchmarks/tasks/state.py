@@ -2,6 +2,8 @@
 
 from typing import Any, TypedDict
 
+from veribench.core.schema import Origin
+
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
@@ -24,10 +26,13 @@ class State(TypedDict, total=False):
     file: str
     random: str  # the file of seeded weights
     params: dict[str, Any]  # the model's own, over the workload's defaults
+    steps: list[tuple[str, str]]  # what follows a sentence model's transformer: each one's kind and folder
+    most_tokens: int
     own_precision: str
     weights_digest: str
     settings_digest: str  # all besides the weights that decides what it computes
     parameters: int
+    training_operators: list[str]
     disk_gb: float
 
     # The cell.
@@ -38,11 +43,14 @@ class State(TypedDict, total=False):
     inputs: list[dict[str, Any]]  # of a user's model, each an Input with its whole shape
     input_names: list[str]
     inputs_digest: str
+    input_origin: Origin  # of a built-in task's shapes
     sizes: dict[str, int]  # of the graph's named dimensions
     calibration: str  # a folder
 
     # The right answer.
     reference: str  # a folder
+    reference_is_constant: bool
+    sample_outputs: list[str]  # files
     photo: PhotoState
     labels: list[str]
     box: list[float]

@@ -15,7 +15,7 @@ from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.core.cache import versions
 from veribench.core.harness import Validator
 from veribench.core.precision import PRECISIONS
-from veribench.core.schema import Spec
+from veribench.core.schema import Spec, TimedInput
 from veribench.utils.config import ModelInfo, registry
 
 import numpy as np
@@ -33,7 +33,7 @@ class Task:
     by_rows: ClassVar[bool] = True  # every input and output has the batch first, and its rows are independent
 
     # For a file that only its runtime can run: the outputs of that file as it is.
-    outputs_as_it_is: Callable[[], list[np.ndarray]] | None = None
+    outputs_as_it_is: Callable[[Arrays], list[np.ndarray]] | None = None
 
     def __init__(self, spec: Spec, params: dict[str, Any], state: Mapping[str, Any]) -> None:
         self.spec = spec
@@ -88,6 +88,28 @@ class Task:
     def warnings(self) -> list[str]:
         return []
 
+    def other_noise(self) -> Arrays | None:
+        """Inputs of the same shapes, if the cell's own are made up."""
+        return None
+
+    def asking_for_data(self) -> str:
+        """How to replace that noise."""
+        return "give real data"
+
+    def timed_inputs(self) -> list[TimedInput]:
+        # The workloads that have a parameter take their size from it.
+        origin = "user" if self.spec.params else self.state.get("input_origin", "preprocessor")
+        return [
+            TimedInput(
+                name=name, shape=[self.batch_size, *rows.shape[1:]], shape_from=origin, batch_axis=0, values_from="data"
+            )
+            for name, rows in self.inputs(1).items()
+        ]
+
+    def settings(self) -> list[Any]:
+        """Values of inputs that decide the work, and so are part of the workload."""
+        return []
+
     def for_parity(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
         return outputs
 
@@ -138,6 +160,9 @@ class Task:
         v.expect_finite("finite", outputs)
         if self.spec.weights == "pretrained":
             self.check(outputs, v, rerun)
+        self.check_parity(outputs, v)
+
+    def check_parity(self, outputs: list[np.ndarray], v: Validator) -> None:
         got, wanted = self.for_parity(outputs), self.for_parity(self._load(OUTPUTS, self.batch_size))
         # A pruned model is another model: its parity is reported, and the known answer judges it.
         reported_only = self.changes_weights and any(check.level == "known_answer" for check in v.checks)

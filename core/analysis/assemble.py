@@ -34,6 +34,10 @@ def assemble(cell: Cell, reports: Sequence[Report], ended: tuple[Status, str] | 
     if len({report.weights_digest for report in reports}) > 1:
         failure = Fault.MODEL_CHANGED.saying("its rounds ran different weights. Start a new run")
     status, reason = ended or (("FAIL", failure) if failure else ("PASS", ""))
+    if status == "FAIL" and (invented := cell.warning_of(Caution.INVENTED_VALUES)):
+        reason = notice(
+            kind_of(reason) or Fault.EXCEPTION, f"{reason.rstrip('.')}. It ran on invented values: {invented}"
+        )
     result = Result(
         id=cell.id,
         ordinal=cell.ordinal,
@@ -79,7 +83,7 @@ def _warnings(cell: Cell, result: Result, reports: Sequence[Report]) -> Iterator
     yield from (notice(cell.kind_of(text), text) for text in cell.warnings)
     # Rounds repeat a kind of warning with slightly different numbers.
     latest = {report.kind_of(text): text for report in reports for text in report.warnings}
-    yield from (notice(kind, text) for kind, text in latest.items())
+    yield from (notice(kind, text) for kind, text in latest.items() if text not in cell.warnings)
     if (cv := result.metrics.get("cv_percent", 0)) > NOISY_CV_PERCENT:
         flagged = sum(len(round_.outliers or []) for round_ in result.rounds)
         kept = f", {counted(flagged, 'outlier')} kept" if flagged else ""

@@ -14,6 +14,7 @@ from veribench.core.schema import Result
 TIE_PERCENT = 2
 TIE_PERCENT_FROM_ONE_ROUND = 10
 FLAT_SHARE = 0.9
+SAME_WORK = {"source", "architecture", "weights", "params", "script", "script_args", "inputs", "batch_axis", "kwargs"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def configuration(result: Result) -> str:
 def _same_work(result: Result) -> tuple[str, ...]:
     """Of one model's cells, those with the same weights and inputs are ranked against each other."""
     spec = result.spec
-    work = spec.model_dump_json(include={"source", "weights", "params", "script", "script_args", "inputs", "kwargs"})
+    work = spec.model_dump_json(include=SAME_WORK)
     return *result.model_key, result.headline.name, result.weights_digest or "", work
 
 

@@ -26,7 +26,12 @@ def to_numpy(leaf: Any) -> np.ndarray:
         tensor = leaf.detach().cpu()
         narrow_float = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16
         leaf = (tensor.float() if narrow_float else tensor).numpy()
-    return np.asarray(leaf)
+    array = np.asarray(leaf)
+    return array.astype(str) if array.dtype == object and all(isinstance(each, str) for each in array.flat) else array
+
+
+def is_text(array: np.ndarray) -> bool:
+    return array.dtype.kind in "US"
 
 
 def arrays(value: Any) -> list[np.ndarray]:

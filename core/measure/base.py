@@ -16,7 +16,7 @@ from veribench.core.measure.clock import Clock
 from veribench.core.measure.loop import Sample
 from veribench.core.measure.runtime import Runtime
 from veribench.core.precision import meaning
-from veribench.core.schema import Figure, Headline, Mode, Profile, Ran, Spec
+from veribench.core.schema import Figure, Headline, Mode, Profile, Ran, Spec, TimedInput
 
 
 class Harness:
@@ -137,6 +137,10 @@ class Harness:
     def workload(self, inputs: Any) -> Any:
         """What must be equal for two figures to be comparable, besides the batch size."""
         return shapes(inputs)
+
+    def timed_inputs(self, inputs: Any) -> list[TimedInput]:
+        """The shapes that the reports show."""
+        return [TimedInput(shape=shape, shape_from="user") for shape in shapes(inputs)]
 
     def parity_bound(self) -> float:
         return self.spec.parity_bound or meaning(self.spec.precision).parity_bound

@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from typing import Any, get_args
 
 from veribench.core.errors import Failure
-from veribench.core.measure.arrays import arrays
+from veribench.core.measure.arrays import arrays, is_text
 from veribench.core.schema import Check, CheckLevel, Direction, Recorded
 
 import numpy as np
@@ -46,7 +46,7 @@ class Validator:
 
     def expect_finite(self, name: str, value: Any) -> bool:
         """`value` is a tensor, array or number, or any nesting of them."""
-        found = arrays(value)
+        found = [array for array in arrays(value) if not is_text(array)]
         total = sum(array.size for array in found)
         if not total:
             return self.expect(name, False, f"the {type(value).__name__} holds no numbers", "finite")
@@ -55,21 +55,29 @@ class Validator:
         return self.expect(name, not bad, detail, "finite")
 
     def expect_close(self, name: str, value: Any, reference: Any, bound: float | None = None) -> bool:
-        """Parity: each output's relative error is within `bound` (default: the precision's own)."""
+        """Parity: each output's relative error is within `bound` (default: the precision's own).
+
+        Indices, truth values and strings are right or wrong: their error is the share that differ.
+        """
         bound = self.parity_bound if bound is None else bound
         got, wanted = arrays(value), arrays(reference)
         if [array.shape for array in got] != [array.shape for array in wanted]:
             detail = f"shapes {[a.shape for a in got]} differ from the reference's {[a.shape for a in wanted]}"
             return self.expect(name, False, detail, "parity")
-        if all((np.abs(array) < SMALLEST_SIGNAL).all() for array in wanted):
+        pairs = [_without_shared_masks(a, b) for a, b in zip(got, wanted, strict=True) if b.size]
+        if not any(_are_labels(a, b) or not (np.abs(b) < SMALLEST_SIGNAL).all() for a, b in pairs):
             return self.expect(name, False, "the reference is all but zero, which proves nothing", "parity")
-        measures = np.array([_agreement(a, b) for a, b in zip(got, wanted, strict=True) if b.size])
+        measures = np.array([(_share_wrong if _are_labels(a, b) else _agreement)(a, b) for a, b in pairs])
         error, row_error, cosine = measures[:, 0].max(), measures[:, 1].max(), measures[:, 2].min()
         if not math.isfinite(error):
             return self.expect(name, False, "the output or the reference is NaN or infinite", "parity")
         self.record("parity_relative_error", max(error, self.metrics.get("parity_relative_error", 0)))
         self.record("parity_cosine", min(cosine, self.metrics.get("parity_cosine", 1)))
         detail = f"relative error {error:.2g}, bound {bound:g}; cosine {cosine:.6f}"
+        if labels := [(a, b) for a, b in pairs if _are_labels(a, b)]:
+            detail += (
+                f"; {sum(int((a != b).sum()) for a, b in labels)} of {sum(b.size for _, b in labels)} indices differ"
+            )
         if error <= bound < row_error / ROW_ALLOWANCE:
             return self.expect(name, False, f"{detail}; but one row is off by {row_error:.2g}", "parity")
         return self.expect(name, error <= bound, detail, "parity")
@@ -83,6 +91,24 @@ class Validator:
         # Declared but with no value: that is how the gate knows that it has become NaN.
         if unit or direction or name not in self.metrics:
             self.recorded[name] = Recorded(unit=unit, direction=direction)
+
+
+def _are_labels(*both: np.ndarray) -> bool:
+    """Narrower integers are pixels or quantized values, for which near is good."""
+    return all(array.dtype.kind in "bUS" or (array.dtype.kind in "iu" and array.itemsize >= 4) for array in both)
+
+
+def _without_shared_masks(got: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where both hold -inf, they agree."""
+    if got.dtype.kind != "f" or wanted.dtype.kind != "f" or not (masked := np.isneginf(wanted)).any():
+        return got, wanted
+    masked &= np.isneginf(got)
+    return np.where(masked, 0, got), np.where(masked, 0, wanted)
+
+
+def _share_wrong(got: np.ndarray, wanted: np.ndarray) -> tuple[float, float, float]:
+    """In the form of `_agreement`. One index is no row, and has no direction."""
+    return float((got != wanted).mean()), 0, 1
 
 
 def _agreement(got: np.ndarray, wanted: np.ndarray) -> tuple[float, float, float]:

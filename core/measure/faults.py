@@ -5,7 +5,7 @@ import re
 import traceback
 
 from veribench.core.errors import Failure, Skip, UsageError
-from veribench.core.notices import Fault, kind_of, notice
+from veribench.core.notices import COLOUR_CODES, Fault, kind_of, notice
 from veribench.core.schema import Status
 
 OUT_OF_MEMORY = re.compile(
@@ -14,9 +14,16 @@ OUT_OF_MEMORY = re.compile(
 )
 
 
+def real_cause(error: BaseException) -> str:
+    """The first paragraph of the error at the root, for libraries that wrap theirs in pages of advice."""
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10) * 2)[0]}"
+
+
 def explain(error: BaseException) -> tuple[Status, str]:
     """Also prints the traceback, which ends up in the cell's log."""
-    text = " ".join(str(error).encode(errors="replace").decode().split())
+    text = " ".join(COLOUR_CODES.sub("", str(error)).encode(errors="replace").decode().split())
     if isinstance(error, Skip):
         return "SKIP", text or "the benchmark skipped itself without giving a reason"
     with contextlib.suppress(OSError):  # the log's disk may be full

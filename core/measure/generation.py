@@ -11,7 +11,7 @@ from veribench.core.measure.checks import Validator
 from veribench.core.measure.clock import Clock
 from veribench.core.measure.loop import Sample
 from veribench.core.notices import Caution
-from veribench.core.schema import Figure, Headline
+from veribench.core.schema import Figure, Headline, Origin, TimedInput
 
 DECODE = headline_for("decode_tokens_per_sec")
 
@@ -114,6 +114,11 @@ class GenerationHarness(Harness):
 
     def workload(self, inputs: Any) -> Any:
         return [self.metrics["prompt_tokens"], self.wanted_tokens[1] or self.metrics["generated_tokens"]]
+
+    def timed_inputs(self, inputs: Any) -> list[TimedInput]:
+        shape = [self.batch_size, int(self.metrics["prompt_tokens"])]
+        origin: Origin = "user" if self.spec.script or "prompt_tokens" in self.spec.params else "guess"
+        return [TimedInput(name="prompt", shape=shape, shape_from=origin, batch_axis=0)]
 
     def energy_units(self) -> dict[str, float]:
         return {"token": self.batch_size * self._requests[-1][1]}

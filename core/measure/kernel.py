@@ -8,7 +8,7 @@ from veribench.core.analysis.definitions import figure_for, headline_for
 from veribench.core.measure.base import Harness
 from veribench.core.measure.checks import Validator
 from veribench.core.measure.loop import Sample
-from veribench.core.schema import Figure, Headline, Ran, of_shape
+from veribench.core.schema import Figure, Headline, Ran, TimedInput, of_shape
 
 SAMPLE_MS = 5
 MOST_CALLS = 1_000_000
@@ -95,6 +95,9 @@ class KernelHarness(Harness):
     def workload(self, inputs: list[Shape]) -> Any:
         # Not the bytes: they follow from the precision, which is part of the cell already.
         return [(shape.name, shape.flops) for shape in inputs]
+
+    def timed_inputs(self, inputs: list[Shape]) -> list[TimedInput]:
+        return []  # each shape has a figure of its own, under its name
 
     def energy_units(self) -> dict[str, float]:
         return {}

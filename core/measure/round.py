@@ -24,6 +24,7 @@ from veribench.core.schema import Check, Figure, Profile, Ran, Recorded, Report,
 
 # Before a slice, an untimed call refills the caches that the other worker emptied. Slow steps hardly notice.
 LEAD_IN_BELOW_MS = 250
+MOST_INPUTS = 200  # that a result describes
 
 
 class RoundInProgress:
@@ -120,6 +121,7 @@ class RoundInProgress:
             workload=digest(
                 harness.use_case, spec.mode, harness.version, spec.batch_size, harness.workload(self._inputs)
             ),
+            inputs=harness.timed_inputs(self._inputs)[:MOST_INPUTS] or None,
             weights_digest=harness.weights_digest,
             headline=harness.headline(),
             figures=rates | harness.figures(),
@@ -177,6 +179,9 @@ class RoundInProgress:
                 warnings.append(warning)
         if ran.threads and ran.threads != (asked := self._harness.threads):
             warnings.append(Caution.OTHER_THREADS.saying(f"the runtime was given {asked}, and used {ran.threads}"))
+        if ran.training_operators:
+            detail = f"{' and '.join(ran.training_operators)} ran as in training. Call .eval() before saving the model"
+            warnings.append(Caution.TRAINING_MODE.saying(detail))
         unseen = []
         if not ran.precision and spec.precision != "native":
             unseen.append(spec.precision)

@@ -109,6 +109,8 @@ class TorchRuntime(Runtime):
         if not counter.multiply_adds and session_in(model):  # torch only handles what goes in or comes out
             return super().observe(model, step)
         ran = counter.ran()
+        if self.spec.mode == "training":
+            ran.training_operators = None
         if ran.evidence and torch._dynamo.utils.counters["stats"]["unique_graphs"]:
             ran.evidence = "configured"
         return ran

@@ -1,6 +1,7 @@
 """Counts the multiply-adds that PyTorch really executes, by type and by device."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -59,6 +60,15 @@ def _quantized(packed: Any, output: torch.Tensor) -> float:
     return output.numel() * packed.unpack()[0][0].numel()
 
 
+def _is_training(func: Any, args: Any, kwargs: Any) -> bool:
+    """An instance norm is a batch norm in training too, but one that keeps no statistics."""
+    if not re.search("dropout|batch_norm|lstm|gru|rnn|attention", func.__name__):
+        return False
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    has_an_effect = given.get("p") or given.get("dropout") or given.get("running_mean") is not None
+    return bool(given.get("dropout_p") or ((given.get("train") or given.get("training")) and has_an_effect))
+
+
 class WorkCounter(TorchDispatchMode):
     """Where a step does no multiply-adds at all, the elements that it touches stand in for them."""
 
@@ -70,11 +80,14 @@ class WorkCounter(TorchDispatchMode):
         self.multiply_adds: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._elements: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._operators: defaultdict[str, float] = defaultdict(float)
+        self._training_operators: dict[str, None] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(func, torch._ops.OpOverload) or func.namespace == "prim":
             return func(*args, **kwargs)
+        if _is_training(func, args, kwargs):
+            self._training_operators["batch norm" if "batch_norm" in func.__name__ else "dropout"] = None
         if func.overloadpacket not in flop_registry:
             with self:  # in inference mode, operators such as `linear` arrive undecomposed
                 output = func.decompose(*args, **kwargs)
@@ -127,6 +140,7 @@ class WorkCounter(TorchDispatchMode):
             threads=torch.get_num_threads(),
             precision_shares=shares(by_type),
             device_shares=shares(self._operators),
+            training_operators=list(self._training_operators) or None,
             # cuBLAS and cuDNN may decline the permission to use TF32, and do not tell.
             evidence="configured" if "tf32" in by_type else "observed",
         )

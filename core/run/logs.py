@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from veribench.core.files import digest
+from veribench.core.notices import COLOUR_CODES
 
 FLOOD_BYTES = 32_000_000
 KEPT_BYTES = 64_000
@@ -32,7 +33,8 @@ def _last_bytes(log: Path, count: int) -> bytes:
 def tail(log: Path) -> str:
     if not size(log):
         return ""
-    return "\n".join(_last_bytes(log, TAIL_BYTES).decode(errors="replace").splitlines()[-TAIL_LINES:])
+    text = COLOUR_CODES.sub("", _last_bytes(log, TAIL_BYTES).decode(errors="replace"))
+    return "\n".join(text.splitlines()[-TAIL_LINES:])
 
 
 def shorten(log: Path) -> None:

@@ -89,6 +89,12 @@ def _photo(name: str, path: Path) -> Photo:
     return Photo(path, **{key: facts[key] for key in Photo.__annotations__ if key != "path"})
 
 
+def reference_clip() -> tuple[Path, str]:
+    """A few seconds of English speech, and its words."""
+    facts = _manifest()["speech"]
+    return DATA / facts["file"], facts["transcript"]
+
+
 def _manifest() -> dict[str, dict]:  # type: ignore[type-arg]
     return tomllib.loads((DATA / "assets.toml").read_text(encoding="utf-8"))
 

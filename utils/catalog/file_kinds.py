@@ -7,6 +7,7 @@ from typing import Any
 
 from veribench.core.errors import UsageError
 from veribench.core.schema import Input
+from veribench.utils.catalog.model_input import ModelInput, unnamed
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import Declaration, FileKind
 from veribench.utils.machine.system import call_in_child
@@ -41,16 +42,21 @@ def _described(backend: Declaration, kind: FileKind, path: Path) -> dict[str, An
 def _as_input(given: Input | dict[str, Any]) -> Input:
     if isinstance(given, Input):
         return given
-    checked = Input.model_validate(given | {"shape": None})
+    checked = ModelInput.model_validate(given | {"shape": None})
     if given.get("shape") is not None:
         checked.shape = [
-            f"axis{axis}_of_{checked.name}" if size == -1 else size for axis, size in enumerate(given["shape"])
+            unnamed(axis, checked.name) if size == -1 else size for axis, size in enumerate(given["shape"])
         ]
     return checked
 
 
 def file_endings() -> tuple[str, ...]:
     return tuple(ending for _, kind in _kinds() for ending in kind.endings)
+
+
+def loader_by_ending(name: str) -> str:
+    """For a file that cannot be read yet."""
+    return next((kind.loader for _, kind in _kinds() if name.endswith(kind.endings)), "pickle")
 
 
 def _kinds() -> list[tuple[Declaration, FileKind]]:

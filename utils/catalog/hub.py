@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from veribench.core.errors import Skip
+from veribench.core.errors import Skip, UsageError, suggestion
 from veribench.core.schema import Downloads
 
 PATIENCE_S = 10
@@ -65,10 +66,10 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _truncated(folder: Path) -> list[Path]:
-    return [file for file in weight_files(folder) if file.suffix == ".safetensors" and not _is_as_long_as_it_says(file)]
+    return [file for file in weight_files(folder) if file.suffix == ".safetensors" and not is_as_long_as_it_says(file)]
 
 
-def _is_as_long_as_it_says(file: Path) -> bool:
+def is_as_long_as_it_says(file: Path) -> bool:
     with file.open("rb") as opened:
         header_bytes = int.from_bytes(opened.read(8), "little")
         try:
@@ -125,13 +126,51 @@ def _reaching(repo: str, downloads: Downloads) -> Iterator[None]:
         constants.HF_HUB_DISABLE_TELEMETRY = earlier
 
 
-def _files(repo: str) -> dict[str, int]:
+def _listing(repo: str, folder: str | None = None) -> dict[str, int]:
+    """Each file's size: in the whole repository, or directly in one folder."""
     from huggingface_hub import HfApi
 
     api = HfApi()
     api.model_info(repo, timeout=PATIENCE_S)  # fails at once where the calls below would retry for minutes
-    sizes = {entry.path: getattr(entry, "size", 0) for entry in api.list_repo_tree(repo, recursive=True)}
-    names = _wanted(list(sizes))
+    entries = api.list_repo_tree(repo, folder or None, recursive=folder is None)
+    return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+
+
+def files_ending(repo: str, endings: tuple[str, ...], downloads: Downloads) -> list[str]:
+    with _reaching(repo, downloads):
+        return sorted((name for name in _listing(repo) if name.endswith(endings)), key=lambda name: (len(name), name))
+
+
+def cached_file(repo: str, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    return Path(found) if isinstance(found := try_to_load_from_cache(repo, name), str) else None
+
+
+def parts_of_file(repo: str, name: str, downloads: Downloads) -> dict[str, int]:
+    """One file and those beside it that hold its weights, each with its size."""
+    with _reaching(repo, downloads):
+        sizes = _listing(repo, name.rpartition("/")[0])
+    if name not in sizes:
+        raise UsageError(f"{repo} has no file {name}.{suggestion(name, sizes)}")
+    stem = name.rpartition(".")[0]
+    return {
+        each: size for each, size in sizes.items() if each.startswith(name) or each in (f"{stem}.bin", f"{stem}.data")
+    }
+
+
+def fetch_file(repo: str, name: str, downloads: Downloads) -> Path:
+    # The model comes last, so that finding it in the cache means that its weights are there too.
+    names = sorted(parts_of_file(repo, name, downloads), key=name.__eq__)
+    with _reaching(repo, downloads):
+        from huggingface_hub import hf_hub_download
+
+        return Path([hf_hub_download(repo, each, etag_timeout=PATIENCE_S) for each in names][-1])
+
+
+def _files(repo: str, needs: Sequence[str] = ()) -> dict[str, int]:
+    sizes = _listing(repo)
+    names = _wanted(list(sizes)) + [name for name in sizes if any("/" in n and fnmatch(name, n) for n in needs)]
     if PIPELINE_INDEX in names:  # some repositories also hold folders for other programs
         parts = pipeline_parts(_remote_json(repo, PIPELINE_INDEX))
         names = [name for name in names if name == PIPELINE_INDEX or name.partition("/")[0] in parts]
@@ -151,8 +190,10 @@ def _remote_json(repo: str, name: str) -> dict[str, Any]:
 
 
 def download_mb(repo: str, downloads: Downloads) -> float:
+    """0 for a repository without weights for torch."""
     with _reaching(repo, downloads):
-        return sum(_files(repo).values()) / 1e6
+        sizes = _files(repo)
+    return sum(sizes.values()) / 1e6 if any(name.endswith(_WEIGHTS) for name in sizes) else 0
 
 
 def read_config(repo: str, downloads: Downloads) -> dict[str, Any]:
@@ -174,7 +215,7 @@ def fetch(repo: str, downloads: Downloads, needs: Sequence[str] = (), weights: b
     with _reaching(repo, downloads):
         from huggingface_hub import hf_hub_download, snapshot_download
 
-        names = [name for name in _files(repo) if weights or not name.endswith(_WEIGHTS)]
+        names = [name for name in _files(repo, needs) if weights or not name.endswith(_WEIGHTS)]
         folder = Path(str(snapshot_download(repo, allow_patterns=names, etag_timeout=PATIENCE_S)))
         for file in _truncated(folder) if weights else []:
             hf_hub_download(repo, file.relative_to(folder).as_posix(), force_download=True, etag_timeout=PATIENCE_S)

@@ -29,7 +29,7 @@ def own_files(spec: Spec, model: ModelInfo) -> OwnFiles:
     code: dict[Path, ast.Module] = {}
     if spec.script:
         code |= _with_imports(Path(spec.script), Path(spec.script).parent)
-    for source in (spec.variant_source, None if spec.script or model.path else spec.source):
+    for source in (spec.variant_source, spec.architecture, None if spec.script or model.path else spec.source):
         place = (source or "").rpartition(":")[0]
         if place.endswith(".py"):
             code |= _with_imports(Path(place), Path(place).parent)

@@ -9,6 +9,7 @@ from veribench.utils.catalog import hub
 from veribench.utils.catalog.downloads import RANDOM_WEIGHTS_HINT, local_dog, refusal, weights_path
 from veribench.utils.config import ModelInfo, registry
 
+MOST_FILES_LISTED = 12
 USES_THE_PHOTO = ("classification", "detection")
 
 
@@ -16,6 +17,14 @@ def downloads_for(spec: Spec, model: ModelInfo) -> list[Download]:
     """Raises Skip where the weights cannot be had."""
     wanted, loader = [], registry().loaders[model.loader]
     needs_only_code = spec.weights == "random" and loader.builds_from_code
+    if model.other_files and (spec.weights == "pretrained" or model.unavailable):
+        names = [f"{model.repo}/{name}" for name in model.other_files[:MOST_FILES_LISTED]]
+        more = f", and {len(model.other_files) - len(names)} more" if len(names) < len(model.other_files) else ""
+        raise Skip(f"{model.repo} has no weights for PyTorch. Give --model one of its files: {', '.join(names)}{more}")
+    if model.is_unread:
+        return [Download(name=model.source, size_gb=model.download_mb and model.download_mb / 1000)]
+    if model.unavailable and not loader.has_weights:
+        raise Skip(model.unavailable)
     if model.unavailable and not needs_only_code:
         hint = f", given {loader.random_weights_need}" if loader.random_weights_need else ""
         raise Skip(f"{model.unavailable}. For weights that cannot be had, {RANDOM_WEIGHTS_HINT}{hint}")

@@ -2,8 +2,10 @@
 
 import argparse
 import os
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from veribench import __version__
 from veribench.core.arguments import Parser, count, device_name, positive_int, positive_number
@@ -11,7 +13,7 @@ from veribench.core.axes import AXES, AXIS_FLAGS
 from veribench.utils.config import registry
 from veribench.utils.options.merge import make_request
 from veribench.utils.options.request import Request, Slurm
-from veribench.utils.options.shell import split_words
+from veribench.utils.options.shell import join, split_words
 
 EXAMPLES = """examples:
   %(prog)s --preset quick
@@ -47,6 +49,7 @@ def build_parser(prog: str | None = None) -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"veribench {__version__}")
     _add_matrix(parser.add_argument_group("matrix (each axis takes several values)"))
+    _add_parameters(parser.add_argument_group("the workloads' parameters (also taken in --script-args)"))
     _add_measuring(parser.add_argument_group("measuring"))
     _add_servers(parser.add_argument_group("servers (Ollama's is at OLLAMA_HOST)"))
     _add_output(parser.add_argument_group("output"))
@@ -67,8 +70,40 @@ def _add_matrix(group: argparse._ArgumentGroup) -> None:
         text = axis.help.format_map({key: ", ".join(names) for key, names in installed.items()})
         several(flag, metavar=axis.metavar, help=text, type=parsers.get(name, axis.parse))
     several("--shape", metavar="SHAPE", help="the inputs of your own model: [NAME=]B,3,224,224[:TYPE]")
+    group.add_argument("--batch-axis", type=_batch_axis, metavar="N|none", help="where its inputs have their batch")
+    group.add_argument(
+        "--architecture", metavar="NAME", help="for a file of weights: a torchvision or timm name, or module:callable"
+    )
     group.add_argument("--script-args", action="append", metavar='"..."', help="flags for the workload or script")
     group.add_argument("--downloads", metavar="WHAT", help="all (the default), hub or none; also VERIBENCH_DOWNLOADS")
+
+
+def _batch_axis(text: str) -> int | str:
+    return "none" if text.lower() == "none" else count(text)
+
+
+class _Parameter(argparse.Action):
+    def __call__(self, parser: object, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        words = self.option_strings if value == [] else [*self.option_strings, value]
+        namespace.script_args = [*(namespace.script_args or []), join(list(words))]
+
+
+def _add_parameters(group: argparse._ArgumentGroup) -> None:
+    users: defaultdict[tuple[str, bool], dict[str, None]] = defaultdict(dict)
+    for name, workload in registry().workloads.items():
+        for framework in workload.frameworks:
+            if not registry().backends[framework].distribution:  # a plug-in's name might be one of our flags
+                for parameter, default in workload.params_on(framework).items():
+                    users[parameter, isinstance(default, bool)][name] = None
+    for (parameter, is_a_switch), names in users.items():
+        group.add_argument(
+            f"--{parameter}",
+            action=_Parameter,
+            dest="script_args",
+            nargs=0 if is_a_switch else None,
+            metavar="N",
+            help=", ".join(names),
+        )
 
 
 def _add_measuring(group: argparse._ArgumentGroup) -> None:

@@ -95,7 +95,9 @@ def _apply(document: dict[str, Any], override: str) -> None:
     for depth, step in enumerate(steps):
         key: Any = step
         if isinstance(place, list):
-            names = [str(e.get("name") or e.get("model")) if isinstance(e, dict) else "" for e in place]
+            names = [
+                str(e.get("name") or e.get("model") or e.get("script")) if isinstance(e, dict) else "" for e in place
+            ]
             key = names.index(step) if step in names else int(step) if step.isdecimal() else len(place)
             if key >= len(place):
                 raise UsageError(
@@ -142,8 +144,11 @@ def _anchor_paths(settings: Config, folder: Path) -> None:
     settings.model, settings.script = (list(map(anchored, names)) for names in (settings.model, settings.script))
     settings.variants = {name: anchored(source) for name, source in settings.variants.items()}
     for entry in settings.models:
-        entry.model = anchored(entry.model)
+        entry.model = entry.model and anchored(entry.model)
+        entry.script = entry.script and anchored(entry.script)
     for choices in (settings, *settings.models):
+        if choices.architecture and ":" in choices.architecture:
+            choices.architecture = anchored(choices.architecture)
         for each in choices.inputs:
             each.file = each.file and anchored(each.file)
 

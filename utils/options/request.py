@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from veribench.core.arguments import LARGEST_NUMBER
 from veribench.core.axes import AXES, AXIS_FLAGS, Axis, Positive
-from veribench.core.schema import Downloads, Input, Isolation, Mode, Rate, RuntimeOptions, Strict
+from veribench.core.schema import BatchAxis, Downloads, Input, Isolation, Mode, Rate, RuntimeOptions, Strict
 from veribench.utils.options.shell import split_words
 
-from pydantic import BeforeValidator, Field, create_model
+from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
 Count = Annotated[int, Field(ge=0, le=LARGEST_NUMBER)]
 Number = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -44,6 +44,12 @@ def _named_inputs(value: Any) -> Any:
 
 def _entries(value: Any) -> Any:
     return [{"model": each} if isinstance(each, str) else each for each in _listed(value)]
+
+
+def _says_what_to_run(entry: "Entry") -> "Entry":
+    if not entry.model and not entry.script:
+        raise ValueError("an entry needs a `model` or a `script`")
+    return entry
 
 
 # A config may give one value in place of a list, and `1, 4` for `[1, 4]` where no value holds a comma.
@@ -82,6 +88,8 @@ class Choices(_AxisValues):
     shape: Texts = []
     script_args: Annotated[list[str], BeforeValidator(_words, list[str] | str)] = []
     inputs: Annotated[list[Input], BeforeValidator(_named_inputs, list[Input] | dict[str, Input | str])] = []
+    batch_axis: BatchAxis | None = None
+    architecture: str | None = None
     kwargs: dict[str, Any] = {}
     runtime_options: dict[str, RuntimeOptions] = {}
     rates: dict[str, Rate] = {}
@@ -90,14 +98,16 @@ class Choices(_AxisValues):
 class Entry(Choices):
     """One model, with axes of its own."""
 
-    model: str
+    model: str = ""
+    script: str | None = None  # a benchmark of the user's, which is then given `model`
     name: str | None = None  # its label in results
     when: Literal["gpu", "cpu"] | None = None  # only where cells run on a GPU, or only where they do not
 
     def is_named(self, name: str) -> bool:
         """Also by the path as the config wrote it, or as the working folder sees it."""
-        as_written = os.path.isabs(self.model) and self.model.endswith(os.sep + os.path.normpath(name))
-        return as_written or name in (self.name, self.model) or os.path.abspath(name) == os.path.normpath(self.model)
+        path = self.model or self.script or ""
+        as_written = os.path.isabs(path) and path.endswith(os.sep + os.path.normpath(name))
+        return as_written or name in (self.name, path) or os.path.abspath(name) == os.path.normpath(path)
 
 
 class Slurm(Strict):
@@ -121,7 +131,9 @@ class Config(Choices):
 
     preset: str | None = None
     model: Texts = []
-    models: Annotated[list[Entry], BeforeValidator(_entries, list[Entry | str])] = []
+    models: Annotated[
+        list[Annotated[Entry, AfterValidator(_says_what_to_run)]], BeforeValidator(_entries, list[Entry | str])
+    ] = []
     script: Texts = []
     variants: dict[str, str] = {}  # a name for --variant, and its `file.py:Class` or `module:Class`
 
@@ -149,7 +161,8 @@ class Config(Choices):
 
 class Request(Config):
     trust_code: bool = False  # never from a file
+    trusted_files: list[str] = []  # those that the API has made of the caller's own objects
 
     def resolved(self) -> dict[str, Any]:
         """As a config that asks for the same again."""
-        return self.model_dump(mode="json", exclude_defaults=True, exclude={"trust_code"})
+        return self.model_dump(mode="json", exclude_defaults=True, exclude={"trust_code", "trusted_files"})

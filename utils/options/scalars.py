@@ -10,7 +10,17 @@ TOO_DEEP = f"it is nested over {MAX_DEPTH} levels deep."
 # What these keys hold is text, however much it looks like a number or a truth value.
 TEXT_KEYS = {
     *("model", "models", "name", "script", "script_args", "tag", "preset", "python", "llama_server", "comfyui"),
-    *("framework", "use_case", "variant", "precision", "device", "provider", "provider_library", "shape"),
+    *(
+        "framework",
+        "use_case",
+        "variant",
+        "precision",
+        "device",
+        "provider",
+        "provider_library",
+        "shape",
+        "architecture",
+    ),
     *("file", "key", "unit", "partition", "constraint", "mem", "account", "qos"),
 }
 FREE_FORM_KEYS = ("kwargs", "compile")  # the keys inside these are not ours

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from veribench.core.axes import AXIS_FLAGS, OPTIONAL_AXES
+from veribench.core.errors import Unplannable
 from veribench.core.schema import Spec, System
 from veribench.utils.catalog.scripts import Script
 from veribench.utils.config import ModelInfo, Workload
@@ -30,6 +31,7 @@ class Block:
     device_named: bool
     fixed: Fields
     axes: list[list[Fields]]  # each point on an axis sets some of the spec's fields
+    error: Unplannable | None = None  # why the model has only this one cell, which is a SKIP
 
     @property
     def size(self) -> int:
@@ -55,6 +57,7 @@ def shared_fields(request: Request, entry: Entry, model: ModelInfo, workload: Wo
         "use_case": model.use_case,
         "model": model.label,
         "source": model.source,
+        "trust_code": request.trust_code or model.path in request.trusted_files,
         "rates": entry.rates,
         "rounds": request.rounds or (workload and workload.rounds),
         "timeout_s": request.timeout or (workload and workload.timeout_s),

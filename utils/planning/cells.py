@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from veribench.core.cell_id import cell_id
-from veribench.core.errors import Skip, UsageError
+from veribench.core.errors import Skip, Unplannable, UsageError
 from veribench.core.files import check_is_text
 from veribench.core.notices import Caution
 from veribench.core.run.watch import digests
 from veribench.core.schema import Cell, Spec, System
+from veribench.utils.catalog.input_values import input_warnings
 from veribench.utils.catalog.own_files import OwnFiles, own_files
 from veribench.utils.catalog.scripts import Script
 from veribench.utils.catalog.shapes import concrete_inputs
-from veribench.utils.config import Variant, registry, workload_name
+from veribench.utils.config import ModelInfo, Variant, registry, workload_name
 from veribench.utils.declaration import TORCH_DEVICES, Declaration
 from veribench.utils.machine.system import call_in_child
 from veribench.utils.planning import refusals
@@ -33,6 +34,7 @@ class CellPlanner:
     system: System
     budget: MemoryBudget
     dry_run: bool = False
+    errors: list[Unplannable] = field(default_factory=list)  # that have become SKIPs
     _files: dict[str, OwnFiles] = field(default_factory=dict)
     _devices: dict[str, list[str] | UsageError] = field(default_factory=dict)
 
@@ -43,6 +45,8 @@ class CellPlanner:
         # ROCm starts its runtime when it is merely asked about devices.
         cell.forkable = not any(gpu.backend == "rocm" for gpu in self.system.gpus)
         try:
+            if block.error:
+                raise block.error
             if block.script:
                 self._script(cell, block, block.script)
             else:
@@ -52,6 +56,9 @@ class CellPlanner:
                     self._check_it_fits(cell, block)
         except Skip as why:
             cell.skip = str(why)
+        except Unplannable as error:
+            cell.skip = str(error).removesuffix(".")
+            self.errors.append(error if block.error else Unplannable(f"{spec.model}: {error}"))
         if not cell.skip and not self.dry_run:
             self._note_its_files(cell, block)
         cell.gpu_locator = gpu_locator(cell.spec, self.system)
@@ -59,7 +66,7 @@ class CellPlanner:
 
     def _note_its_files(self, cell: Cell, block: Block) -> None:
         key = cell.spec.model_dump_json(
-            include={"source", "script", "script_args", "variant_source", "inputs", "kwargs"}
+            include={"source", "script", "script_args", "variant_source", "architecture", "inputs", "kwargs"}
         )
         if key not in self._files:
             self._files[key] = own_files(cell.spec, block.model)
@@ -104,8 +111,20 @@ class CellPlanner:
         _refuse(refusals.missing_packages([*declared.packages, *packages], spec, self.system))
         if declared.emulates_half:
             self._check_emulation(cell, block)
-        if workload.own_models and not model.unavailable:
-            concrete_inputs(model.inputs, spec.inputs, spec.batch_size or 1, loader.has_graph)
+        if workload.own_models and not (model.unavailable or model.other_files or model.is_unread):
+            self._check_its_inputs(cell, model)
+
+    def _check_its_inputs(self, cell: Cell, model: ModelInfo) -> None:
+        spec, loader = cell.spec, registry().loaders[model.loader]
+        inputs, _ = concrete_inputs(model.inputs, spec.inputs, spec.batch_size or 1, loader.has_graph, spec.batch_axis)
+        _refuse(refusals.input_refusal(registry().backends[spec.framework], loader, inputs))
+        for warning in input_warnings(inputs):
+            cell.warn(warning)
+        if model.real_use_case:
+            advice = "" if model.real_use_case == "unknown" else f"; --use-case {model.real_use_case} measures that"
+            cell.warn(
+                Caution.ONE_FORWARD_PASS.saying(f"this times one call on noise, not the model's whole job{advice}")
+            )
 
     def _check_it_fits(self, cell: Cell, block: Block) -> None:
         spec, model = cell.spec, block.model

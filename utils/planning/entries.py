@@ -14,11 +14,12 @@ def entries_of(request: Request, has_gpu: bool, frameworks: Iterable[str]) -> li
     """Flags replace an entry's axes, except that --mode picks among a preset's."""
     if request.preset and request.preset not in presets():
         raise unknown("preset", request.preset, presets())
-    flags = {axis: values for axis in Choices.model_fields if (values := getattr(request, axis))}
+    flags = {axis: values for axis in Choices.model_fields if (values := getattr(request, axis)) or values == 0}
     if request.script:
         if request.preset or request.models:
             raise UsageError(
-                "--preset and a config's `models` choose built-in workloads, so they do not apply to --script."
+                "--preset and a config's `models` choose built-in workloads, so they do not apply to --script. "
+                "An entry of `models` may have a `script` of its own."
             )
         listed = [Entry(model=name) for name in request.model or [""]]
     elif request.model or request.models:
@@ -59,7 +60,7 @@ def _from_preset(request: Request) -> list[Entry]:
 def _checked(entry: Entry, request: Request, frameworks: list[str]) -> Entry:
     known = {
         "framework": frameworks,
-        "use_case": entry.use_case if request.script else registry().use_cases,
+        "use_case": entry.use_case if request.script or entry.script else registry().use_cases,
         "precision": list(PRECISIONS),
         "variant": [*registry().variants, *request.variants, *(name for name in entry.variant if ":" in name)],
     }

@@ -17,14 +17,19 @@ MAX_CELLS = 100_000
 OF_A_SCRIPT = frozenset({"precision", "batch_size", "threads", "weights", "profile"})
 
 
-def expand(request: Request, system: System, backends: Mapping[str, Backend]) -> list[Block]:
+def expand(request: Request, system: System, backends: Mapping[str, Backend], dry_run: bool = False) -> list[Block]:
     entries, in_use = entries_of(request, bool(system.gpus), backends), OptionsInUse()
-    if request.script:
-        in_use.add(OF_A_SCRIPT)
-        blocks = [block for entry in entries for block in _script_blocks(request, entry, system)]
-    else:
-        models = ModelBlocks(request, system, backends, in_use)
-        blocks = [block for entry in entries for block in models.of(entry)]
+    built_in = [entry for entry in entries if not (request.script or entry.script)]
+    models = ModelBlocks(request, system, backends, in_use, built_in, dry_run)
+    blocks: list[Block] = []
+    for entry in entries:
+        if request.script or entry.script:
+            in_use.add(OF_A_SCRIPT)
+            blocks += _script_blocks(request, entry, system)
+        else:
+            blocks += models.of(entry)
+    if blocks and blocks[0].error and all(block.error for block in blocks):
+        raise blocks[0].error
     if not blocks:
         raise UsageError(
             "no built-in model matches these flags together. Name one with --model; see --list-benchmarks."
@@ -38,8 +43,8 @@ def expand(request: Request, system: System, backends: Mapping[str, Backend]) ->
 def _script_blocks(request: Request, entry: Entry, system: System) -> Iterator[Block]:
     axes = [points(name, getattr(entry, name)) for name in PLAIN_AXES if name in OF_A_SCRIPT]
     axes.append(points("batch_size", sorted(entry.batch_size) or [1]))
-    for script in map(inspect_script, request.script):
-        label = entry.model or script.path.stem
+    for script in map(inspect_script, [entry.script] if entry.script else request.script):
+        label = entry.name or entry.model or script.path.stem
         model = ModelInfo(label=label, source=entry.model, use_case=script.use_case, loader="script")
         possible = script.frameworks or [*entry.framework, "python"]
         framework = next((name for name in entry.framework if name in possible), possible[0])

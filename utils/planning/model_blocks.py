@@ -1,14 +1,16 @@
 """The blocks of a model that a back end measures."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator, Mapping, Sequence
 
 from veribench.core.axes import kind_of_device
-from veribench.core.errors import UsageError
+from veribench.core.errors import Unplannable, UsageError
 from veribench.core.precision import PRECISIONS
-from veribench.core.schema import Mode, System
+from veribench.core.schema import Input, Mode, System
+from veribench.utils.catalog.architectures import with_architecture
+from veribench.utils.catalog.given_inputs import input_sets
 from veribench.utils.catalog.lookup import resolve
-from veribench.utils.catalog.shapes import fixed_batch, input_sets
+from veribench.utils.catalog.shapes import fixed_batch
 from veribench.utils.catalog.user_code import locate_code
 from veribench.utils.config import ModelInfo, Workload, registry
 from veribench.utils.options.params import parse_params
@@ -18,16 +20,31 @@ from veribench.utils.planning.blocks import PLAIN_AXES, Block, Fields, best_devi
 from veribench.utils.planning.unused import CHOOSING_MODELS, OptionsInUse, flag_of
 
 
-@dataclass(frozen=True)
 class ModelBlocks:
-    request: Request
-    system: System
-    backends: Mapping[str, Backend]
-    in_use: OptionsInUse
+    def __init__(
+        self,
+        request: Request,
+        system: System,
+        backends: Mapping[str, Backend],
+        in_use: OptionsInUse,
+        entries: Sequence[Entry],
+        dry_run: bool,
+    ) -> None:
+        self.request = request
+        self.system = system
+        self.backends = backends
+        self.in_use = in_use
+        self._found = {id(entry): self._look_up(entry, dry_run) for entry in entries}
+        models = (model for found in self._found.values() if isinstance(found, list) for model in found)
+        self._input_names = {each.name for model in models for each in model.inputs}
 
     def of(self, entry: Entry) -> Iterator[Block]:
-        use_case = entry.use_case[0] if len(entry.use_case) == 1 else None
-        for model in resolve(entry.model, use_case, self.request.downloads, entry.framework):
+        if isinstance(models := self._found[id(entry)], Unplannable):
+            label = entry.name or os.path.basename(os.path.normpath(entry.model))
+            unknown = ModelInfo(label=label, source=entry.model, use_case="unknown", loader="unknown")
+            yield self._refused(entry, unknown, models)
+            return
+        for model in models:
             model = model.model_copy(update={"label": entry.name}) if entry.name else model
             found = [
                 block
@@ -36,8 +53,28 @@ class ModelBlocks:
                 for block in self._blocks(entry, model, mode, framework)
             ]
             if self._named and not found:
-                raise _no_cell(entry, model)
+                yield self._refused(entry, model, _no_cell(entry, model))
             yield from found
+
+    def _look_up(self, entry: Entry, dry_run: bool) -> list[ModelInfo] | Unplannable:
+        use_case = entry.use_case[0] if len(entry.use_case) == 1 else None
+        try:
+            models = resolve(entry.model, use_case, self.request.downloads, entry.framework, dry_run)
+            return [with_architecture(model, entry.architecture) for model in models]
+        except Unplannable as error:
+            return error
+
+    def _refused(self, entry: Entry, model: ModelInfo, error: Unplannable) -> Block:
+        self.in_use.add(["shape", "inputs", "batch_axis", "architecture", "kwargs"])
+        fixed = shared_fields(self.request, entry, model) | {"mode": next(iter(entry.mode), "inference")}
+        fixed |= {"framework": next(iter(entry.framework), "unknown"), "precision": "native"}
+        return Block(model, None, True, False, fixed, [], error)
+
+    def _input_sets(self, entry: Entry, model: ModelInfo) -> list[list[Input]]:
+        """Without the inputs that are plainly another model's."""
+        own = {each.name for each in model.inputs}
+        theirs = self._input_names - own if own else set()
+        return [[each for each in inputs if each.name not in theirs] for inputs in input_sets(entry)]
 
     @property
     def _named(self) -> bool:
@@ -55,15 +92,17 @@ class ModelBlocks:
         fixed |= {name: getattr(self.request, name) for name in ("pull", "profile") if name in applies}
         if backend.server_option:
             fixed["server"] = getattr(self.request, backend.server_option)
-        if "kwargs" in applies:
-            fixed["kwargs"] = entry.kwargs
+        fixed |= {name: getattr(entry, name) for name in ("kwargs", "batch_axis") if name in applies}
+        if "architecture" in applies:
+            fixed["architecture"] = model.architecture
+        inputs = self._input_sets(entry, model) if "inputs" in applies else [[]]
         best, kinds = best_device(self.system), registry().backends[framework].devices
         for device in entry.device or [best if kind_of_device(best) in kinds else kinds[0]]:
             chosen = {name: getattr(entry, name) for name in PLAIN_AXES if name in applies}
             if "precision" in applies and not entry.precision:
                 chosen["precision"] = self._usual_precisions(model, backend, workload, device)
             axes = [points(name, values) for name, values in chosen.items()]
-            axes += [self._ways_to_run(entry, applies), _batches(entry, model, workload, device, applies)]
+            axes += [self._ways_to_run(entry, applies), _batches(entry, model, inputs, workload, device, applies)]
             yield Block(model, None, self._named, bool(entry.device), fixed | {"device": device}, axes)
 
     def _usual_precisions(self, model: ModelInfo, backend: Backend, workload: Workload, device: str) -> list[str]:
@@ -128,10 +167,10 @@ def _chosen_frameworks(entry: Entry, model: ModelInfo, mode: Mode) -> list[str]:
     return [name for name in possible if registry().backends[name].by_default] or possible[:1]
 
 
-def _no_cell(entry: Entry, model: ModelInfo) -> UsageError:
+def _no_cell(entry: Entry, model: ModelInfo) -> Unplannable:
     asked = [f"{flag_of(axis)} {' '.join(values)}" for axis in CHOOSING_MODELS if (values := getattr(entry, axis))]
     frameworks = " and ".join(_possible_frameworks(model, "inference"))
-    return UsageError(
+    return Unplannable(
         f"{model.label} is a {model.use_case} model for {frameworks}, so it has no cell with {' '.join(asked)}."
     )
 
@@ -147,13 +186,17 @@ def _applicable(model: ModelInfo, backend: Backend, workload: Workload) -> set[s
     if not loader.has_weights:
         applies.discard("weights")
     if workload.own_models:
-        applies |= {"shape", "inputs"}
+        applies |= {"shape", "inputs", "batch_axis"}
     if loader.takes_kwargs:
         applies.add("kwargs")
+    if loader.needs_architecture:
+        applies.add("architecture")
     return applies
 
 
-def _batches(entry: Entry, model: ModelInfo, workload: Workload, device: str, applies: set[str]) -> list[Fields]:
+def _batches(
+    entry: Entry, model: ModelInfo, sets: list[list[Input]], workload: Workload, device: str, applies: set[str]
+) -> list[Fields]:
     """Each set of inputs at each batch size. Batches ascend, so that running out of memory spares the larger ones."""
     usual = (workload.cpu if device == "cpu" else workload.gpu).batch_sizes
     asked = sorted(set(entry.batch_size))
@@ -161,6 +204,6 @@ def _batches(entry: Entry, model: ModelInfo, workload: Workload, device: str, ap
         asked, usual = [], usual[:1]
     return [
         {"inputs": inputs, "batch_size": size}
-        for inputs in (input_sets(entry) if "inputs" in applies else [[]])
-        for size in asked or fixed_batch(model.inputs, inputs) or usual
+        for inputs in sets
+        for size in asked or fixed_batch(model.inputs, inputs, entry.batch_axis) or usual
     ] or [{}]

@@ -45,7 +45,7 @@ def make_plan(
     check_is_text(str(cache_dir()), "the cache folder")
     request = request.model_copy(update={"python": find_python(request.python)})
     system = system or fingerprint(request.python, remember=not dry_run)
-    blocks = expand(request, system, backends)
+    blocks = expand(request, system, backends, dry_run)
     if request.skip_vram_check:
         room = MemoryBudget({}, math.inf)
     planner = CellPlanner(backends, system, room or MemoryBudget.here(system), dry_run)
@@ -58,6 +58,8 @@ def make_plan(
         for spec in block.specs():
             cell = planner.cell(spec, block)
             cells.setdefault(cell.spec.model_dump_json(), cell)  # a model may be named twice, as by its group
+    if planner.errors and all(cell.skip for cell in cells.values()):
+        raise planner.errors[0]
     seen: Counter[str] = Counter()
     for cell in cells.values():
         seen[cell.id] += 1

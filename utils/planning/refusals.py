@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 from veribench.core.axes import kind_of_device
 from veribench.core.precision import PRECISIONS, meaning
-from veribench.core.schema import Spec, System
-from veribench.utils.config import ModelInfo, Variant, Workload, registry, workload_name
+from veribench.core.schema import Input, Spec, System
+from veribench.utils.config import Loader, ModelInfo, Variant, Workload, registry, workload_name
 from veribench.utils.declaration import OWN_VARIANTS, Declaration
 from veribench.utils.machine.cpu import has_native
 
@@ -54,6 +54,15 @@ def precision_refusal(backend: Declaration, spec: Spec, model: ModelInfo) -> str
         return f"{backend.title} runs {model.label} only as it is, in {model.precision}; leave out --precision"
     others = _titles(lambda other: "precision" in other.axes and spec.precision in other.precisions)
     return f"{spec.precision} is for {others}; {backend.title} runs {', '.join(backend.precisions)}"
+
+
+def input_refusal(backend: Declaration, loader: Loader, inputs: Iterable[Input]) -> str | None:
+    for each in inputs:
+        if each.dtype == "string" and (loader.is_torch or not backend.takes_text):
+            return f"input {each.name} is text, which {backend.title} is not given here. Wrap the model in a --script"
+        if each.as_list and not loader.is_torch and not backend.takes_lists:
+            return f"input {each.name} is a list of tensors, which {backend.title} does not take"
+    return None
 
 
 def derivation_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str | None:

@@ -9,7 +9,7 @@ from veribench.utils.options.request import Entry, Request
 from veribench.utils.planning.blocks import PLAIN_AXES, Block, Fields
 
 # These mean something only for some cells.
-OF_AN_ENTRY = ("variant", *PLAIN_AXES, "batch_size", "shape", "inputs", "kwargs")
+OF_AN_ENTRY = ("variant", *PLAIN_AXES, "batch_size", "shape", "inputs", "batch_axis", "architecture", "kwargs")
 OF_THE_REQUEST = ("pull", "llama_server", "comfyui", "profile")
 CHOOSING_MODELS = ("framework", "use_case", "mode")
 
@@ -57,4 +57,4 @@ class OptionsInUse:
 def _asks_for_something(entry: Entry, name: str) -> bool:
     """`eager` and `pretrained` are true of every cell. `fp32` is not true of a server's."""
     values = getattr(entry, name)
-    return bool(values) and (name == "precision" or values != [DEFAULTS.get(name)])
+    return (bool(values) or values == 0) and (name == "precision" or values != [DEFAULTS.get(name)])

@@ -8,6 +8,7 @@ from typing import Any
 from veribench.core.axes import MAIN_AXES, OPTIONAL_AXES
 from veribench.core.files import write_atomically
 from veribench.core.schema import Result, Run
+from veribench.utils.reports.input_shapes import inputs_in_full, origins
 from veribench.utils.reports.tables import evidence_for
 from veribench.utils.reports.text import spreadsheet
 
@@ -42,6 +43,8 @@ def flat(result: Result) -> dict[str, object]:
         "warnings": "; ".join(result.warnings),
         "precision_evidence": evidence_for(result, "precision"),
         "device_evidence": evidence_for(result, "device"),
+        "inputs": inputs_in_full(result),
+        "inputs_from": origins(result),
     }
     taken = {*row, *OPTIONAL_AXES, *OF_THE_RUN}
     for name, value in result.metrics.items():

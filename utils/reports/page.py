@@ -10,12 +10,25 @@ import jinja2
 
 
 def as_html(run: Run) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters |= {"number": number, "line": one_line, "kind": lambda block: type(block).__name__}
     groups = dict.fromkeys(result.framework for result in run.results) | dict.fromkeys(r.precision for r in run.results)
-    return environment.from_string((DATA / "report.html").read_text(encoding="utf-8")).render(
+    return _template("report.html").render(
         report=run_report(run, for_a_page=True),
         colours={group: charts.PALETTE[index % len(charts.PALETTE)] for index, group in enumerate(groups)},
     )
+
+
+def as_fragment(run: Run) -> str:
+    """The tables and notes, for a page that is somebody else's."""
+    return _template("fragment.html").render(report=run_report(run))
+
+
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(DATA),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {"number": number, "line": one_line, "kind": lambda block: type(block).__name__}
+    return environment.get_template(name)

@@ -41,7 +41,9 @@ def flags_of(result: Result) -> list[str]:
         words += [flag_of(backend.server_option), spec.server]
     if spec.variant != "eager":
         words += ["--variant", spec.variant_source or spec.variant]
-    settings = spec.model_dump(mode="json", include={"inputs", "kwargs", "rates"}, exclude_defaults=True)
+    settings = spec.model_dump(
+        mode="json", include={"inputs", "batch_axis", "architecture", "kwargs", "rates"}, exclude_defaults=True
+    )
     if spec.runtime:
         settings["runtime_options"] = {spec.options_name or "given": spec.runtime.to_dict()}
     for name, value in settings.items():

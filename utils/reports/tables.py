@@ -9,11 +9,12 @@ from veribench.core.axes import AXES, OPTIONAL_AXES, kind_of_device
 from veribench.core.cell_id import options
 from veribench.core.schema import Recorded, Result, Run, Spec, System
 from veribench.utils.config import registry
+from veribench.utils.reports.input_shapes import GUESS_NOTE, has_a_guess, inputs_in_short
 from veribench.utils.reports.text import first_few, number
 
 LEVELS = {"known_answer": "known answer", "parity": "parity", "finite": "finite only", None: ""}
 # Names of built-in workloads' metrics. In a script's result they are its own.
-ONLY_A_BENCHMARK_RECORDS = ("perplexity", "steps", "image_height", "image_width")
+ONLY_A_BENCHMARK_RECORDS = ("perplexity", "audio_seconds", "steps", "image_height", "image_width")
 WEAK_EVIDENCE = {
     "configured": "it is what the runtime was set to, since the work itself cannot be watched",
     "unverified": "it is only what was asked for, since nothing could be read back",
@@ -130,9 +131,9 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
             if metric.column and name not in hidden:
                 figures[metric.column] = _metric(name, metric.column_scale)
         for name, title in _own_metrics(members).items():
-            is_taken = title in (*_NAMES, *figures, "Checked by")
+            is_taken = title in (*_NAMES, *figures, "Inputs", "Checked by")
             figures[f"recorded {title}" if is_taken else title] = _metric(name)
-        columns = _NAMES | figures | {"Checked by": _checked_by}
+        columns = _NAMES | {"Inputs": inputs_in_short} | figures | {"Checked by": _checked_by}
         rows = [{name: show(result) for name, show in columns.items()} for result in members]
         tables.append(table_of(f"{use_case} ({mode})", rows, set(figures)))
         if by_shape:
@@ -193,7 +194,8 @@ def footnote(results: Iterable[Result]) -> str | None:
 
 def evidence_notes(results: Sequence[Result]) -> list[str]:
     shown = {evidence_for(result, axis) for result in results for axis in ("precision", "device")}
-    return [f"({word}) beside a label: {meaning}." for word, meaning in WEAK_EVIDENCE.items() if word in shown]
+    notes = [f"({word}) beside a label: {meaning}." for word, meaning in WEAK_EVIDENCE.items() if word in shown]
+    return [*notes, GUESS_NOTE] if has_a_guess(results) else notes
 
 
 def tally(run: Run) -> str:

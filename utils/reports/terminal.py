@@ -59,12 +59,23 @@ def narrowed(table: tables.Table, width: int) -> tuple[tables.Table, list[str]]:
         if too_wide() and len(values := set(columns.get(name, ())) - {""}) == 1:
             shared.append(f"{name.lower()}: {values.pop()}")
             del columns[name]
+    if too_wide() and "Inputs" in columns:  # never left out, since they say what was timed
+        models = columns.get("Model", [""] * len(table.rows))
+        shared += _inputs_by_model(models, columns.pop("Inputs"))
     for name in LEAST_NEEDED:
         if too_wide() and name in columns:
             dropped.append(name)
             del columns[name]
     remarks = [*shared, f"no room for {', '.join(dropped)}"] if dropped else shared
     return replace(table, header=list(columns), rows=list(map(list, zip(*columns.values(), strict=True)))), remarks
+
+
+def _inputs_by_model(models: list[str], inputs: list[str]) -> list[str]:
+    found: dict[str, dict[str, None]] = {}
+    for model, text in zip(models, inputs, strict=True):
+        if text:
+            found.setdefault(model if len(set(models)) > 1 else "", {})[text] = None
+    return [f"inputs{' of ' if model else ''}{model}: {' | '.join(texts)}" for model, texts in found.items()]
 
 
 def print_table(console: Console, table: tables.Table) -> None:

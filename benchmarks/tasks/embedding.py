@@ -1,0 +1,78 @@
+"""Sentence embeddings: a paraphrase must be nearer than an unrelated sentence that shares more words."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.tasks.sources import describe_folder, folder_with_any, model_folder
+from veribench.benchmarks.tasks.state import Arrays, State
+from veribench.benchmarks.tasks.task import Rerun, Task
+from veribench.benchmarks.tasks.tokens import full_rows, longest_input
+from veribench.core.cache import content_digest
+from veribench.core.files import digest
+from veribench.core.harness import Validator
+from veribench.core.notices import Caution
+from veribench.utils.config import ModelInfo, texts
+
+import numpy as np
+
+STEPS = "modules.json"
+SETTINGS = "sentence_bert_config.json"
+SHORTEST_TO_CHECK = 16  # tokens; fewer would cut the sentences short
+
+
+class Embedding(Task):
+    fewest_rows = 12
+
+    def fetch(self, model: ModelInfo) -> State:
+        folder = folder_with_any(model, self.spec, (STEPS,), ("tokenizer*",))
+        listed = json.loads((folder / STEPS).read_bytes())[1:] if (folder / STEPS).is_file() else []
+        steps = [(each["type"].rpartition(".")[2], each["path"]) for each in listed]
+        parts = tuple(f"{path}/*" for kind, path in steps if kind in ("Pooling", "Dense"))
+        folder = model_folder(model, self.spec, ("tokenizer*", *parts))
+        state = describe_folder(folder, self.spec) | {"steps": steps, "input_origin": "guess"}
+        files = (file for pattern in parts for file in folder.glob(pattern) if file.is_file())
+        state["settings_digest"] = digest(state["settings_digest"], content_digest(files))
+        if (folder / SETTINGS).is_file() and (
+            most := json.loads((folder / SETTINGS).read_bytes()).get("max_seq_length")
+        ):
+            state["most_tokens"] = most
+            if most < self.params["seq_len"]:
+                state |= {"params": {"seq_len": most}, "input_origin": "preprocessor"}
+        return state
+
+    def build(self) -> Any:
+        from veribench.benchmarks.tasks.sentence_models import SentenceModel
+
+        return SentenceModel(Path(self.state["folder"]), self.state["steps"], self.spec)
+
+    def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, State]:
+        from transformers import AutoTokenizer
+
+        length, tokenizer = self.params["seq_len"], AutoTokenizer.from_pretrained(self.state["folder"])
+        sentences = [sentence for triple in texts()["paraphrases"]["triples"] for sentence in triple]
+        pairs = map(" ".join, itertools.permutations(sentences, 2))
+        filled = [f"{text} " * (length // 6 + 1) for text in itertools.islice(itertools.chain(sentences, pairs), rows)]
+        most = self.state.get("most_tokens") or longest_input(tokenizer, module.model.config)
+        return full_rows(tokenizer, filled, length, most), {}
+
+    def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
+        if self.params["seq_len"] < SHORTEST_TO_CHECK:
+            return
+        later = (rerun(first)[0].copy() for first in range(self.batch_size, self.fewest_rows, self.batch_size))
+        vectors = np.concatenate([outputs[0].copy(), *later])[: self.fewest_rows].astype(np.float64)
+        sentence, paraphrase, unrelated = (
+            (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).reshape(-1, 3, vectors.shape[1]).swapaxes(0, 1)
+        )
+        near, far = (sentence * paraphrase).sum(1), (sentence * unrelated).sum(1)
+        right = int((near > far).sum())
+        detail = (
+            f"the paraphrase is nearer in {right} of {len(near)}; mean cosines {near.mean():.2f} and {far.mean():.2f}"
+        )
+        v.expect("known_answer", right >= len(near) - 1, detail)
+
+    def warnings(self) -> list[str]:
+        if any(kind == "Pooling" for kind, _ in self.state["steps"]):
+            return []
+        return [Caution.GUESSED_POOLING.saying(f"the model has no {STEPS} that tells it, so tokens are averaged")]

@@ -1,0 +1,20 @@
+"""How far a transcript is from what was said."""
+
+import re
+import unicodedata
+
+
+def words(text: str) -> list[str]:
+    """Without case or punctuation. A hyphen parts two words."""
+    return re.findall(r"\w+(?:'\w+)*", unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'"))
+
+
+def word_errors(heard: str, said: str) -> int:
+    """The fewest words to replace, add or drop."""
+    wanted = words(said)
+    costs = list(range(len(wanted) + 1))
+    for count, word in enumerate(words(heard), 1):
+        above, costs = costs, [count]
+        for position, right in enumerate(wanted):
+            costs.append(min(above[position] + (word != right), above[position + 1] + 1, costs[-1] + 1))
+    return costs[-1]
