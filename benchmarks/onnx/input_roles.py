@@ -38,7 +38,8 @@ def nodes_in(graph: Any) -> Iterator[Any]:
     for node in graph.node:
         yield node
         for attribute in node.attribute:
-            yield from nodes_in(attribute.g)
+            if attribute.HasField("g"):
+                yield from nodes_in(attribute.g)
 
 
 class Graph:
@@ -48,6 +49,10 @@ class Graph:
             node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant" and node.attribute
         }
         self._uses: defaultdict[str, list[Use]] = defaultdict(list)
+        self._readers: defaultdict[str, list[Any]] = defaultdict(list)
+        for node in nodes_in(graph):
+            for operand in node.input:
+                self._readers[operand].append(node)
         for node in graph.node:
             for operand, use in self._uses_in(node) if node.input and node.output else ():
                 self._uses[operand].append(use)
@@ -60,6 +65,7 @@ class Graph:
                 if each.shape
                 else None,
                 measures=lengths.get(each.name or ""),
+                table_rows=self._table_rows(each.name or ""),
             )
             for each in inputs
         ]
@@ -72,6 +78,23 @@ class Graph:
             or (node.op_type == "BatchNormalization" and attributes_of(node).get("training_mode"))
         )
         return list(dict.fromkeys(found))
+
+    def _table_rows(self, name: str) -> int | None:
+        """Of the smallest table that the tensor indexes. None if it is also computed with, and so may be shifted."""
+        rows, waiting = [], [name]
+        for tensor in waiting:
+            for node in self._readers[tensor]:
+                if (
+                    node.op_type == "Gather"
+                    and node.input[0] in self._constants
+                    and not attributes_of(node).get("axis")
+                ):
+                    rows += self._constants[node.input[0]].dims[:1]
+                elif node.op_type in ("Reshape", "Identity", "Unsqueeze", "Squeeze", "Transpose", "Flatten"):
+                    waiting.append(node.output[0])
+                elif node.op_type not in ("Shape", "Size", "Equal"):
+                    return None
+        return min(rows, default=None)
 
     def _numbers(self, node: Any, position: int) -> list[int] | None:
         """Those of an operand that is a small constant."""

@@ -96,7 +96,10 @@ class Forward(Task):
         return [each.as_timed() for each in self._described]
 
     def settings(self) -> list[Any]:
-        return [each.value for each in self._described if is_settled_by_us(each) or isinstance(each.value, list)]
+        values = [each.value for each in self._described if is_settled_by_us(each) or isinstance(each.value, list)]
+        if self.state.get("work", {}).get("follows_the_noise"):
+            values += [each.table_rows for each in self._described if each.table_rows and each.values_from == "noise"]
+        return values
 
     def validate(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         self._sanity_check(outputs, v)

@@ -87,10 +87,15 @@ def _without_statistics(before: Result | None, after: Result | None, moves: Move
         return CellVerdict(id=after.id, verdict="added", notes=notes)
     if decided := by_status(before, after):
         return decided
-    if before.workload != after.workload or before.headline != after.headline:
-        why = "the workload differs: its shapes, token counts, steps or the benchmark's version"
+    if before.workload != after.workload or before.headline != after.headline or _settings_differ(before, after):
+        why = "the workload differs: its shapes, input values, token counts, steps or the benchmark's version"
         return CellVerdict(id=after.id, verdict="not_comparable", notes=[why])
     return None
+
+
+def _settings_differ(before: Result, after: Result) -> bool:
+    """A single number that the user gives an input, such as a length, is not in the workload's digest."""
+    return any(old.value != new.value for old, new in zip(before.inputs or [], after.inputs or [], strict=False))
 
 
 def _other_results(history: Iterable[HistoryEntry], baseline: Run, candidate: Run) -> dict[str, list[HistoryEntry]]:

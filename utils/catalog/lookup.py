@@ -102,7 +102,7 @@ def _from_hub_file(repo: str, name: str, downloads: Downloads, dry_run: bool) ->
     if path := hub.cached_file(repo, name):
         with contextlib.suppress(Unplannable):  # another program may have fetched it without its weights
             return _from_file(path, None).model_copy(update={"label": label})
-    unread = ModelInfo(label=label, source=label, use_case="forward", loader=loader_by_ending(name), precision="native")
+    unread = ModelInfo(label=label, source=label, use_case="forward", loader=loader_by_ending(name))
     try:
         if dry_run:
             size_mb = sum(hub.parts_of_file(repo, name, downloads).values()) / 1e6

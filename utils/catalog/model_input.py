@@ -19,6 +19,7 @@ class ModelInput(Input):
     declared: Shape | None = None  # its shape in the graph, with the names of the free sizes
     used_as_batch: int | Literal["none"] | None = None  # by the first operator that tells; "none": it adds that axis
     measures: tuple[str, int] | None = None  # it is the length of this input's axis
+    table_rows: int | None = None  # it only looks up rows of a table, as tokens do
     shape_like: str | None = None  # another input, whose shape it takes unless it is given one
     is_optional: bool | None = None
 

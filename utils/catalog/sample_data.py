@@ -109,7 +109,8 @@ def make_array(each: Input, position: int, draw: int = 0) -> np.ndarray:
         return np.ones(shape, dtype)  # a mask of noise would hide part of the input, and so of the work
     if dtype.kind == "f":
         return np.asarray(rng.uniform(*each.range, shape) if each.range else rng.standard_normal(shape), dtype)
-    low, high = each.range or (0, 1)  # safe as an index into any table of two rows or more
+    # 0 and 1 are safe in any table, but are mostly padding, for which a voice would be silent.
+    low, high = each.range or (0, min((ModelInput.of(each).table_rows or 2) - 1, np.iinfo(dtype).max))
     return np.asarray(rng.integers(math.ceil(low), math.floor(high), shape, endpoint=True), dtype)
 
 
