@@ -103,7 +103,7 @@ def test_a_graph_brings_its_own_batch_and_each_shape_is_a_cell(files):
 @pytest.mark.parametrize(
     ("name", "words", "cause"),
     [
-        ("weights.pt", [], "is a state_dict.*my_module:my_function"),
+        ("weights.pt", [], "is a state_dict.*--architecture"),
         ("checkpoint.pt", [], "is a training checkpoint"),
         (PICKLE, [], "does not tell its inputs"),
         (PICKLE, ["--shape", "B,3,two"], "'two' is neither"),

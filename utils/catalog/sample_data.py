@@ -110,7 +110,7 @@ def make_array(each: Input, position: int, draw: int = 0) -> np.ndarray:
     if dtype.kind == "f":
         return np.asarray(rng.uniform(*each.range, shape) if each.range else rng.standard_normal(shape), dtype)
     # 0 and 1 are safe in any table, but are mostly padding, for which a voice would be silent.
-    low, high = each.range or (0, min((ModelInput.of(each).table_rows or 2) - 1, np.iinfo(dtype).max))
+    low, high = each.range or (0, min((ModelInput.of(each).table_rows or 2) - 1, np.iinfo(dtype.name).max))
     return np.asarray(rng.integers(math.ceil(low), math.floor(high), shape, endpoint=True), dtype)
 
 

@@ -1,0 +1,191 @@
+"""The shapes, batch and values that a user's model is timed on."""
+
+import csv
+import re
+import shlex
+
+from veribench.core.errors import UsageError
+from veribench.core.schema import Input
+from veribench.utils.catalog.lookup import resolve
+from veribench.utils.catalog.sample_data import make_array
+from veribench.utils.catalog.shapes import concrete_inputs
+
+import numpy as np
+import pytest
+
+import graphs
+from graphs import INT64, STRING, node, noise, tensor
+from helpers import BRIEF, plan
+
+
+def arrays_for(*words):
+    """What the first cell would be fed."""
+    cell = plan(words).cells[0]
+    assert not cell.skip
+    spec = cell.spec
+    own = resolve(spec.source, None, "none")[0].inputs
+    inputs, _ = concrete_inputs(own, spec.inputs, spec.batch_size, True, spec.batch_axis)
+    return {each.name: make_array(each, position) for position, each in enumerate(inputs)}
+
+
+def hint_in(text, flag):
+    return shlex.split(re.search(rf"{flag} .*?(?= with your|$)", text)[0])
+
+
+def one_picture():
+    nodes = [node("Unsqueeze", ["x", "axes"], ["u"]), node("Conv", ["u", "w"], ["y"])]
+    return graphs.save("m.onnx", nodes, [tensor("x", [3, 8, 8])], axes=[0], w=noise(2, 3, 3, 3))
+
+
+@pytest.mark.parametrize(
+    ("build", "words", "batch", "is_a_guess"),
+    [
+        (lambda: graphs.lstm("m.onnx", [50, 2, 8]), [], 2, False),
+        (lambda: graphs.lstm("m.onnx", [50, 2, 8], layout=1), [], 50, False),
+        (lambda: graphs.lstm("m.onnx", [5, 8, 30], node("Transpose", ["x"], ["t"], perm=[2, 0, 1])), [], 5, False),
+        (lambda: graphs.lstm("m.onnx", [50, 2, 8]), ["--batch-axis", "0"], 50, False),
+        (one_picture, [], 1, False),
+        (lambda: graphs.relu("m.onnx", tensor("x", [7, "batch_size", 2])), [], 1, False),
+        (lambda: graphs.relu("m.onnx", tensor("x", ["num_samples"])), ["--shape", "16000"], 1, False),
+        (lambda: graphs.relu("m.onnx", tensor("x", ["frames", 80])), ["--shape", "300,80"], 1, True),
+        (lambda: graphs.relu("m.onnx", tensor("x", [16000])), [], 1, True),
+        (lambda: graphs.relu("m.onnx", tensor("x", [6, 4, 2])), [], 6, True),
+        (lambda: graphs.relu("m.onnx", tensor("x", [6, 4, 2])), ["--batch-axis", "1"], 4, False),
+        (lambda: graphs.relu("m.onnx", tensor("x", [6, 4, 2])), ["--batch-axis", "none"], 1, False),
+        (lambda: graphs.relu("m.onnx", tensor("x", [6, 4, 2])), ["--set", "batch_axis=0"], 6, False),
+    ],
+)
+def test_the_batch_is_the_axis_that_is_named_or_used_so(build, words, batch, is_a_guess):
+    (cell,) = plan(["--model", build(), *words]).cells
+    assert (cell.skip, cell.spec.batch_size) == (None, batch)
+    assert ("guessed batch" in cell.warning_kinds.values()) == is_a_guess
+
+
+def test_a_sequence_is_never_taken_for_the_batch():
+    model = graphs.lstm("m.onnx", ["sequence", "batch", 8])
+    assert "--shape x=SEQUENCE,B,8 " in plan(["--model", model]).cells[0].skip
+    assert arrays_for("--model", model, "--shape", "50,B,8", "--batch_size", 3)["x"].shape == (50, 3, 8)
+    assert "named sequence, so it is not the batch" in plan(["--model", model, "--shape", "B,4,8"]).cells[0].skip
+    assert "no batch axis" in plan(["--model", one_picture(), "--batch_size", 3]).cells[0].skip
+    with pytest.raises(UsageError, match="no input has such an axis"):
+        plan(["--model", model, "--batch-axis", 3])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "shapes"),
+    [
+        ([tensor("x", [-1, 3, -1, -1])], [(1, 3, 224, 224)]),
+        ([tensor("in put:0", [None, None, None, 3])], [(1, 224, 224, 3)]),
+        ([tensor("a", ["N", "max len"]), tensor("b", ["N", "max len"]), tensor("c", ["N", None])], [(1, 128)] * 3),
+        (
+            [tensor("a", ["b", "seq"]), tensor("past", ["b", "past_seq", 4]), tensor("c", ["b", "past_seq + 1"])],
+            [(1, 128), (1, 0, 4), (1, 128)],
+        ),
+    ],
+)
+def test_the_hint_for_a_shape_can_be_typed_as_printed(inputs, shapes):
+    model = graphs.relu("m.onnx", *inputs)
+    hint = hint_in(plan(["--model", model]).cells[0].skip, "--shape")
+    assert [array.shape for array in arrays_for("--model", model, *hint).values()] == shapes
+
+
+def test_a_name_that_comes_again_starts_a_cell_and_another_models_input_is_left_to_it():
+    first = graphs.relu("a.onnx", tensor("ids", ["b", "n1"]), tensor("past", ["b", "n2"]))
+    second = graphs.relu("b.onnx", tensor("image", ["b", "side"]))
+    cells = plan(["--model", first, second, "--shape", "ids=B,4", "past=B,0", "ids=B,8", "image=B,5"]).cells
+    assert [(cell.id.rpartition("/")[2], cell.skip) for cell in cells] == [
+        ("shape=ids:Bx4 past:Bx0", None),
+        ("shape=ids:Bx8 past:Bx0", None),
+        ("shape=image:Bx5", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "shape"),
+    [
+        ("input_lengths", tensor("input", ["batch", "phonemes"]), "B,37"),
+        ("length", tensor("audio_signal", ["batch", 80, None]), "B,80,37"),
+        ("x_lens", tensor("x", ["N", "T", 80]), "B,37,80"),
+        ("seqLen", tensor("x", ["time", "batch", 512]), "37,B,512"),
+    ],
+)
+def test_a_length_follows_the_axis_that_it_measures(name, data, shape):
+    words = [
+        "--model",
+        graphs.relu("m.onnx", data, tensor(name, ["batch"], INT64)),
+        "--shape",
+        shape,
+        "--batch_size",
+        2,
+    ]
+    assert arrays_for(*words)[name].tolist() == [37, 37]
+    assert plan(words).cells[0].warnings == []
+
+
+def test_the_graph_tells_a_length_whatever_it_is_called_and_tokens_fill_their_table():
+    nodes = [node("Gather", ["table", "ids"], ["e"]), node("Slice", ["x", "start", "n", "axes"], ["y"])]
+    inputs = [tensor("x", ["b", 9, 50]), tensor("n", [1], INT64), tensor("ids", ["b", 500], INT64)]
+    arrays = arrays_for("--model", graphs.save("m.onnx", nodes, inputs, start=[0], axes=[1], table=noise(20, 2)))
+    assert (arrays["n"].tolist(), set(arrays["ids"].flat)) == ([9], set(range(20)))
+
+
+@pytest.mark.parametrize("name", ["scales", "onnx::Mul_1.2"])
+def test_an_invented_setting_is_named_with_a_hint_that_settles_it(name):
+    words = ["--model", graphs.relu("m.onnx", tensor("x", ["b", 64]), tensor(name, [3]), tensor("sr", [], INT64))]
+    (warning,) = plan(words).cells[0].warnings
+    assert name in warning
+    assert "sr is 16000" in warning
+    hint = hint_in(warning, "--set")
+    assert (plan([*words, *hint]).cells[0].warnings, arrays_for(*words, *hint)[name].tolist()) == ([], [1, 1, 1])
+
+
+def test_a_list_or_a_file_of_the_whole_shape_is_used_as_it_is():
+    model = graphs.relu("m.onnx", tensor("x", ["b", 3]), tensor("scales", [3]), tensor("mel", ["time", "b", 2]))
+    np.save("scales.npy", [0.5, 1, 2])
+    np.save("mel.npy", mel := noise(7, 5, 2))
+    for given in ("value=[0.5,1,2]", "file=scales.npy"):
+        arrays = arrays_for(
+            "--model", model, "--batch_size", 2, "--set", f"inputs.scales.{given}", "inputs.mel.file=mel.npy"
+        )
+        assert (arrays["scales"].tolist(), arrays["mel"].tolist()) == ([0.5, 1, 2], mel[:, :2].tolist())
+    for value, cause in {"[1,2]": "has the shape 3, not 2", "[[1],[1,2]]": "no number or even list"}.items():
+        with pytest.raises(UsageError, match=cause):
+            plan(["--model", model, "--set", f"inputs.scales.value={value}"])
+    assert make_array(Input(shape=[2, 2], value=[3, 4], dtype="int64"), 0).tolist() == [[3, 4], [3, 4]]
+
+
+def test_what_was_timed_is_stored_and_shown_and_an_invented_value_is_in_the_reason(bench):
+    nodes = [node("Slice", ["x", "start", "length", "axes"], ["y"])]
+    graphs.save("cut.onnx", nodes, [tensor("x", ["b", "time"]), tensor("length", [1], INT64)], start=[0], axes=[1])
+    graphs.save("fold.onnx", [node("Reshape", ["v", "to"], ["y"])], [tensor("v", ["b", 9]), tensor("to", [2], INT64)])
+    outcome = bench("--model", "cut.onnx", "fold.onnx", "--shape", "x=B,TIME", *BRIEF)
+    cut, fold = outcome.results
+    told = [(each["name"], each["shape"], each["shape_from"], each.get("value")) for each in cut["inputs"]]
+    assert told == [("x", [1, 128], "guess", None), ("length", [1], "graph", 128)]
+    for text in (outcome.out, *(outcome.run_file.with_suffix(end).read_text() for end in (".md", ".html"))):
+        assert "x 1x128 (guess), length=128" in text
+    row = next(csv.DictReader(outcome.run_file.with_suffix(".csv").open()))
+    assert (row["inputs"], row["inputs_from"]) == ("x 1x128; length 1=128", "guess; graph")
+    assert (fold["status"], fold["fault"]) == ("FAIL", "exception")
+    assert "invented values: to is noise" in fold["reason"]
+
+
+def test_text_is_skipped_by_name_where_the_runtime_takes_none():
+    model = graphs.save("m.onnx", [node("Identity", ["words"], ["y"])], [tensor("words", ["b"], STRING)])
+    on_onnx, on_openvino = plan(["--model", model, "--framework", "onnx", "openvino"]).cells
+    assert (on_onnx.skip, on_openvino.skip.startswith("input words is text")) == (None, True)
+
+
+def test_a_model_that_cannot_be_planned_is_a_skip_when_others_can_run(tmp_path):
+    good, idle = graphs.product("good.onnx"), graphs.save("idle.onnx", [node("Identity", ["w"], ["y"])], [], w=noise(2))
+    (tmp_path / "cut.onnx").write_bytes((tmp_path / good).read_bytes()[:900])
+    cells = plan(["--model", idle, "cut.onnx", good, "resnet18", "--framework", "onnx"]).cells
+    assert [(cell.spec.model, bool(cell.skip)) for cell in cells[:3]] == [
+        (idle, True),
+        ("cut.onnx", True),
+        (good, False),
+    ]
+    assert "truncated" in cells[1].skip
+    for words, cause in [([idle, "cut.onnx"], "idle.onnx: it has no inputs"), ([good, "resnet81"], "unknown model")]:
+        with pytest.raises(UsageError, match=cause):
+            plan(["--model", *words])

@@ -1,0 +1,110 @@
+"""Outputs that are not one plain tensor of numbers, and files that are not one plain graph."""
+
+import json
+from pathlib import Path
+
+from veribench.core.harness import Validator
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import helper
+
+import graphs
+import onnx_suite
+from graphs import INT64, STRING, node, noise, tensor
+from helpers import BRIEF, ROOT, check
+
+
+def by_model(outcome):
+    return {result["model"].removesuffix(".onnx"): result for result in outcome.results}
+
+
+def packed(name, bits, level):
+    shape = {"K": 32, "N": 16, "block_size": 32}
+    product = node(
+        "MatMulNBits", ["x", "q", "s"], ["y"], domain="com.microsoft", bits=bits, accuracy_level=level, **shape
+    )
+    weights = np.random.default_rng(0).integers(0, 255, (16, 1, 4 * bits), np.uint8)
+    graphs.save(name, [product], [tensor("x", ["b", 32])], q=weights, s=np.full(16, 0.01, "f"))
+
+
+def test_unusual_inputs_outputs_and_operators(bench):
+    labels = {"classlabels_strings": ["a", "b"], "coefficients": noise(8).tolist(), "intercepts": [0.0, 0.0]}
+    classify = node("LinearClassifier", ["x"], ["label", "p"], domain="ai.onnx.ml", **labels)
+    graphs.save("labels.onnx", [classify], [tensor("x", [None, 4])], [tensor("label", [None], STRING), "p"])
+    lower = node("Identity", ["words"], ["y"])
+    graphs.save("words.onnx", [lower], [tensor("words", ["batch", 3], STRING)], [tensor("y", None, STRING)])
+    sequence = helper.make_tensor_sequence_value_info("xs", 1, [4])
+    graphs.save("list.onnx", [node("ConcatFromSequence", ["xs"], ["y"], axis=0)], [sequence])
+    some = [node("RandomUniformLike", ["x"], ["r"]), node("Round", ["r"], ["k"]), node("NonZero", ["k"], ["y"])]
+    graphs.save("varying.onnx", some, [tensor("x", ["b", 4096])], [tensor("y", None, INT64)])
+    none = [node("Greater", ["h", "high"], ["k"]), node("NonZero", ["k"], ["y"])]
+    graphs.product("empty.onnx", *none, outputs=[tensor("y", None, INT64)], high=np.float32(99))
+    for name, first, rest in [("masked", -np.inf, 0), ("all_masked", -np.inf, -np.inf), ("overflow", np.inf, 0)]:
+        graphs.product(f"{name}.onnx", node("Add", ["h", "m"], ["y"]), m=np.array([first] + [rest] * 31, "f"))
+    graphs.product("dropout.onnx", node("Dropout", ["h", "p", "on"], ["y"]), p=np.float32(0.5), on=True)
+    packed("bits8.onnx", 8, 4)
+    packed("bits4.onnx", 4, 0)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "small.ort"
+    onnxruntime.InferenceSession(graphs.product("plain/m.onnx"), options, providers=["CPUExecutionProvider"])
+
+    found = by_model(bench("--model", *Path().glob("*.onnx"), "small.ort", *BRIEF))
+    others = {name: result["status"] for name, result in found.items() if result["status"] != "PASS"}
+    assert (len(found), others) == (12, {"empty": "SKIP", "all_masked": "FAIL", "overflow": "FAIL"})
+    assert "give real data, as in --set inputs.x.file=x.npy" in found["empty"]["reason"]
+    for name, kind in {"masked": "not finite", "dropout": "training mode", "varying": "work follows the data"}.items():
+        assert kind in found[name]["warning_kinds"].values()
+    assert check(found["words"], "repeatable")["passed"]
+    labelled = {
+        name: (found[name]["ran"]["precision"], found[name]["ran"].get("weights")) for name in ("bits8", "bits4")
+    }
+    assert labelled == {"bits8": ("int8", None), "bits4": ("fp32", "int4")}
+
+
+def test_conversions_of_masks_constants_and_linked_weights(bench):
+    graphs.product("masked.onnx", node("Add", ["h", "m"], ["y"]), m=np.array([-np.inf] + [0] * 31, "f"))
+    graphs.product("saturated.onnx", node("Add", ["h", "c"], ["z"]), node("Sigmoid", ["z"], ["y"]), c=np.float32(50))
+    graphs.product("one_number.onnx", node("ReduceMax", ["h"], ["y"]))
+    apart = {"save_as_external_data": True, "location": "linked.onnx_data", "size_threshold": 0}
+    graphs.product("snapshot/linked.onnx", options=apart)
+    Path("blobs").mkdir()
+    for number, link in enumerate(list(Path("snapshot").iterdir())):
+        link.rename(f"blobs/{number}")
+        link.symlink_to(f"../blobs/{number}")
+    found = by_model(bench("--model", *Path().glob("**/*.onnx"), "--precision", "int8_dynamic", *BRIEF))
+    assert "the reference is constant" in found.pop("saturated")["reason"]
+    assert [(result["status"], result["check_level"]) for result in found.values()] == [("PASS", "parity")] * 3
+
+
+@pytest.mark.parametrize(
+    ("got", "wanted", "passes"),
+    [
+        ([999] * 10, [998] * 10, False),  # near as numbers
+        ([900, *[0] * 99], [0] * 100, True),  # far as numbers, and all zero
+        (["cat", "dog"], ["cat", "cat"], False),
+        (np.array([199] * 10, np.uint8), np.array([200] * 10, np.uint8), True),  # pixels
+        ([-np.inf, 1.0], [-np.inf, 1.0], True),
+        ([-np.inf, 1.0], [1.0, -np.inf], False),
+    ],
+)
+def test_indices_are_compared_as_indices(got, wanted, passes):
+    assert Validator(0.02).expect_close("parity", np.asarray(got), np.asarray(wanted)) == passes
+
+
+def test_an_entry_may_name_a_script(bench):
+    Path("conf").mkdir()
+    Path("conf/mine.py").write_text((ROOT / "tests/scripts/toy.py").read_text())
+    entries = [{"script": "mine.py", "name": "toy", "batch_size": [1, 2]}, {"model": graphs.product("m.onnx")}]
+    Path("conf/c.json").write_text(json.dumps({"models": entries}))
+    results = bench("--config", "conf/c.json", *BRIEF).passed()
+    assert [(result["model"], result["batch_size"]) for result in results] == [("toy", 1), ("toy", 2), ("m.onnx", 1)]
+
+
+@pytest.mark.model
+def test_the_onnx_packages_own_models_pass_on_their_own_data(tmp_path):
+    models = onnx_suite.stored_models()
+    runnable, results = onnx_suite.plainly_runnable(models), onnx_suite.measured(models, tmp_path)
+    assert len(results) == len(models) >= len(runnable) > 20
+    assert onnx_suite.faults(results, runnable) == {}
