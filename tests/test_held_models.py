@@ -1,7 +1,7 @@
 """Checkpoints, live objects, hub files and PyTorch's stranger archives."""
 
 import argparse
-import importlib.machinery
+import importlib
 import json
 import os
 import re
@@ -116,10 +116,10 @@ def test_a_live_objects_rows_fill_any_batch_and_its_series_goes_on():
         api.plan(model=net, inputs=torch.ones(1, 2, 9))
 
 
-def test_archives_with_constants_lists_frozen_weights_and_training_mode(bench):
+def test_archives_with_constants_lists_frozen_weights_and_training_mode(bench, monkeypatch):
     import torch
 
-    Path("nets.py").write_text(
+    Path("strange_nets.py").write_text(
         "import torch\n"
         "class Listed(torch.nn.Module):\n"
         "    def forward(self, xs: list[torch.Tensor]):\n        return torch.stack(xs) @ xs[0]\n"
@@ -130,15 +130,18 @@ def test_archives_with_constants_lists_frozen_weights_and_training_mode(bench):
         "def sticky():\n    torch.set_num_threads(2)\n    return torch.nn.Linear(8, 2)\n"
         "def odd():\n    return Branching(8, 8)\n"
     )
-    nets = importlib.machinery.SourceFileLoader("held_nets", "nets.py").load_module()
+    monkeypatch.syspath_prepend(".")
+    nets = importlib.import_module("strange_nets")
     torch.jit.script(nets.Listed()).save("listed.pt")
     sequence = {"x": torch.ones(50, 2, 8), "y": torch.ones(50, 2, 8)}
     torch.export.save(torch.export.export(nets.Nested(8, 2).eval(), (sequence, 3)), "nested.pt2")
     layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(), torch.nn.InstanceNorm1d(2))
     torch.jit.trace(layers[:2], torch.ones(2, 8), check_trace=False).save("training.pt")
     torch.jit.freeze(torch.jit.script(layers[:1].half().eval())).save("frozen.pt")
-    shaped = [{"model": name, "shape": "B,8"} for name in ("listed.pt", "training.pt", "frozen.pt", "nets:sticky")]
-    odd = {"model": "nets:odd", "shape": "B,8", "framework": "onnx"}
+    shaped = [
+        {"model": name, "shape": "B,8"} for name in ("listed.pt", "training.pt", "frozen.pt", "strange_nets:sticky")
+    ]
+    odd = {"model": "strange_nets:odd", "shape": "B,8", "framework": "onnx"}
     Path("c.json").write_text(json.dumps({"models": [*shaped, "nested.pt2", odd], "threads": 1}))
     outcome = bench("--config", "c.json", *CPU)
     assert outcome.statuses == ["PASS"] * 5 + ["FAIL"]

@@ -45,7 +45,8 @@ def test_pooling_is_that_of_sentence_transformers(mode):
     from veribench.utils.catalog.lookup import resolve
 
     import torch
-    from sentence_transformers import SentenceTransformer, models
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules as models
 
     steps = [models.Transformer(str(hub_model(MINILM))), models.Pooling(384, mode), models.Dense(384, 8)]
     theirs = SentenceTransformer(modules=[*steps, *([models.Normalize()] if mode == "max" else [])], device="cpu")

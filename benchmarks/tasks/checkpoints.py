@@ -32,8 +32,8 @@ DEEPEST = 3
 
 class Checkpoint(WithCode):
     def inputs(self, model: ModelInfo) -> list[Input]:
-        if not model.inputs or any(each.shape or each.file for each in self.spec.inputs):
-            return model.inputs
+        if ":" in (self.spec.architecture or "") or any(each.shape or each.file for each in self.spec.inputs):
+            return []
         from PIL import Image
 
         module, architecture = from_weights(self.spec)
