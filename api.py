@@ -1,5 +1,7 @@
 """Veribench for Python programs. Settings are named as in a config file.
 
+from veribench.utils.running.export_folder import check_folder
+from veribench.utils.running.export import export_winners, winners
 from veribench import api
 
 run = api.run(model="resnet18", framework=["pytorch", "onnx"], batch_size=[1, 4])
@@ -31,7 +33,7 @@ from veribench.utils.running.recorder import RunStore
 if TYPE_CHECKING:
     import pandas
 
-__all__ = ["Cell", "Result", "Run", "UsageError", "dataframe", "load", "plan", "run"]
+__all__ = ["Cell", "Result", "Run", "UsageError", "dataframe", "export", "load", "plan", "run"]
 
 
 def plan(config: str | Path | None = None, **settings: Any) -> list[Cell]:
@@ -49,7 +51,16 @@ def run(
     with tempfile.TemporaryDirectory() as folder:
         store = RunStore.create(_folder(output_dir), _plan(config, settings, Path(folder), dry_run=False))
         execute(store, console)
+        if (target := store.run.config.get("export")) and winners(store.run):
+            export_winners(store.run, target, store.output_dir, BACKENDS, console)
     return store.run
+
+
+def export(run: Run, folder: str | Path, *, output_dir: str | Path | None = None) -> None:
+    """Write the run's winner there, as --report RUN --export DIR does."""
+    console = make_console(stderr=True)
+    console.quiet = True
+    export_winners(run, str(folder), _folder(output_dir), BACKENDS, console)
 
 
 def load(name: str | Path = "last", *, output_dir: str | Path | None = None) -> Run:
@@ -83,6 +94,8 @@ def _plan(config: str | Path | None, settings: dict[str, Any], scratch: Path, dr
     request = make_request(fields, Path(config).expanduser() if config else None)
     if request.executor != "local":
         raise UsageError("the API measures on this machine. For Slurm, use benchmark.py.")
+    if request.export:
+        check_folder(request.export)
     for cause in registry().broken_backends.values():
         warnings.warn(cause, stacklevel=3)
     return make_plan(request, BACKENDS, dry_run=dry_run)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from veribench.benchmarks.backends import BACKENDS
 from veribench.core.errors import UsageError
-from veribench.core.schema import FORMAT
+from veribench.core.schema import FORMAT, Run
 from veribench.core.signals import uninterrupted
 from veribench.utils.history.runs import find_run
 from veribench.utils.options import flags
@@ -15,6 +15,9 @@ from veribench.utils.planning.plan import Plan, make_plan
 from veribench.utils.reports import listings, plots, terminal
 from veribench.utils.results import read_run
 from veribench.utils.running.command import INTERRUPTED, leave, run_command
+from veribench.utils.running.export_folder import check_folder
+
+from rich.console import Console
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +29,8 @@ def _benchmark(args: argparse.Namespace) -> int:
     chosen = [name for name in ("list_benchmarks", "dashboard", "report", "resume") if getattr(args, name)]
     if chosen:
         settings = [*flags.given(args), *(name for name in ("config", "set", "prepare_only") if getattr(args, name))]
-        if extra := [*chosen[1:], *(name for name in settings if (chosen[0], name) != ("report", "max_latency_ms"))]:
+        allowed = ("max_latency_ms", "export") if chosen[0] == "report" else ()
+        if extra := [*chosen[1:], *(name for name in settings if name not in allowed)]:
             raise UsageError(f"--{extra[0]} does not apply beside --{chosen[0]}.".replace("_", "-"))
     if args.list_benchmarks:
         listings.print_catalogue(terminal.make_console())
@@ -59,6 +63,12 @@ def _plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
         path = find_run(args.resume, args.output_dir)
         return [plan_to_resume(read_run(path), path, args.dry_run)], path
     request = flags.request_from(args)
+    if request.export:
+        if request.executor != "local" or args.prepare_only:
+            raise UsageError(
+                "--export needs a run on this machine. Afterwards, use --report RUN --export DIR where it ran."
+            )
+        check_folder(request.export)
     if request.executor == "local":
         return [make_plan(request, BACKENDS, dry_run=args.dry_run)], None
     from veribench.utils.slurm.planning import plan_on_nodes
@@ -97,7 +107,18 @@ def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) 
             terminal.say(progress, f"Interrupted. To measure the rest: --resume {store.path}")
         if args.json:
             print(store.run.to_json())
+        if (folder := store.run.config.get("export")) and not store.run.pending:
+            _export(store.run, folder, store.output_dir, console, may_be_none=code != 0)
     return code
+
+
+def _export(run: Run, folder: str, output_dir: Path, console: Console, may_be_none: bool = False) -> None:
+    from veribench.utils.running.export import export_winners, winners
+
+    if may_be_none and not winners(run):  # the exit code already tells of that
+        terminal.say(console, "Nothing was exported, since no cell passed.")
+    else:
+        export_winners(run, folder, output_dir, BACKENDS, console)
 
 
 def _report(args: argparse.Namespace) -> int:
@@ -117,6 +138,8 @@ def _report(args: argparse.Namespace) -> int:
         raise UsageError(f"cannot write beside {path}: {error.strerror}.") from error
     if args.json:
         print(run.to_json())
+    if args.export:
+        _export(run, args.export, path.parent, console)
     return 0
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from veribench.core.analysis.gate import Gate, compare_runs
 from veribench.core.analysis.readings import ask_for_direction, has_direction, metrics_of, split_direction
 from veribench.core.analysis.verdicts import Comparison, hardware_differences
-from veribench.core.arguments import Parser, percentage, positive_int
+from veribench.core.arguments import Parser, non_negative_number, percentage, positive_int
 from veribench.core.errors import UsageError, unknown
 from veribench.core.schema import Result
 from veribench.utils.history.neighbours import neighbours
@@ -45,6 +45,12 @@ def build_parser() -> Parser:
     add("--candidate", metavar='"FLAGS"', help="benchmark.py flags for the new side")
     add("--history", nargs="?", const="", metavar="FILE", help="find lasting steps; with two runs, the history to use")
     add("--threshold", type=percentage, default=5.0, metavar="PERCENT", help="the change that matters (default 5)")
+    add(
+        "--max-quality-loss",
+        type=non_negative_number,
+        metavar="POINTS",
+        help="between runs on the same --data (default: the candidate's own limit)",
+    )
     add("--metric", nargs="+", action="extend", default=[], metavar="NAME", help="default: each workload's own")
     add("--method", choices=["statistical", "threshold"], default="statistical", help="threshold ignores noise")
     add("--strict", action="store_true", help="also fail on inconclusive, missing and not_comparable")
@@ -68,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    gate = Gate(args.threshold, args.metric, args.method == "threshold")
+    gate = Gate(args.threshold, args.metric, args.method == "threshold", args.max_quality_loss)
     if args.baseline is not None or args.candidate is not None:
         if None in (args.baseline, args.candidate) or args.runs or args.history is not None:
             raise UsageError("live pairs take both --baseline and --candidate, and neither run files nor --history.")
@@ -117,7 +123,7 @@ def _live(args: argparse.Namespace, gate: Gate) -> int:
             cell.settle = f"{program('compare')} {join(words)} --max-pairs {4 * (cell.pairs or 1)}"
     code = comparison.exit_code(args.strict)
     # A baseline that never runs would make this a gate that cannot fail.
-    measured = any(cell.change_percent is not None for cell in comparison.cells)
+    measured = any(cell.is_measured for cell in comparison.cells)
     return _conclude(comparison, code if measured or code == 1 else 2, args)
 
 
@@ -138,6 +144,8 @@ def _steps(args: argparse.Namespace, gate: Gate) -> int:
 
     if gate.plain_threshold:
         raise UsageError("--method threshold does not apply to --history.")
+    if gate.max_quality_loss is not None:
+        raise UsageError("--max-quality-loss does not apply to --history.")
     series = read_series(path := _history_path(args), gate, _warn)
     if not series:
         raise UsageError(f"{path} holds no passing result. Run benchmark.py first.")

@@ -1,12 +1,16 @@
 """All that a runtime's worker imports, if that runtime takes and gives arrays. One subclass runs every task."""
 
 import contextlib
-from functools import cached_property, partial
+import shutil
+from collections.abc import Iterator
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.built_in import REGISTRY, model_info
 from veribench.benchmarks.onnx.export import exported
+from veribench.benchmarks.onnx.files import onnx_files
+from veribench.benchmarks.scoring.on_data import Infer
 from veribench.benchmarks.tasks.classification import Classification
 from veribench.benchmarks.tasks.detection import Detection
 from veribench.benchmarks.tasks.embedding import Embedding
@@ -17,11 +21,12 @@ from veribench.benchmarks.tasks.state import Arrays
 from veribench.benchmarks.tasks.task import Task
 from veribench.core.arguments import device_name
 from veribench.core.errors import Failure, Skip, UsageError
-from veribench.core.harness import build_base_parser, run_main
+from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.measure.clock import Clock, SynchronisedClock
 from veribench.core.measure.runtime import Runtime
 from veribench.core.precision import shares
 from veribench.core.schema import Ran, Spec
+from veribench.core.shipment import Shipment
 from veribench.utils.catalog.lookup import resolve
 from veribench.utils.config import ModelInfo
 from veribench.utils.planning.refusals import precision_refusal
@@ -118,26 +123,54 @@ class ArrayHarness(TaskHarness):
 
     def prepare(self) -> dict[str, Any]:
         task, model = self.task, model_info(self.spec)
-        task.outputs_as_it_is = partial(self._outputs_as_it_is, model)
-        task.prepare(model)
+        with self._with_the_original():
+            task.prepare(model)
         if REGISTRY.loaders[model.loader].is_torch:
             task.state |= exported(task)
         if file := self.convert():
             task.state["converted"] = str(file)
         return dict(task.state)
 
-    def _outputs_as_it_is(self, model: ModelInfo, rows: Arrays) -> list[Any]:
-        """Of the user's file in its own precision, on this runtime's first device."""
+    @contextlib.contextmanager
+    def _with_the_original(self) -> Iterator[None]:
+        """Lets the task run a file that only this runtime can."""
+        with contextlib.ExitStack() as stack:
+            as_it_is = cache(partial(self._as_it_is, model_info(self.spec), stack))
+            self.task.outputs_as_it_is = lambda rows: [output.copy() for output in as_it_is()(rows)]
+            yield
+
+    def _as_it_is(self, model: ModelInfo, stack: contextlib.ExitStack) -> Infer:
+        """The user's file in its own precision, on this runtime's first device."""
         plain = {
             "precision": model.precision or "fp32",
             "device": self.choose_device("auto"),
             "provider": None,
             "runtime": None,
+            "reference": None,
         }
         spec = self.spec.model_copy(update=plain)
-        with contextlib.closing(type(self)(spec, self.args, type(self)(spec, self.args).prepare())) as harness:
-            loaded = harness.load_model()
-            return [output.copy() for output in harness.to_arrays(harness.run_step(loaded, harness.feed(loaded, rows)))]
+        harness = stack.enter_context(
+            contextlib.closing(type(self)(spec, self.args, type(self)(spec, self.args).prepare()))
+        )
+        return harness.inference(harness.load_model())
+
+    def ship(self, folder: Path) -> Shipment:
+        with self._with_the_original():
+            return super().ship(folder) if self.ways_to_ship() else self._ship_its_file(folder)
+
+    def _ship_its_file(self, folder: Path) -> Shipment:
+        """Only the plug-in knows how its runtime is called, so it loads the copy itself."""
+        source, rows = self.model_path, self.task.inputs()
+        wanted = [output.copy() for output in self.inference(self.load_model())(rows)]
+        for file in onnx_files(source) if source.suffix == ".onnx" else [source]:
+            shutil.copyfile(file, folder / file.name)
+        self.task.state["converted"] = str(folder / source.name)
+        v = Validator()
+        if not v.expect_close("copy", self.inference(self.load_model())(rows), wanted):
+            raise Failure(f"the copy is wrong: {v.checks[0].detail}")
+        return Shipment(
+            checked=[f"{REGISTRY.backends[self.framework].title} loads the copy, which gives the same outputs."]
+        )
 
     def load_model(self) -> Any:
         self.model_file = self.model_path

@@ -1,10 +1,14 @@
 """What the workloads of every back end have in common: they find their model through the registry."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar
 
-from veribench.core.errors import UsageError
+from veribench.core.errors import Failure, UsageError
 from veribench.core.harness import Harness
 from veribench.core.schema import Headline, Spec
+from veribench.core.scores import Scores
+from veribench.core.shipment import Shipment
 from veribench.utils.catalog.lookup import resolve
 from veribench.utils.config import ModelInfo, Workload, registry
 from veribench.utils.options.params import parse_params
@@ -60,3 +64,18 @@ class BuiltIn(Harness):
 
     def headline(self) -> Headline:
         return self._workload.headline
+
+    def score_quality(
+        self, tell: Callable[[int, int], None], files: list[str], reference: dict[str, Any] | None
+    ) -> Scores:
+        """`files`: digests of the user's own. `reference`: what was prepared for the reference."""
+        return Scores(why_not=f"{REGISTRY.backends[self.framework].title} has no measure of quality for this work")
+
+    def ship(self, folder: Path) -> Shipment:
+        """Writes the model's files there, if it has any, and checks them."""
+        return Shipment()
+
+    def ship_to(self, folder: str, weights_digest: str | None) -> Shipment:
+        if weights_digest != self.weights_digest:
+            raise Failure("its weights have changed since they were measured. Start a new run")
+        return self.ship(Path(folder))

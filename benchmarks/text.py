@@ -38,6 +38,8 @@ class TextHarness(GenerationHarness, BuiltIn):
         right = sum(answers[question].lower() in reply.lower() for question, reply in replies.items())
         shown = "; ".join(f"{question}{reply[:30]!r}" for question, reply in replies.items())
         v.expect("known_answer", right >= 2, f"{right} of {len(answers)} right: {shown}")
+        if right < len(answers):
+            v.checks[-1].remark = f"missed {len(answers) - right} of {len(answers)} known answers"
 
     def note_offload(self, ran: Ran) -> Ran:
         on_cpu = (ran.device_shares or {}).get("cpu", 0)

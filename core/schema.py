@@ -14,6 +14,7 @@ from veribench.core.axes import Mode as Mode
 from veribench.core.axes import OptionalAxes, Positive, kind_of_device
 from veribench.core.axes import Weights as Weights
 from veribench.core.notices import Caution, Notice
+from veribench.core.quality import CalibrationMethod, DataSet, Quality, Recipe
 from veribench.core.records import Model, Strict
 
 from pydantic import (
@@ -110,6 +111,13 @@ class RuntimeOptions(Strict):
     provider: str | None = None
     provider_options: dict[str, str | int | float | bool] | None = None
     provider_library: str | None = None  # a plugin provider's shared library
+    calibration_method: CalibrationMethod | None = None
+    per_channel: bool | None = None
+    reduce_range: bool | None = None  # 7 bits, for processors whose int8 sums overflow
+    exclude_operators: list[str] | None = None  # types or names, left in floating point
+
+
+RECIPE_KEYS = ("calibration_method", "per_channel", "reduce_range", "exclude_operators")
 
 
 class Rate(Strict):
@@ -136,6 +144,10 @@ class Spec(OptionalAxes, Axes):
     script: str | None = None
     script_args: list[str] = Field(default_factory=list)
     parity_bound: float | None = None
+    data: DataSet | None = None
+    calibration: DataSet | None = None
+    max_quality_loss: float | None = None
+    reference: str | None = None  # the source of the model that the run's others are ranked against
 
     rounds: int = 3
     warmup: int | None = None
@@ -159,6 +171,11 @@ class Spec(OptionalAxes, Axes):
     @property
     def device_index(self) -> int:
         return int(self.device.partition(":")[2] or 0)
+
+    @property
+    def contest(self) -> tuple[str, ...]:
+        """Equal for the cells that are measured in turn and ranked together."""
+        return (self.reference, self.mode) if self.reference else self.model_key
 
     def axes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Axes.model_fields}
@@ -228,6 +245,8 @@ class Cell(_Warned, _Named):
     skip: str | None = None
     downloads: list[Download] = Field(default_factory=list)
     round_estimate_s: float = 3.0
+    is_lossy: bool = False  # it may be a little wrong, so one batch of inputs cannot judge it
+    reference: "Cell | None" = None  # what its quality is measured against
 
 
 class Figure(Model):
@@ -260,6 +279,7 @@ class Check(Model):
     passed: bool
     detail: str = ""
     level: CheckLevel = "known_answer"
+    remark: str | None = None  # a slip that was let pass, which the table shows
 
 
 class Ran(Model):
@@ -351,6 +371,7 @@ class Observations(_Warned):
     artifacts: dict[str, str] = {}  # paths relative to the output folder
     model_file: str | None = None  # the ONNX file or compiled package that ran
     profile: Profile | None = None
+    recipe: Recipe | None = None
 
 
 class Report(Observations):
@@ -366,6 +387,7 @@ class Result(Observations, Axes, _Named):
     reason: str = ""
     fault: str | None = None  # the kind of a FAIL
     check_level: CheckLevel | None = None
+    quality: Quality | None = None
     unsupported: list[str] = []  # percentiles that rest on too few samples
     spec: Spec = Field(default_factory=Spec)
     rounds: list[Round] = []

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from veribench.core.analysis.definitions import headline_for
 from veribench.core.errors import unknown
 from veribench.core.precision import PRECISIONS
+from veribench.core.quality import DataKind, Target
 from veribench.core.schema import Headline, Input, Mode, Strict
 from veribench.utils.declaration import OWN_VARIANTS, Declaration, FileKind
 from veribench.utils.entry_points import find_backends
@@ -37,6 +38,8 @@ class Workload(Strict):
     framework_params: dict[str, dict[str, Any]] = {}
     sample_mb: float = 0  # working memory for each row of the batch, in fp32
     gmacs_per_million_parameters: float = 0.2  # for a model whose work is not known
+    data: list[DataKind] = []  # what --data may be
+    answers: Target | None = None  # what it is scored against, where the data has that
     optimisable: bool = False  # it takes variants and int8
     own_models: bool = False
     rounds: int = 3
@@ -103,6 +106,7 @@ class ModelInfo(Strict):
     inputs: list[Input] = []
     sample_outputs: list[str] = []  # files of what its makers got for the sample data of its inputs
     training_operators: list[str] = []  # in its graph
+    classes: list[str] = []  # their names, where its config tells them
     real_use_case: str | None = None  # the one that does its job, where a forward pass was not asked for by name
     architecture: str | None = None  # for a file of weights alone
     holds: str | None = None  # what kind of such file it is, in words

@@ -13,13 +13,14 @@ from veribench.core.precision import shares
 IN_HOST_MEMORY = re.compile(r"CPU.*|.*_Host|BLAS|AMX")
 
 
+def parts_of(path: Path) -> list[Path]:
+    if not (split := re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", path.name)):
+        return [path]
+    return [p for p in sorted(path.parent.iterdir()) if p.name.startswith(split[1]) and p.name.endswith(split[2])]
+
+
 def describe_gguf(path: Path) -> dict[str, Any]:
-    split = re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", path.name)
-    parts = (
-        [p for p in sorted(path.parent.iterdir()) if p.name.startswith(split[1]) and p.name.endswith(split[2])]
-        if split
-        else [path]
-    )
+    parts = parts_of(path)
     digest = content_digest(parts)
     # Cached, because reading the header means parsing the whole vocabulary.
     folder = cached_folder(

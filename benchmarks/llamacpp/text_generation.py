@@ -4,19 +4,27 @@ import contextlib
 import os
 import re
 import secrets
+import shutil
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.llamacpp.backend import find_server
-from veribench.benchmarks.llamacpp.inspection import describe_gguf, placement
+from veribench.benchmarks.llamacpp.inspection import describe_gguf, parts_of, placement
+from veribench.benchmarks.llamacpp.perplexity import PROGRAM, beside, window_losses
+from veribench.benchmarks.scoring.passes import Tell, cached_scores
+from veribench.benchmarks.scoring.perplexity import scores_of
 from veribench.benchmarks.serving.client import Client
 from veribench.benchmarks.serving.own_server import OwnServer, free_port
 from veribench.benchmarks.text import ANSWER_TOKENS, TextHarness
+from veribench.core.cache import file_digest
 from veribench.core.errors import Failure
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.notices import Caution
 from veribench.core.schema import Ran
+from veribench.core.scores import NEEDS_DATA, Scores
+from veribench.core.shipment import Shipment
 from veribench.utils.config import texts
+from veribench.utils.options.shell import join
 
 GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "cache_prompt": False, "ignore_eos": True}
 
@@ -39,16 +47,10 @@ class LlamaCppGeneration(TextHarness):
 
     def load_model(self) -> Client:
         port, key, sequences = free_port(), secrets.token_hex(16), self.batch_size
-        flags = {"--model": self.spec.source, "--host": "127.0.0.1", "--port": port, "--threads": self.threads}
+        flags = {"--host": "127.0.0.1", "--port": port}
         flags |= {"--parallel": sequences, "--ctx-size": sequences * self.context_tokens()}  # the slots divide it
         flags["--batch-size"] = max(2048, sequences * self.wanted_tokens[0])  # so that all prefill before any decodes
-        if self.spec.device == "cpu":
-            flags |= {"--device": "none", "--gpu-layers": 0}
-        elif "gpu_layers" in self.params:
-            flags["--gpu-layers"] = self.params["gpu_layers"]
-        if self.spec.device not in ("cpu", "auto"):
-            flags |= {"--split-mode": "none", "--main-gpu": self.spec.device_index}
-        words = [str(word) for flag in flags.items() for word in flag]
+        words = [*_words(flags), *self._model_flags()]
         self._server = OwnServer(
             [*self.prepared["program"], "--offline", *words], env=os.environ | {"LLAMA_API_KEY": key}
         )
@@ -58,6 +60,39 @@ class LlamaCppGeneration(TextHarness):
         self._server.wait_until_ready(client, "/health", self.spec.timeout_s)
         self._client = client
         return client
+
+    def _model_flags(self) -> list[str]:
+        flags: dict[str, Any] = {"--model": self.spec.source, "--threads": self.threads}
+        if self.spec.device == "cpu":
+            flags |= {"--device": "none", "--gpu-layers": 0}
+        elif "gpu_layers" in self.params:
+            flags["--gpu-layers"] = self.params["gpu_layers"]
+        if self.spec.device not in ("cpu", "auto"):
+            flags |= {"--split-mode": "none", "--main-gpu": self.spec.device_index}
+        return _words(flags)
+
+    def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
+        if not (data := self.spec.data):
+            return Scores(why_not=NEEDS_DATA)
+        if not (program := beside(self.prepared["program"][0])):
+            return Scores(why_not=f"scoring needs {PROGRAM}, which is not beside llama-server")
+        command, key = [program, *self._model_flags()], [self.weights_digest, file_digest(Path(program))]
+        return cached_scores(self.spec, key, lambda file: scores_of(window_losses(command, data, tell), file))
+
+    def ship(self, folder: Path) -> Shipment:
+        source = Path(self.spec.source)
+        for part in parts_of(source):
+            shutil.copyfile(part, folder / part.name)
+        self.spec = self.spec.model_copy(update={"source": str(folder / source.name)})
+        client, v = self.load_model(), Validator()
+        self.validate_result(client, None, self.run_step(client, self.prepare_inputs()), v)
+        if not (answers := v.checks[0]).passed:
+            raise Failure(f"the copy is wrong: {answers.detail}")
+        self.spec = self.spec.model_copy(update={"source": source.name})
+        command = join(["llama-server", *self._model_flags(), "--parallel", str(self.batch_size)])
+        return Shipment(
+            lines=[command], language="sh", checked=["A new server loads the copy, which gives the known answers."]
+        )
 
     def prepare_inputs(self) -> list[list[int]]:
         passage = {"content": texts()["language"]["passage"], "add_special": True}
@@ -124,6 +159,10 @@ class LlamaCppGeneration(TextHarness):
     def _log(self) -> str:
         assert self._server
         return self._server.log.read_text(errors="replace")
+
+
+def _words(flags: dict[str, Any]) -> list[str]:
+    return [str(word) for flag in flags.items() for word in flag]
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 import itertools
 import string
+from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.ollama.api import models_at, not_pulled, pulled_models, server_url
@@ -13,6 +15,9 @@ from veribench.core.harness import Generation, Validator, build_base_parser, run
 from veribench.core.notices import Caution, Fault
 from veribench.core.precision import shares
 from veribench.core.schema import Ran
+from veribench.core.scores import Scores
+from veribench.core.shipment import Shipment
+from veribench.utils.options.shell import join
 
 GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "presence_penalty": 0, "seed": 0, "stop": []}
 
@@ -93,6 +98,16 @@ class OllamaGeneration(TextHarness):
         self.check_answers(lambda question: self._complete(question, ANSWER_TOKENS).get("response", ""), v)
         v.expect("has_text", output.output.strip(), f"the timed reply begins {output.output[:40]!r}", "finite")
         v.record("disk_gb", self.prepared["disk_gb"])
+
+    def score_quality(
+        self, tell: Callable[[int, int], None], files: list[str], reference: dict[str, Any] | None
+    ) -> Scores:
+        return Scores(
+            why_not="Ollama gives no likelihoods for a prompt, so it has no perplexity; score its GGUF file instead"
+        )
+
+    def ship(self, folder: Path) -> Shipment:
+        return Shipment(lines=[join(["ollama", "run", self.spec.source])], language="sh")
 
     def observe(self, model: None, inputs: str) -> Ran:
         shown, held = self._client.json("/api/show", {"model": self.spec.source}), self._in_memory()

@@ -6,7 +6,7 @@ from veribench.benchmarks.onnx.files import ORT_SIGNATURE, describe_onnx
 from veribench.benchmarks.pytorch.backend import EXPORTABLE, TASK_WORKLOADS
 from veribench.core import providers
 from veribench.core.errors import suggestion
-from veribench.core.schema import Spec, System
+from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import TORCH_DEVICES, FileKind
 from veribench.utils.planning.backend import Backend
@@ -45,7 +45,14 @@ class OnnxBackend(OnnxBasedBackend):
         FileKind("onnx", (".onnx",), b"\x08", describe_onnx, by_ending=True),
     )
     takes_text = takes_lists = True
-    axes = Backend.axes | {"provider", "provider_options", "provider_library", "inter_op_threads", "optimization_level"}
+    axes = Backend.axes | {
+        "provider",
+        "provider_options",
+        "provider_library",
+        "inter_op_threads",
+        "optimization_level",
+        *RECIPE_KEYS,
+    }
     precisions = ("fp32", "tf32", "fp16", "int8", "int8_dynamic")
     devices = TORCH_DEVICES
     by_default = True

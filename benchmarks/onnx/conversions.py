@@ -1,14 +1,20 @@
 """An fp32 ONNX file in another precision."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.onnx.files import load_whole
+from veribench.benchmarks.recipes import excluded, recipe_for
 from veribench.benchmarks.tasks.state import Arrays
 from veribench.benchmarks.tasks.task import Task
+from veribench.core.quality import Recipe
 from veribench.utils.config import registry
 from veribench.utils.machine.cpu import int8_saturates
+
+PER_CHANNEL_OPSET = 13
+METHODS = {"minmax": "MinMax", "percentile": "Percentile", "entropy": "Entropy"}
 
 
 def _to_fp16(source: Path, target: Path, task: Task) -> None:
@@ -30,45 +36,98 @@ def _for_quantizing(source: Path) -> Any:
     return model
 
 
-def _to_int8(source: Path, target: Path, task: Task) -> None:
+def _to_int8(source: Path, target: Path, task: Task) -> Recipe:
     from onnxruntime import quantization
 
-    model = _for_quantizing(source)
-    names = {value.name for value in model.graph.input}
+    model, recipe = _for_quantizing(source), recipe_for(task, int8_saturates())
+    if recipe.per_channel:
+        model = _with_channel_scales(model)
+        recipe.per_channel = _opset(model) >= PER_CHANNEL_OPSET
+    names, count = {value.name for value in model.graph.input}, sum(1 for _ in task.calibration())
 
     class Reader(quantization.CalibrationDataReader):
+        """It hands out one batch at a time. A histogram would otherwise hold the activations of them all."""
+
         batches: Iterator[Arrays] = task.calibration()
+        allowed: Iterator[Arrays] = batches
 
         def get_next(self) -> Arrays | None:
-            batch = next(self.batches, None)
+            batch = next(self.allowed, None)
             return batch and {name: rows for name, rows in batch.items() if name in names}
 
+        def __len__(self) -> int:
+            return count
+
+        def set_range(self, start_index: int, end_index: int) -> None:
+            self.allowed = itertools.islice(self.batches, end_index - start_index)
+
     symmetric = task.spec.provider == "TensorrtExecutionProvider"  # it takes nothing else
-    convolutional = any(node.op_type == "Conv" for node in model.graph.node)
     quantization.quantize_static(
         model,
         target,
         Reader(),
         # In a transformer, quantizing the sums and norms between the products ruins the answer.
-        op_types_to_quantize=None if convolutional else ["MatMul", "Gemm"],
-        per_channel=next(o.version for o in model.opset_import if o.domain in ("", "ai.onnx")) >= 13,
-        reduce_range=int8_saturates(),
+        op_types_to_quantize=None if _is_convolutional(model) else ["MatMul", "Gemm"],
+        nodes_to_exclude=_excluded(model, recipe),
+        calibrate_method=quantization.CalibrationMethod[METHODS[recipe.calibration_method or "minmax"]],
+        per_channel=recipe.per_channel,
+        reduce_range=recipe.reduce_range,
         activation_type=quantization.QuantType.QInt8 if symmetric else quantization.QuantType.QUInt8,
         use_external_data_format=True,
-        extra_options={"ActivationSymmetric": symmetric, "QuantizeBias": not symmetric},
+        extra_options={"ActivationSymmetric": symmetric, "QuantizeBias": not symmetric, "CalibStridedMinMax": 1},
     )
+    return recipe
 
 
-def _to_int8_dynamic(source: Path, target: Path, task: Task) -> None:
+def _to_int8_dynamic(source: Path, target: Path, task: Task) -> Recipe:
     from onnxruntime import quantization
 
     model = _for_quantizing(source)
-    # ConvInteger takes only unsigned weights.
-    signed = not any(node.op_type == "Conv" for node in model.graph.node)
-    kind = quantization.QuantType.QInt8 if signed else quantization.QuantType.QUInt8
+    signed = not _is_convolutional(model)  # ConvInteger takes only unsigned weights, with one scale
+    recipe = recipe_for(task, signed and int8_saturates())
+    recipe.per_channel &= signed
     quantization.quantize_dynamic(
-        model, target, weight_type=kind, reduce_range=signed and int8_saturates(), use_external_data_format=True
+        model,
+        target,
+        weight_type=quantization.QuantType.QInt8 if signed else quantization.QuantType.QUInt8,
+        per_channel=recipe.per_channel,
+        reduce_range=recipe.reduce_range,
+        nodes_to_exclude=_excluded(model, recipe),
+        use_external_data_format=True,
     )
+    return recipe
 
 
-CONVERSIONS = {"fp16": _to_fp16, "int8": _to_int8, "int8_dynamic": _to_int8_dynamic}
+def _is_convolutional(model: Any) -> bool:
+    return any(node.op_type == "Conv" for node in model.graph.node)
+
+
+def _opset(model: Any) -> int:
+    return int(next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx")))
+
+
+def _with_channel_scales(model: Any) -> Any:
+    """Older operator sets have one scale for a tensor."""
+    import onnx
+
+    if _opset(model) >= PER_CHANNEL_OPSET:
+        return model
+    try:
+        return onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
+    except (RuntimeError, ValueError, onnx.version_converter.ConvertError) as error:
+        print(f"It keeps its operator set, and so one scale for each tensor: {error}")
+        return model
+
+
+def _excluded(model: Any, recipe: Recipe) -> list[str]:
+    for number, node in enumerate(model.graph.node):
+        node.name = node.name or f"{node.op_type}_{number}"
+    names = excluded(recipe, ((node.name, node.op_type) for node in model.graph.node))
+    return [*names, *(f"{name}_MatMul" for name in names)]  # the dynamic quantizer splits a Gemm, and names it so
+
+
+CONVERSIONS: dict[str, Callable[[Path, Path, Task], Recipe | None]] = {
+    "fp16": _to_fp16,
+    "int8": _to_int8,
+    "int8_dynamic": _to_int8_dynamic,
+}

@@ -5,16 +5,20 @@ import json
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks import recipes
 from veribench.benchmarks.onnx.conversions import CONVERSIONS
 from veribench.benchmarks.onnx.files import onnx_files
+from veribench.benchmarks.onnx.skeleton import load_skeleton
 from veribench.benchmarks.tasks.references import FACTS, read_facts
-from veribench.benchmarks.tasks.state import State
-from veribench.benchmarks.tasks.task import Task
+from veribench.benchmarks.tasks.state import Arrays, State
+from veribench.benchmarks.tasks.task import FreeAxes, Task
 from veribench.core.cache import cached_folder, versions
 from veribench.core.errors import Failure
 from veribench.core.measure.faults import real_cause
 from veribench.utils.config import registry
 from veribench.utils.machine.cpu import int8_saturates
+
+import numpy as np
 
 MODEL = "model.onnx"
 BATCH = "batch"
@@ -23,7 +27,20 @@ BATCH = "batch"
 def exported(task: Task) -> State:
     """The fp32 export of a torch model."""
     path = cached_folder("onnx", _key(task), lambda folder: _export(task, folder)) / MODEL
-    return read_facts(path.parent) | _described(path) | {"sizes": {BATCH: task.batch_size} if task.by_rows else {}}
+    return read_facts(path.parent) | _described(path) | {"sizes": _sizes(task, path)}
+
+
+def _sizes(task: Task, path: Path) -> dict[str, int]:
+    """Of the axes that the export has left free, in this cell."""
+    if not (task.by_rows or task.state.get("opens_its_axes")):
+        return {}
+    shapes = {name: rows.shape for name, rows in task.inputs().items()}
+    return {
+        dim.dim_param: size
+        for value in load_skeleton(path).graph.input
+        for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True)
+        if dim.dim_param
+    }
 
 
 def model_for(task: Task) -> State:
@@ -37,14 +54,27 @@ def model_for(task: Task) -> State:
         return state
     source, convert = Path(state["onnx"]), CONVERSIONS[spec.precision]
     key = [*_key(task), spec.precision, versions("onnxruntime", "onnxruntime-gpu")]
+    if spec.is_int8:
+        key += [int8_saturates(), recipes.chosen(spec)]
     if spec.precision == "int8":
-        key += [task.state.get("inputs_digest"), int8_saturates(), spec.provider]
-    return state | _described(cached_folder("onnx", key, lambda folder: convert(source, folder / MODEL, task)) / MODEL)
+        key += [task.state.get("inputs_digest"), spec.provider]
+
+    def build(folder: Path) -> None:
+        recipe = convert(source, folder / MODEL, task)
+        (folder / FACTS).write_text(json.dumps({"recipe": recipe.to_dict()} if recipe else {}))
+
+    folder = cached_folder("onnx", key, build)
+    return state | read_facts(folder) | _described(folder / MODEL)
+
+
+def with_open_axes(task: Task) -> Task:
+    """The same task, whose export is for shipping."""
+    return type(task)(task.spec, task.params, task.state | {"opens_its_axes": True})
 
 
 def _key(task: Task) -> list[Any]:
-    key = [task.identity(), task.spec.variant, versions("onnx", "onnxscript")]
-    return key if task.by_rows else [*key, task.state["inputs"]]
+    key = [task.identity(), task.spec.variant, versions("onnx", "onnxscript"), task.open_axes]
+    return key if task.by_rows else [*key, task.state["inputs"], task.state.get("opens_its_axes")]
 
 
 def _described(path: Path) -> State:
@@ -57,16 +87,42 @@ def _export(task: Task, folder: Path) -> None:
 
     import torch
 
-    inputs = task.inputs(batch_size=2)  # torch takes a size of 1 for a constant
-    example = tuple(torch.from_numpy(rows) for rows in inputs.values())
-    module = task.shared_module()
+    inputs, module = _example(task), task.shared_module()
+    example = tuple(map(torch.from_numpy, inputs.values()))
     if task.spec.variant != "eager":
         module = variants.apply(variants.variant_of(task.spec), copy.deepcopy(module), list(example))
-    shapes = torch.export.ShapesCollection()
-    for tensor in example:
-        shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
-    # One export serves every batch size, except of a user's model, which may not allow for that.
-    dynamic = shapes.dynamic_shapes(module, example) if task.by_rows else None
+    *hopes, last = task.free_axes()
+    for axes in hopes:
+        try:
+            program = _program(task, module, inputs, axes)
+            break
+        except Failure as error:
+            print(f"With the free axes {axes}, {error}")
+    else:
+        program = _program(task, module, inputs, last)
+    program.save(folder / MODEL, external_data=True)
+    (folder / FACTS).write_text(json.dumps({"parameters": sum(p.numel() for p in module.parameters())}))
+
+
+def _example(task: Task) -> Arrays:
+    """Torch takes a size of 1 for a constant."""
+    if task.by_rows or task.batch_size > 1:
+        return task.inputs(batch_size=2)
+    batch_axes = [next((axis for axis, name in axes.items() if name == BATCH), None) for axes in task.free_axes()[-1]]
+    pairs = zip(task.inputs().items(), batch_axes, strict=True)
+    return {name: rows if axis is None else np.repeat(rows, 2, axis) for (name, rows), axis in pairs}
+
+
+def _program(task: Task, module: Any, inputs: Arrays, axes: FreeAxes) -> Any:
+    import torch
+
+    example, shapes = tuple(map(torch.from_numpy, inputs.values())), torch.export.ShapesCollection()
+    for tensor, free in zip(example, axes, strict=True):
+        # The batch must be free. Any other axis is left so only if the model allows it.
+        shapes[tensor] = {
+            n: torch.export.Dim.DYNAMIC if name == BATCH else torch.export.Dim.AUTO for n, name in free.items()
+        }
+    dynamic = shapes.dynamic_shapes(module, example) if any(axes) else None
     try:
         program = torch.onnx.export(
             module, example, dynamo=True, dynamic_shapes=dynamic, input_names=list(inputs), verbose=False
@@ -74,8 +130,25 @@ def _export(task: Task, folder: Path) -> None:
     except torch.onnx.errors.OnnxExporterError as error:
         raise Failure(f"the export to ONNX failed: {real_cause(error)}") from error
     assert program is not None
-    for value in program.model.graph.inputs if task.by_rows else []:
-        assert value.shape is not None
-        value.shape = type(value.shape)([BATCH, *value.shape[1:]])
-    program.save(folder / MODEL, external_data=True)
-    (folder / FACTS).write_text(json.dumps({"parameters": sum(p.numel() for p in module.parameters())}))
+    _name_things(program.model.graph, axes, task.names_of_outputs(len(program.model.graph.outputs)))
+    return program
+
+
+def _name_things(graph: Any, axes: FreeAxes, outputs: list[str]) -> None:
+    """Torch names a size s77, and an output for the last operator."""
+    names = {
+        str(value.shape[axis]): name
+        for value, free in zip(graph.inputs, axes, strict=True)
+        for axis, name in free.items()
+        if not isinstance(value.shape[axis], int)
+    }
+    values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+    for value in (value for value in values if value.shape is not None):
+        value.shape = type(value.shape)(
+            [dim if isinstance(dim, int) else names.get(str(dim), dim) for dim in value.shape]
+        )
+    for value, name in zip(graph.outputs, outputs, strict=True):
+        if value.producer() and value.name != name:
+            for namesake in (other for other in values if other.name == name and other.producer()):
+                namesake.name = f"{name}_inner"
+            value.name = f"{name}_out" if any(each.name == name for each in graph.inputs) else name

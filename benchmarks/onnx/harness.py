@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from veribench.benchmarks.built_in import model_info
 from veribench.benchmarks.onnx import vitis
 from veribench.benchmarks.onnx.backend import OnnxBackend
-from veribench.benchmarks.onnx.export import model_for
+from veribench.benchmarks.onnx.export import BATCH, model_for
 from veribench.benchmarks.onnx.session import (
+    CUDA,
     call,
     feed,
     memory_of,
@@ -22,12 +23,14 @@ from veribench.benchmarks.onnx.session import (
     provider_for,
 )
 from veribench.benchmarks.onnx.work import executed_nodes, summary
+from veribench.benchmarks.scoring.on_data import Infer
+from veribench.benchmarks.shipping.way import Write
 from veribench.benchmarks.tasks.harness import TaskHarness
 from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.core import providers
 from veribench.core.errors import Skip, UsageError
 from veribench.core.harness import Validator
-from veribench.core.measure.arrays import shapes
+from veribench.core.measure.arrays import arrays, shapes
 from veribench.core.measure.clock import Clock
 from veribench.core.measure.profile import costliest, median_ms
 from veribench.core.measure.runtime import Runtime
@@ -116,6 +119,26 @@ class OnnxHarness(TaskHarness):
     def load(self) -> Any:
         self.model_file = Path(self.task.state["onnx"])
         return open_session(self.task.state["onnx"], self.spec, self.task.state["sizes"])
+
+    def at_batch(self, batch_size: int) -> Self:
+        other, sizes = super().at_batch(batch_size), self.task.state["sizes"]
+        other.task.state["sizes"] = sizes | ({BATCH: batch_size} if self.task.by_rows else {})
+        return other
+
+    def load_for_any_length(self) -> Any:
+        if provider_for(self.spec) not in (providers.CPU, CUDA):  # others compile the graph for each shape
+            return None
+        session = open_session(self.task.state["onnx"], self.spec)
+        return None if any(isinstance(each.shape[-1], int) for each in session.get_inputs()) else session
+
+    def inference(self, model: Any) -> Infer:
+        postprocess = self.task.postprocessor() or list
+        return lambda rows: arrays(postprocess(model.run(None, plain_feed(model, rows))))
+
+    def ways_to_ship(self) -> list[Write]:
+        from veribench.benchmarks.onnx.shipping import ways_to_ship
+
+        return ways_to_ship(self.task)
 
     def feed(self, model: Any, rows: Arrays) -> Any:
         return feed(model, rows, self.spec)

@@ -1,5 +1,8 @@
 """A user's ONNX file, as plain ONNX Runtime runs it on the CPU."""
 
+from functools import cached_property
+from typing import Any
+
 from veribench.benchmarks.tasks.original import Original
 from veribench.benchmarks.tasks.references import Reference
 from veribench.benchmarks.tasks.state import Arrays
@@ -11,7 +14,10 @@ class OnnxFile(Original):
     def reference(self, task: Task, inputs: Arrays) -> Reference:
         from veribench.benchmarks.onnx.session import plain_feed
 
+        return Reference(inputs, arrays(self._session.run(None, plain_feed(self._session, inputs))), {})
+
+    @cached_property
+    def _session(self) -> Any:
         import onnxruntime
 
-        session = onnxruntime.InferenceSession(self.spec.source, providers=["CPUExecutionProvider"])
-        return Reference(inputs, arrays(session.run(None, plain_feed(session, inputs))), {})
+        return onnxruntime.InferenceSession(self.spec.source, providers=["CPUExecutionProvider"])

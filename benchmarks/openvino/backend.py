@@ -3,7 +3,7 @@
 from veribench.benchmarks.onnx.backend import OnnxBasedBackend
 from veribench.benchmarks.openvino.files import describe_ir
 from veribench.benchmarks.pytorch.backend import TASK_WORKLOADS
-from veribench.core.schema import Spec, System
+from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.utils.config import ModelInfo
 from veribench.utils.declaration import FileKind
 from veribench.utils.planning.refusals import missing_packages
@@ -17,6 +17,7 @@ class OpenVinoBackend(OnnxBasedBackend):
     packages = ("openvino",)
     workloads = dict.fromkeys(TASK_WORKLOADS, "veribench.benchmarks.openvino.harness")
     file_kinds = (FileKind("openvino_ir", (".xml",), rb"(<\?xml[^>]*>)?\s*<net\b", describe_ir, by_ending=True),)
+    axes = OnnxBasedBackend.axes | set(RECIPE_KEYS)
     precisions = ("fp32", "fp16", "bf16", "int8")
     devices = ("cpu", "gpu", "npu")
     device_probe = "veribench.benchmarks.openvino.compiled:devices_present"

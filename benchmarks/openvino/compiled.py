@@ -74,11 +74,8 @@ def by_port(ports: list[Any], rows: Arrays) -> list[np.ndarray]:
     return found
 
 
-def compile_for(path: Path, spec: Spec, rows: Arrays, profile: bool = False) -> Any:
-    """Its shapes are fixed to those of `rows`. AUTO is never used: it starts on the CPU and moves in mid-run."""
-    model = read(path)
-    model.reshape(dict(enumerate(ov.PartialShape(list(array.shape)) for array in by_port(model.inputs, rows))))
-    settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY", "PERF_COUNT": profile}
+def settings_for(spec: Spec) -> dict[str, Any]:
+    settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
     # Left alone, the precision follows the hardware, and compressed weights make the activations int8 unseen.
     if spec.device == "cpu" or spec.precision in HINTS:
         settings["INFERENCE_PRECISION_HINT"] = HINTS.get(spec.precision, "f32")
@@ -88,13 +85,25 @@ def compile_for(path: Path, spec: Spec, rows: Arrays, profile: bool = False) -> 
         threads = thread_count(spec.threads)
         # For latency it would keep to the physical cores, however many threads it is given.
         settings |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": threads > usable_cores()}
+    return settings
+
+
+def compile_for(path: Path, spec: Spec, rows: Arrays, profile: bool = False, any_length: bool = False) -> Any:
+    """Its shapes are fixed to those of `rows`. AUTO is never used: it starts on the CPU and moves in mid-run."""
+    model = read(path)
+    shapes = ([*array.shape[:-1], -1] if any_length else list(array.shape) for array in by_port(model.inputs, rows))
+    model.reshape(dict(enumerate(map(ov.PartialShape, shapes))))
     with refusal_is_a_skip(f"OpenVINO cannot compile this graph for the {spec.device}"):
-        return core().compile_model(model, its_name(spec.device), settings)
+        return core().compile_model(model, its_name(spec.device), settings_for(spec) | {"PERF_COUNT": profile})
 
 
 def request_for(compiled: Any, rows: Arrays) -> Any:
     """It holds its inputs, so that a call copies nothing on the host."""
     request = compiled.create_infer_request()
-    for index, array in enumerate(by_port(compiled.inputs, rows)):
-        request.set_input_tensor(index, ov.Tensor(array))
+    set_inputs(request, rows)
     return request
+
+
+def set_inputs(request: Any, rows: Arrays) -> None:
+    for index, array in enumerate(by_port(request.model_inputs, rows)):
+        request.set_input_tensor(index, ov.Tensor(array))

@@ -3,15 +3,20 @@
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks import recipes
 from veribench.benchmarks.openvino.compiled import by_port, read, refusal_is_a_skip
 from veribench.benchmarks.tasks.task import Task
 from veribench.core.cache import cached_folder, versions
+from veribench.core.errors import Skip
+from veribench.core.quality import Recipe
 from veribench.utils.config import registry
 from veribench.utils.machine.cpu import int8_saturates
 
 import openvino as ov
 
 MODEL = "model.xml"
+# NNCF has no entropy method. Its histogram seeks the range with the least error, which has the same aim.
+ESTIMATORS = {"minmax": "MINMAX", "percentile": "MEAN_QUANTILE", "entropy": "HISTOGRAM"}
 
 
 def ir_for(task: Task, source: Path) -> Path:
@@ -23,7 +28,14 @@ def ir_for(task: Task, source: Path) -> Path:
     # An export's path follows its content, and the task's identity follows a user's file.
     key = [task.identity(), source, versions("openvino")]
     if quantizes:
-        key += [versions("nncf"), task.state.get("inputs_digest"), spec.device_kind, int8_saturates()]
+        key += [
+            versions("nncf"),
+            task.state.get("inputs_digest"),
+            spec.device_kind,
+            int8_saturates(),
+            recipes.chosen(spec),
+        ]
+        task.state["recipe"] = _recipe(task).to_dict()
 
     def build(folder: Path) -> None:
         model = read(source)
@@ -35,20 +47,35 @@ def ir_for(task: Task, source: Path) -> Path:
     return cached_folder("openvino", key, build) / MODEL
 
 
+def _recipe(task: Task) -> Recipe:
+    return recipes.recipe_for(task, reduce_range=task.spec.device == "cpu" and int8_saturates())
+
+
 def _quantized(model: Any, task: Task) -> Any:
     import nncf
+    from nncf.quantization.advanced_parameters import QuantizationParameters
+    from nncf.quantization.range_estimator import RangeEstimatorParametersSet
 
-    batches = [by_port(model.inputs, rows) for rows in task.calibration()]
-    seven_bits = task.spec.device == "cpu" and int8_saturates()
+    batches, recipe = [by_port(model.inputs, rows) for rows in task.calibration()], _recipe(task)
+    advanced = nncf.AdvancedQuantizationParameters(
+        overflow_fix=nncf.OverflowFix.ENABLE if recipe.reduce_range else nncf.OverflowFix.DISABLE
+    )
+    if recipe.calibration_method != "minmax":
+        estimator = getattr(RangeEstimatorParametersSet, ESTIMATORS[recipe.calibration_method or ""], None)
+        if not estimator:
+            raise Skip(f"NNCF {nncf.__version__} has no {recipe.calibration_method} method; upgrade it")
+        advanced.activations_range_estimator_params = estimator
+    if not recipe.per_channel:
+        advanced.weights_quantization_params = QuantizationParameters(per_channel=False)
+    operators = ((node.get_friendly_name(), node.get_type_name()) for node in model.get_ops())
     return nncf.quantize(
         model,
         nncf.Dataset(batches),
         subset_size=len(batches),
-        target_device=nncf.TargetDevice[task.spec.device_kind.upper()],
+        target_device=nncf.TargetDevice[task.spec.device_kind.upper()] if recipe.per_channel else nncf.TargetDevice.ANY,
         model_type=nncf.ModelType.TRANSFORMER if _is_transformer(model) else None,
-        advanced_parameters=nncf.AdvancedQuantizationParameters(
-            overflow_fix=nncf.OverflowFix.ENABLE if seven_bits else nncf.OverflowFix.DISABLE
-        ),
+        ignored_scope=nncf.IgnoredScope(names=recipes.excluded(recipe, operators), validate=False),
+        advanced_parameters=advanced,
     )
 
 

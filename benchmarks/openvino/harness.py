@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.array_harness import ArrayHarness, Arrays, build_base_parser, run_main
-from veribench.benchmarks.openvino.compiled import compile_for, request_for
+from veribench.benchmarks.openvino.compiled import compile_for, read, request_for, set_inputs
 from veribench.benchmarks.openvino.conversions import ir_for
 from veribench.benchmarks.openvino.work import conversion_time_percent, timed_layers, what_ran
+from veribench.benchmarks.scoring.on_data import Infer
+from veribench.benchmarks.shipping.way import Write
 from veribench.core.harness import Validator
+from veribench.core.measure.arrays import arrays
 from veribench.core.measure.profile import costliest, median_ms
 from veribench.core.schema import Profile, Ran
 
@@ -32,6 +35,25 @@ class OpenVinoHarness(ArrayHarness):
 
     def load(self) -> Any:
         return compile_for(self.model_path, self.spec, self.task.inputs())
+
+    def load_for_any_length(self) -> Any:
+        if self.spec.device != "cpu" or any(port.partial_shape[-1].is_static for port in read(self.model_path).inputs):
+            return None
+        return compile_for(self.model_path, self.spec, self.task.inputs(), any_length=True)
+
+    def inference(self, model: Any) -> Infer:
+        request = self.feed(model, self.task.inputs())  # one for all, since making one takes a while
+
+        def infer(rows: Arrays) -> list[Any]:
+            set_inputs(request, rows)
+            return arrays(self.run_step(model, request))
+
+        return infer
+
+    def ways_to_ship(self) -> list[Write]:
+        from veribench.benchmarks.openvino.shipping import ways_to_ship
+
+        return ways_to_ship(self.task, self.model_path)
 
     def feed(self, model: Any, rows: Arrays) -> Any:
         request = request_for(model, rows)

@@ -2,7 +2,7 @@
 
 from veribench.benchmarks.pytorch.files import FILE_KINDS
 from veribench.core.precision import meaning
-from veribench.core.schema import Spec, System
+from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import OWN_VARIANTS, TORCH_DEVICES
 from veribench.utils.planning.backend import Backend
@@ -39,7 +39,7 @@ class PyTorchBackend(Backend):
     params = {"image_generation": {"cpu_offload": False}}
     loaders = (*EXPORTABLE, "torchscript", "aoti", "diffusers", "kernels")
     file_kinds = FILE_KINDS
-    axes = Backend.axes | {"compile"}
+    axes = Backend.axes | {"compile", *RECIPE_KEYS}
     variants = ("eager", "channels_last", "compile", "aot", "cuda_graph", "pruned", "pruned_structured", OWN_VARIANTS)
     devices = TORCH_DEVICES
     by_default = True

@@ -7,7 +7,9 @@ from typing import Any
 
 from veribench.benchmarks import variants
 from veribench.benchmarks.own_variants import is_ambiguous, is_refusal, to_the_whole, ways_to_apply
-from veribench.benchmarks.pytorch.quantize import quantized
+from veribench.benchmarks.pytorch.quantize import quantized, usual_recipe
+from veribench.benchmarks.recipes import recipe_for
+from veribench.benchmarks.shipping.way import Write
 from veribench.benchmarks.tasks.harness import TaskHarness
 from veribench.benchmarks.tasks.state import Arrays
 from veribench.core.harness import Validator
@@ -15,6 +17,8 @@ from veribench.core.notices import Caution
 from veribench.core.schema import Ran
 
 import torch
+
+TAKE_ANY_LENGTH = ("eager", "channels_last", "pruned", "pruned_structured")
 
 
 class TorchHarness(TaskHarness):
@@ -82,13 +86,30 @@ class TorchHarness(TaskHarness):
     def _transformed(self, model: Any, inputs: Any, apply_variant: Callable[[Any], Any]) -> Any:
         steps = [apply_variant]
         if self._quantizes:  # after any pruning, and before any compiling
-            batches = (self.feed(model, rows) for rows in self.task.calibration())
-            steps.insert(1 if self.task.changes_weights else 0, lambda m: quantized(m, self.spec.precision, batches))
+            steps.insert(1 if self.task.changes_weights else 0, self._quantized)
         for step in steps:
             model = step(model)
         with self.runtime.context():
             self.run_step(model, inputs)  # compilers do their work at the first call
         return model
+
+    def _quantized(self, model: Any) -> Any:
+        task, usual = self.task, usual_recipe()
+        self.int8_recipe = recipe = recipe_for(task, usual.reduce_range, usual.calibration_method or "")
+        recipe.per_channel &= usual.per_channel
+        batches = (self.feed(model, rows) for rows in task.calibration()) if self.spec.precision == "int8" else ()
+        # The user's own variant may make another model each time that its code changes.
+        is_known = self.spec.calibration and not self.spec.variant_source
+        key = [task.identity(), task.state["inputs_digest"], self.spec.variant] if is_known else None
+        return quantized(model, self.spec.precision, batches, recipe, key)
+
+    def load_for_any_length(self) -> Any:
+        return self.load_model() if self.spec.variant in TAKE_ANY_LENGTH else None
+
+    def ways_to_ship(self) -> list[Write]:
+        from veribench.benchmarks.pytorch.shipping import ways_to_ship
+
+        return ways_to_ship(self.task, lambda: self._model, self.prepare_inputs)
 
     def run_step(self, model: Any, inputs: Any) -> Any:
         return model(*inputs)

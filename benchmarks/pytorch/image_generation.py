@@ -7,11 +7,13 @@ from typing import Any
 
 from veribench.benchmarks.built_in import model_info
 from veribench.benchmarks.images import ImageHarness
+from veribench.benchmarks.shipping.pipelines import rebuilt
 from veribench.benchmarks.tasks.sources import describe_folder, model_folder
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.measure.arrays import to_numpy
 from veribench.core.measure.torch_work import WorkCounter
 from veribench.core.schema import Ran
+from veribench.core.shipment import Shipment
 from veribench.utils.catalog import hub
 
 import torch
@@ -64,6 +66,17 @@ class ImageGeneration(ImageHarness):
         for key, work in three.multiply_adds.items():
             three.multiply_adds[key] += (steps - 3) * (work - two.multiply_adds[key])
         return three.ran()
+
+    def ship(self, folder: Path) -> Shipment:
+        names = {"height": "size", "width": "size", "num_inference_steps": "steps", "guidance_scale": "guidance"}
+        settings = "".join(f", {theirs}={self.params[ours]}" for theirs, ours in names.items() if ours in self.params)
+        return rebuilt(
+            self.spec,
+            "diffusers",
+            "DiffusionPipeline",
+            [f'picture = model(prompt="Your own text"{settings}).images[0]'],
+            folder,
+        )
 
     def validate_result(self, model: Any, inputs: dict[str, Any], output: Any, v: Validator) -> None:
         self.check_images(to_numpy(output.permute(0, 2, 3, 1)), v)

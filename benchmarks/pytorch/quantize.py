@@ -2,37 +2,109 @@
 
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.recipes import excluded
+from veribench.core.cache import cached_folder
 from veribench.core.errors import Skip
+from veribench.core.quality import Recipe
 
 import torch
 
+DYNAMIC = (torch.nn.Linear, torch.nn.LSTM, torch.nn.GRU)  # it has no convolutions, and `ran` says what it covered
+RANGES = "ranges.pt"
 
-def quantized(model: Any, precision: str, calibration: Iterable[list[torch.Tensor]]) -> Any:
+
+def engine() -> str:
+    return "x86" if "x86" in torch.backends.quantized.supported_engines else "qnnpack"
+
+
+def usual_recipe() -> Recipe:
+    """PyTorch's histogram seeks the range with the least error. It stands for the entropy method, with the same aim."""
+    return Recipe(per_channel=engine() == "x86", reduce_range=engine() == "x86", calibration_method="entropy")
+
+
+def quantized(
+    model: Any, precision: str, calibration: Iterable[list[torch.Tensor]], recipe: Recipe | None = None, key: Any = None
+) -> Any:
+    """With a `key`, the ranges that calibration finds are cached, so that each round need not find them again."""
     try:
         from torch.ao import quantization
-        from torch.ao.quantization import quantize_fx
     except ImportError as error:
         raise Skip(f"torch {torch.__version__} has no torch.ao.quantization; use --framework onnx") from error
-    engines = torch.backends.quantized
-    engines.engine = "x86" if "x86" in engines.supported_engines else "qnnpack"
+    torch.backends.quantized.engine, recipe = engine(), recipe or usual_recipe()
+    if recipe.calibration_method == "percentile":
+        raise Skip("PyTorch has no percentile method: choose minmax or entropy, or another framework")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # deprecation notices
-        if precision == "int8_dynamic":  # it has no convolutions, and `ran` will say how little it covered
-            return quantization.quantize_dynamic(model, {torch.nn.Linear, torch.nn.LSTM, torch.nn.GRU}, inplace=True)
-        batches = list(calibration)
-        inner = getattr(model, "traceable", model)
-        try:
-            observed = quantize_fx.prepare_fx(
-                inner, quantization.get_default_qconfig_mapping(engines.engine), tuple(batches[0])
-            )
-        except Exception as error:  # tracing raises whatever the model's own code does on a proxy
-            cause = f"{type(error).__name__}: {str(error)[:120]}"
-            raise Skip(
-                f"static int8 needs a model that torch.fx can trace ({cause}); use int8_dynamic or --framework onnx"
-            ) from error
-        with torch.no_grad():
-            for batch in batches:
-                observed(*batch)
-        return quantize_fx.convert_fx(observed)
+        if precision == "int8":
+            return _static(getattr(model, "traceable", model), iter(calibration), recipe, key)
+        if not recipe.reduce_range and engine() == "x86":
+            raise Skip("PyTorch's dynamic int8 always has a reduced range on x86; leave out reduce_range")
+        per_channel, per_tensor = quantization.per_channel_dynamic_qconfig, quantization.default_dynamic_qconfig
+        left = tuple(f"{name}." for name in _excluded(model, recipe))
+        layers = {
+            name: per_channel if recipe.per_channel and isinstance(layer, torch.nn.Linear) else per_tensor
+            for name, layer in model.named_modules()
+            if type(layer) in DYNAMIC and not f"{name}.".startswith(left)
+        }
+        return quantization.quantize_dynamic(model, layers, inplace=True)
+
+
+def _excluded(model: Any, recipe: Recipe) -> list[str]:
+    """Users know a layer by its name in their own module, which may be inside our wrapper."""
+    prefix = f"{model.WRAPS}." if hasattr(type(model), "WRAPS") else ""
+    layers = [(name, type(layer).__name__) for name, layer in model.named_modules() if name.startswith(prefix) and name]
+    return [prefix + name for name in excluded(recipe, ((name.removeprefix(prefix), kind) for name, kind in layers))]
+
+
+def _static(model: Any, batches: Any, recipe: Recipe, key: Any) -> Any:
+    from torch.ao.quantization import quantize_fx
+
+    first, settings = next(batches), _settings(model, recipe)
+    try:
+        observed = quantize_fx.prepare_fx(model, settings, tuple(first))
+    except Exception as error:  # tracing raises whatever the model's own code does on a proxy
+        cause = f"{type(error).__name__}: {str(error)[:120]}"
+        raise Skip(
+            f"static int8 needs a model that torch.fx can trace ({cause}); use int8_dynamic or --framework onnx"
+        ) from error
+
+    @torch.no_grad()
+    def calibrate(folder: Path | None) -> None:
+        observed(*first)
+        for batch in batches:
+            observed(*batch)
+        if folder:
+            ranges = observed.state_dict()
+            for name in [name for name in ranges if "activation_post_process" not in name]:
+                del ranges[name]
+            torch.save(ranges, folder / RANGES)
+
+    if key is None:
+        calibrate(None)
+    else:
+        folder = cached_folder("calibration", [key, recipe.to_dict()], calibrate)
+        observed.load_state_dict(torch.load(folder / RANGES, weights_only=True), strict=False)
+    return quantize_fx.convert_fx(observed)
+
+
+def _settings(model: Any, recipe: Recipe) -> Any:
+    from torch.ao import quantization
+
+    settings = quantization.get_default_qconfig_mapping(engine())
+    observer = quantization.MinMaxObserver if recipe.calibration_method == "minmax" else quantization.HistogramObserver
+    own = quantization.QConfig(
+        activation=observer.with_args(reduce_range=recipe.reduce_range),
+        weight=quantization.default_per_channel_weight_observer
+        if recipe.per_channel
+        else quantization.default_weight_observer,
+    )
+    for kind, config in settings.object_type_qconfigs.items():
+        if config is settings.global_qconfig:  # the others have needs of their own, such as a sigmoid's fixed range
+            settings.object_type_qconfigs[kind] = own
+    settings.set_global(own)
+    for name in _excluded(model, recipe):
+        settings.set_module_name(name, None)
+    return settings

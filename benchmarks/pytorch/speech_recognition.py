@@ -1,16 +1,25 @@
 """Transcribing a clip to its end, with Whisper or a CTC model."""
 
+import contextlib
 import wave
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.built_in import BuiltIn, model_info
+from veribench.benchmarks.scoring.encoders import Unreadable, read_sound, resampled
+from veribench.benchmarks.scoring.passes import NO_ANSWER, RowWriter, Tell, cached_scores, counted_off
+from veribench.benchmarks.scoring.samples import samples_of
+from veribench.benchmarks.shipping.pipelines import rebuilt
 from veribench.benchmarks.tasks.hugging_face import load
 from veribench.benchmarks.tasks.sources import describe_folder, model_folder
 from veribench.core.analysis.definitions import figure_for
 from veribench.core.analysis.word_errors import word_errors, words
 from veribench.core.harness import Validator, build_base_parser, run_main
+from veribench.core.quality import DataSet
 from veribench.core.schema import Figure, TimedInput
+from veribench.core.scores import NEEDS_DATA, Scores
+from veribench.core.shipment import Shipment
 from veribench.utils.catalog.downloads import reference_clip
 
 import numpy as np
@@ -26,11 +35,7 @@ ONLY_FOR_TRAINING = "masked_spec_embed"
 def read_clip(rate: int) -> np.ndarray:
     with wave.open(str(reference_clip()[0])) as file:
         own_rate, samples = file.getframerate(), np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
-    if own_rate != rate:
-        from scipy.signal import resample_poly
-
-        samples = resample_poly(samples, rate, own_rate)
-    return samples.astype(np.float32)
+    return resampled(samples, own_rate, rate)
 
 
 class SpeechRecognition(BuiltIn):
@@ -64,6 +69,9 @@ class SpeechRecognition(BuiltIn):
         clip = read_clip(extractor.sampling_rate)
         self._seconds = len(clip) / extractor.sampling_rate
         features = extractor([clip] * self.batch_size, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+        return self._on_device(features)
+
+    def _on_device(self, features: Any) -> dict[str, torch.Tensor]:
         return {name: t.to(self.device, self.dtype if t.is_floating_point() else None) for name, t in features.items()}
 
     def run_step(self, model: Any, inputs: dict[str, torch.Tensor]) -> Any:
@@ -81,10 +89,57 @@ class SpeechRecognition(BuiltIn):
         said, heard = reference_clip()[1], self._processor.batch_decode(output, skip_special_tokens=self._generates)
         errors, worst = max((word_errors(text, said), text) for text in heard)
         percent = 100 * errors / len(words(said))
-        v.record("word_error_percent", percent)
+        if not self.spec.data:  # or else the name means the user's clips
+            v.record("word_error_percent", percent)
         v.record("disk_gb", self.prepared["disk_gb"])
         detail = f"{percent:.0f}% of the words of an English clip are wrong, at most {MOST_WORD_ERROR_PERCENT}% may be"
         v.expect("known_answer", percent <= MOST_WORD_ERROR_PERCENT, f"{detail}: {worst.strip()[:100]!r}")
+        if self.prepared.get("known_answer_is_waived"):
+            v.waive_known_answers()
+
+    def ship(self, folder: Path) -> Shipment:
+        generates = transformers.AutoConfig.from_pretrained(self.prepared["folder"]).is_encoder_decoder
+        rate = self._processor.feature_extractor.sampling_rate
+        using = [
+            "processor = transformers.AutoProcessor.from_pretrained(SOURCE)",
+            f"sound = torch.zeros({rate}).numpy()  # yours, in one channel at {rate} Hz",
+            f'features = processor.feature_extractor(sound, sampling_rate={rate}, return_tensors="pt").to(model.device, model.dtype)',
+            f"tokens = {'model.generate(**features)' if generates else 'model(**features).logits.argmax(-1)'}",
+            f"print(processor.batch_decode(tokens, skip_special_tokens={generates})[0])",
+        ]
+        return rebuilt(
+            self.spec, "transformers", "AutoModelForSpeechSeq2Seq" if generates else "AutoModelForCTC", using, folder
+        )
+
+    def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
+        if not (data := self.spec.data):
+            return Scores(why_not=NEEDS_DATA)
+        key = [self.prepared.get(name) for name in ("weights_digest", "settings_digest")]
+        return cached_scores(self.spec, key, lambda file: self._transcripts(data, file, tell))
+
+    def _transcripts(self, data: DataSet, file: Path, tell: Tell) -> Scores:
+        runtime, model, samples = self.runtime, self.load_model(), samples_of(data)
+        self._settings.pop("language", None)  # the user's clips may be in any
+        with file.open("wb") as opened, runtime.context():
+            writer = RowWriter(opened, samples)
+            for number in counted_off(data.samples, tell):
+                row = samples.rows[number]
+                with contextlib.suppress(Unreadable):
+                    heard = self._transcribe(
+                        model, read_sound(row.file or "", self._processor.feature_extractor.sampling_rate)
+                    )
+                    writer.write(number, NO_ANSWER if row.answer is None else np.array(row.answer), [np.array(heard)])
+            return writer.finish(Scores(kind="speech"))
+
+    def _transcribe(self, model: Any, clip: np.ndarray) -> str:
+        extractor = self._processor.feature_extractor
+        asked = {"sampling_rate": extractor.sampling_rate, "return_tensors": "pt"}
+        if len(clip) > getattr(extractor, "n_samples", len(clip)):  # Whisper would drop all but its first 30 seconds
+            features = extractor(clip, truncation=False, padding="longest", return_attention_mask=True, **asked)
+            tokens = model.generate(**self._on_device(features), **self._settings, return_timestamps=True)
+        else:
+            tokens = self.run_step(model, self._on_device(extractor(clip, **asked)))
+        return str(self._processor.batch_decode(tokens, skip_special_tokens=self._generates)[0])
 
     def figures(self) -> dict[str, Figure]:
         rate = figure_for("audio_seconds_per_sec", self.batch_size * self._seconds)

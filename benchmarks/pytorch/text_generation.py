@@ -1,16 +1,24 @@
 """Greedy text generation with a Hugging Face language model, with or without an encoder."""
 
 import importlib.util
+import math
+from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.built_in import model_info
+from veribench.benchmarks.scoring import perplexity
+from veribench.benchmarks.scoring.passes import Tell, cached_scores, counted_off
+from veribench.benchmarks.shipping.pipelines import rebuilt
 from veribench.benchmarks.tasks.hugging_face import load
 from veribench.benchmarks.tasks.sources import describe_folder, model_folder
 from veribench.benchmarks.text import TextHarness
 from veribench.core.errors import Skip
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.notices import Caution
+from veribench.core.quality import DataSet
 from veribench.core.schema import Ran
+from veribench.core.scores import NEEDS_DATA, Scores
+from veribench.core.shipment import Shipment
 from veribench.utils.config import texts
 
 import torch
@@ -61,10 +69,7 @@ class TextGeneration(TextHarness):
 
     def load_model(self) -> Any:
         folder = self.prepared["folder"]
-        config = AutoConfig.from_pretrained(folder)
-        self._has_an_encoder = config.is_encoder_decoder and not "".join(config.architectures or []).endswith(
-            "CausalLM"
-        )
+        self._has_an_encoder = _has_an_encoder(AutoConfig.from_pretrained(folder))
         kind = AutoModelForSeq2SeqLM if self._has_an_encoder else AutoModelForCausalLM
         model = load(kind, folder, self.spec, self.dtype, self.device).eval()
         most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -102,7 +107,8 @@ class TextGeneration(TextHarness):
             return
         passage = _perplexity(model, torch.tensor(self.prepared["passage"], device=self.device), 1)
         if v.expect_finite("finite", passage) and self.spec.weights == "pretrained":
-            v.record("perplexity", passage)
+            if not self.spec.data:  # or else the name means the user's text
+                v.record("perplexity", passage)
             v.record("disk_gb", self.prepared["disk_gb"])
             v.expect_between("perplexity", passage, 1, SANE_PERPLEXITY)
             # Scored afresh without the key-value cache, which only the timed path uses.
@@ -130,8 +136,46 @@ class TextGeneration(TextHarness):
         reply = output.output[-1:]
         logits = model(input_ids=inputs[-1:], decoder_input_ids=reply[:, :-1], use_cache=False).logits[0].float()
         logits[:, model.generation_config.eos_token_id] = -torch.inf  # as it was while the reply was written
-        perplexity = torch.nn.functional.cross_entropy(logits, reply[0, 1:]).exp().item()
-        v.expect_between("reply_perplexity", perplexity, 1, SANE_PERPLEXITY)
+        of_the_reply = torch.nn.functional.cross_entropy(logits, reply[0, 1:]).exp().item()
+        v.expect_between("reply_perplexity", of_the_reply, 1, SANE_PERPLEXITY)
+
+    def ship(self, folder: Path) -> Shipment:
+        using = [
+            "tokenizer = transformers.AutoTokenizer.from_pretrained(SOURCE)",
+            'prompt = tokenizer("Your own text", return_tensors="pt").to(model.device)',
+            "print(tokenizer.decode(model.generate(**prompt, max_new_tokens=16, do_sample=False)[0]))",
+        ]
+        kind = (
+            AutoModelForSeq2SeqLM
+            if _has_an_encoder(AutoConfig.from_pretrained(self.prepared["folder"]))
+            else AutoModelForCausalLM
+        )
+        return rebuilt(self.spec, "transformers", kind.__name__, using, folder)
+
+    def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
+        if not (data := self.spec.data):
+            return Scores(why_not=NEEDS_DATA)
+        key = [self.prepared.get(name) for name in ("weights_digest", "settings_digest")]
+        return cached_scores(self.spec, key, lambda file: self._perplexity_on(data, file, tell))
+
+    def _perplexity_on(self, data: DataSet, file: Path, tell: Tell) -> Scores:
+        runtime, model = self.runtime, self.load_model()
+        if self._has_an_encoder:
+            return Scores(why_not="a model with an encoder has no perplexity on plain text")
+        tokenizer, size = AutoTokenizer.from_pretrained(self.prepared["folder"]), perplexity.WINDOW
+        tokens = torch.tensor(tokenizer(perplexity.joined(data), split_special_tokens=True, verbose=False)["input_ids"])
+        if (count := len(tokens) // size) < perplexity.FEWEST_WINDOWS:
+            raise perplexity.too_short(data)
+        windows = tokens[: count * size].reshape(count, size).to(self.device)
+        if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id:
+            windows[:, 0] = tokenizer.bos_token_id
+        with runtime.context():
+            losses = (math.log(_perplexity(model, windows[n], size // 2 + 1)) for n in counted_off(count, tell))
+            return perplexity.scores_of(losses, file)
+
+
+def _has_an_encoder(config: Any) -> bool:
+    return bool(config.is_encoder_decoder and not "".join(config.architectures or []).endswith("CausalLM"))
 
 
 def _perplexity(model: Any, tokens: torch.Tensor, first: int) -> float:

@@ -2,10 +2,15 @@
 
 from typing import Any
 
+from veribench.benchmarks.scoring.encoders import ArrayEncoder, Encoder, PictureEncoder
+from veribench.benchmarks.scoring.preprocessors import classes_beside
+from veribench.benchmarks.scoring.samples import Samples
 from veribench.benchmarks.tasks.image_models import CLASSIFIERS, Classifier
 from veribench.benchmarks.tasks.photo import photo_state, views
+from veribench.benchmarks.tasks.preparation import CALIBRATION_ROWS
 from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.benchmarks.tasks.task import Rerun, Task
+from veribench.core.errors import Unavailable
 from veribench.core.harness import Validator
 from veribench.utils.config import ModelInfo
 
@@ -13,8 +18,15 @@ import numpy as np
 
 
 class Classification(Task):
+    score_kind = "classes"
+    output_names = ("logits",)
+    stand_ins = f"{CALIBRATION_ROWS} crops of the built-in photo"
+
     def fetch(self, model: ModelInfo) -> State:
-        return CLASSIFIERS[model.loader](self.spec, {}).fetch(model) | photo_state(self.spec.downloads)
+        state = CLASSIFIERS[model.loader](self.spec, {}).fetch(model) | photo_state(self.spec.downloads)
+        if self.spec.data and model.loader == "state_dict":
+            state["classes"] = classes_beside(self.spec, state)
+        return state
 
     def build(self) -> Any:
         return self._classifier().build()
@@ -31,6 +43,28 @@ class Classification(Task):
             top = int(outputs[0][0].argmax())
             detail = f"{photo['name']}: top-1 is {labels[top]} (class {top}), expected {' or '.join(right)}"
             v.expect("known_answer", labels[top] in right, detail)
+
+    def encoder(self, samples: Samples, padded: bool) -> Encoder:
+        """An archive holds either pictures as bytes, or inputs that are ready."""
+        arrays, wanted = samples.arrays, self.inputs(1)["pixels"].shape[1:]
+        are_pictures = [
+            rows.dtype == np.uint8 and (rows.ndim == 3 or (rows.ndim == 4 and rows.shape[-1] in (1, 3, 4)))
+            for rows in arrays.values()
+        ]
+        if are_pictures in ([], [True]):
+            return PictureEncoder(samples, "pixels", self.preprocessing())
+        if [(rows.shape[1:], rows.dtype.kind) for rows in arrays.values()] != [(wanted, "f")]:
+            held = ", ".join(f"{name} as {rows.dtype} rows of {rows.shape[1:]}" for name, rows in arrays.items())
+            raise Unavailable(
+                f"{samples.data.name} holds {held}. Give one array, of {wanted} floats or of uint8 pictures"
+            )
+        return ArrayEncoder(samples, {"pixels": next(iter(arrays))})
+
+    def batch_of(self, encoded: list[Arrays]) -> Arrays:
+        return {"pixels": np.array(encoded[0]["pixels"][None], np.float32)}
+
+    def preprocessing(self) -> Any:
+        return self._classifier().transform(self.shared_module)
 
     def _classifier(self) -> Classifier:
         return CLASSIFIERS[self.state["loader"]](self.spec, self.state)

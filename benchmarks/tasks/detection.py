@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.scoring.encoders import Encoder, PictureEncoder
+from veribench.benchmarks.scoring.samples import Samples
 from veribench.benchmarks.tasks.photo import photo_state, views
+from veribench.benchmarks.tasks.preparation import CALIBRATION_ROWS
 from veribench.benchmarks.tasks.sources import describe_files
 from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.benchmarks.tasks.task import Postprocess, Rerun, Task
+from veribench.core.analysis.measures import SMALLEST_OVERLAP, overlap
 from veribench.core.harness import Validator
 from veribench.utils.catalog.downloads import fetch_weights, weights_path
 from veribench.utils.config import ModelInfo
@@ -14,18 +18,21 @@ from veribench.utils.config import ModelInfo
 import numpy as np
 
 RELEASES = "https://github.com/ultralytics/assets/releases/download/v8.4.0"
-SMALLEST_OVERLAP = 0.5
 PADDING = (114, 114, 114)
 
 
-def overlap(a: Any, b: Any) -> float:
-    """Intersection over union of two boxes."""
-    shared = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
-    return float(shared / (sum((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b)) - shared))
+def letterboxed(picture: Any, side: int) -> np.ndarray:
+    from PIL import ImageOps
+
+    return np.asarray(ImageOps.pad(picture, (side, side), color=PADDING)).transpose(2, 0, 1) / np.float32(255)
 
 
 class Detection(Task):
     """The outputs are the module's three, and then the detections made from them."""
+
+    score_kind = "detection"
+    output_names = ("boxes", "confidence", "classes")
+    stand_ins = f"{CALIBRATION_ROWS} crops of the built-in photo"
 
     def fetch(self, model: ModelInfo) -> State:
         state = photo_state(self.spec.downloads) | {"input_origin": "guess"}
@@ -65,10 +72,8 @@ class Detection(Task):
         return module
 
     def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, State]:
-        from PIL import ImageOps
-
         side, images = self.params["image_size"], views(self.state["photo"]["path"], rows)
-        pixels = np.stack([np.asarray(ImageOps.pad(image, (side, side), color=PADDING)) for image in images])
+        pixels = np.stack([letterboxed(image, side) for image in images])
         extent = np.tile(images[0].size, 2) * side / max(images[0].size)
         box = np.array(self.state["photo"]["box"]) * extent + (side - extent) / 2
         facts: State = {
@@ -76,7 +81,15 @@ class Detection(Task):
             "box": box.tolist(),
             "needs_nms": module.needs_nms,
         }
-        return {"pixels": np.ascontiguousarray(pixels.transpose(0, 3, 1, 2) / np.float32(255))}, facts
+        return {"pixels": np.ascontiguousarray(pixels)}, facts
+
+    def encoder(self, samples: Samples, padded: bool) -> Encoder:
+        side = self.params["image_size"]
+        return PictureEncoder(samples, "pixels", lambda picture: np.ascontiguousarray(letterboxed(picture, side)))
+
+    def rows_of(self, outputs: list[np.ndarray], encoded: list[Arrays]) -> list[list[np.ndarray]]:
+        found = outputs[3]
+        return [[np.column_stack([found[:, 1], found[:, 3:] / self.params["image_size"]])]]
 
     def postprocessor(self) -> Postprocess:
         from veribench.benchmarks.tasks.yolo import detections
@@ -103,5 +116,5 @@ class Detection(Task):
         best = max(found, key=lambda row: row[2], default=None)
         detail = f"{photo['animal']} at {best[2]:.2f}" if best is not None else f"no {photo['animal']} found"
         if v.expect("finds_the_animal", found, f"{photo['name']}: {detail}") and best is not None:
-            share = overlap(best[3:], self.state["box"])
+            share = overlap(best[3:], np.array(self.state["box"]))
             v.expect("box_overlaps", share >= SMALLEST_OVERLAP, f"IoU {share:.2f}, at least {SMALLEST_OVERLAP} needed")

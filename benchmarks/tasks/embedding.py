@@ -5,10 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.scoring.encoders import Encoder, TextEncoder
+from veribench.benchmarks.scoring.samples import Samples
+from veribench.benchmarks.tasks.preparation import CALIBRATION_ROWS
 from veribench.benchmarks.tasks.sources import describe_folder, folder_with_any, model_folder
 from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.benchmarks.tasks.task import Rerun, Task
-from veribench.benchmarks.tasks.tokens import full_rows, longest_input
+from veribench.benchmarks.tasks.tokens import INPUTS, full_rows, longest_input
 from veribench.core.cache import content_digest
 from veribench.core.files import digest
 from veribench.core.harness import Validator
@@ -24,6 +27,10 @@ SHORTEST_TO_CHECK = 16  # tokens; fewer would cut the sentences short
 
 class Embedding(Task):
     fewest_rows = 12
+    score_kind = "embedding"
+    output_names = ("embedding",)
+    open_axes = ("batch", "sequence")
+    stand_ins = f"{CALIBRATION_ROWS} built-in sentences"
 
     def fetch(self, model: ModelInfo) -> State:
         folder = folder_with_any(model, self.spec, (STEPS,), ("tokenizer*",))
@@ -56,6 +63,9 @@ class Embedding(Task):
         filled = [f"{text} " * (length // 6 + 1) for text in itertools.islice(itertools.chain(sentences, pairs), rows)]
         most = self.state.get("most_tokens") or longest_input(tokenizer, module.model.config)
         return full_rows(tokenizer, filled, length, most), {}
+
+    def encoder(self, samples: Samples, padded: bool) -> Encoder:
+        return TextEncoder(samples, self.state["folder"], INPUTS, self.params["seq_len"], padded)
 
     def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         if self.params["seq_len"] < SHORTEST_TO_CHECK:

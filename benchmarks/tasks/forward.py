@@ -1,15 +1,20 @@
 """A plain forward pass of a user's own model. With no known answer, a derived variant must match the original."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.scoring import own_inputs, parity, preprocessors
+from veribench.benchmarks.scoring.encoders import Encoder
+from veribench.benchmarks.scoring.outputs import by_sample
+from veribench.benchmarks.scoring.samples import Samples
 from veribench.benchmarks.tasks.original import original_of
 from veribench.benchmarks.tasks.preparation import CALIBRATION_ROWS
 from veribench.benchmarks.tasks.references import Reference
+from veribench.benchmarks.tasks.sources import settings_digest
 from veribench.benchmarks.tasks.state import Arrays, State
-from veribench.benchmarks.tasks.task import Rerun, Task
+from veribench.benchmarks.tasks.task import FreeAxes, Rerun, Task
 from veribench.benchmarks.tasks.unknown_answers import SanityCheck, are_same, is_constant
 from veribench.core.cache import content_digest
 from veribench.core.errors import Unplannable
@@ -17,6 +22,7 @@ from veribench.core.files import digest
 from veribench.core.harness import Validator
 from veribench.core.notices import Caution
 from veribench.core.schema import TimedInput
+from veribench.utils.catalog.data_inputs import TOKENS, with_data
 from veribench.utils.catalog.input_values import asking_for_data, input_warnings, is_settled_by_us
 from veribench.utils.catalog.model_input import ModelInput
 from veribench.utils.catalog.sample_data import make_array, read_onnx_value
@@ -33,7 +39,9 @@ class Forward(Task):
         spec, loader = self.spec, registry().loaders[model.loader]
         state: State = {"loader": model.loader, "training_operators": model.training_operators}
         own = original_of(spec, state).inputs(model)
-        inputs, state["sizes"] = concrete_inputs(own, spec.inputs, self.batch_size, loader.has_graph, spec.batch_axis)
+        given = with_data(own, spec.inputs, spec.data or spec.calibration, spec.batch_axis)
+        inputs, state["sizes"] = concrete_inputs(own, given, self.batch_size, loader.has_graph, spec.batch_axis)
+        inputs = own_inputs.timed_on(spec.data or spec.calibration, inputs)
         state["inputs"] = [each.model_dump(mode="json", exclude_none=True, exclude={"declared"}) for each in inputs]
         state["sample_outputs"] = model.sample_outputs
         state["own_precision"] = model.precision or "fp32"
@@ -44,7 +52,15 @@ class Forward(Task):
         )
         data = content_digest(Path(each.file) for each in inputs if each.file)
         state["inputs_digest"] = digest(state["inputs"], data, state["derived"])
-        return state | original_of(spec, state).describe(model)
+        state |= original_of(spec, state).describe(model)
+        return state | self._settings_for_the_data(state)
+
+    def _settings_for_the_data(self, state: State) -> State:
+        found: State = {"classes": preprocessors.classes_beside(self.spec, state)} if self.spec.data else {}
+        kinds = [each.kind for each in (self.spec.data, self.spec.calibration) if each and not each.arrays]
+        if kinds and (folder := preprocessors.settings_folder(self.spec, state, kinds[0])):
+            found |= {"preprocessor": str(folder), "preprocessor_digest": settings_digest(folder, preprocessors.FILES)}
+        return found
 
     def build(self) -> Any:
         return original_of(self.spec, self.state).module()
@@ -57,8 +73,83 @@ class Forward(Task):
     def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, State]:
         return self._draw(0), {}
 
-    def calibration(self) -> Iterator[Arrays]:
+    @property
+    def stand_ins(self) -> str:
+        files = dict.fromkeys(Path(each.file).name for each in self._described if each.file)
+        return f"the first rows of {', '.join(files)}" if files else "noise"
+
+    def stand_in_batches(self) -> Iterator[Arrays]:
         return map(self._draw, range(max(2, CALIBRATION_ROWS // self.batch_size)))
+
+    @property
+    def has_many_rows(self) -> bool:
+        return self._can_be_stored and not self.state.get("reference_is_constant")
+
+    def many_inputs(self) -> Iterator[Arrays]:
+        """All the rows of the user's files, or else other noise than that which calibrates."""
+        has_files = any(each.file for each in self._described)
+        count, skipped = (parity.GIVEN_ROWS, 0) if has_files else (parity.MADE_UP_ROWS, CALIBRATION_ROWS)
+        return (self._draw(number and number + skipped) for number in range(-(-count // self.batch_size)))
+
+    def original_outputs(self) -> Callable[[Arrays], list[np.ndarray]]:
+        original = original_of(self.spec, self.state)
+        return lambda inputs: original.reference(self, inputs).outputs
+
+    def encoder(self, samples: Samples, padded: bool) -> Encoder:
+        return preprocessors.encoder_for(samples, self.spec, self.state, self._described, padded)
+
+    @property
+    def may_choose_a_class(self) -> bool:
+        return True
+
+    @property
+    def takes_any_length(self) -> bool:
+        """Not a torch model, whose export has one length: its outputs must be of the same shape on every runtime."""
+        only_tokens = all(each.name in TOKENS for each in self._described)
+        return only_tokens and self.batch_size == 1 and not registry().loaders[self.state["loader"]].is_torch
+
+    @property
+    def scored_batch_size(self) -> int:
+        return self.batch_size
+
+    @property
+    def batch_axis(self) -> int:
+        return next((each.batch_axis for each in self._described if each.batch_axis is not None), 0)
+
+    def batch_of(self, encoded: list[Arrays]) -> Arrays:
+        return own_inputs.batch_of(encoded, self._described, self._timed)
+
+    def rows_of(self, outputs: list[np.ndarray], encoded: list[Arrays]) -> list[list[np.ndarray]]:
+        return list(map(own_inputs.without_padding, by_sample(outputs, self.batch_size, self.batch_axis), encoded))
+
+    def free_axes(self) -> list[FreeAxes]:
+        """A user's model may not allow for any, so they are tried only when it is shipped."""
+        inputs = self._described
+        if not self.state.get("opens_its_axes"):
+            return [[{} for _ in inputs]]
+        batches: FreeAxes = [{} if each.batch_axis is None else {each.batch_axis: "batch"} for each in inputs]
+        lengths = dict.fromkeys(size for each in inputs for size in _lengths(each).values())
+        names = {size: f"sequence_{number + 1}" if number else "sequence" for number, size in enumerate(lengths)}
+        sequences = [{axis: names[size] for axis, size in _lengths(each).items()} for each in inputs]
+        return [[batch | sequence for batch, sequence in zip(batches, sequences, strict=True)], batches]
+
+    def names_of_outputs(self, count: int) -> list[str]:
+        """Those of the dict that the model returns, if it does."""
+        from veribench.benchmarks.tasks.own_models import tensors_for
+
+        import torch
+
+        module = self.shared_module()
+        with torch.no_grad():
+            output = module(*tensors_for(module, self.inputs()))
+        names = (
+            [str(key) for key, each in output.items() if torch.is_tensor(each)] if isinstance(output, Mapping) else []
+        )
+        return names if len(names) == count else super().names_of_outputs(count)
+
+    @cached_property
+    def _timed(self) -> Arrays:
+        return self.inputs()
 
     def reference(self) -> Reference:
         original, inputs = original_of(self.spec, self.state), self._draw(0)
@@ -114,12 +205,12 @@ class Forward(Task):
 
     def warnings(self) -> list[str]:
         found: list[str] = [*input_warnings(self._described), *self._sanity_check.warnings]
-        if self.spec.precision == "int8" and self.converts and not any(each.file for each in self._described):
-            advice = "give real data under `inputs` in a config before shipping this int8 model"
+        if self.spec.precision == "int8" and self.converts and self.stand_ins == "noise" and not self.spec.calibration:
+            advice = "give --data or --calibration before shipping this int8 model"
             found.append(Caution.CALIBRATED_ON_NOISE.saying(advice))
         return found
 
-    @property
+    @cached_property
     def _described(self) -> list[ModelInput]:
         return list(map(ModelInput.model_validate, self.state["inputs"]))
 
@@ -141,3 +232,9 @@ class Forward(Task):
 
     def _draw(self, number: int) -> Arrays:
         return {str(each.name): make_array(each, position, number) for position, each in enumerate(self._described)}
+
+
+def _lengths(each: ModelInput) -> dict[int, int]:
+    """The axes that may run along a text or a signal. A picture keeps its size."""
+    shape = list(map(int, each.shape or []))
+    return {axis: size for axis, size in enumerate(shape) if axis != each.batch_axis and size > 1 and len(shape) <= 3}

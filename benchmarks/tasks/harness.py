@@ -1,14 +1,25 @@
 """The part of a task's harness that is the same on every runtime."""
 
 from functools import cached_property
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
+from veribench.benchmarks import recipes
 from veribench.benchmarks.built_in import BuiltIn, model_info
+from veribench.benchmarks.scoring.of_a_task import score_task
+from veribench.benchmarks.scoring.on_data import Infer
+from veribench.benchmarks.scoring.passes import Tell
+from veribench.benchmarks.shipping.way import Write
 from veribench.benchmarks.tasks.state import Arrays
 from veribench.benchmarks.tasks.task import Task
 from veribench.core.harness import Validator
 from veribench.core.measure.arrays import arrays
+from veribench.core.notices import Caution
+from veribench.core.quality import Recipe
 from veribench.core.schema import TimedInput
+from veribench.core.scores import Scores
+from veribench.core.shipment import Shipment
+from veribench.utils.config import registry, torchvision_models
 
 import numpy as np
 
@@ -33,6 +44,29 @@ class TaskHarness(BuiltIn):
     def to_arrays(self, output: Any) -> list[np.ndarray]:
         return arrays(output)
 
+    def load_for_any_length(self) -> Any:
+        """The model, if it can take texts without their padding. Otherwise None."""
+        return None
+
+    def inference(self, model: Any) -> Infer:
+        """For scoring, which feeds every batch once."""
+        return lambda rows: self.to_arrays(self.run_step(model, self.feed(model, rows)))
+
+    def at_batch(self, batch_size: int) -> Self:
+        return type(self)(self.spec.model_copy(update={"batch_size": batch_size}), self.args, self.prepared)
+
+    def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
+        return score_task(self, tell, files, reference)
+
+    def ways_to_ship(self) -> list[Write]:
+        """The best first. Each writes the model into a folder."""
+        return []
+
+    def ship(self, folder: Path) -> Shipment:
+        from veribench.benchmarks.shipping.of_a_task import ship_task
+
+        return ship_task(self, ways, folder) if (ways := self.ways_to_ship()) else super().ship(folder)
+
     def load_model(self) -> Any:
         self._model = self.load()
         return self._model
@@ -47,6 +81,11 @@ class TaskHarness(BuiltIn):
         self.task.validate(self.to_arrays(output), v, rerun)
         self.warnings += self.task.warnings()
         state = self.task.state
+        if "recipe" in state:
+            self.int8_recipe = Recipe.model_validate(state["recipe"])
+        if "calibration" in state and self.spec.source not in registry().models | torchvision_models():
+            detail = f"{self.task.stand_ins}, not your data. Give --data or --calibration before shipping it"
+            self.warnings.append(Caution.CALIBRATED_ON_STAND_INS.saying(detail))
         sizes = {
             "parameters": state.get("parameters"),
             "disk_gb": state.get("disk_gb"),
@@ -58,7 +97,8 @@ class TaskHarness(BuiltIn):
 
     def workload(self, inputs: Any) -> Any:
         shapes = [rows.shape[1:] if self.task.by_rows else rows.shape for rows in self.task.inputs(1).values()]
-        return [self.task.version, self.params, shapes, *self.task.settings()]
+        recipe = recipes.in_the_workload(self.spec) if self.spec.is_int8 and self.task.converts else []
+        return [self.task.version, self.params, shapes, *self.task.settings(), *recipe]
 
     def timed_inputs(self, inputs: Any) -> list[TimedInput]:
         return self.task.timed_inputs()

@@ -1,8 +1,10 @@
 """Image classifiers from torchvision, timm and transformers, each with its own preprocessing."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.scoring.preprocessors import processed
 from veribench.benchmarks.tasks.sources import describe_files, describe_folder, model_folder
 from veribench.benchmarks.tasks.state import State
 from veribench.core.errors import Skip
@@ -23,8 +25,12 @@ class Classifier:
     def build(self) -> Any:
         raise NotImplementedError
 
-    def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
+    def transform(self, module: Callable[[], Any]) -> Callable[[Any], Any]:
+        """From an RGB picture to a tensor. `module` builds the model, where that is needed."""
         raise NotImplementedError
+
+    def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
+        return list(map(self.transform(lambda: module), images))
 
     def labels(self, module: Any) -> list[str]:
         """Class names; empty if they are unknown."""
@@ -64,7 +70,7 @@ class Torchvision(Classifier):
         module.load_state_dict(load_file(Path(self.state["folder"]) / "model.safetensors"), assign=True)
         return module
 
-    def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
+    def transform(self, module: Callable[[], Any]) -> Any:
         from torchvision.transforms import InterpolationMode
 
         own = {}
@@ -74,7 +80,7 @@ class Torchvision(Classifier):
             own = {"crop_size": side, "resize_size": int(side / config["crop_pct"])}
             own |= {"mean": config["mean"], "std": config["std"]}
             own["interpolation"] = InterpolationMode(config["interpolation"])
-        return list(map(self._default_weights().transforms(**own), images))
+        return self._default_weights().transforms(**own)
 
     def labels(self, module: Any) -> list[str]:
         return _imagenet_labels()
@@ -101,10 +107,15 @@ class Timm(Classifier):
         name = self.state.get("architecture") or f"local-dir:{self.state['folder']}"
         return timm.create_model(name, pretrained=self.spec.weights == "pretrained")
 
-    def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
+    def transform(self, module: Callable[[], Any]) -> Any:
         from timm.data import create_transform, resolve_model_data_config
+        from torchvision.transforms import Grayscale
 
-        return list(map(create_transform(**resolve_model_data_config(module)), images))
+        config = resolve_model_data_config(module())
+        steps = create_transform(**config)
+        if config["input_size"][0] == 1:
+            steps.transforms.insert(0, Grayscale())
+        return steps
 
     def labels(self, module: Any) -> list[str]:
         named = module.pretrained_cfg.get("label_names")
@@ -122,11 +133,12 @@ class Transformers(Classifier):
 
         return Logits(load(AutoModelForImageClassification, self.state["folder"], self.spec), ["pixel_values"])
 
-    def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
+    def transform(self, module: Callable[[], Any]) -> Any:
         from transformers import AutoImageProcessor
 
         processor = AutoImageProcessor.from_pretrained(self.state["folder"])
-        return list(processor(images, return_tensors="pt")["pixel_values"])
+        channels = hub.config_in(Path(self.state["folder"])).get("num_channels", 3)
+        return lambda picture: processed(processor, picture, channels)
 
     def labels(self, module: Any) -> list[str]:
         return [label for _, label in sorted(module.model.config.id2label.items())]
@@ -147,8 +159,8 @@ class FromWeights(Classifier):
         module.architecture = architecture
         return module
 
-    def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
-        return list(map(module.architecture.transform(module), images))
+    def transform(self, module: Callable[[], Any]) -> Any:
+        return module().architecture.transform(module())
 
     def labels(self, module: Any) -> list[str]:
         *_, head = module.parameters()

@@ -1,17 +1,20 @@
 """The work that a task needs once, done in a child of its own and cached by content."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from veribench.benchmarks.scoring import on_data, parity
 from veribench.benchmarks.tasks.references import Reference, read_facts
 from veribench.benchmarks.tasks.sources import describe_files
 from veribench.benchmarks.tasks.state import Arrays
 from veribench.core.cache import cached_folder
 from veribench.core.errors import MachineTrouble
+from veribench.core.files import digest
 from veribench.core.measure.arrays import arrays
+from veribench.core.scores import ROWS
 from veribench.utils.config import ModelInfo
 
 import numpy as np
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 DISTINCT_ROWS = 64
 REFERENCE_CHUNK = 8
 CALIBRATION_ROWS = 16
+MOST_MADE_UP_BYTES = 100_000_000
 
 _last_built: dict[str, Any] = {}
 
@@ -45,12 +49,27 @@ def prepare(task: "Task", model: ModelInfo) -> None:
     else:
         task.state["reference"] = str(folder)
         task.state |= read_facts(folder)
-    if task.spec.precision == "int8" and task.by_rows:
-        task.state["calibration"] = str(cached_folder("calibration", key, partial(_save_calibration, task)))
     if task.spec.variant != "eager":
         from veribench.benchmarks.variants import variant_of
 
         task.state["changes_weights"] = bool(getattr(variant_of(task.spec), "changes_weights", False))
+    if task.spec.data and model.classes:
+        task.state["classes"] = model.classes
+    if not task.spec.data and (task.is_lossy or task.spec.reference) and task.has_many_rows:
+        folder = cached_folder("many_rows", key, lambda target: parity.save_many_rows(task, target / ROWS))
+        task.state["many_rows"] = str(folder / ROWS)
+    if task.spec.precision == "int8" and task.converts:
+        _prepare_calibration(task, key)
+
+
+def _prepare_calibration(task: "Task", key: list[Any]) -> None:
+    if data := task.spec.calibration:
+        key = [*key, data.digest, task.state.get("preprocessor_digest")]
+        folder = cached_folder("calibration", key, lambda target: on_data.save_calibration(task, data, target / ROWS))
+        task.state["calibration_rows"] = str(folder / ROWS)
+        task.state["inputs_digest"] = digest(key)  # which is in the key of every conversion
+    elif task.by_rows:
+        task.state["calibration"] = str(cached_folder("calibration", key, partial(_save_calibration, task)))
 
 
 def shared_module(task: "Task") -> Any:
@@ -78,6 +97,22 @@ def calibration_by_rows(task: "Task") -> Iterator[Arrays]:
         rows = dict(stored)
     for start in range(0, CALIBRATION_ROWS, 4):
         yield {name: array[start : start + 4] for name, array in rows.items()}
+
+
+def many_by_rows(task: "Task") -> Iterator[Arrays]:
+    """The first row, and then others than those that calibrate."""
+    row_bytes = sum(rows.nbytes for rows in task.inputs(1).values())
+    count = max(2, min(parity.MADE_UP_ROWS, MOST_MADE_UP_BYTES // row_bytes))
+    inputs, _ = task.make_inputs(task.shared_module(), CALIBRATION_ROWS + count)
+    for row in (0, *range(CALIBRATION_ROWS + 1, CALIBRATION_ROWS + count)):
+        yield {name: rows[row : row + 1] for name, rows in inputs.items()}
+
+
+def original_by_rows(task: "Task") -> Callable[[Arrays], list[np.ndarray]]:
+    import torch
+
+    module = task.shared_module()
+    return torch.no_grad()(lambda inputs: arrays(module(*map(torch.from_numpy, inputs.values()))))
 
 
 def _rows(task: "Task") -> int:

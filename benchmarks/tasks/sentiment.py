@@ -4,6 +4,9 @@ import random
 import re
 from typing import Any
 
+from veribench.benchmarks.scoring.encoders import Encoder, TextEncoder
+from veribench.benchmarks.scoring.samples import Samples
+from veribench.benchmarks.tasks.preparation import CALIBRATION_ROWS
 from veribench.benchmarks.tasks.sources import describe_folder, model_folder
 from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.benchmarks.tasks.task import Rerun, Task
@@ -26,6 +29,10 @@ def polarity(label: str, labels: list[str]) -> str | None:
 
 class Sentiment(Task):
     fewest_rows = 2
+    score_kind = "classes"
+    output_names = ("logits",)
+    open_axes = ("batch", "sequence")
+    stand_ins = f"{CALIBRATION_ROWS} built-in reviews"
 
     def fetch(self, model: ModelInfo) -> State:
         return describe_folder(model_folder(model, self.spec, ("tokenizer*",)), self.spec) | {"input_origin": "guess"}
@@ -45,6 +52,9 @@ class Sentiment(Task):
         reviews = [" ".join(rng.choices(texts()["reviews"][MOODS[row % 2]], k=length // 4 + 1)) for row in range(rows)]
         labels = [label for _, label in sorted(config.id2label.items())]
         return full_rows(tokenizer, reviews, length, longest_input(tokenizer, config)), {"labels": labels}
+
+    def encoder(self, samples: Samples, padded: bool) -> Encoder:
+        return TextEncoder(samples, self.state["folder"], INPUTS, self.params["seq_len"], padded)
 
     def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         labels = self.state["labels"]

@@ -30,9 +30,13 @@ def folder_with_any(model: ModelInfo, spec: Spec, wished: tuple[str, ...], needs
         return model_folder(model, spec, needs)
 
 
+def settings_digest(folder: Path, patterns: tuple[str, ...] = ("*",)) -> str:
+    files = {path for pattern in patterns for path in folder.glob(pattern)}
+    return content_digest(path for path in files if path.suffix in (".json", ".txt", ".model"))
+
+
 def describe_folder(folder: Path, spec: Spec) -> State:
-    settings = [path for path in folder.glob("*") if path.suffix in (".json", ".txt", ".model")]
-    facts: State = {"folder": str(folder), "settings_digest": content_digest(settings)}
+    facts: State = {"folder": str(folder), "settings_digest": settings_digest(folder)}
     if spec.weights == "random":
         return facts
     files = hub.weight_files(folder)

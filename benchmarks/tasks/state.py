@@ -46,6 +46,9 @@ class State(TypedDict, total=False):
     input_origin: Origin  # of a built-in task's shapes
     sizes: dict[str, int]  # of the graph's named dimensions
     calibration: str  # a folder
+    calibration_rows: str  # a file of batches from the user's data
+    preprocessor: str  # the folder that has a bare model's tokenizer or picture settings
+    preprocessor_digest: str
 
     # The right answer.
     reference: str  # a folder
@@ -53,6 +56,10 @@ class State(TypedDict, total=False):
     sample_outputs: list[str]  # files
     photo: PhotoState
     labels: list[str]
+    classes: list[str]  # their whole names, from the model's own files
+    many_rows: str  # a file of inputs, with the original's outputs
+    scored_error: float | None  # from scoring: how far from the original it was, when it was found good or bad
+    known_answer_is_waived: bool  # the user's data has judged it
     box: list[float]
     needs_nms: bool
 
@@ -60,4 +67,6 @@ class State(TypedDict, total=False):
     onnx: str
     converted: str  # a file in the runtime's own format
     weights_gb: float | None
+    recipe: dict[str, Any]
+    opens_its_axes: bool  # the export is for shipping
     work: dict[str, Any]  # what an untimed, profiled pass executed

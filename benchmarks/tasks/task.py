@@ -9,13 +9,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
+from veribench.benchmarks.scoring.encoders import Encoder
+from veribench.benchmarks.scoring.samples import Samples
 from veribench.benchmarks.tasks import preparation
 from veribench.benchmarks.tasks.references import INPUTS, OUTPUTS, Reference, read_arrays
 from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.core.cache import versions
 from veribench.core.harness import Validator
+from veribench.core.measure.checks import ROW_ALLOWANCE
 from veribench.core.precision import PRECISIONS
 from veribench.core.schema import Spec, TimedInput
+from veribench.core.scores import ScoreKind, read_rows
 from veribench.utils.config import ModelInfo, registry
 
 import numpy as np
@@ -24,6 +28,7 @@ LIBRARIES = ("torch", "torchvision", "timm", "transformers", "ultralytics", "pil
 
 # The outputs for a batch that starts at another row.
 Rerun = Callable[[int], list[np.ndarray]]
+FreeAxes = list[dict[int, str]]  # of each input, with their names
 Postprocess = Callable[[list[Any]], list[Any]]
 
 
@@ -31,6 +36,9 @@ class Task:
     version: ClassVar[int] = 1  # raise it when the inputs or the model's wrapping change
     fewest_rows: ClassVar[int] = 1  # that the check needs, whatever the batch size
     by_rows: ClassVar[bool] = True  # every input and output has the batch first, and its rows are independent
+    score_kind: ClassVar[ScoreKind] = "forward"
+    output_names: ClassVar[tuple[str, ...]] = ()  # in an export
+    open_axes: ClassVar[tuple[str, ...]] = ("batch",)  # the first of every input, which an export leaves free
 
     # For a file that only its runtime can run: the outputs of that file as it is.
     outputs_as_it_is: Callable[[Arrays], list[np.ndarray]] | None = None
@@ -59,7 +67,64 @@ class Task:
         """The known answer. It is not called for random weights."""
         raise NotImplementedError
 
+    def encoder(self, samples: Samples, padded: bool) -> Encoder:
+        """The model's own preprocessing. `padded`: texts must have the length that is timed."""
+        raise NotImplementedError
+
     # What it may override.
+
+    @property
+    def stand_ins(self) -> str:
+        """What calibrates it if the user gives no data."""
+        return f"{preparation.CALIBRATION_ROWS} built-in samples"
+
+    def stand_in_batches(self) -> Iterator[Arrays]:
+        return preparation.calibration_by_rows(self)
+
+    @property
+    def has_many_rows(self) -> bool:
+        return self.spec.mode == "inference"
+
+    def many_inputs(self) -> Iterator[Arrays]:
+        """Batches of `scored_batch_size`, with many distinct rows."""
+        return preparation.many_by_rows(self)
+
+    def original_outputs(self) -> Callable[[Arrays], list[np.ndarray]]:
+        return preparation.original_by_rows(self)
+
+    def free_axes(self) -> list[FreeAxes]:
+        """What an export should leave open: the most that is hoped for, down to the least that will do."""
+        counts = range(len(self.open_axes), 0, -1)
+        return [[dict(enumerate(self.open_axes[:count]))] * len(self.state["input_names"]) for count in counts]
+
+    def names_of_outputs(self, count: int) -> list[str]:
+        return list(self.output_names) if len(self.output_names) == count else _numbered(count)
+
+    def classes(self) -> list[str]:
+        return self.state.get("classes") or self.state.get("labels", [])
+
+    @property
+    def may_choose_a_class(self) -> bool:
+        return self.state["loader"] != "transformers" or bool(self.state.get("classes"))
+
+    @property
+    def takes_any_length(self) -> bool:
+        return "sequence" in self.open_axes
+
+    @property
+    def scored_batch_size(self) -> int:
+        return 1
+
+    @property
+    def batch_axis(self) -> int:
+        return 0
+
+    def batch_of(self, encoded: list[Arrays]) -> Arrays:
+        return {name: encoded[0][name][None] for name in self.state["input_names"]}
+
+    def rows_of(self, outputs: list[np.ndarray], encoded: list[Arrays]) -> list[list[np.ndarray]]:
+        """What is kept of a batch's outputs, for each of its samples."""
+        return [[outputs[0][0]]]
 
     def finish(self, module: Any) -> Any:
         """Whatever must wait until the weights are in place."""
@@ -67,10 +132,6 @@ class Task:
 
     def on_device(self, device: Any, dtype: Any) -> Any:
         return self.module().to(device, dtype)
-
-    def calibration(self) -> Iterator[Arrays]:
-        """Batches from which static int8 learns the range of each activation."""
-        return preparation.calibration_by_rows(self)
 
     def reference(self) -> Reference:
         """The inputs, and what the original model makes of them."""
@@ -125,6 +186,19 @@ class Task:
         """The cell's variant makes another model, as pruning does."""
         return self.state.get("changes_weights", False)
 
+    @property
+    def is_lossy(self) -> bool:
+        """It is judged by how near it stays to the original, and may be far enough for that to matter."""
+        if self.changes_weights:
+            return not self.by_rows  # or else the known answer judges it
+        return self.spec.precision != self.state.get("own_precision", "fp32")
+
+    def calibration(self) -> Iterator[Arrays]:
+        """Batches from which static int8 learns the range of each activation."""
+        if file := self.state.get("calibration_rows"):
+            return (dict(zip(self.state["input_names"], row, strict=True)) for row in read_rows(file))
+        return self.stand_in_batches()
+
     def prepare(self, model: ModelInfo) -> State:
         preparation.prepare(self, model)
         return self.state
@@ -160,6 +234,8 @@ class Task:
         v.expect_finite("finite", outputs)
         if self.spec.weights == "pretrained":
             self.check(outputs, v, rerun)
+        if self.state.get("known_answer_is_waived"):
+            v.waive_known_answers()
         self.check_parity(outputs, v)
 
     def check_parity(self, outputs: list[np.ndarray], v: Validator) -> None:
@@ -167,12 +243,27 @@ class Task:
         # A pruned model is another model: its parity is reported, and the known answer judges it.
         reported_only = self.changes_weights and any(check.level == "known_answer" for check in v.checks)
         loose = self.spec.parity_bound or (PRECISIONS["int8"].parity_bound if self.changes_weights else None)
-        v.expect_close("parity", got, wanted, loose)
+        # Once scoring has judged it, this only guards against a round that differs from what was scored.
+        is_exact = (self.spec.variant, self.spec.precision) == ("eager", "fp32")
+        guard = 0 if is_exact else ROW_ALLOWANCE * (self.state.get("scored_error") or 0)
+        v.expect_close("parity", got, wanted, max(bound := loose or v.parity_bound, guard))
         if reported_only:
             v.checks.pop()
+        elif guard > bound:
+            v.checks[-1].level = "finite"
         elif self._is_the_reference:
             v.checks[-1].level = "finite"
             v.checks[-1].detail += "; against itself, which does not prove it right"
+
+    def timed_error(self, infer: Callable[[Arrays], list[np.ndarray]]) -> float | None:
+        """On the first inputs that are timed, against the original. `infer` takes `scored_batch_size` rows."""
+        if not self.needs_a_reference:
+            return None
+        v = Validator()
+        for row in range(min(self.batch_size, preparation.REFERENCE_CHUNK) if self.by_rows else 1):
+            wanted = self._load(OUTPUTS, 1, row)
+            v.expect_close("parity", self.for_parity(infer(self.inputs(1, row))), self.for_parity(wanted))
+        return v.metrics.get("parity_relative_error")
 
     @property
     def _is_the_reference(self) -> bool:
@@ -183,3 +274,7 @@ class Task:
 
     def _load(self, name: str, batch_size: int, first_row: int = 0) -> list[np.ndarray]:
         return read_arrays(Path(self.state["reference"]) / name, batch_size if self.by_rows else None, first_row)
+
+
+def _numbered(count: int) -> list[str]:
+    return ["output"] if count == 1 else [f"output_{number}" for number in range(count)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import get_args
 
+from veribench.core.analysis.assessment import Assessment, told
 from veribench.core.analysis.metrics import NOISY_CV_PERCENT, derive, unsupported
 from veribench.core.notices import Caution, Fault, Notice, kind_of, notice
 from veribench.core.quantities import counted
@@ -27,10 +28,15 @@ def check_failure(checks: Sequence[Check]) -> str | None:
     return Fault.CHECK_FAILED.saying("; ".join(failed)) if failed else None
 
 
-def assemble(cell: Cell, reports: Sequence[Report], ended: tuple[Status, str] | None = None) -> Result:
+def assemble(
+    cell: Cell, reports: Sequence[Report], ended: tuple[Status, str] | None = None, assessment: Assessment | None = None
+) -> Result:
     """`ended` is the FAIL or SKIP that cut the cell short, if one did."""
-    checks = merge_checks(check for report in reports for check in report.checks)
+    assessment = assessment or Assessment()
+    checks = merge_checks([*(check for report in reports for check in report.checks), *assessment.checks])
     failure = check_failure(checks)
+    if assessment.quality and [check.name for check in checks if not check.passed] == ["quality"]:
+        failure = Fault.QUALITY_LOST.saying(told(assessment.quality))
     if len({report.weights_digest for report in reports}) > 1:
         failure = Fault.MODEL_CHANGED.saying("its rounds ran different weights. Start a new run")
     status, reason = ended or (("FAIL", failure) if failure else ("PASS", ""))
@@ -58,9 +64,10 @@ def assemble(cell: Cell, reports: Sequence[Report], ended: tuple[Status, str] | 
     levels = [check.level for check in checks if check.passed]
     result.check_level = max(levels, key=get_args(CheckLevel).index, default=None)
     _add_metrics(result)
+    result.quality, result.metrics = assessment.quality, result.metrics | assessment.metrics
     result.unsupported = unsupported(result.rounds)
     result.warnings, result.warning_kinds = [], {}
-    for warning in _warnings(cell, result, reports):
+    for warning in (*_warnings(cell, result, reports), *assessment.warnings):
         result.warn(warning)
     return result
 

@@ -45,6 +45,22 @@ class OfSamples(Metric):
     by_round: bool = True  # the gate may take it for each round apart
 
 
+@dataclass(frozen=True)
+class OfQuality(Metric):
+    """Comes from the pass over a user's data. A verdict can rest on one that has `points`."""
+
+    title: str | None = None  # of its column in the table of quality
+    points: Callable[[float, float], float] | None = None  # that are lost from one value to another
+
+
+def _rise(before: float, after: float) -> float:
+    return after - before
+
+
+def _fall(before: float, after: float) -> float:
+    return before - after
+
+
 def _latency(percent: int, samples_needed: int = 0, column: str | None = None) -> OfSamples:
     return OfSamples(
         "ms", statistic=lambda each: percentile(each, percent), samples_needed=samples_needed, column=column
@@ -89,9 +105,25 @@ METRICS: dict[str, Metric] = {
     "disk_gb": Metric("GB"),
     "parity_relative_error": Metric(floor=1e-5),
     "parity_cosine": Metric(better="higher"),
+    "parity_rows": Metric(better=None),
     "conversion_time_percent": Metric("%"),
-    "perplexity": Metric(),
-    "word_error_percent": Metric("%", column="WER %"),
+    "perplexity": OfQuality(title="Perplexity", points=lambda before, after: 100 * (after / before - 1)),
+    "word_error_percent": OfQuality("%", column="WER %", title="WER %", points=_rise),
+    "word_disagreement_percent": OfQuality("%", title="Words changed %", points=_rise),
+    "accuracy_percent": OfQuality("%", "higher", title="Accuracy %", points=_fall),
+    "accuracy_points_lost": OfQuality("points"),
+    "agreement_percent": OfQuality("%", "higher", title="Agreement %", points=_fall),
+    "flips_to_wrong": OfQuality(title="To wrong"),
+    "flips_to_right": OfQuality(better="higher", title="To right"),
+    "kl_divergence": OfQuality(floor=1e-6, title="KL"),
+    "embedding_cosine": OfQuality(better="higher", title="Cosine", points=lambda a, b: 100 * (a - b)),
+    "embedding_cosine_worst": OfQuality(better="higher", title="Worst cosine"),
+    "neighbours_kept_percent": OfQuality("%", "higher", title="Neighbours %", points=_fall),
+    "boxes_found_percent": OfQuality("%", "higher", title="Boxes found %", points=_fall),
+    "extra_boxes": OfQuality(title="Extra boxes"),
+    "row_error_median": OfQuality(floor=1e-5, title="Median error"),
+    "row_error_worst": OfQuality(floor=1e-5, title="Worst error"),
+    "row_loss": OfQuality("points", points=_rise),
     "first_loss": Metric(),
     "last_loss": Metric(),
     "prompt_tokens": Metric(better=None),
@@ -101,6 +133,9 @@ METRICS: dict[str, Metric] = {
     "image_height": Metric(better=None),
     "image_width": Metric(better=None),
 }
+
+
+OF_QUALITY = {name: metric for name, metric in METRICS.items() if isinstance(metric, OfQuality)}
 
 
 def metric_named(name: str, recorded: Recorded | None = None) -> Metric:

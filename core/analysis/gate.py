@@ -32,6 +32,7 @@ class Gate:
     threshold: float = 5.0
     metrics: Sequence[str] = ()
     plain_threshold: bool = False
+    max_quality_loss: float | None = None  # by default, the candidate's own
 
 
 @dataclass
@@ -56,7 +57,9 @@ def compare_runs(baseline: Run, candidate: Run, gate: Gate, history: Iterable[Hi
             cells[name] = decided
             continue
         notes[name] = what_changed(old[name], new[name])
-        readings, changes[name] = paired_readings(old[name], new[name], gate.metrics, notes[name], gate.threshold)
+        readings, changes[name] = paired_readings(
+            old[name], new[name], gate.metrics, notes[name], gate.threshold, gate.max_quality_loss
+        )
         tests += [
             _Test(name, family_of(new[name], b.metric), a, b, _between_runs(earlier[name], old[name], a, baseline))
             for a, b in readings
@@ -89,6 +92,8 @@ def _without_statistics(before: Result | None, after: Result | None, moves: Move
         return decided
     if before.workload != after.workload or before.headline != after.headline or _settings_differ(before, after):
         why = "the workload differs: its shapes, input values, token counts, steps or the benchmark's version"
+        if before.recipe != after.recipe:
+            why = "the workload differs: the int8 recipe changed, so this is another model"
         return CellVerdict(id=after.id, verdict="not_comparable", notes=[why])
     return None
 

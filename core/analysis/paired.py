@@ -56,7 +56,7 @@ def _measured(before: Result, after: Result, pairs: Sequence[Pair], gate: Gate, 
     notes = what_changed(before, after)
     if before.workload != after.workload:
         notes.append("the two sides do different workloads")
-    readings, changes = paired_readings(before, after, gate.metrics, notes, gate.threshold)
+    readings, changes = paired_readings(before, after, gate.metrics, notes, gate.threshold, gate.max_quality_loss)
     for a, b in readings:
         differences = _differences(before, after, a, b, pairs)
         if len(differences) < 2 or gate.plain_threshold:

@@ -3,18 +3,30 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from veribench.core.analysis import significance
 from veribench.core.analysis.readings import Reading, metrics_to_judge, read, typical_latency_ms
+from veribench.core.notices import Fault
 from veribench.core.schema import Result
 
 # Closer than this is a tie whatever the statistics say. With one round there are none, and it is wider.
 TIE_PERCENT = 2
 TIE_PERCENT_FROM_ONE_ROUND = 10
 FLAT_SHARE = 0.9
-SAME_WORK = {"source", "architecture", "weights", "params", "script", "script_args", "inputs", "batch_axis", "kwargs"}
+SAME_WORK = {
+    "source",
+    "architecture",
+    "weights",
+    "params",
+    "script",
+    "script_args",
+    "inputs",
+    "batch_axis",
+    "kwargs",
+    "data",
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,7 @@ class Ranking:
     for_throughput: list[Result]
     flattens_at: int | None
     still_rises: bool
+    rejected: list[Place] = field(default_factory=list)  # they lost too much quality, and have the rank 0
 
 
 def configuration(result: Result) -> str:
@@ -43,17 +56,34 @@ def configuration(result: Result) -> str:
 def _same_work(result: Result) -> tuple[str, ...]:
     """Of one model's cells, those with the same weights and inputs are ranked against each other."""
     spec = result.spec
+    if spec.reference:
+        return *spec.contest, result.headline.name, spec.model_dump_json(include={"inputs", "data"})
     work = spec.model_dump_json(include=SAME_WORK)
     return *result.model_key, result.headline.name, result.weights_digest or "", work
 
 
-def rankings(results: Iterable[Result], max_latency_ms: float | None = None) -> list[Ranking]:
+def is_rejected(result: Result) -> bool:
+    return result.fault == Fault.QUALITY_LOST
+
+
+def is_undecided(result: Result) -> bool:
+    return bool(result.quality and result.quality.verdict == "undecided")
+
+
+def rankings(
+    results: Iterable[Result], max_latency_ms: float | None = None, even_of_one: bool = False
+) -> list[Ranking]:
     """A FAIL never ranks. Nor does a kernel, whose shapes each have a figure of their own."""
     families: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in results:
-        if result.status == "PASS" and result.headline.name in metrics_to_judge(result, []) and _speed(result):
+        was_timed = result.status == "PASS" or is_rejected(result)
+        if was_timed and result.headline.name in metrics_to_judge(result, []) and _speed(result):
             families[_same_work(result)].append(result)
-    return [_rank(members, max_latency_ms) for members in families.values() if len(members) > 1 or max_latency_ms]
+    return [
+        _rank(members, max_latency_ms)
+        for members in families.values()
+        if len(members) > 1 or max_latency_ms or even_of_one
+    ]
 
 
 def _speed(result: Result) -> list[float]:
@@ -91,34 +121,49 @@ def _leaders(results: Sequence[Result], values: dict[str, list[float]]) -> list[
     return next(_tiers(results, values))
 
 
+def _speed_up(result: Result, at_its_batch: list[Result], speeds: dict[str, list[float]]) -> float | None:
+    baseline = _baseline(at_its_batch)
+    return math.exp(fmean(speeds[result.id]) - fmean(speeds[baseline.id])) if baseline else None
+
+
+def _baseline(at_one_batch: list[Result]) -> Result | None:
+    """The reference, or else the first eager fp32 cell."""
+    own = [r for r in at_one_batch if r.spec.reference in (None, r.spec.source)]
+    choices = [r for r in own if r.quality and r.quality.verdict == "reference"]
+    choices += [r for r in own if r.variant == "eager" and r.precision == "fp32"]
+    return next(iter(choices + [r for r in own if r.spec.reference]), None)
+
+
 def _places(at_one_batch: list[Result], speeds: dict[str, list[float]]) -> list[Place]:
-    baseline = next((r for r in at_one_batch if r.variant == "eager" and r.precision == "fp32"), None)
     places: list[Place] = []
-    for tier in _tiers(at_one_batch, speeds):
+    for tier in _tiers([result for result in at_one_batch if not is_rejected(result)], speeds):
         rank = len(places) + 1
-        for result in tier:
-            speed_up = math.exp(fmean(speeds[result.id]) - fmean(speeds[baseline.id])) if baseline else None
-            places.append(Place(result, rank, len(tier) > 1, speed_up))
+        places += [Place(result, rank, len(tier) > 1, _speed_up(result, at_one_batch, speeds)) for result in tier]
     return places
 
 
-def _rank(members: list[Result], max_latency_ms: float | None) -> Ranking:
-    speeds = {result.id: _speed(result) for result in members}
+def _rank(timed: list[Result], max_latency_ms: float | None) -> Ranking:
+    speeds = {result.id: _speed(result) for result in timed}
     by_batch: defaultdict[int, list[Result]] = defaultdict(list)
-    for result in members:
+    for result in timed:
         by_batch[result.batch_size or 0].append(result)
     places = [place for batch in sorted(by_batch) for place in _places(by_batch[batch], speeds)]
+    rejected = sorted(filter(is_rejected, timed), key=lambda r: (r.batch_size or 0, -fmean(speeds[r.id])))
+    members = [result for result in timed if not is_rejected(result)]
+
     allowed = [r for r in members if (typical_latency_ms(r) or 0) <= (max_latency_ms or math.inf)]
+    allowed = [r for r in allowed if not is_undecided(r)] or allowed
     for_throughput = _leaders(allowed, speeds)
     flat = _flattens_at(for_throughput[0], members, speeds) if for_throughput else None
     winner = list(map(configuration, for_throughput[:1]))
     return Ranking(
-        model=members[0].model,
+        model=next((r.model for r in timed if r.spec.source == r.spec.reference), timed[0].model),
         places=places,
         for_latency=_leaders(allowed, {result.id: _quickness(result) or speeds[result.id] for result in allowed}),
         for_throughput=for_throughput,
         flattens_at=flat,
         still_rises=not flat and sum(configuration(r) in winner for r in members) > 1,
+        rejected=[Place(r, 0, False, _speed_up(r, by_batch[r.batch_size or 0], speeds)) for r in rejected],
     )
 
 

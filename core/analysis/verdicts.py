@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+from veribench.core.analysis.definitions import OF_QUALITY
+from veribench.core.analysis.quality_gate import gated_measure, on_the_same_data, points_lost
 from veribench.core.analysis.readings import (
     Reading,
     ask_for_direction,
@@ -22,6 +24,7 @@ Verdict = Literal[
     "newly_failing",
     "newly_skipped",
     "device_changed",
+    "quality_lost",
     "slower",
     "inconclusive",
     "not_comparable",
@@ -32,7 +35,7 @@ Verdict = Literal[
     "same",
 ]
 WORST_FIRST: tuple[Verdict, ...] = Verdict.__args__  # type: ignore[attr-defined]
-FAILING = {"slower", "newly_failing", "newly_skipped", "device_changed"}
+FAILING = {"slower", "newly_failing", "newly_skipped", "device_changed", "quality_lost"}
 FAILING_IF_STRICT = FAILING | {"inconclusive", "missing", "not_comparable"}
 
 
@@ -47,7 +50,8 @@ class Change(Model):
     candidate: float | None = None
     change_percent: float | None = None
     interval_percent: tuple[float, float] | None = None
-    method: Literal["rounds", "rounds+history", "pairs", "threshold"] | None = None
+    points_lost: float | None = None  # for a measure of quality, in place of the percentages
+    method: Literal["rounds", "rounds+history", "pairs", "threshold", "points"] | None = None
     lacks_direction: bool = False  # nothing says which way is better, so it could not be judged
 
 
@@ -63,6 +67,10 @@ class CellVerdict(Change):
     settle: str | None = None
     skipped_in_both: bool = False
     baseline_status: Status | None = None
+
+    @property
+    def is_measured(self) -> bool:
+        return self.change_percent is not None or self.points_lost is not None
 
     def fails(self, strict: bool) -> bool:
         return not self.skipped_in_both and self.verdict in (FAILING_IF_STRICT if strict else FAILING)
@@ -91,8 +99,7 @@ class Comparison(Model):
         if any(change.lacks_direction for cell in self.cells for change in cell.metrics):
             return 2
         if not any(
-            cell.change_percent is not None or (cell.verdict, cell.baseline_status) == ("fixed", "FAIL")
-            for cell in self.cells
+            cell.is_measured or (cell.verdict, cell.baseline_status) == ("fixed", "FAIL") for cell in self.cells
         ):
             return 2
         return int(any(cell.fails(strict) for cell in self.cells))
@@ -165,7 +172,12 @@ def by_status(before: Result, after: Result) -> CellVerdict | None:
 
 
 def paired_readings(
-    before: Result, after: Result, chosen: Sequence[str], notes: list[str], threshold: float = 0
+    before: Result,
+    after: Result,
+    chosen: Sequence[str],
+    notes: list[str],
+    threshold: float = 0,
+    max_quality_loss: float | None = None,
 ) -> tuple[list[tuple[Reading, Reading]], list[Change]]:
     """The metrics that both results have, and a verdict for each that no statistics can compare."""
     readings, refused = [], []
@@ -175,12 +187,17 @@ def paired_readings(
         a, b = (read(result, with_direction(metric, True in ways)) for result in (before, after))
         if not a and not b:
             continue
+        if change := _in_points(before, after, metric, max_quality_loss):
+            refused.append(change)
+            continue
         if not b and metric in after.recorded:
             notes.append(f"{metric} is no longer a finite number")
             refused.append(Change(verdict="newly_failing", metric=metric))
             continue
         if not a or not b:
             notes.append(f"only the {'baseline' if a else 'candidate'} has {metric}")
+        elif metric in OF_QUALITY and not on_the_same_data(before, after):
+            notes.append(f"{metric} is not compared between runs on different data")
         elif len(ways) != 1:
             notes.append(ask_for_direction(metric))
         elif depends_on_isolation(metric) and len(modes) > 1:
@@ -201,7 +218,24 @@ def paired_readings(
             f"neither side has {', '.join(chosen) or 'timings'}.{suggestion(''.join(chosen), metrics_of(after))}"
         )
         refused.append(Change(verdict="not_comparable"))
+    if (measure := gated_measure(before, after)) and all(change.metric != measure for change in refused):
+        refused += filter(None, [_in_points(before, after, measure, max_quality_loss)])
     return readings, refused
+
+
+def _in_points(before: Result, after: Result, metric: str, limit: float | None) -> Change | None:
+    if (lost := points_lost(before, after, metric)) is None or not after.quality:
+        return None
+    return Change(
+        verdict="quality_lost" if lost > (after.quality.limit if limit is None else limit) + 1e-9 else "same",
+        metric=metric,
+        unit=OF_QUALITY[metric].unit,
+        higher_is_better=OF_QUALITY[metric].better == "higher",
+        baseline=before.metrics[metric],
+        candidate=after.metrics[metric],
+        points_lost=lost,
+        method="points",
+    )
 
 
 def _plainly_worse(before: Reading, after: Reading, threshold: float) -> Change | None:
@@ -236,6 +270,8 @@ def what_changed(before: Result, after: Result) -> list[str]:
             notes.append(f"now runs {phrase} {new}, was {old}")
     if before.weights_digest != after.weights_digest:
         notes.append("the weights changed")
+    if not on_the_same_data(before, after):
+        notes.append("the two were not scored on the same samples, so their quality is not compared")
     if "random" in (before.spec.weights, after.spec.weights) and "weights=random" not in after.id:
         notes.append("the baseline has random weights")
     return notes

@@ -16,6 +16,7 @@ from veribench.core.measure.clock import Clock
 from veribench.core.measure.loop import Sample
 from veribench.core.measure.runtime import Runtime
 from veribench.core.precision import meaning
+from veribench.core.quality import Recipe
 from veribench.core.schema import Figure, Headline, Mode, Profile, Ran, Spec, TimedInput
 
 
@@ -43,6 +44,7 @@ class Harness:
         self.artifacts: dict[str, Path] = {}
         self.model_file: Path | None = None
         self.artifact_stem: Path | None = None
+        self.int8_recipe: Recipe | None = None
 
     # What a benchmark defines.
 

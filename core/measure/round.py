@@ -116,6 +116,7 @@ class RoundInProgress:
         return Report(
             profile=profiled,
             model_file=str(harness.model_file) if harness.model_file else None,
+            recipe=harness.int8_recipe,
             use_case=harness.use_case,
             round=round_,
             workload=digest(

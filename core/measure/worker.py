@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -72,7 +73,7 @@ def _report_fault(connection: Connection, error: BaseException) -> None:
 
 
 def serve(connection: Connection, benchmark: type[Harness], parser: argparse.ArgumentParser) -> NoReturn:
-    steps = _Steps(benchmark, parser)
+    steps = _Steps(benchmark, parser, lambda done, total: send(connection, {"progress": [done, total]}))
     send(connection, {"value": None})
     try:
         while True:
@@ -86,7 +87,10 @@ def serve(connection: Connection, benchmark: type[Harness], parser: argparse.Arg
 
 
 class _Steps:
-    def __init__(self, benchmark: type[Harness], parser: argparse.ArgumentParser) -> None:
+    def __init__(
+        self, benchmark: type[Harness], parser: argparse.ArgumentParser, tell: Callable[[int, int], None]
+    ) -> None:
+        self._tell = tell
         self._benchmark = benchmark
         self._parser = parser
         self._harness: Harness | None = None
@@ -103,6 +107,11 @@ class _Steps:
             self._harness.artifact_stem = Path(request["artifact_stem"])
             self._round = RoundInProgress(self._harness, Path(request["output_dir"]), request["gpu_locator"])
             return self._round.load()
+        if step in ("score", "ship"):  # only the built-in workloads are asked, and they have these
+            built_in: Any = self._build(request.pop("spec"), request.pop("prepared"))
+            self._harness = built_in
+            done = built_in.score_quality(self._tell, **request) if step == "score" else built_in.ship_to(**request)
+            return done.to_dict()
         if step == "finish":
             return self._round.finish(**request).to_dict()
         if step == "close":

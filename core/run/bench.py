@@ -12,9 +12,11 @@ from veribench.core.cache import cache_dir, is_whole
 from veribench.core.errors import MachineTrouble
 from veribench.core.run import logs
 from veribench.core.run.launcher import Launcher
+from veribench.core.run.scoring import Scorer
 from veribench.core.run.watch import FileWatch, check_unchanged
 from veribench.core.run.worker import CellEnded, Worker
 from veribench.core.schema import Cell, Report, Result
+from veribench.core.scores import Scores
 
 MOST_REPEATS = 5
 MOST_PAUSES = 3
@@ -50,6 +52,7 @@ class Bench:
         self._prepared: dict[str, _Prepared] = {}
         self._watches: dict[str, FileWatch] = {}
         self._pauses: Counter[str] = Counter()
+        self.scorer = Scorer(self)
 
     def prepare(
         self, cells: Sequence[Cell], is_doomed: Callable[[Cell], object] = lambda _: False
@@ -78,6 +81,37 @@ class Bench:
                 else:  # again in a child of its own, so that the fault and the log are its own
                     left.insert(0, cell)
 
+    def prepare_once(self, cell: Cell) -> Iterator[tuple[Cell, CellEnded]]:
+        return self.prepare([] if cell.id in self._prepared else [cell])
+
+    def score(self, cell: Cell, reference: Cell | None, tell: Callable[[int, int], None]) -> Scores:
+        def once() -> Scores:
+            against = self._prepared.get(reference.id, _Prepared()).state if reference else None
+            files = list(cell.files.values())
+            try:
+                return Scores.model_validate(self.untimed(cell, "score", tell, files=files, reference=against))
+            except CellEnded:
+                self._mend_the_cache(cell)
+                raise
+
+        return until_unspoilt(once)
+
+    def untimed(self, cell: Cell, step: str, tell: Callable[[int, int], None] | None = None, **arguments: Any) -> Any:
+        """One step with a prepared cell, in a worker of its own."""
+        check_unchanged(cell)
+        with Worker(self.launcher, cell, self._log(cell), cell.spec.prepare_timeout_s, "--prepare-timeout") as worker:
+            worker.on_progress = tell
+            prepared = self._prepared.get(cell.id, _Prepared()).state
+            value = worker.ask(step, spec=cell.spec.to_dict(), prepared=prepared, **arguments)
+        check_unchanged(cell)
+        return value
+
+    def _state_for_a_round(self, cell: Cell) -> dict[str, Any]:
+        state = self._prepared.get(cell.id, _Prepared()).state
+        if not (found := self.scorer.assessment(cell)):
+            return state
+        return state | {"scored_error": found.timed_error, "known_answer_is_waived": found.outweighs_the_known_answer}
+
     @contextlib.contextmanager
     def loaded(self, cell: Cell) -> Iterator[Worker]:
         """A fresh worker that has loaded the model, checked it and warmed up.
@@ -92,7 +126,7 @@ class Bench:
                 worker.ask(
                     "load",
                     spec=cell.spec.to_dict(),
-                    prepared=self._prepared.get(cell.id, _Prepared()).state,
+                    prepared=self._state_for_a_round(cell),
                     gpu_locator=cell.gpu_locator,
                     output_dir=str(self._output_dir),
                     artifact_stem=str(self._output_dir / "artifacts" / self._run_id / logs.file_stem(cell.id)),
@@ -140,7 +174,7 @@ class Bench:
         return _Prepared(worker.ask("prepare", spec=cell.spec.to_dict()), worker.ask("cached_folders"))
 
     def result(self, cell: Cell, reports: Sequence[Report], ended: CellEnded | None = None) -> Result:
-        result = assemble(cell, reports, (ended.status, ended.reason) if ended else None)
+        result = assemble(cell, reports, (ended.status, ended.reason) if ended else None, self.scorer.assessment(cell))
         log = self._log(cell)
         self._watches.pop(cell.id, None)
         if logs.size(log):

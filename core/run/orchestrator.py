@@ -24,6 +24,8 @@ class Progress:
 
     def preparing(self, cells: Sequence[Cell]) -> None: ...
 
+    def scoring(self, cell: Cell, done: int, total: int) -> None: ...
+
     def round_started(self, cell: Cell, number: int) -> None: ...
 
     def round_finished(self, cell: Cell) -> None: ...
@@ -36,7 +38,7 @@ def by_model(cells: Sequence[Cell]) -> list[list[Cell]]:
     groups: defaultdict[tuple[str, ...], list[Cell]] = defaultdict(list)
     for cell in cells:
         if not cell.skip:
-            groups[cell.spec.model_key].append(cell)
+            groups[cell.spec.contest].append(cell)
     return list(groups.values())
 
 
@@ -79,6 +81,12 @@ class Orchestrator:
         self._progress.preparing(cells)
         for cell, ended in self._bench.prepare(cells, self._smaller_oom):
             self._finish(cell, ended)
+        ready = [cell for cell in cells if cell.id not in self._finished and not self._smaller_oom(cell)]
+        for cell in ready:
+            try:
+                self._bench.scorer.assess(cell, ready, self._progress.scoring)
+            except CellEnded as ended:
+                self._finish(cell, ended)
         # Interleaved, so that the machine's drift falls on all the cells of a model alike.
         while left := [cell for cell in cells if cell.id not in self._finished]:
             for cell in left:

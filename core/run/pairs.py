@@ -67,6 +67,9 @@ def run_pairs(
             side.ended = CellEnded("SKIP", side.cell.skip)
         else:
             side.ended = next((ended for _, ended in side.bench.prepare([side.cell])), None)
+        if not side.ended:
+            with contextlib.suppress(_PairBroken), side.to_blame():
+                side.bench.scorer.assess(side.cell, [side.cell], lambda *_: None)
     pairs: list[Pair] = []
     while len(pairs) < schedule.most and not any(side.is_over for side in sides):
         tell(len(pairs) + 1)

@@ -5,6 +5,7 @@ import re
 import signal
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -56,6 +57,7 @@ class Worker:
         self._log_start = logs.size(log)
         self._oom_kills = _kernel_oom_kills()
         self.was_paused = False
+        self.on_progress: Callable[[int, int], None] | None = None
         self._idle = False
         self._suspended: list[psutil.Process] = []
         try:
@@ -123,13 +125,9 @@ class Worker:
         self._idle = False
         with contextlib.suppress(OSError):  # a dead worker is noticed, and named, below
             send(self._child.connection, message)
-        self._wait(step)
-        try:
-            reply = receive(self._child.connection)
-        except EOFError:
-            self._died()
-        except ValueError:
-            self._fail(Fault.NO_RESULT, "the worker sent a message that is not valid JSON")
+        while "progress" in (reply := self._next_message(step)):
+            if self.on_progress:
+                self.on_progress(*reply["progress"])
         self._idle = True
         if "trouble" in reply:
             check_room(self._disks)  # which knows better where
@@ -138,6 +136,15 @@ class Worker:
             check_room(self._disks)
             raise CellEnded(**reply)
         return reply.get("value")
+
+    def _next_message(self, step: str) -> Message:
+        self._wait(step)
+        try:
+            return receive(self._child.connection)
+        except EOFError:
+            self._died()
+        except ValueError:
+            self._fail(Fault.NO_RESULT, "the worker sent a message that is not valid JSON")
 
     def _tick(self) -> bool:
         """Waits a moment for an answer. Time that this process did not see pass is not held against the worker."""

@@ -141,6 +141,12 @@ def files_ending(repo: str, endings: tuple[str, ...], downloads: Downloads) -> l
         return sorted((name for name in _listing(repo) if name.endswith(endings)), key=lambda name: (len(name), name))
 
 
+def repo_of(path: Path) -> str | None:
+    """The repository that a file in the hub's cache came from."""
+    found = re.search(r"/models--([^/]+?)--([^/]+)/snapshots/", path.as_posix())
+    return f"{found[1]}/{found[2]}" if found else None
+
+
 def cached_file(repo: str, name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 

@@ -39,7 +39,7 @@ def from_config(config: Config, use_case: str | None, size_mb: float, **facts: A
         half_type = "bf16" if "transformer" in config else "fp16"
         return ModelInfo(use_case="image_generation", loader="diffusers", gpu_precisions=[half_type], **facts)
     if "pretrained_cfg" in config:
-        return ModelInfo(use_case="classification", loader="timm", **facts)
+        return ModelInfo(use_case="classification", loader="timm", classes=class_names(config), **facts)
     inputs, chosen = usual_inputs(config), use_case or _named_use_case(config)
     if not chosen:
         facts["real_use_case"] = _real_use_case(config, inputs)
@@ -50,7 +50,16 @@ def from_config(config: Config, use_case: str | None, size_mb: float, **facts: A
         raise Unplannable(f"a transformers model cannot be measured as {chosen}. Choose --use-case from: {offered}.")
     if use_case and _media(inputs) and TAKES[chosen] not in _media(inputs):
         raise Unplannable(f"{facts['label']} takes {_media(inputs)[0]}, and {chosen} needs a model of {TAKES[chosen]}.")
-    return ModelInfo(use_case=chosen, loader="transformers", **facts)
+    return ModelInfo(use_case=chosen, loader="transformers", classes=class_names(config), **facts)
+
+
+def class_names(config: Config) -> list[str]:
+    """None for a model whose outputs are no choice of one class."""
+    names = config.get("id2label") or config.get("label_names") or []
+    if isinstance(names, dict):
+        names = [names.get(str(index), f"LABEL_{index}") for index in range(len(names))]
+    is_a_choice = config.get("problem_type") in (None, "single_label_classification")
+    return list(map(str, names)) if is_a_choice and isinstance(names, list) and len(names) > 1 else []
 
 
 def _architecture(config: Config) -> str:

@@ -4,14 +4,15 @@ from pathlib import Path
 
 from veribench.core.analysis.findings import findings
 from veribench.core.analysis.gate import RECENT_RUNS, Gate, compare_runs
+from veribench.core.analysis.ranking import is_rejected
 from veribench.core.analysis.readings import metrics_to_judge
 from veribench.core.analysis.verdicts import hardware_differences
-from veribench.core.schema import Result, Run
+from veribench.core.schema import HistoryEntry, Result, Run
 from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.index import Index
 from veribench.utils.dashboard.widgets import say, show_charts, show_table
 from veribench.utils.options.shell import join
-from veribench.utils.reports import answer, charts, tables
+from veribench.utils.reports import answer, charts, quality, tables
 from veribench.utils.reports.comparison import comparison_document, steps_document
 from veribench.utils.reports.reproduce import flags_of
 from veribench.utils.reports.text import number, one_line
@@ -35,23 +36,43 @@ def _latest(rows: pd.DataFrame) -> pd.DataFrame:
 def fastest(index: Index, rows: pd.DataFrame) -> None:
     left, right = st.columns(2)
     with left:
-        rows = widgets.pick_model(rows)
+        of_the_model = widgets.pick_model(rows)
     with right:
-        latest = _latest(widgets.pick_machine(rows))
-    passed: list[Result] = [entry for entry in index.entries(latest) if entry.status == "PASS"]
-    if passed:
+        latest = _latest(widgets.pick_machine(of_the_model))
+    timed: list[Result] = [
+        entry for entry in _with_their_rivals(index, rows, latest) if entry.status == "PASS" or is_rejected(entry)
+    ]
+    if timed:
         st.caption("Each cell's newest result. Bars come from the rounds' medians, and lines are 95% intervals.")
-        speed, *others = charts.model_charts(passed)
-        show_charts([speed])
-        for table, sentences in answer.ranking_sections(passed):
+        drawn = charts.model_charts(timed)
+        show_charts(drawn[:1])
+        for table, sentences in answer.ranking_sections(timed):
             for sentence in sentences:
                 say(sentence)
             show_table(table)
-        show_charts(charts.trade_off_charts(passed))
-        show_charts(others)
-        for table in tables.result_tables(passed):
+        show_charts([chart for chart in drawn[1:] if chart.limit is not None])
+        _quality(timed)
+        show_charts(charts.trade_off_charts(timed))
+        show_charts([chart for chart in drawn[1:] if chart.limit is None])
+        for table in tables.result_tables(timed):
             show_table(table)
     widgets.show_unmeasured(latest)
+
+
+def _with_their_rivals(index: Index, rows: pd.DataFrame, latest: pd.DataFrame) -> list[HistoryEntry]:
+    """With the other models that a run ranked against the same reference."""
+    entries = index.entries(latest)
+    runs = {entry.run_id for entry in entries if entry.spec.reference}
+    others = rows[rows["run_id"].isin(runs) & rows["machine"].isin(latest["machine"]) & ~rows["id"].isin(latest["id"])]
+    return entries + index.entries(_latest(others))
+
+
+def _quality(results: list[Result]) -> None:
+    for table in quality.quality_tables(results):
+        say(table.title, st.caption)
+        show_table(table)
+    for line in [*quality.recipe_lines(results), *quality.undecided_lines(results)]:
+        say(line, st.caption)
 
 
 def slower(index: Index, rows: pd.DataFrame) -> None:
@@ -154,6 +175,7 @@ def trust(index: Index, rows: pd.DataFrame) -> None:
     if folder is None:
         st.warning("The run file is gone, so the samples are too. The history keeps each round's median.")
     show_charts(charts.sample_charts(result))
+    _quality([result])
     _evidence(result, run)
     _files(result, folder)
     st.subheader("Measure it again")

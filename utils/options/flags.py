@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from veribench import __version__
-from veribench.core.arguments import Parser, count, device_name, positive_int, positive_number
+from veribench.core.arguments import Parser, count, device_name, non_negative_number, positive_int, positive_number
 from veribench.core.axes import AXES, AXIS_FLAGS
 from veribench.utils.config import registry
 from veribench.utils.options.merge import make_request
@@ -18,6 +18,7 @@ from veribench.utils.options.shell import join, split_words
 EXAMPLES = """examples:
   %(prog)s --preset quick
   %(prog)s --framework pytorch onnx --model resnet18 resnet50 --precision fp32 --batch_size 1 4
+  %(prog)s --model my-classifier/ --data val/ --precision fp32 int8 --export ship/
   %(prog)s --script my_benchmark.py --batch_size 1 8
   %(prog)s --resume last
 
@@ -50,6 +51,7 @@ def build_parser(prog: str | None = None) -> Parser:
     parser.add_argument("--version", action="version", version=f"veribench {__version__}")
     _add_matrix(parser.add_argument_group("matrix (each axis takes several values)"))
     _add_parameters(parser.add_argument_group("the workloads' parameters (also taken in --script-args)"))
+    _add_quality(parser.add_argument_group("quality on your own data"))
     _add_measuring(parser.add_argument_group("measuring"))
     _add_servers(parser.add_argument_group("servers (Ollama's is at OLLAMA_HOST)"))
     _add_output(parser.add_argument_group("output"))
@@ -104,6 +106,16 @@ def _add_parameters(group: argparse._ArgumentGroup) -> None:
             metavar="N",
             help=", ".join(names),
         )
+
+
+def _add_quality(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--data", metavar="PATH", help="a folder of pictures or audio, or a .txt, .csv, .tsv, .jsonl, .parquet or .npz")
+    add("--max-samples", type=positive_int, metavar="N", help="score a seeded sample of this size (default 2000)")
+    add("--calibration", metavar="PATH", help="data for static int8 (default: a part of --data that is not scored)")
+    add("--max-quality-loss", type=non_negative_number, metavar="POINTS", help="more than this is a FAIL (default 1)")
+    add("--reference", metavar="MODEL", help="rank the other models against this one, in speed and quality")
+    add("--export", metavar="DIR", help="write the winner there, ready to ship; also with --report")
 
 
 def _add_measuring(group: argparse._ArgumentGroup) -> None:

@@ -142,6 +142,10 @@ def _anchor_paths(settings: Config, folder: Path) -> None:
         return f"{file}:{tail}" if file else text
 
     settings.model, settings.script = (list(map(anchored, names)) for names in (settings.model, settings.script))
+    if settings.reference:
+        settings.reference = anchored(settings.reference)
+    if settings.export:
+        settings.export = str(folder / os.path.expanduser(settings.export))
     settings.variants = {name: anchored(source) for name, source in settings.variants.items()}
     for entry in settings.models:
         entry.model = entry.model and anchored(entry.model)
@@ -149,6 +153,9 @@ def _anchor_paths(settings: Config, folder: Path) -> None:
     for choices in (settings, *settings.models):
         if choices.architecture and ":" in choices.architecture:
             choices.architecture = anchored(choices.architecture)
+        for name in ("data", "calibration"):
+            if path := getattr(choices, name):
+                setattr(choices, name, anchored(path))
         for each in choices.inputs:
             each.file = each.file and anchored(each.file)
 

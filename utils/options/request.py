@@ -90,6 +90,8 @@ class Choices(_AxisValues):
     inputs: Annotated[list[Input], BeforeValidator(_named_inputs, list[Input] | dict[str, Input | str])] = []
     batch_axis: BatchAxis | None = None
     architecture: str | None = None
+    data: str | None = None
+    calibration: str | None = None
     kwargs: dict[str, Any] = {}
     runtime_options: dict[str, RuntimeOptions] = {}
     rates: dict[str, Rate] = {}
@@ -144,6 +146,10 @@ class Config(Choices):
     timeout: Number | None = None
     prepare_timeout: Number | None = None
     parity_bound: Number | None = None
+    max_samples: Positive | None = None
+    max_quality_loss: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    reference: str | None = None
+    export: str | None = None
     max_latency_ms: Number | None = None
     power: bool = False
     profile: bool = False

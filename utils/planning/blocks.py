@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from veribench.core.axes import AXIS_FLAGS, OPTIONAL_AXES
 from veribench.core.errors import Unplannable
+from veribench.core.notices import Notice
 from veribench.core.schema import Spec, System
 from veribench.utils.catalog.scripts import Script
 from veribench.utils.config import ModelInfo, Workload
@@ -32,6 +33,7 @@ class Block:
     fixed: Fields
     axes: list[list[Fields]]  # each point on an axis sets some of the spec's fields
     error: Unplannable | None = None  # why the model has only this one cell, which is a SKIP
+    warnings: list[Notice] = field(default_factory=list)  # about its data
 
     @property
     def size(self) -> int:

@@ -9,6 +9,7 @@ from veribench.core.files import check_is_text
 from veribench.core.notices import Caution
 from veribench.core.run.watch import digests
 from veribench.core.schema import Cell, Spec, System
+from veribench.utils.catalog.data_inputs import filled_by, with_data
 from veribench.utils.catalog.input_values import input_warnings
 from veribench.utils.catalog.own_files import OwnFiles, own_files
 from veribench.utils.catalog.scripts import Script
@@ -20,6 +21,7 @@ from veribench.utils.planning import refusals
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.blocks import Block
 from veribench.utils.planning.budget import MemoryBudget, patience_refusal, round_seconds
+from veribench.utils.planning.recipes import without_idle_recipe
 
 
 def gpu_locator(spec: Spec, system: System) -> str | None:
@@ -41,7 +43,11 @@ class CellPlanner:
     def cell(self, spec: Spec, block: Block) -> Cell:
         for path in (spec.source, spec.script, spec.variant_source, spec.python, *(each.file for each in spec.inputs)):
             check_is_text(path or "", "the path")
+        spec = without_idle_recipe(spec, block.model)
         cell = Cell(id=cell_id(spec), spec=spec)
+        for warning in block.warnings:
+            if spec.calibration or warning.kind != Caution.CALIBRATED_ON_SCORED_DATA:
+                cell.warn(warning)
         # ROCm starts its runtime when it is merely asked about devices.
         cell.forkable = not any(gpu.backend == "rocm" for gpu in self.system.gpus)
         try:
@@ -95,6 +101,9 @@ class CellPlanner:
         cell.forkable &= declared.forkable
         cell.headline = model.headline or workload.headline
         cell.prepares = loader.prepares
+        cell.is_lossy = workload.optimisable and (
+            spec.precision != (model.precision or "fp32") or (workload.own_models and spec.variant.startswith("pruned"))
+        )
         cell.round_estimate_s = round_seconds(spec, model, workload)
 
     def _check_it_can_run(self, cell: Cell, block: Block, asked_device: str) -> None:
@@ -116,11 +125,12 @@ class CellPlanner:
 
     def _check_its_inputs(self, cell: Cell, model: ModelInfo) -> None:
         spec, loader = cell.spec, registry().loaders[model.loader]
-        inputs, _ = concrete_inputs(model.inputs, spec.inputs, spec.batch_size or 1, loader.has_graph, spec.batch_axis)
+        given = with_data(model.inputs, spec.inputs, spec.data or spec.calibration, spec.batch_axis)
+        inputs, _ = concrete_inputs(model.inputs, given, spec.batch_size or 1, loader.has_graph, spec.batch_axis)
         _refuse(refusals.input_refusal(registry().backends[spec.framework], loader, inputs))
-        for warning in input_warnings(inputs):
+        for warning in input_warnings(filled_by(spec.data or spec.calibration, inputs)):
             cell.warn(warning)
-        if model.real_use_case:
+        if model.real_use_case and not spec.data:
             advice = "" if model.real_use_case == "unknown" else f"; --use-case {model.real_use_case} measures that"
             cell.warn(
                 Caution.ONE_FORWARD_PASS.saying(f"this times one call on noise, not the model's whole job{advice}")

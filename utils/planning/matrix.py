@@ -11,6 +11,7 @@ from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.blocks import PLAIN_AXES, Block, best_device, points, shared_fields
 from veribench.utils.planning.entries import entries_of
 from veribench.utils.planning.model_blocks import ModelBlocks
+from veribench.utils.planning.references import with_the_reference
 from veribench.utils.planning.unused import OptionsInUse
 
 MAX_CELLS = 100_000
@@ -19,6 +20,9 @@ OF_A_SCRIPT = frozenset({"precision", "batch_size", "threads", "weights", "profi
 
 def expand(request: Request, system: System, backends: Mapping[str, Backend], dry_run: bool = False) -> list[Block]:
     entries, in_use = entries_of(request, bool(system.gpus), backends), OptionsInUse()
+    if request.reference and (request.script or not (request.model or request.models)):
+        raise UsageError("--reference needs --model, which names the models to rank against it. It takes no --script.")
+    entries = with_the_reference(entries, request)
     built_in = [entry for entry in entries if not (request.script or entry.script)]
     models = ModelBlocks(request, system, backends, in_use, built_in, dry_run)
     blocks: list[Block] = []

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from veribench.core.axes import kind_of_device
 from veribench.core.errors import Unplannable, UsageError
 from veribench.core.precision import PRECISIONS
-from veribench.core.schema import Input, Mode, System
+from veribench.core.quality import DataSet
+from veribench.core.schema import RECIPE_KEYS, Input, Mode, System
 from veribench.utils.catalog.architectures import with_architecture
+from veribench.utils.catalog.data_inputs import with_data
 from veribench.utils.catalog.given_inputs import input_sets
 from veribench.utils.catalog.lookup import resolve
 from veribench.utils.catalog.shapes import fixed_batch
@@ -17,6 +19,7 @@ from veribench.utils.options.params import parse_params
 from veribench.utils.options.request import Entry, Request
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.blocks import PLAIN_AXES, Block, Fields, best_device, points, shared_fields
+from veribench.utils.planning.data import DataPlanner, Samples
 from veribench.utils.planning.unused import CHOOSING_MODELS, OptionsInUse, flag_of
 
 
@@ -34,9 +37,20 @@ class ModelBlocks:
         self.system = system
         self.backends = backends
         self.in_use = in_use
+        self._data = DataPlanner(request)
+        self._entries = entries
         self._found = {id(entry): self._look_up(entry, dry_run) for entry in entries}
         models = (model for found in self._found.values() if isinstance(found, list) for model in found)
         self._input_names = {each.name for model in models for each in model.inputs}
+        self._reference = self._the_reference() if request.reference else None
+
+    def _the_reference(self) -> ModelInfo:
+        found = self._found[id(self._entries[0])] if self._entries else []
+        if isinstance(found, Unplannable):
+            raise UsageError(f"the reference cannot be measured: {found}")
+        if len(found) != 1 or len(self._entries) < 2:
+            raise UsageError("--reference names one model, and --model the others that are ranked against it.")
+        return found[0]
 
     def of(self, entry: Entry) -> Iterator[Block]:
         if isinstance(models := self._found[id(entry)], Unplannable):
@@ -46,26 +60,61 @@ class ModelBlocks:
             return
         for model in models:
             model = model.model_copy(update={"label": entry.name}) if entry.name else model
-            found = [
-                block
-                for mode in entry.mode or ["inference"]
-                for framework in _chosen_frameworks(entry, model, mode)
-                for block in self._blocks(entry, model, mode, framework)
-            ]
+            try:
+                found = [
+                    block
+                    for mode in entry.mode or ["inference"]
+                    for framework in self._frameworks(entry, model, mode)
+                    for block in self._blocks(entry, model, mode, framework)
+                ]
+            except Unplannable as error:
+                if self._is_the_reference(model):
+                    raise
+                found = [self._refused(entry, model, error)]
             if self._named and not found:
                 yield self._refused(entry, model, _no_cell(entry, model))
             yield from found
+
+    def _is_the_reference(self, model: ModelInfo) -> bool:
+        return bool(self._reference and self._reference.source == model.source)
+
+    def _frameworks(self, entry: Entry, model: ModelInfo, mode: Mode) -> list[str]:
+        """The reference is timed where it belongs, unless it is among the models and can run where they do."""
+        chosen = _chosen_frameworks(entry, model, mode)
+        is_listed = any(
+            e.is_named(entry.model) for e in [*self.request.models, *(Entry(model=n) for n in self.request.model)]
+        )
+        if self._is_the_reference(model) and not (chosen and is_listed):
+            return _possible_frameworks(model, mode)[:1]
+        return chosen
+
+    def _samples(self, entry: Entry, model: ModelInfo, workload: Workload) -> Samples:
+        if not workload.data or not (entry.data or entry.calibration):
+            return Samples()
+        # Models that share data are scored on the same samples.
+        calibrates = any(
+            "int8" in other.precision and not other.calibration and _can_be_quantized(each)
+            for other in self._entries
+            if other.data == entry.data and isinstance(found := self._found[id(other)], list)
+            for each in found
+        )
+        self.in_use.add(["data"])
+        if "int8" in entry.precision and _can_be_quantized(model):
+            self.in_use.add(["calibration"])
+        return self._data.samples(entry, model, workload, calibrates)
 
     def _look_up(self, entry: Entry, dry_run: bool) -> list[ModelInfo] | Unplannable:
         use_case = entry.use_case[0] if len(entry.use_case) == 1 else None
         try:
             models = resolve(entry.model, use_case, self.request.downloads, entry.framework, dry_run)
+            if len(models) == 1 and (real := self._data.use_case_for(entry, models[0])):
+                models = resolve(entry.model, real, self.request.downloads, entry.framework, dry_run)
             return [with_architecture(model, entry.architecture) for model in models]
         except Unplannable as error:
             return error
 
     def _refused(self, entry: Entry, model: ModelInfo, error: Unplannable) -> Block:
-        self.in_use.add(["shape", "inputs", "batch_axis", "architecture", "kwargs"])
+        self.in_use.add(["shape", "inputs", "batch_axis", "architecture", "kwargs", "data", "calibration"])
         fixed = shared_fields(self.request, entry, model) | {"mode": next(iter(entry.mode), "inference")}
         fixed |= {"framework": next(iter(entry.framework), "unknown"), "precision": "native"}
         return Block(model, None, True, False, fixed, [], error)
@@ -95,6 +144,12 @@ class ModelBlocks:
         fixed |= {name: getattr(entry, name) for name in ("kwargs", "batch_axis") if name in applies}
         if "architecture" in applies:
             fixed["architecture"] = model.architecture
+        samples = self._samples(entry, model, workload)
+        fixed |= {"data": samples.data, "calibration": samples.calibration}
+        if samples.data:
+            fixed["max_quality_loss"] = self.request.max_quality_loss
+        if self._reference:
+            fixed["reference"] = self._reference.source
         inputs = self._input_sets(entry, model) if "inputs" in applies else [[]]
         best, kinds = best_device(self.system), registry().backends[framework].devices
         for device in entry.device or [best if kind_of_device(best) in kinds else kinds[0]]:
@@ -102,8 +157,10 @@ class ModelBlocks:
             if "precision" in applies and not entry.precision:
                 chosen["precision"] = self._usual_precisions(model, backend, workload, device)
             axes = [points(name, values) for name, values in chosen.items()]
-            axes += [self._ways_to_run(entry, applies), _batches(entry, model, inputs, workload, device, applies)]
-            yield Block(model, None, self._named, bool(entry.device), fixed | {"device": device}, axes)
+            batches = _batches(entry, model, inputs, workload, device, applies, samples.data or samples.calibration)
+            axes += [self._ways_to_run(entry, applies), batches]
+            at_device = fixed | {"device": device}
+            yield Block(model, None, self._named, bool(entry.device), at_device, axes, warnings=samples.warnings)
 
     def _usual_precisions(self, model: ModelInfo, backend: Backend, workload: Workload, device: str) -> list[str]:
         if model.precision:
@@ -140,12 +197,18 @@ class ModelBlocks:
         found = []
         for name, options in entry.runtime_options.items():
             if options.model_fields_set <= applies:
-                self.in_use.add([f"runtime_options.{name}"])
+                is_a_recipe = options.model_fields_set and options.model_fields_set <= set(RECIPE_KEYS)
+                if not is_a_recipe or {"int8", "int8_dynamic"} & set(entry.precision):
+                    self.in_use.add([f"runtime_options.{name}"])
                 point = {"options_name": name, "runtime": options}
                 if options.compile is not None:
                     point["variant"] = "compile"
                 found.append(point | options.model_dump(include=set(PLAIN_AXES), exclude_none=True))
         return found
+
+
+def _can_be_quantized(model: ModelInfo) -> bool:
+    return model.precision in (None, "fp32") and registry().workload(model.use_case, "inference").optimisable
 
 
 def _possible_frameworks(model: ModelInfo, mode: Mode) -> list[str]:
@@ -195,15 +258,24 @@ def _applicable(model: ModelInfo, backend: Backend, workload: Workload) -> set[s
 
 
 def _batches(
-    entry: Entry, model: ModelInfo, sets: list[list[Input]], workload: Workload, device: str, applies: set[str]
+    entry: Entry,
+    model: ModelInfo,
+    sets: list[list[Input]],
+    workload: Workload,
+    device: str,
+    applies: set[str],
+    data: DataSet | None,
 ) -> list[Fields]:
     """Each set of inputs at each batch size. Batches ascend, so that running out of memory spares the larger ones."""
     usual = (workload.cpu if device == "cpu" else workload.gpu).batch_sizes
     asked = sorted(set(entry.batch_size))
     if "batch_size" not in applies:
         asked, usual = [], usual[:1]
-    return [
-        {"inputs": inputs, "batch_size": size}
-        for inputs in sets
-        for size in asked or fixed_batch(model.inputs, inputs, entry.batch_axis) or usual
-    ] or [{}]
+
+    def fixed(inputs: list[Input]) -> list[int]:
+        given = with_data(model.inputs, inputs, data, entry.batch_axis) if workload.own_models else inputs
+        return fixed_batch(model.inputs, given, entry.batch_axis)
+
+    return [{"inputs": inputs, "batch_size": size} for inputs in sets for size in asked or fixed(inputs) or usual] or [
+        {}
+    ]

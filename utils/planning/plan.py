@@ -17,6 +17,7 @@ from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.budget import MemoryBudget
 from veribench.utils.planning.cells import CellPlanner
 from veribench.utils.planning.matrix import expand
+from veribench.utils.planning.references import References
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,11 @@ def make_plan(
         with backend.blamed(UsageError):
             backend.begin_plan()
     cells: dict[str, Cell] = {}
+    references = References(planner, blocks[0] if request.reference else None)
     for block in blocks:
         for spec in block.specs():
             cell = planner.cell(spec, block)
+            references.add_to(cell, block)
             cells.setdefault(cell.spec.model_dump_json(), cell)  # a model may be named twice, as by its group
     if planner.errors and all(cell.skip for cell in cells.values()):
         raise planner.errors[0]

@@ -9,7 +9,18 @@ from veribench.utils.options.request import Entry, Request
 from veribench.utils.planning.blocks import PLAIN_AXES, Block, Fields
 
 # These mean something only for some cells.
-OF_AN_ENTRY = ("variant", *PLAIN_AXES, "batch_size", "shape", "inputs", "batch_axis", "architecture", "kwargs")
+OF_AN_ENTRY = (
+    "variant",
+    *PLAIN_AXES,
+    "batch_size",
+    "shape",
+    "inputs",
+    "batch_axis",
+    "architecture",
+    "kwargs",
+    "data",
+    "calibration",
+)
 OF_THE_REQUEST = ("pull", "llama_server", "comfyui", "profile")
 CHOOSING_MODELS = ("framework", "use_case", "mode")
 
@@ -45,6 +56,7 @@ class OptionsInUse:
         given = {name for name in OF_THE_REQUEST if getattr(request, name)}
         given |= {name for entry in entries for name in OF_AN_ENTRY if _asks_for_something(entry, name)}
         idle += map(flag_of, sorted(given - self._used))
+        _check_options_of_quality(request, blocks)
         sets = {f"runtime_options.{name}" for entry in entries for name in entry.runtime_options}
         if idle := idle + sorted(sets - self._used):
             raise UsageError(f"{idle[0]} applies to no cell of this matrix.")
@@ -52,6 +64,15 @@ class OptionsInUse:
             word, flags = words[0].partition("=")[0], sorted(f"--{name}" for name in self._known_params)
             hint = suggestion(word, flags) or (f" They take: {', '.join(flags)}." if flags else "")
             raise UsageError(f"--script-args {word} applies to no workload of this matrix.{hint}")
+
+
+def _check_options_of_quality(request: Request, blocks: list[Block]) -> None:
+    has_data = [bool(block.fixed.get("data")) for block in blocks if not block.error]
+    for name in ("max_samples", "max_quality_loss"):
+        if getattr(request, name) is not None and not any(has_data) and not any(block.error for block in blocks):
+            raise UsageError(f"{flag_of(name)} applies only with --data, and to a workload that is scored.")
+    if request.parity_bound and all(has_data):
+        raise UsageError("--parity-bound does not apply beside --data. There, --max-quality-loss takes its place.")
 
 
 def _asks_for_something(entry: Entry, name: str) -> bool:

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from veribench.core.analysis.ranking import Ranking, rankings
+from veribench.core.analysis.ranking import Place, Ranking, is_undecided, rankings
 from veribench.core.analysis.readings import typical_latency_ms
 from veribench.core.schema import Finding, Result, Run
+from veribench.utils.reports.quality import judged_columns
 from veribench.utils.reports.tables import Table, labels_of, short_name, table_of
 from veribench.utils.reports.text import first_few, number
 
@@ -26,37 +27,42 @@ def _megabytes(result: Result, *names: str) -> str:
 
 
 def _ranking_table(ranking: Ranking) -> Table | None:
-    if all(place.rank == 1 and not place.tied for place in ranking.places):
+    if all(place.rank == 1 and not place.tied for place in ranking.places) and not ranking.rejected:
         return None  # one cell at each batch size
+    places = [*ranking.places, *ranking.rejected]
+    results = [place.result for place in places]
     rows = [
-        {"Batch": str(result.batch_size or ""), "Rank": f"={place.rank}" if place.tied else str(place.rank)}
-        | labels_of(result)
+        {"Batch": str(place.result.batch_size or ""), "Rank": _rank(place)}
+        | labels_of(place.result)
         | {
-            "Median ms": number(typical_latency_ms(result)),
+            "Median ms": number(typical_latency_ms(place.result)),
             "Speed-up": f"{place.speed_up:.2f}x" if place.speed_up else "",
-            "Parity error": f"{result.metrics['parity_relative_error']:.2g}"
-            if "parity_relative_error" in result.metrics
-            else "",
-            "Host MB": _megabytes(result, "peak_host_memory_gb"),
-            "Device MB": _megabytes(result, "peak_device_memory_gb", "peak_allocator_memory_gb"),
-            "Weights MB": _megabytes(result, "weights_gb", "disk_gb"),
-            "Compile s": number(result.metrics.get("compile_s")),
         }
-        for place in ranking.places
-        for result in [place.result]
+        | judged
+        | _costs(place.result)
+        for place, judged in zip(places, judged_columns(results), strict=True)
     ]
-    numeric = {
-        "Batch",
-        "Rank",
-        "Median ms",
-        "Speed-up",
-        "Parity error",
-        "Host MB",
-        "Device MB",
-        "Weights MB",
-        "Compile s",
+    is_judged = any(
+        result.spec.reference or (result.quality and result.quality.verdict == "reference") for result in results
+    )
+    baseline = "the reference" if is_judged else "the first eager fp32 cell"
+    numeric = rows[0].keys() - {*labels_of(results[0]), "Quality"}
+    return table_of(f"{ranking.model}: ranked, against {baseline} (= is a tie)", rows, numeric)
+
+
+def _rank(place: Place) -> str:
+    return f"={place.rank}" if place.tied else str(place.rank or "rejected")
+
+
+def _costs(result: Result) -> dict[str, str]:
+    error = None if result.spec.data else result.metrics.get("parity_relative_error")
+    return {
+        "Parity error": "" if error is None else f"{error:.2g}",
+        "Host MB": _megabytes(result, "peak_host_memory_gb"),
+        "Device MB": _megabytes(result, "peak_device_memory_gb", "peak_allocator_memory_gb"),
+        "Weights MB": _megabytes(result, "weights_gb", "disk_gb"),
+        "Compile s": number(result.metrics.get("compile_s")),
     }
-    return table_of(f"{ranking.model}: ranked, against the first eager fp32 cell (= is a tie)", rows, numeric)
 
 
 def _winners(results: Sequence[Result], figure: str) -> str:
@@ -65,6 +71,8 @@ def _winners(results: Sequence[Result], figure: str) -> str:
 
 
 def _verdict(ranking: Ranking, limit: float | None) -> list[str]:
+    if not ranking.places:
+        return [f"Every cell of {ranking.model} lost too much quality."]
     if not ranking.for_latency:
         return [f"No cell of {ranking.model} has a median latency within {limit:g} ms."]
     within = f" within {limit:g} ms" if limit else ""
@@ -78,9 +86,12 @@ def _verdict(ranking: Ranking, limit: float | None) -> list[str]:
         lines.append(f"Throughput flattens at batch {ranking.flattens_at}.")
     elif ranking.still_rises:
         lines.append("Throughput still rises at the largest batch measured.")
-    return lines + [
-        f"Winning file: {file}" for file in dict.fromkeys([quickest.model_file, fastest.model_file]) if file
-    ]
+    if is_undecided(fastest):
+        lines.append("No cell is shown to keep the quality, so these are the best of the undecided.")
+    elif any(is_undecided(place.result) for place in ranking.places):
+        lines.append("A cell whose quality is undecided does not win.")
+    files = (file for file in dict.fromkeys([quickest.model_file, fastest.model_file]) if file)
+    return lines + [f"Winning file: {file} (--export DIR makes a copy to ship)" for file in files]
 
 
 def _profile(result: Result) -> Section:

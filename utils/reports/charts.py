@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from veribench.core.analysis.ranking import interval_of
+from veribench.core.analysis.ranking import interval_of, is_rejected
 from veribench.core.analysis.readings import read
 from veribench.core.schema import HistoryEntry, Result
 from veribench.utils.reports.tables import labels_of
@@ -35,12 +35,13 @@ class Chart:
     position_axis: str = ""
     scale: Literal["linear", "log", "ordinal", "time"] = "linear"
     rules: list[tuple[Any, str]] = field(default_factory=list)
+    limit: float | None = None  # a line across the value axis
 
 
 def cell_label(result: Result, with_batch: bool = True) -> str:
     """A cell's name among the others of its model."""
     labels = labels_of(result)
-    details = labels["Model"].removeprefix(result.model).strip()
+    details = labels["Model"].removeprefix("" if result.spec.reference else result.model).strip()
     batch = f"b{result.batch_size}" if with_batch and result.batch_size else ""
     return " ".join(filter(None, [labels["Framework"], labels["Precision"], labels["Device"], details, batch]))
 
@@ -60,7 +61,29 @@ def _bars(title: str, axis: str, marks: Iterable[Mark | None], descending: bool 
 
 
 def model_charts(results: Sequence[Result]) -> list[Chart]:
-    """For the passing cells of one model and workload."""
+    """For the cells of one model and workload. Those that lost too much quality show only beside that loss."""
+    passed = [result for result in results if not is_rejected(result)]
+    return [*(_speed_charts(passed) if passed else []), *_quality_charts(results)]
+
+
+def _quality_charts(results: Sequence[Result]) -> list[Chart]:
+    judged = [
+        (r, r.quality, speed.value)
+        for r in results
+        if r.quality and r.quality.samples and (speed := _typical(r, r.headline.name))
+    ]
+    marks = [
+        Mark(f"{cell_label(r, with_batch=False)}: {quality.verdict}", speed, quality.loss or 0, quality.interval)
+        for r, quality, speed in judged
+    ]
+    if len({mark.group for mark in marks}) < 2:
+        return []
+    first, quality, _ = judged[0]
+    axis = f"points lost ({quality.measure})"
+    return [Chart("points", "Quality against speed", axis, marks, _headline_axis(first), limit=quality.limit)]
+
+
+def _speed_charts(results: Sequence[Result]) -> list[Chart]:
     first, name = results[0], results[0].headline.name
     shapes = [(r, metric, figure.series) for r in results for metric, figure in r.shapes_of(name).items()]
     if shapes:
@@ -87,10 +110,11 @@ def model_charts(results: Sequence[Result]) -> list[Chart]:
 def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
     """Speed against parity error, and each figure against the batch size, where there is more than one."""
     first, charts = results[0], []
+    results = [result for result in results if not is_rejected(result)]
     errors = [
         Mark(cell_label(r, with_batch=False), max(r.metrics["parity_relative_error"], 1e-8), r.headline_value)
         for r in results
-        if "parity_relative_error" in r.metrics and r.headline_value
+        if "parity_relative_error" in r.metrics and r.headline_value and not r.spec.data
     ]
     if len({mark.group for mark in errors}) > 1:
         axis = "relative error against fp32 (exact is drawn at 1e-8)"
@@ -122,9 +146,10 @@ def charts_by_model(
 ) -> dict[str, list[Chart]]:
     groups: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in results:
-        if result.status == "PASS":
-            groups[result.model_key].append(result)
-    return {model_title(key): make(members) for key, members in groups.items()}
+        if result.status == "PASS" or is_rejected(result):
+            groups[result.spec.contest if result.spec.reference else result.model_key].append(result)
+    drawn = {model_title(members[0].model_key): make(members) for members in groups.values()}
+    return {title: found for title, found in drawn.items() if found}
 
 
 def over_time(series: Sequence[HistoryEntry], metric: str, steps: list[tuple[str, str]]) -> Chart:

@@ -45,12 +45,17 @@ def _signed(value: float | None) -> str:
     return "" if value is None else f"{value:+,.1f}%"
 
 
+def _in_points(change: Change) -> str:
+    lost = change.points_lost or 0
+    return f"{round(-lost if change.higher_is_better else lost, 2) + 0:+.2f} points"
+
+
 def _figures(change: Change) -> dict[str, str]:
     return {
         "Metric": f"{change.metric} ({change.unit})" if change.unit else change.metric or "",
         "Before": number(change.baseline),
         "After": number(change.candidate),
-        "Change": _signed(change.change_percent),
+        "Change": _signed(change.change_percent) if change.points_lost is None else _in_points(change),
         "Interval": " to ".join(map(_signed, change.interval_percent or ())),
     }
 

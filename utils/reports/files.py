@@ -13,6 +13,10 @@ from veribench.utils.reports.tables import evidence_for
 from veribench.utils.reports.text import spreadsheet
 
 OF_THE_RUN = ("time", "run_id", "tag", "machine")  # columns that rows from a history begin with
+OF_QUALITY = (
+    "quality_verdict", "quality_data", "quality_samples", "quality_points_lost", "quality_points_low", "quality_points_high",
+    "calibrated_on",
+)  # fmt: skip
 
 
 def write_reports(run: Run, run_file: Path) -> None:
@@ -45,14 +49,23 @@ def flat(result: Result) -> dict[str, object]:
         "device_evidence": evidence_for(result, "device"),
         "inputs": inputs_in_full(result),
         "inputs_from": origins(result),
-    }
-    taken = {*row, *OPTIONAL_AXES, *OF_THE_RUN}
+    } | _of_quality(result)
+    taken = {*row, *OPTIONAL_AXES, *OF_THE_RUN, *OF_QUALITY}
     for name, value in result.metrics.items():
         column = name
         while column in taken or (column != name and column in result.metrics):
             column = f"recorded_{column}"
         row[column] = value
     return row
+
+
+def _of_quality(result: Result) -> dict[str, object]:
+    values: list[object] = [None] * (len(OF_QUALITY) - 1)
+    if quality := result.quality:
+        low, high = quality.interval or (None, None)
+        values = [quality.verdict, quality.data, quality.samples, quality.loss, low, high]
+    values.append(result.recipe and result.recipe.calibrated_on)
+    return {name: value for name, value in zip(OF_QUALITY, values, strict=True) if value is not None}
 
 
 def rows_as_csv(rows: list[dict[str, Any]]) -> str:

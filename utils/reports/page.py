@@ -4,6 +4,7 @@ from veribench.core.schema import Run
 from veribench.utils.config import DATA
 from veribench.utils.reports import charts
 from veribench.utils.reports.run_report import run_report
+from veribench.utils.reports.scatter import scatter
 from veribench.utils.reports.text import number, one_line
 
 import jinja2
@@ -31,4 +32,5 @@ def _template(name: str) -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"number": number, "line": one_line, "kind": lambda block: type(block).__name__}
+    environment.filters["scatter"] = scatter
     return environment.get_template(name)

@@ -14,6 +14,8 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
+QUIET_S = 10  # between two lines about one pass, where there is no bar
+
 
 class TimeLeft:
     """Starts from the plan's estimates, and corrects them by the rounds seen so far."""
@@ -52,6 +54,7 @@ class ProgressDisplay(Progress):
         self._planned_skips = {cell.id for cell in cells if cell.skip}
         self._total = sum(not cell.skip for cell in cells)
         self._finished = 0
+        self._next_line = 0.0
         columns = [BarColumn(20), TextColumn("{task.description}", markup=False)]
         self._bar = Bar(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
         self._task = self._bar.add_task("", total=sum(cell.spec.rounds for cell in cells if not cell.skip))
@@ -71,6 +74,11 @@ class ProgressDisplay(Progress):
             downloading = f" (downloading {', '.join(downloads)})" if downloads else ""
             self._status(f"preparing {cells[0].spec.model}{downloading}")
 
+    def scoring(self, cell: Cell, done: int, total: int) -> None:
+        if self._console.is_terminal or done in (0, total) or time.monotonic() > self._next_line:
+            self._next_line = time.monotonic() + QUIET_S
+            self._show(f"scoring {done:,} of {total:,}: {cell.id}")
+
     def round_started(self, cell: Cell, number: int) -> None:
         self._status(f"round {number}/{cell.spec.rounds} of {cell.id}")
         self._left.round_started()
@@ -87,7 +95,9 @@ class ProgressDisplay(Progress):
             print_note(self._console, result.status, f"[{self._finished}/{self._total}] {result.id}: {outcome[:160]}")
 
     def _status(self, doing: str) -> None:
-        text = f"about {duration(self._left.seconds())} left: {doing}"
+        self._show(f"about {duration(self._left.seconds())} left: {doing}")
+
+    def _show(self, text: str) -> None:
         if self._console.is_terminal:
             self._bar.update(self._task, description=one_line(text), refresh=True)
         else:

@@ -17,6 +17,7 @@ _FLAGS = {
     "min_time_s": "--min-time",
     "timeout_s": "--timeout",
     "parity_bound": "--parity-bound",
+    "max_quality_loss": "--max-quality-loss",
     **{name: flag for name, flag in AXIS_FLAGS.items() if name in OPTIONAL_AXES},
     **{name: f"--{name}" for name in ("warmup", "iterations", "isolation", "python")},
 }
@@ -39,6 +40,10 @@ def flags_of(result: Result) -> list[str]:
     backend = registry().backends.get(result.framework)
     if spec.server and backend and backend.server_option:
         words += [flag_of(backend.server_option), spec.server]
+    if spec.data:
+        words += ["--data", spec.data.path, "--max-samples", str(spec.data.samples)]
+    if spec.calibration and not spec.calibration.held_out:
+        words += ["--calibration", spec.calibration.path]
     if spec.variant != "eager":
         words += ["--variant", spec.variant_source or spec.variant]
     settings = spec.model_dump(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from veribench.core.schema import Run
-from veribench.utils.reports import answer, charts, tables
+from veribench.utils.reports import answer, charts, quality, tables
 from veribench.utils.reports.charts import Chart
 from veribench.utils.reports.tables import Table
 
@@ -67,7 +67,7 @@ class RunReport:
 
 
 def run_report(run: Run, for_a_page: bool = False) -> RunReport:
-    sections = [_results(run), _ranking(run), _findings(run), _notes(run)]
+    sections = [_results(run), _quality(run), _ranking(run), _findings(run), _notes(run)]
     if for_a_page:
         sections.sort(key=lambda section: not section.is_answer)
         sections += [_charts(run), Section("System", [Facts(tables.system_rows(run.system))])]
@@ -84,6 +84,14 @@ def _results(run: Run) -> Section:
     if footnote := tables.footnote(run.results):
         section.blocks.append(Aside(footnote))
     section.blocks.extend(map(Aside, tables.evidence_notes(run.results)))
+    return section
+
+
+def _quality(run: Run) -> Section:
+    section = Section("Quality", list(quality.quality_tables(run.results)))
+    section.blocks.extend(map(Aside, quality.recipe_lines(run.results)))
+    if lines := list(quality.undecided_lines(run.results)):
+        section.blocks.append(Sentences(lines))
     return section
 
 

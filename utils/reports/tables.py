@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from veribench.core.analysis.definitions import METRICS
+from veribench.core.analysis.definitions import METRICS, OF_QUALITY
 from veribench.core.axes import AXES, OPTIONAL_AXES, kind_of_device
 from veribench.core.cell_id import options
 from veribench.core.schema import Recorded, Result, Run, Spec, System
@@ -14,7 +14,10 @@ from veribench.utils.reports.text import first_few, number
 
 LEVELS = {"known_answer": "known answer", "parity": "parity", "finite": "finite only", None: ""}
 # Names of built-in workloads' metrics. In a script's result they are its own.
-ONLY_A_BENCHMARK_RECORDS = ("perplexity", "audio_seconds", "steps", "image_height", "image_width")
+ONLY_A_BENCHMARK_RECORDS = (
+    *(name for name, metric in OF_QUALITY.items() if not metric.column),
+    *("parity_rows", "audio_seconds", "steps", "image_height", "image_width"),
+)
 WEAK_EVIDENCE = {
     "configured": "it is what the runtime was set to, since the work itself cannot be watched",
     "unverified": "it is only what was asked for, since nothing could be read back",
@@ -106,7 +109,10 @@ def _metric(name: str, scale: float = 1) -> Callable[[Result], str]:
 
 
 def _checked_by(result: Result) -> str:
-    return LEVELS[result.check_level] if result.status == "PASS" else ""
+    if result.status != "PASS":
+        return ""
+    remarks = dict.fromkeys(check.remark for check in result.checks if check.remark)
+    return f"{LEVELS[result.check_level]} ({'; '.join(remarks)})" if remarks else LEVELS[result.check_level]
 
 
 _NAMES: dict[str, Callable[[Result], str]] = {

@@ -20,14 +20,30 @@ if TYPE_CHECKING:
     from veribench.utils.reports.run_report import Note
 
 STYLES = {
-    **dict.fromkeys(["PASS", "run", "faster", "fixed"], "green"),
-    **dict.fromkeys(["FAIL", "slower", "newly_failing", "newly_skipped", "device_changed"], "bold red"),
-    **dict.fromkeys(["SKIP", "warning", "inconclusive", "missing", "not_comparable"], "yellow"),
+    **dict.fromkeys(["PASS", "run", "kept", "faster", "fixed"], "green"),
+    **dict.fromkeys(
+        ["FAIL", "slower", "newly_failing", "newly_skipped", "device_changed", "quality_lost", "lost", "rejected"],
+        "bold red",
+    ),
+    **dict.fromkeys(["SKIP", "warning", "inconclusive", "undecided", "missing", "not_comparable"], "yellow"),
 }
 TAIL_LINES_SHOWN = 6
 WIDE = 10_000
 SHARED_COLUMNS = ("Device", "Checked by", "Precision", "Framework", "Model", "Metric", "Machine")
-LEAST_NEEDED = ("What", "Compile s", "Allocator MB", "Host MB", "Weights MB", "p95 ms", "CV %", "Before", "After")
+LEAST_NEEDED = (
+    "What",
+    "Compile s",
+    "Allocator MB",
+    "Host MB",
+    "Weights MB",
+    "p95 ms",
+    "CV %",
+    "Before",
+    "After",
+    "KL",
+    "To right",
+    "To wrong",
+)
 
 
 class _Console(Console):

@@ -45,7 +45,7 @@ def _bars(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _curves(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:
     position = {
-        "linear": {"type": "quantitative", "axis": {"tickMinStep": 1}},
+        "linear": {"type": "quantitative", "axis": {"tickMinStep": 1 if chart.limit is None else 0}},
         "log": {"type": "quantitative", "scale": {"type": "log"}, "axis": {"format": ".0e", "grid": False}},
         "ordinal": {"type": "ordinal", "axis": {"labelAngle": 0}},
         "time": {"type": "temporal", "scale": {"type": "utc"}, "axis": {"format": "%Y-%m-%d %H:%M", "tickCount": 6}},
@@ -61,6 +61,15 @@ def _curves(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:
     ]
     if chart.kind == "lines":
         layers.append({"mark": "line", "encoding": axes | {"color": shared["color"]}})
+    if chart.limit is not None:
+        ends = {"y": axes["y"] | {"field": "low"}, "y2": {"field": "high"}, "color": shared["color"]}
+        layers.append(
+            {"transform": [{"filter": {"field": "low", "valid": True}}], "mark": "rule", "encoding": axes | ends}
+        )
+        line = {"type": "rule", "strokeDash": [4, 4], "color": GREY}
+        words = {"type": "text", "text": "limit", "align": "left", "x": 4, "dy": -7, "color": GREY}
+        limit = {"data": {"values": [{"value": chart.limit}]}, "encoding": {"y": axes["y"]}}
+        layers += [limit | {"mark": line}, limit | {"mark": words}]
     if chart.rules:
         data = {"values": [{"position": place, "text": one_line(text)} for place, text in chart.rules]}
         caption = {

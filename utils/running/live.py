@@ -35,7 +35,7 @@ def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Ba
     args = parser.parse_args(split_words(text, f"--{name}"))
     for flag, value in vars(args).items():
         if value and (
-            flag in ("profile", "executor", "slurm")
+            flag in ("profile", "executor", "slurm", "export")
             or flag not in (*Request.model_fields, "output_dir", "config", "set")
         ):
             raise UsageError(f"--{flag.replace('_', '-')} does not apply inside --{name}.")

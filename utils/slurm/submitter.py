@@ -74,7 +74,7 @@ class _Submitter:
         for line in (line for spool in spools if spool for line in json_lines(spool)):
             if "result" in line and self._store.is_pending(line["result"]["id"]):
                 result = Result.model_validate(line["result"])
-                if self._nodes.setdefault(result.model_key, line["node"]) != line["node"]:
+                if self._nodes.setdefault(result.spec.contest, line["node"]) != line["node"]:
                     result.warn(Caution.ANOTHER_NODE.saying("this model's earlier cells ran elsewhere, before a retry"))
                 self._add(result)
 

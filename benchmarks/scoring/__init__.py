@@ -1,0 +1,1 @@
+"""The untimed pass over many samples, which tells how right a model is."""

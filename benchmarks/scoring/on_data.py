@@ -1,0 +1,83 @@
+"""A task's pass over the user's data, on any runtime."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from veribench.benchmarks.scoring.answers import matched
+from veribench.benchmarks.scoring.encoders import Encoder, Unreadable
+from veribench.benchmarks.scoring.outputs import folded
+from veribench.benchmarks.scoring.passes import NO_ANSWER, RowWriter, Tell, counted_off
+from veribench.benchmarks.scoring.samples import Samples, samples_of
+from veribench.benchmarks.tasks.state import Arrays
+from veribench.core.errors import Unavailable
+from veribench.core.notices import Caution, kinds_of
+from veribench.core.quality import DataSet
+from veribench.core.scores import Scores, write_row
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from veribench.benchmarks.tasks.task import Task
+
+Infer = Callable[[Arrays], list[np.ndarray]]
+
+
+def batches(encoder: Encoder, numbers: Iterable[int], size: int) -> Iterator[dict[int, Arrays]]:
+    """The samples that can be read, by their numbers."""
+
+    def encoded() -> Iterator[tuple[int, Arrays]]:
+        for number in numbers:
+            with contextlib.suppress(Unreadable):
+                yield number, encoder(number)
+
+    rows = encoded()
+    if not (batch := dict(itertools.islice(rows, size))):
+        raise Unavailable(
+            f"no sample of {encoder.samples.data.name} could be read, such as {encoder.samples.rows[0].name}"
+        )
+    while batch:
+        yield batch
+        batch = dict(itertools.islice(rows, size))
+
+
+def save_calibration(task: "Task", data: DataSet, file: Path) -> None:
+    samples = samples_of(data)
+    with file.open("wb") as opened:
+        for batch in batches(task.encoder(samples, padded=True), range(data.samples), task.scored_batch_size):
+            write_row(opened, list(task.batch_of(list(batch.values())).values()))
+
+
+def score(task: "Task", data: DataSet, infer: Infer, padded: bool, file: Path, tell: Tell) -> Scores:
+    samples = samples_of(data)
+    encoder, scores, match = task.encoder(samples, padded), Scores(), dict[str, int]()
+    with file.open("wb") as opened:
+        writer = RowWriter(opened, samples)
+        for batch in batches(encoder, counted_off(data.samples, tell), task.scored_batch_size):
+            encoded = list(batch.values())
+            for number, outputs in zip(batch, task.rows_of(infer(task.batch_of(encoded)), encoded), strict=False):
+                if not scores.kind:
+                    scores, match = _beginning(task, samples, outputs)
+                answer = np.array(match[samples.rows[number].answer or ""]) if match else NO_ANSWER
+                writer.write(number, answer, list(map(folded, outputs)) if scores.kind == "forward" else outputs)
+        scores.warnings |= kinds_of(encoder.warnings())
+        return writer.finish(scores)
+
+
+def _beginning(task: "Task", samples: Samples, outputs: list[np.ndarray]) -> tuple[Scores, dict[str, int]]:
+    """The first sample's outputs show whether the model chooses among classes, and among how many."""
+    classes, kind = task.classes(), task.score_kind
+    if kind not in ("classes", "forward"):
+        return Scores(kind=kind, classes=classes), {}
+    first = outputs[0] if outputs else np.empty(0)
+    count = first.size if first.dtype.kind == "f" and first.size == max(first.shape, default=0) else 0
+    classes = classes if len(classes) == count else []
+    if count < 2 or not task.may_choose_a_class or not (kind == "classes" or classes or samples.labels):
+        detail = "the model's first output is no choice of one class, so it is judged against the reference alone"
+        return Scores(
+            kind="forward", warnings=kinds_of([Caution.LABELS_UNUSED.saying(detail)] if samples.labels else [])
+        ), {}
+    match, warnings = matched(samples, classes, count) if samples.labels else ({}, [])
+    return Scores(kind="classes", classes=classes, warnings=kinds_of(warnings)), match

@@ -1,0 +1,46 @@
+"""A batch's outputs as rows that are small enough to keep."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+MOST_VALUES = 16_384
+
+
+def by_sample(outputs: Sequence[np.ndarray], batch_size: int, batch_axis: int = 0) -> list[list[np.ndarray]]:
+    """An output that has no axis of the batch's size goes whole with every sample."""
+
+    def split(output: np.ndarray) -> list[np.ndarray]:
+        axes = [axis for axis, size in enumerate(output.shape) if size == batch_size]
+        if not axes or (batch_size == 1 and batch_axis not in axes):
+            return [output] * batch_size
+        return list(map(np.asarray, np.moveaxis(output, batch_axis if batch_axis in axes else axes[0], 0)))
+
+    return [list(row) for row in zip(*map(split, outputs), strict=True)] or [[]] * batch_size
+
+
+def folded(output: np.ndarray) -> np.ndarray:
+    """A count sketch: sums with seeded signs, which keep lengths and distances to about 1%."""
+    values = output.ravel()
+    if values.dtype.kind == "f" or (
+        values.dtype.kind in "iu" and values.itemsize < 4
+    ):  # pixels, for which near is good
+        values = values.astype(np.float32 if values.itemsize < 8 else np.float64)
+    if values.size <= MOST_VALUES:
+        return values.copy()
+    rows = -(-values.size // MOST_VALUES)
+    if values.dtype.kind != "f":
+        return values[::rows].copy()
+    signed = np.where(np.isneginf(values), 0, values) * _signs(values.size)
+    return np.asarray(np.pad(signed, (0, rows * MOST_VALUES - values.size)).reshape(rows, -1).sum(axis=0))
+
+
+@lru_cache(maxsize=8)
+def _signs(count: int) -> np.ndarray:
+    return 2 * np.random.default_rng(0).integers(0, 2, count, np.int8) - 1
+
+
+def has_gaps(output: np.ndarray) -> bool:
+    """-inf is a deliberate mask."""
+    return output.dtype.kind == "f" and not (output < np.inf).all()

@@ -1,0 +1,108 @@
+"""Without data, a lossy cell is compared with the original on many rows. One row would be a matter of luck."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from veribench.benchmarks.scoring.on_data import Infer
+from veribench.benchmarks.scoring.outputs import by_sample, folded
+from veribench.benchmarks.scoring.passes import Tell
+from veribench.benchmarks.tasks.state import Arrays
+from veribench.core.harness import Validator
+from veribench.core.quantities import counted
+from veribench.core.schema import Check
+from veribench.core.scores import read_rows, write_row
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from veribench.benchmarks.tasks.task import Task
+
+MADE_UP_ROWS = 64
+GIVEN_ROWS = 1024
+MOST_BYTES = 400_000_000
+MOST_SECONDS = 5  # for the original, and again for the cell
+FEWEST_BATCHES = 2  # however long they take
+SHARE_PAST_THE_BOUND = 0.1
+
+
+def save_many_rows(task: "Task", file: Path) -> None:
+    """For each batch: its inputs, and then the original's outputs."""
+    original, seen, spent = task.original_outputs(), set[bytes](), 0.0
+    with file.open("wb") as opened:
+        for number, inputs in enumerate(task.many_inputs()):
+            if (rows := set(_fingerprints(task, inputs))) <= seen:
+                return
+            seen |= rows
+            started = time.monotonic()
+            write_row(opened, list(inputs.values()))
+            write_row(opened, task.for_parity(original(inputs)))
+            spent += time.monotonic() - started
+            if number + 1 >= FEWEST_BATCHES and (spent > MOST_SECONDS or opened.tell() > MOST_BYTES):
+                return
+
+
+def _fingerprints(task: "Task", inputs: Arrays) -> list[bytes]:
+    rows = by_sample(list(inputs.values()), task.scored_batch_size, task.batch_axis)
+    return [hashlib.sha256(b"".join(each.tobytes() for each in row)).digest() for row in rows]
+
+
+@dataclass(frozen=True)
+class Parity:
+    check: Check
+    metrics: dict[str, float]
+    worst_row: float
+
+
+def takes_these(task: "Task", file: str) -> bool:
+    return [each.shape for each in next(read_rows(file))] == [each.shape for each in task.inputs(1).values()]
+
+
+def compare(task: "Task", infer: Infer, file: str, name: str, bound: float, tell: Tell) -> Parity:
+    rows = dict(_rows(task, infer, file, tell))
+    got, wanted = (_by_output([pair[side] for pair in rows.values()]) for side in (0, 1))
+    v = Validator(bound)
+    v.expect_close(name, got, wanted)
+    check, errors = v.checks[0], _row_errors(got, wanted, len(rows))
+    past = int((errors > bound).sum())
+    check.detail = f"over {counted(len(rows), 'distinct row')}, {past:,} past the bound: {check.detail}"
+    check.passed &= past <= SHARE_PAST_THE_BOUND * len(rows)
+    return Parity(check, v.metrics | {"parity_rows": len(rows)}, float(errors.max()))
+
+
+def _rows(task: "Task", infer: Infer, file: str, tell: Tell) -> Iterator[tuple[bytes, list[list[np.ndarray]]]]:
+    names, size, stored = list(task.inputs(1)), task.scored_batch_size, read_rows(file)
+    total, started = size * (sum(1 for _ in read_rows(file)) // 2), time.monotonic()
+    for number, (given, wanted) in enumerate(zip(stored, stored, strict=True)):
+        if number >= FEWEST_BATCHES and time.monotonic() - started > MOST_SECONDS:
+            return
+        tell(number * size, total)
+        inputs = dict(zip(names, given, strict=True))
+        both = (by_sample(outputs, size, task.batch_axis) for outputs in (task.for_parity(infer(inputs)), wanted))
+        for fingerprint, *pair in zip(_fingerprints(task, inputs), *both, strict=True):
+            yield fingerprint, [list(map(folded, row)) for row in pair]
+
+
+def _by_output(rows: list[list[np.ndarray]]) -> list[np.ndarray]:
+    """An output whose size follows its input is one long row."""
+    if len(set(map(len, rows))) > 1:
+        return [np.concatenate([each for row in rows for each in row])]
+    outputs = zip(*rows, strict=True)
+    return [np.stack(each) if len({row.size for row in each}) == 1 else np.concatenate(each) for each in outputs]
+
+
+def _row_errors(got: list[np.ndarray], wanted: list[np.ndarray], count: int) -> np.ndarray:
+    """Each row's, against its own size or a typical row's, whichever is larger."""
+    errors = np.zeros(count)
+    for a, b in zip(got, wanted, strict=False):
+        if a.shape == b.shape and b.ndim == 2 and b.size and b.dtype.kind == "f":
+            with np.errstate(all="ignore"):
+                a, b = (np.where(np.isneginf(each), 0, each).astype(np.float64) for each in (a, b))
+                sizes = np.square(b).sum(axis=1)
+                errors = np.fmax(
+                    errors, np.sqrt(np.square(a - b).sum(axis=1) / np.maximum(sizes, max(sizes.mean(), 1e-12)))
+                )
+    return errors

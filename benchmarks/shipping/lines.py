@@ -1,0 +1,48 @@
+"""The lines of a card, and running them as its reader will: in a fresh process, inside the folder."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from veribench.core.errors import Failure
+from veribench.core.schema import Spec
+
+CALLING = """
+import pickle as _pickle
+with open({file!r}, "rb") as _file:
+    _cases = _pickle.load(_file)
+with open({file!r}, "wb") as _file:
+    _pickle.dump([[numpy.array(output) for output in run(case)] for case in _cases], _file)
+"""
+
+
+def source_line(spec: Spec, for_the_card: bool) -> str:
+    """Sets SOURCE. A card holds no local path, so it has only the name."""
+    place = spec.source.rpartition(":")[0] if ".py:" in spec.source else spec.source
+    if for_the_card and os.path.isabs(place):
+        return f"SOURCE = {Path(place).name!r}  # where you keep your model"
+    return f"SOURCE = {place!r}"
+
+
+def whole(lines: Sequence[str], spec: Spec, for_the_card: bool) -> list[str]:
+    return [source_line(spec, for_the_card) if line == "SOURCE" else line for line in lines]
+
+
+def run_afresh(lines: Sequence[str], folder: Path, cases: Sequence[Any] = ()) -> list[list[Any]]:
+    """Runs the lines, and then the `run` that they define on each case. Returns its outputs."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch) / "cases").write_bytes(pickle.dumps(list(cases)))
+        code = "\n".join([*lines, "import numpy", CALLING.format(file=str(file))])
+        (script := Path(scratch) / "card.py").write_text(code, encoding="utf-8")
+        ended = subprocess.run(
+            [sys.executable, "-B", script], cwd=folder, capture_output=True, errors="replace", text=True
+        )
+        if ended.returncode:
+            print(ended.stderr)
+            raise Failure(f"its lines do not run: {(ended.stderr.strip().splitlines() or ['no message'])[-1][:300]}")
+        return list(pickle.loads(file.read_bytes()))

@@ -1,0 +1,236 @@
+"""Each kind of task's measures of quality, from its rows beside the reference's."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from veribench.core.analysis.losses import Loss, mean_loss, net_share_lost, share_lost, wilson
+from veribench.core.analysis.word_errors import word_errors, words
+from veribench.core.notices import Caution, Notice
+from veribench.core.scores import ScoreKind
+
+import numpy as np
+
+FEWEST_TO_TELL_CHANCE = 20
+MOST_FLIPS_NAMED = 10
+NEIGHBOURS = 10
+MOST_NEIGHBOURHOOD = 4000  # samples, since the work grows with their square
+SMALLEST_OVERLAP = 0.5
+UNSEEN_PERPLEXITY = 10  # percent; a window is itself a mean, of 63 tokens
+SMALLEST_ROW = 0.1  # of a typical one. Against less, a relative error is mostly rounding
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One sample's outputs, and its right answer."""
+
+    answer: np.ndarray
+    got: list[np.ndarray]
+    wanted: list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Classes:
+    own: list[str]
+    reference: list[str]
+
+
+@dataclass
+class Measures:
+    name: str  # of the metric that is judged
+    loss: Loss
+    metrics: dict[str, float]
+    flips: dict[str, int] | None = None
+    is_proven: bool = False  # right answers show that it works
+    warnings: list[Notice] = field(default_factory=list)
+
+
+class NotComparable(Exception):
+    """No number of samples would tell the loss."""
+
+
+def _of_classes(pairs: Iterable[Pair], classes: Classes) -> Measures:
+    by_name = sorted(classes.own) == sorted(classes.reference) and classes.own != classes.reference
+    order = [classes.own.index(name) for name in classes.reference] if by_name else slice(None)
+    outcomes: Counter[tuple[bool, bool]] = Counter()  # whether the reference is right, and whether this cell is
+    flips: Counter[tuple[int, int]] = Counter()
+    divergence, labelled = 0.0, True
+    for pair in pairs:
+        own = pair.got[0].ravel()
+        if own.size != pair.wanted[0].size:
+            raise NotComparable(f"it has {own.size} classes, and the reference has {pair.wanted[0].size}")
+        got, wanted = _log_probabilities(own[order]), _log_probabilities(pair.wanted[0].ravel())
+        before, after, answer = int(wanted.argmax()), int(got.argmax()), int(pair.answer)
+        labelled &= answer >= 0
+        outcomes[before == answer, after == answer] += 1
+        if before != after:
+            flips[before, after] += 1
+        divergence += float((np.exp(wanted) * (wanted - got)).sum())
+
+    samples, names = outcomes.total(), classes.reference or list(map(str, range(own.size)))
+    metrics = {"agreement_percent": 100 - 100 * flips.total() / samples, "kl_divergence": max(0, divergence / samples)}
+    named = {f"{names[a]} -> {names[b]}": count for (a, b), count in flips.most_common(MOST_FLIPS_NAMED)}
+    found = Measures("agreement_percent", share_lost(flips.total(), samples), metrics, named or None)
+    return _with_accuracy(found, outcomes, 1 / own.size) if labelled else found
+
+
+def _with_accuracy(found: Measures, outcomes: Counter[tuple[bool, bool]], chance: float) -> Measures:
+    samples, to_wrong, to_right = outcomes.total(), outcomes[True, False], outcomes[False, True]
+    before, after = ((outcomes[True, True] + flipped) / samples for flipped in (to_wrong, to_right))
+    loss = net_share_lost(to_wrong, to_right, samples)
+    accuracy = {"accuracy_percent": 100 * after, "accuracy_points_lost": loss.points}
+    found.metrics = accuracy | {"flips_to_wrong": to_wrong, "flips_to_right": to_right} | found.metrics
+    found.is_proven = wilson(after, samples)[0] > chance
+    if samples >= FEWEST_TO_TELL_CHANCE and wilson(before, samples)[0] <= chance:
+        detail = (
+            f"the reference is right on {before:.1%} of the samples, and guessing on {chance:.1%}. "
+            "Check the labels; until then, agreement is judged"
+        )
+        found.warnings.append(Caution.NO_BETTER_THAN_CHANCE.saying(detail))
+    else:
+        found.name, found.loss = "accuracy_percent", loss
+    return found
+
+
+def _log_probabilities(scores: np.ndarray) -> np.ndarray:
+    scores = np.nan_to_num(scores.astype(np.float64), neginf=-1e30, posinf=1e30)
+    if scores.min() >= 0 and abs(scores.sum() - 1) < 0.02:  # the model ends in a softmax
+        scores = np.log(np.maximum(scores, 1e-12))
+    shifted = scores - scores.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+
+
+def _of_embeddings(pairs: Iterable[Pair], classes: Classes) -> Measures:
+    vectors = [(pair.got[0].ravel(), pair.wanted[0].ravel()) for pair in pairs]
+    if len({got.size for got, _ in vectors}) > 1 or len({wanted.size for _, wanted in vectors}) > 1:
+        raise NotComparable("it gives a vector for each token, not one for the sentence")
+    got, wanted = (_unit_rows(np.stack(side)) for side in zip(*vectors, strict=True))
+    kept = _neighbours_kept(got[:MOST_NEIGHBOURHOOD], wanted[:MOST_NEIGHBOURHOOD])
+    metrics = {"neighbours_kept_percent": float(np.mean(kept))} if kept else {}
+    if got.shape != wanted.shape:  # another model's space, in which only neighbours can be compared
+        if not kept:
+            raise NotComparable("its vectors have another size than the reference's")
+        return Measures("neighbours_kept_percent", mean_loss([100 - share for share in kept]), metrics)
+    cosines = np.minimum(1, (got * wanted).sum(axis=1))
+    metrics = {"embedding_cosine": float(cosines.mean()), "embedding_cosine_worst": float(cosines.min())} | metrics
+    return Measures("embedding_cosine", mean_loss((100 * (1 - cosines)).tolist()), metrics)
+
+
+def _unit_rows(rows: np.ndarray) -> np.ndarray:
+    rows = np.nan_to_num(rows.astype(np.float64), posinf=0, neginf=0)
+    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30))
+
+
+def _neighbours_kept(got: np.ndarray, wanted: np.ndarray) -> list[float]:
+    """For each sample, the percentage of its nearest that the reference has as near. A tie counts as kept."""
+    if not (count := min(NEIGHBOURS, (len(got) - 1) // 2)):
+        return []
+    kept = []
+    for row in range(len(got)):
+        near, truly_near = (np.delete(side @ side[row], row) for side in (got, wanted))
+        nearest = np.argpartition(near, -count)[-count:]
+        kept.append(100 * float((truly_near[nearest] >= np.partition(truly_near, -count)[-count] - 1e-6).mean()))
+    return kept
+
+
+def overlap(a: np.ndarray, b: np.ndarray) -> float:
+    """Intersection over union of two boxes."""
+    shared = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
+    return float(shared / max(1e-12, sum((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b)) - shared))
+
+
+def _of_detections(pairs: Iterable[Pair], classes: Classes) -> Measures:
+    """A row of an output is a class and a box, in shares of the picture."""
+    if classes.own != classes.reference:
+        raise NotComparable("it finds other classes than the reference")
+    missed, boxes, extra = [], [], 0
+    for pair in pairs:
+        left = list(pair.got[0])
+        for wanted in pair.wanted[0]:
+            overlaps = [overlap(box[1:], wanted[1:]) if box[0] == wanted[0] else 0 for box in left]
+            if max(overlaps, default=0) >= SMALLEST_OVERLAP:
+                del left[int(np.argmax(overlaps))]
+        boxes.append(len(pair.wanted[0]))
+        missed.append(100 * (boxes[-1] - len(pair.got[0]) + len(left)) / max(1, boxes[-1]))
+        extra += len(left)
+    if not any(boxes):
+        raise NotComparable("the reference finds nothing in these pictures")
+    loss = mean_loss(missed, boxes)
+    return Measures("boxes_found_percent", loss, {"boxes_found_percent": 100 - loss.points, "extra_boxes": extra})
+
+
+def _of_speech(pairs: Iterable[Pair], classes: Classes) -> Measures:
+    errors, added, spoken, name = 0, [], [], "word_error_percent"
+    for pair in pairs:
+        heard, by_the_reference, said = str(pair.got[0]), str(pair.wanted[0]), str(pair.answer)
+        if pair.answer.dtype.kind != "U":
+            said, name = by_the_reference, "word_disagreement_percent"
+        errors += (own := word_errors(heard, said))
+        spoken.append(len(words(said)) or 1e-9)  # words that are heard in silence count too
+        added.append(100 * (own - word_errors(by_the_reference, said)) / spoken[-1])
+    if sum(spoken) < 1:
+        raise NotComparable("there is no word in the transcripts")
+    percent = 100 * errors / round(sum(spoken))
+    is_proven = name == "word_error_percent" and percent < 80
+    return Measures(name, mean_loss(added, spoken), {name: percent}, is_proven=is_proven)
+
+
+def _of_language(pairs: Iterable[Pair], classes: Classes) -> Measures:
+    """The one row holds each window's mean negative log-likelihood."""
+    ((got, wanted),) = ((pair.got[0], pair.wanted[0]) for pair in pairs)
+    if abs(len(got) - len(wanted)) > max(1, len(wanted) // 100):
+        raise NotComparable("it splits the text into other tokens than the reference, so their perplexities differ")
+    windows = min(len(got), len(wanted))
+    changes = 100 * np.nan_to_num(got[:windows] - wanted[:windows], nan=20).clip(-20, 20)
+    logs = mean_loss(changes.tolist(), unseen=UNSEEN_PERPLEXITY)
+
+    def percent(hundredths: float) -> float:
+        return 100 * math.expm1(min(hundredths / 100, 50))
+
+    def interval_at(count: float) -> tuple[float, float]:
+        low, high = logs.interval_at(count)
+        return percent(low), percent(high)
+
+    loss = Loss(percent(logs.points), windows, interval_at)
+    return Measures("perplexity", loss, {"perplexity": float(np.exp(got.mean()))})
+
+
+def _of_a_forward_pass(pairs: Iterable[Pair], classes: Classes) -> Measures:
+    rows = [_differences(pair) for pair in pairs]
+    sizes = np.zeros((len(rows), max(map(len, rows)), 3))
+    for number, row in enumerate(rows):
+        sizes[number, : len(row)] = row
+    gaps, norms, shares_wrong = np.moveaxis(np.nan_to_num(sizes, nan=1, posinf=1), 2, 0)
+    relative = gaps / np.maximum(norms, np.maximum(SMALLEST_ROW * np.sqrt(np.square(norms).mean(axis=0)), 1e-12))
+    errors = np.maximum(relative, shares_wrong).max(axis=1)
+    # Between vectors of one length, half the square of the relative error is what the cosine loses.
+    loss = mean_loss(np.minimum(100, 100 * np.maximum(relative**2 / 2, shares_wrong).max(axis=1)).tolist())
+    metrics = {"row_error_median": float(np.median(errors)), "row_error_worst": float(errors.max())}
+    return Measures("row_loss", loss, metrics | {"row_loss": loss.points})
+
+
+def _differences(pair: Pair) -> list[tuple[float, float, float]]:
+    """For each output: the size of the difference, the reference's size, and the share that is plainly wrong."""
+    if len(pair.got) != len(pair.wanted):
+        raise NotComparable(f"it has {len(pair.got)} outputs, and the reference has {len(pair.wanted)}")
+    found = []
+    for got, wanted in zip(pair.got, pair.wanted, strict=True):
+        if got.size != wanted.size:
+            found.append((0.0, 0.0, 1.0))
+        elif wanted.dtype.kind != "f":
+            found.append((0.0, 0.0, float((got.ravel() != wanted.ravel()).mean()) if got.size else 0.0))
+        else:
+            a, b = (np.where(np.isneginf(each), 0, each).astype(np.float64).ravel() for each in (got, wanted))
+            found.append((float(np.linalg.norm(a - b)), float(np.linalg.norm(b)), 0.0))
+    return found
+
+
+MEASURES: dict[ScoreKind, Callable[[Iterable[Pair], Classes], Measures]] = {
+    "classes": _of_classes,
+    "embedding": _of_embeddings,
+    "detection": _of_detections,
+    "speech": _of_speech,
+    "language": _of_language,
+    "forward": _of_a_forward_pass,
+}

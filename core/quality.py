@@ -1,0 +1,63 @@
+"""What is stored of a user's data, of a model's quality on it, and of how an int8 model was made."""
+
+from pathlib import PurePath
+from typing import Literal
+
+from veribench.core.records import Model
+
+DEFAULT_SAMPLES = 2000
+DEFAULT_LIMIT = 1.0
+
+DataKind = Literal["images", "audio", "text", "arrays"]
+Target = Literal["label", "transcript"]
+CalibrationMethod = Literal["minmax", "percentile", "entropy"]
+QualityVerdict = Literal["reference", "kept", "undecided", "lost"]
+
+
+class NamedArray(Model):
+    shape: list[int]  # of one row
+    dtype: str
+
+
+class DataSet(Model):
+    """A seeded draw from a file or folder."""
+
+    path: str
+    kind: DataKind
+    rows: int  # that can be used, in the whole
+    samples: int  # that were drawn
+    held_out: bool | None = None  # drawn from the other end, so that scoring never meets them
+    target: Target | None = None  # the right answer that each row has
+    digest: str  # of the samples' content, whatever their names and order
+    arrays: dict[str, NamedArray] | None = None
+
+    @property
+    def name(self) -> str:
+        return PurePath(self.path).name
+
+
+class Recipe(Model):
+    """How an int8 model was made."""
+
+    per_channel: bool
+    reduce_range: bool
+    calibration_method: str | None = None  # static int8 only, as is the next
+    calibrated_on: str | None = None
+    exclude_operators: list[str] | None = None
+
+
+class Quality(Model):
+    """Losses are in points of the measure: percent of a perplexity, and hundredths of a cosine."""
+
+    verdict: QualityVerdict
+    limit: float
+    reference: str
+    data: str | None = None
+    data_digest: str | None = None
+    samples: int = 0
+    measure: str | None = None  # the metric that was judged
+    loss: float | None = None
+    interval: tuple[float, float] | None = None  # 95%, paired by sample
+    samples_needed: int | None = None  # to decide it, if the loss stays as it is
+    flips: dict[str, int] | None = None  # the commonest, as "the reference's class -> this cell's"
+    why_undecided: str | None = None  # where more samples would not help

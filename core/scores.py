@@ -1,0 +1,45 @@
+"""What a scoring pass leaves: a file with some arrays for each row of the data, and facts about it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, Literal
+
+from veribench.core.records import Model
+from veribench.core.schema import Check
+
+if TYPE_CHECKING:
+    import numpy as np
+
+ScoreKind = Literal["classes", "embedding", "detection", "speech", "language", "forward"]
+NEEDS_DATA = "give --data to compare it with the reference"
+ROWS = "rows.npys"
+REFERENCE_PARITY = "parity_with_reference"  # the check that stands in for quality where there is no data
+
+
+class Scores(Model):
+    """A row of `file` holds the right answer, or -1, and then the outputs. It is empty if it could not be read."""
+
+    kind: ScoreKind | None = None
+    file: str | None = None
+    why_not: str | None = None  # this runtime or model has no measure of quality
+    classes: list[str] = []  # their names, if they have any
+    timed_error: float | None = None  # on the inputs that are timed, against the original
+    checks: list[Check] = []
+    metrics: dict[str, float] = {}
+    warnings: dict[str, str] = {}  # each text with its kind
+
+
+def write_row(file: BinaryIO, arrays: Sequence["np.ndarray"]) -> None:
+    import numpy as np
+
+    file.write(len(arrays).to_bytes(4, "little"))
+    for array in arrays:
+        np.save(file, array, allow_pickle=False)
+
+
+def read_rows(path: str | Path) -> Iterator[list["np.ndarray"]]:
+    import numpy as np
+
+    with open(path, "rb") as file:
+        while count := file.read(4):
+            yield [np.lib.format.read_array(file) for _ in range(int.from_bytes(count, "little"))]

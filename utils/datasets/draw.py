@@ -1,0 +1,126 @@
+"""A seeded draw from a user's data. It follows what the rows hold, so their order and names change nothing."""
+
+import hashlib
+import heapq
+import itertools
+import os
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from veribench.core.errors import UsageError
+from veribench.core.files import check_is_text, digest, sha256
+from veribench.core.quality import DataSet, Target
+from veribench.utils.datasets import tables
+from veribench.utils.datasets.folders import open_folder
+from veribench.utils.datasets.rows import Row, Source, Stray
+from veribench.utils.datasets.told import some_of
+
+UNUSED = 0  # stands for the fingerprint of what is no sample
+MOST_LABELS = 100_000
+OPENERS = {
+    **dict.fromkeys([".csv", ".tsv", ".tab"], tables.open_delimited),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], tables.open_json_lines),
+    **dict.fromkeys([".parquet", ".pq"], tables.open_parquet),
+    **dict.fromkeys([".txt", ".text", ".raw", ".tokens", ".md", ""], tables.open_text),
+}
+
+
+def open_source(name: str) -> Source:
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    check_is_text(str(path), "the path")
+    if os.path.isdir(path):
+        return open_folder(path)
+    if not os.path.isfile(path):
+        raise UsageError(f"no such file or folder of data: {name}")
+    if path.suffix.lower() == ".npz":
+        from veribench.utils.datasets.archives import open_archive  # NumPy is slow to import
+
+        return open_archive(path)
+    if opener := OPENERS.get(path.suffix.lower()):
+        return opener(path)
+    raise UsageError(
+        f"{name} is no kind of data that Veribench reads. Give a folder of pictures or audio, or save it as "
+        ".txt, .csv, .tsv, .jsonl, .parquet or .npz."
+    )
+
+
+class Index:
+    """Reads the source through once, and keeps 8 bytes of each row."""
+
+    def __init__(self, source: Source, target: Target | None) -> None:
+        """With a `target`, rows that lack their right answer are left out."""
+        self.source = source
+        self.target = target
+        self.labels: set[str] = set()
+        self._left_out: Counter[str] = Counter()
+        self._examples: defaultdict[str, list[str]] = defaultdict(list)
+        self._fingerprints = array("Q", map(self._fingerprint, source.read()))
+        self.rows = len(self._fingerprints) - self._left_out.total()
+        if not self.rows:
+            raise UsageError(f"{source.path} has no sample that can be used{self.left_out and ': '}{self.left_out}.")
+
+    @property
+    def left_out(self) -> str:
+        return "; ".join(
+            f"{count:,} {why} ({some_of(self._examples[why], count)})" for why, count in self._left_out.items()
+        )
+
+    def _fingerprint(self, row: Row | Stray) -> int:
+        if isinstance(row, Stray):
+            why = row.why
+        elif self.target and row.answer is None:
+            why = f"without a {self.target}"
+        else:
+            try:
+                fingerprint = self._bare(row).fingerprint()
+            except OSError as error:
+                why = "missing" if isinstance(error, FileNotFoundError) else "unreadable"
+            else:
+                if self.target == "label" and row.answer and len(self.labels) < MOST_LABELS:
+                    self.labels.add(row.answer)
+                return fingerprint
+        self._left_out[why] += 1
+        self._examples[why] = sorted([*self._examples[why], row.name])[:20]
+        return UNUSED
+
+    def _bare(self, row: Row) -> Row:
+        return row if self.target else replace(row, answer=None)
+
+    def draw(self, samples: int, held_out: bool = False) -> tuple[DataSet, list[Row]]:
+        """The first of one fixed shuffle, or else the last. A larger draw holds a smaller one."""
+        order = [
+            fingerprint for _, fingerprint in (heapq.nlargest if held_out else heapq.nsmallest)(samples, self._lots())
+        ]
+        wanted, found = Counter(order), defaultdict[int, list[Row]](list)
+        for fingerprint, row in zip(self._fingerprints, self.source.read(), strict=False):
+            if isinstance(row, Row) and len(found.get(fingerprint, ())) < wanted[fingerprint]:
+                found[fingerprint].append(
+                    replace(self._bare(row), content=sha256(Path(row.file))[:16] if row.file else row.content)
+                )
+        if sum(map(len, found.values())) < len(order):
+            raise UsageError(f"{self.source.path} changed while it was read.")
+        rows = [found[fingerprint].pop() for fingerprint in order]
+        described = DataSet(
+            path=str(self.source.path),
+            kind=self.source.kind,
+            rows=self.rows,
+            samples=len(rows),
+            held_out=held_out or None,
+            target=self.target,
+            digest=digest(
+                sorted(self.source.arrays), sorted(self.labels), [(row.answer, row.text, row.content) for row in rows]
+            ),
+            arrays=self.source.arrays or None,
+        )
+        return described, rows
+
+    def _lots(self) -> Iterator[tuple[bytes, int]]:
+        """Each row's place in the shuffle. Copies of a row each get their own."""
+        import numpy as np
+
+        for fingerprint, copies in itertools.groupby(map(int, np.sort(self._fingerprints))):
+            for copy, _ in enumerate(copies if fingerprint != UNUSED else ()):
+                yield hashlib.blake2b(b"%d %d" % (fingerprint, copy), digest_size=8).digest(), fingerprint

@@ -1,0 +1,79 @@
+"""The card that goes with an exported model. It holds no local path."""
+
+import re
+from collections.abc import Sequence
+
+from veribench.core.analysis.assessment import told
+from veribench.core.analysis.definitions import OF_QUALITY
+from veribench.core.analysis.ranking import Place, is_undecided
+from veribench.core.analysis.readings import typical_latency_ms
+from veribench.core.schema import Result, Run
+from veribench.core.shipment import Shipment
+from veribench.utils.options.shell import join
+from veribench.utils.reports import quality
+from veribench.utils.reports.input_shapes import inputs_in_full
+from veribench.utils.reports.reproduce import flags_of
+from veribench.utils.reports.tables import LEVELS, short_name, system_line
+from veribench.utils.reports.text import markdown, markdown_code, markdown_table, number
+
+NOTICEABLE = 1.05
+FOLDERS = re.compile(r"""(?<![^\s"'=(])(?:[A-Za-z]:)?[/\\](?:[^/\\"']+[/\\])+""")
+
+
+def card(place: Place, run: Run, shipment: Shipment, files: Sequence[str]) -> str:
+    result = place.result
+    facts = _figures(place) | {
+        "Recipe": result.recipe and quality.recipe_in_words(result.recipe),
+        "Files": ", ".join(files) or "none: the lines below rebuild it",
+        "Inputs": shipment.axes,
+        "Machine": system_line(run.system),
+        "Run": run.run_id,
+    }
+    parts = [
+        f"# {markdown(short_name(result))}",
+        markdown_table(
+            ["What", "Value"], [[name, text] for name, text in facts.items() if isinstance(text, str)], set()
+        ),
+    ]
+    if remarks := [*remarks_on(result, shipment), *(f"{FOLDERS.sub('', text)}." for text in result.warnings)]:
+        parts.append("\n".join(f"- {markdown(line)}" for line in remarks))
+    if shipment.lines:
+        parts += ["## Running it", "From inside this folder:", markdown_code(shipment.lines).rstrip()]
+    if shipment.checked:
+        parts += ["## Checked in a fresh process", "\n".join(f"- {markdown(line)}" for line in shipment.checked)]
+    command = join(["veribench", *(FOLDERS.sub("", word) for word in flags_of(result))])
+    return "\n\n".join([*parts, "## Measuring it again", markdown_code([command])]) + "\n"
+
+
+def _figures(place: Place) -> dict[str, object]:
+    result, judged = place.result, place.result.quality
+    metrics = [f"{name} {quality.figure(name, result.metrics[name])}" for name in OF_QUALITY if name in result.metrics]
+    parity = next((check.detail for check in result.checks if check.name.startswith("parity")), None)
+    threads = f", {result.ran.threads} threads" if result.ran.threads else ""
+    return {
+        "Speed": f"{number(result.headline_value)} {result.headline.unit}; median {number(typical_latency_ms(result))} ms",
+        "Timed on": f"{inputs_in_full(result) or f'batch {result.batch_size}'}{threads}",
+        "Speed-up": place.speed_up and f"{place.speed_up:.2f}x",
+        "Quality": f"{judged.verdict}: {told(judged)}"
+        if judged
+        else f"not scored on data; checked by {LEVELS[result.check_level]}",
+        "Scores": ", ".join(metrics) if judged and metrics else None,
+        "Parity": None if result.spec.data else parity,
+    }
+
+
+def remarks_on(result: Result, shipment: Shipment) -> list[str]:
+    """What the person who ships it must know."""
+    remarks = list(shipment.notes)
+    if is_undecided(result) and result.quality:
+        remarks.append(
+            f"Its quality is undecided, and nothing else was left: {quality.what_would_decide(result, result.quality)}."
+        )
+    if shipment.axes and "batch" not in shipment.axes.partition("[")[2]:
+        remarks.append("An open batch axis could not be had: it takes the shapes that are listed.")
+    if shipment.shipped_ms and shipment.timed_ms:
+        ratio = shipment.shipped_ms / shipment.timed_ms
+        speeds = f"As shipped, a call takes {number(shipment.shipped_ms)} ms, against {number(shipment.timed_ms)} ms as it was timed"
+        cost = f": open axes and plain loading cost {ratio - 1:.0%}" if ratio > NOTICEABLE else ""
+        remarks.append(f"{speeds}, measured in turn{cost}.")
+    return remarks

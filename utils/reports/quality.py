@@ -1,0 +1,113 @@
+"""Quality on the user's data, and how each int8 model was made, as a table and sentences."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from veribench.core.analysis.assessment import points
+from veribench.core.analysis.definitions import OF_QUALITY
+from veribench.core.quality import Quality, Recipe
+from veribench.core.quantities import counted
+from veribench.core.schema import Result
+from veribench.utils.reports.tables import Table, labels_of, short_name, table_of
+from veribench.utils.reports.text import first_few, number
+
+LOSS = "Loss (95%)"
+
+
+def figure(name: str, value: float | None) -> str:
+    """With enough digits to show a point of loss."""
+    if value is None:
+        return ""
+    if name.startswith(("flips", "extra")):
+        return f"{value:,.0f}"
+    return (
+        f"{value:.4f}"
+        if "cosine" in name
+        else f"{value:,.2f}"
+        if name.endswith(("_percent", "perplexity"))
+        else number(value)
+    )
+
+
+def loss_of(quality: Quality | None) -> str:
+    if not quality or quality.loss is None or not quality.interval:
+        return ""
+    return f"{points(quality.loss)} ({points(quality.interval[0])} to {points(quality.interval[1])})"
+
+
+def judged_columns(results: Sequence[Result]) -> list[dict[str, str]]:
+    """For each result, the figure that its verdict rests on, and that verdict."""
+    measures = dict.fromkeys(result.quality.measure for result in results if result.quality and result.quality.measure)
+    titles = {name: title for name in measures if name in OF_QUALITY and (title := OF_QUALITY[name].title)}
+    return [
+        {title: figure(name, result.metrics.get(name)) for name, title in titles.items()}
+        | {LOSS: loss_of(result.quality), "Quality": result.quality.verdict if result.quality else ""}
+        for result in results
+    ]
+
+
+def _one_of_each(results: Iterable[Result]) -> list[Result]:
+    """Quality is the same at every batch size."""
+    return list({result.spec.but_for("batch_size", "threads"): result for result in results}.values())
+
+
+def quality_tables(results: Iterable[Result]) -> list[Table]:
+    groups: defaultdict[str, list[Result]] = defaultdict(list)
+    for result in _one_of_each(result for result in results if result.quality and result.quality.samples):
+        quality = result.quality
+        assert quality
+        groups[
+            f"quality on {counted(quality.samples, 'sample')} of {quality.data}, against {quality.reference}"
+        ].append(result)
+    return [_table(title, members) for title, members in groups.items()]
+
+
+def _table(title: str, results: Sequence[Result]) -> Table:
+    columns = {metric.title: name for name, metric in OF_QUALITY.items() if metric.title}
+    rows = [
+        labels_of(result)
+        | {title: figure(name, result.metrics.get(name)) for title, name in columns.items()}
+        | {LOSS: loss_of(result.quality), "Quality": result.quality.verdict if result.quality else ""}
+        for result in results
+    ]
+    return table_of(title, rows, {*columns, LOSS})
+
+
+def recipe_in_words(recipe: Recipe) -> str:
+    parts = [
+        "weights per channel" if recipe.per_channel else "weights per tensor",
+        "reduced range" if recipe.reduce_range else "full range",
+        recipe.exclude_operators and f"without {', '.join(recipe.exclude_operators)}",
+        recipe.calibrated_on and f"calibrated by {recipe.calibration_method} on {recipe.calibrated_on}",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))
+
+
+def recipe_lines(results: Iterable[Result]) -> list[str]:
+    made: defaultdict[str, list[str]] = defaultdict(list)
+    for result in _one_of_each(results):
+        if result.recipe:
+            made[recipe_in_words(result.recipe)].append(_name(result))
+    return [f"{first_few(names, 3)}: {recipe}." for recipe, names in made.items()]
+
+
+def _name(result: Result) -> str:
+    return short_name(result.model_copy(update={"batch_size": None}))
+
+
+def undecided_lines(results: Iterable[Result]) -> Iterator[str]:
+    for result in _one_of_each(results):
+        if (quality := result.quality) and quality.verdict == "undecided":
+            yield f"The quality of {_name(result)} is undecided: {what_would_decide(result, quality)}."
+        elif quality and quality.why_undecided and result.spec.data:
+            yield f"{_name(result)} was not scored: {quality.why_undecided}."
+
+
+def what_would_decide(result: Result, quality: Quality) -> str:
+    data, needed = result.spec.data, quality.samples_needed
+    if quality.why_undecided or not data:
+        return quality.why_undecided or ""
+    if not needed:
+        return f"its loss lies too near the limit of {quality.limit:g} for any number of samples to tell"
+    advice = f"give --max-samples {needed}" if needed <= data.rows else f"{data.name} has {data.rows:,}"
+    return f"about {needed:,} samples would decide it; {advice}"

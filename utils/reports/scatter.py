@@ -1,0 +1,55 @@
+"""Where the points of a chart lie in the HTML report, which has no script to draw them."""
+
+import math
+from dataclasses import dataclass
+
+from veribench.utils.reports.charts import PALETTE, Chart
+
+LEFT, RIGHT, TOP, BOTTOM = 44, 470, 10, 220
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    ends: tuple[float, float]  # of its interval
+    key: int  # in the legend
+    colour: str
+
+
+@dataclass(frozen=True)
+class Scatter:
+    points: list[Point]
+    legend: list[tuple[str, str]]  # each group, with its colour
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    limit: float
+
+
+def _ticks(values: list[float]) -> list[float]:
+    low, high = min(0, *values), max(0, *values)
+    rough = (high - low or 1) / 5
+    unit = 10 ** math.floor(math.log10(rough))
+    step = next(each * unit for each in (1, 2, 5, 10) if each * unit >= rough)
+    return [step * n for n in range(math.floor(low / step), math.floor(high / step) + 2)]
+
+
+def scatter(chart: Chart) -> Scatter:
+    across = _ticks([mark.position for mark in chart.marks])
+    up = _ticks([chart.limit or 0, *(end for mark in chart.marks for end in mark.interval or [mark.value])])
+
+    def x(value: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * (value - across[0]) / (across[-1] - across[0]), 1)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - up[0]) / (up[-1] - up[0]), 1)
+
+    keys = {group: number for number, group in enumerate(dict.fromkeys(mark.group for mark in chart.marks))}
+    colours = {group: PALETTE[number % len(PALETTE)] for group, number in keys.items()}
+    points = [
+        Point(x(mark.position), y(mark.value), (y(low), y(high)), keys[mark.group] + 1, colours[mark.group])
+        for mark in chart.marks
+        for low, high in [mark.interval or (mark.value, mark.value)]
+    ]
+    x_ticks, y_ticks = [(x(each), f"{each:,g}") for each in across], [(y(each), f"{each:,g}") for each in up]
+    return Scatter(points, list(colours.items()), x_ticks, y_ticks, y(chart.limit or 0))
