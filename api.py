@@ -1,7 +1,5 @@
 """Veribench for Python programs. Settings are named as in a config file.
 
-from veribench.utils.running.export_folder import check_folder
-from veribench.utils.running.export import export_winners, winners
 from veribench import api
 
 run = api.run(model="resnet18", framework=["pytorch", "onnx"], batch_size=[1, 4])
@@ -28,6 +26,8 @@ from veribench.utils.reports.files import flat
 from veribench.utils.reports.terminal import make_console
 from veribench.utils.results import read_run
 from veribench.utils.running.execute import execute
+from veribench.utils.running.export import export_winners, winners
+from veribench.utils.running.export_folder import check_folder
 from veribench.utils.running.recorder import RunStore
 
 if TYPE_CHECKING:

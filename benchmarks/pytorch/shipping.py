@@ -102,7 +102,8 @@ def _rebuilt(task: Task, folder: Path) -> Way:
         lines += [
             "from torch.ao import quantization as q",
             "layers = {torch.nn.Linear: q.per_channel_dynamic_qconfig}",
-            "model = q.quantize_dynamic(model, layers | dict.fromkeys([torch.nn.LSTM, torch.nn.GRU], q.default_dynamic_qconfig))",
+            "layers |= dict.fromkeys([torch.nn.LSTM, torch.nn.GRU], q.default_dynamic_qconfig)",
+            "model = q.quantize_dynamic(model, layers)",
         ]
     if spec.variant == "channels_last":
         lines.append("model = model.to(memory_format=torch.channels_last)")
@@ -160,9 +161,8 @@ def _around(spec: Spec, loading: list[str], call: str = BY_POSITION) -> list[str
         f'    tensors = {{name: torch.tensor(a, device="{spec.device}") for name, a in inputs.items()}}',
     ]
     if precision.storage != "fp32":
-        lines.append(
-            f"    tensors = {{name: t.to({TYPES[precision.storage]}) if t.is_floating_point() else t for name, t in tensors.items()}}"
-        )
+        cast = f"t.to({TYPES[precision.storage]}) if t.is_floating_point() else t"
+        lines.append(f"    tensors = {{name: {cast} for name, t in tensors.items()}}")
     return [
         *lines,
         f"    outputs = torch.utils._pytree.tree_leaves({call})",

@@ -103,7 +103,8 @@ class SpeechRecognition(BuiltIn):
         using = [
             "processor = transformers.AutoProcessor.from_pretrained(SOURCE)",
             f"sound = torch.zeros({rate}).numpy()  # yours, in one channel at {rate} Hz",
-            f'features = processor.feature_extractor(sound, sampling_rate={rate}, return_tensors="pt").to(model.device, model.dtype)',
+            f'features = processor.feature_extractor(sound, sampling_rate={rate}, return_tensors="pt")',
+            "features = features.to(model.device, model.dtype)",
             f"tokens = {'model.generate(**features)' if generates else 'model(**features).logits.argmax(-1)'}",
             f"print(processor.batch_decode(tokens, skip_special_tokens={generates})[0])",
         ]

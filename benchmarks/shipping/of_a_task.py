@@ -149,7 +149,7 @@ def _axes_in_words(task: Task, way: Way) -> str:
 
 
 def _in_turn(first: Callable[[], object], second: Callable[[], object]) -> tuple[float, float]:
-    """Each one's median in ms. The first call of a turn waits for the other's threads to go idle, and is not counted."""
+    """Each one's median in ms. The first call of a turn meets the other's spinning threads, and is left out."""
     samples: tuple[list[float], list[float]] = ([], [])
     for _ in range(TURNS):
         for call, taken in zip((first, second), samples, strict=True):

@@ -102,11 +102,12 @@ def _from_transforms(transform: Any, folder: Path) -> list[str]:
         "image_std": std,
     }
     (folder / SETTINGS).write_text(json.dumps(settings, indent=2))
+    grey = "T.Grayscale(), " if len(mean) == 1 else ""
     return [
         "from PIL import Image",
         "from torchvision import transforms as T",
         PICTURE,
-        f"steps = [{'T.Grayscale(), ' if len(mean) == 1 else ''}T.Resize({size}, T.InterpolationMode.{method.name}), T.CenterCrop({crop}), T.ToTensor()]",
+        f"steps = [{grey}T.Resize({size}, T.InterpolationMode.{method.name}), T.CenterCrop({crop}), T.ToTensor()]",
         f'inputs = {{"pixels": T.Compose([*steps, T.Normalize({mean}, {std})])(picture)[None].numpy()}}',
     ]
 

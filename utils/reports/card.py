@@ -50,8 +50,9 @@ def _figures(place: Place) -> dict[str, object]:
     metrics = [f"{name} {quality.figure(name, result.metrics[name])}" for name in OF_QUALITY if name in result.metrics]
     parity = next((check.detail for check in result.checks if check.name.startswith("parity")), None)
     threads = f", {result.ran.threads} threads" if result.ran.threads else ""
+    rate = f"{number(result.headline_value)} {result.headline.unit}"
     return {
-        "Speed": f"{number(result.headline_value)} {result.headline.unit}; median {number(typical_latency_ms(result))} ms",
+        "Speed": f"{rate}; median {number(typical_latency_ms(result))} ms",
         "Timed on": f"{inputs_in_full(result) or f'batch {result.batch_size}'}{threads}",
         "Speed-up": place.speed_up and f"{place.speed_up:.2f}x",
         "Quality": f"{judged.verdict}: {told(judged)}"
@@ -66,9 +67,8 @@ def remarks_on(result: Result, shipment: Shipment) -> list[str]:
     """What the person who ships it must know."""
     remarks = list(shipment.notes)
     if is_undecided(result) and result.quality:
-        remarks.append(
-            f"Its quality is undecided, and nothing else was left: {quality.what_would_decide(result, result.quality)}."
-        )
+        why = quality.what_would_decide(result, result.quality)
+        remarks.append(f"Its quality is undecided, and nothing else was left: {why}.")
     if shipment.axes and "batch" not in shipment.axes.partition("[")[2]:
         remarks.append("An open batch axis could not be had: it takes the shapes that are listed.")
     if shipment.shipped_ms and shipment.timed_ms:

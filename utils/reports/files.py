@@ -14,8 +14,8 @@ from veribench.utils.reports.text import spreadsheet
 
 OF_THE_RUN = ("time", "run_id", "tag", "machine")  # columns that rows from a history begin with
 OF_QUALITY = (
-    "quality_verdict", "quality_data", "quality_samples", "quality_points_lost", "quality_points_low", "quality_points_high",
-    "calibrated_on",
+    "quality_verdict", "quality_data", "quality_samples", "quality_points_lost", "quality_points_low",
+    "quality_points_high", "calibrated_on",
 )  # fmt: skip
 
 

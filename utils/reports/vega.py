@@ -44,12 +44,13 @@ def _bars(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _curves(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:
-    position = {
+    scales: dict[str, dict[str, Any]] = {
         "linear": {"type": "quantitative", "axis": {"tickMinStep": 1 if chart.limit is None else 0}},
         "log": {"type": "quantitative", "scale": {"type": "log"}, "axis": {"format": ".0e", "grid": False}},
         "ordinal": {"type": "ordinal", "axis": {"labelAngle": 0}},
         "time": {"type": "temporal", "scale": {"type": "utc"}, "axis": {"format": "%Y-%m-%d %H:%M", "tickCount": 6}},
-    }[chart.scale] | {"field": "position", "title": chart.position_axis}
+    }
+    position = scales[chart.scale] | {"field": "position", "title": chart.position_axis}
     axes = {"x": position, "y": {"field": "value", "type": "quantitative", "title": chart.value_axis}}
     # Shapes tell the groups apart for those who cannot tell the colours.
     shape = {"field": "group", "type": "nominal", "legend": shared["color"]["legend"]}
