@@ -37,17 +37,9 @@ def _calibrated_on(task: "Task") -> str:
 
 
 def in_the_workload(spec: Spec) -> list[Any]:
-    """Another recipe is other work, whose figures must not join the old series."""
-    per_channel = (
-        {"per_channel": True} if spec.precision == "int8_dynamic" and spec.framework in ("pytorch", "onnx") else {}
-    )
-    # Dynamic int8 used to be per tensor, and that series has nothing here.
-    settings = {
-        name: value
-        for name, value in (per_channel | chosen(spec)).items()
-        if not (per_channel and name == "per_channel" and not value)
-    }
-    return [settings] if settings else []
+    """Another recipe is other work, whose figures must not join the old series. Dynamic int8's was per tensor."""
+    has_changed = spec.precision == "int8_dynamic" and spec.framework in ("pytorch", "onnx")
+    return [{"per_channel": True} | chosen(spec)] if has_changed or chosen(spec) else []
 
 
 def excluded(recipe: Recipe, operators: Iterable[tuple[str, str]]) -> list[str]:

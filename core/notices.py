@@ -105,6 +105,7 @@ class Caution(Kind):
     UNREADABLE = "unreadable"
     UNKNOWN_DEVICE = "unknown device"
     UNSETTLED_WARM_UP = "unsettled warm-up"
+    UNUSED_WEIGHTS = "unused weights"
     UNVERIFIED_LABEL = "unverified label"
     WORK_FOLLOWS_DATA = "work follows the data"
     WRAPPED_MODULE = "wrapped module"

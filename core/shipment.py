@@ -9,6 +9,7 @@ class Shipment(Model):
     lines: list[str] = []  # that run the files, or rebuild a model that has none
     language: Literal["python", "sh"] = "python"
     axes: str | None = None  # which are open, in words
+    fixed: list[str] = []  # of batch and sequence, those that are not
     checked: list[str] = []
     notes: list[str] = []
     shipped_ms: float | None = None

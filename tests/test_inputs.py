@@ -37,6 +37,26 @@ def one_picture():
     return graphs.save("m.onnx", nodes, [tensor("x", [3, 8, 8])], axes=[0], w=noise(2, 3, 3, 3))
 
 
+def convolution(shape):
+    return graphs.save("m.onnx", [node("Conv", ["x", "w"], ["y"])], [tensor("x", shape)], w=noise(2, 3, 1))
+
+
+def steps_through_a_linear_layer():
+    nodes = [
+        node("Gemm", ["x", "m"], ["h"]),
+        node("Unsqueeze", ["h", "axes"], ["u"]),
+        node("LSTM", ["u", "w", "r"], ["y"]),
+    ]
+    return graphs.save(
+        "m.onnx", nodes, [tensor("x", [50, 8])], m=noise(8, 8), axes=[1], w=noise(1, 8, 8), r=noise(1, 8, 2)
+    )
+
+
+def frames_of_one_clip():
+    nodes = [node("Squeeze", ["x", "axes"], ["u"]), node("Conv", ["u", "w"], ["y"])]
+    return graphs.save("m.onnx", nodes, [tensor("x", [1, 16, 3, 8, 8])], axes=[0], w=noise(2, 3, 3, 3))
+
+
 @pytest.mark.parametrize(
     ("build", "words", "batch", "is_a_guess"),
     [
@@ -45,6 +65,14 @@ def one_picture():
         (lambda: graphs.lstm("m.onnx", [5, 8, 30], node("Transpose", ["x"], ["t"], perm=[2, 0, 1])), [], 5, False),
         (lambda: graphs.lstm("m.onnx", [50, 2, 8]), ["--batch-axis", "0"], 50, False),
         (one_picture, [], 1, False),
+        (steps_through_a_linear_layer, [], 1, False),
+        (frames_of_one_clip, [], 1, True),
+        (lambda: convolution([1, 3, "N"]), ["--shape", "1,3,1024"], 1, False),
+        (lambda: graphs.relu("m.onnx", tensor("x", [1, "N", 64])), ["--shape", "1,500,64"], 1, True),
+        (lambda: graphs.relu("m.onnx", tensor("x", ["N", 64])), ["--shape", "500,64"], 500, False),
+        (lambda: graphs.lstm("m.onnx", ["n", 2, 8]), ["--shape", "50,2,8"], 2, False),
+        (lambda: graphs.lstm("m.onnx", [None, None, 8]), ["--shape", "B,50,8"], 1, True),
+        (lambda: graphs.relu("m.onnx", tensor("x", ["num_boxes", 4])), ["--shape", "20,4"], 1, True),
         (lambda: graphs.relu("m.onnx", tensor("x", [7, "batch_size", 2])), [], 1, False),
         (lambda: graphs.relu("m.onnx", tensor("x", ["num_samples"])), ["--shape", "16000"], 1, False),
         (lambda: graphs.relu("m.onnx", tensor("x", ["frames", 80])), ["--shape", "300,80"], 1, True),
@@ -152,6 +180,17 @@ def test_a_list_or_a_file_of_the_whole_shape_is_used_as_it_is():
         with pytest.raises(UsageError, match=cause):
             plan(["--model", model, "--set", f"inputs.scales.value={value}"])
     assert make_array(Input(shape=[2, 2], value=[3, 4], dtype="int64"), 0).tolist() == [[3, 4], [3, 4]]
+
+
+def test_a_signal_in_a_file_is_not_cut_to_one_sample():
+    np.save("wav.npy", noise(16000))
+    words = ["--model", graphs.relu("m.onnx", tensor("wav", [None])), "--set", "inputs.wav.file=wav.npy"]
+    assert arrays_for(*words)["wav"].shape == (16000,)
+
+
+def test_a_length_that_is_named_for_no_input_is_a_guess():
+    model = graphs.relu("m.onnx", tensor("x", ["batch", 16]), tensor("output_length", [], INT64))
+    assert "output_length is 16" in plan(["--model", model]).cells[0].warnings[0]
 
 
 def test_what_was_timed_is_stored_and_shown_and_an_invented_value_is_in_the_reason(bench):

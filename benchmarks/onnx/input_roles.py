@@ -114,7 +114,7 @@ class Graph:
         elif operator in BY_ROWS:
             yield first, Batches(0, 2, batchless_rank=1)
         elif operator in ("Gemm", "MatMul", "MatMulNBits", "MatMulInteger") and node.input[1] in self._constants:
-            yield first, Batches(attributes_of(node).get("transA", 0), 2, batchless_rank=1)
+            yield first, Batches(attributes_of(node).get("transA", 0), 2, batchless_rank=1, is_weak=True)
             yield first, Passes(result)
         elif operator in KEEP_THE_AXES:
             yield first, Passes(result)

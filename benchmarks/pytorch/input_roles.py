@@ -31,12 +31,12 @@ def _uses(operator: str, arguments: dict[str, Any], result: str) -> list[Use]:
     if operator in WINDOWED:
         return [Batches(0, batchless_rank=WINDOWED[operator] + 1)]
     if operator in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-        return [Batches(0 if arguments.get("batch_first") else 1, 3)]
+        return [Batches(0 if arguments.get("batch_first") else 1, 3, batchless_rank=2)]
     match operator:
         case "batch_norm":
             return [Batches(0)]
         case "linear":
-            return [Batches(0, 2, batchless_rank=1), Passes(result)]
+            return [Batches(0, 2, batchless_rank=1, is_weak=True), Passes(result)]
         case "embedding":
             return [Passes(result, graph_axes.looked_up)]
         case "unsqueeze":

@@ -71,6 +71,8 @@ class LiveObjects:
         return list(map(self._input, given)) if isinstance(given, list | tuple) else given
 
     def _input(self, given: Any) -> Any:
+        if given is None:
+            raise UsageError("None cannot be an input. Leave it out, and give the others by name in a dict.")
         if isinstance(given, int | float):
             return {"shape": [], "value": given, "dtype": {bool: "bool", int: "int64"}.get(type(given), "float32")}
         is_a_list = isinstance(given, list | tuple) and bool(given) and all(map(_is_an_array, given))
@@ -84,7 +86,10 @@ class LiveObjects:
             raise UsageError("the tensors of a list in `inputs` must have one shape.")
         array = np.stack(list(map(to_numpy, given))) if is_a_list else to_numpy(given)
         np.save(path := self._path(".npy"), array, allow_pickle=False)
-        return {"file": str(path), "shape": list(array.shape), "as_list": is_a_list or None}
+        # NumPy's float64 is only its default, where a tensor's type is meant.
+        kind = str((given[0] if is_a_list else given).dtype)
+        dtype = {"dtype": kind} if kind.startswith("torch.") and "float" in kind and kind != "torch.float32" else {}
+        return {"file": str(path), "shape": list(array.shape), "as_list": is_a_list or None} | dtype
 
 
 def _is_a_model(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """int8 on PyTorch's CPU engines."""
 
+import importlib
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -30,7 +31,7 @@ def quantized(
 ) -> Any:
     """With a `key`, the ranges that calibration finds are cached, so that each round need not find them again."""
     try:
-        from torch.ao import quantization
+        importlib.import_module("torch.ao.quantization")
     except ImportError as error:
         raise Skip(f"torch {torch.__version__} has no torch.ao.quantization; use --framework onnx") from error
     torch.backends.quantized.engine, recipe = engine(), recipe or usual_recipe()
@@ -40,16 +41,28 @@ def quantized(
         warnings.simplefilter("ignore")  # deprecation notices
         if precision == "int8":
             return _static(getattr(model, "traceable", model), iter(calibration), recipe, key)
-        if not recipe.reduce_range and engine() == "x86":
-            raise Skip("PyTorch's dynamic int8 always has a reduced range on x86; leave out reduce_range")
-        per_channel, per_tensor = quantization.per_channel_dynamic_qconfig, quantization.default_dynamic_qconfig
-        left = tuple(f"{name}." for name in _excluded(model, recipe))
-        layers = {
-            name: per_channel if recipe.per_channel and isinstance(layer, torch.nn.Linear) else per_tensor
-            for name, layer in model.named_modules()
-            if type(layer) in DYNAMIC and not f"{name}.".startswith(left)
-        }
-        return quantization.quantize_dynamic(model, layers, inplace=True)
+        return _dynamic(model, recipe)
+
+
+def _dynamic(model: Any, recipe: Recipe) -> Any:
+    """A reduced range takes a bit from the weights. By default PyTorch takes it from the inputs, which costs more."""
+    from torch.ao import quantization
+
+    per_channel, per_tensor = quantization.per_channel_dynamic_qconfig, quantization.default_dynamic_qconfig
+    linear = per_channel if recipe.per_channel else per_tensor
+    if recipe.reduce_range:
+        linear = linear._replace(weight=linear.weight.with_args(quant_min=-64, quant_max=63))
+    left = tuple(f"{name}." for name in _excluded(model, recipe))
+    layers = {
+        name: linear if isinstance(layer, torch.nn.Linear) else per_tensor
+        for name, layer in model.named_modules()
+        if type(layer) in DYNAMIC and not f"{name}.".startswith(left)
+    }
+    model = quantization.quantize_dynamic(model, layers, inplace=True)
+    for layer in model.modules():
+        if isinstance(layer, torch.ao.nn.quantized.dynamic.Linear):
+            layer.version = 3  # which gives its inputs all 8 bits
+    return model
 
 
 def _excluded(model: Any, recipe: Recipe) -> list[str]:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.built_in import model_info
+from veribench.benchmarks.pytorch.quantize import usual_recipe
+from veribench.benchmarks.recipes import chosen
 from veribench.benchmarks.shipping.pipelines import TYPES
 from veribench.benchmarks.shipping.way import Way, Write
 from veribench.benchmarks.tasks.task import Task
@@ -88,11 +90,8 @@ def _all_axes(task: Task) -> dict[str, list[int]]:
 def _rebuilt(task: Task, folder: Path) -> Way:
     spec, loader, notes = task.spec, task.state["loader"], []
     quantizes = spec.is_int8 and task.converts
-    if (
-        spec.variant not in VARIANTS
-        or spec.weights == "random"
-        or (quantizes and (spec.precision == "int8" or spec.runtime))
-    ):
+    is_usual = not quantizes or (spec.precision == "int8_dynamic" and not chosen(spec) and usual_recipe().per_channel)
+    if spec.variant not in VARIANTS or spec.weights == "random" or not is_usual:
         raise Failure("no few lines rebuild it")
     lines, call = _loading(task, folder)
     if loader not in ("exported", "aoti"):
@@ -101,9 +100,13 @@ def _rebuilt(task: Task, folder: Path) -> Way:
     if quantizes:
         lines += [
             "from torch.ao import quantization as q",
-            "layers = {torch.nn.Linear: q.per_channel_dynamic_qconfig}",
+            "weights = q.default_per_channel_weight_observer.with_args(quant_min=-64, quant_max=63)",
+            "layers = {torch.nn.Linear: q.default_dynamic_qconfig._replace(weight=weights)}",
             "layers |= dict.fromkeys([torch.nn.LSTM, torch.nn.GRU], q.default_dynamic_qconfig)",
             "model = q.quantize_dynamic(model, layers)",
+            "for layer in model.modules():",
+            "    if isinstance(layer, torch.ao.nn.quantized.dynamic.Linear):",
+            "        layer.version = 3  # which gives its inputs all 8 bits",
         ]
     if spec.variant == "channels_last":
         lines.append("model = model.to(memory_format=torch.channels_last)")

@@ -21,6 +21,7 @@ from veribench.core.measure.checks import ROW_ALLOWANCE
 from veribench.core.measure.faults import real_cause
 from veribench.core.precision import PRECISIONS, meaning
 from veribench.core.shipment import Shipment
+from veribench.utils.catalog.data_inputs import TOKENS
 
 import numpy as np
 
@@ -59,7 +60,7 @@ def ship_task(harness: "TaskHarness", ways: Sequence[Write], folder: Path) -> Sh
 
 def _shipped(task: Task, timed: Infer, way: Way, folder: Path) -> Shipment:
     example, inputs = write_preprocessing(task, way, folder), task.inputs()
-    shipment = Shipment(axes=_axes_in_words(task, way), notes=list(way.notes))
+    shipment = Shipment(axes=_axes_in_words(task, way), fixed=_still_fixed(task, way), notes=list(way.notes))
     other = _other_shape(task, way)
     loading = whole(way.lines, task.spec, for_the_card=False)
     # Ones are no input that every model takes.
@@ -136,6 +137,12 @@ def _shapes(inputs: Arrays) -> str:
     return ", ".join(dict.fromkeys("x".join(map(str, rows.shape)) or "scalar" for rows in inputs.values()))
 
 
+def _still_fixed(task: Task, way: Way) -> list[str]:
+    wanted = [("batch", each.name, each.batch_axis) for each in task.timed_inputs() if each.batch_axis is not None]
+    wanted += [("sequence", each.name, 1) for each in task.timed_inputs() if each.name == TOKENS[0]]
+    return list(dict.fromkeys(kind for kind, name, axis in wanted if axis not in way.open_axes.get(name or "", ())))
+
+
 def _axes_in_words(task: Task, way: Way) -> str:
     def shape(each: Any) -> str:
         free = way.open_axes.get(each.name, ())
@@ -143,7 +150,7 @@ def _axes_in_words(task: Task, way: Way) -> str:
             ("batch" if n == each.batch_axis else "any") if n in free else str(size)
             for n, size in enumerate(each.shape)
         )
-        return f"{each.name} [{', '.join(sizes)}]"
+        return f"{each.name} of {' x '.join(sizes) or 'one value'}"
 
     return "; ".join(map(shape, task.timed_inputs()))
 

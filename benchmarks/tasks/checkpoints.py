@@ -14,6 +14,7 @@ from veribench.benchmarks.tasks.sources import describe_files
 from veribench.benchmarks.tasks.state import State
 from veribench.core.errors import Failure, Skip
 from veribench.core.files import digest
+from veribench.core.quantities import counted
 from veribench.core.schema import Input, Spec
 from veribench.utils.catalog.architectures import picture
 from veribench.utils.catalog.user_code import import_code
@@ -43,7 +44,7 @@ class Checkpoint(WithCode):
 
     def describe(self, model: ModelInfo) -> State:
         if ":" in (self.spec.architecture or ""):
-            return super().describe(model)
+            return super().describe(model) | _left_out(self.spec)
         return describe_checkpoint(self.spec)
 
     def load(self, device: Any) -> Any:
@@ -51,7 +52,14 @@ class Checkpoint(WithCode):
 
 
 def describe_checkpoint(spec: Spec) -> State:
-    return describe_files([Path(spec.source)]) | {"settings_digest": digest(spec.architecture, spec.kwargs)}
+    settings: State = {"settings_digest": digest(spec.architecture, spec.kwargs)}
+    return describe_files([Path(spec.source)]) | settings | _left_out(spec)
+
+
+def _left_out(spec: Spec) -> State:
+    names = from_weights(spec)[0].tensors_left_out
+    told = f"{spec.architecture} has no place for {counted(len(names), 'tensor')} ({', '.join(names[:3])})"
+    return {"left_out": f"{told}. If your model uses them, give it whole, as module:callable"} if names else {}
 
 
 def from_weights(spec: Spec) -> tuple[Any, Any]:
@@ -94,8 +102,9 @@ def _fitted(build: Callable[..., Any], found: list[Tensors]) -> tuple[Any, dict[
     if not isinstance(module := build(), torch.nn.Module):
         raise Failure(f"the architecture gives a {type(module).__name__}, not a torch.nn.Module")
     wanted = module.state_dict()
-    candidates = (_under(prefix, tensors) for tensors in found for prefix in _prefixes(tensors, wanted))
-    weights = max(candidates, key=lambda tensors: len(tensors.keys() & wanted.keys()))
+    candidates = ((prefix, tensors) for tensors in found for prefix in _prefixes(tensors, wanted))
+    prefix, held = max(candidates, key=lambda pair: len(_under(*pair).keys() & wanted.keys()))
+    weights = _under(prefix, held)
     if (classes := _classes(weights, wanted)) and _takes_classes(build):
         module = build(num_classes=classes)
         wanted = module.state_dict()
@@ -110,6 +119,8 @@ def _fitted(build: Callable[..., Any], found: list[Tensors]) -> tuple[Any, dict[
     }
     if not any(problems.values()):
         module.load_state_dict(weights, strict=False)
+    # A loss's class weights are vectors, and a layer has a matrix.
+    vars(module)["tensors_left_out"] = [name for name in held if not name.startswith(prefix) and held[name].ndim > 1]
     return module, {what: names for what, names in problems.items() if names}
 
 

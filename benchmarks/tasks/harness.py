@@ -81,6 +81,8 @@ class TaskHarness(BuiltIn):
         self.task.validate(self.to_arrays(output), v, rerun)
         self.warnings += self.task.warnings()
         state = self.task.state
+        if "left_out" in state:
+            self.warnings.append(Caution.UNUSED_WEIGHTS.saying(state["left_out"]))
         if "recipe" in state:
             self.int8_recipe = Recipe.model_validate(state["recipe"])
         if "calibration" in state and self.spec.source not in registry().models | torchvision_models():

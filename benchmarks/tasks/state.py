@@ -28,6 +28,7 @@ class State(TypedDict, total=False):
     params: dict[str, Any]  # the model's own, over the workload's defaults
     steps: list[tuple[str, str]]  # what follows a sentence model's transformer: each one's kind and folder
     most_tokens: int
+    left_out: str  # what a checkpoint holds besides the model, in words
     own_precision: str
     weights_digest: str
     settings_digest: str  # all besides the weights that decides what it computes

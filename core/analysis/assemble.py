@@ -40,10 +40,9 @@ def assemble(
     if len({report.weights_digest for report in reports}) > 1:
         failure = Fault.MODEL_CHANGED.saying("its rounds ran different weights. Start a new run")
     status, reason = ended or (("FAIL", failure) if failure else ("PASS", ""))
-    if status == "FAIL" and (invented := cell.warning_of(Caution.INVENTED_VALUES)):
-        reason = notice(
-            kind_of(reason) or Fault.EXCEPTION, f"{reason.rstrip('.')}. It ran on invented values: {invented}"
-        )
+    if status != "PASS" and not cell.skip and (invented := cell.warning_of(Caution.INVENTED_VALUES)):
+        text = f"{reason.rstrip('.')}. It ran on invented values: {invented}"
+        reason = notice(kind_of(reason) or Fault.EXCEPTION, text) if status == "FAIL" else text
     result = Result(
         id=cell.id,
         ordinal=cell.ordinal,

@@ -26,8 +26,9 @@ def explain(error: BaseException) -> tuple[Status, str]:
     text = " ".join(COLOUR_CODES.sub("", str(error)).encode(errors="replace").decode().split())
     if isinstance(error, Skip):
         return "SKIP", text or "the benchmark skipped itself without giving a reason"
-    with contextlib.suppress(OSError):  # the log's disk may be full
-        traceback.print_exception(error)
+    if not isinstance(error, Failure) or error.__context__:  # a Failure says all there is to say
+        with contextlib.suppress(OSError):  # the log's disk may be full
+            traceback.print_exception(error)
     name = type(error).__name__
     summary = text if isinstance(error, Failure | UsageError) else f"{name}: {text}".removesuffix(": ")
     summary = summary if len(summary) <= 600 else f"{summary[:600]}..."

@@ -7,9 +7,9 @@ from veribench.core.errors import Unplannable
 from veribench.core.schema import BATCH, BatchAxis
 from veribench.utils.catalog.model_input import ModelInput
 
-NAMES_THE_BATCH = re.compile(r"(b|n|bs|bsz|[^-+*/]*batch[^-+*/]*)", re.IGNORECASE)
+NAMES_THE_BATCH = re.compile(r"(b|bs|bsz|[^-+*/]*batch[^-+*/]*)", re.IGNORECASE)
 NAMES_A_SEQUENCE = re.compile(r"seq|time|frame|sample|token|len|phoneme|step|duration|^[tls]$", re.IGNORECASE)
-NAMES_A_SIDE = re.compile(r"height|width|^[hw]$", re.IGNORECASE)
+NAMES_A_PART = re.compile(r"height|width|^[hw]$|box|point|node|edge|anchor|detection", re.IGNORECASE)
 
 Told = int | Literal["none"] | None
 
@@ -37,7 +37,16 @@ def with_batch_axes(inputs: list[ModelInput], chosen: BatchAxis | None) -> list[
 
 def cannot_be_the_batch(each: ModelInput, axis: int) -> bool:
     name = each.name_of(axis)
-    return not NAMES_THE_BATCH.fullmatch(name) and bool(NAMES_A_SEQUENCE.search(name) or NAMES_A_SIDE.search(name))
+    return not NAMES_THE_BATCH.fullmatch(name) and bool(NAMES_A_SEQUENCE.search(name) or NAMES_A_PART.search(name))
+
+
+def is_disputed(each: ModelInput, axis: int | None) -> bool:
+    """The user's B is not where the graph has its batch."""
+    return (
+        axis == _typed(each)
+        and each.used_as_batch not in (None, "none", axis)
+        and not NAMES_THE_BATCH.fullmatch(each.name_of(axis or 0))
+    )
 
 
 def _typed(each: ModelInput) -> int | None:
@@ -53,6 +62,8 @@ def _told(each: ModelInput) -> Told:
     if named:
         return named[0]
     used = each.used_as_batch
+    if used is None and shape and each.name_of(0) in ("N", "n"):  # anywhere else, it may count anything
+        return 0
     if isinstance(used, int) and used < len(shape):
         return None if cannot_be_the_batch(each, used) else used
     return "none" if used or all(cannot_be_the_batch(each, axis) for axis in range(len(shape))) else None
@@ -66,7 +77,8 @@ def _leader(shaped: list[ModelInput], chosen: int | None) -> tuple[ModelInput, i
         return wide[0], chosen, False
     told = [(each, axis) for each in shaped if isinstance(axis := _told(each), int)]
     if told:  # an input with a free batch goes before one that has a single row for all
-        return *min(told, key=lambda pair: isinstance((pair[0].shape or [])[pair[1]], int)), False
+        leader, axis = min(told, key=lambda pair: isinstance((pair[0].shape or [])[pair[1]], int))
+        return leader, axis, is_disputed(leader, axis)
     if _told(shaped[0]) == "none":
         return shaped[0], None, False
     likely = next((each for each in shaped if _may_start_with_the_batch(each)), None)
@@ -75,7 +87,8 @@ def _leader(shaped: list[ModelInput], chosen: int | None) -> tuple[ModelInput, i
 
 def _may_start_with_the_batch(each: ModelInput) -> bool:
     first, *rest = each.shape or [0]
-    return first != 0 and (bool(rest) or isinstance(first, str)) and not cannot_be_the_batch(each, 0)
+    is_a_list_of_samples = isinstance(first, str) and not each.file  # a file with one axis is one signal
+    return first != 0 and (bool(rest) or is_a_list_of_samples) and not cannot_be_the_batch(each, 0)
 
 
 def _axis_beside(each: ModelInput, leader: ModelInput, leading_axis: int | None, chosen: int | None) -> int | None:

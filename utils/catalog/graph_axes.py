@@ -25,6 +25,7 @@ class Batches:
     axis: int
     rank: int | None = None  # it tells nothing of an operand of another rank
     batchless_rank: int | None = None  # but one of this rank is a single sample
+    is_weak: bool = False  # it treats all rows alike, so they may also be steps in time
 
 
 Use = Passes | Batches
@@ -32,6 +33,7 @@ Use = Passes | Batches
 
 def used_as_batch(name: str, rank: int, uses: Mapping[str, Sequence[Use]]) -> int | Literal["none"] | None:
     waiting: deque[tuple[str, Axes]] = deque([(name, list(range(rank)))])
+    weakly: list[int | Literal["none"]] = []
     for _ in range(MOST_STEPS):
         if not waiting:
             break
@@ -42,11 +44,21 @@ def used_as_batch(name: str, rank: int, uses: Mapping[str, Sequence[Use]]) -> in
                     waiting.append((use.result, use.rearrange(axes)))
                 except IndexError:  # broadcasting on the way has changed the rank
                     continue
-            elif len(axes) == use.batchless_rank:
-                return "none"
-            elif use.rank in (None, len(axes)) and use.axis < len(axes):
-                return "none" if axes[use.axis] is None else axes[use.axis]
-    return None
+            elif 0 not in axes:  # the graph has dropped the first axis, and may take frames for samples
+                return next(iter(weakly), None)
+            elif (told := _told(use, axes)) is not None:
+                if not use.is_weak:
+                    return told
+                weakly.append(told)
+    return next(iter(weakly), None)
+
+
+def _told(use: Batches, axes: Axes) -> int | Literal["none"] | None:
+    if len(axes) == use.batchless_rank:
+        return "none"
+    if use.rank not in (None, len(axes)) or use.axis >= len(axes):
+        return None
+    return "none" if (axis := axes[use.axis]) is None else axis
 
 
 def permuted(order: Sequence[int] | None) -> Callable[[Axes], Axes]:

@@ -17,6 +17,7 @@ LENGTH = re.compile(
     r"^(?!.*\b(max|min|past|scale|penalty)\b)(?P<of>.*?) ?\b((seq)?len(gth)?s?|num (frames|samples|tokens))$"
 )
 FACTOR = re.compile(r"\b(scales?|speed|factor|temperature)\b")
+VOICE = re.compile(r"^(style|ref s)$")
 SAMPLE_RATE = re.compile(r"\b(sr|sampl(e|ing) ?rate)\b")
 SETTING = re.compile(r"\b(shapes?|sizes?|scales?|rate|speed|factor|count|num|steps|len|lens|lengths?)\b")
 
@@ -39,9 +40,12 @@ def input_warnings(inputs: list[ModelInput]) -> Iterator[Notice]:
         yield Caution.INVENTED_VALUES.saying(f"{told}, which may decide how much work is done; {advice}")
     if guessed := [each for each in inputs if each.batch_is_a_guess]:
         batched = next((each for each in guessed if each.batch_axis is not None), None)
-        taken = f"axis 0 of {batched.name} is" if batched else "no axis is"
+        taken = f"axis {batched.batch_axis} of {batched.name} is" if batched else "no axis is"
+        why = f"nothing tells which axis is the batch, so {taken} taken for it"
+        if batched and isinstance(batched.used_as_batch, int) and batched.used_as_batch != batched.batch_axis:
+            why = f"{taken} taken for the batch, though the graph uses axis {batched.used_as_batch} so"
         advice = "settle it with --batch-axis 0, another axis, or --batch-axis none"
-        yield Caution.GUESSED_BATCH.saying(f"nothing tells which axis is the batch, so {taken} taken for it; {advice}")
+        yield Caution.GUESSED_BATCH.saying(f"{why}; {advice}")
 
 
 def _words(name: str | None) -> str:
@@ -62,6 +66,8 @@ def _with_its_values(each: ModelInput, others: list[ModelInput]) -> ModelInput:
     if each.value is not None or each.range:
         return each.but(values_from="user") if each.values_from == "user" else each
     words, count = _words(each.name), math.prod(_sample_shape(each))
+    if VOICE.search(words) and "float" in (each.dtype or ""):  # noise makes a voice drawl or gabble
+        return each.but(value=0, values_from="guess")
     if not 0 < count <= MOST_SETTINGS or each.dtype == "string" or "mask" in words:
         return each
     if count == 1 and _is_whole_numbers(each) and (found := _length(each, others)):
@@ -87,9 +93,10 @@ def _length(each: ModelInput, others: list[ModelInput]) -> tuple[int, bool] | No
     data = [other for other in others if math.prod(_sample_shape(other)) > 1 and not LENGTH.search(_words(other.name))]
     data = [other for other in data if len(other.shape or []) > 1] or data
     stem = match["of"].removesuffix("s")
-    candidates = [other for other in data if stem and _words(other.name).startswith(stem)] or data
+    namesakes = [other for other in data if stem and _words(other.name).startswith(stem)]
+    candidates, is_of_an_input = namesakes or data, bool(namesakes) or stem in ("", "seq", "sequence", "input")
     sizes = [int((other.shape or [])[axis]) for other in candidates for axis in _axes_in_time(other)]
-    return (max(sizes), len(set(sizes)) == 1) if sizes else None
+    return (max(sizes), is_of_an_input and len(set(sizes)) == 1) if sizes else None
 
 
 def _axes_in_time(each: ModelInput) -> list[int]:
@@ -107,7 +114,7 @@ def asking_for_data(inputs: list[ModelInput]) -> str:
 
 def _example(each: ModelInput) -> object:
     value, shape = int(each.value) if isinstance(each.value, int | float) else 1, _sample_shape(each)
-    return [value] * shape[-1] if shape and shape[-1] > 1 else value
+    return [value] * shape[-1] if shape and 1 < shape[-1] <= MOST_SETTINGS else value
 
 
 def _setting(key: str, values: Mapping[str, object]) -> str:

@@ -80,7 +80,7 @@ def _check_the_batch(inputs: list[ModelInput], batch: int) -> None:
         return
     batched = [(each, each.batch_axis) for each in inputs if each.batch_axis is not None]
     if not batched:
-        raise Skip(f"it has no batch axis, so it runs only at batch 1, not {batch}")
+        raise Skip(f"it has no batch axis, so it runs only at batch 1, not {batch}. If it has one, give --batch-axis")
     first, axis = batched[0]
     guess = ". That axis 0 is the batch is a guess, which --batch-axis settles" if first.batch_is_a_guess else ""
     if first.declared and len(first.declared) > axis and isinstance(first.declared[axis], int):
@@ -106,7 +106,8 @@ def _shaped_by_its_values(each: ModelInput, chosen: BatchAxis | None, binding: b
     if each.shape is None:
         axis = 0 if chosen is None else chosen
         if each.file and axis != "none" and axis < len(found) and found[axis]:
-            return each.but(shape=[*found[:axis], BATCH, *found[axis + 1 :]], batch_axis=axis, shape_from="user")
+            shape: Shape = [*found[:axis], BATCH, *found[axis + 1 :]]
+            return each.but(shape=shape, batch_axis=axis, batch_is_a_guess=chosen is None, shape_from="user")
         return each.but(shape=found, shape_from="user")
     if each.file:
         shape = _shape_of_rows(each.shape, each.batch_axis, found)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from veribench.core.axes import AXIS_FLAGS, DEFAULTS
 from veribench.core.errors import UsageError, suggestion
+from veribench.utils.config import registry
 from veribench.utils.options.params import parse_params
 from veribench.utils.options.request import Entry, Request
 from veribench.utils.planning.blocks import PLAIN_AXES, Block, Fields
@@ -62,6 +63,13 @@ class OptionsInUse:
             raise UsageError(f"{idle[0]} applies to no cell of this matrix.")
         for words in filter(None, self._unused_words.values()):
             word, flags = words[0].partition("=")[0], sorted(f"--{name}" for name in self._known_params)
+            takers = [
+                name for name, workload in registry().workloads.items() if word.removeprefix("--") in workload.params
+            ]
+            if takers:
+                raise UsageError(
+                    f"{word} applies to no workload of this matrix. It is for --use-case {' or '.join(takers)}."
+                )
             hint = suggestion(word, flags) or (f" They take: {', '.join(flags)}." if flags else "")
             raise UsageError(f"--script-args {word} applies to no workload of this matrix.{hint}")
 

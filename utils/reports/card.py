@@ -7,6 +7,7 @@ from veribench.core.analysis.assessment import told
 from veribench.core.analysis.definitions import OF_QUALITY
 from veribench.core.analysis.ranking import Place, is_undecided
 from veribench.core.analysis.readings import typical_latency_ms
+from veribench.core.quantities import counted
 from veribench.core.schema import Result, Run
 from veribench.core.shipment import Shipment
 from veribench.utils.options.shell import join
@@ -49,7 +50,7 @@ def _figures(place: Place) -> dict[str, object]:
     result, judged = place.result, place.result.quality
     metrics = [f"{name} {quality.figure(name, result.metrics[name])}" for name in OF_QUALITY if name in result.metrics]
     parity = next((check.detail for check in result.checks if check.name.startswith("parity")), None)
-    threads = f", {result.ran.threads} threads" if result.ran.threads else ""
+    threads = f", on {counted(result.ran.threads, 'thread')}" if result.ran.threads else ""
     rate = f"{number(result.headline_value)} {result.headline.unit}"
     return {
         "Speed": f"{rate}; median {number(typical_latency_ms(result))} ms",
@@ -69,11 +70,12 @@ def remarks_on(result: Result, shipment: Shipment) -> list[str]:
     if is_undecided(result) and result.quality:
         why = quality.what_would_decide(result, result.quality)
         remarks.append(f"Its quality is undecided, and nothing else was left: {why}.")
-    if shipment.axes and "batch" not in shipment.axes.partition("[")[2]:
-        remarks.append("An open batch axis could not be had: it takes the shapes that are listed.")
+    if shipment.fixed:
+        remarks.append(f"An open {' or '.join(shipment.fixed)} axis could not be had. It takes {shipment.axes}.")
     if shipment.shipped_ms and shipment.timed_ms:
         ratio = shipment.shipped_ms / shipment.timed_ms
-        speeds = f"As shipped, a call takes {number(shipment.shipped_ms)} ms, against {number(shipment.timed_ms)} ms as it was timed"
+        shipped, timed = number(shipment.shipped_ms), number(shipment.timed_ms)
+        speeds = f"As shipped, a call takes {shipped} ms, against {timed} ms as it was timed"
         cost = f": open axes and plain loading cost {ratio - 1:.0%}" if ratio > NOTICEABLE else ""
         remarks.append(f"{speeds}, measured in turn{cost}.")
     return remarks

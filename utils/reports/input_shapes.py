@@ -7,7 +7,7 @@ from veribench.core.schema import Result, TimedInput
 from veribench.utils.reports.text import first_few
 
 MOST_KINDS = 4
-GUESS_NOTE = "(guess) beside an input: nothing told its size or value, so Veribench chose it."
+GUESS_NOTE = "(guess) beside an input: nothing told its size, its value or its batch axis, so Veribench chose it."
 
 
 def inputs_in_short(result: Result) -> str:
@@ -32,7 +32,7 @@ def has_a_guess(results: Sequence[Result]) -> bool:
 
 
 def _is_a_guess(each: TimedInput) -> bool:
-    return "guess" in (each.shape_from, each.values_from)
+    return "guess" in (each.shape_from, each.values_from) or bool(each.batch_is_a_guess)
 
 
 def _named(names: list[str]) -> str:
