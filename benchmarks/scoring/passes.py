@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from veribench import __version__
 from veribench.benchmarks.scoring.outputs import has_gaps
 from veribench.benchmarks.scoring.samples import Samples
-from veribench.core.cache import cached_folder, file_digest, versions
+from veribench.core.cache import cached_folder, content_digest, versions
 from veribench.core.notices import Caution, kinds_of
+from veribench.core.quantities import counted
 from veribench.core.schema import Check, Spec
 from veribench.core.scores import ROWS, Scores, write_row
 from veribench.utils.config import registry
@@ -36,11 +36,12 @@ def cached_scores(spec: Spec, key: Any, score: Callable[[Path], Scores]) -> Scor
     """`key`: what decides the answers besides the spec. `score` may write its rows to the path that it gets."""
     backend = registry().backends[spec.framework]
     worker = importlib.util.find_spec(backend.workloads.get(spec.use_case, ""))
+    code = [*Path(__file__).parents[1].rglob("*.py"), *([Path(worker.origin)] if worker and worker.origin else [])]
     whole_key = [
         key,
         spec.model_dump(mode="json", include=DECIDE_THE_ANSWERS),
         [each and each.digest for each in (spec.data, spec.calibration)],
-        [__version__, versions(*RUNTIMES, *backend.packages), worker and file_digest(Path(worker.origin or ""))],
+        [versions(*RUNTIMES, *backend.packages), content_digest(code)],
         describe_cpu().to_dict() if spec.device == "cpu" else platform.node(),
     ]
     folder = cached_folder(
@@ -85,7 +86,9 @@ class RowWriter:
             detail = f"{len(self._unreadable):,} of the samples were not scored ({some_of(sorted(self._unreadable))})"
             scores.warnings |= kinds_of([Caution.UNREADABLE.saying(detail)])
         if self._not_finite:
-            detail = f"NaN or infinite outputs for {len(self._not_finite):,} samples ({some_of(self._not_finite)})"
+            detail = (
+                f"NaN or infinite outputs for {counted(len(self._not_finite), 'sample')} ({some_of(self._not_finite)})"
+            )
             scores.checks.append(Check(name="finite_on_the_data", passed=False, detail=detail, level="finite"))
         return scores
 

@@ -1,0 +1,129 @@
+"""The winner, written out and run as somebody else would."""
+
+import shutil
+from pathlib import Path
+
+from veribench import api
+from veribench.core.analysis.ranking import rankings
+from veribench.core.errors import UsageError
+from veribench.core.quality import Quality
+from veribench.utils.running.export_folder import replacing
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import graphs
+import simulate
+from graphs import node, noise, tensor
+from helpers import BRIEF
+from shipped import assert_portable, card_of, run_the_card, shapes_of
+
+MODELS = """
+import torch
+
+class Tagger(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.Linear(64, 4))
+
+    def forward(self, steps):
+        return {"tags": self.layers(steps)}
+
+class Rigid(Tagger):
+    def forward(self, steps):
+        return self.layers(steps.view(10, 16))
+"""
+
+
+def test_a_fixed_file_with_a_sidecar_becomes_one_open_file_also_later(bench, private_cache):
+    nodes = [node("MatMul", ["x", "w"], ["y"], doc_string=f"{Path.cwd()}/train.py:12")]
+    options = {"save_as_external_data": True, "location": "w.data"}
+    graphs.save("m.onnx", nodes, [tensor("x", [1, 32])], [tensor("y", [1, 32])], options, w=noise(32, 32))
+    bench("--model", "m.onnx", "--precision", "int8", *BRIEF).passed()
+    outcome = bench("--report", "last", "--export", "ship")
+    assert (outcome.code, "Exported onnx m.onnx int8" in outcome.out) == (0, True), outcome.err
+    assert sorted(file.name for file in Path("ship").iterdir()) == ["README.md", "checksums.json", "model.onnx"]
+    assert_portable("ship", private_cache)
+    rows = noise(5, 32)
+    got = onnxruntime.InferenceSession(Path("ship/model.onnx").read_bytes()).run(None, {"x": rows})[0]
+    assert np.abs(got - rows @ noise(32, 32)).max() < 0.15
+    assert "At 3x32 its relative error" in card_of("ship")
+    assert "calibrated by minmax on noise" in card_of("ship")
+    assert run_the_card(shutil.move("ship", "elsewhere")) == "[(1, 32)]"
+
+
+def test_a_batch_that_only_looks_open_stays_fixed_and_the_card_says_so(bench):
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Softmax", ["h"], ["y"], axis=0)]
+    graphs.save("m.onnx", nodes, [tensor("x", [2, 32])], [tensor("y", [2, 32])], w=noise(32, 32))
+    bench("--model", "m.onnx", "--export", "ship", *BRIEF).passed()
+    assert shapes_of(onnx.load("ship/model.onnx").graph.input) == {"x": [2, 32]}
+    assert "An open batch axis could not be had" in card_of("ship")
+    assert "As shipped, a call takes" in card_of("ship")
+
+
+@pytest.mark.model
+def test_a_torch_model_is_exported_again_with_open_axes_where_it_allows(bench, private_cache):
+    Path("mine.py").write_text(MODELS)
+    words = ["--model", "mine.py:Tagger", "mine.py:Rigid", "--shape", "B,10,16", "--framework", "onnx"]
+    bench(*words, "--batch-axis", 0, "--export", "ship", *BRIEF).passed()
+    graph = onnx.load("ship/mine-Tagger/model.onnx").graph
+    assert shapes_of([*graph.input, *graph.output]) == {
+        "input": ["batch", "sequence", 16],
+        "tags": ["batch", "sequence", 4],
+    }
+    assert "At 3x6x16 its" in card_of("ship/mine-Tagger")
+    assert_portable("ship/mine-Tagger", private_cache)
+    assert "An open batch axis could not be had" in card_of("ship/mine-Rigid")
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("words", "files"),
+    [
+        ("--framework pytorch --precision int8_dynamic", []),
+        ("--framework pytorch --precision int8", ["model.pt"]),
+        ("--framework openvino --precision int8", ["model.bin", "model.xml"]),
+    ],
+)
+def test_other_winners_come_with_lines_that_run(bench, private_cache, words, files):
+    Path("mine.py").write_text(MODELS)
+    bench("--model", "mine.py:Tagger", "--shape", "B,10,16", *words.split(), "--export", "ship", *BRIEF).passed()
+    assert sorted(file.name for file in Path("ship").glob("model.*")) == files
+    assert_portable("ship", private_cache)
+    shutil.copy("mine.py", "ship")
+    assert run_the_card("ship") == "[(1, 10, 4)]"
+
+
+def test_an_undecided_cell_wins_only_if_nothing_else_is_left():
+    def judged(precision, ms, verdict):
+        result = simulate.result(precision, [ms] * 3)
+        result.quality = Quality(verdict=verdict, limit=1, reference="fp32")
+        return result
+
+    cells = [judged("quick", 1, "undecided"), judged("sure", 2, "kept"), judged("slow", 3, "reference")]
+    winners = [rankings(left, even_of_one=True)[0].for_throughput[0].id for left in (cells, cells[:1])]
+    assert winners == [cells[1].id, cells[0].id]
+
+
+def test_nothing_of_the_users_is_replaced(bench):
+    with replacing("ship") as folder:
+        (folder / "old.onnx").write_text("first")
+    with pytest.raises(ZeroDivisionError), replacing("ship") as folder:
+        (folder / "old.onnx").write_text(str(1 / 0))
+    assert Path("ship/old.onnx").read_text() == "first"
+    with replacing("ship") as folder:
+        (folder / "new.onnx").write_text("second")
+    assert sorted(file.name for file in Path("ship").iterdir()) == ["checksums.json", "new.onnx"]
+    Path("ship/new.onnx").write_text("edited")
+    outcome = bench("--model", graphs.product("m.onnx"), "--export", "ship")
+    assert (outcome.code, "holds your own new.onnx" in outcome.err, bench.folder.exists()) == (2, True, False)
+
+
+def test_a_model_that_has_changed_since_is_not_exported():
+    run = api.run(model=graphs.product("m.onnx"), rounds=1, iterations=2)
+    graphs.save("m.onnx", [node("MatMul", ["x", "w"], ["y"])], [tensor("x", ["batch", 32])], w=noise(32, 32) * 2)
+    with pytest.raises(UsageError, match="weights have changed since they were measured"):
+        api.export(run, "ship")
+    assert not Path("ship").exists()

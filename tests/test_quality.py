@@ -1,0 +1,194 @@
+"""Quality on a user's data, from the command line, with small ONNX files."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import graphs
+from graphs import node, noise, tensor
+from helpers import BRIEF, check, plan
+
+WEIGHTS = noise(32, 5)
+
+
+def classifier(name, weights=WEIGHTS):
+    nodes = [node("MatMul", ["x", "w"], ["y"], name="head")]
+    return graphs.save(name, nodes, [tensor("x", ["batch", 32])], [tensor("y", ["batch", 5])], w=weights)
+
+
+def labelled(name="val.npz", rows=1500, order=slice(None)):
+    """A tenth of the labels are wrong. Returns the rows, and their labels."""
+    x = np.random.default_rng(1).standard_normal((rows, 32), np.float32)
+    labels = ((x @ WEIGHTS).argmax(1) + (np.arange(rows) % 10 == 0)) % 5
+    np.savez(name, x=x[order], label=labels[order])
+    return x, labels
+
+
+def test_files_made_elsewhere_are_ranked_against_the_reference(bench, compare):
+    x, labels = labelled()
+    near, far = WEIGHTS + noise(5, 32).T / 1000, WEIGHTS + noise(5, 32).T / 2
+    words = ["--model", classifier("near.onnx", near), classifier("far.onnx", far), "--reference", classifier("m.onnx")]
+    outcome = bench(*words, "--data", "val.npz", "--batch_size", 1, 7, *BRIEF)
+    results = {(result["model"], result["batch_size"]): result for result in outcome.results}
+    for name, weights, verdict in [("m", WEIGHTS, "reference"), ("near", near, "kept"), ("far", far, "lost")]:
+        for result in (results[f"{name}.onnx", batch] for batch in (1, 7)):
+            assert result["metrics"]["accuracy_percent"] == pytest.approx(
+                100 * ((x @ weights).argmax(1) == labels).mean()
+            )
+            assert (result["quality"]["verdict"], result["quality"]["samples"]) == (verdict, 1500)
+            assert (result["status"], result.get("fault")) == (
+                ("FAIL", "quality lost") if name == "far" else ("PASS", None)
+            )
+    assert outcome.code == 1
+    assert outcome.err.count("scoring 0 of") == 3  # and not for each batch size
+
+    ranking = (
+        outcome.out.partition("ranked, against the reference")[2].partition("Best latency")[0].strip().splitlines()
+    )
+    assert [line.split()[1:3] for line in ranking[-2:]] == [["rejected", "far.onnx"]] * 2
+    assert "Quality against speed" in outcome.run_file.with_suffix(".html").read_text()
+    rows = csv.DictReader(outcome.run_file.with_suffix(".csv").open())
+    assert {row["quality_verdict"] for row in rows} == {"reference", "kept", "lost"}
+
+    again = bench(*words, "--data", "val.npz", "--max-quality-loss", 50, *BRIEF)
+    assert (again.statuses, "scoring" in again.err) == (["PASS"] * 3, False)
+
+
+def test_int8_is_calibrated_on_other_rows_whatever_their_order(bench, monkeypatch):
+    found = []
+    for order in (slice(None), np.random.default_rng(0).permutation(400)):
+        labelled(rows=400, order=order)
+        words = ["--model", classifier("m.onnx"), "--data", "val.npz", "--precision", "int8", *BRIEF]
+        outcome = bench(*words, env={"VERIBENCH_CACHE": Path(f"cache{len(found)}").absolute()})
+        found.append(outcome.result)
+    first, second = found
+    assert (first["quality"], first["quality"]["samples"]) == (second["quality"], 360)
+    assert first["recipe"]["calibrated_on"] == "40 samples of val.npz, kept out of the scoring"
+    assert "on 40 samples of val.npz, kept out" in outcome.run_file.with_suffix(".md").read_text()
+    assert first["quality"]["verdict"] == "undecided"
+    assert f"about {first['quality']['samples_needed']:,} samples would decide it" in outcome.out
+    x, labels = labelled(rows=400)
+    own = onnxruntime.InferenceSession(first["model_file"]).run(None, {"x": x})[0].argmax(1)
+    assert first["metrics"]["accuracy_percent"] == pytest.approx(100 * (own == labels).mean(), abs=2.5)
+
+
+def test_without_data_every_row_of_a_lossy_cell_counts(bench):
+    """The first rows calibrate, and the others lie far outside their range."""
+    rows = noise(500, 32) * np.where(np.arange(500) < 300, 1, 20)[:, None].astype(np.float32)
+    np.save("wide.npy", rows)
+    words = ["--model", graphs.product("m.onnx"), "--precision", "int8", *BRIEF]
+    result = bench(*words, "--set", "inputs.x.file=wide.npy").result
+    assert (result["status"], result["metrics"]["parity_rows"]) == ("FAIL", 500)
+    assert check(result, "parity")["detail"].startswith("over 500 distinct rows, 200 past the bound")
+    for result in bench(*words, "--batch_size", 1, 3).passed():
+        assert check(result, "parity")["detail"].startswith("over 64 distinct rows, 0 past")
+
+
+def test_without_data_a_file_must_still_match_the_reference(bench):
+    words = [
+        "--model",
+        classifier("same.onnx"),
+        classifier("other.onnx", -WEIGHTS),
+        "--reference",
+        classifier("m.onnx"),
+    ]
+    results = {result["model"]: result for result in bench(*words, *BRIEF).results}
+    assert [results[f"{name}.onnx"]["status"] for name in ("m", "same", "other")] == ["PASS", "PASS", "FAIL"]
+    assert "parity_with_reference" in results["other.onnx"]["reason"]
+
+
+def test_a_recipe_is_followed_and_is_other_work(bench):
+    nodes = [node("MatMul", ["x", "w"], ["h"], name="body"), node("MatMul", ["h", "v"], ["y"], name="head")]
+    graphs.save("m.onnx", nodes, [tensor("x", ["batch", 32])], w=noise(32, 48), v=noise(48, 16))
+    sets = {
+        "usual": {},
+        "coarse": {"per_channel": False, "calibration_method": "percentile"},
+        "headless": {"exclude_operators": ["head"], "calibration_method": "entropy"},
+        "misspelt": {"exclude_operators": ["haed"]},
+    }
+    words = ["--model", "m.onnx", "--precision", "int8", "--set", f"runtime_options={json.dumps(sets)}", *BRIEF]
+    results = {result["spec"]["options_name"]: result for result in bench(*words).results}
+    assert "Did you mean head?" in results.pop("misspelt")["reason"]
+
+    def scales(result):
+        import onnx
+
+        constants = onnx.load(result["model_file"]).graph.initializer
+        return {each.name: int(np.prod(each.dims)) for each in constants if each.name in ("w_scale", "v_scale")}
+
+    assert {name: scales(result) for name, result in results.items()} == {
+        "usual": {"w_scale": 48, "v_scale": 16},
+        "coarse": {"w_scale": 1, "v_scale": 1},
+        "headless": {"w_scale": 48},
+    }
+    assert results["coarse"]["recipe"]["calibration_method"] == "percentile"
+    assert len({result["workload"] for result in results.values()}) == 3
+
+
+def test_a_recipe_makes_no_second_fp32_cell():
+    words = [
+        "--precision",
+        "fp32",
+        "int8",
+        "--set",
+        "runtime_options={a: {per_channel: false}, b: {reduce_range: true}}",
+    ]
+    cells = plan(["--model", graphs.product("m.onnx"), *words]).cells
+    assert sorted(cell.spec.precision for cell in cells) == ["fp32", "int8", "int8"]
+
+
+def test_the_gate_counts_points_of_quality_on_the_same_data(bench, compare):
+    labelled()
+    labelled("other.npz", rows=1000)
+    for weights, data in [
+        (WEIGHTS, "val"),
+        (WEIGHTS + noise(5, 32).T / 20, "val"),
+        (WEIGHTS + noise(5, 32).T / 20, "other"),
+    ]:
+        bench("--model", classifier("m.onnx", weights), "--data", f"{data}.npz", "--tag", "run", *BRIEF).passed()
+    first, second, third = sorted(bench.folder.glob("run_*.json"), key=lambda path: path.stat().st_mtime_ns)
+
+    def verdict(*words):
+        outcome = compare(*words, "--threshold", 100_000, "--format", "json")
+        (cell,) = json.loads(outcome.out)["cells"]
+        return cell["verdict"] == "quality_lost", outcome.code
+
+    before, after = (
+        json.loads(each.read_text())["results"][0]["metrics"]["accuracy_percent"] for each in (first, second)
+    )
+    assert 1 < before - after < 4
+    assert f"{after - before:+.2f} points" in compare(first, second).out
+    assert verdict(first, second) == (True, 1)
+    assert not verdict(first, second, "--max-quality-loss", 4)[0]
+    assert not verdict(first, third)[0]
+
+
+def test_a_row_with_no_answer_fails_the_cell_by_its_name(bench):
+    rows = np.abs(noise(20, 4)) + 1
+    rows[13] *= -1
+    np.savez("val.npz", x=rows)
+    graphs.save("m.onnx", [node("Sqrt", ["x"], ["y"])], [tensor("x", ["batch", 4])])
+    assert (
+        "NaN or infinite outputs for 1 sample (row 13)"
+        in bench("--model", "m.onnx", "--data", "val.npz", *BRIEF).result["reason"]
+    )
+
+
+def test_the_batch_may_lie_on_any_axis(bench):
+    np.savez("val.npz", x=noise(30, 6, 8))
+    words = [
+        "--model",
+        graphs.lstm("m.onnx", ["time", "batch", 8]),
+        "--framework",
+        "onnx",
+        "openvino",
+        "--batch_size",
+        4,
+    ]
+    _, result = bench(*words, "--data", "val.npz", *BRIEF).passed()
+    assert (result["inputs"][0]["shape"], result["inputs"][0]["values_from"]) == ([6, 4, 8], "data")
+    assert (result["quality"]["samples"], result["metrics"]["row_error_worst"] < 1e-4) == (30, True)
