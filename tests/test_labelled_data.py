@@ -183,17 +183,34 @@ def test_whisper_hears_a_long_clip_to_its_end(bench):
 
 
 def test_imagenet_classes_match_by_synset_and_static_int8_on_pytorch_is_scored_and_shipped(bench):
+    import timm
     from skimage import data
 
-    for synset, picture in {"n02123045": data.chelsea(), "n07920052": data.coffee()}.items():
+    model = timm.create_model(f"local-dir:{hub_model('timm/resnet18.a1_in1k')}", pretrained=True).eval()
+    transform, right = timm.data.create_transform(**timm.data.resolve_model_data_config(model)), []
+    for synset, index, picture in [("n02124075", 285, data.chelsea()), ("n07920052", 967, data.coffee())]:
         Path("val", synset).mkdir(parents=True)
-        for cut in range(0, 40, 5):
-            Image.fromarray(picture[cut:, cut:]).save(f"val/{synset}/{cut}.jpg")
-    words = ["--model", "resnet18", "--data", "val", "--framework", "pytorch", "--precision", "int8", "--batch_size", 1]
-    (result,) = bench(*words, "--export", "ship", *BRIEF, "--rounds", 2).passed()
-    assert result["metrics"]["accuracy_percent"] >= 50
-    assert (result["ran"]["precision"], result["quality"]["verdict"]) == ("int8", "undecided")
+        for cut in range(0, 80, 10):
+            Image.fromarray(picture[cut:, cut:]).save(f"val/{synset}/{cut}.png")
+            right.append(int(model(transform(Image.open(f"val/{synset}/{cut}.png"))[None]).argmax()) == index)
+    words = [
+        "--model",
+        "resnet18",
+        "--data",
+        "val",
+        "--calibration",
+        "val",
+        "--framework",
+        "pytorch",
+        "--precision",
+        "int8",
+    ]
+    (result,) = bench(*words, "--batch_size", 1, "--export", "ship", *BRIEF, "--rounds", 2).passed()
+    assert result["metrics"]["accuracy_percent"] + result["quality"]["loss"] == pytest.approx(100 * np.mean(right))
+    assert (np.mean(right) > 0.5, result["ran"]["precision"]) == (True, "int8")
+    assert "16 scored samples also calibrated it" in " ".join(result["warnings"])
     assert "undecided, and nothing else was left" in card_of("ship")
-    shutil.copy("val/n07920052/0.jpg", "ship")
-    then = "print(run({'pixels': T.Compose([*steps])(Image.open('0.jpg'))[None].sub(0.45).div(0.225).numpy()})[0].argmax())"
-    assert Path("ship/labels.txt").read_text().splitlines()[int(run_the_card("ship", then))] == "espresso"
+    shutil.copy("val/n07920052/0.png", "ship")
+    Path("ship/README.md").write_text(card_of("ship").replace('Image.new("RGB", (640, 480))', 'Image.open("0.png")'))
+    names = Path("ship/labels.txt").read_text().splitlines()
+    assert names[int(run_the_card("ship", "print(outputs[0].argmax())"))] == "espresso"

@@ -12,6 +12,7 @@ from veribench.benchmarks.serving.own_server import OwnServer, free_port
 import psutil
 import pytest
 
+import labelled_data
 from helpers import BRIEF, check, hub_model, is_gone, lacking, wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -100,6 +101,40 @@ def test_llama_cpp(bench, served):
         assert check(result, "no_prompt_cache")["passed"]
         assert result["metrics"]["server_memory_gb"] > result["metrics"]["disk_gb"]
     assert bad["reason"].startswith("check failed: known_answer (0 of 3")
+
+
+@pytest.mark.server
+def test_quantizations_are_ranked_by_perplexity_against_the_original(bench, served):
+    import torch
+    import transformers
+
+    text = " ".join(sentence for sentence, _ in labelled_data.reviews()[:40])
+    (bench.cwd / "text.txt").write_text(text)
+    model, tokenizer = (
+        kind.from_pretrained(hub_model(SMOL))
+        for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+    tokens = tokenizer(text, return_tensors="pt")["input_ids"][0]
+    windows = tokens[: len(tokens) // 128 * 128].view(-1, 128)
+    with torch.no_grad():
+        wanted = model.float()(windows, labels=windows.where(torch.arange(128) > 64, -100)).loss.exp().item()
+    words = [
+        "--model",
+        served.gguf("smol"),
+        served.gguf("shuffled"),
+        "smol:latest",
+        "--reference",
+        SMOL,
+        "--data",
+        "text.txt",
+    ]
+    outcome = bench(*words, "--device", "cpu", "--max-quality-loss", 20, "--export", "ship", *SHORT, env=served.env)
+    original, quantized, shuffled, on_ollama = outcome.results
+    assert original["metrics"]["perplexity"] == pytest.approx(wanted, rel=1e-4)
+    assert quantized["metrics"]["perplexity"] == pytest.approx(wanted, rel=0.03)
+    assert [each["quality"]["verdict"] for each in outcome.results] == ["reference", "kept", "lost", "undecided"]
+    assert (shuffled["status"], "no likelihoods" in on_ollama["quality"]["why_undecided"]) == ("FAIL", True)
+    assert "Checked in a fresh process" in (bench.cwd / "ship" / "README.md").read_text()
 
 
 @pytest.mark.server

@@ -35,6 +35,29 @@ def test_detection_finds_the_animal_and_can_fail(bench):
     assert blind["reason"] == "check failed: finds_the_animal (chelsea.png: no cat found)"
 
 
+@pytest.mark.model
+def test_a_detectors_boxes_are_found_again_on_another_runtime(bench):
+    from PIL import Image
+    from skimage import data
+
+    (bench.cwd / "pictures").mkdir()
+    for cut in range(6):
+        Image.fromarray(data.chelsea()[cut:, cut:]).save(f"pictures/{cut}.png")
+    words = [
+        "--model",
+        built("detector") / "trained.pt",
+        "--data",
+        "pictures",
+        "--framework",
+        "onnx",
+        "--export",
+        "ship",
+    ]
+    (result,) = bench(*words, *CPU, env=WITH_THE_CAT).passed()
+    assert (result["metrics"]["boxes_found_percent"], result["metrics"]["extra_boxes"]) == (100, 0)
+    assert "before NMS" in (bench.cwd / "ship" / "README.md").read_text()
+
+
 def test_the_right_animal_in_the_wrong_place_fails():
     from veribench.benchmarks.tasks.detection import Detection
 

@@ -128,10 +128,24 @@ class Forward(Task):
         if not self.state.get("opens_its_axes"):
             return [[{} for _ in inputs]]
         batches: FreeAxes = [{} if each.batch_axis is None else {each.batch_axis: "batch"} for each in inputs]
-        lengths = dict.fromkeys(size for each in inputs for size in _lengths(each).values())
-        names = {size: f"sequence_{number + 1}" if number else "sequence" for number, size in enumerate(lengths)}
-        sequences = [{axis: names[size] for axis, size in _lengths(each).items()} for each in inputs]
+        sizes = dict.fromkeys(size for each in inputs for size in _lengths(each).values())
+        names = {
+            size: f"sequence_{n + 1}" if n else "sequence" for n, size in enumerate(filter(self._may_be_shorter, sizes))
+        }
+        sequences = [{axis: names[size] for axis, size in _lengths(each).items() if size in names} for each in inputs]
         return [[batch | sequence for batch, sequence in zip(batches, sequences, strict=True)], batches]
+
+    def _may_be_shorter(self, size: int) -> bool:
+        """An export would also leave open the width of a layer, and only fail when it is run."""
+        inputs = self.inputs()
+        for each in self._described:
+            for axis in (axis for axis, own in _lengths(each).items() if own == size):
+                inputs[str(each.name)] = inputs[str(each.name)].take(range(size // 2), axis)
+        try:
+            self.original_outputs()(inputs)
+        except Exception:  # whatever the model's own code raises
+            return False
+        return True
 
     def names_of_outputs(self, count: int) -> list[str]:
         """Those of the dict that the model returns, if it does."""
