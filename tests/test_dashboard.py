@@ -11,10 +11,12 @@ from veribench.benchmarks.serving.own_server import free_port
 from veribench.core.errors import Failure
 from veribench.utils.dashboard.index import build_index
 
+import numpy as np
 import psutil
 import pytest
 
-from helpers import ROOT, Command, lacking, wait_until
+import graphs
+from helpers import BRIEF, ROOT, Command, lacking, wait_until
 
 PAGES = ["fastest", "slower", "machines", "trust"]
 NASTY = "<img src=x>[a](b) :red[c]"
@@ -121,6 +123,30 @@ def test_histories_merge_without_duplicates(bench, open_page):
     app = open_page(page="machines")
     app.text_area(key="more").set_value(str(other)).run()
     assert sorted(table_with(app, "Cell").columns) == ["Cell", f"m1 {NASTY}", f"m2 {NASTY}"]
+
+
+def test_quality_stands_beside_speed_with_the_rejected_below(bench, open_page):
+    np.savez("val.npz", x=graphs.noise(500, 32))
+    wrong = graphs.product("wrong.onnx", graphs.node("Neg", ["h"], ["y"]))
+    bench(
+        "--model",
+        wrong,
+        graphs.product("same.onnx"),
+        "--reference",
+        graphs.product("m.onnx"),
+        "--data",
+        "val.npz",
+        *BRIEF,
+    )
+    app = open_page(of="same.onnx: forward (inference)")
+    ranked = table_with(app, "Speed-up")
+    assert dict(zip(ranked["Model"], ranked["Quality"], strict=True)) == {
+        "m.onnx": "reference",
+        "same.onnx": "kept",
+        wrong: "lost",
+    }
+    assert ranked["Rank"].iloc[-1] == "rejected"
+    assert any("Quality against speed" in chart.proto.spec for chart in app.get("vega_lite_chart"))
 
 
 def test_one_result_with_its_evidence(bench, open_page):
