@@ -98,7 +98,10 @@ def _plan(config: str | Path | None, settings: dict[str, Any], scratch: Path, dr
         check_folder(request.export)
     for cause in registry().broken_backends.values():
         warnings.warn(cause, stacklevel=3)
-    return make_plan(request, BACKENDS, dry_run=dry_run)
+    made = make_plan(request, BACKENDS, dry_run=dry_run)
+    for gpu in made.system.unused_gpus:
+        warnings.warn(f"GPU not used. {gpu}", stacklevel=3)
+    return made
 
 
 def _plain(value: Any) -> Any:

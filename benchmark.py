@@ -19,6 +19,8 @@ from veribench.utils.running.export_folder import check_folder
 
 from rich.console import Console
 
+ALLOWED_BESIDE = {"report": ("max_latency_ms", "export"), "doctor": ("python", "llama_server", "comfyui")}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     return run_command(lambda: _benchmark(flags.build_parser().parse_args(argv)))
@@ -26,14 +28,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _benchmark(args: argparse.Namespace) -> int:
     # Most imports wait until they are needed, which keeps --help and --dry-run quick.
-    chosen = [name for name in ("list_benchmarks", "dashboard", "report", "resume") if getattr(args, name)]
+    chosen = [name for name in ("list_benchmarks", "doctor", "dashboard", "report", "resume") if getattr(args, name)]
     if chosen:
         settings = [*flags.given(args), *(name for name in ("config", "set", "prepare_only") if getattr(args, name))]
-        allowed = ("max_latency_ms", "export") if chosen[0] == "report" else ()
+        allowed = ALLOWED_BESIDE.get(chosen[0], ())
         if extra := [*chosen[1:], *(name for name in settings if name not in allowed)]:
             raise UsageError(f"--{extra[0]} does not apply beside --{chosen[0]}.".replace("_", "-"))
     if args.list_benchmarks:
         listings.print_catalogue(terminal.make_console())
+        return 0
+    if args.doctor:
+        from veribench.utils.running.doctor import doctor
+
+        doctor(BACKENDS, flags.given(args), args.json)
         return 0
     if args.dashboard:
         from veribench.utils.dashboard.launch import launch

@@ -93,10 +93,13 @@ class CudaGraph(Eager):
 
     def _replay(self, *inputs: torch.Tensor) -> Any:
         if self._graph is None:
+            # Copies, or a check that feeds other rows would write them over the timed inputs.
+            self._buffers, self._held = [tensor.clone() for tensor in inputs], inputs
             self._capture()
-        for captured, given in zip(self.inputs, inputs, strict=True):
-            if captured is not given:
-                captured.copy_(given)
+        for buffer, held, given in zip(self._buffers, self._held, inputs, strict=True):
+            if held is not given:  # so the timed loop copies nothing
+                buffer.copy_(given)
+        self._held = inputs
         self._graph.replay()
         return self._output
 
@@ -106,11 +109,11 @@ class CudaGraph(Eager):
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             for _ in range(3):  # cuDNN chooses its algorithms, which it cannot do while being captured
-                self._model(*self.inputs)
+                self._model(*self._buffers)
         torch.cuda.current_stream().wait_stream(side)
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
-            self._output = self._model(*self.inputs)
+            self._output = self._model(*self._buffers)
 
 
 class Pruned(Eager):

@@ -16,6 +16,7 @@ from pydantic import Field
 
 Mode = Literal["inference", "training"]
 Weights = Literal["pretrained", "random"]
+KernelSource = Literal["local", "hub"]
 Positive = Annotated[int, Field(gt=0, le=LARGEST_NUMBER)]
 # Cells that agree in these are of the same model, and are prepared, ranked and drawn together.
 MODEL_KEY = ("model", "use_case", "mode")
@@ -95,6 +96,15 @@ class OptionalAxes(Model):
             holds_commas=True,
         ),
     ] = None
+    kernels_from: Annotated[
+        KernelSource,
+        Axis(
+            "--kernels-from",
+            "WHERE",
+            "local (the default), or hub: transformers may fetch and run kernels",
+            KernelSource,
+        ),
+    ] = "local"
 
 
 def _declared_in(fields: type[Model]) -> dict[str, Axis]:

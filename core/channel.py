@@ -25,3 +25,11 @@ def receive(connection: Connection) -> Message:
     if not isinstance(message, dict):
         raise ValueError("the message is not a JSON object")
     return message
+
+
+def poll(connection: Connection, seconds: float = 0) -> bool:
+    """Whether `receive` would return or raise at once. On Windows, polling a pipe whose other side is gone raises."""
+    try:
+        return connection.poll(seconds)
+    except OSError:
+        return True

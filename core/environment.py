@@ -12,12 +12,17 @@ import psutil
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
+def asks_for_hub_kernels() -> bool:
+    return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
 def runtime_settings() -> dict[str, str]:
-    """No telemetry, no installing behind the user's back, and no CUDA start-up on import."""
+    """No telemetry, no fetching or installing of code behind the user's back, and no CUDA start-up on import."""
     return {
         "ORT_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "USE_HUB_KERNELS": "NO",
         "YOLO_OFFLINE": "true",
         "YOLO_AUTOINSTALL": "false",
         "YOLO_CONFIG_DIR": str(cache_dir() / "ultralytics"),

@@ -86,6 +86,7 @@ class Caution(Kind):
     LEFT_OUT = "left out"
     NOISY = "noisy"
     NO_BETTER_THAN_CHANCE = "no better than chance"
+    NO_HUB_KERNELS = "no hub kernels"
     NO_POWER_FIGURE = "no power figure"
     NO_POWER_SENSOR = "no power sensor"
     NOT_OBSERVED = "not observed"

@@ -1,15 +1,20 @@
 """Names of ONNX Runtime's execution providers, and their devices. Users' own scripts rely on them too."""
 
-from collections.abc import Sequence
+import importlib
+import pkgutil
+import re
+import sys
+from collections.abc import Mapping, Sequence
 
 SUFFIX = "ExecutionProvider"
 CPU = "CPUExecutionProvider"
+MIGRAPHX = "MIGraphXExecutionProvider"
 # The default provider for a device is the first here that the installed wheel has.
 BY_DEVICE = {
     "cpu": [CPU, "XnnpackExecutionProvider"],
     "cuda": [
         "CUDAExecutionProvider",
-        "MIGraphXExecutionProvider",
+        MIGRAPHX,
         "ROCMExecutionProvider",
         "TensorrtExecutionProvider",
     ],
@@ -27,13 +32,56 @@ KNOWN = (
     "Xnnpack",
     "VitisAI",
     "ROCM",
+    "WebGpu",
 )
+# Every one of these installs the same folder. The other packages with such names are add-ons.
+WHEELS = r"onnxruntime(-(?!ep-|extensions|genai).*)?"
+PLUGIN_MODULES = r"onnxruntime_(ep_\w+|qnn)"
+INSTALLS = {
+    "CUDA": "onnxruntime-gpu",
+    "Tensorrt": "onnxruntime-gpu",
+    "MIGraphX": "onnxruntime-migraphx",
+    "OpenVINO": "onnxruntime-openvino",
+    "Dml": "onnxruntime-directml",
+    "QNN": "onnxruntime-qnn",
+    "WebGpu": "onnxruntime-ep-webgpu",
+}
 
 
-def full_name(provider: str) -> str:
+def is_a_wheel(package: str, version: str = "1") -> bool:
+    """QNN's package became a plugin with its version 2."""
+    return bool(re.fullmatch(WHEELS, package)) and (package != "onnxruntime-qnn" or version.startswith("1"))
+
+
+def how_to_get(provider: str, libraries: Mapping[str, str]) -> str | None:
+    short = provider.removesuffix(SUFFIX)
+    if short == "VitisAI":
+        return "Install AMD's Ryzen AI Software, and give its environment as --python"
+    if (package := INSTALLS.get(short)) is None or package in libraries:
+        return None
+    rivals = [name for name, version in libraries.items() if is_a_wheel(name, version) and is_a_wheel(package, "2")]
+    first = f"`pip uninstall -y {' '.join(rivals)}`, then " if rivals else ""
+    return f"Run {first}`pip install {package}`"
+
+
+def plugins() -> dict[str, str]:
+    """The providers of the installed plugin packages, each with its library."""
+    found: dict[str, str] = {}
+    for name in sorted({each.name for each in pkgutil.iter_modules() if re.fullmatch(PLUGIN_MODULES, each.name)}):
+        try:
+            module = importlib.import_module(name)
+            names = module.get_ep_names() if hasattr(module, "get_ep_names") else [module.get_ep_name()]
+            found |= dict.fromkeys(names, module.get_library_path())
+        except Exception as error:  # a package that is broken must not hide the others
+            print(f"{name} tells no provider: {error!r}", file=sys.stderr)
+    return found
+
+
+def full_name(provider: str, installed: Sequence[str] = ()) -> str:
     """`cuda`, `CUDA` and `CUDAExecutionProvider` are one provider. Unknown names pass as typed."""
     short = provider[: -len(SUFFIX)] if provider.lower().endswith(SUFFIX.lower()) else provider
-    spellings = {name.lower(): name for name in KNOWN} | {"directml": "Dml"}
+    names = [*KNOWN, *(each.removesuffix(SUFFIX) for each in installed)]
+    spellings = {name.lower(): name for name in names} | {"directml": "Dml"}
     return spellings.get(short.lower(), short) + SUFFIX
 
 

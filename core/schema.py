@@ -297,6 +297,7 @@ class Ran(Model):
     provider_shares: dict[str, float] | None = None
     partitions: int | None = None
     cpu_operators: dict[str, int] | None = None  # what another provider left to the CPU
+    hub_kernels: dict[str, str] | None = None  # the revision of each repository whose code was loaded
     training_operators: list[str] | None = None  # such as dropout, where they ran as in training
     evidence: Literal["observed", "configured"] | None = None
 
@@ -435,6 +436,18 @@ class Gpu(Model):
     memory_gb: float | None = None
     capability: str | None = None
     precisions: list[str] = []
+    is_integrated: bool | None = None  # it shares the host's memory
+
+
+class UnusedGpu(Model):
+    """The system has it, and PyTorch cannot compute on it."""
+
+    name: str
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.cause}. {self.remedy}."
 
 
 class System(Model):
@@ -443,6 +456,8 @@ class System(Model):
     cpu: Cpu = Field(default_factory=Cpu)
     memory_gb: float | None = None
     gpus: list[Gpu] = []
+    unused_gpus: list[UnusedGpu] = []
+    missing_tools: list[str] = []  # of those that compiling needs
     driver: str | None = None
     gpu_toolkit: str | None = None
     os: str | None = None

@@ -4,7 +4,7 @@ import importlib.util
 import tomllib
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from veribench.core.analysis.definitions import headline_for
 from veribench.core.errors import unknown
@@ -40,6 +40,7 @@ class Workload(Strict):
     gmacs_per_million_parameters: float = 0.2  # for a model whose work is not known
     data: list[DataKind] = []  # what --data may be
     answers: Target | None = None  # what it is scored against, where the data has that
+    loads_on_the_host: Literal["as it runs", "in fp32", "nothing"] = "in fp32"  # before it moves to a GPU
     optimisable: bool = False  # it takes variants and int8
     own_models: bool = False
     rounds: int = 3
@@ -100,6 +101,9 @@ class ModelInfo(Strict):
     download_mb: float | None = None
     parameters_m: float | None = None
     gmacs: float | None = None  # billions of multiply-adds for one sample
+    sample_mb: float | None = None  # in place of its workload's, as is the next for training
+    training_mb: float | None = None
+    token_mb: float | None = None  # of a language model's key-value cache, in fp32
     working_gb: float | None = None  # a kernel's tensors, in fp32 on a GPU
     headline: NamedHeadline | None = None
     precision: str | None = None  # a file's own

@@ -50,6 +50,7 @@ class Declaration:
     variants: tuple[str, ...] = ("eager",)
     devices: tuple[str, ...] = ("cpu",)
     device_probe: str | None = None  # a `module:function`, called in a child, that lists the devices present
+    device_trial: str | None = None  # another, which takes one of those and raises unless it computes there
     takes_text = False  # inputs that are strings
     takes_lists = False  # inputs that are lists of tensors
     emulates_half = True  # on a CPU without the type, rather than computing in fp32

@@ -1,5 +1,6 @@
 """Planning for ComfyUI."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,8 @@ from veribench.benchmarks.comfyui.api import locate
 from veribench.benchmarks.comfyui.workflow_file import read_workflow
 from veribench.benchmarks.serving.backend import ServedBackend
 from veribench.benchmarks.serving.client import PLANNING_PATIENCE_S, Client, Unreachable
-from veribench.core.errors import Failure
+from veribench.core.diagnosis import Diagnosis
+from veribench.core.errors import Failure, Skip
 from veribench.core.schema import Spec, System
 from veribench.utils.config import ModelInfo
 from veribench.utils.declaration import FileKind
@@ -43,3 +45,20 @@ class ComfyUiBackend(ServedBackend):
             except Failure:
                 return None  # a server that misbehaves is for the round to FAIL
         return None
+
+    def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
+        """Only a model makes it compute on its device, and its queue is somebody's work."""
+        spec, advice = Spec(server=server), "Run a workflow with --model workflow.json"
+        if refusal := self.skip_reason(spec, ModelInfo(use_case="image_generation", loader="comfyui"), system):
+            raise Skip(refusal)
+        if not isinstance(url := locate(spec), str):
+            yield Diagnosis(runtime=self.title, state="untried", detail="the checkout is there", remedy=advice)
+            return
+        for device in Client("ComfyUI", url, PLANNING_PATIENCE_S).json("/system_stats").get("devices", []):
+            yield Diagnosis(
+                runtime=self.title,
+                device=device.get("type"),
+                state="untried",
+                detail=f"it lists {device.get('name')}",
+                remedy=advice,
+            )

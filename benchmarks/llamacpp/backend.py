@@ -2,10 +2,12 @@
 
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.serving.backend import ServedBackend
+from veribench.core.diagnosis import Diagnosis
 from veribench.core.errors import Skip
 from veribench.core.schema import Spec, System
 from veribench.utils.config import ModelInfo
@@ -34,3 +36,20 @@ class LlamaCppBackend(ServedBackend):
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
         find_server(spec)
         return None
+
+    def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
+        program = find_server(Spec(server=server))
+        if "gguf" not in system.libraries:
+            yield Diagnosis(
+                runtime=self.title,
+                state="absent",
+                detail="reading its files needs gguf",
+                remedy="Run `pip install gguf`",
+            )
+            return
+        found = self.tried("", python, "veribench.benchmarks.llamacpp.trial:compute_with", program)
+        yield (
+            self.placed(found.detail or "", system, "Install a build of llama.cpp for your GPU")
+            if found.state == "computes"
+            else found
+        )

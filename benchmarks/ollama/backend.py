@@ -1,12 +1,17 @@
 """Planning for Ollama."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from veribench.benchmarks.ollama.api import not_pulled, pulled_models
+from veribench.benchmarks.ollama.api import models_at, not_pulled, pulled_models, server_url
 from veribench.benchmarks.serving.backend import ServedBackend
+from veribench.benchmarks.serving.client import Client
+from veribench.core.diagnosis import Diagnosis
 from veribench.core.errors import Failure, Skip
 from veribench.core.schema import Download, Spec, System
 from veribench.utils.config import ModelInfo
+
+TRIAL_PATIENCE_S = 120
 
 
 class OllamaBackend(ServedBackend):
@@ -38,3 +43,29 @@ class OllamaBackend(ServedBackend):
         if isinstance(self._listing, dict) and spec.source.lower() not in self._listing:
             return [Download(name=spec.source, size_gb=model.download_mb and model.download_mb / 1000)]
         return []
+
+    def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
+        """With a model that is loaded, or else with the smallest, which is then unloaded."""
+        pulled, client = pulled_models(), Client("Ollama", server_url(), TRIAL_PATIENCE_S)
+        loaded = models_at(client, "/api/ps")
+        local = [name for name, model in pulled.items() if not model.get("remote_host")]
+        by_ease = sorted(local, key=lambda name: (name not in loaded, pulled[name].get("size", 0)))
+        able = (
+            n
+            for n in by_ease
+            if "completion" in client.json("/api/show", {"model": n}).get("capabilities", ["completion"])
+        )
+        if not (name := next(able, None)):
+            yield Diagnosis(
+                runtime=self.title, state="untried", detail="it has no model", remedy="Run `ollama pull smollm2:135m`"
+            )
+            return
+        try:
+            client.json(
+                "/api/generate", {"model": name, "prompt": "1, 2,", "stream": False, "options": {"num_predict": 1}}
+            )
+            on_a_gpu = models_at(client, "/api/ps").get(name, {}).get("size_vram")
+        finally:
+            if name not in loaded:
+                client.request("/api/generate", {"model": name, "keep_alive": 0})
+        yield self.placed("gpu" if on_a_gpu else "cpu", system, "See why in the log of `ollama serve`", f"with {name}")

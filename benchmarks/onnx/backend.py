@@ -1,10 +1,12 @@
 """Planning for ONNX Runtime."""
 
-import re
+from collections.abc import Iterator
 
 from veribench.benchmarks.onnx.files import ORT_SIGNATURE, describe_onnx
 from veribench.benchmarks.pytorch.backend import EXPORTABLE, TASK_WORKLOADS
 from veribench.core import providers
+from veribench.core.axes import kind_of_device
+from veribench.core.diagnosis import Diagnosis
 from veribench.core.errors import suggestion
 from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.utils.config import ModelInfo, registry
@@ -12,7 +14,7 @@ from veribench.utils.declaration import TORCH_DEVICES, FileKind
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.refusals import hardware_refusal, missing_packages, precision_refusal
 
-WHEELS = r"onnxruntime(-.*)?"
+WHEELS = providers.WHEELS
 
 
 class OnnxBasedBackend(Backend):
@@ -33,7 +35,14 @@ class OnnxBasedBackend(Backend):
 
 
 def _has_a_wheel(system: System) -> bool:
-    return any(re.fullmatch(WHEELS, name) for name in system.libraries)
+    return any(providers.is_a_wheel(*each) for each in system.libraries.items())
+
+
+def _default_provider(device: str, system: System) -> str:
+    is_amd = any(gpu.device == device and gpu.backend == "rocm" for gpu in system.gpus)
+    if is_amd and not {providers.MIGRAPHX, "ROCMExecutionProvider"} & set(system.providers):
+        return providers.MIGRAPHX  # though a wheel for NVIDIA's cards lists CUDA
+    return providers.default_provider(kind_of_device(device), system.providers)
 
 
 class OnnxBackend(OnnxBasedBackend):
@@ -62,7 +71,7 @@ class OnnxBackend(OnnxBasedBackend):
         spec = super().adapt(spec, model, system, device_named)
         if not spec.provider:
             return spec
-        provider = providers.full_name(spec.provider)
+        provider = providers.full_name(spec.provider, system.providers)
         kind, device = providers.device_kind(provider), spec.device
         if not device_named and kind != spec.device_kind:
             # The cell is labelled with the provider's device, never with one that it does not use.
@@ -75,11 +84,12 @@ class OnnxBackend(OnnxBasedBackend):
             return missing_packages([wheel, "onnx", "onnxscript"], spec, system)
         if refusal := precision_refusal(self, spec, model):
             return refusal
-        provider = spec.provider or providers.default_provider(spec.device_kind, system.providers)
+        provider = spec.provider or _default_provider(spec.device, system)
         if provider not in system.providers and not (spec.runtime and spec.runtime.provider_library):
             short = [name.removesuffix(providers.SUFFIX) for name in (*system.providers, *providers.KNOWN)]
             asked = provider.removesuffix(providers.SUFFIX)
-            hint = "" if asked in short else suggestion(asked, short)
+            remedy = providers.how_to_get(provider, system.libraries)
+            hint = f" {remedy}" if remedy else "" if asked in short else suggestion(asked, short)
             return f"this ONNX Runtime has no {provider} (it has {', '.join(system.providers) or 'none'}).{hint}"
         kind = providers.device_kind(provider)
         if kind != spec.device_kind and spec.device_kind in providers.BY_DEVICE:
@@ -91,3 +101,29 @@ class OnnxBackend(OnnxBasedBackend):
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
         return ["veribench.benchmarks.onnx.session"]
+
+    def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
+        if not _has_a_wheel(system):
+            wheel = "onnxruntime-gpu" if any(gpu.backend == "cuda" for gpu in system.gpus) else "onnxruntime"
+            yield Diagnosis(
+                runtime=self.title,
+                state="absent",
+                detail="not installed",
+                remedy=f"Run `pip install {wheel} onnx onnxscript`",
+            )
+            return
+        wanted = [_default_provider(gpu.device, system) for gpu in system.gpus]
+        for provider in dict.fromkeys([providers.CPU, *wanted, *system.providers]):
+            kind, runtime = providers.device_kind(provider), f"{self.title}, {provider.removesuffix(providers.SUFFIX)}"
+            devices = [gpu.device for gpu in system.gpus if kind_of_device(gpu.device) == kind]
+            if provider not in system.providers:
+                remedy = providers.how_to_get(provider, system.libraries)
+                yield Diagnosis(
+                    runtime=runtime, device=devices[0], state="absent", detail="this wheel lacks it", remedy=remedy
+                )
+            elif kind not in (None, "cpu") and not devices:
+                yield Diagnosis(runtime=runtime, state="absent", detail="there is no GPU that it could use")
+            elif provider != "AzureExecutionProvider":  # which only calls a remote service
+                for device in devices or [providers.device_of(provider)]:
+                    found = self.tried(device, python, "veribench.benchmarks.onnx.session:compute_on", provider, device)
+                    yield found.model_copy(update={"runtime": runtime})

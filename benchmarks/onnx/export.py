@@ -7,14 +7,15 @@ from typing import Any
 
 from veribench.benchmarks import recipes
 from veribench.benchmarks.onnx.conversions import CONVERSIONS
-from veribench.benchmarks.onnx.files import onnx_files
+from veribench.benchmarks.onnx.files import LARGEST_FILE_BYTES, load_whole, onnx_files
 from veribench.benchmarks.onnx.skeleton import load_skeleton
 from veribench.benchmarks.tasks.references import FACTS, read_facts
 from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.benchmarks.tasks.task import FreeAxes, Task
-from veribench.core.cache import cached_folder, versions
+from veribench.core.cache import cached_folder, content_digest, versions
 from veribench.core.errors import Failure
 from veribench.core.measure.faults import real_cause
+from veribench.core.providers import default_provider
 from veribench.utils.config import registry
 from veribench.utils.machine.cpu import int8_saturates
 
@@ -45,6 +46,22 @@ def _sizes(task: Task, path: Path) -> dict[str, int]:
 
 def model_for(task: Task) -> State:
     """The file in the cell's precision, the sizes of its named dimensions, and what is known of its size."""
+    state = _in_its_precision(task)
+    if (task.spec.provider or default_provider(task.spec.device_kind, ())) == "CoreMLExecutionProvider":
+        state["onnx"] = str(_in_one_file(Path(state["onnx"])))
+    return state
+
+
+def _in_one_file(path: Path) -> Path:
+    """CoreML's provider crashes on weights that lie beside the graph."""
+    import onnx
+
+    if len(files := onnx_files(path)) == 1 or sum(file.stat().st_size for file in files) >= LARGEST_FILE_BYTES:
+        return path
+    return cached_folder("onnx", content_digest(files), lambda to: onnx.save(load_whole(path), to / MODEL)) / MODEL
+
+
+def _in_its_precision(task: Task) -> State:
     spec = task.spec
     if registry().loaders[task.state["loader"]].is_torch:
         state = exported(task)

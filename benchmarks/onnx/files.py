@@ -12,6 +12,7 @@ from veribench.utils.catalog.file_kinds import commonest_precision
 from veribench.utils.catalog.model_input import ModelInput, unnamed
 
 SAMPLE_DATA = "test_data_set_0"  # beside a model, in the layout of ONNX's tests and model zoo
+LARGEST_FILE_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph
 ORT_SIGNATURE = b".{4}ORTM"
 
 

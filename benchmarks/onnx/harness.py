@@ -19,8 +19,10 @@ from veribench.benchmarks.onnx.session import (
     outputs_of,
     placement,
     plain_feed,
+    plugin_device_name,
     provider_chain,
     provider_for,
+    start_device,
 )
 from veribench.benchmarks.onnx.work import executed_nodes, summary
 from veribench.benchmarks.scoring.on_data import Infer
@@ -45,6 +47,7 @@ class OnnxRuntime(Runtime):
     def __init__(self, spec: Spec, prepared: State) -> None:
         super().__init__(spec)
         self._prepared = prepared
+        start_device(spec)
 
     def clock(self, events: bool) -> Clock:
         return _BlockingClock()
@@ -68,6 +71,7 @@ class OnnxRuntime(Runtime):
             training_operators=self._prepared.get("training_operators") or None,
             device=max(by_device, key=lambda name: by_device[name]),
             device_shares=shares(by_device),
+            device_name=plugin_device_name(self.spec),
             provider=provider,
             provider_shares=shares(nodes),
             partitions=work["partitions"],

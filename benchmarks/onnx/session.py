@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.onnx import vitis
+from veribench.benchmarks.onnx import plugin_providers, tensorrt, vitis
 from veribench.benchmarks.onnx.files import is_ort_format
 from veribench.core import providers
+from veribench.core.diagnosis import Untried
 from veribench.core.environment import thread_count
-from veribench.core.errors import Skip
+from veribench.core.errors import Failure, Skip
 from veribench.core.measure.arrays import arrays
 from veribench.core.measure.faults import OUT_OF_MEMORY
 from veribench.core.schema import RuntimeOptions, Spec
@@ -21,7 +22,9 @@ import onnxruntime as ort
 FLOATS = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 BINDABLE = re.compile(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)")
 CUDA = "CUDAExecutionProvider"
-TENSORRT = "TensorrtExecutionProvider"
+TENSORRT = tensorrt.PROVIDER
+# The others compile even the smallest graph.
+START_A_DEVICE = (CUDA, "ROCMExecutionProvider", "DmlExecutionProvider", "WebGpuExecutionProvider")
 
 
 def prove_fork(device: str) -> None:
@@ -68,12 +71,43 @@ def _session_options(spec: Spec) -> Any:
     return options
 
 
-def _add_plugin(options: Any, library: str, provider: str, settings: dict[str, str]) -> None:
-    if not any(device.ep_name == provider for device in ort.get_ep_devices()):
-        ort.register_execution_provider_library(provider, library)
-    if not (devices := [device for device in ort.get_ep_devices() if device.ep_name == provider]):
-        raise Skip(f"{library} offers no device for {provider}")
-    options.add_provider_for_devices(devices[:1], settings)
+def start_device(spec: Spec) -> None:
+    """Loads the provider's libraries and starts its device, which are no part of a model's load time or memory."""
+    from onnxruntime.datasets import get_example
+
+    if (provider := provider_for(spec)) == TENSORRT:
+        _preload(provider)
+        spec = Spec(device=spec.device, provider=CUDA)
+    elif provider not in START_A_DEVICE:
+        return
+    open_session(get_example("sigmoid.onnx"), spec).run(None, {"x": np.zeros((3, 4, 5), np.float32)})
+
+
+def compute_on(provider: str, device: str) -> str | None:
+    """Raises unless the provider takes a small graph and gets it right. Returns its device's name, if it tells."""
+    from onnxruntime.datasets import get_example
+
+    spec, rows = Spec(device=device, provider=provider), np.linspace(-3, 3, 60, dtype=np.float32).reshape(3, 4, 5)
+    session = open_session(get_example("sigmoid.onnx"), spec)
+    if not np.allclose(session.run(None, {"x": rows})[0], 1 / (1 + np.exp(-rows)), atol=0.01):
+        raise Failure("its answer is wrong")
+    if provider not in (placement(session) or [provider]):
+        raise Untried("it starts, but leaves a small graph to the CPU. Try it on your model")
+    return plugin_device_name(spec)
+
+
+def plugin_device_name(spec: Spec) -> str | None:
+    provider, asked = provider_for(spec), (spec.runtime and spec.runtime.provider_options) or {}
+    library = plugin_providers.library_for(provider, spec)
+    settings = {name: str(value) for name, value in asked.items()}
+    return library and plugin_providers.device_name(plugin_providers.device_for(provider, library, settings))
+
+
+def _preload(provider: str) -> None:
+    if provider in (CUDA, TENSORRT) and hasattr(ort, "preload_dlls"):
+        ort.preload_dlls()  # finds the libraries in NVIDIA's wheels
+    if provider == TENSORRT:
+        tensorrt.preload()
 
 
 def open_session(
@@ -81,8 +115,8 @@ def open_session(
 ) -> Any:
     """`sizes` fixes named dimensions, which lets the optimiser treat the graph as static."""
     provider, options, chain = provider_for(spec), _session_options(spec), provider_chain(spec, path)
-    if spec.runtime and spec.runtime.provider_library:
-        _add_plugin(options, spec.runtime.provider_library, *chain[0])
+    if library := plugin_providers.library_for(provider, spec):
+        options.add_provider_for_devices([plugin_providers.device_for(provider, library, chain[0][1])], chain[0][1])
         chain = []
     elif provider not in ort.get_available_providers():
         raise Skip(f"this ONNX Runtime has no {provider}")
@@ -93,18 +127,28 @@ def open_session(
     options.optimized_model_filepath = save_as
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, profile
-    if provider in (CUDA, TENSORRT) and hasattr(ort, "preload_dlls"):
-        ort.preload_dlls()  # finds the libraries in NVIDIA's wheels
+    _preload(provider)
+    if provider == TENSORRT and chain:
+        chain[0] = provider, tensorrt.cache_options(path, {**chain[0][1], **(sizes or {})}) | chain[0][1]
     try:
         session = ort.InferenceSession(path, options, providers=chain or None, enable_fallback=0)
     except RuntimeError as error:  # faults of the model have classes of their own
         if provider == providers.CPU or OUT_OF_MEMORY.search(str(error)):
             raise
-        raise Skip(f"{provider} is listed but cannot start: {str(error)[-300:]}") from error
+        raise Skip(f"{provider} is listed but cannot start: {str(error)[-300:].strip()}{_advice(provider)}") from error
     session.disable_fallback()
     if provider not in session.get_providers():
-        raise Skip(f"{provider} is listed but did not load, and ONNX Runtime would have used the CPU; see the log")
+        raise Skip(
+            f"{provider} is listed but did not load, and ONNX Runtime would have used the CPU{_advice(provider)}"
+        )
     return session
+
+
+def _advice(provider: str) -> str:
+    if provider not in (CUDA, TENSORRT):
+        return "; see the log"
+    cuda = getattr(ort, "cuda_version", "")
+    return f'. It needs a driver for CUDA {cuda}, and the libraries of `pip install "onnxruntime-gpu[cuda,cudnn]"`'
 
 
 def placement(session: Any) -> dict[str, int] | None:

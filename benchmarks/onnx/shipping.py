@@ -1,5 +1,6 @@
 """An ONNX file that works elsewhere."""
 
+import importlib.util
 import re
 import shutil
 from collections.abc import Iterator
@@ -9,17 +10,18 @@ from typing import Any
 
 from veribench.benchmarks.onnx import vitis
 from veribench.benchmarks.onnx.export import BATCH, MODEL, model_for, with_open_axes
-from veribench.benchmarks.onnx.files import is_ort_format, load_whole, onnx_files
-from veribench.benchmarks.onnx.session import open_session, plain_feed, provider_chain, provider_for
+from veribench.benchmarks.onnx.files import LARGEST_FILE_BYTES, is_ort_format, load_whole, onnx_files
+from veribench.benchmarks.onnx.plugin_providers import library_for
+from veribench.benchmarks.onnx.session import TENSORRT, open_session, plain_feed, provider_chain, provider_for
 from veribench.benchmarks.shipping.way import Way, Write
 from veribench.benchmarks.tasks.task import Task
 from veribench.core.environment import thread_count
 from veribench.core.errors import Failure
+from veribench.core.providers import PLUGIN_MODULES
 from veribench.core.schema import RuntimeOptions, Spec
 from veribench.utils.config import registry
 
 LOCAL_PATH = re.compile(r"""(^|[\s"'=(])(/[\w.-]+/|[A-Za-z]:\\)""")
-LARGEST_FILE_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph
 
 
 def ways_to_ship(task: Task) -> list[Write]:
@@ -114,10 +116,28 @@ def _lines(spec: Spec, file: str, takes_half: bool) -> list[str]:
         lines.append(f"options.graph_optimization_level = ort.GraphOptimizationLevel.{name}")
     if provider.startswith(("CUDA", "Tensorrt")):
         lines.append("ort.preload_dlls()")
+    if provider == TENSORRT and importlib.util.find_spec("tensorrt_libs"):
+        lines.append("import tensorrt_libs  # which loads them")
     providers = [(name, settings) if settings else name for name, settings in chain]
-    lines += [f'session = ort.InferenceSession("{file}", options, providers={providers})', "def run(inputs):"]
+    if library := library_for(provider, spec):
+        lines += [*_for_a_plugin(library, *chain[0]), f'session = ort.InferenceSession("{file}", options)']
+    else:
+        lines.append(f'session = ort.InferenceSession("{file}", options, providers={providers})')
+    lines.append("def run(inputs):")
     if takes_half:
         lines.append(
             '    inputs = {name: a.astype("float16") if a.dtype.kind == "f" else a for name, a in inputs.items()}'
         )
     return [*lines, "    return session.run(None, inputs)"]
+
+
+def _for_a_plugin(library: str, provider: str, settings: dict[str, str]) -> list[str]:
+    if not (package := next((part for part in Path(library).parts if re.fullmatch(PLUGIN_MODULES, part)), None)):
+        raise Failure(f"a card cannot name the path of {Path(library).name}. Install the plugin as a package")
+    return [
+        f"import {package} as plugin",
+        f'if not any(each.ep_name == "{provider}" for each in ort.get_ep_devices()):',
+        f'    ort.register_execution_provider_library("{provider}", plugin.get_library_path())',
+        f'devices = [each for each in ort.get_ep_devices() if each.ep_name == "{provider}"]',
+        f"options.add_provider_for_devices(devices[:1], {settings})",
+    ]

@@ -21,6 +21,7 @@ class OpenVinoBackend(OnnxBasedBackend):
     precisions = ("fp32", "fp16", "bf16", "int8")
     devices = ("cpu", "gpu", "npu")
     device_probe = "veribench.benchmarks.openvino.compiled:devices_present"
+    device_trial = "veribench.benchmarks.openvino.compiled:compute_on"
     emulates_half = False
     forkable = True
 

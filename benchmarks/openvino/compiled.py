@@ -8,7 +8,7 @@ from typing import Any
 
 from veribench.benchmarks.tasks.state import Arrays
 from veribench.core.environment import thread_count, usable_cores
-from veribench.core.errors import Skip
+from veribench.core.errors import Failure, Skip
 from veribench.core.measure.faults import OUT_OF_MEMORY
 from veribench.core.schema import Spec
 
@@ -40,10 +40,15 @@ def devices_present() -> list[str]:
 
 
 def prove_fork(device: str) -> None:
+    compute_on("cpu")
+
+
+def compute_on(device: str) -> None:
     ones = ov.opset13.parameter([64, 64], np.float32)
-    core().compile_model(ov.Model(ov.opset13.matmul(ones, ones, False, False), [ones]), "CPU")(
-        np.ones((64, 64), np.float32)
-    )
+    with refusal_is_a_skip("OpenVINO cannot compile for it"):
+        compiled = core().compile_model(ov.Model(ov.opset13.matmul(ones, ones, False, False), [ones]), its_name(device))
+    if not np.allclose(compiled(np.ones((64, 64), np.float32))[0], 64):
+        raise Failure("its answer is wrong")
 
 
 @contextlib.contextmanager

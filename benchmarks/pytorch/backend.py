@@ -1,10 +1,14 @@
 """Planning for PyTorch."""
 
+from collections.abc import Iterator
+
 from veribench.benchmarks.pytorch.files import FILE_KINDS
+from veribench.core.diagnosis import Diagnosis
 from veribench.core.precision import meaning
 from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import OWN_VARIANTS, TORCH_DEVICES
+from veribench.utils.machine.toolchain import compiling_refusal
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.refusals import hardware_refusal, missing_packages
 
@@ -36,14 +40,19 @@ class PyTorchBackend(Backend):
             "kernels",
         )
     }
-    params = {"image_generation": {"cpu_offload": False}}
+    params = {"image_generation": {"cpu_offload": False}, "kernels": {"peer": "count"}}
     loaders = (*EXPORTABLE, "torchscript", "aoti", "diffusers", "kernels")
     file_kinds = FILE_KINDS
-    axes = Backend.axes | {"compile", *RECIPE_KEYS}
+    axes = Backend.axes | {"compile", "kernels_from", *RECIPE_KEYS}
     variants = ("eager", "channels_last", "compile", "aot", "cuda_graph", "pruned", "pruned_structured", OWN_VARIANTS)
     devices = TORCH_DEVICES
     by_default = True
     forkable = True
+
+    def axes_for(self, model: ModelInfo) -> frozenset[str]:
+        return (
+            self.axes if "transformers" in registry().loaders[model.loader].requires else self.axes - {"kernels_from"}
+        )
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
         if spec.params.get("cpu_offload") and spec.device == "cpu":
@@ -54,7 +63,23 @@ class PyTorchBackend(Backend):
             return f"an AOTInductor package cannot be made in {spec.precision}"
         if spec.is_int8 and model.precision != "int8" and registry().loaders[model.loader].is_traced:
             return "PyTorch quantizes only plain modules: give the model by torch.save or module:callable"
-        return missing_packages(self.packages, spec, system) or hardware_refusal(spec, system)
+        if "peer" in spec.params and spec.device_kind != "cuda":
+            return "--peer names a second GPU to copy to, so it needs a first"
+        return (
+            missing_packages(self.packages, spec, system)
+            or hardware_refusal(spec, system)
+            or compiling_refusal(spec, system)
+        )
+
+    def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
+        for device in ["cpu", *(gpu.device for gpu in system.gpus)]:
+            yield self.tried(device, python, "veribench.utils.machine.torch_gpus:compute_on", device)
+            for variant in ("compile", "aot"):
+                if refusal := compiling_refusal(Spec(device=device, variant=variant), system):
+                    cause, _, remedy = refusal.partition(". ")
+                    yield Diagnosis(runtime=self.title, device=device, state="limited", detail=cause, remedy=remedy)
+        for gpu in system.unused_gpus:
+            yield Diagnosis(runtime=self.title, device=gpu.name, state="fails", detail=gpu.cause, remedy=gpu.remedy)
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
         # Counting multiply-adds imports the compiler's front end, which takes a second.

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from veribench.benchmarks.built_in import BuiltIn
-from veribench.benchmarks.pytorch.operations import ROWS, Operation, Operations, some_rows
+from veribench.benchmarks.pytorch.operations import DECODING_MATRICES, ROWS, Operation, Operations, some_rows
 from veribench.core.harness import KernelHarness, Shape, Validator, build_base_parser, run_main
 
 # Rounding the operands to TF32 gives 3e-4, far outside the fp32 bound.
@@ -18,7 +18,7 @@ class Kernels(KernelHarness, BuiltIn):
     device_events = True
 
     def prepare_inputs(self) -> list[Shape]:
-        return list(getattr(Operations(self.device, self.dtype), self.spec.source)())
+        return list(getattr(Operations(self.device, self.dtype, self.params.get("peer")), self.spec.source)())
 
     def run_step(self, model: Any, inputs: Operation) -> Any:
         return inputs.call()
@@ -36,7 +36,8 @@ class Kernels(KernelHarness, BuiltIn):
         return self.spec.parity_bound or max(BOUNDS[self.spec.precision], floor)
 
     def workload(self, inputs: list[Shape]) -> Any:
-        return [super().workload(inputs), ROWS]
+        rotates = self.spec.source == "gemm_ops" and self.spec.device != "cpu"
+        return [super().workload(inputs), ROWS, *([DECODING_MATRICES] if rotates else [])]
 
 
 if __name__ == "__main__":

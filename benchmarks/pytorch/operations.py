@@ -1,9 +1,11 @@
 """The kernels that are measured, their sizes, and how each is worked out in fp64."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from veribench.core.errors import Skip
 from veribench.core.harness import Shape
 
 import torch
@@ -19,6 +21,7 @@ GEMMS = {
     "gpu": [(1024, 1024, 1024), (4096, 4096, 4096), (8192, 8192, 8192), (16, 4096, 4096)],
     "cpu": [(256, 256, 256), (512, 512, 512), (1024, 1024, 1024), (16, 1024, 1024)],
 }
+DECODING_MATRICES = 16  # taken in turn, as an LLM's layers are. A single one would stay in a large GPU's cache
 # Channels in and out, picture side and filter side, as in ResNet-50.
 CONVOLUTIONS = [(64, 64, 56, 3), (256, 256, 14, 3), (256, 1024, 14, 1)]
 CONVOLUTION_BATCH = {"gpu": 64, "cpu": 4}
@@ -39,8 +42,18 @@ def some_rows(tensor: Tensor, count: int = CHECKED_ROWS) -> Tensor:
     return tensor[rows.to(tensor.device)].cpu().double()
 
 
+def peer_of(device: torch.device, index: int) -> str:
+    if index == device.index or index >= torch.cuda.device_count():
+        raise Skip(f"--peer {index} names no second GPU here")
+    if not torch.cuda.can_device_access_peer(device, index):
+        raise Skip(f"{device} has no peer access to cuda:{index}, so a copy would go through the host")
+    return f"cuda:{index}"
+
+
 class Operations:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, peer: int | None = None) -> None:
+        """`peer`: the number of another card, for a transfer between the two."""
+        self._peer = peer
         self._device = device
         self._scale = "cpu" if device.type == "cpu" else "gpu"
         # Random, since zeros draw less power and so run at higher clocks.
@@ -51,6 +64,9 @@ class Operations:
         for m, n, k in GEMMS[self._scale]:
             a, b = self._random(m, k), self._random(k, n)
             call = partial(torch.mm, a, b, out=self._empty(m, n))
+            if self._scale == "gpu" and m < n:
+                matrices = itertools.cycle([b, *(b.clone() for _ in range(DECODING_MATRICES - 1))])
+                call = partial(lambda a, each, out: torch.mm(a, next(each), out=out), a, matrices, self._empty(m, n))
             exact = partial(lambda a, b: some_rows(a) @ b.cpu().double(), a, b)
             yield Shape(f"{m}x{n}x{k}", Operation(call, exact), flops=2 * m * n * k)
 
@@ -76,8 +92,8 @@ class Operations:
         host = source.cpu().pin_memory() if self._device.type == "cuda" else source.cpu()
         landing = torch.empty_like(host, pin_memory=self._device.type == "cuda")
         routes = {"host to device": (host, target), "device to host": (source, landing)}
-        if self._device.type == "cuda" and (cards := torch.cuda.device_count()) > 1:
-            routes["peer"] = source, torch.empty_like(source, device=f"cuda:{(self._device.index + 1) % cards}")
+        if self._peer is not None:
+            routes["peer"] = source, torch.empty_like(source, device=peer_of(self._device, self._peer))
         for name, (origin, destination) in routes.items():
             call = partial(destination.copy_, origin, non_blocking=True)
             yield Shape(name, Operation(call, copied), bytes=source.nbytes)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,15 @@ from veribench.core.shipment import Shipment
 from veribench.utils.config import texts
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    GenerationConfig,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
 
 # Trained models score under 50 on the passage, and shuffled ones in the tens of thousands.
 SANE_PERPLEXITY = 200
@@ -43,18 +52,16 @@ def missing_fast_kernels(config: Any) -> list[str]:
     return [package for name, package in wanted.items() if not importlib.util.find_spec(name)]
 
 
-class _Streamer:
-    def __init__(self, tick: Any) -> None:
+class _AtEachToken(StoppingCriteria):
+    """Never stops. A streamer would not do: on MPS it gets each token one step late."""
+
+    def __init__(self, tick: Callable[[], None], prompts: torch.Tensor) -> None:
         self._tick = tick
-        self._past_the_prompt = False
+        self._none = torch.zeros(len(prompts), dtype=torch.bool, device=prompts.device)
 
-    def put(self, tokens: torch.Tensor) -> None:
-        if self._past_the_prompt:
-            self._tick()
-        self._past_the_prompt = True
-
-    def end(self) -> None:
-        pass
+    def __call__(self, *_: Any, **__: Any) -> torch.Tensor:
+        self._tick()
+        return self._none
 
 
 class TextGeneration(TextHarness):
@@ -93,8 +100,9 @@ class TextGeneration(TextHarness):
 
     def _generate(self, model: Any, prompts: torch.Tensor, count: int) -> Generation:
         mask, timer = torch.ones_like(prompts), self.token_timer()
+        ticks = StoppingCriteriaList([_AtEachToken(timer.tick, prompts)])
         tokens = model.generate(
-            prompts, attention_mask=mask, min_new_tokens=count, max_new_tokens=count, streamer=_Streamer(timer.tick)
+            prompts, attention_mask=mask, min_new_tokens=count, max_new_tokens=count, stopping_criteria=ticks
         )
         return timer.generation(prompts.shape[1], tokens)
 

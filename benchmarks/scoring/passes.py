@@ -28,7 +28,7 @@ TELL_EVERY_S = 0.25
 RUNTIMES = ("torch", "transformers", "onnxruntime", "onnxruntime-gpu", "nncf", "pillow")
 DECIDE_THE_ANSWERS = {
     "framework", "use_case", "precision", "variant", "variant_source", "device", "provider", "runtime", "weights",
-    "params", "inputs", "kwargs", "architecture", "parity_bound",
+    "params", "inputs", "kwargs", "architecture", "parity_bound", "kernels_from",
 }  # fmt: skip
 
 

@@ -60,7 +60,7 @@ def _gpu_locator(spec: Spec) -> str | None:
     torch = sys.modules.get("torch")
     if not torch or spec.device_kind != "cuda" or spec.device_index >= torch.cuda.device_count():
         return None
-    from veribench.core.measure.torch_work import locator
+    from veribench.core.measure.gpu_properties import locator
 
     return locator(torch.cuda.get_device_properties(spec.device_index))
 

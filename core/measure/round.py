@@ -17,7 +17,7 @@ from veribench.core.measure.faults import explain
 from veribench.core.measure.loop import Recording, warm_up
 from veribench.core.measure.memory import HostMemory
 from veribench.core.measure.monitor import Monitor
-from veribench.core.measure.sensors import sensor_for
+from veribench.core.measure.sensors import Sensor, sensor_for
 from veribench.core.notices import Caution, Fault, kind_of, kinds_of
 from veribench.core.precision import label_that_ran
 from veribench.core.schema import Check, Figure, Profile, Ran, Recorded, Report, Round, Series
@@ -172,6 +172,16 @@ class RoundInProgress:
         self._harness.metrics |= v.metrics
         self._recorded |= v.recorded
 
+    def _why_no_sensor_fits(self, ran: Ran) -> str | None:
+        """The CPU's joules must not pass for those of a model that ran elsewhere."""
+        if any(kind_of(each) == Caution.REMOTE_SERVER for each in self._harness.warnings):
+            return "the server is on another machine"
+        if self._watches_a_gpu or self._harness.spec.device not in ("cpu", "auto"):
+            return None
+        if elsewhere := [where for where in ran.device_shares or [ran.device] if where not in ("cpu", None)]:
+            return f"the model ran on {elsewhere[0]}, whose sensor is found only if --device names it"
+        return "the server does not tell its device" if self._harness.served and not ran.device else None
+
     def _labelled(self, ran: Ran) -> Ran:
         spec, warnings = self._harness.spec, self._harness.warnings
         if ran.precision_shares and not ran.precision:
@@ -183,6 +193,8 @@ class RoundInProgress:
         if ran.training_operators:
             detail = f"{' and '.join(ran.training_operators)} ran as in training. Call .eval() before saving the model"
             warnings.append(Caution.TRAINING_MODE.saying(detail))
+        if spec.kernels_from == "hub" and not ran.hub_kernels:
+            warnings.append(Caution.NO_HUB_KERNELS.saying("none was loaded, so this is a figure for the local ones"))
         unseen = []
         if not ran.precision and spec.precision != "native":
             unseen.append(spec.precision)
@@ -195,6 +207,9 @@ class RoundInProgress:
         if self._watches_a_gpu and ran.device == "cpu" and spec.device == "auto":
             warnings.append(Caution.CPU_ONLY.saying("this machine has a GPU, but the server did not use it"))
             self._monitor = Monitor(sensor_for(None, on_cpu=spec.power), spec.power)
+        if spec.power and (why := self._why_no_sensor_fits(ran)):
+            warnings.append(Caution.NO_POWER_SENSOR.saying(f"{why}, so no power is reported"))
+            self._monitor = Monitor(Sensor(), power=False)
         if ran.device_shares and spec.device != "auto":
             if not any(where in (spec.device, spec.device_kind) for where in ran.device_shares):
                 raise Skip(f"{spec.device} did none of the work: it ran on {', '.join(ran.device_shares)}")

@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 POWERCAP = Path("/sys/class/powercap")
+NVML_POWER_CAP = 0x04  # which any card meets under load, as designed
 # Being idle and clocks set by the user are among NVML's reasons too, but they are no throttling.
 NVML_THROTTLES = {
-    0x04: "power cap",
     0x08: "hardware slowdown",
     0x20: "temperature",
     0x40: "hardware temperature limit",
     0x80: "power brake",
 }
 BUSY_PERCENT = 5
+AMD_USUAL_LIMIT_C = 105
+AMD_MARGIN_C = 5
 
 
 def _reading(read: Callable[[], Any], scale: float = 1) -> float | None:
@@ -75,6 +77,9 @@ class Nvml(Sensor):
                 "gpu_clock_mhz": _reading(lambda: api.nvmlDeviceGetClockInfo(card, api.NVML_CLOCK_SM)),
                 "gpu_memory_clock_mhz": _reading(lambda: api.nvmlDeviceGetClockInfo(card, api.NVML_CLOCK_MEM)),
                 "gpu_temperature_c": _reading(lambda: api.nvmlDeviceGetTemperature(card, api.NVML_TEMPERATURE_GPU)),
+                "at_power_cap": _reading(
+                    lambda: bool(api.nvmlDeviceGetCurrentClocksThrottleReasons(card) & NVML_POWER_CAP)
+                ),
             }
         )
 
@@ -123,7 +128,15 @@ class AmdSmi(Sensor):
         return _known({ours: self._metric(theirs) for ours, theirs in names.items()})
 
     def throttling(self) -> list[str]:
-        return ["power or temperature"] if self._metric("throttle_status") else []
+        """amdsmi folds the driver's reasons into one flag, which RDNA cards set even at idle, and MI300 lacks."""
+        api, hotspot = self._api, self._metric("temperature_hotspot") or 0
+        limit = _reading(
+            lambda: api.amdsmi_get_temp_metric(
+                self._card, api.AmdSmiTemperatureType.HOTSPOT, api.AmdSmiTemperatureMetric.CRITICAL
+            )
+        )
+        is_hot = hotspot >= (limit or AMD_USUAL_LIMIT_C) - AMD_MARGIN_C
+        return ["temperature"] if is_hot and self._metric("throttle_status") != 0 else []
 
     def memory_used(self) -> float | None:
         return _reading(lambda: self._api.amdsmi_get_gpu_vram_usage(self._card)["vram_used"], 2**20)

@@ -1,6 +1,7 @@
 """PyTorch's part in a round. It lives in the core because users' own scripts rely on it."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,17 @@ def set_tf32(allowed: bool) -> None:
     torch.backends.cudnn.allow_tf32 = allowed
     if (tf32_allowed("matmul"), tf32_allowed("conv")) != (allowed, allowed):
         raise Skip(f"PyTorch would not turn TF32 {'on' if allowed else 'off'}; unset any TF32 override variable")
+
+
+def _held_by_graphs() -> int:
+    """A CUDA graph keeps its working memory in a pool of its own, which counts as free between replays."""
+    private = (each for each in torch.cuda.memory_snapshot() if any(each.get("segment_pool_id", ())))
+    return sum(each["total_size"] - each["allocated_size"] for each in private)
+
+
+def _hub_kernels() -> dict[str, str] | None:
+    loaded: list[Any] = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)()
+    return {each.repo_info.repo_id: str(each.repo_info.revision) for each in loaded if each.repo_info} or None
 
 
 class EventClock(Clock):
@@ -68,7 +80,7 @@ class TorchRuntime(Runtime):
             if spec.device_index >= torch.cuda.device_count():
                 raise Skip(f"PyTorch {torch.__version__} sees no device {spec.device}")
             torch.cuda.set_device(spec.device_index)
-            torch.backends.cudnn.benchmark = True
+            torch.backends.cudnn.benchmark = not torch.version.hip  # MIOpen would search for many minutes
             set_tf32(self.precision.compute == "tf32")
             torch.cuda.synchronize()  # starts the context here, outside the load time
         elif self._kind == "mps" and not torch.backends.mps.is_available():
@@ -109,6 +121,7 @@ class TorchRuntime(Runtime):
         if not counter.multiply_adds and session_in(model):  # torch only handles what goes in or comes out
             return super().observe(model, step)
         ran = counter.ran()
+        ran.hub_kernels = _hub_kernels()
         if self.spec.mode == "training":
             ran.training_operators = None
         if ran.evidence and torch._dynamo.utils.counters["stats"]["unique_graphs"]:
@@ -153,12 +166,16 @@ class TorchRuntime(Runtime):
         return {name: size for name, size in sizes.items() if size}
 
     def reset_peak(self) -> None:
+        """Also gives the blocks that the checks left cached back to the driver."""
         if self._kind == "cuda":
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
+        elif self._kind == "mps":
+            torch.mps.empty_cache()
 
     def memory(self) -> dict[str, float]:
         if self._kind == "cuda":
-            return {"peak_allocator_memory_gb": torch.cuda.max_memory_allocated() / GB}
+            return {"peak_allocator_memory_gb": (torch.cuda.max_memory_allocated() + _held_by_graphs()) / GB}
         if self._kind == "mps":
             return {"peak_device_memory_gb": torch.mps.driver_allocated_memory() / GB}
         return {}

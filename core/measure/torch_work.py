@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from veribench.core.measure.arrays import leaves
+from veribench.core.measure.gpu_properties import has_tf32
+from veribench.core.measure.gpu_properties import locator as locator
 from veribench.core.precision import shares
 from veribench.core.schema import Ran
 
@@ -150,16 +152,3 @@ def _rounds_to_tf32(device: torch.device, operator: str) -> bool:
     if device.type != "cuda" or not tf32_allowed("conv" if "conv" in operator else "matmul"):
         return False
     return has_tf32(torch.cuda.get_device_properties(device))
-
-
-def has_tf32(properties: Any) -> bool:
-    """Ampere and later, and AMD's MI300."""
-    return properties.gcnArchName.startswith("gfx94") if torch.version.hip else bool(properties.major >= 8)
-
-
-def locator(properties: Any) -> str:
-    """What finds a card in NVML or amdsmi, which number the cards differently from torch."""
-    if not torch.version.hip:
-        return f"GPU-{properties.uuid}"
-    domain, bus, device = (getattr(properties, f"pci_{part}_id", 0) for part in ("domain", "bus", "device"))
-    return f"{domain:04x}:{bus:02x}:{device:02x}.0"

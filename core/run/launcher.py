@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from veribench.core.channel import receive
+from veribench.core.channel import poll, receive
 from veribench.core.environment import THREAD_VARIABLES, runtime_settings, thread_count
 from veribench.core.run.process import Child, Template, spawn
 from veribench.core.run.watchdog import Watchdog
@@ -25,16 +25,19 @@ class _TemplateKey(NamedTuple):
     threads: int
     imports: tuple[str, ...]
     device: str
+    kernels_from: str
 
 
 def _key(cell: Cell) -> _TemplateKey:
     spec = cell.spec
-    return _TemplateKey(spec.python or sys.executable, thread_count(spec.threads), tuple(cell.imports), spec.device)
+    python = spec.python or sys.executable
+    return _TemplateKey(python, thread_count(spec.threads), tuple(cell.imports), spec.device, spec.kernels_from)
 
 
-def _environment(threads: int) -> dict[str, str]:
+def _environment(key: _TemplateKey) -> dict[str, str]:
     logging = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "PYTHONIOENCODING": "utf-8"}
-    return runtime_settings() | logging | dict.fromkeys(THREAD_VARIABLES, str(threads))
+    kernels = {"USE_HUB_KERNELS": "YES"} if key.kernels_from == "hub" else {}
+    return runtime_settings() | logging | kernels | dict.fromkeys(THREAD_VARIABLES, str(key.threads))
 
 
 class Launcher:
@@ -71,7 +74,7 @@ class Launcher:
                     return self.start(cell, log)
         if cell.spec.isolation == "fork":
             raise CannotFork(f"forking is not safe for this cell here (see {self._log.name}); use --isolation auto")
-        return spawn(key.python, "veribench.core.measure.worker", _environment(key.threads), self._next_mark(), log)
+        return spawn(key.python, "veribench.core.measure.worker", _environment(key), self._next_mark(), log)
 
     def keep_only(self, cells: Iterable[Cell]) -> None:
         """End the templates that none of `cells` would use."""
@@ -84,12 +87,12 @@ class Launcher:
 
     def _proven_template(self, key: _TemplateKey) -> Template | None:
         module = "veribench.core.measure.template"
-        template = Template(spawn(key.python, module, _environment(key.threads), self._next_mark(), self._log))
+        template = Template(spawn(key.python, module, _environment(key), self._next_mark(), self._log))
         try:
             template.load(["veribench.core.harness", *key.imports])
             proof = template.fork(self._next_mark(), self._log, prove=key.device)
             try:
-                if not proof.connection.poll(PROOF_PATIENCE_S):
+                if not poll(proof.connection, PROOF_PATIENCE_S):
                     raise TimeoutError("a forked child hung")
                 receive(proof.connection)
             finally:

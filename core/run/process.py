@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
-from veribench.core.channel import Message, receive, send
+from veribench.core.channel import Message, poll, receive, send
 from veribench.core.run import reaper
 
 import psutil
@@ -105,6 +105,6 @@ class Template:
         return None
 
     def _answer(self) -> Message:
-        if not self._child.connection.poll(TEMPLATE_PATIENCE_S):
+        if not poll(self._child.connection, TEMPLATE_PATIENCE_S):
             raise TimeoutError("the template does not answer")
         return receive(self._child.connection)

@@ -33,7 +33,7 @@ def is_running(process: psutil.Process) -> bool:
 def _marked(mark: str) -> list[int]:
     found = []
     for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error, OSError):
+        with contextlib.suppress(psutil.Error, OSError, SystemError):  # macOS gives the last for a protected process
             if psutil.Process(pid).environ().get(MARK, "").startswith(mark):
                 found.append(pid)
     return found

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from veribench.core.cache import cache_dir
-from veribench.core.channel import Message, receive, send
+from veribench.core.channel import Message, poll, receive, send
 from veribench.core.disks import check_room
 from veribench.core.errors import MachineTrouble
 from veribench.core.notices import Caution, Fault, kind_of, notice
@@ -149,7 +149,7 @@ class Worker:
     def _tick(self) -> bool:
         """Waits a moment for an answer. Time that this process did not see pass is not held against the worker."""
         started, started_on_the_wall = time.monotonic(), time.time()
-        answered = self._child.connection.poll(max(0, min(TICK_S, self._limit_s - self._waited_s)))
+        answered = poll(self._child.connection, max(0, min(TICK_S, self._limit_s - self._waited_s)))
         elapsed = time.monotonic() - started
         # On Linux and macOS the monotonic clock stands still while the machine sleeps.
         if max(elapsed, time.time() - started_on_the_wall) > TICK_S + PAUSE_S:
@@ -167,7 +167,7 @@ class Worker:
             if answered:
                 return
             # A child of the worker may hold the pipe open after the worker itself has died.
-            if not self._child.is_running() and not self._child.connection.poll():
+            if not self._child.is_running() and not poll(self._child.connection):
                 self._died()
             if self._waited_s >= self._limit_s:
                 self._fail(

@@ -50,7 +50,18 @@ def from_config(config: Config, use_case: str | None, size_mb: float, **facts: A
         raise Unplannable(f"a transformers model cannot be measured as {chosen}. Choose --use-case from: {offered}.")
     if use_case and _media(inputs) and TAKES[chosen] not in _media(inputs):
         raise Unplannable(f"{facts['label']} takes {_media(inputs)[0]}, and {chosen} needs a model of {TAKES[chosen]}.")
+    facts["token_mb"] = _token_mb(config.get("text_config", config))
     return ModelInfo(use_case=chosen, loader="transformers", classes=class_names(config), **facts)
+
+
+def _token_mb(config: Config) -> float | None:
+    """A key and a value, for each head of each layer."""
+    try:
+        heads = config["num_attention_heads"]
+        width = (config.get("head_dim") or config["hidden_size"] / heads) * (config.get("num_key_value_heads") or heads)
+        return float(2 * config["num_hidden_layers"] * width * 4 / 1e6)
+    except (KeyError, TypeError, ZeroDivisionError):
+        return None
 
 
 def class_names(config: Config) -> list[str]:

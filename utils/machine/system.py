@@ -14,15 +14,17 @@ from typing import Any
 
 from veribench import __version__
 from veribench.core.cache import cache_dir
-from veribench.core.channel import receive, send
+from veribench.core.channel import poll, receive, send
 from veribench.core.environment import THREAD_VARIABLES, runtime_settings
 from veribench.core.errors import UsageError
 from veribench.core.files import digest, write_atomically
+from veribench.core.providers import is_a_wheel
 from veribench.core.run import logs
 from veribench.core.run.process import spawn
 from veribench.core.schema import System
 from veribench.utils.config import registry
 from veribench.utils.machine.cpu import describe_cpu
+from veribench.utils.machine.toolchain import missing_tools
 
 import psutil
 
@@ -41,6 +43,7 @@ RECORDED_VARIABLES = (
     *("PYTORCH_CUDA_ALLOC_CONF", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE"),
 )
 PROBE_PATIENCE_S = 180
+PROBE_VERSION = 2  # raise it when its answer changes
 
 
 def find_python(name: str | None) -> str | None:
@@ -58,13 +61,17 @@ def find_python(name: str | None) -> str | None:
 def fingerprint(python: str | None = None, remember: bool = True) -> System:
     """`remember` lets the device probe be cached, which a dry run must not do."""
     memory = psutil.virtual_memory().total
+    answer = _probe(python or sys.executable, remember)
     system = System(
-        **_probe(python or sys.executable, remember),
+        **answer["facts"],
         cpu=describe_cpu(),
         memory_gb=round(memory / 1e9, 1),
         os=platform.platform(),
         environment={name: os.environ[name] for name in RECORDED_VARIABLES if name in os.environ},
     )
+    system.missing_tools = missing_tools(answer["headers"], {gpu.backend for gpu in system.gpus})
+    for gpu in system.unused_gpus:
+        gpu.remedy += ", with the environment of --python activated" if python else ""
     system.libraries["veribench"] = __version__
     system.warnings += registry().broken_backends.values()
     cpu, gpus = system.cpu, sorted(gpu.name for gpu in system.gpus)
@@ -74,8 +81,7 @@ def fingerprint(python: str | None = None, remember: bool = True) -> System:
     )
     cards = [f"{gpus.count(name)}x {name}".removeprefix("1x ") for name in dict.fromkeys(gpus)]
     system.machine_name = ", ".join([*cards, cpu.name, f"{cpu.cores} cores", f"{memory_gib} GiB"])
-    wheels = [name for name in system.libraries if name.startswith("onnxruntime")]
-    wheels = [name for name in wheels if name not in ("onnxruntime-extensions", "onnxruntime-genai")]
+    wheels = [name for name, version in system.libraries.items() if is_a_wheel(name, version)]
     if len(wheels) > 1:
         system.warnings.append(f"{' and '.join(wheels)} overwrite each other: uninstall them all, then install one")
     return system
@@ -97,20 +103,25 @@ def _modified(folders: list[str]) -> list[int]:
 
 def _probe(python: str, remember: bool) -> dict[str, Any]:
     """Cached until a reboot, an install, or a change in which devices are visible."""
-    variables = [os.environ.get(name) for name in (*DEVICE_VARIABLES, "PYTHONPATH", "LD_LIBRARY_PATH")]
+    variables = [
+        os.environ.get(name)
+        for name in (*DEVICE_VARIABLES, "HSA_OVERRIDE_GFX_VERSION", "PYTHONPATH", "LD_LIBRARY_PATH")
+    ]
     packages = [package for backend in registry().backends.values() for package in backend.packages]
-    key = digest(python, __version__, packages, variables, platform.node(), round(psutil.boot_time(), -2))
+    key = digest(
+        PROBE_VERSION, python, __version__, packages, variables, platform.node(), round(psutil.boot_time(), -2)
+    )
     memo = cache_dir() / "probes" / f"{key}.json"
     with contextlib.suppress(OSError, ValueError, KeyError):
         known = json.loads(memo.read_bytes())
         if known["modified"] == _modified(known["folders"]):
-            return dict(known["facts"])
+            return dict(known)
     answer = _ask(python, {"packages": packages})
-    if remember and not answer["facts"]["warnings"]:
+    if remember and not answer["facts"]["warnings"] and not answer["facts"].get("unused_gpus"):  # which may be mended
         with contextlib.suppress(OSError):  # an unwritable cache only costs the next run some time
             memo.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(memo, json.dumps(answer | {"modified": _modified(answer["folders"])}))
-    return dict(answer["facts"])
+    return answer
 
 
 def call_in_child(python: str | None, function: str, *arguments: str) -> Any:
@@ -128,7 +139,7 @@ def _ask(python: str, request: dict[str, Any]) -> dict[str, Any]:
             child = spawn(python, "veribench.utils.machine.probe", runtime_settings(), uuid.uuid4().hex, log)
             try:
                 send(child.connection, request)
-                if not child.connection.poll(PROBE_PATIENCE_S):
+                if not poll(child.connection, PROBE_PATIENCE_S):
                     raise TimeoutError(f"no answer in {PROBE_PATIENCE_S} s")
                 return receive(child.connection)
             finally:

@@ -171,6 +171,7 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
     add("--plots", nargs="?", const="png", choices=["png", "svg"], help="also save the charts, and the samples as CSV")
     add("--report", metavar="RUN", help="make a stored run's reports and plots again")
     add("--dashboard", action="store_true", help="open the history in a browser")
+    add("--doctor", action="store_true", help="show which runtimes compute on which devices, and how to mend the rest")
     add("--list-benchmarks", action="store_true", help="show the workloads, models and presets")
 
 

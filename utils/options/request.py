@@ -75,6 +75,7 @@ if TYPE_CHECKING:  # the axes that the planner reads by name
         precision: list[str] = []
         device: list[str] = []
         batch_size: list[int] = []
+        kernels_from: list[str] = []
 
 else:
     _AxisValues = create_model(

@@ -1,12 +1,15 @@
 """What the planner asks of a back end. Each built-in one answers in benchmarks/<framework>/backend.py."""
 
 import re
+from collections.abc import Iterator
 
+from veribench.core.diagnosis import Diagnosis, Untried
 from veribench.core.errors import UsageError
 from veribench.core.schema import Download, RuntimeOptions, Spec, System
 from veribench.utils.catalog.weights import downloads_for
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import Declaration
+from veribench.utils.machine.system import call_in_child
 
 
 class Backend(Declaration):
@@ -45,6 +48,26 @@ class Backend(Declaration):
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
         """What a template should load. A module's `prove_fork(device)` vouches for forking."""
         return loader_imports
+
+    def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
+        """For --doctor, which has found its `packages`. It must download nothing. `server` is its `server_option`."""
+        for device in call_in_child(python, self.device_probe) if self.device_probe else self.devices:
+            if self.device_trial:
+                yield self.tried(device, python, self.device_trial, device)
+            else:
+                yield Diagnosis(
+                    runtime=self.title, device=device, state="untried", detail="it has no trial; run a model"
+                )
+
+    def tried(self, device: str, python: str | None, function: str, *arguments: str) -> Diagnosis:
+        """`function` runs in a child. It raises unless it computed, and may return the device's name."""
+        found = Diagnosis(runtime=self.title, device=device, state="computes")
+        try:
+            found.detail = call_in_child(python, function, *arguments)
+        except UsageError as error:
+            found.state = "untried" if str(error).startswith(Untried.__name__) else "fails"
+            found.detail = re.sub(r"^(Skip|Failure|Untried): ", "", str(error))
+        return found
 
 
 def installed_backends() -> dict[str, Backend]:

@@ -50,7 +50,9 @@ def points(name: str, values: Iterable[Any]) -> list[Fields]:
 
 
 def best_device(system: System) -> str:
-    return max(system.gpus, key=lambda gpu: gpu.memory_gb or 0).device if system.gpus else "cpu"
+    """An integrated GPU may claim more memory, since it counts the host's."""
+    best = max(system.gpus, key=lambda gpu: (not gpu.is_integrated, gpu.memory_gb or 0), default=None)
+    return best.device if best else "cpu"
 
 
 def shared_fields(request: Request, entry: Entry, model: ModelInfo, workload: Workload | None = None) -> Fields:

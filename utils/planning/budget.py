@@ -1,5 +1,6 @@
 """Whether a cell fits this machine's memory, disk and patience. The estimates are rough, and err low."""
 
+import math
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,9 @@ from veribench.utils.config import ModelInfo, Workload
 GMACS_PER_CORE = 25
 GMACS_ON_A_GPU = {"fp32": 5_000, "half": 25_000}
 LONGEST_CPU_ROUND_S = 120
+CONTEXT_GB = 1.0  # CUDA's or HIP's, with the workspaces of their libraries. It takes as much on the host
+# The value of each parameter that a `sample_mb` holds for, and the power with which memory follows it.
+USUAL_SIZES = {"size": (1024, 2), "image_size": (640, 2), "seq_len": (128, 1)}
 OVERRIDE = "--skip-vram-check tries anyway"
 
 
@@ -34,6 +38,8 @@ class MemoryBudget:
         for gpu in system.gpus:
             free = sensor_for(gpu.locator).memory_free()
             memory[gpu.device] = (gpu.memory_gb or 0) if free is None else free / 1e9
+            if gpu.is_integrated:  # what it may take at most, it can take only if nothing else has
+                memory[gpu.device] = min(gpu.memory_gb or memory["cpu"], memory["cpu"])
         cache = Path(HF_HUB_CACHE).absolute()
         return cls(memory, shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free / 1e9)
 
@@ -44,7 +50,7 @@ class MemoryBudget:
                 can_offload = (
                     "cpu_offload" in workload.params_on(spec.framework).keys() - spec.params.keys() and device != "cpu"
                 )
-                advice = f"--script-args --cpu_offload needs less; {OVERRIDE}" if can_offload else OVERRIDE
+                advice = f"--cpu_offload needs less; {OVERRIDE}" if can_offload else OVERRIDE
                 return f"needs about {size(needed)} of {kind}, and {size(self.memory[device])} is free; {advice}"
         return None
 
@@ -67,12 +73,29 @@ def memory_needed(spec: Spec, model: ModelInfo, workload: Workload) -> dict[str,
         return {}
     weights = (model.parameters_m or 0) / 1000 * _bytes_each(spec)
     weights *= 3 if spec.mode == "training" else 1  # gradients and momentum
-    working = (spec.batch_size or 1) * workload.sample_mb / 1000 * _bytes_each(spec) / 4
+    working = (spec.batch_size or 1) * _sample_mb(spec, model, workload) / 1000 * _bytes_each(spec) / 4
     if model.working_gb:
         working = model.working_gb * _bytes_each(spec) / 4 / (4 if spec.device == "cpu" else 1)
+    if spec.device_kind != "cuda":
+        return {spec.device: weights + working}
     if spec.params.get("cpu_offload"):  # only the largest part is on the device at a time
-        return {spec.device: weights / 2 + working, "cpu": weights}
-    return {spec.device: weights + working}
+        return {spec.device: weights / 2 + working + CONTEXT_GB, "cpu": weights}
+    loaded = {"as it runs": weights, "in fp32": (model.parameters_m or 0) * 4 / 1000, "nothing": 0}
+    return {spec.device: weights + working + CONTEXT_GB, "cpu": loaded[workload.loads_on_the_host] + CONTEXT_GB}
+
+
+def _sample_mb(spec: Spec, model: ModelInfo, workload: Workload) -> float:
+    """Working memory for one row of the batch, in fp32."""
+    params = workload.defaults_on(spec.framework) | model.params | spec.params
+    if "max_tokens" in params:
+        return workload.sample_mb + (model.token_mb or 0) * (params["prompt_tokens"] + params["max_tokens"])
+    own = model.training_mb if spec.mode == "training" else model.sample_mb
+    growth = (
+        (params.get(name, usual) / usual) ** power
+        for name, (usual, power) in USUAL_SIZES.items()
+        if name in workload.params
+    )
+    return (own or workload.sample_mb) * math.prod(growth)
 
 
 def round_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:

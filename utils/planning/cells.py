@@ -53,6 +53,8 @@ class CellPlanner:
         try:
             if block.error:
                 raise block.error
+            if spec.kernels_from == "hub" and spec.downloads == "none":
+                raise Skip("kernels from the hub must be downloaded, which --downloads none rules out")
             if block.script:
                 self._script(cell, block, block.script)
             else:

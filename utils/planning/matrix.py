@@ -15,7 +15,7 @@ from veribench.utils.planning.references import with_the_reference
 from veribench.utils.planning.unused import OptionsInUse
 
 MAX_CELLS = 100_000
-OF_A_SCRIPT = frozenset({"precision", "batch_size", "threads", "weights", "profile"})
+OF_A_SCRIPT = frozenset({"precision", "batch_size", "threads", "weights", "profile", "kernels_from"})
 
 
 def expand(request: Request, system: System, backends: Mapping[str, Backend], dry_run: bool = False) -> list[Block]:

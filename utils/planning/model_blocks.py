@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from veribench.core.axes import kind_of_device
+from veribench.core.environment import asks_for_hub_kernels
 from veribench.core.errors import Unplannable, UsageError
 from veribench.core.precision import PRECISIONS
 from veribench.core.quality import DataSet
@@ -154,6 +155,8 @@ class ModelBlocks:
         best, kinds = best_device(self.system), registry().backends[framework].devices
         for device in entry.device or [best if kind_of_device(best) in kinds else kinds[0]]:
             chosen = {name: getattr(entry, name) for name in PLAIN_AXES if name in applies}
+            if "kernels_from" in applies and not entry.kernels_from and asks_for_hub_kernels():
+                chosen["kernels_from"] = ["hub"]
             if "precision" in applies and not entry.precision:
                 chosen["precision"] = self._usual_precisions(model, backend, workload, device)
             axes = [points(name, values) for name, values in chosen.items()]

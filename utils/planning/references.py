@@ -11,7 +11,7 @@ from veribench.utils.options.request import Entry, Request
 from veribench.utils.planning.blocks import Block
 from veribench.utils.planning.cells import CellPlanner
 
-AS_IT_IS: dict[str, object] = {"variant": "eager"} | dict.fromkeys(
+AS_IT_IS: dict[str, object] = {"variant": "eager", "kernels_from": "local"} | dict.fromkeys(
     ["variant_source", "provider", "runtime", "options_name", "calibration"]
 )
 OF_THE_MODEL = (

@@ -29,7 +29,8 @@ def hardware_refusal(spec: Spec, system: System) -> str | None:
         return "tf32 needs an NVIDIA GPU from Ampere on, or an AMD MI300" if compute == "tf32" else None
     gpu = next((gpu for gpu in system.gpus if gpu.device == spec.device), None)
     if gpu is None:
-        return f"no device {spec.device} here (found: {', '.join([*(g.device for g in system.gpus), 'cpu'])})"
+        unused = "".join(f". {each}".removesuffix(".") for each in system.unused_gpus[:1])
+        return f"no device {spec.device} here (found: {', '.join([*(g.device for g in system.gpus), 'cpu'])}){unused}"
     return None if compute in (*gpu.precisions, "int8") else f"{gpu.name} has no native {compute}"
 
 

@@ -7,12 +7,13 @@ from veribench.utils.catalog.file_kinds import file_endings
 from veribench.utils.config import presets, registry, torchvision_models
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports import tables
-from veribench.utils.reports.terminal import print_note, print_table, say
+from veribench.utils.reports.terminal import print_note, print_table, print_unused_gpus, say
 
 from rich.console import Console
 
 
 def print_outlook(console: Console, plan: Plan) -> None:
+    print_unused_gpus(console, plan.system)
     say(console, tables.system_line(plan.system), "dim")
     for warning in plan.system.warnings:
         print_note(console, "warning", warning)
@@ -52,6 +53,7 @@ def print_plan(console: Console, plan: Plan, with_config: bool = False) -> None:
             console,
             f"Would download {download.name} ({size(download.size_gb) if download.size_gb else 'size unknown'})",
         )
+    print_unused_gpus(console, plan.system)
 
 
 def print_catalogue(console: Console) -> None:

@@ -67,7 +67,9 @@ class RunReport:
 
 
 def run_report(run: Run, for_a_page: bool = False) -> RunReport:
-    sections = [_results(run), _quality(run), _ranking(run), _findings(run), _notes(run)]
+    unused = [Note("warning", "", str(gpu)) for gpu in run.system.unused_gpus]
+    sections = [Section("GPU not used", [Notes(unused)] if unused else [], is_answer=True)]
+    sections += [_results(run), _quality(run), _ranking(run), _findings(run), _notes(run)]
     if for_a_page:
         sections.sort(key=lambda section: not section.is_answer)
         sections += [_charts(run), Section("System", [Facts(tables.system_rows(run.system))])]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from veribench.core.schema import Run
+from veribench.core.schema import Run, System
 from veribench.utils.reports import tables
 from veribench.utils.reports.text import one_line
 
@@ -19,13 +19,25 @@ from rich.text import Text
 if TYPE_CHECKING:
     from veribench.utils.reports.run_report import Note
 
+UNUSED_GPU = "GPU NOT USED"
 STYLES = {
-    **dict.fromkeys(["PASS", "run", "kept", "faster", "fixed"], "green"),
+    UNUSED_GPU: "bold red",
+    **dict.fromkeys(["PASS", "computes", "run", "kept", "faster", "fixed"], "green"),
     **dict.fromkeys(
-        ["FAIL", "slower", "newly_failing", "newly_skipped", "device_changed", "quality_lost", "lost", "rejected"],
+        [
+            "FAIL",
+            "slower",
+            "newly_failing",
+            "newly_skipped",
+            "device_changed",
+            "quality_lost",
+            "lost",
+            "rejected",
+            "fails",
+        ],
         "bold red",
     ),
-    **dict.fromkeys(["SKIP", "warning", "inconclusive", "undecided", "missing", "not_comparable"], "yellow"),
+    **dict.fromkeys(["SKIP", "limited", "warning", "inconclusive", "undecided", "missing", "not_comparable"], "yellow"),
 }
 TAIL_LINES_SHOWN = 6
 WIDE = 10_000
@@ -143,6 +155,12 @@ def print_run(console: Console, run: Run, run_file: Path) -> None:
     if not blocks or not isinstance(blocks[-1], Notes):
         console.print()
     say(console, f"{report.tally}. Saved as {run_file}, with .html, .csv and .md beside it.", "bold")
+    print_unused_gpus(console, run.system)
+
+
+def print_unused_gpus(console: Console, system: System) -> None:
+    for gpu in system.unused_gpus:
+        print_note(console, UNUSED_GPU, str(gpu))
 
 
 def _print_report_note(console: Console, note: "Note", output_dir: Path) -> None:

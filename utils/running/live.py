@@ -19,7 +19,7 @@ from veribench.utils.options.request import Request
 from veribench.utils.options.shell import split_words
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.plan import Plan, make_plan
-from veribench.utils.reports.terminal import make_console, print_note, say
+from veribench.utils.reports.terminal import make_console, print_note, print_unused_gpus, say
 from veribench.utils.running.recorder import RunStore
 
 
@@ -69,6 +69,7 @@ def compare_live(
     measured = sum(not a.skip and not b.skip for a, b in couples)
     schedule = Schedule(fewest, most_pairs or max(fewest, MOST_PAIRS), max(1, measured))
     console, verdicts = make_console(stderr=True), []
+    print_unused_gpus(console, new.plan.system)
     with contextlib.ExitStack() as stack:
         stores = list(
             map(stack.enter_context, RunStore.create_pair([(each.args.output_dir, each.plan) for each in asked]))
@@ -90,5 +91,8 @@ def compare_live(
         threshold_percent=gate.threshold,
         cells=verdicts,
         system_differences=system_differences(old.plan.system, new.plan.system),
-        notes=[f"Both sides are stored: {stores[0].path} and {stores[1].path}."],
+        notes=[
+            f"Both sides are stored: {stores[0].path} and {stores[1].path}.",
+            *(f"GPU not used. {gpu}" for gpu in new.plan.system.unused_gpus),
+        ],
     )

@@ -1,0 +1,58 @@
+"""Has llama-server write one token with a tiny model that is made on the spot."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from veribench.benchmarks.llamacpp.inspection import placement
+from veribench.benchmarks.serving.client import Client
+from veribench.benchmarks.serving.own_server import OwnServer, free_port
+from veribench.core.errors import Failure
+
+import gguf
+import numpy as np
+
+WIDTH = 64
+PATIENCE_S = 60
+
+
+def compute_with(program: str) -> str:
+    """Returns the devices that held the model."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        _write_model(model := Path(folder) / "tiny.gguf")
+        port, key = free_port(), secrets.token_hex(16)
+        flags = ["--model", str(model), "--host", "127.0.0.1", "--port", str(port), "--offline", "--verbosity", "4"]
+        server = OwnServer([program, *flags], env=os.environ | {"LLAMA_API_KEY": key})
+        stack.callback(server.stop)
+        client = Client("llama-server", f"http://127.0.0.1:{port}", PATIENCE_S, {"Authorization": f"Bearer {key}"})
+        server.wait_until_ready(client, "/health", PATIENCE_S)
+        reply = client.json("/completion", {"prompt": [1, 3], "n_predict": 1, "grammar": 'root ::= "a"'})
+        if reply.get("tokens_predicted") != 1:
+            raise Failure(f"it wrote no token: {str(reply)[:100]}")
+        return ", ".join(placement(server.log.read_text(errors="replace"))[0] or ["unknown"])
+
+
+def _write_model(path: Path) -> None:
+    writer = gguf.GGUFWriter(path, "llama")
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    writer.add_context_length(256)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(WIDTH)
+    writer.add_block_count(1)
+    writer.add_head_count(1)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256])
+    products = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    shapes: dict[str, tuple[int, ...]] = {"token_embd": (len(tokens), WIDTH)}
+    shapes |= dict.fromkeys(["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"], (WIDTH,))
+    shapes |= {f"blk.0.{name}": (WIDTH, WIDTH) for name in products}
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", np.random.default_rng(0).standard_normal(shape, np.float32) / 10)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

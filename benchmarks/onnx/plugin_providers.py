@@ -1,0 +1,47 @@
+"""Providers that come as a library beside ONNX Runtime's wheel."""
+
+from functools import cache
+from typing import Any
+
+from veribench.core import providers
+from veribench.core.errors import Skip
+from veribench.core.schema import Spec
+
+import onnxruntime as ort
+
+_registered: set[str] = set()
+
+
+def library_for(provider: str, spec: Spec) -> str | None:
+    """None for a provider that is built in, or absent."""
+    if spec.runtime and spec.runtime.provider_library:
+        return spec.runtime.provider_library
+    return None if provider in _built_in() else providers.plugins().get(provider)
+
+
+@cache
+def _built_in() -> list[str]:
+    """Asked once, before any plugin is registered."""
+    return list(ort.get_available_providers())
+
+
+def device_for(provider: str, library: str, settings: dict[str, str]) -> Any:
+    """The one that `device_type` names, or else an accelerator before a CPU, and a discrete one first."""
+    if not hasattr(ort, "register_execution_provider_library"):
+        raise Skip(f"ONNX Runtime {ort.__version__} takes no plugins. Upgrade it")
+    if provider not in _registered:
+        try:
+            ort.register_execution_provider_library(provider, library)
+        except Exception as error:  # it has a class for each status
+            raise Skip(f"the plugin for {provider} does not load: {str(error)[-300:]}") from error
+        _registered.add(provider)
+    kind = settings.get("device_type", "").upper().partition(".")[0]
+    devices = [each for each in ort.get_ep_devices() if each.ep_name == provider]
+    if not (fitting := [each for each in devices if kind in ("", each.device.type.name)]):
+        raise Skip(f"the plugin for {provider} offers no {kind or 'device'} on this machine. Check the device's driver")
+    return max(fitting, key=lambda each: (each.device.type.name != "CPU", each.device.metadata.get("Discrete") == "1"))
+
+
+def device_name(device: Any) -> str:
+    hardware = device.device
+    return str(hardware.metadata.get("Description") or f"{hardware.vendor} {hardware.type.name}".strip())

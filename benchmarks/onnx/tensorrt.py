@@ -1,0 +1,48 @@
+"""TensorRT from its pip package, and a cache of its engines, which take minutes to build."""
+
+import contextlib
+import ctypes
+import importlib
+import re
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+from veribench.benchmarks.onnx.files import onnx_files
+from veribench.core.cache import cache_dir, content_digest, versions
+from veribench.core.errors import Skip
+from veribench.core.files import digest
+
+import onnxruntime as ort
+
+PROVIDER = "TensorrtExecutionProvider"
+PACKAGES = ("tensorrt", "tensorrt-cu12-libs", "tensorrt-cu13-libs", "onnxruntime-gpu")
+LINKED = re.compile(rb"libnvinfer\.so\.(\d+)|nvinfer_(\d+)\.dll")
+
+
+@cache
+def preload() -> None:
+    """The package keeps its libraries where the system's loader does not look. Importing it loads them."""
+    with contextlib.suppress(ImportError, OSError):
+        importlib.import_module("tensorrt_libs")
+    own = next(Path(ort.__file__).parent.glob("capi/*onnxruntime_providers_tensorrt.*"), None)
+    if not (wanted := own and LINKED.search(own.read_bytes())):
+        return
+    try:
+        ctypes.CDLL(wanted[0].decode(), winmode=0)
+    except OSError as error:
+        major = (wanted[1] or wanted[2]).decode()
+        cuda = getattr(ort, "cuda_version", "").partition(".")[0]
+        package = f"tensorrt-cu{cuda}" if cuda else "tensorrt"
+        raise Skip(
+            f'ONNX Runtime {ort.__version__} needs TensorRT {major}. Run `pip install "{package}=={major}.*"`'
+        ) from error
+
+
+def cache_options(model: str, settings: Mapping[str, object]) -> dict[str, str]:
+    """It names an engine for the graph's nodes, so other weights would find a stale one. `settings` shape it too."""
+    folder = (
+        cache_dir() / "tensorrt" / digest(content_digest(onnx_files(Path(model))), dict(settings), versions(*PACKAGES))
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    return {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(folder)}
