@@ -345,6 +345,7 @@ class Operator(Model):
 
 class Profile(Model):
     operators: list[Operator] = []
+    times_launches: bool | None = None  # the device works on behind them, and its own times are not known
     copy_in_ms: float | None = None
     compute_ms: float | None = None
     copy_out_ms: float | None = None

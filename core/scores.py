@@ -23,6 +23,7 @@ class Scores(Model):
     file: str | None = None
     why_not: str | None = None  # this runtime or model has no measure of quality
     classes: list[str] = []  # their names, if they have any
+    choice: int = 0  # the output that chooses among them
     timed_error: float | None = None  # on the inputs that are timed, against the original
     checks: list[Check] = []
     metrics: dict[str, float] = {}

@@ -1,5 +1,6 @@
 """The winner, written out and run as somebody else would."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from veribench import api
 from veribench.core.analysis.ranking import rankings
 from veribench.core.errors import UsageError
 from veribench.core.quality import Quality
+from veribench.utils.reports.card import command_of
 from veribench.utils.running.export_folder import replacing
 
 import numpy as np
@@ -127,3 +129,40 @@ def test_a_model_that_has_changed_since_is_not_exported():
     with pytest.raises(UsageError, match="weights have changed since they were measured"):
         api.export(run, "ship")
     assert not Path("ship").exists()
+
+
+def test_rows_that_would_be_mixed_keep_their_batch_and_stray_labels_stay_behind(bench):
+    nodes = [node("ReduceMean", ["x"], ["mean"]), node("Sub", ["x", "mean"], ["h"]), node("MatMul", ["h", "w"], ["y"])]
+    graphs.save("m.onnx", nodes, [tensor("x", [1, 32])], [tensor("y", [1, 32])], w=noise(32, 32))
+    Path("labels.txt").write_text("cat\ndog\n")
+    bench("--model", "m.onnx", "--precision", "int8", "--export", "ship", *BRIEF).passed()
+    assert shapes_of(onnx.load("ship/model.onnx").graph.input) == {"x": [1, 32]}
+    assert not Path("ship/labels.txt").exists()
+
+
+@pytest.mark.model
+def test_a_checkpoint_is_scored_and_shipped_with_the_preprocessing_beside_it(bench):
+    import timm
+    import torch
+    from PIL import Image
+
+    torch.save(timm.create_model("resnet10t", num_classes=2).state_dict(), "weights.pt")
+    for number in range(4):
+        (folder := Path("val", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (32, 32), (60 * number, 0, 0)).save(folder / f"{number}.png")
+    words = ["--model", "weights.pt", "--architecture", "resnet10t", "--data", "val", "--framework", "pytorch", *BRIEF]
+    assert any(each.startswith("guessed preprocessing") for each in bench(*words, "--batch_size", 1).result["warnings"])
+    settings = {"image_processor_type": "ViTImageProcessor", "do_resize": True, "size": {"height": 32, "width": 32}}
+    Path("preprocessor_config.json").write_text(json.dumps(settings))
+    (result,) = bench(*words, "--batch_size", 1, "--export", "ship").passed()
+    assert not any(each.startswith("guessed preprocessing") for each in result["warnings"])
+    assert "1x3x32x32" in card_of("ship")
+    assert json.loads(Path("ship/preprocessor_config.json").read_text()) == settings
+
+
+def test_the_cards_command_names_a_hub_file_and_the_reference():
+    result = simulate.result("fp32", [1] * 3)
+    source = "/home/me/hub/models--Xenova--all-MiniLM-L6-v2/snapshots/0a1b/onnx/model_quantized.onnx"
+    result.spec.source, result.spec.reference = source, "/home/me/model.onnx"
+    assert "--model Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx " in command_of(result)
+    assert command_of(result).endswith("--reference model.onnx")

@@ -144,7 +144,7 @@ def test_a_transformer_is_known_however_it_was_written_out():
     import openvino as ov
     import torch
 
-    layer, tokens = torch.nn.TransformerEncoderLayer(16, 2, 32).eval(), torch.ones(5, 1, 16)
+    layer, tokens = torch.nn.Sequential(torch.nn.TransformerEncoderLayer(16, 2, 32)).eval(), torch.ones(5, 1, 16)
     torch.onnx.export(layer, (tokens,), "old.onnx", dynamo=False, opset_version=14)
     forms = [ov.Core().read_model("old.onnx"), ov.convert_model(layer, example_input=tokens)]
     assert list(map(_is_transformer, [*forms, ov.Core().read_model(built("files") / "fixed.onnx")])) == [

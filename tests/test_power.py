@@ -1,13 +1,19 @@
 """Power and device state. The sensors are fakes: no test machine has NVML, amdsmi or RAPL."""
 
 import sys
+import time
 import types
 
+from veribench.core.harness import InferenceHarness
 from veribench.core.measure import monitor, sensors
+from veribench.core.measure import round as rounds
 from veribench.core.measure.monitor import Monitor
 from veribench.core.measure.sensors import Sensor, sensor_for
+from veribench.core.schema import Ran
 
 import pytest
+
+from helpers import measure_here
 
 
 def watched(sensor, during=lambda: None, seconds=2, power=True):
@@ -62,13 +68,54 @@ def test_a_card_without_a_counter_is_polled(card):
 
 
 def test_throttling_and_rivals_are_warned_of(card, monkeypatch):
-    card.reasons, card.pids = 0x1 | 0x4, [1, 1, 2]
+    card.reasons, card.pids = 0x1 | 0x4 | 0x20, [1, 1, 2]
     monkeypatch.setattr(monitor, "other_cpu_seconds", iter([0, 2000]).__next__)
     assert watched(sensor_for("GPU-abc"), power=False).warnings(False) == [
-        "throttling: the GPU's clock was held down by power cap",
+        "throttling: the GPU's clock was held down by temperature",
         "busy GPU: another process computed on it during the timing",
         "busy CPU: other processes used 1000.0 cores during the timing",
     ]
+
+
+def test_the_power_cap_is_recorded_and_is_no_throttling(card):
+    card.reasons = 0x4
+    watcher = watched(sensor_for("GPU-abc"), power=False)
+    assert (watcher.warnings(False), watcher.state["at_power_cap"], watcher.state["throttled"]) == ([], 1, 0)
+
+
+@pytest.mark.parametrize(("hotspot", "reasons"), [(45, []), (108, ["temperature"])])
+def test_an_rdna_cards_throttle_bit_counts_only_when_it_is_hot(monkeypatch, hotspot, reasons):
+    fake = types.SimpleNamespace(
+        amdsmi_init=lambda: None,
+        amdsmi_get_processor_handle_from_bdf=lambda address: address,
+        amdsmi_get_gpu_metrics_info=lambda handle: {"temperature_hotspot": hotspot, "throttle_status": True},
+    )
+    monkeypatch.setitem(sys.modules, "amdsmi", fake)
+    assert sensor_for("0000:03:00.0").throttling() == reasons
+
+
+def test_the_cpus_joules_do_not_pass_for_a_gpus(monkeypatch):
+    class OnAGpu(InferenceHarness):
+        served = True
+        load_model = prepare_inputs = lambda *_: None
+
+        def run_step(self, model, inputs):
+            time.sleep(0.3)
+
+        def observe(self, model, inputs):
+            return Ran(device=self.spec.model, device_shares={self.spec.model: 1})
+
+        def validate_result(self, model, inputs, output, v):
+            v.expect("ran", output is None, "")
+
+    counting = type("Counting", (Sensor,), {"joules": lambda self: 50 * time.monotonic()})
+    monkeypatch.setattr(rounds, "sensor_for", lambda *_, **__: counting())
+    on_cpu, on_gpu = (
+        measure_here(OnAGpu, model=where, device="auto", power=True, iterations=4) for where in ("cpu", "gpu")
+    )
+    assert on_cpu.metrics["mean_power_w"] > 0
+    assert "mean_power_w" not in on_gpu.metrics
+    assert any("the model ran on gpu" in each for each in on_gpu.warnings)
 
 
 def test_too_short_a_loop_gives_no_power_figure(card):

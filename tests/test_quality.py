@@ -4,6 +4,8 @@ import csv
 import json
 from pathlib import Path
 
+from veribench.core.errors import UsageError
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -192,3 +194,34 @@ def test_the_batch_may_lie_on_any_axis(bench):
     _, result = bench(*words, "--data", "val.npz", *BRIEF).passed()
     assert (result["inputs"][0]["shape"], result["inputs"][0]["values_from"]) == ([6, 4, 8], "data")
     assert (result["quality"]["samples"], result["metrics"]["row_error_worst"] < 1e-4) == (30, True)
+
+
+def with_two_heads(name, factor=1.0):
+    """The choice is not first, as in a model that also gives its features."""
+    nodes = [
+        node("ArgMax", ["logits"], ["label"], axis=1, keepdims=0),
+        node("MatMul", ["x", "f"], ["features"]),
+    ]
+    outputs = [tensor("label", ["batch"], graphs.INT64), "features", "logits"]
+    nodes.insert(0, node("MatMul", ["x", "w"], ["logits"]))
+    return graphs.save(name, nodes, [tensor("x", ["batch", 32])], outputs, w=WEIGHTS, f=noise(32, 12) * factor)
+
+
+def test_the_choice_is_found_among_the_outputs_and_the_others_are_judged_too(bench):
+    x, labels = labelled()
+    models = [with_two_heads("near.onnx", 1.0001), with_two_heads("broken.onnx", -5)]
+    outcome = bench("--model", *models, "--reference", with_two_heads("m.onnx"), "--data", "val.npz", *BRIEF)
+    results = {result["model"]: result for result in outcome.results}
+    for result in results.values():
+        assert result["metrics"]["accuracy_percent"] == pytest.approx(100 * ((x @ WEIGHTS).argmax(1) == labels).mean())
+    assert [(results[name]["quality"]["verdict"], results[name]["quality"]["measure"]) for name in models] == [
+        ("kept", "accuracy_percent"),
+        ("lost", "row_loss"),
+    ]
+
+
+def test_answers_under_another_name_are_not_fed_to_the_model():
+    np.savez("val.npz", x=noise(9, 32), y=np.arange(9))
+    Path("mine.py").write_text("def make(): ...")
+    with pytest.raises(UsageError, match="name them `label`"):
+        plan("--model mine.py:make --data val.npz")

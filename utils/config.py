@@ -100,6 +100,7 @@ class ModelInfo(Strict):
     gated: bool = False
     download_mb: float | None = None
     parameters_m: float | None = None
+    largest_part_m: float | None = None  # of a pipeline's parameters
     gmacs: float | None = None  # billions of multiply-adds for one sample
     sample_mb: float | None = None  # in place of its workload's, as is the next for training
     training_mb: float | None = None

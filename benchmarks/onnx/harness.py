@@ -10,6 +10,7 @@ from veribench.benchmarks.built_in import model_info
 from veribench.benchmarks.onnx import vitis
 from veribench.benchmarks.onnx.backend import OnnxBackend
 from veribench.benchmarks.onnx.export import BATCH, model_for
+from veribench.benchmarks.onnx.plugin_providers import device_name, is_in_software
 from veribench.benchmarks.onnx.session import (
     CUDA,
     call,
@@ -19,7 +20,6 @@ from veribench.benchmarks.onnx.session import (
     outputs_of,
     placement,
     plain_feed,
-    plugin_device_name,
     provider_chain,
     provider_for,
     start_device,
@@ -71,7 +71,7 @@ class OnnxRuntime(Runtime):
             training_operators=self._prepared.get("training_operators") or None,
             device=max(by_device, key=lambda name: by_device[name]),
             device_shares=shares(by_device),
-            device_name=plugin_device_name(self.spec),
+            device_name=device_name(self.spec),
             provider=provider,
             provider_shares=shares(nodes),
             partitions=work["partitions"],
@@ -158,13 +158,21 @@ class OnnxHarness(TaskHarness):
         if how := self.task.state["work"].get("follows_the_noise"):
             detail = f"{how}, so this figure may not hold for real inputs"
             self.warnings.append(Caution.WORK_FOLLOWS_DATA.saying(f"{detail}; {self.task.asking_for_data()}"))
-        if self.spec.is_int8 and not self.task.state["work"]["opaque"]:
+        if is_in_software(self.spec):
+            self.warnings.append(Caution.CPU_ONLY.saying(f"{provider_for(self.spec)} found no device but the CPU"))
+        if self.spec.is_int8 and not self.task.state["work"]["opaque"] and not self._works_behind_the_host:
             v.record("conversion_time_percent", self.task.state["work"]["conversion_time_percent"])
+
+    @property
+    def _works_behind_the_host(self) -> bool:
+        """The profile then has the time to launch each operator. A compiled partition waits for its result."""
+        return self.spec.device != "cpu" and not self.task.state["work"]["opaque"]
 
     def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
         rows = self.task.inputs()
         nodes = executed_nodes(self.task.state["onnx"], self.spec, rows, self.task.state["sizes"], trace)
         found = Profile(operators=costliest((node["operator"], node["ms"], 1) for node in nodes))
+        found.times_launches = self._works_behind_the_host or None
         output = self.run_step(model, inputs)
         found.compute_ms = median_ms(self.clock, lambda: self.run_step(model, inputs))
         if memory_of(self.spec)[0] != "cpu":

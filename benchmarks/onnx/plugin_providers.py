@@ -42,6 +42,22 @@ def device_for(provider: str, library: str, settings: dict[str, str]) -> Any:
     return max(fitting, key=lambda each: (each.device.type.name != "CPU", each.device.metadata.get("Discrete") == "1"))
 
 
-def device_name(device: Any) -> str:
-    hardware = device.device
+def device_name(spec: Spec) -> str | None:
+    if not (hardware := _hardware(spec)):
+        return None
     return str(hardware.metadata.get("Description") or f"{hardware.vendor} {hardware.type.name}".strip())
+
+
+def is_in_software(spec: Spec) -> bool:
+    """The plugin runs on the CPU, which was not asked for."""
+    hardware = _hardware(spec)
+    return bool(hardware) and hardware.type.name == "CPU" and "device_type" not in _settings(spec)
+
+
+def _hardware(spec: Spec) -> Any:
+    library = spec.provider and library_for(spec.provider, spec)
+    return device_for(spec.provider, library, _settings(spec)).device if spec.provider and library else None
+
+
+def _settings(spec: Spec) -> dict[str, str]:
+    return {name: str(value) for name, value in ((spec.runtime and spec.runtime.provider_options) or {}).items()}

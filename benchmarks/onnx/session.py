@@ -93,14 +93,7 @@ def compute_on(provider: str, device: str) -> str | None:
         raise Failure("its answer is wrong")
     if provider not in (placement(session) or [provider]):
         raise Untried("it starts, but leaves a small graph to the CPU. Try it on your model")
-    return plugin_device_name(spec)
-
-
-def plugin_device_name(spec: Spec) -> str | None:
-    provider, asked = provider_for(spec), (spec.runtime and spec.runtime.provider_options) or {}
-    library = plugin_providers.library_for(provider, spec)
-    settings = {name: str(value) for name, value in asked.items()}
-    return library and plugin_providers.device_name(plugin_providers.device_for(provider, library, settings))
+    return plugin_providers.device_name(spec)
 
 
 def _preload(provider: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from veribench.benchmarks.pytorch.input_roles import uses_in
 from veribench.core.errors import UsageError
 from veribench.utils.catalog import hub
-from veribench.utils.catalog.file_kinds import commonest_precision
+from veribench.utils.catalog.file_kinds import LIVE_SUFFIX, commonest_precision
 from veribench.utils.catalog.graph_axes import used_as_batch
 from veribench.utils.catalog.model_input import ModelInput, unnamed
 from veribench.utils.declaration import FileKind
@@ -20,7 +20,6 @@ STORAGES = {b"Float": "fp32", b"Half": "fp16", b"BFloat16": "bf16", b"Double": "
 # torch.export's numbers for types.
 EXPORTED_TYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"], 1))
 EXPORTED_TYPES |= {12: "bool", 13: "bfloat16"}
-LIVE_SUFFIX = ".live"  # of a file that the API makes of an object
 OLD_FORMAT = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"  # the number that torch.save began with before 1.6
 
 

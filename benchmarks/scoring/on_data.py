@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -61,9 +61,21 @@ def score(task: "Task", data: DataSet, infer: Infer, padded: bool, file: Path, t
                 if not scores.kind:
                     scores, match = _beginning(task, samples, outputs)
                 answer = np.array(match[samples.rows[number].answer or ""]) if match else NO_ANSWER
-                writer.write(number, answer, list(map(folded, outputs)) if scores.kind == "forward" else outputs)
+                writer.write(number, answer, _to_keep(outputs, scores))
         scores.warnings |= kinds_of(encoder.warnings())
         return writer.finish(scores)
+
+
+def _to_keep(outputs: list[np.ndarray], scores: Scores) -> list[np.ndarray]:
+    if scores.kind not in ("classes", "forward"):
+        return outputs
+    return [each if (scores.kind, n) == ("classes", scores.choice) else folded(each) for n, each in enumerate(outputs)]
+
+
+def _choice_among(outputs: list[np.ndarray], classes: list[str], labels: Sequence[str]) -> int | None:
+    """The vector with a score for each class, or else the shortest that has room for the labels."""
+    sizes = {n: each.size for n, each in enumerate(outputs) if each.dtype.kind == "f" and 1 < each.size in each.shape}
+    return min(sizes, key=lambda n: (sizes[n] != len(classes), sizes[n] < len(labels), sizes[n]), default=None)
 
 
 def _beginning(task: "Task", samples: Samples, outputs: list[np.ndarray]) -> tuple[Scores, dict[str, int]]:
@@ -71,13 +83,13 @@ def _beginning(task: "Task", samples: Samples, outputs: list[np.ndarray]) -> tup
     classes, kind = task.classes(), task.score_kind
     if kind not in ("classes", "forward"):
         return Scores(kind=kind, classes=classes), {}
-    first = outputs[0] if outputs else np.empty(0)
-    count = first.size if first.dtype.kind == "f" and first.size == max(first.shape, default=0) else 0
+    choice = _choice_among(outputs, classes, samples.labels)
+    count = 0 if choice is None else outputs[choice].size
     classes = classes if len(classes) == count else []
-    if count < 2 or not task.may_choose_a_class or not (kind == "classes" or classes or samples.labels):
-        detail = "the model's first output is no choice of one class, so it is judged against the reference alone"
+    if choice is None or not task.may_choose_a_class or not (kind == "classes" or classes or samples.labels):
+        detail = "no output of the model is a choice of one class, so it is judged against the reference alone"
         return Scores(
             kind="forward", warnings=kinds_of([Caution.LABELS_UNUSED.saying(detail)] if samples.labels else [])
         ), {}
     match, warnings = matched(samples, classes, count) if samples.labels else ({}, [])
-    return Scores(kind="classes", classes=classes, warnings=kinds_of(warnings)), match
+    return Scores(kind="classes", classes=classes, choice=choice, warnings=kinds_of(warnings)), match

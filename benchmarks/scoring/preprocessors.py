@@ -22,7 +22,9 @@ from veribench.utils.catalog.model_input import ModelInput
 import numpy as np
 
 LABELS = "labels.txt"
+PICTURE_SETTINGS = "preprocessor_config.json"
 LONGEST_LABELS_BYTES = 10_000_000
+FORMAT_FOLDERS = ("onnx", "openvino")
 FILES = ("*token*", "vocab.*", "merges.txt", "*.model", "*processor_config.json", "config.json")
 SETTINGS: dict[DataKind, str] = {"text": "tokenizer*.json", "images": "*processor_config.json"}
 
@@ -35,7 +37,7 @@ def folders_of(spec: Spec, state: State) -> Iterator[Path]:
         if repo := hub.repo_of(path):
             with contextlib.suppress(Skip):
                 yield hub.fetch(repo, spec.downloads, ("tokenizer*", SETTINGS["images"]), weights=False)
-        yield from path.parents[:2]
+        yield from path.parents[: 2 if path.parent.name in FORMAT_FOLDERS else 1]
     if spec.reference and spec.reference != spec.source:
         with contextlib.suppress(Skip, UsageError):
             model = resolve(spec.reference, None, spec.downloads)[0]
@@ -73,7 +75,7 @@ def encoder_for(samples: Samples, spec: Spec, state: State, inputs: Sequence[Mod
     if kind == "arrays":
         return ArrayEncoder(samples, arrays_by_input(samples.data, names))
     if not (folder := state.get("preprocessor")):
-        wanted = "tokenizer.json" if kind == "text" else "preprocessor_config.json"
+        wanted = "tokenizer.json" if kind == "text" else PICTURE_SETTINGS
         raise Unavailable(
             f"nothing tells how {samples.data.name} becomes its inputs. Put its {wanted} beside it, "
             "or give --data as an .npz with an array for each input"

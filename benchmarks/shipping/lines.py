@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -44,5 +45,6 @@ def run_afresh(lines: Sequence[str], folder: Path, cases: Sequence[Any] = ()) ->
         )
         if ended.returncode:
             print(ended.stderr)
-            raise Failure(f"its lines do not run: {(ended.stderr.strip().splitlines() or ['no message'])[-1][:300]}")
+            after_the_traceback = re.split(r'(?m)^  File ".*\n(?:    .*\n)*', ended.stderr)[-1]
+            raise Failure(f"its lines do not run: {' '.join(after_the_traceback.split())[:400].rstrip('.')}")
         return list(pickle.loads(file.read_bytes()))

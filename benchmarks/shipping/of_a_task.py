@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain, cycle, islice
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from veribench.benchmarks.tasks.unknown_answers import are_same
 from veribench.core.errors import Failure, MachineTrouble
 from veribench.core.harness import Validator
 from veribench.core.measure.checks import ROW_ALLOWANCE
+from veribench.core.measure.clock import Clock
 from veribench.core.measure.faults import real_cause
 from veribench.core.precision import PRECISIONS, meaning
 from veribench.core.shipment import Shipment
@@ -28,6 +30,8 @@ import numpy as np
 if TYPE_CHECKING:
     from veribench.benchmarks.tasks.harness import TaskHarness
 
+JOINED = 3  # batches, to try a graph whose batch was fixed
+UNCHANGED = 1e-4
 TURNS = 8
 TURN_S = 0.15
 
@@ -42,10 +46,15 @@ def ship_task(harness: "TaskHarness", ways: Sequence[Write], folder: Path) -> Sh
         with runtime.context():
             return [output.copy() for output in inference(rows)]
 
+    def time_a_turn() -> list[float]:
+        fed = harness.feed(model, harness.task.inputs())
+        with runtime.context():
+            return _turn(runtime.clock(events=False), lambda: harness.run_step(model, fed))
+
     refusals = []
     for write in ways:
         try:
-            shipment = _shipped(harness.task, timed, write(folder), folder)
+            shipment = _shipped(harness.task, timed, time_a_turn, write(folder), folder)
         except (MachineTrouble, MemoryError):
             raise
         except Exception as error:  # an exporter or a tracer raises whatever the model's own code does
@@ -58,25 +67,28 @@ def ship_task(harness: "TaskHarness", ways: Sequence[Write], folder: Path) -> Sh
     raise Failure(refusals[-1])
 
 
-def _shipped(task: Task, timed: Infer, way: Way, folder: Path) -> Shipment:
-    example, inputs = write_preprocessing(task, way, folder), task.inputs()
+def _shipped(task: Task, timed: Infer, time_a_turn: Callable[[], list[float]], way: Way, folder: Path) -> Shipment:
+    wanted = timed(inputs := task.inputs())
+    example = write_preprocessing(task, way, folder, {size for output in wanted for size in output.shape})
     shipment = Shipment(axes=_axes_in_words(task, way), fixed=_still_fixed(task, way), notes=list(way.notes))
     other = _other_shape(task, way)
     loading = whole(way.lines, task.spec, for_the_card=False)
     # Ones are no input that every model takes.
     using = [*example, "outputs = run(inputs)"] if example else []
     tried = [] if any("np.ones(" in line for line in example) else using
-    outputs = run_afresh([*loading, *tried], folder, [way.fed(rows) for rows in (inputs, *other[:1])])
+    cases = [inputs, *other[:1], *([_joined(task, [inputs] * JOINED)] if way.was_fixed else [])]
+    outputs = run_afresh([*loading, *tried], folder, list(map(way.fed, cases)))
     bound = (
         PRECISIONS["int8"].parity_bound
         if task.spec.precision == "native"
         else meaning(task.spec.precision).parity_bound
     )
-    if are_same(wanted := timed(inputs), timed(inputs)):
+    if are_same(wanted, timed(inputs)):
         error = _error(task, outputs[0], wanted, bound, "on the inputs that were timed")
-        shipment.checked.append(
-            f"At {_shapes(inputs)} it gives the timed model's outputs (relative error {error:.2g})."
-        )
+        shipment.checked.append(f"At {_shapes(inputs)} its relative error against the timed model is {error:.2g}.")
+        if way.was_fixed and task.spec.precision != "int8_dynamic":  # which scales each row by its neighbours
+            first_rows = ([each.take(range(task.batch_size), task.batch_axis) for each in case] for case in outputs[1:])
+            _error(task, next(first_rows), next(first_rows), UNCHANGED, "beside other rows")
         if other:
             # A lossy model is as far from the original here as anywhere, and a wrong axis would be much farther.
             usual = _error(task, wanted, task.original_outputs()(inputs), np.inf, "") if task.needs_a_reference else 0
@@ -91,7 +103,8 @@ def _shipped(task: Task, timed: Infer, way: Way, folder: Path) -> Shipment:
     with contextlib.chdir(folder):
         exec(compile("\n".join(loading), "the card", "exec"), names)
         fed = way.fed(inputs)
-        shipment.timed_ms, shipment.shipped_ms = _in_turn(lambda: timed(inputs), lambda: names["run"](fed))
+        turns = [(time_a_turn(), _turn(Clock(), lambda: names["run"](fed))) for _ in range(TURNS)]
+    shipment.timed_ms, shipment.shipped_ms = (median(chain(*side)) for side in zip(*turns, strict=True))
     shipment.lines = [*whole(way.lines, task.spec, for_the_card=True), "", *using]
     return shipment
 
@@ -108,6 +121,10 @@ def _error(task: Task, got: list[np.ndarray], wanted: list[np.ndarray], bound: f
 def _other_shape(task: Task, way: Way) -> tuple[Arrays, list[np.ndarray]] | tuple[()]:
     """Inputs of another batch size and length, with the original's outputs for them."""
     batch_axes, original = {each.name: each.batch_axis for each in task.timed_inputs()}, task.original_outputs()
+    if way.was_fixed:  # the original takes only its own batch
+        batches = [task.inputs(), *islice(cycle(islice(task.many_inputs(), JOINED)), 1, JOINED)]
+        outputs = zip(*map(original, batches), strict=True)
+        return _joined(task, batches), [np.concatenate(each, task.batch_axis) for each in outputs]
     for lengths_too in (True, False):
         inputs = dict(timed := task.inputs())
         for name, rows in timed.items():
@@ -120,17 +137,18 @@ def _other_shape(task: Task, way: Way) -> tuple[Arrays, list[np.ndarray]] | tupl
         if all(inputs[name].shape == rows.shape for name, rows in timed.items()):
             return ()
         try:
-            return inputs, _by_the_original(task, original, inputs, way)
+            return inputs, original(inputs)
         except Exception as error:
             print(f"The original does not take {_shapes(inputs)}: {error}")
     return ()
 
 
-def _by_the_original(task: Task, original: Infer, inputs: Arrays, way: Way) -> list[np.ndarray]:
-    if not way.was_fixed:
-        return original(inputs)
-    rows = np.arange(task.batch_size + 2) % task.batch_size  # the original takes only its own batch
-    return [output.take(rows, task.batch_axis) for output in original(task.inputs())]
+def _joined(task: Task, batches: list[Arrays]) -> Arrays:
+    axes = {each.name: each.batch_axis for each in task.timed_inputs()}
+    return {
+        name: rows if (axis := axes[name]) is None else np.concatenate([batch[name] for batch in batches], axis)
+        for name, rows in batches[0].items()
+    }
 
 
 def _shapes(inputs: Arrays) -> str:
@@ -155,17 +173,13 @@ def _axes_in_words(task: Task, way: Way) -> str:
     return "; ".join(map(shape, task.timed_inputs()))
 
 
-def _in_turn(first: Callable[[], object], second: Callable[[], object]) -> tuple[float, float]:
-    """Each one's median in ms. The first call of a turn meets the other's spinning threads, and is left out."""
-    samples: tuple[list[float], list[float]] = ([], [])
-    for _ in range(TURNS):
-        for call, taken in zip((first, second), samples, strict=True):
-            call()
-            until = time.perf_counter() + TURN_S
-            while True:
-                started = time.perf_counter()
-                call()
-                taken.append(1000 * (time.perf_counter() - started))
-                if time.perf_counter() > until:
-                    break
-    return median(samples[0]), median(samples[1])
+def _turn(clock: Clock, call: Callable[[], object]) -> list[float]:
+    """Samples in ms. The first call meets the other side's spinning threads, and is left out."""
+    call()
+    samples: list[float] = []
+    until = time.perf_counter() + TURN_S
+    while not samples or time.perf_counter() < until:
+        started = clock.start()
+        call()
+        samples.append(clock.stop(started))
+    return samples

@@ -5,29 +5,29 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.scoring.preprocessors import LABELS, classes_beside, settings_folder
+from veribench.benchmarks.scoring.preprocessors import LABELS, PICTURE_SETTINGS, classes_beside, settings_folder
 from veribench.benchmarks.shipping.way import Way
 from veribench.benchmarks.tasks.classification import Classification
 from veribench.benchmarks.tasks.detection import PADDING, Detection
 from veribench.benchmarks.tasks.task import Task
 from veribench.utils.catalog.data_inputs import TOKENS
 
-SETTINGS = "preprocessor_config.json"
 RESAMPLING = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}  # PIL's numbers
-PICTURE = 'picture = Image.new("RGB", (640, 480))  # yours: Image.open(...).convert("RGB")'
+PICTURE = 'picture = Image.new("RGB", ({}, {}))  # yours: Image.open(...).convert("RGB")'
 
 
-def write_preprocessing(task: Task, way: Way, folder: Path) -> list[str]:
+def write_preprocessing(task: Task, way: Way, folder: Path, output_sizes: set[int]) -> list[str]:
     """Returns the lines that make `inputs` of an example."""
     spec, state, timed = task.spec, task.state, task.inputs()
     is_own = not task.by_rows or state["loader"] == "state_dict"
-    if classes := (classes_beside(spec, state) if is_own else []) or task.classes():
+    classes = (classes_beside(spec, state) if is_own else []) or task.classes()
+    if classes and (len(classes) in output_sizes or not is_own):
         (folder / LABELS).write_text("".join(" ".join(name.split()) + "\n" for name in classes), encoding="utf-8")
     is_fixed = task.batch_size > 1 and not way.open_axes.get("pixels")
     to_the_batch = [f'inputs["pixels"] = inputs["pixels"].repeat({task.batch_size}, 0)'] if is_fixed else []
     if isinstance(task, Detection):
         return _for_a_detector(task.params["image_size"], folder) + to_the_batch
-    if isinstance(task, Classification) and state["loader"] != "transformers":
+    if isinstance(task, Classification) and state["loader"] != "transformers" and "preprocessor" not in state:
         lines = _from_transforms(task.preprocessing(), folder)
         return lines and lines + to_the_batch
     if set(timed) <= set(TOKENS) and (source := settings_folder(spec, state, "text")):
@@ -36,8 +36,8 @@ def write_preprocessing(task: Task, way: Way, folder: Path) -> list[str]:
     if len(timed) == 1 and pixels.ndim == 4 and (source := settings_folder(spec, state, "images")):
         for file in source.glob("*processor_config.json"):
             shutil.copyfile(file, folder / file.name)
-        if (folder / SETTINGS).is_file() and pixels.shape[1] in (1, 3):
-            return _processor(name, pixels.shape[1], 1 if 0 in way.open_axes.get(name, ()) else len(pixels))
+        if (folder / PICTURE_SETTINGS).is_file() and pixels.shape[1] in (1, 3):
+            return _processor(name, pixels.shape[1:], 1 if 0 in way.open_axes.get(name, ()) else len(pixels))
     if any(rows.dtype.kind in "OU" for rows in timed.values()):
         return []
     examples = ", ".join(f'{name!r}: np.ones({rows.shape}, "{rows.dtype}")' for name, rows in timed.items())
@@ -65,13 +65,14 @@ def _tokenizer(source: Path, task: Task, way: Way, folder: Path) -> list[str]:
     ]
 
 
-def _processor(name: str, channels: int, batch: int) -> list[str]:
+def _processor(name: str, shape: tuple[int, ...], batch: int) -> list[str]:
+    channels, height, width = shape
     pictures = "[picture]" if channels == 3 else '[np.asarray(picture.convert("L"))[..., None]]'
     return [
         *(["import numpy as np"] if channels == 1 else []),
         "from PIL import Image",
         "from transformers import AutoImageProcessor",
-        PICTURE,
+        PICTURE.format(width, height),  # which suits a processor that does not resize
         'processor = AutoImageProcessor.from_pretrained(".")',
         f'made = processor({pictures}{"" if batch == 1 else f" * {batch}"}, return_tensors="pt"'
         + (', input_data_format="channels_last", do_convert_rgb=False)' if channels == 1 else ")"),
@@ -101,12 +102,12 @@ def _from_transforms(transform: Any, folder: Path) -> list[str]:
         "image_mean": mean,
         "image_std": std,
     }
-    (folder / SETTINGS).write_text(json.dumps(settings, indent=2))
+    (folder / PICTURE_SETTINGS).write_text(json.dumps(settings, indent=2))
     grey = "T.Grayscale(), " if len(mean) == 1 else ""
     return [
         "from PIL import Image",
         "from torchvision import transforms as T",
-        PICTURE,
+        PICTURE.format(640, 480),
         f"steps = [{grey}T.Resize({size}, T.InterpolationMode.{method.name}), T.CenterCrop({crop}), T.ToTensor()]",
         f'inputs = {{"pixels": T.Compose([*steps, T.Normalize({mean}, {std})])(picture)[None].numpy()}}',
     ]
@@ -118,7 +119,7 @@ def _for_a_detector(side: int, folder: Path) -> list[str]:
     return [
         "import numpy as np",
         "from PIL import Image, ImageOps",
-        PICTURE,
+        PICTURE.format(640, 480),
         f"square = np.asarray(ImageOps.pad(picture, ({side}, {side}), color={PADDING}), np.float32) / 255",
         'inputs = {"pixels": square.transpose(2, 0, 1)[None].copy()}  # the outputs are candidates, before NMS',
     ]

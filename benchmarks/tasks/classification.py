@@ -3,7 +3,7 @@
 from typing import Any
 
 from veribench.benchmarks.scoring.encoders import ArrayEncoder, Encoder, PictureEncoder
-from veribench.benchmarks.scoring.preprocessors import classes_beside
+from veribench.benchmarks.scoring.preprocessors import PICTURE_SETTINGS, classes_beside
 from veribench.benchmarks.scoring.samples import Samples
 from veribench.benchmarks.tasks.image_models import CLASSIFIERS, Classifier
 from veribench.benchmarks.tasks.photo import photo_state, views
@@ -12,6 +12,7 @@ from veribench.benchmarks.tasks.state import Arrays, State
 from veribench.benchmarks.tasks.task import Rerun, Task
 from veribench.core.errors import Unavailable
 from veribench.core.harness import Validator
+from veribench.core.notices import Caution
 from veribench.utils.config import ModelInfo
 
 import numpy as np
@@ -43,6 +44,15 @@ class Classification(Task):
             top = int(outputs[0][0].argmax())
             detail = f"{photo['name']}: top-1 is {labels[top]} (class {top}), expected {' or '.join(right)}"
             v.expect("known_answer", labels[top] in right, detail)
+
+    def warnings(self) -> list[str]:
+        data = self.spec.data
+        if not data or data.kind != "images" or self.state["loader"] != "state_dict" or "preprocessor" in self.state:
+            return []
+        detail = (
+            f"it is that of {self.spec.architecture} on ImageNet. Put your own {PICTURE_SETTINGS} beside the weights"
+        )
+        return [Caution.GUESSED_PREPROCESSING.saying(detail)]
 
     def encoder(self, samples: Samples, padded: bool) -> Encoder:
         """An archive holds either pictures as bytes, or inputs that are ready."""

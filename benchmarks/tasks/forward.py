@@ -21,6 +21,7 @@ from veribench.core.errors import Unplannable
 from veribench.core.files import digest
 from veribench.core.harness import Validator
 from veribench.core.notices import Caution
+from veribench.core.providers import CPU
 from veribench.core.schema import TimedInput
 from veribench.utils.catalog.data_inputs import TOKENS, with_data
 from veribench.utils.catalog.input_values import asking_for_data, input_warnings, is_settled_by_us
@@ -50,8 +51,10 @@ class Forward(Task):
             or spec.precision != state["own_precision"]
             or (spec.framework != loader.home and loader.original is not None)
         )
+        on_the_cpu = spec.device == "cpu" and spec.provider in (None, CPU)
+        state["moved"] = not (state["derived"] or on_the_cpu or loader.is_sealed or loader.original is None)
         data = content_digest(Path(each.file) for each in inputs if each.file)
-        state["inputs_digest"] = digest(state["inputs"], data, state["derived"])
+        state["inputs_digest"] = digest(state["inputs"], data, "moved" if state["moved"] else state["derived"])
         state |= original_of(spec, state).describe(model)
         return state | self._settings_for_the_data(state)
 
@@ -169,6 +172,9 @@ class Forward(Task):
         original, inputs = original_of(self.spec, self.state), self._draw(0)
         original.check(self, inputs)
         stored = inputs if self._can_be_stored else {}
+        if self.state.get("moved"):
+            outputs, why_none = _repeatable_outputs(lambda: original.reference(self, inputs).outputs)
+            return Reference(stored, outputs, {"why_no_reference": why_none})
         if not self.state["derived"]:
             return Reference(stored, [], {})
         found = original.reference(self, inputs)
@@ -183,7 +189,7 @@ class Forward(Task):
 
     @property
     def needs_a_reference(self) -> bool:
-        return self.state["derived"]
+        return self.state["derived"] or (self.state.get("moved", False) and not self.state.get("why_no_reference"))
 
     def inputs(self, batch_size: int | None = None, first_row: int = 0) -> Arrays:
         # Read back where possible, since drawing them would add to the round's peak memory.
@@ -211,7 +217,7 @@ class Forward(Task):
         if self.state.get("reference_is_constant"):
             advice = f"; {self.asking_for_data()}" if self._on_noise else ""
             v.expect("parity", False, f"the reference is constant, which proves nothing{advice}", "parity")
-        elif self.state["derived"]:
+        elif self.needs_a_reference:
             self.check_parity(outputs, v)
 
     def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
@@ -219,6 +225,8 @@ class Forward(Task):
 
     def warnings(self) -> list[str]:
         found: list[str] = [*input_warnings(self._described), *self._sanity_check.warnings]
+        if why := self.state.get("why_no_reference"):
+            found.append(Caution.NOT_COMPARED.saying(f"nothing shows that {self.spec.device} gets it right: {why}"))
         if self.spec.precision == "int8" and self.converts and self.stand_ins == "noise" and not self.spec.calibration:
             advice = "give --data or --calibration before shipping this int8 model"
             found.append(Caution.CALIBRATED_ON_NOISE.saying(advice))
@@ -246,6 +254,17 @@ class Forward(Task):
 
     def _draw(self, number: int) -> Arrays:
         return {str(each.name): make_array(each, position, number) for position, each in enumerate(self._described)}
+
+
+def _repeatable_outputs(on_the_cpu: Callable[[], list[np.ndarray]]) -> tuple[list[np.ndarray], str | None]:
+    """Or else none, and the reason. A model may well be made for its accelerator alone."""
+    try:
+        first, second = on_the_cpu(), on_the_cpu()
+    except Exception as error:  # whatever the model's own code raises
+        return [], f"the model does not run on the CPU ({' '.join(str(error).split())[:120]})"
+    if not all(np.isfinite(each).all() for each in first if each.dtype.kind == "f"):
+        return [], "its outputs on the CPU are not finite"
+    return (first, None) if are_same(first, second) else ([], "its outputs differ from call to call")
 
 
 def _lengths(each: ModelInput) -> dict[int, int]:

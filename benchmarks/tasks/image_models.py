@@ -4,10 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.scoring.preprocessors import processed
+from veribench.benchmarks.scoring.preprocessors import PICTURE_SETTINGS, processed
 from veribench.benchmarks.tasks.sources import describe_files, describe_folder, model_folder
 from veribench.benchmarks.tasks.state import State
+from veribench.core.cache import content_digest
 from veribench.core.errors import Skip
+from veribench.core.files import digest
 from veribench.core.schema import Spec
 from veribench.utils.catalog import hub
 from veribench.utils.catalog.downloads import fetch_weights, torch_checkpoint
@@ -145,12 +147,16 @@ class Transformers(Classifier):
 
 
 class FromWeights(Classifier):
-    """A user's weights in a library's architecture, with that architecture's preprocessing."""
+    """A user's weights in a library's architecture, with the preprocessing beside them, or the architecture's."""
 
     def fetch(self, model: ModelInfo) -> State:
         from veribench.benchmarks.tasks.checkpoints import describe_checkpoint
 
-        return describe_checkpoint(self.spec)
+        state, folder = describe_checkpoint(self.spec), Path(self.spec.source).parent
+        if (folder / PICTURE_SETTINGS).is_file():
+            settings = [state["settings_digest"], content_digest([folder / PICTURE_SETTINGS])]
+            state |= {"preprocessor": str(folder), "settings_digest": digest(settings)}
+        return state
 
     def build(self) -> Any:
         from veribench.benchmarks.tasks.checkpoints import from_weights
@@ -160,7 +166,12 @@ class FromWeights(Classifier):
         return module
 
     def transform(self, module: Callable[[], Any]) -> Any:
-        return module().architecture.transform(module())
+        if "preprocessor" not in self.state:
+            return module().architecture.transform(module())
+        from transformers import AutoImageProcessor
+
+        processor = AutoImageProcessor.from_pretrained(self.state["preprocessor"])
+        return lambda picture: processed(processor, picture, self.spec.kwargs.get("in_chans", 3))
 
     def labels(self, module: Any) -> list[str]:
         *_, head = module.parameters()

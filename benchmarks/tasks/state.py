@@ -38,6 +38,7 @@ class State(TypedDict, total=False):
 
     # The cell.
     derived: bool  # it runs something made from the user's model, which must match that model
+    moved: bool  # it runs that model as it is, but elsewhere than on the CPU, which it must match
     changes_weights: bool  # its variant makes another model, as pruning does
 
     # The inputs.
@@ -54,6 +55,7 @@ class State(TypedDict, total=False):
     # The right answer.
     reference: str  # a folder
     reference_is_constant: bool
+    why_no_reference: str | None
     sample_outputs: list[str]  # files
     photo: PhotoState
     labels: list[str]

@@ -15,8 +15,11 @@ from veribench.core.scores import Scores, read_rows
 if TYPE_CHECKING:
     from veribench.core.analysis.measures import Measures, Pair
 
+    import numpy as np
+
 # Of the reference against itself, only these say anything.
 ABSOLUTE = ("accuracy_percent", "word_error_percent", "perplexity")
+BEST_TO_WORST = ("kept", "undecided", "lost")
 
 
 @dataclass
@@ -71,8 +74,17 @@ def _pairs(own: Scores, reference: Scores) -> "Iterator[Pair] | None":
     from veribench.core.analysis.measures import Pair
 
     rows = zip(read_rows(own.file or ""), read_rows(reference.file or ""), strict=True)
-    pairs = (Pair(wanted[0], got[1:], wanted[1:]) for got, wanted in rows if got and wanted)
+    choices = [side.choice for side in (own, reference) if side.kind == "classes"] or [0]
+    pairs = (
+        Pair(wanted[0], _with_first(got[1:], choices[0]), _with_first(wanted[1:], choices[-1]))
+        for got, wanted in rows
+        if got and wanted
+    )
     return itertools.chain([first], pairs) if (first := next(pairs, None)) else None
+
+
+def _with_first(outputs: "list[np.ndarray]", number: int) -> "list[np.ndarray]":
+    return outputs[number : number + 1] + outputs[:number] + outputs[number + 1 :]
 
 
 def _is_constant(file: str) -> bool:
@@ -86,8 +98,11 @@ def _is_constant(file: str) -> bool:
 
 
 def _judge(found: Assessment, quality: Quality, measures: "Measures", spec: Spec) -> None:
-    loss, is_the_reference = measures.loss, quality.verdict == "reference"
-    quality.measure, quality.samples = measures.name, loss.samples
+    name, loss, is_the_reference = measures.name, measures.loss, quality.verdict == "reference"
+    if (rest := measures.other_outputs) and not is_the_reference:
+        losses = [(name, loss), ("row_loss", rest)]
+        name, loss = max(losses, key=lambda each: BEST_TO_WORST.index(each[1].verdict(quality.limit)))
+    quality.measure, quality.samples = name, loss.samples
     found.warnings += measures.warnings
     found.metrics |= {
         name: value

@@ -42,6 +42,7 @@ class Measures:
     loss: Loss
     metrics: dict[str, float]
     flips: dict[str, int] | None = None
+    other_outputs: Loss | None = None  # of a classifier that gives more than its choice
     is_proven: bool = False  # right answers show that it works
     warnings: list[Notice] = field(default_factory=list)
 
@@ -55,7 +56,7 @@ def _of_classes(pairs: Iterable[Pair], classes: Classes) -> Measures:
     order = [classes.own.index(name) for name in classes.reference] if by_name else slice(None)
     outcomes: Counter[tuple[bool, bool]] = Counter()  # whether the reference is right, and whether this cell is
     flips: Counter[tuple[int, int]] = Counter()
-    divergence, labelled = 0.0, True
+    divergence, labelled, others = 0.0, True, []
     for pair in pairs:
         own = pair.got[0].ravel()
         if own.size != pair.wanted[0].size:
@@ -67,12 +68,23 @@ def _of_classes(pairs: Iterable[Pair], classes: Classes) -> Measures:
         if before != after:
             flips[before, after] += 1
         divergence += float((np.exp(wanted) * (wanted - got)).sum())
+        others.append(_differences(_other_outputs(pair)))
 
     samples, names = outcomes.total(), classes.reference or list(map(str, range(own.size)))
     metrics = {"agreement_percent": 100 - 100 * flips.total() / samples, "kl_divergence": max(0, divergence / samples)}
     named = {f"{names[a]} -> {names[b]}": count for (a, b), count in flips.most_common(MOST_FLIPS_NAMED)}
     found = Measures("agreement_percent", share_lost(flips.total(), samples), metrics, named or None)
+    if any(others):
+        rest = _of_rows(others)
+        found.other_outputs, found.metrics = rest.loss, metrics | rest.metrics
     return _with_accuracy(found, outcomes, 1 / own.size) if labelled else found
+
+
+def _other_outputs(pair: Pair) -> Pair:
+    """Those that both models have. One that is no float repeats the choice, as scikit-learn's `label` does."""
+    both = zip(pair.got[1:], pair.wanted[1:], strict=False)
+    alike = [(a, b) for a, b in both if a.size == b.size and (b.dtype.kind == "f" or b.size > 1)]
+    return Pair(pair.answer, [got for got, _ in alike], [wanted for _, wanted in alike])
 
 
 def _with_accuracy(found: Measures, outcomes: Counter[tuple[bool, bool]], chance: float) -> Measures:
@@ -85,7 +97,7 @@ def _with_accuracy(found: Measures, outcomes: Counter[tuple[bool, bool]], chance
     if samples >= FEWEST_TO_TELL_CHANCE and wilson(before, samples)[0] <= chance:
         detail = (
             f"the reference is right on {before:.1%} of the samples, and guessing on {chance:.1%}. "
-            "Check the labels; until then, agreement is judged"
+            "Check the labels and the preprocessing; until then, agreement is judged"
         )
         found.warnings.append(Caution.NO_BETTER_THAN_CHANCE.saying(detail))
     else:
@@ -197,10 +209,13 @@ def _of_language(pairs: Iterable[Pair], classes: Classes) -> Measures:
 
 
 def _of_a_forward_pass(pairs: Iterable[Pair], classes: Classes) -> Measures:
-    rows = [_differences(pair) for pair in pairs]
+    return _of_rows([_differences(pair) for pair in pairs])
+
+
+def _of_rows(rows: list[list[tuple[float, float, float]]]) -> Measures:
     sizes = np.zeros((len(rows), max(map(len, rows)), 3))
     for number, row in enumerate(rows):
-        sizes[number, : len(row)] = row
+        sizes[number, : len(row)] = np.reshape(row, (-1, 3))
     gaps, norms, shares_wrong = np.moveaxis(np.nan_to_num(sizes, nan=1, posinf=1), 2, 0)
     relative = gaps / np.maximum(norms, np.maximum(SMALLEST_ROW * np.sqrt(np.square(norms).mean(axis=0)), 1e-12))
     errors = np.maximum(relative, shares_wrong).max(axis=1)

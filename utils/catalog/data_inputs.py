@@ -7,6 +7,7 @@ from veribench.utils.catalog.batch_axis import with_batch_axes
 from veribench.utils.catalog.model_input import ModelInput, Shape
 
 TOKENS = ("input_ids", "attention_mask", "token_type_ids")
+ANSWERS = {"y", "Y", "target", "targets"}
 
 
 def arrays_by_input(data: DataSet, names: list[str]) -> dict[str, str]:
@@ -32,6 +33,11 @@ def with_data(graph: list[Input], given: list[Input], data: DataSet | None, axis
         added = [Input(name=each.name, shape=[_batch_of(each), "LENGTH"]) for each in free]
     else:
         by_name = {each.name or "": each for each in known}
+        if not known and len(data.arrays or ()) == 2 and (name := next(iter(ANSWERS & set(data.arrays or ())), None)):
+            raise Unplannable(
+                f"{data.name} holds {name}. If those are the right answers, name them `label`. "
+                "If they are an input, name both inputs under `inputs` in a config file."
+            )
         names = arrays_by_input(data, [] if not graph and len(known) < len(data.arrays or ()) else list(by_name))
         arrays = data.arrays or {}
         added = [_input(name, arrays[array], by_name.get(name), axis, bool(graph)) for name, array in names.items()]

@@ -14,6 +14,8 @@ from veribench.utils.machine.system import call_in_child
 
 LABELS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
+LIVE_SUFFIX = ".live"  # of a file that the API makes of an object
+
 
 def describe_file(path: Path) -> ModelInfo:
     try:

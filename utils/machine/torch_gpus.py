@@ -1,6 +1,7 @@
 """The GPUs on which PyTorch really computes, and those of the system on which it does not. The probe imports this."""
 
 import re
+from importlib import metadata
 from typing import Any
 
 from veribench.utils.machine.cards import Card, cards, driver, has_device_nodes
@@ -11,7 +12,7 @@ TAKEN = re.compile(r"out of memory|busy or unavailable|ALLOC_FAILED", re.IGNOREC
 
 
 def gpu_facts() -> dict[str, Any]:
-    if not (present := cards()) and not has_device_nodes():
+    if not (present := cards()) and not has_device_nodes() and "rocm" not in metadata.version("torch"):
         return {}  # which spares the seconds that importing torch takes
     import torch
 

@@ -79,7 +79,8 @@ def memory_needed(spec: Spec, model: ModelInfo, workload: Workload) -> dict[str,
     if spec.device_kind != "cuda":
         return {spec.device: weights + working}
     if spec.params.get("cpu_offload"):  # only the largest part is on the device at a time
-        return {spec.device: weights / 2 + working + CONTEXT_GB, "cpu": weights}
+        largest = model.largest_part_m / 1000 * _bytes_each(spec) if model.largest_part_m else weights / 2
+        return {spec.device: largest + working + CONTEXT_GB, "cpu": weights}
     loaded = {"as it runs": weights, "in fp32": (model.parameters_m or 0) * 4 / 1000, "nothing": 0}
     return {spec.device: weights + working + CONTEXT_GB, "cpu": loaded[workload.loads_on_the_host] + CONTEXT_GB}
 

@@ -8,13 +8,16 @@ from veribench.core.analysis.readings import typical_latency_ms
 from veribench.core.schema import Finding, Result, Run
 from veribench.utils.reports.quality import judged_columns
 from veribench.utils.reports.tables import Table, labels_of, short_name, table_of
-from veribench.utils.reports.text import first_few, number
+from veribench.utils.reports.text import first_few, number, speed_up
 
 Section = tuple[Table | None, list[str]]
 
 
 def ranking_sections(results: Sequence[Result], limit: float | None = None) -> list[Section]:
     return [(_ranking_table(ranking), _verdict(ranking, limit)) for ranking in rankings(results, limit)]
+
+
+LAUNCHES = "An operator on the device shows the time to launch it. A copy to the host waits for all before it."
 
 
 def sections(run: Run) -> list[Section]:
@@ -36,7 +39,7 @@ def _ranking_table(ranking: Ranking) -> Table | None:
         | labels_of(place.result)
         | {
             "Median ms": number(typical_latency_ms(place.result)),
-            "Speed-up": f"{place.speed_up:.2f}x" if place.speed_up else "",
+            "Speed-up": speed_up(place.speed_up),
         }
         | judged
         | _costs(place.result)
@@ -104,10 +107,9 @@ def _profile(result: Result) -> Section:
     parts = {"copy-in": profile.copy_in_ms, "compute": profile.compute_ms, "copy-out": profile.copy_out_ms}
     line = ", ".join(f"{name} {number(ms)} ms" for name, ms in parts.items() if ms is not None)
     trace = [f"Trace: {result.artifacts['trace']}"] if "trace" in result.artifacts else []
-    return table_of(f"profile of {short_name(result)}", rows, {"ms", "Share", "Calls"}) if rows else None, [
-        f"{line}.",
-        *trace,
-    ]
+    caveat = [LAUNCHES] if profile.times_launches else []
+    table = table_of(f"profile of {short_name(result)}", rows, {"ms", "Share", "Calls"}) if rows else None
+    return table, [*caveat, f"{line}.", *trace]
 
 
 def finding_lines(run: Run) -> list[tuple[str, str]]:

@@ -10,14 +10,16 @@ from veribench.core.analysis.readings import typical_latency_ms
 from veribench.core.quantities import counted
 from veribench.core.schema import Result, Run
 from veribench.core.shipment import Shipment
+from veribench.utils.catalog.file_kinds import LIVE_SUFFIX
 from veribench.utils.options.shell import join
 from veribench.utils.reports import quality
 from veribench.utils.reports.input_shapes import inputs_in_full
 from veribench.utils.reports.reproduce import flags_of
 from veribench.utils.reports.tables import LEVELS, short_name, system_line
-from veribench.utils.reports.text import markdown, markdown_code, markdown_table, number
+from veribench.utils.reports.text import markdown, markdown_code, markdown_table, number, speed_up
 
 NOTICEABLE = 1.05
+IN_THE_HUB = re.compile(r".*[/\\]models--(.+?)--([^/\\]+)[/\\]snapshots[/\\]\w+[/\\]")
 FOLDERS = re.compile(r"""(?<![^\s"'=(])(?:[A-Za-z]:)?[/\\](?:[^/\\"']+[/\\])+""")
 
 
@@ -42,8 +44,16 @@ def card(place: Place, run: Run, shipment: Shipment, files: Sequence[str]) -> st
         parts += ["## Running it", "From inside this folder:", markdown_code(shipment.lines).rstrip()]
     if shipment.checked:
         parts += ["## Checked in a fresh process", "\n".join(f"- {markdown(line)}" for line in shipment.checked)]
-    command = join(["veribench", *(FOLDERS.sub("", word) for word in flags_of(result))])
-    return "\n\n".join([*parts, "## Measuring it again", markdown_code([command])]) + "\n"
+    if not result.spec.source.endswith(LIVE_SUFFIX):
+        parts += ["## Measuring it again", markdown_code([command_of(result)])]
+    return "\n\n".join(parts) + "\n"
+
+
+def command_of(result: Result) -> str:
+    reference = ["--reference", result.spec.reference] if result.spec.reference else []
+    return join(
+        ["veribench", *(FOLDERS.sub("", IN_THE_HUB.sub(r"\1/\2/", word)) for word in flags_of(result) + reference)]
+    )
 
 
 def _figures(place: Place) -> dict[str, object]:
@@ -55,7 +65,7 @@ def _figures(place: Place) -> dict[str, object]:
     return {
         "Speed": f"{rate}; median {number(typical_latency_ms(result))} ms",
         "Timed on": f"{inputs_in_full(result) or f'batch {result.batch_size}'}{threads}",
-        "Speed-up": place.speed_up and f"{place.speed_up:.2f}x",
+        "Speed-up": speed_up(place.speed_up),
         "Quality": f"{judged.verdict}: {told(judged)}"
         if judged
         else f"not scored on data; checked by {LEVELS[result.check_level]}",

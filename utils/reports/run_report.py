@@ -7,6 +7,8 @@ from veribench.utils.reports import answer, charts, quality, tables
 from veribench.utils.reports.charts import Chart
 from veribench.utils.reports.tables import Table
 
+GPU_SECTION = "GPU not used"
+
 
 @dataclass(frozen=True)
 class Sentences:
@@ -68,7 +70,7 @@ class RunReport:
 
 def run_report(run: Run, for_a_page: bool = False) -> RunReport:
     unused = [Note("warning", "", str(gpu)) for gpu in run.system.unused_gpus]
-    sections = [Section("GPU not used", [Notes(unused)] if unused else [], is_answer=True)]
+    sections = [Section(GPU_SECTION, [Notes(unused)] if unused else [], is_answer=True)]
     sections += [_results(run), _quality(run), _ranking(run), _findings(run), _notes(run)]
     if for_a_page:
         sections.sort(key=lambda section: not section.is_answer)

@@ -132,10 +132,10 @@ def print_note(console: Console, kind: str, text: str) -> None:
 
 
 def print_run(console: Console, run: Run, run_file: Path) -> None:
-    from veribench.utils.reports.run_report import Aside, Notes, Sentences, run_report  # slow to import
+    from veribench.utils.reports.run_report import GPU_SECTION, Aside, Notes, Sentences, run_report  # slow to import
 
     report = run_report(run)
-    blocks = [block for section in report.sections for block in section.blocks]
+    blocks = [block for section in report.sections if section.title != GPU_SECTION for block in section.blocks]
     for before, block in itertools.pairwise([None, *blocks]):
         match block:
             case tables.Table():

@@ -45,5 +45,9 @@ def number(value: float | None) -> str:
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(float(f'{value:.3g}')))))}f}"
 
 
+def speed_up(ratio: float | None) -> str:
+    return "" if not ratio else f"{ratio:.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x"
+
+
 def first_few(names: Sequence[str], count: int) -> str:
     return ", ".join(names if len(names) <= count else [*names[:count], "..."])

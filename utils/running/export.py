@@ -14,6 +14,7 @@ from veribench.core.run.worker import CellEnded
 from veribench.core.schema import Cell, Result, Run
 from veribench.core.shipment import Shipment
 from veribench.utils.catalog.architectures import with_architecture
+from veribench.utils.catalog.file_kinds import LIVE_SUFFIX
 from veribench.utils.catalog.lookup import resolve
 from veribench.utils.machine.system import fingerprint
 from veribench.utils.planning.backend import Backend
@@ -92,13 +93,18 @@ def _cell_of(result: Result, run: Run, backends: Mapping[str, Backend]) -> Cell:
     spec, system = result.spec, fingerprint(result.spec.python)
     if system.machine != run.system.machine:
         raise UsageError(f"run {run.run_id} was measured on {run.system.machine_name}. Export it on such a machine.")
+    if spec.source.endswith(LIVE_SUFFIX) and not Path(spec.source).exists():
+        raise UsageError(f"{result.model} was an object in memory, which is gone. Give api.run its export= instead.")
     if spec.framework not in backends:
         raise UsageError(f"exporting {short_name(result)} needs the back end {spec.framework}. Install it.")
     model = with_architecture(
         resolve(spec.source, spec.use_case, spec.downloads, [spec.framework])[0], spec.architecture
     )
     backends[spec.framework].begin_plan()
-    cell = CellPlanner(backends, system, MemoryBudget({}, math.inf)).cell(spec, Block(model, None, True, True, {}, []))
+    is_the_providers = bool(spec.provider) and spec.device_kind not in backends[spec.framework].devices
+    asked = spec.model_copy(update={"device": "cpu"}) if is_the_providers else spec
+    block = Block(model, None, True, not is_the_providers, {}, [])
+    cell = CellPlanner(backends, system, MemoryBudget({}, math.inf)).cell(asked, block)
     if cell.skip:
         raise UsageError(f"{short_name(result)} cannot be exported: {cell.skip}.")
     return cell

@@ -1,0 +1,169 @@
+"""The default matrix, planned by the real command on machines that are not here."""
+
+import json
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+
+from veribench.utils.machine import cards, torch_gpus
+
+import pytest
+
+from helpers import ROOT, lacking, linux_only
+
+pytestmark = [linux_only, pytest.mark.server]
+STAND_INS = ROOT / "tests" / "stand_ins"
+NO_KERNELS = "CUDA error: no kernel image is available for execution on the device"
+REINSTALL = "uv pip install --reinstall --torch-backend={} torch torchvision"
+
+
+@pytest.fixture(scope="module")
+def nvidia_driver(tmp_path_factory):
+    if not shutil.which("gcc"):
+        lacking("needs gcc")
+    folder = tmp_path_factory.mktemp("driver")
+    for source, library in {"nvml.c": "libnvidia-ml.so.1", "cuda.c": "libcuda.so.1"}.items():
+        subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / library, STAND_INS / source], check=True)
+    return folder
+
+
+@pytest.fixture
+def machine(tmp_path, nvidia_driver):
+    """The environment of a machine with cards of those sizes. `torch=None` leaves the real PyTorch in place."""
+
+    def environment(sizes, torch="cu130", **more):
+        found = {"CARDS_GB": sizes, "DRIVER_CUDA": 13000, "CAPABILITY": "8.9", "VERIBENCH_CACHE": tmp_path / "cache"}
+        if "rocm" not in (torch or ""):
+            found["LD_LIBRARY_PATH"] = nvidia_driver
+        if torch:
+            (info := tmp_path / "site" / "torch-2.14.1.dist-info").mkdir(parents=True, exist_ok=True)
+            (info / "METADATA").write_text(f"Name: torch\nVersion: 2.14.1+{torch}\n")
+            shutil.copy(STAND_INS / "torch.py", info.parent)
+            found |= {"TORCH_BUILD": torch, "PYTHONPATH": info.parent}
+        return found | more
+
+    return environment
+
+
+def planned(bench, env, *words):
+    outcome = bench("--dry-run", "--json", "--downloads", "all", *words, env=env)
+    assert outcome.code == 0, outcome.err
+    return json.loads(outcome.out)
+
+
+def cells_of(plan, model, framework="pytorch"):
+    return [cell for cell in plan["cells"] if (cell["spec"]["model"], cell["spec"]["framework"]) == (model, framework)]
+
+
+def running(plan):
+    return {(cell["spec"]["framework"], cell["spec"]["device"]) for cell in plan["cells"] if not cell.get("skip")}
+
+
+def test_a_24_gb_card(bench, machine):
+    plan = planned(bench, machine("24"))
+    (gpu,) = plan["system"]["gpus"]
+    assert (gpu["name"], gpu["memory_gb"], plan["system"]["driver"]) == (
+        "Card 24", 25.77, "NVIDIA 580.00",
+    )  # fmt: skip
+    assert {device for _, device in running(plan)} == {"cuda:0"}
+    assert [cell.get("skip") for cell in cells_of(plan, "resnet50")] == [None] * 9
+
+
+@pytest.mark.parametrize(
+    ("size", "model", "offload", "fits"),
+    [
+        ("16", "flux_2_klein_4b", [], False),  # 16 GB of weights, in 17.2
+        ("24", "flux_2_klein_4b", [], True),
+        ("16", "flux_1_schnell", ["--script-args=--cpu_offload"], False),  # its transformer alone has 24
+    ],
+)
+def test_what_would_run_out_is_not_downloaded(bench, machine, size, model, offload, fits):
+    plan = planned(bench, machine(size), "--model", model, *offload)
+    assert ("of memory on cuda:0" not in (plan["cells"][0].get("skip") or "")) == fits
+    assert fits or not plan["downloads"]
+
+
+def test_a_16_gb_card_keeps_the_rest_of_the_default_matrix(bench, machine):
+    plan = planned(bench, machine("16"))
+    too_large = {cell["spec"]["model"] for cell in plan["cells"] if "of memory on" in (cell.get("skip") or "")}
+    assert too_large and all(name.startswith("flux") for name in too_large)
+    assert not any("FLUX" in download["name"] for download in plan["downloads"])
+
+
+@pytest.mark.parametrize(
+    ("more", "chosen"),
+    [({}, "cuda:1"), ({"INTEGRATED": 1}, "cuda:0"), ({"ERROR_ON_1": NO_KERNELS}, "cuda:0")],
+    ids=["larger", "discrete", "working"],
+)
+def test_two_cards(bench, machine, more, chosen):
+    plan = planned(bench, machine("16 24", **more))
+    assert {device for _, device in running(plan)} == {chosen}
+    assert [gpu["name"] for gpu in plan["system"].get("unused_gpus", [])] == ["Card 24"] * ("ERROR_ON_1" in more)
+
+
+def test_a_card_that_somebody_else_has_filled_is_still_a_card(bench, machine):
+    plan = planned(bench, machine("24", ERROR_ON_0="CUDA error: out of memory"), "--model", "resnet18")
+    assert (len(plan["system"]["gpus"]), plan["system"].get("unused_gpus", [])) == (1, [])
+
+
+def test_rocm(bench, machine):
+    plan = planned(bench, machine("24", torch="rocm7.0"))
+    (gpu,) = plan["system"]["gpus"]
+    assert (gpu["backend"], gpu["precisions"]) == ("rocm", ["fp32", "fp16", "bf16"])
+    assert running(plan) == {("pytorch", "cuda:0")}
+    assert "`pip install onnxruntime-migraphx`" in cells_of(plan, "resnet50", "onnx")[0]["skip"]
+
+
+@pytest.mark.parametrize(
+    ("more", "cause", "backend"),
+    [
+        ({"torch": "cpu"}, "was built without CUDA", "auto"),
+        ({"ERROR_ON_0": NO_KERNELS, "CAPABILITY": "6.1"}, "has no kernels for compute capability 6.1", "cu126"),
+    ],
+)
+def test_a_card_that_pytorch_cannot_use(bench, machine, more, cause, backend):
+    env = machine("24", **more)
+    plan = planned(bench, env)
+    (unused,) = plan["system"]["unused_gpus"]
+    assert cause in unused["cause"] and REINSTALL.format(backend) in unused["remedy"].replace(" --system", "")
+    assert {device for _, device in running(plan)} == {"cpu"}
+    assert cause in planned(bench, env, "--model", "resnet18", "--device", "cuda")["cells"][0]["skip"]
+    assert not planned(bench, env | {"CUDA_VISIBLE_DEVICES": ""}, "--model", "resnet18")["system"].get("unused_gpus")
+
+
+def test_an_old_driver_is_told_first_and_last(bench, machine):
+    if not any(each.name.startswith("nvidia-cuda-runtime") for each in metadata.distributions()):
+        pytest.skip("needs a build of PyTorch for CUDA")
+    outcome = bench.toy("", env=machine("24", torch=None, DRIVER_CUDA=11080, COLUMNS=500))
+    first, last = (outcome.err + outcome.out).splitlines()[0], outcome.out.splitlines()[-1]
+    assert (
+        first
+        == last
+        == "GPU NOT USED Card 24: its driver runs only CUDA 11.8. Update NVIDIA's driver, to version 580 or later."
+    )
+    assert outcome.statuses == ["PASS"]
+    for ending in (".md", ".html"):
+        assert "its driver runs only CUDA 11.8" in outcome.run_file.with_suffix(ending).read_text(encoding="utf-8")
+
+
+def test_a_driver_for_an_earlier_cuda(bench, machine):
+    if not metadata.version("torch").endswith("cu130") and "cu13" not in str(metadata.requires("torch")):
+        pytest.skip("needs a build of PyTorch for CUDA 13")
+    (unused,) = planned(bench, machine("24", torch=None, DRIVER_CUDA=12040))["system"]["unused_gpus"]
+    assert "its driver is too old: it runs CUDA 12.4" in unused["cause"] and "--torch-backend=cu126" in unused["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("version", "told"), [(110000, ["AMD gfx1100"]), (90010, ["AMD gfx90a"]), (100306, []), (0, [])]
+)
+def test_an_amd_card_under_a_wheel_for_another(tmp_path, monkeypatch, version, told):
+    (node := tmp_path / "nodes" / "1").mkdir(parents=True)
+    (node / "properties").write_text(f"simd_count 192\ngfx_target_version {version}\n")
+    monkeypatch.setattr(cards, "KFD", node.parent)
+    monkeypatch.setattr(cards, "_nvidia", list)
+    if sys.modules.get("torch") and (sys.modules["torch"].version.hip or sys.modules["torch"].cuda.is_available()):
+        pytest.skip("this machine has a GPU of its own")
+    unused = torch_gpus.gpu_facts().get("unused_gpus", [])
+    assert [each["name"] for each in unused] == told
+    assert all("built without ROCm" in each["cause"] and "--torch-backend=auto" in each["remedy"] for each in unused)
