@@ -1,19 +1,36 @@
+"""It imports Veribench late, so that on a borrowed machine a package that is missing only skips what needs it."""
+
+import contextlib
+import importlib.util
 import os
 import socket
-
-from veribench.compare import main as compare_main
-from veribench.core.environment import runtime_settings
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
-from helpers import Command
 
-
-def pytest_configure():
+def pytest_configure(config):
+    if not importlib.util.find_spec("veribench"):  # a plain copy of the checkout
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        Path(folder.name, "veribench").symlink_to(config.rootpath, target_is_directory=True)
+        sys.path.insert(0, folder.name)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder.name, os.environ.get("PYTHONPATH")]))
+    with contextlib.suppress(ModuleNotFoundError):
+        os.environ.update(importlib.import_module("veribench.core.environment").runtime_settings())
     # One thread, as tests run side by side and assert no speeds.
-    os.environ.update(runtime_settings() | {"OMP_NUM_THREADS": "1", "TOY_NOTES_LOADS": "1"})
+    os.environ.update({"OMP_NUM_THREADS": "1", "TOY_NOTES_LOADS": "1"})
     os.environ.setdefault("VERIBENCH_DOWNLOADS", "hub")
     os.environ.pop("VERIBENCH_RESULTS", None)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The other files import packages that the GPU tests do without."""
+    return (
+        config.option.markexpr == "gpu" and collection_path.suffix == ".py" and collection_path.stem != "test_gpu"
+    ) or None
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,17 +58,23 @@ def outside_the_checkout(tmp_path, monkeypatch):
 
 @pytest.fixture
 def bench(tmp_path):
+    from helpers import Command
+
     return Command(tmp_path)
 
 
 @pytest.fixture
 def compare(tmp_path):
+    from helpers import Command
+
     return Command(tmp_path, "compare.py")
 
 
 @pytest.fixture
 def cli(tmp_path, capsys):
     """Stores runs in order, and calls compare.py."""
+    from veribench.compare import main as compare_main
+
     (tmp_path / "benchmark_results").mkdir()
 
     def call(words, *runs):

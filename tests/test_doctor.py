@@ -33,7 +33,7 @@ def test_a_runtime_that_is_there_and_cannot_compute(bench, tmp_path):
     broken.chmod(0o755)
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "torch.py").write_text("raise OSError('libcudnn.so.9: cannot open')")
-    with serving(FakeOllama) as server:
+    with serving(FakeOllama()) as server:
         env = {"PYTHONPATH": tmp_path / "site", "COLUMNS": 400, "OLLAMA_HOST": server.url}
         outcome = bench("--doctor", "--llama-server", broken, env=env)
     rows = {line.split("  ")[0]: line for line in outcome.out.splitlines()}

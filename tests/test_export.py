@@ -163,6 +163,6 @@ def test_a_checkpoint_is_scored_and_shipped_with_the_preprocessing_beside_it(ben
 def test_the_cards_command_names_a_hub_file_and_the_reference():
     result = simulate.result("fp32", [1] * 3)
     source = "/home/me/hub/models--Xenova--all-MiniLM-L6-v2/snapshots/0a1b/onnx/model_quantized.onnx"
-    result.spec.source, result.spec.reference = source, "/home/me/model.onnx"
+    result.spec = result.spec.model_copy(update={"source": source, "reference": "/home/me/model.onnx"})
     assert "--model Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx " in command_of(result)
     assert command_of(result).endswith("--reference model.onnx")

@@ -1,60 +1,100 @@
-"""End to end on a real GPU: python -m pytest -m gpu"""
+"""End to end on a real GPU, with no network: python -m pytest -m gpu
 
+With VERIBENCH_TESTS_GPU=cpu the CPU takes its place, which rehearses the tests themselves.
+"""
+
+import importlib.util
+import json
+import os
+import re
 import sys
-
-from veribench.core.precision import PRECISIONS
-from veribench.utils.machine.system import fingerprint
 
 import pytest
 
-from helpers import BRIEF, SCRIPTS, hub_model
-from tiny_models import built
-
 pytestmark = pytest.mark.gpu
-PRODUCT = ["--script", SCRIPTS / "on_gpu.py", *BRIEF]
+BRIEF = ["--rounds", 1, "--warmup", 1, "--iterations", 2, "--downloads", "none"]
+PRODUCT = ["--script", os.path.join(os.path.dirname(__file__), "scripts", "on_gpu.py")]
+RESNET = ["--model", "resnet18", "--weights", "random"]
+LACKING = re.compile(r"not installed: [^.]+|No module named \S+")
+
+
+def needs(*modules):
+    if missing := [name for name in modules if not importlib.util.find_spec(name)]:
+        pytest.skip(f"needs {', '.join(missing)}")
 
 
 @pytest.fixture(scope="module")
-def gpu():
-    gpus = fingerprint().gpus
-    return gpus[0] if gpus else pytest.skip("no GPU")
+def system():
+    needs("numpy", "pydantic", "psutil", "platformdirs", "filelock", "rich", "msgspec", "huggingface_hub", "requests")
+    from veribench.utils.machine.system import fingerprint
+
+    return fingerprint()
+
+
+@pytest.fixture(scope="module")
+def gpu(system):
+    from veribench.core.schema import Gpu
+
+    if os.environ.get("VERIBENCH_TESTS_GPU") == "cpu":
+        return Gpu(device="cpu", name="CPU", precisions=["fp32"])
+    assert not system.unused_gpus
+    return system.gpus[0] if system.gpus else pytest.skip("no GPU")
 
 
 @pytest.fixture
 def cuda(gpu):
-    return gpu if gpu.backend != "mps" else pytest.skip("needs CUDA or ROCm")
+    return gpu if gpu.backend in ("cuda", "rocm") else pytest.skip("needs CUDA or ROCm")
 
 
 @pytest.fixture
-def on_gpu(bench, gpu):
-    return lambda *words, **options: bench(*words, "--device", gpu.device, **options)
+def on_gpu(gpu, bench):
+    def run(*words):
+        outcome = bench(*BRIEF, *words, "--device", gpu.device, env={"HF_HUB_OFFLINE": 1, "VERIBENCH_DATA": ""})
+        if lacking := LACKING.search(" ".join((outcome.out + outcome.err).split())):
+            pytest.skip(lacking[0])
+        return outcome
+
+    return run
+
+
+def tiny(kind, *modules):
+    needs(*modules)
+    from tiny_models import built
+
+    return built(kind)
 
 
 def supported(gpu, names):
-    return [name for name in names if PRECISIONS[name].compute in gpu.precisions]
+    return [name for name in names if name.removeprefix("amp_") in gpu.precisions]
+
+
+def test_the_doctor_finds_it_computing(gpu, bench):
+    checks = json.loads(bench("--doctor", "--json").out)["checks"]
+    assert {"runtime": "PyTorch", "device": gpu.device, "state": "computes"} in checks
 
 
 def test_every_precision_on_pytorch(on_gpu, gpu):
-    hub_model("timm/resnet18.a1_in1k")
-    names = supported(gpu, PRECISIONS)
-    results = on_gpu(
-        "--model", "resnet18", "--framework", "pytorch", "--precision", *names, "--batch_size", 8, *BRIEF
-    ).passed()
+    names = supported(gpu, ["fp32", "tf32", "fp16", "bf16", "amp_fp16", "amp_bf16"])
+    results = on_gpu(*RESNET, "--framework", "pytorch", "--precision", *names, "--batch_size", 8).passed()
     assert [(r["ran"]["precision"], r["ran"]["device"]) for r in results] == [(name, gpu.device) for name in names]
-    assert all(result["metrics"].keys() & {"peak_allocator_memory_gb", "peak_device_memory_gb"} for result in results)
+    for result in results if gpu.backend else ():
+        assert result["metrics"].keys() & {"peak_allocator_memory_gb", "peak_device_memory_gb"}
 
 
-def test_onnx_runtime_uses_the_gpu(on_gpu, gpu):
-    if gpu.backend != "cuda" or "CUDAExecutionProvider" not in fingerprint().providers:
+def test_onnx_runtime_uses_the_gpu(on_gpu, gpu, system):
+    if gpu.backend != "cuda" or "CUDAExecutionProvider" not in system.providers:
         pytest.skip("needs onnxruntime-gpu and an NVIDIA GPU")
-    hub_model("timm/resnet18.a1_in1k")
     names = supported(gpu, ["fp32", "tf32", "fp16"])
-    results = on_gpu(
-        "--model", "resnet18", "--framework", "onnx", "--precision", *names, "--batch_size", 8, *BRIEF
-    ).passed()
+    results = on_gpu(*RESNET, "--framework", "onnx", "--precision", *names, "--batch_size", 8).passed()
     assert [result["ran"]["precision"] for result in results] == names
     assert min(result["ran"]["device_shares"][gpu.device] for result in results) > 0.8
     assert results[0]["metrics"]["parity_relative_error"] < 1e-4  # with TF32 left on, it would be ten times that
+
+
+def test_your_own_model_is_checked_against_the_cpu(on_gpu, gpu):
+    words = ["--model", "torch.nn:Linear", "--set", "kwargs={in_features: 64, out_features: 8}", "--shape", "B,64"]
+    (result,) = on_gpu(*words, "--framework", "pytorch").passed()
+    assert (result["ran"]["device"], result["check_level"]) == (gpu.device, "parity" if gpu.backend else "finite")
 
 
 def test_the_tf32_switch_changes_the_arithmetic(on_gpu, gpu):
@@ -82,56 +122,68 @@ def test_running_out_of_device_memory(on_gpu, cuda):
 
 def test_forking_is_used_only_where_it_is_safe(on_gpu, gpu):
     (result,) = on_gpu(*PRODUCT, "--rounds", 3).passed()
-    expected = "fork" if sys.platform == "linux" and gpu.backend == "cuda" else "spawn"
+    expected = "fork" if sys.platform == "linux" and gpu.backend != "rocm" else "spawn"
     assert [round_["isolation"] for round_ in result["rounds"]] == [expected] * 3
 
 
 def test_kernels_and_transfers(on_gpu, gpu):
-    outcome = on_gpu("--model", "gpu_ops", *BRIEF)
-    measured = [result for result in outcome.results if result["precision"] in gpu.precisions]
-    assert {result["status"] for result in measured} == {"PASS"}, outcome.out
-    assert "host to device" in outcome.out
+    outcome = on_gpu("--model", "gpu_ops", "--precision", *supported(gpu, ["fp32", "fp16"]))
+    assert len(outcome.passed()) >= 5
+    assert ("host to device" in outcome.out) == bool(gpu.backend)
 
 
 def test_training(on_gpu, gpu):
-    hub_model("timm/resnet18.a1_in1k")
     names = supported(gpu, ["fp32", "fp16", "bf16"])
-    results = on_gpu("--mode", "training", "--model", "resnet18", "--precision", *names, *BRIEF).passed()
+    results = on_gpu("--mode", "training", *RESNET, "--precision", *names).passed()
     assert [result["ran"]["precision"] for result in results] == ["fp32", "amp_fp16", "amp_bf16"][: len(names)]
 
 
 def test_detection(on_gpu, gpu):
-    env = {"VERIBENCH_DATA": "", "VERIBENCH_DOWNLOADS": "none"}
-    outcome = on_gpu("--model", built("detector") / "trained.pt", *BRIEF, env=env)
-    assert "FAIL" not in outcome.statuses, outcome.out
-    assert outcome.results[0]["ran"]["device"] == gpu.device
+    results = on_gpu("--model", "yolo11s", "--weights", "random", "--framework", "pytorch", "--batch_size", 1).passed()
+    assert {result["ran"]["device"] for result in results} == {gpu.device}
 
 
 @pytest.mark.parametrize("offload", ["", "--cpu_offload"])
 def test_image_generation(on_gpu, gpu, offload):
-    (result,) = on_gpu(
-        "--model", built("pipeline") / "tiny-sd", "--script-args", f"--steps 6 {offload}", *BRIEF
-    ).passed()
-    assert (result["ran"]["precision"], result["ran"]["device"]) == ("fp16", gpu.device)
+    if offload and not gpu.backend:
+        pytest.skip("needs a GPU")
+    pipeline = tiny("pipeline", "diffusers", "transformers") / "tiny-sd"
+    (result,) = on_gpu("--model", pipeline, "--script-args", f"--steps 6 {offload}").passed()
+    assert (result["ran"]["precision"], result["ran"]["device"]) == ("fp16" if gpu.backend else "fp32", gpu.device)
 
 
 def test_power_and_state(on_gpu, gpu):
+    needs("pynvml")
     if gpu.backend != "cuda":
         pytest.skip("needs NVML")
-    (result,) = on_gpu("--script", SCRIPTS / "on_gpu.py", "--batch_size", 4096, "--rounds", 1, "--power").passed()
+    words = ["--batch_size", 8192, "--script-args", "--repeat 20", "--iterations", 30, "--power"]
+    (result,) = on_gpu(*PRODUCT, *words).passed()
     assert 1 < result["metrics"]["mean_power_w"] < 2000
     assert result["rounds"][0]["device_state"]["gpu_clock_mhz"] > 0
 
 
-def test_variants_and_the_profile(on_gpu, cuda):
-    hub_model("timm/resnet18.a1_in1k")
-    words = ["--variant", "channels_last", "compile", "aot", "cuda_graph", "--precision", "fp16", "--batch_size", 4]
-    for result in on_gpu("--model", "resnet18", "--framework", "pytorch", *words, "--profile", *BRIEF).passed():
-        assert (result["ran"]["precision"], result["ran"]["device"]) == ("fp16", cuda.device)
-        assert min(result["profile"]["copy_in_ms"], result["profile"]["operators"][0]["ms"]) > 0
+@pytest.mark.parametrize("variant", ["channels_last", "compile", "aot"])
+def test_variants_and_the_profile(on_gpu, gpu, variant):
+    precision = supported(gpu, ["fp16", "fp32"])[0]
+    words = ["--variant", variant, "--precision", precision, "--batch_size", 4, "--framework", "pytorch", "--profile"]
+    result = on_gpu(*RESNET, *words).result
+    if result["status"] == "SKIP" and re.search("needs (Triton|the)|finds no", result["reason"]):
+        pytest.skip(result["reason"])
+    assert result["status"] == "PASS", result["reason"]
+    assert (result["ran"]["precision"], result["ran"]["device"]) == (precision, gpu.device)
+    assert result["profile"]["compute_ms"] > 0
+
+
+def test_sentiment_at_batch_1_also_as_a_cuda_graph(on_gpu, gpu):
+    model, variants = tiny("language", "transformers") / "sentiment", ["eager"]
+    variants += ["cuda_graph"] if gpu.backend in ("cuda", "rocm") else []
+    words = ["--variant", *variants, "--framework", "pytorch", "--precision", "fp32", "--batch_size", 1]
+    assert [result["check_level"] for result in on_gpu("--model", model, *words).passed()] == ["known_answer"] * len(
+        variants
+    )
 
 
 def test_text_generation(on_gpu, gpu):
-    hub_model(model := "HuggingFaceTB/SmolLM2-135M-Instruct")
-    results = on_gpu("--model", model, "--script-args", "--max_tokens 8", *BRIEF).passed()
+    words = ["--weights", "random", "--batch_size", 1, 8, "--script-args", "--max_tokens 8"]
+    results = on_gpu("--model", tiny("language", "transformers") / "llama", *words).passed()
     assert [(result["batch_size"], result["ran"]["device"]) for result in results] == [(1, gpu.device), (8, gpu.device)]

@@ -29,8 +29,13 @@ from helpers import card, made_up_system, plan
 
 @pytest.mark.parametrize(
     ("dtype", "major", "tf32", "label"),
-    [(torch.float16, 8, False, "fp16"), (torch.float32, 8, False, "fp32"), (torch.float32, 8, True, "tf32"), (torch.float32, 7, True, "fp32")],
-)  # fmt: skip
+    [
+        (torch.float16, 8, False, "fp16"),
+        (torch.float32, 8, False, "fp32"),
+        (torch.float32, 8, True, "tf32"),
+        (torch.float32, 7, True, "fp32"),
+    ],
+)
 def test_the_work_counter_on_fake_cuda_tensors(monkeypatch, dtype, major, tf32, label):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(major=major))
     with torch.device("meta"):

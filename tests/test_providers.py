@@ -49,7 +49,7 @@ def test_a_whole_graph_and_one_with_an_operator_left_on_the_cpu(bench, lavapipe)
     assert (split["ran"]["cpu_operators"], split["ran"]["partitions"]) == ({"Det": 1}, 2)
     # Its own seven nodes, and the four that turn the layout before and after each convolution.
     assert split["ran"]["device_shares"] == pytest.approx({"webgpu": 10 / 11, "cpu": 1 / 11}, abs=1e-4)
-    assert [(each["kind"], each["id"]) for each in outcome.run["findings"]] == [("partial offload", split["id"])]
+    assert [each["id"] for each in outcome.run["findings"] if each["kind"] == "partial offload"] == [split["id"]]
     assert {"Conv", "Det"} <= {each["name"] for each in split["profile"]["operators"]}
     assert "shows the time to launch it" in outcome.out
     assert json.loads((outcome.folder / split["artifacts"]["trace"]).read_bytes())

@@ -37,6 +37,7 @@ def machine(tmp_path, nvidia_driver):
         if "rocm" not in (torch or ""):
             found["LD_LIBRARY_PATH"] = nvidia_driver
         if torch:
+            (tmp_path / "site" / "timm-1.0.dist-info").mkdir(parents=True, exist_ok=True)  # as a cut-off install leaves
             (info := tmp_path / "site" / "torch-2.14.1.dist-info").mkdir(parents=True, exist_ok=True)
             (info / "METADATA").write_text(f"Name: torch\nVersion: 2.14.1+{torch}\n")
             shutil.copy(STAND_INS / "torch.py", info.parent)
@@ -57,7 +58,7 @@ def cells_of(plan, model, framework="pytorch"):
 
 
 def running(plan):
-    return {(cell["spec"]["framework"], cell["spec"]["device"]) for cell in plan["cells"] if not cell.get("skip")}
+    return {(cell["spec"]["framework"], cell["spec"]["device"]) for cell in plan["cells"] if not cell.get("reason")}
 
 
 def test_a_24_gb_card(bench, machine):
@@ -67,7 +68,9 @@ def test_a_24_gb_card(bench, machine):
         "Card 24", 25.77, "NVIDIA 580.00",
     )  # fmt: skip
     assert {device for _, device in running(plan)} == {"cuda:0"}
-    assert [cell.get("skip") for cell in cells_of(plan, "resnet50")] == [None] * 9
+    assert [bool(cell.get("reason")) for cell in cells_of(plan, "resnet50") + cells_of(plan, "Qwen/Qwen3-8B")] == [
+        False
+    ] * 11
 
 
 @pytest.mark.parametrize(
@@ -80,14 +83,17 @@ def test_a_24_gb_card(bench, machine):
 )
 def test_what_would_run_out_is_not_downloaded(bench, machine, size, model, offload, fits):
     plan = planned(bench, machine(size), "--model", model, *offload)
-    assert ("of memory on cuda:0" not in (plan["cells"][0].get("skip") or "")) == fits
+    assert ("of memory on cuda:0" not in (plan["cells"][0].get("reason") or "")) == fits
     assert fits or not plan["downloads"]
 
 
 def test_a_16_gb_card_keeps_the_rest_of_the_default_matrix(bench, machine):
     plan = planned(bench, machine("16"))
-    too_large = {cell["spec"]["model"] for cell in plan["cells"] if "of memory on" in (cell.get("skip") or "")}
-    assert too_large and all(name.startswith("flux") for name in too_large)
+    too_large = {cell["spec"]["model"] for cell in plan["cells"] if "of memory on" in (cell.get("reason") or "")}
+    assert too_large == {
+        *("Qwen/Qwen3-8B", "meta-llama/Llama-3.1-8B"),
+        *("stable_diffusion_3_5_medium", "flux_2_klein_4b", "z_image_turbo"),
+    }
     assert not any("FLUX" in download["name"] for download in plan["downloads"])
 
 
@@ -112,7 +118,7 @@ def test_rocm(bench, machine):
     (gpu,) = plan["system"]["gpus"]
     assert (gpu["backend"], gpu["precisions"]) == ("rocm", ["fp32", "fp16", "bf16"])
     assert running(plan) == {("pytorch", "cuda:0")}
-    assert "`pip install onnxruntime-migraphx`" in cells_of(plan, "resnet50", "onnx")[0]["skip"]
+    assert "`pip install onnxruntime-migraphx`" in cells_of(plan, "resnet50", "onnx")[0]["reason"]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +134,7 @@ def test_a_card_that_pytorch_cannot_use(bench, machine, more, cause, backend):
     (unused,) = plan["system"]["unused_gpus"]
     assert cause in unused["cause"] and REINSTALL.format(backend) in unused["remedy"].replace(" --system", "")
     assert {device for _, device in running(plan)} == {"cpu"}
-    assert cause in planned(bench, env, "--model", "resnet18", "--device", "cuda")["cells"][0]["skip"]
+    assert cause in planned(bench, env, "--model", "resnet18", "--device", "cuda")["cells"][0]["reason"]
     assert not planned(bench, env | {"CUDA_VISIBLE_DEVICES": ""}, "--model", "resnet18")["system"].get("unused_gpus")
 
 

@@ -1,10 +1,11 @@
 """Small real models, built on the spot, for workloads whose usual weights are large or out of reach.
 
-python tests/tiny_models.py pipeline|detector|files FOLDER
+python tests/tiny_models.py pipeline|detector|language|files FOLDER
 """
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 from veribench.core.cache import cached_folder
 from veribench.core.environment import runtime_settings
 from veribench.utils.catalog.downloads import reference_photo
+from veribench.utils.config import texts
 
 
 def built(kind):
@@ -108,6 +110,37 @@ def detector(folder):
     untrained.save(folder / "untrained.pt")
 
 
+def language(folder):
+    """A Llama's settings, and a BERT that has learnt the built-in reviews."""
+    import tokenizers
+    import torch
+    import transformers
+
+    reviews = texts()["reviews"]
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    trainer = tokenizers.trainers.WordLevelTrainer(special_tokens=["?"])
+    words.train_from_iterator([*reviews["glowing"], *reviews["damning"], texts()["language"]["passage"]], trainer)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?", model_max_length=512)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes["vocab_size"] = len(tokenizer)
+    transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"]).save_pretrained(folder / "llama")
+
+    torch.manual_seed(0)
+    rng, labels = random.Random(0), {0: "POSITIVE", 1: "NEGATIVE"}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes, id2label=labels))
+    optimiser = torch.optim.AdamW(model.parameters(), 0.002)
+    for _ in range(40):
+        batch = [" ".join(rng.choices(reviews[mood], k=30)) for mood in ("glowing", "damning") * 4]
+        tokens = tokenizer(batch, truncation=True, max_length=128, return_tensors="pt")["input_ids"]
+        optimiser.zero_grad()
+        model(tokens, labels=torch.arange(8) % 2).loss.backward()
+        optimiser.step()
+    model.save_pretrained(folder / "sentiment")
+    for name in ("llama", "sentiment"):
+        tokenizer.save_pretrained(folder / name)
+
+
 def files(folder):
     """One small convolutional network, saved in every way."""
     import onnx
@@ -138,4 +171,4 @@ def files(folder):
 if __name__ == "__main__":
     os.environ.update(runtime_settings())
     os.environ.pop("VERIBENCH_DATA", None)
-    {"pipeline": pipeline, "detector": detector, "files": files}[sys.argv[1]](Path(sys.argv[2]))
+    {"pipeline": pipeline, "detector": detector, "language": language, "files": files}[sys.argv[1]](Path(sys.argv[2]))

@@ -1,5 +1,6 @@
 """Starting a model server of our own."""
 
+import contextlib
 import socket
 import subprocess
 import sys
@@ -40,7 +41,8 @@ class OwnServer:
                 return
             except Failure:
                 if self._process.poll() is not None:
-                    errors = [line for line in tail(self.log).splitlines() if "error" in line.lower() or "fail" in line]
+                    lines = tail(self.log).splitlines()
+                    errors = [line for line in lines if "error" in line.lower() or "fail" in line] or lines[-1:]
                     cause = f": {errors[0].strip()}" if errors else ""
                     raise Failure(
                         f"{client.name} exited with code {self._process.returncode} while starting{cause}"
@@ -53,7 +55,8 @@ class OwnServer:
         return peak_rss(self._process) / GB
 
     def stop(self) -> None:
-        self._process.kill()  # it holds nothing worth saving
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process.kill()  # it holds nothing worth saving
         self._process.wait()
         print(tail(self.log), file=sys.stderr)
         self._folder.cleanup()

@@ -3,6 +3,7 @@
 It must start with nothing but the standard library, so that it can report what else is missing.
 """
 
+import contextlib
 import os
 import pkgutil
 import platform
@@ -58,7 +59,8 @@ def _libraries(packages: list[str]) -> dict[str, str]:
         folder = getattr(getattr(distribution, "_path", None), "name", None)
         name = re.sub(r"[-_.]+", "-", re.split(r"-\d|\.egg", folder or distribution.name or "")[0]).lower()
         if LIBRARIES.fullmatch(name) or name in packages:
-            found.setdefault(name, distribution.version)
+            with contextlib.suppress(OSError, KeyError):  # an install that was cut off leaves a folder with no metadata
+                found.setdefault(name, str(distribution.metadata.json["version"]))
     return dict(sorted(found.items()))
 
 
