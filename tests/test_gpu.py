@@ -65,7 +65,9 @@ def tiny(kind, *modules):
 
 
 def supported(gpu, names):
-    return [name for name in names if name.removeprefix("amp_") in gpu.precisions]
+    from veribench.core.precision import PRECISIONS
+
+    return [name for name in names if PRECISIONS[name].compute in gpu.precisions]
 
 
 def test_the_doctor_finds_it_computing(gpu, bench):
@@ -74,7 +76,7 @@ def test_the_doctor_finds_it_computing(gpu, bench):
 
 
 def test_every_precision_on_pytorch(on_gpu, gpu):
-    names = supported(gpu, ["fp32", "tf32", "fp16", "bf16", "amp_fp16", "amp_bf16"])
+    names = supported(gpu, ["fp32", "tf32", "fp16", "bf16", "mixed", "mixed_bf16"])
     results = on_gpu(*RESNET, "--framework", "pytorch", "--precision", *names, "--batch_size", 8).passed()
     assert [(r["ran"]["precision"], r["ran"]["device"]) for r in results] == [(name, gpu.device) for name in names]
     for result in results if gpu.backend else ():
