@@ -36,7 +36,7 @@ def defined_in(body):
 
 def members(cls):
     """Also the fields that only instances have."""
-    annotated = {name for base in cls.__mro__ for name in vars(base).get("__annotations__", {})}
+    annotated = {name for base in cls.__mro__ for name in inspect.get_annotations(base)}
     return annotated | set(dir(cls))
 
 

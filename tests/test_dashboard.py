@@ -146,7 +146,8 @@ def test_quality_stands_beside_speed_with_the_rejected_below(bench, open_page):
         wrong: "lost",
     }
     assert ranked["Rank"].iloc[-1] == "rejected"
-    assert any("Quality against speed" in chart.proto.spec for chart in app.get("vega_lite_chart"))
+    charts = [*app.get("vega_lite_chart"), *app.get("arrow_vega_lite_chart")]  # its name in Streamlit 1.52
+    assert any("Quality against speed" in chart.proto.spec for chart in charts)
 
 
 def test_one_result_with_its_evidence(bench, open_page):

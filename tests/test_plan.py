@@ -174,9 +174,9 @@ def test_the_default_matrix_fits_itself_to_the_machine(nothing_cached):
     on_a_cpu, on_a_small_gpu = skips(""), skips("", made_up_system(card(memory_gb=8)))
     assert [on_a_cpu[name] for name in ("resnet50", "yolo11s", "bert-base", "gemm_ops", "reduction_ops")] == [None] * 5
     assert "name it with --model" in on_a_cpu["stable_diffusion_1_5"]
-    assert "needs about 42.2 GB of RAM, and 24.0 GB is free" in on_a_cpu["z_image_turbo"]
+    assert "needs about 44.4 GB of RAM, and 24.0 GB is free" in on_a_cpu["z_image_turbo"]
     assert on_a_small_gpu["stable_diffusion_1_5"] is None
-    assert "16.5 GB of memory on cuda:0, and 8.0 GB is free" in on_a_small_gpu["flux_2_klein_4b"]
+    assert "18.6 GB of memory on cuda:0, and 8.0 GB is free" in on_a_small_gpu["flux_2_klein_4b"]
     assert "is gated: request access" in skips("", made_up_system(card()))["stable_diffusion_3_5_medium"]
 
 

@@ -190,7 +190,7 @@ NESTED = "[" * 300 + "]" * 300
         (["--script", "x" * 300], "File name too long"),
         (["--config", f"{'x' * 300}.yaml"], "File name too long"),
         (["--output-dir", "x" * 300], "File name too long"),
-        (["--python", "x" * 300], "File name too long"),
+        (["--python", "x" * 300], "is not a Python interpreter"),
         (["--rounds", "9" * 400], "over the limit of 1,000,000,000"),
         (["--set", f"rounds={'9' * 400}"], "less than or equal to 1000000000"),
         (["--min-time", "1e308"], "less than or equal to 1000000000"),

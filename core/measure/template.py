@@ -15,6 +15,8 @@ from veribench.core.channel import Message, receive, send
 from veribench.core.measure import worker
 from veribench.core.schema import Cell, Report, Round, Spec
 
+assert sys.platform != "win32", "it cannot fork"
+
 
 def main(parent: Connection) -> NoReturn:
     try:

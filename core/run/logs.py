@@ -11,6 +11,7 @@ FLOOD_BYTES = 32_000_000
 KEPT_BYTES = 64_000
 TAIL_LINES = 30
 TAIL_BYTES = 4000
+NATIVE_FRAME = re.compile(rb'(?m)^  Binary file ".*\n')  # from Python 3.14, these bury a crash's Python frames
 
 
 def file_stem(cell_id: str) -> str:
@@ -33,7 +34,8 @@ def _last_bytes(log: Path, count: int) -> bytes:
 def tail(log: Path) -> str:
     if not size(log):
         return ""
-    text = COLOUR_CODES.sub("", _last_bytes(log, TAIL_BYTES).decode(errors="replace"))
+    ending = NATIVE_FRAME.sub(b"", _last_bytes(log, KEPT_BYTES))[-TAIL_BYTES:]
+    text = COLOUR_CODES.sub("", ending.decode(errors="replace"))
     return "\n".join(text.splitlines()[-TAIL_LINES:])
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from veribench.core.channel import Message, poll, receive, send
 from veribench.core.run import reaper
@@ -71,7 +71,7 @@ def spawn(python: str, module: str, environment: dict[str, str], mark: str, log:
             env=os.environ | environment | {reaper.MARK: mark},
             **options,
         )
-    return Child(process.pid, ours, mark, "spawn", process.wait)
+    return Child(process.pid, cast(Any, ours), mark, "spawn", process.wait)
 
 
 class Template:
@@ -86,6 +86,8 @@ class Template:
             raise ValueError("a library started a thread on import")
 
     def fork(self, mark: str, log: Path, prove: str | None = None) -> Child:
+        if sys.platform == "win32":
+            raise OSError("Windows cannot fork")
         ours, theirs = multiprocessing.Pipe()
         with theirs:
             send(self._child.connection, {"environment": {reaper.MARK: mark}, "log": str(log), "prove": prove})

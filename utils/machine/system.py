@@ -51,9 +51,9 @@ def find_python(name: str | None) -> str | None:
     if name is None:
         return None
     path = Path(name).expanduser()
-    candidates = [path / "bin" / "python", path / "Scripts" / "python.exe"] if path.is_dir() else [path]
+    candidates = [path / "bin" / "python", path / "Scripts" / "python.exe"] if os.path.isdir(path) else [path]
     for candidate in candidates:
-        if found := shutil.which(candidate):
+        if found := shutil.which(str(candidate)):  # on Windows it takes no Path before Python 3.12
             return os.path.abspath(found)
     raise UsageError(f"--python {name} is not a Python interpreter or a virtual environment.")
 
