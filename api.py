@@ -23,9 +23,10 @@ from veribench.utils.options.flags import default_output_dir
 from veribench.utils.options.merge import make_request
 from veribench.utils.planning.plan import Plan, make_plan
 from veribench.utils.reports.files import flat
-from veribench.utils.reports.terminal import make_console
+from veribench.utils.reports.serving import traffic_outlook
+from veribench.utils.reports.terminal import make_console, say
 from veribench.utils.results import read_run
-from veribench.utils.running.execute import execute
+from veribench.utils.running.execute import check_budgets_applied, execute
 from veribench.utils.running.export import export_winners, winners
 from veribench.utils.running.export_folder import check_folder
 from veribench.utils.running.recorder import RunStore
@@ -50,7 +51,10 @@ def run(
     console.quiet = not progress
     with tempfile.TemporaryDirectory() as folder:
         store = RunStore.create(_folder(output_dir), _plan(config, settings, Path(folder), dry_run=False))
+        for line in traffic_outlook(store.run.pending):
+            say(console, line)
         execute(store, console)
+        check_budgets_applied(store.run)
         if (target := store.run.config.get("export")) and winners(store.run):
             export_winners(store.run, target, store.output_dir, BACKENDS, console)
     return store.run

@@ -19,7 +19,7 @@ from veribench.utils.running.export_folder import check_folder
 
 from rich.console import Console
 
-ALLOWED_BESIDE = {"report": ("max_latency_ms", "export"), "doctor": ("python", "llama_server", "comfyui")}
+ALLOWED_BESIDE = {"report": ("max_latency_ms", "export"), "doctor": ("python", "llama_server", "comfyui", "server")}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -84,7 +84,7 @@ def _plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
 
 
 def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) -> int:
-    from veribench.utils.running.execute import execute, exit_code
+    from veribench.utils.running.execute import check_budgets_applied, execute, exit_code
     from veribench.utils.running.recorder import RunStore
 
     progress, console = terminal.make_console(stderr=True), terminal.make_console(stderr=args.json)
@@ -114,6 +114,7 @@ def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) 
             terminal.say(progress, f"Interrupted. To measure the rest: --resume {store.path}")
         if args.json:
             print(store.run.to_json())
+        check_budgets_applied(store.run)
         if (folder := store.run.config.get("export")) and not store.run.pending:
             _export(store.run, folder, store.output_dir, console, may_be_none=code != 0)
     return code

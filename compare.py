@@ -10,6 +10,7 @@ from veribench.core.analysis.gate import Gate, compare_runs
 from veribench.core.analysis.readings import ask_for_direction, has_direction, metrics_of, split_direction
 from veribench.core.analysis.verdicts import Comparison, hardware_differences
 from veribench.core.arguments import Parser, non_negative_number, percentage, positive_int
+from veribench.core.credentials import hidden
 from veribench.core.errors import UsageError, unknown
 from veribench.core.schema import Result
 from veribench.utils.history.neighbours import neighbours
@@ -93,10 +94,10 @@ def _stored(args: argparse.Namespace, gate: Gate) -> int:
     baseline, candidate = map(read_run, paths)
     _check_metrics(gate, baseline.results + candidate.results)
     if (differences := hardware_differences(baseline.system, candidate.system)) and not args.allow_different_hardware:
-        raise UsageError(
-            f"the runs come from different hardware ({', '.join(map(str, differences))}). "
-            "Add --allow-different-hardware to compare them anyway."
-        )
+        what = f"hardware ({', '.join(map(str, differences))})"
+        if baseline.config.get("server") or candidate.config.get("server"):
+            what = f"servers ({baseline.system.machine_name}; {candidate.system.machine_name})"
+        raise UsageError(f"the runs come from different {what}. Add --allow-different-hardware to compare them anyway.")
     beside = {(folder / HISTORY).resolve() for folder in [args.output_dir, *(path.parent for path in paths)]}
     histories = [_history_path(args)] if args.history else sorted(path for path in beside if os.path.isfile(path))
     comparison = compare_runs(baseline, candidate, gate, neighbours(histories, baseline, candidate, _warn))
@@ -115,7 +116,8 @@ def _live(args: argparse.Namespace, gate: Gate) -> int:
     comparison = compare_live(sides, gate, args.output_dir, BACKENDS, args.max_pairs, args.whole_rounds)
     for cell in comparison.cells:
         if cell.verdict == "inconclusive":
-            words = ["--baseline", args.baseline, "--candidate", args.candidate, "--threshold", f"{gate.threshold:g}"]
+            words = ["--baseline", hidden(args.baseline), "--candidate", hidden(args.candidate)]
+            words += ["--threshold", f"{gate.threshold:g}"]
             if gate.metrics:
                 words += ["--metric", *gate.metrics]
             if args.whole_rounds:

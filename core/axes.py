@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from veribench.core.arguments import LARGEST_NUMBER, device_name, positive_int
+from veribench.core.arguments import LARGEST_NUMBER, device_name, positive_int, positive_number
 from veribench.core.precision import PRECISIONS
 from veribench.core.records import Model
 
@@ -18,6 +18,8 @@ Mode = Literal["inference", "training"]
 Weights = Literal["pretrained", "random"]
 KernelSource = Literal["local", "hub"]
 Positive = Annotated[int, Field(gt=0, le=LARGEST_NUMBER)]
+RequestRate = Annotated[float, Field(ge=0.001, le=100_000)]
+LOAD_AXES = ("concurrency", "rate")  # a cell has one or the other
 # Cells that agree in these are of the same model, and are prepared, ranked and drawn together.
 MODEL_KEY = ("model", "use_case", "mode")
 
@@ -105,6 +107,13 @@ class OptionalAxes(Model):
             KernelSource,
         ),
     ] = "local"
+    concurrency: Annotated[
+        int | None, Axis("--concurrency", "N", "load an LLM server with N requests in flight", Positive, positive_int)
+    ] = None
+    rate: Annotated[
+        float | None,
+        Axis("--rate", "N", "or with N Poisson arrivals a second", RequestRate, positive_number, in_id="{:g}".format),
+    ] = None
 
 
 def _declared_in(fields: type[Model]) -> dict[str, Axis]:

@@ -21,6 +21,7 @@ def options(spec: Spec) -> list[str]:
             for name, axis in OPTIONAL_AXES.items()
             if (value := getattr(spec, name)) != DEFAULTS[name]
         },
+        "concurrency": "capacity" if spec.find_capacity else spec.concurrency,
         "provider_options": _pairs(spec.runtime.provider_options) if spec.runtime and not spec.options_name else None,
         "architecture": _code_name(spec.architecture) if spec.architecture else None,
         "shape": " ".join(filter(None, map(_shape, spec.inputs))) or None,

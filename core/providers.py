@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 SUFFIX = "ExecutionProvider"
 CPU = "CPUExecutionProvider"
+OPENVINO = "OpenVINOExecutionProvider"
 MIGRAPHX = "MIGraphXExecutionProvider"
 # The default provider for a device is the first here that the installed wheel has.
 BY_DEVICE = {

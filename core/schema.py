@@ -16,6 +16,7 @@ from veribench.core.axes import Weights as Weights
 from veribench.core.notices import Caution, Notice
 from veribench.core.quality import CalibrationMethod, DataSet, Quality, Recipe
 from veribench.core.records import Model, Strict
+from veribench.core.serving import Capacity, Request, Tally
 
 from pydantic import (
     BeforeValidator,
@@ -27,6 +28,7 @@ from pydantic import (
 )
 
 FORMAT = 1
+SERVING = "serving"  # the use case of a load of requests
 BATCH = "B"  # stands for the batch size in a shape
 SIZE_NAME = re.compile(r"(?!.*X\d)[A-Z][A-Z0-9_]*")  # but not BX3X224, which is a whole shape
 
@@ -163,6 +165,12 @@ class Spec(OptionalAxes, Axes):
     trust_code: bool = False
     server: str | None = None  # the program, checkout or URL of a served framework
     pull: bool = False
+    budget: dict[str, float] | None = None  # a limit for each metric, which may end in :higher or :lower
+    find_capacity: bool | None = None
+    most_users: int | None = None  # that the search tries
+    max_error_percent: float | None = None
+    request_timeout_s: float | None = None
+    no_known_answers: bool | None = None
 
     @property
     def device_kind(self) -> str:
@@ -176,6 +184,10 @@ class Spec(OptionalAxes, Axes):
     def contest(self) -> tuple[str, ...]:
         """Equal for the cells that are measured in turn and ranked together."""
         return (self.reference, self.mode) if self.reference else self.model_key
+
+    def provider_settings(self) -> dict[str, str]:
+        given = self.runtime.provider_options if self.runtime else None
+        return {name: str(value) for name, value in (given or {}).items()}
 
     def axes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Axes.model_fields}
@@ -303,10 +315,11 @@ class Ran(Model):
 
 
 class Timings(Model):
-    """Samples in a run file; only their median in the history."""
+    """Samples in a run file; only their median, and for a server their tails, in the history."""
 
     samples_ms: list[Milliseconds] | None = None
     median_ms: Milliseconds | None = None
+    tails_ms: dict[str, Milliseconds] | None = None  # by percentile, in the history of a server's load
 
     def median(self) -> float | None:
         return median(self.samples_ms) if self.samples_ms else self.median_ms
@@ -331,6 +344,8 @@ class Round(Timings):
     memory: dict[str, float] | None = None
     energy: dict[str, float] | None = None
     device_state: dict[str, float] | None = None
+    requests: list[Request] | None = None  # in the run file only
+    tally: Tally | None = None
 
     def timings(self, series: str | None) -> Timings | None:
         return self if series is None else (self.series or {}).get(series)
@@ -390,6 +405,7 @@ class Result(Observations, Axes, _Named):
     fault: str | None = None  # the kind of a FAIL
     check_level: CheckLevel | None = None
     quality: Quality | None = None
+    capacity: Capacity | None = None
     unsupported: list[str] = []  # percentiles that rest on too few samples
     spec: Spec = Field(default_factory=Spec)
     rounds: list[Round] = []

@@ -1,9 +1,11 @@
 """SmolLM2 through the real transformers, llama.cpp and Ollama."""
 
+import importlib.util
 import os
 import re
 import shutil
 import subprocess
+import sys
 from types import SimpleNamespace
 
 from veribench.benchmarks.serving.client import Client
@@ -168,3 +170,69 @@ def test_ollama(bench, served):
     assert (bad["status"], absent["status"]) == ("FAIL", "SKIP")
     assert "known_answer (0 of 3" in bad["reason"]
     wait_until(lambda: not served.client.json("/api/ps")["models"], 20)
+
+
+LOAD = ["--prompt_tokens", 64, "--max_tokens", 8, "--rounds", 1, "--iterations", 6]
+
+
+def assert_served(result, server):
+    metrics = result["metrics"]
+    assert (result["use_case"], result["check_level"], metrics["error_percent"]) == ("serving", "known_answer", 0)
+    assert (metrics["prompt_tokens"], metrics["generated_tokens"]) == (
+        pytest.approx(64, abs=1),
+        pytest.approx(8, abs=1),
+    )
+    assert result["ran"].get("server", "unknown").startswith(server)
+    assert 0 < metrics["ttft_p50_ms"] < metrics["latency_p50_ms"]
+
+
+@pytest.mark.server
+def test_a_load_on_a_gguf_file(bench, served):
+    good, shuffled = bench("--model", served.gguf("smol"), served.gguf("shuffled"), "--concurrency", 2, *LOAD).results
+    assert_served(good, "llama.cpp")
+    assert (good["status"], good["ran"]["precision"], good["ran"]["device"]) == ("PASS", "q8_0", "cpu")
+    assert (shuffled["status"], "known_answer" in shuffled["reason"] or "empty reply" in shuffled["reason"]) == (
+        "FAIL",
+        True,
+    )
+
+
+@pytest.mark.server
+def test_a_load_on_a_running_llama_server(bench, served):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    flags = ["--host", "127.0.0.1", "--port", str(port), "--offline", "--threads", "1", "--parallel", "2", "-c", "1024"]
+    server = OwnServer(["llama-server", "--model", str(served.gguf("smol")), *flags])
+    try:
+        server.wait_until_ready(Client("llama-server", url, 60), "/health", 60)
+        assert_served(bench("--server", url, "--concurrency", 2, *LOAD).passed()[0], "llama.cpp")
+        words = ["--server", f"{url}/v1", "--route", "completions", *LOAD]
+        (result,) = bench(*words, "--shared_prefix_tokens", 32).passed()
+        assert result["metrics"]["cached_prompt_percent"] == pytest.approx(50, abs=5)
+        assert "refuses a request of this size" in bench(*words, "--prompt_tokens", 900).result["reason"]
+        assert "not other" in bench(*words, "--model", "other").result["reason"]
+    finally:
+        server.stop()
+
+
+@pytest.mark.server
+def test_a_load_on_ollama(bench, served):
+    for words in (["--model", "smol:latest"], ["--server", served.client.url, "--model", "smol"]):
+        (result,) = bench(*words, "--concurrency", 2, *LOAD, env=served.env).passed()
+        assert_served(result, "Ollama")
+        assert (result["ran"]["precision"], result["ran"]["device"]) == ("bf16", "cpu")
+    served.client.request("/api/generate", {"model": "smol", "keep_alive": 0})
+
+
+@pytest.mark.server
+def test_a_load_on_transformers_serve(bench):
+    if not all(map(importlib.util.find_spec, ("fastapi", "openai", "uvicorn"))):
+        lacking("needs fastapi, openai and uvicorn")
+    url, folder = f"http://127.0.0.1:{(port := free_port())}", hub_model(SMOL)
+    flags = ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", str(folder), *flags]
+    server = OwnServer(command, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    try:
+        server.wait_until_ready(Client("transformers", url, 60), "/health", 180)
+        assert_served(bench("--server", url, "--model", folder, *LOAD).passed()[0], "unknown")
+    finally:
+        server.stop()

@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from veribench.benchmarks.onnx import export, tensorrt
+from veribench.benchmarks.onnx import export, session, tensorrt
 from veribench.benchmarks.onnx.files import onnx_files
 from veribench.core import providers
 from veribench.core.errors import Skip
@@ -134,3 +134,26 @@ def test_coreml_gets_its_weights_in_one_file(monkeypatch):
         assert len(onnx_files(file)) == files
     got = onnxruntime.InferenceSession(file.read_bytes()).run(None, {"x": noise(2, 32)})[0]
     assert got == pytest.approx(noise(2, 32) @ noise(32, 32), abs=1e-5)
+
+
+def test_openvinos_provider_gets_the_cells_threads_and_no_emulated_half():
+    system, words = made_up_system(), ["--model", graphs.product("m.onnx"), "--threads", 3, "--provider"]
+    system.providers.append(providers.OPENVINO)
+    options = [
+        session.provider_chain(cell.spec, "m.onnx")[0][1]
+        for cell in plan(
+            [*words, "OpenVINO:device_type=GPU", "OpenVINO:device_type=AUTO:GPU,CPU,num_of_threads=5"], system
+        ).cells
+    ]
+    assert options == [
+        {"device_type": "GPU", "precision": "FP32", "num_of_threads": "3"},
+        {"device_type": "AUTO:GPU,CPU", "num_of_threads": "5"},
+    ]
+    assert "would compute in fp32" in plan([*words, "OpenVINO", "--precision", "fp16"], system).cells[0].skip
+
+
+@pytest.mark.server
+def test_a_cell_whose_products_stay_on_the_cpu_is_labelled_so(bench, lavapipe):
+    model = between_convolutions("m.onnx", node("Relu", ["a"], ["b"]))
+    outcome = bench("--model", model, "--provider", "WebGPU", "--precision", "int8_dynamic", *BRIEF)
+    assert (outcome.result["ran"]["device"], "cpu (asked webgpu)" in outcome.out) == ("cpu", True)

@@ -99,8 +99,14 @@ def test_a_16_gb_card_keeps_the_rest_of_the_default_matrix(bench, machine):
 
 @pytest.mark.parametrize(
     ("more", "chosen"),
-    [({}, "cuda:1"), ({"INTEGRATED": 1}, "cuda:0"), ({"ERROR_ON_1": NO_KERNELS}, "cuda:0")],
-    ids=["larger", "discrete", "working"],
+    [
+        ({}, "cuda:1"),
+        ({"INTEGRATED": 1}, "cuda:0"),
+        ({"ERROR_ON_1": NO_KERNELS}, "cuda:0"),
+        ({"ERROR_ON_1": "abort"}, "cuda:0"),
+        ({"HIP_VISIBLE_DEVICES": -1}, "cuda:1"),
+    ],
+    ids=["larger", "discrete", "working", "not aborting", "not hidden"],
 )
 def test_two_cards(bench, machine, more, chosen):
     plan = planned(bench, machine("16 24", **more))
@@ -111,6 +117,11 @@ def test_two_cards(bench, machine, more, chosen):
 def test_a_card_that_somebody_else_has_filled_is_still_a_card(bench, machine):
     plan = planned(bench, machine("24", ERROR_ON_0="CUDA error: out of memory"), "--model", "resnet18")
     assert (len(plan["system"]["gpus"]), plan["system"].get("unused_gpus", [])) == (1, [])
+
+
+def test_a_card_beside_the_integrated_one_that_pytorch_was_built_for(bench, machine, nvidia_driver):
+    plan = planned(bench, machine("24", torch="rocm7.0", INTEGRATED=0, LD_LIBRARY_PATH=nvidia_driver))
+    assert ["built without CUDA" in each["cause"] for each in plan["system"]["unused_gpus"]] == [True]
 
 
 def test_rocm(bench, machine):

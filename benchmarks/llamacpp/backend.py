@@ -9,7 +9,7 @@ from typing import Any
 from veribench.benchmarks.serving.backend import ServedBackend
 from veribench.core.diagnosis import Diagnosis
 from veribench.core.errors import Skip
-from veribench.core.schema import Spec, System
+from veribench.core.schema import SERVING, Spec, System
 from veribench.utils.config import ModelInfo
 from veribench.utils.declaration import FileKind
 
@@ -27,15 +27,18 @@ def _describe(path: Path) -> dict[str, Any]:
 
 class LlamaCppBackend(ServedBackend):
     title = "llama.cpp"
-    workloads = {"text_generation": "veribench.benchmarks.llamacpp.text_generation"}
-    params = {"text_generation": {"gpu_layers": "count"}}
+    workloads = {
+        "text_generation": "veribench.benchmarks.llamacpp.text_generation",
+        SERVING: "veribench.benchmarks.llamacpp.serving",
+    }
+    params = {"text_generation": {"gpu_layers": "count"}, SERVING: {"gpu_layers": "count", "slots": "int"}}
     file_kinds = (FileKind("gguf", (".gguf",), b"GGUF", _describe),)
     axes = frozenset({"device", "threads", "batch_size", "llama_server"})
     server_option = "llama_server"
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
         find_server(spec)
-        return None
+        return super().skip_reason(spec, model, system)
 
     def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
         program = find_server(Spec(server=server))

@@ -49,8 +49,7 @@ class LlamaCppGeneration(TextHarness):
         port, key, sequences = free_port(), secrets.token_hex(16), self.batch_size
         flags = {"--host": "127.0.0.1", "--port": port}
         flags |= {"--parallel": sequences, "--ctx-size": sequences * self.context_tokens()}  # the slots divide it
-        flags["--batch-size"] = max(2048, sequences * self.wanted_tokens[0])  # so that all prefill before any decodes
-        words = [*_words(flags), *self._model_flags()]
+        words = [*_words(flags | self.batching_flags()), *self._model_flags()]
         self._server = OwnServer(
             [*self.prepared["program"], "--offline", *words], env=os.environ | {"LLAMA_API_KEY": key}
         )
@@ -60,6 +59,10 @@ class LlamaCppGeneration(TextHarness):
         self._server.wait_until_ready(client, "/health", self.spec.timeout_s)
         self._client = client
         return client
+
+    def batching_flags(self) -> dict[str, Any]:
+        """All the sequences prefill before any decodes."""
+        return {"--batch-size": max(2048, self.batch_size * self.wanted_tokens[0])}
 
     def _model_flags(self) -> list[str]:
         flags: dict[str, Any] = {"--model": self.spec.source, "--threads": self.threads}

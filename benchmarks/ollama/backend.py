@@ -8,7 +8,7 @@ from veribench.benchmarks.serving.backend import ServedBackend
 from veribench.benchmarks.serving.client import Client
 from veribench.core.diagnosis import Diagnosis
 from veribench.core.errors import Failure, Skip
-from veribench.core.schema import Download, Spec, System
+from veribench.core.schema import SERVING, Download, Spec, System
 from veribench.utils.config import ModelInfo
 
 TRIAL_PATIENCE_S = 120
@@ -16,7 +16,10 @@ TRIAL_PATIENCE_S = 120
 
 class OllamaBackend(ServedBackend):
     title = "Ollama"
-    workloads = {"text_generation": "veribench.benchmarks.ollama.text_generation"}
+    workloads = {
+        "text_generation": "veribench.benchmarks.ollama.text_generation",
+        SERVING: "veribench.benchmarks.ollama.serving",
+    }
     params = {"text_generation": {"gpu_layers": "count"}}
     loaders = ("ollama",)
     # No batch size: whether requests run side by side is a setting of the server that cannot be read.
@@ -25,7 +28,13 @@ class OllamaBackend(ServedBackend):
     def begin_plan(self) -> None:
         self._listing: dict[str, Any] | Exception | None = None
 
+    def axes_for(self, model: ModelInfo) -> frozenset[str]:
+        """OpenAI's protocol has no field for a device or for threads."""
+        return super().axes_for(model) - ({"device", "threads"} if model.use_case == SERVING else set())
+
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
+        if refusal := super().skip_reason(spec, model, system):
+            return refusal
         if self._listing is None:
             try:
                 self._listing = pulled_models()

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.ollama.api import models_at, not_pulled, pulled_models, server_url
+from veribench.benchmarks.ollama.inspection import what_runs
 from veribench.benchmarks.serving.client import Client, is_local, remote_warning
-from veribench.benchmarks.text import ANSWER_TOKENS, TextHarness, tensor_types
+from veribench.benchmarks.text import ANSWER_TOKENS, TextHarness
 from veribench.core.errors import Failure, Skip
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.notices import Caution, Fault
-from veribench.core.precision import shares
 from veribench.core.schema import Ran
 from veribench.core.scores import Scores
 from veribench.core.shipment import Shipment
@@ -46,7 +46,8 @@ class OllamaGeneration(TextHarness):
             pulled = pulled_models()
         return {"weights_digest": pulled[name.lower()]["digest"][:16], "disk_gb": pulled[name.lower()]["size"] / 1e9}
 
-    def load_model(self) -> None:
+    def attach(self) -> Client:
+        """Notes whether the server holds the model already, so that `close` leaves it as it was."""
         pulled = models_at(self._client, "/api/tags").get(self.spec.source.lower(), {})
         if pulled.get("digest", "")[:16] != self.weights_digest:
             detail = f"{self.spec.source} was replaced or removed on the server during the run. Start a new run"
@@ -57,7 +58,10 @@ class OllamaGeneration(TextHarness):
         if not self._loaded_by_us:
             detail = "the server held the model, so load_s may not cover loading"
             self.warnings.append(Caution.ALREADY_LOADED.saying(detail))
-        self._client.json("/api/generate", self._request("", 1) | {"stream": False})
+        return self._client
+
+    def load_model(self) -> None:
+        self.attach().json("/api/generate", self._request("", 1) | {"stream": False})
 
     def prepare_inputs(self) -> str:
         """All but the prompt's first token. With no route for tokenizing, its length is found by trying."""
@@ -110,18 +114,11 @@ class OllamaGeneration(TextHarness):
         return Shipment(lines=[join(["ollama", "run", self.spec.source])], language="sh")
 
     def observe(self, model: None, inputs: str) -> Ran:
-        shown, held = self._client.json("/api/show", {"model": self.spec.source}), self._in_memory()
-        # `details.quantization_level` says F16 even of BF16 tensors.
-        ran = tensor_types((t["name"], t["type"], t["shape"]) for t in shown.get("tensors") or [])
-        ran.server = f"Ollama {self._client.json('/api/version').get('version')}"
+        shown = self._client.json("/api/show", {"model": self.spec.source})
         if parameters := (shown.get("model_info") or {}).get("general.parameter_count"):
             self.metrics["parameters"] = parameters
-        if held:
-            gpu = "gpu" if self.spec.device in ("auto", "cpu") else self.spec.device_kind  # it does not say which
-            on_gpu = held.get("size_vram", 0)
-            ran.device_shares = shares({gpu: on_gpu, "cpu": held["size"] - on_gpu})
-            ran.device = next(iter(ran.device_shares or ()), None)
-        return self.note_offload(ran)
+        gpu = "gpu" if self.spec.device in ("auto", "cpu") else self.spec.device_kind
+        return self.note_offload(what_runs(self._client, self.spec.source, gpu, shown))
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:
         held = self._in_memory() or {}

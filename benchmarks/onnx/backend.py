@@ -12,7 +12,7 @@ from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import TORCH_DEVICES, FileKind
 from veribench.utils.planning.backend import Backend
-from veribench.utils.planning.refusals import hardware_refusal, missing_packages, precision_refusal
+from veribench.utils.planning.refusals import emulation, hardware_refusal, missing_packages, precision_refusal
 
 WHEELS = providers.WHEELS
 
@@ -91,6 +91,9 @@ class OnnxBackend(OnnxBasedBackend):
             remedy = providers.how_to_get(provider, system.libraries)
             hint = f" {remedy}" if remedy else "" if asked in short else suggestion(asked, short)
             return f"this ONNX Runtime has no {provider} (it has {', '.join(system.providers) or 'none'}).{hint}"
+        on_the_cpu = provider == providers.OPENVINO and spec.provider_settings().get("device_type", "CPU") == "CPU"
+        if on_the_cpu and (slow := emulation(spec.model_copy(update={"device": "cpu"}), system)):
+            return f"{slow}, so OpenVINO would compute in fp32"
         kind = providers.device_kind(provider)
         if kind != spec.device_kind and spec.device_kind in providers.BY_DEVICE:
             return f"{provider} does not run on {spec.device}; leave out --device"

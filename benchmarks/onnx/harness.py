@@ -23,6 +23,7 @@ from veribench.benchmarks.onnx.session import (
     provider_chain,
     provider_for,
     start_device,
+    threads_of,
 )
 from veribench.benchmarks.onnx.work import executed_nodes, summary
 from veribench.benchmarks.scoring.on_data import Infer
@@ -63,20 +64,21 @@ class OnnxRuntime(Runtime):
         if provider == vitis.PROVIDER:
             by_device = vitis.nodes_by_device(provider_chain(self.spec, self._prepared["onnx"])[0][1]) or by_device
         hidden = work["opaque"] or not work["by_type"]
+        is_mostly_on_the_cpu = not hidden and work.get("share_on_the_cpu", 0) > 0.5  # of the multiply-adds
         # Where the work cannot be seen, the label is that of the graph handed over.
         return Ran(
             precision=self.spec.precision if hidden else None,
             precision_shares=None if hidden else shares(work["by_type"]),
             weights=work.get("weights"),
             training_operators=self._prepared.get("training_operators") or None,
-            device=max(by_device, key=lambda name: by_device[name]),
+            device="cpu" if is_mostly_on_the_cpu else max(by_device, key=lambda name: by_device[name]),
             device_shares=shares(by_device),
             device_name=device_name(self.spec),
             provider=provider,
             provider_shares=shares(nodes),
             partitions=work["partitions"],
             cpu_operators=work["cpu_operators"] or None,
-            threads=model.get_session_options().intra_op_num_threads,
+            threads=threads_of(model, self.spec, self._prepared["onnx"]),
             evidence="configured" if hidden or "tf32" in work["by_type"] or work.get("packs_weights") else "observed",
         )
 

@@ -35,11 +35,23 @@ def device_for(provider: str, library: str, settings: dict[str, str]) -> Any:
         except Exception as error:  # it has a class for each status
             raise Skip(f"the plugin for {provider} does not load: {str(error)[-300:]}") from error
         _registered.add(provider)
-    kind = settings.get("device_type", "").upper().partition(".")[0]
+    kind, _, number = settings.get("device_type", "").upper().partition(".")
     devices = [each for each in ort.get_ep_devices() if each.ep_name == provider]
     if not (fitting := [each for each in devices if kind in ("", each.device.type.name)]):
         raise Skip(f"the plugin for {provider} offers no {kind or 'device'} on this machine. Check the device's driver")
+    if number.isdecimal():
+        if int(number) >= len(fitting):
+            raise Skip(f"the plugin for {provider} offers no {kind}.{number} on this machine")
+        return fitting[int(number)]
     return max(fitting, key=lambda each: (each.device.type.name != "CPU", each.device.metadata.get("Discrete") == "1"))
+
+
+def position_of_its_device(provider: str, library: str, settings: dict[str, str]) -> int:
+    chosen = device_for(provider, library, settings).device
+    own = [each.device for each in ort.get_ep_devices() if each.ep_name == provider]
+    return [(each.type, each.device_id, each.metadata) for each in own].index(
+        (chosen.type, chosen.device_id, chosen.metadata)
+    )
 
 
 def device_name(spec: Spec) -> str | None:
@@ -51,13 +63,9 @@ def device_name(spec: Spec) -> str | None:
 def is_in_software(spec: Spec) -> bool:
     """The plugin runs on the CPU, which was not asked for."""
     hardware = _hardware(spec)
-    return bool(hardware) and hardware.type.name == "CPU" and "device_type" not in _settings(spec)
+    return bool(hardware) and hardware.type.name == "CPU" and "device_type" not in spec.provider_settings()
 
 
 def _hardware(spec: Spec) -> Any:
     library = spec.provider and library_for(spec.provider, spec)
-    return device_for(spec.provider, library, _settings(spec)).device if spec.provider and library else None
-
-
-def _settings(spec: Spec) -> dict[str, str]:
-    return {name: str(value) for name, value in ((spec.runtime and spec.runtime.provider_options) or {}).items()}
+    return device_for(spec.provider, library, spec.provider_settings()).device if spec.provider and library else None

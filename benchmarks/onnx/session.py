@@ -1,5 +1,6 @@
 """ONNX Runtime sessions that use the provider asked for, or say that they cannot."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -23,8 +24,8 @@ FLOATS = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 BINDABLE = re.compile(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)")
 CUDA = "CUDAExecutionProvider"
 TENSORRT = tensorrt.PROVIDER
-# The others compile even the smallest graph.
-START_A_DEVICE = (CUDA, "ROCMExecutionProvider", "DmlExecutionProvider", "WebGpuExecutionProvider")
+# These compute in a pool of their own, each with the option that sizes it.
+OWN_THREADS = {providers.OPENVINO: "num_of_threads", "XnnpackExecutionProvider": "intra_op_num_threads"}
 
 
 def prove_fork(device: str) -> None:
@@ -41,6 +42,7 @@ def provider_for(spec: Spec) -> str:
 def provider_chain(spec: Spec, path: str) -> list[tuple[str, dict[str, str]]]:
     """The provider with its options, the user's on top of ours, and the one that backs it up."""
     provider, on_device = provider_for(spec), {"device_id": str(spec.device_index)}
+    theirs = spec.provider_settings()
     cuda = on_device | {"use_tf32": str(int(spec.precision == "tf32"))}  # it defaults to on
     ours = on_device if providers.device_kind(provider) == "cuda" else {}
     if provider == CUDA:
@@ -53,7 +55,14 @@ def provider_chain(spec: Spec, path: str) -> list[tuple[str, dict[str, str]]]:
         ours = {"ModelFormat": "MLProgram", "MLComputeUnits": "CPUAndGPU"}
     elif provider == vitis.PROVIDER:
         ours = vitis.options_for(path)
-    theirs = {name: str(value) for name, value in ((spec.runtime and spec.runtime.provider_options) or {}).items()}
+    elif provider == "DmlExecutionProvider" and "device_id" not in theirs:  # the first adapter is often integrated
+        ours = {"performance_preference": "high_performance"}
+    elif (
+        provider == providers.OPENVINO and theirs.get("device_type", "").startswith("GPU") and spec.precision == "fp32"
+    ):
+        ours = {"precision": "FP32"}  # there it would choose fp16
+    if (option := OWN_THREADS.get(provider)) and not plugin_providers.library_for(provider, spec):
+        ours[option] = str(thread_count(spec.threads))
     backup = [(CUDA, cuda)] if provider == TENSORRT else []
     return [(provider, ours | theirs), *backup]
 
@@ -78,9 +87,18 @@ def start_device(spec: Spec) -> None:
     if (provider := provider_for(spec)) == TENSORRT:
         _preload(provider)
         spec = Spec(device=spec.device, provider=CUDA)
-    elif provider not in START_A_DEVICE:
+    elif provider in (providers.CPU, vitis.PROVIDER):  # which would compile it, and overwrite its report
         return
-    open_session(get_example("sigmoid.onnx"), spec).run(None, {"x": np.zeros((3, 4, 5), np.float32)})
+    with contextlib.suppress(Exception):  # the cell's own session tells what is wrong
+        open_session(get_example("sigmoid.onnx"), spec).run(None, {"x": np.zeros((3, 4, 5), np.float32)})
+
+
+def threads_of(session: Any, spec: Spec, path: str) -> int | None:
+    """None for a plugin, whose pool is its own affair."""
+    provider, options = provider_chain(spec, path)[0]
+    if plugin_providers.library_for(provider, spec):
+        return None
+    return int(options.get(OWN_THREADS.get(provider, "")) or session.get_session_options().intra_op_num_threads)
 
 
 def compute_on(provider: str, device: str) -> str | None:
@@ -139,7 +157,7 @@ def open_session(
 
 def _advice(provider: str) -> str:
     if provider not in (CUDA, TENSORRT):
-        return "; see the log"
+        return ". The cause is in the cell's file under logs/"
     cuda = getattr(ort, "cuda_version", "")
     return f'. It needs a driver for CUDA {cuda}, and the libraries of `pip install "onnxruntime-gpu[cuda,cudnn]"`'
 

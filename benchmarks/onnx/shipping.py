@@ -11,7 +11,7 @@ from typing import Any
 from veribench.benchmarks.onnx import vitis
 from veribench.benchmarks.onnx.export import BATCH, MODEL, model_for, with_open_axes
 from veribench.benchmarks.onnx.files import LARGEST_FILE_BYTES, is_ort_format, load_whole, onnx_files
-from veribench.benchmarks.onnx.plugin_providers import library_for
+from veribench.benchmarks.onnx.plugin_providers import library_for, position_of_its_device
 from veribench.benchmarks.onnx.session import TENSORRT, open_session, plain_feed, provider_chain, provider_for
 from veribench.benchmarks.shipping.way import Way, Write
 from veribench.benchmarks.tasks.task import Task
@@ -134,10 +134,11 @@ def _lines(spec: Spec, file: str, takes_half: bool) -> list[str]:
 def _for_a_plugin(library: str, provider: str, settings: dict[str, str]) -> list[str]:
     if not (package := next((part for part in Path(library).parts if re.fullmatch(PLUGIN_MODULES, part)), None)):
         raise Failure(f"a card cannot name the path of {Path(library).name}. Install the plugin as a package")
+    position = position_of_its_device(provider, library, settings)
     return [
         f"import {package} as plugin",
         f'if not any(each.ep_name == "{provider}" for each in ort.get_ep_devices()):',
         f'    ort.register_execution_provider_library("{provider}", plugin.get_library_path())',
         f'devices = [each for each in ort.get_ep_devices() if each.ep_name == "{provider}"]',
-        f"options.add_provider_for_devices(devices[:1], {settings})",
+        f"options.add_provider_for_devices([devices[{position}]], {settings})",
     ]

@@ -149,6 +149,8 @@ def summary(nodes: list[Node], spec: Spec) -> dict[str, Any]:
         "opaque": any(n["operator"] == "EPContext" or any(map(str.isdecimal, n["operator"].split("_"))) for n in nodes),
         "partitions": sum(name == provider for name, _ in itertools.groupby(node["provider"] for node in computing)),
         "cpu_operators": Counter(node["operator"] for node in computing if node["provider"] == CPU != provider),
+        "share_on_the_cpu": sum(n["work"] for n in nodes if n["provider"] == CPU)
+        / (sum(n["work"] for n in nodes) or 1),
         "packs_weights": bool(by_weights),
         "weights": weights if weights != max(by_type, key=by_type.__getitem__, default=None) else None,
         "sizes_may_follow_values": any(node["operator"] in SIZED_BY_VALUES for node in nodes),

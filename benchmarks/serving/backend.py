@@ -1,10 +1,15 @@
 """Planning for a framework whose models run in a server."""
 
+from veribench.core.axes import LOAD_AXES
 from veribench.core.diagnosis import Diagnosis
-from veribench.core.schema import Spec, System
+from veribench.core.errors import UsageError
+from veribench.core.schema import SERVING, Spec, System
 from veribench.utils.config import ModelInfo
 from veribench.utils.declaration import TORCH_DEVICES
 from veribench.utils.planning.backend import Backend
+from veribench.utils.planning.refusals import missing_packages
+
+LOAD_OPTIONS = frozenset({*LOAD_AXES, "find_capacity", "max_error_percent", "request_timeout", "no_known_answers"})
 
 
 class ServedBackend(Backend):
@@ -19,6 +24,18 @@ class ServedBackend(Backend):
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
         return ["requests"]
+
+    def axes_for(self, model: ModelInfo) -> frozenset[str]:
+        return self.axes - {"batch_size"} | LOAD_OPTIONS if model.use_case == SERVING else self.axes
+
+    def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
+        if spec.use_case != SERVING:
+            return None
+        if spec.params.get("route") not in (None, "chat", "completions"):
+            raise UsageError(f"--route is chat or completions, not {spec.params['route']}.")
+        if spec.data and "prompt_tokens" in spec.params:
+            raise UsageError("--prompt_tokens does not apply beside --data, whose prompts are sent as they are.")
+        return missing_packages(["aiohttp"], spec, system)
 
     def placed(self, device: str, system: System, remedy: str, detail: str | None = None) -> Diagnosis:
         """Of a server that has computed there. `remedy` is for one that left a GPU unused."""

@@ -1,27 +1,19 @@
 """Talking to a model server."""
 
-import ipaddress
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
+from veribench.core.credentials import hidden
 from veribench.core.errors import Failure
 from veribench.core.notices import Caution
+from veribench.utils.machine.network import is_local as is_local
 
 PLANNING_PATIENCE_S = 3
 
 
 class Unreachable(Failure):
     """Nobody answers. Before a run that is a SKIP; in the middle of one, a FAIL."""
-
-
-def is_local(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def remote_warning(url: str) -> list[str]:
@@ -33,13 +25,22 @@ def remote_warning(url: str) -> list[str]:
 class Client:
     """Whatever goes wrong on the wire becomes a `Failure` that names the server."""
 
-    def __init__(self, name: str, url: str, timeout_s: float, headers: dict[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        url: str,
+        timeout_s: float,
+        headers: dict[str, str] | None = None,
+        query: dict[str, str] | None = None,
+    ) -> None:
         import requests
 
         self.name = name
         self.url = url.rstrip("/")
         self._timeout = (PLANNING_PATIENCE_S, timeout_s + 1)  # the parent's own limit comes first
+        self.headers = headers or {}
         self._session = requests.Session()
+        self._session.params = query or {}
         self._session.trust_env = not is_local(url)  # a proxy cannot reach our loopback
         # llama-server drops a kept connection after a stream, which would lose the next request.
         self._session.headers.update({"Connection": "close"} | (headers or {}))
@@ -50,7 +51,9 @@ class Client:
             method = "GET" if body is None else "POST"
             response = self._session.request(method, self.url + path, json=body, timeout=self._timeout, **options)
             if response.status_code not in accept:
-                raise Failure(f"{self.name} answered {path} with HTTP {response.status_code}: {response.text[:300]}")
+                raise Failure(
+                    f"{self.name} answered {path} with HTTP {response.status_code}: {hidden(response.text)[:300]}"
+                )
         except OSError as error:
             raise self._lost(path, error) from error
         return response

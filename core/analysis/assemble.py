@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import get_args
 
 from veribench.core.analysis.assessment import Assessment, told
+from veribench.core.analysis.budgets import breaches, budgeted, doubts
+from veribench.core.analysis.load import too_many_errors
 from veribench.core.analysis.metrics import NOISY_CV_PERCENT, derive, unsupported
 from veribench.core.notices import Caution, Fault, Notice, kind_of, notice
 from veribench.core.quantities import counted
@@ -68,7 +70,27 @@ def assemble(
     result.warnings, result.warning_kinds = [], {}
     for warning in (*_warnings(cell, result, reports), *assessment.warnings):
         result.warn(warning)
+    if not ended:
+        _hold_to_its_limits(result)
     return result
+
+
+def _hold_to_its_limits(result: Result) -> None:
+    """A cell that fails here keeps its figures."""
+    failure = None
+    if errors := too_many_errors(result.rounds, result.spec):
+        failure = Fault.REQUESTS_FAILED.saying(errors)
+    elif result.status != "PASS":
+        return
+    elif past := breaches(result):
+        failure = Fault.OVER_BUDGET.saying("; ".join(map(str, past)))
+    elif unproven := doubts(result):
+        failure = Fault.BUDGET_UNPROVEN.saying("; ".join(unproven))
+    if failure:
+        also = f". Also, {result.reason}" if result.reason else ""
+        result.status, result.reason, result.fault = "FAIL", f"{failure}{also}", failure.kind
+    elif lacking := [name for name in budgeted(result.spec) if name not in result.metrics]:
+        result.warn(Caution.NO_BUDGET.saying(f"it has no {' or '.join(lacking)}, so that limit was not applied"))
 
 
 def _add_metrics(result: Result) -> None:
@@ -94,6 +116,10 @@ def _warnings(cell: Cell, result: Result, reports: Sequence[Report]) -> Iterator
         flagged = sum(len(round_.outliers or []) for round_ in result.rounds)
         kept = f", {counted(flagged, 'outlier')} kept" if flagged else ""
         yield Caution.NOISY.saying(f"CV {cv:.0f}%{kept}")
+    kinds = dict.fromkeys(kind for each in result.rounds if each.tally for kind in each.tally.errors)
+    if kinds and not too_many_errors(result.rounds, result.spec):
+        share = f"{result.metrics['error_percent']:.2g}%"
+        yield Caution.FAILED_REQUESTS.saying(f"{share} ({', '.join(kinds)}), which are in no other figure")
     if unsettled := sum(round_.warmup_settled is False for round_ in result.rounds):
         yield Caution.UNSETTLED_WARM_UP.saying(
             f"still speeding up in {unsettled} of {len(reports)} rounds; set --warmup"

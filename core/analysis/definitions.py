@@ -4,12 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from statistics import fmean, median
+from typing import Any
 
 from veribench.core.analysis.metric_names import direction_in, unit_in
 from veribench.core.analysis.samples import cv_percent, percentile
-from veribench.core.schema import Direction, Figure, Headline, Recorded
+from veribench.core.schema import SERVING, Direction, Figure, Headline, Recorded
 
 SMALLEST = 1e-12
+SAMPLES_NEEDED = {50: 0, 95: 59, 99: 299}
+# The series of a load of requests. The last two have one sample a round: its milliseconds for each token, or request.
+FIRST_TOKEN, OUTPUT_TOKEN, EACH_TOKEN, EACH_REQUEST = "first_token", "output_token", "each_token", "each_request"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Metric:
     series: str | None = None  # whose samples it rests on; None for the round's own
     column: str | None = None  # in a run's table, where they stand in this order
     column_scale: float = 1
+    use_cases: tuple[str, ...] = ()  # of the built-in ones, those that have it; none stands for any
+    is_of_each_request: bool = False  # a statistic of a time that each request has
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class OfSamples(Metric):
     """A statistic of the samples of all the rounds, which it gets in ascending order."""
 
     statistic: Callable[[Sequence[float]], float | None] = fmean
+    percentile: int | None = None
     by_round: bool = True  # the gate may take it for each round apart
 
 
@@ -61,33 +68,57 @@ def _fall(before: float, after: float) -> float:
     return before - after
 
 
-def _latency(percent: int, samples_needed: int = 0, column: str | None = None) -> OfSamples:
+def _latency(percent: int, column: str | None = None) -> OfSamples:
     return OfSamples(
-        "ms", statistic=lambda each: percentile(each, percent), samples_needed=samples_needed, column=column
+        "ms",
+        statistic=lambda each: percentile(each, percent),
+        percentile=percent,
+        samples_needed=SAMPLES_NEEDED[percent],
+        column=column,
+        is_of_each_request=True,
     )
+
+
+def _of_requests(name: str, series: str, gated: tuple[int, ...]) -> dict[str, Metric]:
+    shared: dict[str, Any] = {"series": series, "use_cases": (SERVING,), "is_of_each_request": True}
+    return {
+        f"{name}_p{percent}_ms": Timed(
+            "ms", percentile=percent, samples_needed=needed, gated=percent in gated, **shared
+        )
+        for percent, needed in SAMPLES_NEEDED.items()
+    }
 
 
 def _memory(column: str | None, over_rounds: Callable[[Sequence[float]], float], isolation: bool = False) -> Metric:
     return Metric("GB", "lower", over_rounds, 0.01, isolation, column=column, column_scale=1000)
 
 
+_TEXT = ("text_generation",)
 METRICS: dict[str, Metric] = {
     "throughput": Timed("samples/s", "higher", gated=True),
-    "seconds_per_image": Timed("s/image", gated=True),
-    "audio_seconds_per_sec": Timed("audio s/s", "higher", gated=True),
-    "gflops": Timed("GFLOP/s", "higher", gated=True),
-    "gb_per_s": Timed("GB/s", "higher", gated=True),
+    "seconds_per_image": Timed("s/image", gated=True, use_cases=("image_generation",)),
+    "audio_seconds_per_sec": Timed("audio s/s", "higher", gated=True, use_cases=("speech_recognition",)),
+    "gflops": Timed("GFLOP/s", "higher", gated=True, use_cases=("kernels",)),
+    "gb_per_s": Timed("GB/s", "higher", gated=True, use_cases=("kernels",)),
     "decode_tokens_per_sec": Timed(
-        "tokens/s", "higher", series="decode_step", gated=True, headline_unit="decode tokens/s"
+        "tokens/s", "higher", series="decode_step", gated=True, headline_unit="decode tokens/s", use_cases=_TEXT
     ),
-    "ttft_ms": Timed("ms", series="ttft", gated=True, column="TTFT ms"),
-    "prefill_tokens_per_sec": Timed("tokens/s", "higher", series="ttft", column="prefill tokens/s"),
-    "latency_mean_ms": OfSamples("ms"),
+    "ttft_ms": Timed("ms", series="ttft", gated=True, column="TTFT ms", use_cases=_TEXT),
+    "prefill_tokens_per_sec": Timed("tokens/s", "higher", series="ttft", column="prefill tokens/s", use_cases=_TEXT),
+    "latency_mean_ms": OfSamples("ms", is_of_each_request=True),
     "latency_p50_ms": _latency(50, column="p50 ms"),
-    "latency_p95_ms": _latency(95, samples_needed=59, column="p95 ms"),
-    "latency_p99_ms": _latency(99, samples_needed=299),
-    "token_gap_p50_ms": Timed("ms", series="token_gap", percentile=50),
-    "token_gap_p99_ms": Timed("ms", series="token_gap", percentile=99, samples_needed=299),
+    "latency_p95_ms": _latency(95, column="p95 ms"),
+    "latency_p99_ms": _latency(99),
+    "token_gap_p50_ms": Timed("ms", series="token_gap", percentile=50, use_cases=_TEXT),
+    "token_gap_p99_ms": Timed("ms", series="token_gap", percentile=99, samples_needed=299, use_cases=_TEXT),
+    "output_tokens_per_sec": Timed("tokens/s", "higher", series=EACH_TOKEN, gated=True, use_cases=(SERVING,)),
+    "requests_per_sec": Timed("requests/s", "higher", series=EACH_REQUEST, use_cases=(SERVING,)),
+    **_of_requests("ttft", FIRST_TOKEN, gated=(50, 95)),
+    **_of_requests("tpot", OUTPUT_TOKEN, gated=(50,)),
+    "error_percent": Metric("%", floor=0.1, use_cases=(SERVING,)),
+    "goodput_per_sec": Metric("requests/s", "higher", fmean, use_cases=(SERVING,)),
+    "capacity_users": Metric("users", "higher", use_cases=(SERVING,)),
+    "cached_prompt_percent": Metric("%", better=None, use_cases=(SERVING,)),
     "cv_percent": OfSamples("%", statistic=cv_percent, by_round=False, column="CV %"),
     "load_s": Metric("s", depends_on_isolation=True),
     "compile_s": Metric("s", over_rounds=max),  # later rounds find the compiler's cache warm

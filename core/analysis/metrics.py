@@ -33,6 +33,9 @@ def round_values(round_: Round) -> dict[str, float]:
     """The metrics of which each round has one value of its own."""
     times = {"load_s": round_.load_s, "compile_s": round_.compile_s, "first_call_ms": round_.first_call_ms}
     known = {name: value for name, value in times.items() if value is not None}
+    if tally := round_.tally:
+        known["error_percent"] = 100 * sum(tally.errors.values()) / max(1, tally.sent)
+        known |= {} if tally.goodput_per_sec is None else {"goodput_per_sec": tally.goodput_per_sec}
     return known | (round_.memory or {}) | (round_.energy or {})
 
 
@@ -48,4 +51,8 @@ def derive(rounds: Sequence[Round], figures: dict[str, Figure]) -> dict[str, flo
     by_round = [round_values(round_) for round_ in rounds]
     for name in dict.fromkeys(name for values in by_round for name in values):
         metrics[name] = metric_named(name).over_rounds([values[name] for values in by_round if name in values])
+    if tallies := [round_.tally for round_ in rounds if round_.tally]:
+        errors, sent = sum(sum(each.errors.values()) for each in tallies), sum(each.sent for each in tallies)
+        metrics["error_percent"] = 100 * errors / max(1, sent)
+        metrics.pop("cv_percent", None)  # requests differ by design
     return metrics

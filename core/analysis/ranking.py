@@ -9,7 +9,7 @@ from statistics import fmean
 from veribench.core.analysis import significance
 from veribench.core.analysis.readings import Reading, metrics_to_judge, read, typical_latency_ms
 from veribench.core.notices import Fault
-from veribench.core.schema import Result
+from veribench.core.schema import SERVING, Result
 
 # Closer than this is a tie whatever the statistics say. With one round there are none, and it is wider.
 TIE_PERCENT = 2
@@ -66,6 +66,15 @@ def is_rejected(result: Result) -> bool:
     return result.fault == Fault.QUALITY_LOST
 
 
+def is_a_load(result: Result) -> bool:
+    return result.use_case == SERVING and not result.spec.script
+
+
+def keeps_its_figures(result: Result) -> bool:
+    """They are right, even if they are not good enough."""
+    return result.status == "PASS" or result.fault in (Fault.OVER_BUDGET, Fault.BUDGET_UNPROVEN, Fault.REQUESTS_FAILED)
+
+
 def is_undecided(result: Result) -> bool:
     return bool(result.quality and result.quality.verdict == "undecided")
 
@@ -73,10 +82,10 @@ def is_undecided(result: Result) -> bool:
 def rankings(
     results: Iterable[Result], max_latency_ms: float | None = None, even_of_one: bool = False
 ) -> list[Ranking]:
-    """A FAIL never ranks. Nor does a kernel, whose shapes each have a figure of their own."""
+    """A FAIL never ranks. Nor does a kernel, with a figure for each shape, or a server, with one for each load."""
     families: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in results:
-        was_timed = result.status == "PASS" or is_rejected(result)
+        was_timed = (result.status == "PASS" or is_rejected(result)) and not is_a_load(result)
         if was_timed and result.headline.name in metrics_to_judge(result, []) and _speed(result):
             families[_same_work(result)].append(result)
     return [

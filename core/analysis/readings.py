@@ -56,7 +56,8 @@ def _headline_figure(result: Result) -> dict[str, Figure]:
 def metrics_to_judge(result: Result, chosen: Sequence[str]) -> list[str]:
     """The gated figures, or else those chosen. `gflops` stands for each of its shapes, as `gflops:higher` does."""
     if not chosen:
-        return [name for name, figure in figures_of(result).items() if figure.gated]
+        gated = [name for name, figure in figures_of(result).items() if figure.gated]
+        return gated or [name for name in ["capacity_users"] if name in result.metrics]
     requests = {}
     for metric, higher in map(split_direction, chosen):
         for name in result.shapes_of(metric) or [metric]:
@@ -133,7 +134,8 @@ def read(result: Result, request: str) -> Reading | None:
 def _typical_ms(round_: Round, figure: Figure) -> float | None:
     timings = round_.timings(figure.series)
     if timings and figure.percentile not in (None, 50):
-        return percentile(sorted(timings.samples_ms), figure.percentile or 50) if timings.samples_ms else None
+        kept = (timings.tails_ms or {}).get(str(figure.percentile))
+        return percentile(sorted(timings.samples_ms), figure.percentile or 50) if timings.samples_ms else kept
     return timings.median() if timings else None
 
 
@@ -141,6 +143,8 @@ def _in_round(round_: Round, metric: str) -> float | None:
     definition = metric_named(metric)
     if isinstance(definition, OfSamples) and definition.by_round and round_.samples_ms:
         return definition.statistic(sorted(round_.samples_ms))
+    if isinstance(definition, OfSamples) and round_.tails_ms:
+        return round_.tails_ms.get(str(definition.percentile))
     return round_values(round_).get(metric)
 
 

@@ -187,7 +187,7 @@ def paired_readings(
         a, b = (read(result, with_direction(metric, True in ways)) for result in (before, after))
         if not a and not b:
             continue
-        if change := _in_points(before, after, metric, max_quality_loss):
+        if change := _in_points(before, after, metric, max_quality_loss) or _in_users(a, b, threshold):
             refused.append(change)
             continue
         if not b and metric in after.recorded:
@@ -238,6 +238,16 @@ def _in_points(before: Result, after: Result, metric: str, limit: float | None) 
     )
 
 
+def _in_users(before: Reading | None, after: Reading | None, threshold: float) -> Change | None:
+    """A search ends between two whole numbers, so one user more or less may be no change at all."""
+    if not before or not after or after.metric != "capacity_users" or not min(before.values + after.values):
+        return None
+    old, new = before.values[0], after.values[0]
+    change = judge(before, after, threshold, math.log(new / old), significant=abs(new - old) > 1)
+    change.method = "threshold"
+    return change
+
+
 def _plainly_worse(before: Reading, after: Reading, threshold: float) -> Change | None:
     """For values without logarithms: all are worse than all of the baseline's, by the threshold's share of its size."""
     sign = -1 if after.higher_is_better else 1
@@ -260,6 +270,7 @@ def what_changed(before: Result, after: Result) -> list[str]:
     notes = []
     for name, phrase in {
         "device": "on",
+        "device_name": "on",
         "precision": "in",
         "provider": "on",
         "server": "on",

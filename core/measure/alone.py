@@ -49,7 +49,7 @@ def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
 
 def measure(benchmark: type[Harness], spec: Spec, args: argparse.Namespace) -> Report:
     with contextlib.closing(benchmark(spec, args, benchmark(spec, args).prepare())) as harness:
-        round_ = RoundInProgress(harness, gpu_locator=_gpu_locator(spec))
+        round_ = (harness.round_class or RoundInProgress)(harness, gpu_locator=_gpu_locator(spec))
         round_.load()
         round_.warm_up()
         round_.time()

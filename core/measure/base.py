@@ -30,6 +30,8 @@ class Harness:
     min_samples: ClassVar[int] = 5
     served: ClassVar[bool] = False  # a server holds the model, and chooses its precision and device
     uses_foreign_server = False  # whose CPU time would otherwise look like somebody else's
+    round_class: ClassVar[Any] = None  # a RoundInProgress, for a scenario that is no timed loop
+    round_number = 0  # among the cell's
 
     def __init__(self, spec: Spec, args: argparse.Namespace, prepared: dict[str, Any] | None = None) -> None:
         self.spec = spec

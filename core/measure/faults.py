@@ -4,6 +4,7 @@ import contextlib
 import re
 import traceback
 
+from veribench.core.credentials import hidden
 from veribench.core.errors import Failure, Skip, UsageError
 from veribench.core.notices import COLOUR_CODES, Fault, kind_of, notice
 from veribench.core.schema import Status
@@ -23,7 +24,7 @@ def real_cause(error: BaseException) -> str:
 
 def explain(error: BaseException) -> tuple[Status, str]:
     """Also prints the traceback, which ends up in the cell's log."""
-    text = " ".join(COLOUR_CODES.sub("", str(error)).encode(errors="replace").decode().split())
+    text = " ".join(COLOUR_CODES.sub("", hidden(str(error))).encode(errors="replace").decode().split())
     if isinstance(error, Skip):
         return "SKIP", text or "the benchmark skipped itself without giving a reason"
     if not isinstance(error, Failure) or error.__context__:  # a Failure says all there is to say

@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any
 
 from veribench.core.analysis.assemble import merge_checks
+from veribench.core.analysis.budgets import samples_a_round
 from veribench.core.analysis.samples import outliers
 from veribench.core.errors import Skip
 from veribench.core.files import digest
@@ -79,7 +80,12 @@ class RoundInProgress:
         if spec.iterations:
             self._record(spec.iterations, 0)
         else:
-            self._record(self._harness.min_samples, spec.min_time_s)
+            self._record(max(self._harness.min_samples, self._samples_for_the_budget()), spec.min_time_s)
+
+    def _samples_for_the_budget(self) -> int:
+        """As many as its percentiles need, if they fit well within the time that the round has."""
+        spec, step_ms = self._harness.spec, (self._round.warmup_ms or [self._round.first_call_ms or 0])[-1]
+        return min(samples_a_round(spec), int(1000 * spec.timeout_s / 2 / max(step_ms, 0.001)))
 
     def time_slice(self, seconds: float, count: int = 1) -> dict[str, float]:
         """A short stretch of the timed loop. Gives each series' median; the round's own is under ""."""
@@ -176,8 +182,10 @@ class RoundInProgress:
         """The CPU's joules must not pass for those of a model that ran elsewhere."""
         if any(kind_of(each) == Caution.REMOTE_SERVER for each in self._harness.warnings):
             return "the server is on another machine"
-        if self._watches_a_gpu or self._harness.spec.device not in ("cpu", "auto"):
+        if self._watches_a_gpu:
             return None
+        if (device := self._harness.spec.device) not in ("cpu", "auto"):
+            return f"no sensor is known for {device}"
         if elsewhere := [where for where in ran.device_shares or [ran.device] if where not in ("cpu", None)]:
             return f"the model ran on {elsewhere[0]}, whose sensor is found only if --device names it"
         return "the server does not tell its device" if self._harness.served and not ran.device else None

@@ -105,7 +105,9 @@ class _Steps:
         if step == "load":
             self._harness = self._build(request["spec"], request["prepared"])
             self._harness.artifact_stem = Path(request["artifact_stem"])
-            self._round = RoundInProgress(self._harness, Path(request["output_dir"]), request["gpu_locator"])
+            self._harness.round_number = request["round_number"]
+            kind = self._harness.round_class or RoundInProgress
+            self._round = kind(self._harness, Path(request["output_dir"]), request["gpu_locator"])
             return self._round.load()
         if step in ("score", "ship"):  # only the built-in workloads are asked, and they have these
             built_in: Any = self._build(request.pop("spec"), request.pop("prepared"))

@@ -52,6 +52,7 @@ class Bench:
         self._prepared: dict[str, _Prepared] = {}
         self._watches: dict[str, FileWatch] = {}
         self._pauses: Counter[str] = Counter()
+        self._rounds: Counter[str] = Counter()
         self.scorer = Scorer(self)
 
     def prepare(
@@ -120,6 +121,7 @@ class Bench:
         """
         watch = self.watch(cell)
         watch.before_round()
+        self._rounds[cell.id] += 1
         worker = Worker(self.launcher, cell, self._log(cell), cell.spec.timeout_s, "--timeout")
         try:
             with worker:
@@ -127,6 +129,7 @@ class Bench:
                     "load",
                     spec=cell.spec.to_dict(),
                     prepared=self._state_for_a_round(cell),
+                    round_number=self._rounds[cell.id],
                     gpu_locator=cell.gpu_locator,
                     output_dir=str(self._output_dir),
                     artifact_stem=str(self._output_dir / "artifacts" / self._run_id / logs.file_stem(cell.id)),

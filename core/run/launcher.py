@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from veribench.core.channel import poll, receive
+from veribench.core.credentials import for_workers
 from veribench.core.environment import THREAD_VARIABLES, runtime_settings, thread_count
 from veribench.core.run.process import Child, Template, spawn
 from veribench.core.run.watchdog import Watchdog
@@ -37,7 +38,7 @@ def _key(cell: Cell) -> _TemplateKey:
 def _environment(key: _TemplateKey) -> dict[str, str]:
     logging = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "PYTHONIOENCODING": "utf-8"}
     kernels = {"USE_HUB_KERNELS": "YES"} if key.kernels_from == "hub" else {}
-    return runtime_settings() | logging | kernels | dict.fromkeys(THREAD_VARIABLES, str(key.threads))
+    return runtime_settings() | for_workers() | logging | kernels | dict.fromkeys(THREAD_VARIABLES, str(key.threads))
 
 
 class Launcher:

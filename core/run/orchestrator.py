@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 from veribench.core.analysis.assemble import check_failure
 from veribench.core.notices import Fault
 from veribench.core.run.bench import Bench
+from veribench.core.run.capacity import CapacitySearch
 from veribench.core.run.worker import CellEnded
 from veribench.core.schema import Cell, Report, Result
 
@@ -25,6 +27,8 @@ class Progress:
     def preparing(self, cells: Sequence[Cell]) -> None: ...
 
     def scoring(self, cell: Cell, done: int, total: int) -> None: ...
+
+    def searching(self, cell: Cell, doing: str) -> None: ...
 
     def round_started(self, cell: Cell, number: int) -> None: ...
 
@@ -93,6 +97,9 @@ class Orchestrator:
                 self._advance(cell)
 
     def _advance(self, cell: Cell) -> None:
+        if cell.spec.find_capacity:
+            self._record(CapacitySearch(cell, self._bench, partial(self._progress.searching, cell)).run())
+            return
         reports = self._reports[cell.id]
         if not reports and (too_large := self._smaller_oom(cell)):
             self._finish(cell, CellEnded("SKIP", f"batch {too_large} already ran out of memory (OOM)"))
@@ -122,8 +129,10 @@ class Orchestrator:
         return len(reports) >= cell.spec.rounds or any(check_failure(report.checks) for report in reports)
 
     def _finish(self, cell: Cell, ended: CellEnded | None = None) -> None:
-        result = self._bench.result(cell, self._reports.pop(cell.id, []), ended)
-        self._finished.add(cell.id)
+        self._record(self._bench.result(cell, self._reports.pop(cell.id, []), ended))
+
+    def _record(self, result: Result) -> None:
+        self._finished.add(result.id)
         self._note_oom(result)
         self._recorder.add_result(result)
         self._progress.cell_finished(result)

@@ -32,5 +32,7 @@ cuda = SimpleNamespace(
 
 def ones(*shape, device):
     if error := os.environ.get(f"ERROR_ON_{device[-1]}"):
+        if error == "abort":
+            os.abort()
         raise RuntimeError(error)
     return np.ones(shape)

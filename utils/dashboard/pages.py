@@ -4,7 +4,7 @@ from pathlib import Path
 
 from veribench.core.analysis.findings import findings
 from veribench.core.analysis.gate import RECENT_RUNS, Gate, compare_runs
-from veribench.core.analysis.ranking import is_rejected
+from veribench.core.analysis.ranking import is_a_load
 from veribench.core.analysis.readings import metrics_to_judge
 from veribench.core.analysis.verdicts import hardware_differences
 from veribench.core.schema import HistoryEntry, Result, Run
@@ -12,7 +12,7 @@ from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.index import Index
 from veribench.utils.dashboard.widgets import say, show_charts, show_table
 from veribench.utils.options.shell import join
-from veribench.utils.reports import answer, charts, quality, tables
+from veribench.utils.reports import answer, charts, quality, serving, tables
 from veribench.utils.reports.comparison import comparison_document, steps_document
 from veribench.utils.reports.reproduce import flags_of
 from veribench.utils.reports.text import number, one_line
@@ -39,10 +39,10 @@ def fastest(index: Index, rows: pd.DataFrame) -> None:
         of_the_model = widgets.pick_model(rows)
     with right:
         latest = _latest(widgets.pick_machine(of_the_model))
-    timed: list[Result] = [
-        entry for entry in _with_their_rivals(index, rows, latest) if entry.status == "PASS" or is_rejected(entry)
-    ]
-    if timed:
+    timed: list[Result] = list(filter(charts.is_drawn, _with_their_rivals(index, rows, latest)))
+    if timed and is_a_load(timed[0]):
+        _under_load(timed)
+    elif timed:
         st.caption("Each cell's newest result. Bars come from the rounds' medians, and lines are 95% intervals.")
         drawn = charts.model_charts(timed)
         show_charts(drawn[:1])
@@ -57,6 +57,16 @@ def fastest(index: Index, rows: pd.DataFrame) -> None:
         for table in tables.result_tables(timed):
             show_table(table)
     widgets.show_unmeasured(latest)
+
+
+def _under_load(results: list[Result]) -> None:
+    for sentence in serving.answers(results):
+        say(sentence)
+    show_charts(charts.model_charts(results))
+    for curve in serving.curves(results):
+        say((table := serving.table(curve)).title, st.caption)
+        show_table(table)
+        say(" ".join(serving.asides(curve)), st.caption)
 
 
 def _with_their_rivals(index: Index, rows: pd.DataFrame, latest: pd.DataFrame) -> list[HistoryEntry]:

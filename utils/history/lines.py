@@ -56,8 +56,15 @@ class _Recorded(msgspec.Struct, gc=False):
 class _Timings(msgspec.Struct, gc=False):
     samples_ms: list[Annotated[float, msgspec.Meta(ge=0)]] | None = None
     median_ms: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    tails_ms: dict[str, float] | None = None
 
     median = Timings.median
+
+
+class _Tally(msgspec.Struct, gc=False):
+    sent: int = 0
+    errors: dict[str, int] = {}
+    goodput_per_sec: float | None = None
 
 
 class _Round(_Timings, gc=False):
@@ -67,6 +74,7 @@ class _Round(_Timings, gc=False):
     series: dict[str, _Timings] | None = None
     memory: dict[str, float] | None = None
     energy: dict[str, float] | None = None
+    tally: _Tally | None = None
 
     timings = Round.timings
 

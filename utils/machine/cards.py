@@ -16,7 +16,11 @@ KFD = Path("/sys/class/kfd/kfd/topology/nodes")
 NVIDIA_VENDOR = "0x10de"
 # The small graphics of Ryzen processors, as the kernel numbers them. ROCm has no build for these.
 WITHOUT_ROCM = {90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003}
-HIDING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+HIDING = {
+    "cuda": ["CUDA_VISIBLE_DEVICES"],
+    "rocm": ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"],
+    "mps": [],
+}
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,15 @@ class Card:
 
 
 def cards() -> list[Card]:
-    if any(os.environ.get(name) in ("", "-1") for name in HIDING_VARIABLES):
-        return []  # the user has hidden them all
-    return [*_nvidia(), *_amd(), *_apple()]
+    """Without those that the user has hidden."""
+    found = [*_nvidia(), *_amd(), *_apple()]
+    return [card for card in found if not any(os.environ.get(name) in ("", "-1") for name in HIDING[card.backend])]
 
 
 def has_device_nodes() -> bool:
-    """As on a Jetson or under WSL, where the card may not be found otherwise."""
+    """As on a Jetson, under WSL or without pynvml, where the card may not be found otherwise."""
+    if sys.platform == "win32":
+        return bool(ctypes.util.find_library("nvcuda"))
     return any(glob.glob(node) for node in ("/dev/nvidia*", "/dev/nvhost*", "/dev/kfd", "/dev/dxg"))
 
 
@@ -54,7 +60,8 @@ def _nvidia() -> list[Card]:
     try:
         import pynvml
     except ImportError:  # another environment, named by --python
-        return []
+        has_a_driver = ctypes.util.find_library("nvcuda" if sys.platform == "win32" else "cuda")
+        return [Card("An NVIDIA GPU", "cuda")] if has_a_driver else []
     try:
         pynvml.nvmlInit()
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()

@@ -15,13 +15,13 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from veribench.core.channel import receive, send
-from veribench.core.providers import plugins
-from veribench.utils.machine.torch_gpus import gpu_facts
+from veribench.core.providers import is_a_wheel, plugins
+from veribench.utils.machine.torch_gpus import gpu_facts, without_pytorch
 
 LIBRARIES = re.compile(
     r"torch|torchvision|torchao|(pytorch-)?triton(-rocm|-windows)?|onnx|onnxscript|onnxruntime(-.*)?|transformers|diffusers|accelerate|timm"
     r"|ultralytics|numpy|safetensors|pillow|pydantic|psutil|platformdirs|filelock|huggingface-hub|requests"
-    r"|gguf|nncf|torch-pruning|nvidia-cudnn.*|tensorrt(-cu\d+-libs)?"
+    r"|aiohttp|gguf|nncf|torch-pruning|nvidia-cudnn.*|tensorrt(-cu\d+-libs)?"
 )
 
 
@@ -36,16 +36,18 @@ def main(parent: Connection) -> None:
     else:
         folders = [folder for folder in sys.path if os.path.isdir(folder)]
         headers = sysconfig.get_path("include")
-        send(parent, {"facts": _facts(request["packages"]), "folders": folders, "headers": headers})
+        send(parent, {"facts": _facts(request["packages"], request["apart"]), "folders": folders, "headers": headers})
     os._exit(0)
 
 
-def _facts(packages: list[str]) -> dict[str, Any]:
+def _facts(packages: list[str], apart: bool) -> dict[str, Any]:
     libraries = _libraries(packages)
     facts: dict[str, Any] = {"python": platform.python_version(), "libraries": libraries, "warnings": []}
-    for name, look in {"torch": gpu_facts, "onnxruntime": _providers}.items():
+    if "torch" not in libraries:
+        facts |= without_pytorch()
+    for name, look in {"torch": lambda: gpu_facts(apart), "onnxruntime": _providers}.items():
         try:
-            if any(library == name or library.startswith(f"{name}-") for library in libraries):
+            if name in libraries or any(is_a_wheel(each) for each in libraries if each.startswith(f"{name}-")):
                 facts |= look()
         except Exception as error:
             facts["warnings"].append(f"{name} is installed but does not load: {type(error).__name__}: {error}")

@@ -43,7 +43,7 @@ RECORDED_VARIABLES = (
     *("PYTORCH_CUDA_ALLOC_CONF", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE"),
 )
 PROBE_PATIENCE_S = 180
-PROBE_VERSION = 2  # raise it when its answer changes
+PROBE_VERSION = 3  # raise it when its answer changes
 
 
 def find_python(name: str | None) -> str | None:
@@ -116,7 +116,10 @@ def _probe(python: str, remember: bool) -> dict[str, Any]:
         known = json.loads(memo.read_bytes())
         if known["modified"] == _modified(known["folders"]):
             return dict(known)
-    answer = _ask(python, {"packages": packages})
+    try:
+        answer = _ask(python, {"packages": packages, "apart": False})
+    except UsageError:
+        answer = _ask(python, {"packages": packages, "apart": True})
     if remember and not answer["facts"]["warnings"] and not answer["facts"].get("unused_gpus"):  # which may be mended
         with contextlib.suppress(OSError):  # an unwritable cache only costs the next run some time
             memo.parent.mkdir(parents=True, exist_ok=True)

@@ -1,17 +1,20 @@
 """The GPUs on which PyTorch really computes, and those of the system on which it does not. The probe imports this."""
 
 import re
+import subprocess
+import sys
 from importlib import metadata
 from typing import Any
 
 from veribench.utils.machine.cards import Card, cards, driver, has_device_nodes
-from veribench.utils.machine.remedies import diagnosis
+from veribench.utils.machine.remedies import diagnosis, reinstall
 
 # The card is sound, and somebody else is using it.
 TAKEN = re.compile(r"out of memory|busy or unavailable|ALLOC_FAILED", re.IGNORECASE)
 
 
-def gpu_facts() -> dict[str, Any]:
+def gpu_facts(apart: bool = False) -> dict[str, Any]:
+    """`apart`: each card computes in a process of its own, since a library may abort on one that it does not know."""
     if not (present := cards()) and not has_device_nodes() and "rocm" not in metadata.version("torch"):
         return {}  # which spares the seconds that importing torch takes
     import torch
@@ -22,13 +25,12 @@ def gpu_facts() -> dict[str, Any]:
         name = ""
         try:
             name = (gpu := _describe(torch, index))["name"]
+            if apart:
+                _survives(gpu["device"])
             compute_on(gpu["device"], may_be_taken=True)
             gpus.append(gpu)
         except Exception as error:
-            card = next(
-                (each for each in own if each.name == name),
-                own[index] if index < len(own) else Card(name or f"GPU {index}", kind),
-            )
+            card = next((each for each in own if each.name == name), Card(name or f"GPU {index}", kind))
             unused.append(diagnosis(card, torch, _first_line(error)))
     if torch.backends.mps.is_available():
         try:
@@ -38,9 +40,23 @@ def gpu_facts() -> dict[str, Any]:
             unused.append(diagnosis(Card("Apple GPU", "mps"), torch, _first_line(error)))
     if not gpus and not unused:  # one build of PyTorch serves one maker, so the first stands for the system
         unused = [diagnosis(card, torch, None) for card in present if card.backend == present[0].backend]
+    elif all(gpu["is_integrated"] for gpu in gpus):
+        unused += [diagnosis(card, torch, None) for card in present if card.backend not in (kind, "mps")]
     toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
     facts = {"gpus": gpus, "unused_gpus": [each for n, each in enumerate(unused) if each not in unused[:n]]}
     return facts | ({"driver": driver(), "gpu_toolkit": toolkit} if gpus else {"driver": driver()})
+
+
+def without_pytorch() -> dict[str, Any]:
+    cause = "this environment has no PyTorch, through which Veribench finds a GPU"
+    return {"unused_gpus": [{"name": card.name, "cause": cause, "remedy": reinstall("auto")} for card in cards()[:1]]}
+
+
+def _survives(device: str) -> None:
+    code = f"import torch; ones = torch.ones(64, 64, device='{device}'); (ones @ ones + 1).sum().item()"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, errors="replace")
+    if ended.returncode not in (0, 1):  # 1 is an exception, which this process will meet too
+        raise RuntimeError(f"computing on it crashes. {''.join(ended.stderr.strip().splitlines()[:1])}")
 
 
 def compute_on(device: str, may_be_taken: bool = False) -> None:

@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from veribench import __version__
-from veribench.core.arguments import Parser, count, device_name, non_negative_number, positive_int, positive_number
+from veribench.core.arguments import (
+    Parser,
+    count,
+    device_name,
+    non_negative_number,
+    percentage,
+    positive_int,
+    positive_number,
+)
 from veribench.core.axes import AXES, AXIS_FLAGS
 from veribench.utils.config import registry
 from veribench.utils.options.merge import make_request
@@ -19,6 +27,7 @@ EXAMPLES = """examples:
   %(prog)s --preset quick
   %(prog)s --framework pytorch onnx --model resnet18 resnet50 --precision fp32 --batch_size 1 4
   %(prog)s --model my-classifier/ --data val/ --precision fp32 int8 --export ship/
+  %(prog)s --server http://127.0.0.1:8000 --find-capacity --budget ttft_p95_ms=500
   %(prog)s --script my_benchmark.py --batch_size 1 8
   %(prog)s --resume last
 
@@ -103,7 +112,7 @@ def _add_parameters(group: argparse._ArgumentGroup) -> None:
             action=_Parameter,
             dest="script_args",
             nargs=0 if is_a_switch else None,
-            metavar="N",
+            metavar="chat|completions" if parameter == "route" else "N",
             help=", ".join(names),
         )
 
@@ -131,6 +140,7 @@ def _add_measuring(group: argparse._ArgumentGroup) -> None:
         metavar="S",
         help="for downloads and exports (default 7200)",
     )
+    add("--budget", nargs="+", action="extend", metavar="METRIC=LIMIT", help="a cell past it is a FAIL")
     add("--parity-bound", type=positive_number, metavar="ERROR", help="relative error allowed against fp32")
     switch = partial(add, action="store_true", default=None)
     switch("--power", help="also measure watts and joules, where there is a sensor")
@@ -146,6 +156,12 @@ def _add_measuring(group: argparse._ArgumentGroup) -> None:
 
 def _add_servers(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
+    add("--server", metavar="URL", help="load an OpenAI-compatible server; its key goes in VERIBENCH_API_KEY")
+    switch = partial(add, action="store_true", default=None)
+    switch("--find-capacity", help="search for the most users within the --budget, up to any --concurrency")
+    add("--max-error-percent", type=percentage, metavar="N", help="more failed requests are a FAIL (default 1)")
+    add("--request-timeout", type=positive_number, metavar="S", help="for one request of a load (default 300)")
+    switch("--no-known-answers", help="for a model that knows no general facts; lowers the check level")
     add("--pull", action="store_true", default=None, help="let Ollama pull the models that it lacks")
     add("--llama-server", metavar="PATH", help="default: VERIBENCH_LLAMA_SERVER, or llama-server on PATH")
     add(

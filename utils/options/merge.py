@@ -51,6 +51,8 @@ def make_request(flags: dict[str, Any], config: Path | None = None, overrides: S
         raise UsageError("--min-time has no effect beside --iterations. Give one of them.")
     if request.slurm and request.executor != "slurm" and "executor" not in flags:
         raise UsageError("Slurm settings apply only with --executor slurm.")
+    if request.server and request.executor != "local":
+        raise UsageError("--server is loaded from this machine, so --executor slurm does not apply.")
     if request.tag in ("last", "previous"):
         raise UsageError(f"'{request.tag}' already names a run. Choose another --tag.")
     return request
@@ -123,7 +125,7 @@ def _validated(model: type[Checked], fields: dict[str, Any], where: str) -> Chec
         if first["type"] == "extra_forbidden":
             raise UsageError(f"{where}unknown key '{key}'.{suggestion(str(first['loc'][-1]), KEYS)}") from error
         accepted = str(first.get("ctx", {}).get("expected", "")).replace(" or ", ", ").replace("'", "").split(", ")
-        got = "" if first["type"] == "missing" else f", not {first['input']!r:.80}"
+        got = "" if first["type"] == "missing" or key == "server" else f", not {first['input']!r:.80}"
         message = first["msg"].removeprefix("Value error, ").replace("Input should", "should")
         raise UsageError(f"{where}{key}: {message}{got}.{suggestion(str(first['input']), accepted)}") from error
 

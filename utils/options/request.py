@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from veribench.core.arguments import LARGEST_NUMBER
 from veribench.core.axes import AXES, AXIS_FLAGS, Axis, Positive
+from veribench.core.credentials import without_secrets
 from veribench.core.schema import BatchAxis, Downloads, Input, Isolation, Mode, Rate, RuntimeOptions, Strict
 from veribench.utils.options.shell import split_words
 
@@ -14,6 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
 Count = Annotated[int, Field(ge=0, le=LARGEST_NUMBER)]
 Number = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Limit = Annotated[float, Field(allow_inf_nan=False)]
 
 
 def _listed(value: Any) -> Any:
@@ -40,6 +42,16 @@ def _named_inputs(value: Any) -> Any:
     if isinstance(value, dict):
         return [{"name": name} | (each if isinstance(each, dict) else {"shape": each}) for name, each in value.items()]
     return value
+
+
+def _limits(value: Any) -> Any:
+    """Also as `METRIC=LIMIT` words."""
+    if isinstance(value, dict):
+        return value
+    pairs = [word.partition("=") for text in _listed(value) for word in _split(str(text))]
+    if not all(name and limit for name, _, limit in pairs):
+        raise ValueError("should be METRIC=LIMIT, such as latency_p95_ms=20")
+    return {name: limit for name, _, limit in pairs}
 
 
 def _entries(value: Any) -> Any:
@@ -76,6 +88,8 @@ if TYPE_CHECKING:  # the axes that the planner reads by name
         device: list[str] = []
         batch_size: list[int] = []
         kernels_from: list[str] = []
+        concurrency: list[int] = []
+        rate: list[float] = []
 
 else:
     _AxisValues = create_model(
@@ -96,6 +110,7 @@ class Choices(_AxisValues):
     kwargs: dict[str, Any] = {}
     runtime_options: dict[str, RuntimeOptions] = {}
     rates: dict[str, Rate] = {}
+    budget: Annotated[dict[str, Limit], BeforeValidator(_limits, dict[str, float] | list[str] | str)] = {}
 
 
 class Entry(Choices):
@@ -158,6 +173,11 @@ class Config(Choices):
     pull: bool = False
     llama_server: str | None = None
     comfyui: str | None = None
+    server: Annotated[str, AfterValidator(without_secrets)] | None = None
+    find_capacity: bool = False
+    max_error_percent: Annotated[float, Field(ge=0, le=100)] | None = None
+    request_timeout: Annotated[Number, Field(le=LARGEST_NUMBER)] | None = None
+    no_known_answers: bool = False
     executor: Literal["local", "slurm"] = "local"
     slurm: Slurm | None = None
     isolation: Isolation = "auto"

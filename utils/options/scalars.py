@@ -10,7 +10,7 @@ TOO_DEEP = f"it is nested over {MAX_DEPTH} levels deep."
 # What these keys hold is text, however much it looks like a number or a truth value.
 TEXT_KEYS = {
     *("model", "models", "name", "script", "script_args", "tag", "preset", "python", "llama_server", "comfyui"),
-    *("data", "calibration", "reference", "export", "exclude_operators"),
+    *("data", "calibration", "reference", "export", "exclude_operators", "server"),
     *(
         "framework",
         "use_case",
@@ -25,7 +25,14 @@ TEXT_KEYS = {
     *("file", "key", "unit", "partition", "constraint", "mem", "account", "qos"),
 }
 FREE_FORM_KEYS = ("kwargs", "compile")  # the keys inside these are not ours
-NAMING_KEYS = ("runtime_options", "rates", "inputs", "variants", "provider_options")  # nor are those directly inside
+NAMING_KEYS = (
+    "runtime_options",
+    "rates",
+    "inputs",
+    "variants",
+    "provider_options",
+    "budget",
+)  # nor are those directly inside
 
 
 @dataclass(frozen=True)

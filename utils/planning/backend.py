@@ -32,7 +32,7 @@ class Backend(Declaration):
         match = re.fullmatch(r"((?:[A-Za-z]:[\\/])?+[^:]*):(.*)", spec.provider or "")
         if not match:
             return spec
-        pairs = [pair.partition("=") for pair in match[2].split(",") if pair]
+        pairs = [pair.partition("=") for pair in re.split(r",(?=[^,]*=|$)", match[2]) if pair]
         if not match[1] or not all(equals for _, equals, _ in pairs):
             raise UsageError(f"--provider {spec.provider} is not of the form NAME:option=value,option=value.")
         runtime = spec.runtime
@@ -48,6 +48,14 @@ class Backend(Declaration):
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
         """What a template should load. A module's `prove_fork(device)` vouches for forking."""
         return loader_imports
+
+    def models_at(self, server: str) -> list[str]:
+        """For the back end of --server: the models that it lists."""
+        return []
+
+    def identify(self, server: str) -> str:
+        """For the same: equal for all the spellings of one server's address."""
+        return server
 
     def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
         """For --doctor, which has found its `packages`. It must download nothing. `server` is its `server_option`."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from veribench.core.axes import AXIS_FLAGS, OPTIONAL_AXES
+from veribench.core.axes import AXIS_FLAGS, LOAD_AXES, OPTIONAL_AXES
 from veribench.core.errors import Unplannable
 from veribench.core.notices import Notice
 from veribench.core.schema import Spec, System
@@ -17,7 +17,7 @@ from veribench.utils.options.request import Entry, Request
 POWER_MIN_TIME_S = 3  # energy counters tick about ten times a second
 COPIED = ("warmup", "iterations", "parity_bound", "isolation", "python", "downloads", "power", "trust_code")
 # Each value of these sets the spec's field of that name, and nothing else.
-PLAIN_AXES = ("precision", *(name for name in OPTIONAL_AXES if name in AXIS_FLAGS))
+PLAIN_AXES = ("precision", *(name for name in OPTIONAL_AXES if name in AXIS_FLAGS and name not in LOAD_AXES))
 
 Fields = dict[str, Any]
 
@@ -63,6 +63,7 @@ def shared_fields(request: Request, entry: Entry, model: ModelInfo, workload: Wo
         "source": model.source,
         "trust_code": request.trust_code or model.path in request.trusted_files,
         "rates": entry.rates,
+        "budget": entry.budget or None,
         "rounds": request.rounds or (workload and workload.rounds),
         "timeout_s": request.timeout or (workload and workload.timeout_s),
         "min_time_s": request.min_time or (POWER_MIN_TIME_S if request.power else None),

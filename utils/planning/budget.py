@@ -5,11 +5,12 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from veribench.core.analysis.load_size import load_size
 from veribench.core.environment import available_memory, thread_count
 from veribench.core.measure.sensors import sensor_for
 from veribench.core.precision import meaning
 from veribench.core.quantities import duration, size
-from veribench.core.schema import Download, Spec, System
+from veribench.core.schema import SERVING, Download, Spec, System
 from veribench.utils.config import ModelInfo, Workload
 
 # Billions of multiply-adds a second, for a modest machine.
@@ -44,14 +45,20 @@ class MemoryBudget:
         return cls(memory, shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free / 1e9)
 
     def memory_refusal(self, spec: Spec, model: ModelInfo, workload: Workload) -> str | None:
+        if not (shortage := self._shortage(spec, model, workload)):
+            return None
+        offloaded = spec.model_copy(update={"params": spec.params | {"cpu_offload": True}})
+        would_help = "cpu_offload" in workload.params_on(spec.framework) and not self._shortage(
+            offloaded, model, workload
+        )
+        return f"{shortage}; --cpu_offload needs less; {OVERRIDE}" if would_help else f"{shortage}; {OVERRIDE}"
+
+    def _shortage(self, spec: Spec, model: ModelInfo, workload: Workload) -> str | None:
         for device, needed in memory_needed(spec, model, workload).items():
-            if needed > self.memory.get(device, needed):
-                kind = "RAM" if device == "cpu" else f"memory on {device}"
-                can_offload = (
-                    "cpu_offload" in workload.params_on(spec.framework).keys() - spec.params.keys() and device != "cpu"
-                )
-                advice = f"--cpu_offload needs less; {OVERRIDE}" if can_offload else OVERRIDE
-                return f"needs about {size(needed)} of {kind}, and {size(self.memory[device])} is free; {advice}"
+            place = device if device in self.memory else "cpu"  # an NPU or the like has no more than the host
+            if needed > self.memory.get(place, needed):
+                kind = "RAM" if place == "cpu" else f"memory on {device}"
+                return f"needs about {size(needed)} of {kind}, and {size(self.memory[place])} is free"
         return None
 
     def disk_refusal(self, downloads: list[Download]) -> str | None:
@@ -100,6 +107,10 @@ def _sample_mb(spec: Spec, model: ModelInfo, workload: Workload) -> float:
 
 
 def round_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:
+    if spec.use_case == SERVING:  # a guess of 50 tokens a second for each user
+        size = load_size(spec)
+        reply_s = (workload.params | spec.params)["max_tokens"] / 50
+        return 2 * reply_s + (size.steady / spec.rate if spec.rate else reply_s * size.steady / (spec.concurrency or 1))
     gmacs = model.gmacs or (model.parameters_m or 0) * workload.gmacs_per_million_parameters
     if "max_tokens" in workload.params:  # a token decoded costs about as much as ten prefilled
         tokens = workload.params | spec.params

@@ -22,10 +22,13 @@ from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.blocks import Block
 from veribench.utils.planning.budget import MemoryBudget, patience_refusal, round_seconds
 from veribench.utils.planning.recipes import without_idle_recipe
+from veribench.utils.planning.serving import ATTACHED
 
 
 def gpu_locator(spec: Spec, system: System) -> str | None:
     """A server that picks its own device can be watched only where there is one GPU to pick."""
+    if spec.framework == ATTACHED:
+        return None
     gpus = [gpu for gpu in system.gpus if spec.device in (gpu.device, "auto")]
     return gpus[0].locator if len(gpus) == 1 else None
 

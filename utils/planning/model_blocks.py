@@ -8,7 +8,7 @@ from veribench.core.environment import asks_for_hub_kernels
 from veribench.core.errors import Unplannable, UsageError
 from veribench.core.precision import PRECISIONS
 from veribench.core.quality import DataSet
-from veribench.core.schema import RECIPE_KEYS, Input, Mode, System
+from veribench.core.schema import RECIPE_KEYS, SERVING, Input, Mode, System
 from veribench.utils.catalog.architectures import with_architecture
 from veribench.utils.catalog.data_inputs import with_data
 from veribench.utils.catalog.given_inputs import input_sets
@@ -18,6 +18,7 @@ from veribench.utils.catalog.user_code import locate_code
 from veribench.utils.config import ModelInfo, Workload, registry
 from veribench.utils.options.params import parse_params
 from veribench.utils.options.request import Entry, Request
+from veribench.utils.planning import serving
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.blocks import PLAIN_AXES, Block, Fields, best_device, points, shared_fields
 from veribench.utils.planning.data import DataPlanner, Samples
@@ -105,11 +106,14 @@ class ModelBlocks:
         return self._data.samples(entry, model, workload, calibrates)
 
     def _look_up(self, entry: Entry, dry_run: bool) -> list[ModelInfo] | Unplannable:
+        if self.request.server:
+            return [serving.on_the_server(entry.model)]
         use_case = entry.use_case[0] if len(entry.use_case) == 1 else None
         try:
             models = resolve(entry.model, use_case, self.request.downloads, entry.framework, dry_run)
             if len(models) == 1 and (real := self._data.use_case_for(entry, models[0])):
                 models = resolve(entry.model, real, self.request.downloads, entry.framework, dry_run)
+            models = [serving.under_load(model, entry, self.request) for model in models]
             return [with_architecture(model, entry.architecture) for model in models]
         except Unplannable as error:
             return error
@@ -147,7 +151,9 @@ class ModelBlocks:
             fixed["architecture"] = model.architecture
         samples = self._samples(entry, model, workload)
         fixed |= {"data": samples.data, "calibration": samples.calibration}
-        if samples.data:
+        if model.use_case == SERVING:
+            fixed |= serving.load_fields(self.request)
+        if samples.data and workload.is_scored:
             fixed["max_quality_loss"] = self.request.max_quality_loss
         if self._reference:
             fixed["reference"] = self._reference.source
@@ -162,6 +168,10 @@ class ModelBlocks:
             axes = [points(name, values) for name, values in chosen.items()]
             batches = _batches(entry, model, inputs, workload, device, applies, samples.data or samples.calibration)
             axes += [self._ways_to_run(entry, applies), batches]
+            if model.use_case == SERVING:
+                if entry.device and "device" not in applies:
+                    raise UsageError(f"--device does not apply to a load on {backend.title}, which chooses its own.")
+                axes.append(serving.loads(entry, self.request))
             at_device = fixed | {"device": device}
             yield Block(model, None, self._named, bool(entry.device), at_device, axes, warnings=samples.warnings)
 

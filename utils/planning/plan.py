@@ -16,8 +16,10 @@ from veribench.utils.options.request import Request
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.budget import MemoryBudget
 from veribench.utils.planning.cells import CellPlanner
+from veribench.utils.planning.limits import apply_budgets
 from veribench.utils.planning.matrix import expand
 from veribench.utils.planning.references import References
+from veribench.utils.planning.serving import system_of_the_server, with_the_servers_model
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def make_plan(
     check_is_text(str(cache_dir()), "the cache folder")
     request = request.model_copy(update={"python": find_python(request.python)})
     system = system or fingerprint(request.python, remember=not dry_run)
-    blocks = expand(request, system, backends, dry_run)
+    blocks = expand(with_the_servers_model(request, backends), system, backends, dry_run)
     if request.skip_vram_check:
         room = MemoryBudget({}, math.inf)
     planner = CellPlanner(backends, system, room or MemoryBudget.here(system), dry_run)
@@ -69,4 +71,7 @@ def make_plan(
         if seen[cell.id] > 1:
             cell.ordinal = seen[cell.id]
             cell.id += f"#{cell.ordinal}"
+    apply_budgets(list(cells.values()))
+    if request.server:
+        system = system_of_the_server(request.server, system, backends)
     return Plan(system, list(cells.values()), request.resolved())

@@ -50,6 +50,8 @@ class References:
     def add_to(self, cell: Cell, block: Block) -> None:
         if cell.skip or not (cell.spec.data or cell.spec.reference):
             return
+        if not registry().workload(cell.spec.use_case, cell.spec.mode).is_scored:
+            return
         theirs = self._named or block
         spec = _as_it_is(cell.spec, theirs)
         if (key := spec.model_dump_json()) not in self._cells:

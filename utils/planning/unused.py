@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from veribench.core.axes import AXIS_FLAGS, DEFAULTS
+from veribench.core.axes import AXIS_FLAGS, DEFAULTS, LOAD_AXES
 from veribench.core.errors import UsageError, suggestion
 from veribench.utils.config import registry
 from veribench.utils.options.params import parse_params
@@ -13,6 +13,7 @@ from veribench.utils.planning.blocks import PLAIN_AXES, Block, Fields
 OF_AN_ENTRY = (
     "variant",
     *PLAIN_AXES,
+    *LOAD_AXES,
     "batch_size",
     "shape",
     "inputs",
@@ -22,7 +23,16 @@ OF_AN_ENTRY = (
     "data",
     "calibration",
 )
-OF_THE_REQUEST = ("pull", "llama_server", "comfyui", "profile")
+OF_THE_REQUEST = (
+    "pull",
+    "llama_server",
+    "comfyui",
+    "profile",
+    "find_capacity",
+    "max_error_percent",
+    "request_timeout",
+    "no_known_answers",
+)
 CHOOSING_MODELS = ("framework", "use_case", "mode")
 
 
@@ -54,13 +64,15 @@ class OptionsInUse:
             for axis in CHOOSING_MODELS
             for value in set(getattr(request, axis)) - {block.fixed[axis] for block in blocks}
         ]
-        given = {name for name in OF_THE_REQUEST if getattr(request, name)}
+        given = {name for name in OF_THE_REQUEST if getattr(request, name) not in (None, False)}
         given |= {name for entry in entries for name in OF_AN_ENTRY if _asks_for_something(entry, name)}
         idle += map(flag_of, sorted(given - self._used))
         _check_options_of_quality(request, blocks)
         sets = {f"runtime_options.{name}" for entry in entries for name in entry.runtime_options}
         if idle := idle + sorted(sets - self._used):
-            raise UsageError(f"{idle[0]} applies to no cell of this matrix.")
+            is_a_load = idle[0] in ("--concurrency", "--rate", "--find-capacity")
+            advice = " It needs --server, a GGUF file or an Ollama model." if is_a_load else ""
+            raise UsageError(f"{idle[0]} applies to no cell of this matrix.{advice}")
         for words in filter(None, self._unused_words.values()):
             word, flags = words[0].partition("=")[0], sorted(f"--{name}" for name in self._known_params)
             takers = [

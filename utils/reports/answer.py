@@ -77,7 +77,8 @@ def _verdict(ranking: Ranking, limit: float | None) -> list[str]:
     if not ranking.places:
         return [f"Every cell of {ranking.model} lost too much quality."]
     if not ranking.for_latency:
-        return [f"No cell of {ranking.model} has a median latency within {limit:g} ms."]
+        advice = f"To make that a FAIL, give --budget latency_p50_ms={limit:g}."
+        return [f"No cell of {ranking.model} has a median latency within {limit:g} ms. {advice}"]
     within = f" within {limit:g} ms" if limit else ""
     quickest, fastest = ranking.for_latency[0], ranking.for_throughput[0]
     rate = f"{number(fastest.headline_value)} {fastest.headline.unit}"

@@ -30,6 +30,7 @@ def card(place: Place, run: Run, shipment: Shipment, files: Sequence[str]) -> st
         "Files": ", ".join(files) or "none: the lines below rebuild it",
         "Inputs": shipment.axes,
         "Machine": system_line(run.system),
+        "Device": result.ran.device_name,
         "Run": run.run_id,
     }
     parts = [

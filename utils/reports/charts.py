@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from veribench.core.analysis.ranking import interval_of, is_rejected
+from veribench.core.analysis.ranking import interval_of, is_a_load, is_rejected, keeps_its_figures
 from veribench.core.analysis.readings import read
 from veribench.core.schema import HistoryEntry, Result
+from veribench.utils.reports.serving import curves, name_of
 from veribench.utils.reports.tables import labels_of
 
 # After Okabe and Ito, without the shades that vanish on white or on black.
@@ -24,6 +25,7 @@ class Mark:
     position: Any  # a bar's label, or a point's x
     value: float
     interval: tuple[float, float] | None = None
+    label: str = ""  # beside a point
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,32 @@ def _bars(title: str, axis: str, marks: Iterable[Mark | None], descending: bool 
 
 def model_charts(results: Sequence[Result]) -> list[Chart]:
     """For the cells of one model and workload. Those that lost too much quality show only beside that loss."""
+    if is_a_load(results[0]):
+        return _load_charts(results)
     passed = [result for result in results if not is_rejected(result)]
     return [*(_speed_charts(passed) if passed else []), *_quality_charts(results)]
+
+
+def _load_charts(results: Sequence[Result]) -> list[Chart]:
+    """Of the figures in the table."""
+    points = [point for curve in curves(results) for point in curve if "output_tokens_per_sec" in point.metrics]
+    budget = {name: limit for result in results for name, limit in (result.spec.budget or {}).items()}
+    charts = []
+    for stem, title in {"latency": "Latency", "ttft": "Time to first token", "tpot": "Time per output token"}.items():
+        percent = next((each for each in (95, 99, 50) if f"{stem}_p{each}_ms" in budget), 95)
+        metric = f"{stem}_p{percent}_ms"
+        marks = [
+            Mark(_curve_name(p.result), p.metrics["output_tokens_per_sec"], p.metrics[metric], label=p.load)
+            for p in points
+            if metric in p.metrics
+        ]
+        axes = f"p{percent} ms (lower is better)", marks, "output tokens/s"
+        charts.append(Chart("lines", f"{title} against throughput", *axes, limit=budget.get(metric)))
+    return [chart for chart in charts if chart.marks]
+
+
+def _curve_name(result: Result) -> str:
+    return f"{result.framework} {name_of(result)}, {'at a rate' if result.spec.rate else 'users'}"
 
 
 def _quality_charts(results: Sequence[Result]) -> list[Chart]:
@@ -109,7 +135,9 @@ def _speed_charts(results: Sequence[Result]) -> list[Chart]:
 
 def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
     """Speed against parity error, and each figure against the batch size, where there is more than one."""
-    first, charts = results[0], []
+    first, charts = results[0], list[Chart]()
+    if is_a_load(first):
+        return charts
     results = [result for result in results if not is_rejected(result)]
     errors = [
         Mark(cell_label(r, with_batch=False), max(r.metrics["parity_relative_error"], 1e-8), r.headline_value)
@@ -141,12 +169,16 @@ def model_title(model_key: Sequence[str]) -> str:
     return f"{model}: {use_case} ({mode})"
 
 
+def is_drawn(result: Result) -> bool:
+    return result.status == "PASS" or is_rejected(result) or (is_a_load(result) and keeps_its_figures(result))
+
+
 def charts_by_model(
     results: Iterable[Result], make: Callable[[Sequence[Result]], list[Chart]]
 ) -> dict[str, list[Chart]]:
     groups: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in results:
-        if result.status == "PASS" or is_rejected(result):
+        if is_drawn(result):
             groups[result.spec.contest if result.spec.reference else result.model_key].append(result)
     drawn = {model_title(members[0].model_key): make(members) for members in groups.values()}
     return {title: found for title, found in drawn.items() if found}

@@ -50,6 +50,8 @@ def flat(result: Result) -> dict[str, object]:
         "inputs": inputs_in_full(result),
         "inputs_from": origins(result),
     } | _of_quality(result)
+    if result.ran.device_name:
+        row["ran_device_name"] = result.ran.device_name
     taken = {*row, *OPTIONAL_AXES, *OF_THE_RUN, *OF_QUALITY}
     for name, value in result.metrics.items():
         column = name

@@ -7,6 +7,7 @@ from veribench.utils.catalog.file_kinds import file_endings
 from veribench.utils.config import presets, registry, torchvision_models
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports import tables
+from veribench.utils.reports.serving import traffic_outlook
 from veribench.utils.reports.terminal import print_note, print_table, print_unused_gpus, say
 
 from rich.console import Console
@@ -26,6 +27,8 @@ def print_outlook(console: Console, plan: Plan) -> None:
     unsized = "at least " if any(download.size_gb is None for download in plan.downloads) else ""
     parts.append(f"{unsized}{size(total)} to download" if plan.downloads else "nothing to download")
     say(console, "; ".join(parts) + ".")
+    for line in traffic_outlook(plan.cells):
+        say(console, line)
 
 
 def print_plan(console: Console, plan: Plan, with_config: bool = False) -> None:

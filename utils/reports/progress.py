@@ -79,6 +79,9 @@ class ProgressDisplay(Progress):
             self._next_line = time.monotonic() + QUIET_S
             self._show(f"scoring {done:,} of {total:,}: {cell.id}")
 
+    def searching(self, cell: Cell, doing: str) -> None:
+        self._show(f"{doing}: {cell.id}")
+
     def round_started(self, cell: Cell, number: int) -> None:
         self._status(f"round {number}/{cell.spec.rounds} of {cell.id}")
         self._left.round_started()

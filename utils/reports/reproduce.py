@@ -18,6 +18,9 @@ _FLAGS = {
     "timeout_s": "--timeout",
     "parity_bound": "--parity-bound",
     "max_quality_loss": "--max-quality-loss",
+    "max_error_percent": "--max-error-percent",
+    "request_timeout_s": "--request-timeout",
+    "most_users": "--concurrency",
     **{name: flag for name, flag in AXIS_FLAGS.items() if name in OPTIONAL_AXES},
     **{name: f"--{name}" for name in ("warmup", "iterations", "isolation", "python")},
 }
@@ -36,7 +39,10 @@ def flags_of(result: Result) -> list[str]:
     for name, flag in _FLAGS.items():
         if (value := getattr(spec, name)) != getattr(defaults, name):
             words += [flag, f"{value:g}" if isinstance(value, float) else str(value)]
-    words += [flag for flag, is_set in {"--power": spec.power, "--trust-code": spec.trust_code}.items() if is_set]
+    switches = ("power", "trust_code", "find_capacity", "no_known_answers")
+    words += [flag_of(name) for name in switches if getattr(spec, name)]
+    if spec.budget:
+        words += ["--budget", *(f"{name}={limit:g}" for name, limit in spec.budget.items())]
     backend = registry().backends.get(result.framework)
     if spec.server and backend and backend.server_option:
         words += [flag_of(backend.server_option), spec.server]
@@ -89,7 +95,12 @@ def settling_command(
     cell: CellVerdict, before: Result, after: Result, threshold: float, metrics: Sequence[str] = ()
 ) -> str:
     """Live pairs where the flags tell the two sides apart, or rounds cannot do it. Else more rounds."""
-    old, new = flags_of(before), flags_of(after)
+    if after.spec.find_capacity:
+        return f"{program('benchmark')} {join(flags_of(after))} --rounds {2 * after.spec.rounds}  # on each version"
+    old, new = (
+        flags_of(each.model_copy(update={"spec": each.spec.model_copy(update={"budget": None})}))
+        for each in (before, after)
+    )
     chosen = ["--metric", *metrics] if metrics else []
     if old == new and cell.rounds_to_settle:
         then = f"compare with {join(chosen)}" if chosen else "compare"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from veribench.core.schema import Run
-from veribench.utils.reports import answer, charts, quality, tables
+from veribench.utils.reports import answer, charts, quality, serving, tables
 from veribench.utils.reports.charts import Chart
 from veribench.utils.reports.tables import Table
 
@@ -71,7 +71,7 @@ class RunReport:
 def run_report(run: Run, for_a_page: bool = False) -> RunReport:
     unused = [Note("warning", "", str(gpu)) for gpu in run.system.unused_gpus]
     sections = [Section(GPU_SECTION, [Notes(unused)] if unused else [], is_answer=True)]
-    sections += [_results(run), _quality(run), _ranking(run), _findings(run), _notes(run)]
+    sections += [_results(run), _quality(run), _ranking(run), _capacity(run), _findings(run), _notes(run)]
     if for_a_page:
         sections.sort(key=lambda section: not section.is_answer)
         sections += [_charts(run), Section("System", [Facts(tables.system_rows(run.system))])]
@@ -87,6 +87,8 @@ def _results(run: Run) -> Section:
     section = Section("Results", list(tables.result_tables(run.results)))
     if footnote := tables.footnote(run.results):
         section.blocks.append(Aside(footnote))
+    for curve in serving.curves(run.results):
+        section.blocks.extend([serving.table(curve), *map(Aside, serving.asides(curve))])
     section.blocks.extend(map(Aside, tables.evidence_notes(run.results)))
     return section
 
@@ -108,6 +110,11 @@ def _ranking(run: Run) -> Section:
     return section
 
 
+def _capacity(run: Run) -> Section:
+    lines = list(serving.answers(run.results))
+    return Section("Capacity", [Sentences(lines)] if lines else [], is_answer=True)
+
+
 def _findings(run: Run) -> Section:
     notes = [Note(kind, "", text) for kind, text in answer.finding_lines(run)]
     return Section("Findings", [Notes(notes)] if notes else [], is_answer=True)
@@ -124,4 +131,5 @@ def _notes(run: Run) -> Section:
 def _charts(run: Run) -> Section:
     drawn = [Charts(*each) for each in charts.charts_by_model(run.results, charts.model_charts).items()]
     method = Aside("Bars come from each round's median. The line on a bar is its 95% interval.")
-    return Section("Charts", [method, *drawn] if drawn else [])
+    has_bars = any(chart.kind == "bars" for each in drawn for chart in each.charts)
+    return Section("Charts", [method, *drawn] if has_bars else list(drawn))

@@ -15,6 +15,7 @@ class Point:
     ends: tuple[float, float]  # of its interval
     key: int  # in the legend
     colour: str
+    label: str
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Scatter:
     legend: list[tuple[str, str]]  # each group, with its colour
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    limit: float
+    limit: float | None
+    lines: list[tuple[str, str]]  # the points of each, and its colour
 
 
 def _ticks(values: list[float]) -> list[float]:
@@ -47,9 +49,13 @@ def scatter(chart: Chart) -> Scatter:
     keys = {group: number for number, group in enumerate(dict.fromkeys(mark.group for mark in chart.marks))}
     colours = {group: PALETTE[number % len(PALETTE)] for group, number in keys.items()}
     points = [
-        Point(x(mark.position), y(mark.value), (y(low), y(high)), keys[mark.group] + 1, colours[mark.group])
+        Point(x(mark.position), y(mark.value), (y(low), y(high)), keys[mark.group] + 1, colours[mark.group], mark.label)
         for mark in chart.marks
         for low, high in [mark.interval or (mark.value, mark.value)]
     ]
     x_ticks, y_ticks = [(x(each), f"{each:,g}") for each in across], [(y(each), f"{each:,g}") for each in up]
-    return Scatter(points, list(colours.items()), x_ticks, y_ticks, y(chart.limit or 0))
+    joined = {colour: [f"{p.x},{p.y}" for p in points if p.colour == colour] for colour in colours.values()}
+    lines = [(" ".join(each), colour) for colour, each in joined.items() if chart.kind == "lines"]
+    return Scatter(
+        points, list(colours.items()), x_ticks, y_ticks, None if chart.limit is None else y(chart.limit), lines
+    )

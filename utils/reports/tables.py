@@ -1,10 +1,12 @@
 """A run as tables and notes."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from veribench.core.analysis.definitions import METRICS, OF_QUALITY
+from veribench.core.analysis.ranking import is_a_load, keeps_its_figures
 from veribench.core.axes import AXES, OPTIONAL_AXES, kind_of_device
 from veribench.core.cell_id import options
 from veribench.core.schema import Recorded, Result, Run, Spec, System
@@ -60,6 +62,7 @@ def short_name(result: Result) -> str:
     batch = f"b{result.batch_size}" if result.batch_size else ""
     training = "training" if result.mode == "training" else ""
     parts = [result.framework, _model(result), training, _really(result, "precision"), _really(result, "device")]
+    parts = [part for part in parts if not is_a_load(result) or part not in ("native", "auto")]
     return " ".join(filter(None, [*parts, batch]))
 
 
@@ -100,7 +103,7 @@ def _axis(name: str) -> Callable[[Result], str]:
 
 def _metric(name: str, scale: float = 1) -> Callable[[Result], str]:
     def show(result: Result) -> str:
-        if result.status != "PASS" or name not in result.metrics:
+        if not keeps_its_figures(result) or name not in result.metrics:
             return ""
         figure = number(result.metrics[name] * scale)
         return f"{figure}*" if name in result.unsupported else figure
@@ -108,7 +111,7 @@ def _metric(name: str, scale: float = 1) -> Callable[[Result], str]:
     return show
 
 
-def _checked_by(result: Result) -> str:
+def checked_by(result: Result) -> str:
     if result.status != "PASS":
         return ""
     remarks = dict.fromkeys(check.remark for check in result.checks if check.remark)
@@ -125,7 +128,7 @@ _NAMES: dict[str, Callable[[Result], str]] = {
 def result_tables(results: Iterable[Result]) -> list[Table]:
     """One table for each workload and headline, so that unlike figures never share a column."""
     groups: defaultdict[tuple[str, str, str, str], list[Result]] = defaultdict(list)
-    for result in results:
+    for result in itertools.filterfalse(is_a_load, results):  # a server has a table of its own
         groups[result.use_case, result.mode, result.headline.name, result.headline.unit].append(result)
     tables = []
     for (use_case, mode, headline, unit), members in groups.items():
@@ -139,7 +142,7 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
         for name, title in _own_metrics(members).items():
             is_taken = title in (*_NAMES, *figures, "Inputs", "Checked by")
             figures[f"recorded {title}" if is_taken else title] = _metric(name)
-        columns = _NAMES | {"Inputs": inputs_in_short} | figures | {"Checked by": _checked_by}
+        columns = _NAMES | {"Inputs": inputs_in_short} | figures | {"Checked by": checked_by}
         rows = [{name: show(result) for name, show in columns.items()} for result in members]
         tables.append(table_of(f"{use_case} ({mode})", rows, set(figures)))
         if by_shape:
@@ -201,7 +204,8 @@ def footnote(results: Iterable[Result]) -> str | None:
 def evidence_notes(results: Sequence[Result]) -> list[str]:
     shown = {evidence_for(result, axis) for result in results for axis in ("precision", "device")}
     notes = [f"({word}) beside a label: {meaning}." for word, meaning in WEAK_EVIDENCE.items() if word in shown]
-    return [*notes, GUESS_NOTE] if has_a_guess(results) else notes
+    notes += dict.fromkeys(f"{r.device} is {r.ran.device_name}." for r in results if r.ran.device_name)
+    return [*notes, GUESS_NOTE] if has_a_guess([result for result in results if not is_a_load(result)]) else notes
 
 
 def tally(run: Run) -> str:

@@ -37,7 +37,9 @@ STYLES = {
         ],
         "bold red",
     ),
-    **dict.fromkeys(["SKIP", "limited", "warning", "inconclusive", "undecided", "missing", "not_comparable"], "yellow"),
+    **dict.fromkeys(
+        ["SKIP", "limited", "past", "warning", "inconclusive", "undecided", "missing", "not_comparable"], "yellow"
+    ),
 }
 TAIL_LINES_SHOWN = 6
 WIDE = 10_000

@@ -12,8 +12,9 @@ def vega_lite(chart: Chart) -> dict[str, Any]:
     rows = [
         {"group": one_line(m.group), "position": one_line(m.position) if isinstance(m.position, str) else m.position}
         | {"value": m.value}
+        | ({"label": m.label, "order": number} if m.label else {})
         | (dict(zip(("low", "high"), m.interval, strict=True)) if m.interval else {})
-        for m in chart.marks
+        for number, m in enumerate(chart.marks)
     ]
     legend = {
         "orient": "bottom",
@@ -60,8 +61,13 @@ def _curves(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:
             "encoding": shared | axes | {"shape": shape},
         }
     ]
+    has_labels = any(mark.label for mark in chart.marks)
     if chart.kind == "lines":
-        layers.append({"mark": "line", "encoding": axes | {"color": shared["color"]}})
+        order = {"order": {"field": "order"}} if has_labels else {}
+        layers.append({"mark": "line", "encoding": axes | {"color": shared["color"]} | order})
+    if has_labels:
+        beside = {"type": "text", "align": "right", "dx": -7, "dy": -7, "color": GREY}
+        layers.append({"mark": beside, "encoding": axes | {"text": {"field": "label"}}})
     if chart.limit is not None:
         ends = {"y": axes["y"] | {"field": "low"}, "y2": {"field": "high"}, "color": shared["color"]}
         layers.append(

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn, TextIO
 
+from veribench.core.credentials import hidden
 from veribench.core.errors import UsageError
 from veribench.core.signals import STOP_SIGNALS
 from veribench.utils.reports.text import one_line
@@ -95,7 +96,7 @@ def _report(error: Exception) -> int:
     if len(text) > LONGEST_ERROR:
         text = f"{text[: LONGEST_ERROR // 2]} ... {text[-LONGEST_ERROR // 2 :]}"
     try:
-        print(f"error: {one_line(text)}", file=sys.stderr, flush=True)
+        print(f"error: {one_line(hidden(text))}", file=sys.stderr, flush=True)
     except OSError:
         _discard(sys.stderr)
     return 2
@@ -105,7 +106,7 @@ def _logged(error: Exception) -> str:
     """In the temporary folder, since the output folder may be the very trouble."""
     try:
         with tempfile.NamedTemporaryFile("wb", prefix="veribench-", suffix=".log", delete=False) as log:
-            log.write("".join(traceback.format_exception(error)).encode(errors="backslashreplace"))
+            log.write(hidden("".join(traceback.format_exception(error))).encode(errors="backslashreplace"))
     except OSError:
         return ""
     return f" The traceback is in {log.name}"

@@ -2,9 +2,10 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from veribench.core.credentials import hidden
 from veribench.core.diagnosis import Diagnosis
 from veribench.core.errors import Failure, Skip, UsageError
 from veribench.core.quantities import size
@@ -21,7 +22,7 @@ def doctor(backends: Mapping[str, Backend], settings: Mapping[str, object], as_j
     python = find_python(named.get("python"))
     system = fingerprint(python, remember=False)
     found = [
-        _without_paths(each, python)
+        _without_paths(each, python, named.values())
         for backend in backends.values()
         for each in _of_backend(backend, system, python, named.get(backend.server_option or ""))
     ]
@@ -53,12 +54,13 @@ def _of_backend(backend: Backend, system: System, python: str | None, server: st
         )
 
 
-def _without_paths(found: Diagnosis, python: str | None) -> Diagnosis:
+def _without_paths(found: Diagnosis, python: str | None, named: Iterable[str]) -> Diagnosis:
     """A runtime's error may name its own files, and this goes into bug reports."""
     folders = {sys.prefix: "ENV", **({str(Path(python).parent.parent): "ENV"} if python else {}), str(Path.home()): "~"}
+    folders = {str(Path(each).expanduser().parent): "..." for each in named if "://" not in each} | folders
     for folder, stand_in in folders.items():
         if found.detail and len(folder) > 1:
-            found.detail = found.detail.replace(folder, stand_in)
+            found.detail = hidden(found.detail.replace(folder, stand_in))
     return found
 
 

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from veribench.core.analysis.budgets import idle_budgets
 from veribench.core.analysis.verdicts import system_differences
-from veribench.core.errors import MachineTrouble, UsageError
+from veribench.core.errors import MachineTrouble, UsageError, suggestion
 from veribench.core.quantities import counted
 from veribench.core.run.bench import Bench, log_dir
 from veribench.core.run.launcher import Launcher
@@ -97,7 +98,8 @@ def plan_to_resume(run: Run, path: Path, dry_run: bool) -> Plan:
     planned = {name: value for cell in run.pending for name, value in cell.files.items()}
     if edited := changed_files(planned):
         raise UsageError(f"{edited[0]} was edited or removed since {path} began. Put it back, or start a new run.")
-    if run.pending and run.config.get("executor") != "slurm":  # a job checks its node itself
+    # A job checks its node itself, and a server's run holds nothing of this machine.
+    if run.pending and run.config.get("executor") != "slurm" and not run.config.get("server"):
         now = fingerprint(run.pending[0].spec.python, remember=not dry_run)
         if now.machine != run.system.machine:
             raise UsageError(f"{path} was measured on {run.system.machine_name}, not on this machine. Start a new run.")
@@ -108,6 +110,14 @@ def plan_to_resume(run: Run, path: Path, dry_run: bool) -> Plan:
         if changed := changed + list(map(str, system_differences(run.system, now))):
             raise UsageError(f"the system has changed since {path} began ({', '.join(changed)}). Start a new run.")
     return Plan(run.system, run.pending, run.config)
+
+
+def check_budgets_applied(run: Run) -> None:
+    if not run.pending and (idle := idle_budgets(run.results)):
+        known = dict.fromkeys(name for result in run.results for name in result.metrics)
+        raise UsageError(
+            f"--budget {idle[0]} applied to no cell, since none has that metric.{suggestion(idle[0], known)}"
+        )
 
 
 def exit_code(statuses: Sequence[str]) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +17,10 @@ from veribench.core.run.launcher import Launcher
 from veribench.core.run.pairs import Side, run_pairs
 from veribench.utils.options import flags
 from veribench.utils.options.request import Request
-from veribench.utils.options.shell import split_words
+from veribench.utils.options.shell import join, split_words
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.plan import Plan, make_plan
+from veribench.utils.reports.serving import traffic_outlook
 from veribench.utils.reports.terminal import make_console, print_note, print_unused_gpus, say
 from veribench.utils.running.recorder import RunStore
 
@@ -30,18 +32,22 @@ class _Asked:
 
 
 def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Backend]) -> _Asked:
+    if re.fullmatch(r"https?://\S+", text.strip()):
+        text = join(["--server", text.strip()])
     parser = flags.build_parser(f"compare.py --{name}")
     parser.set_defaults(output_dir=output_dir, tag=f"live-{name}")
     args = parser.parse_args(split_words(text, f"--{name}"))
     for flag, value in vars(args).items():
         if value and (
-            flag in ("profile", "executor", "slurm", "export")
+            flag in ("profile", "executor", "slurm", "export", "budget", "find_capacity")
             or flag not in (*Request.model_fields, "output_dir", "config", "set")
         ):
             raise UsageError(f"--{flag.replace('_', '-')} does not apply inside --{name}.")
     try:
         if (request := flags.request_from(args)).executor != "local":
             raise UsageError("live pairs run on this machine, not on Slurm.")
+        if request.find_capacity or request.budget or any(entry.budget for entry in request.models):
+            raise UsageError("live pairs judge one side by the other, so they take no budget.")
         return _Asked(make_plan(request, backends), args)
     except UsageError as error:
         raise UsageError(f"in --{name}: {error}") from error
@@ -70,6 +76,8 @@ def compare_live(
     schedule = Schedule(fewest, most_pairs or max(fewest, MOST_PAIRS), max(1, measured))
     console, verdicts = make_console(stderr=True), []
     print_unused_gpus(console, new.plan.system)
+    for line in traffic_outlook([*old.plan.cells, *new.plan.cells], rounds=schedule.most):
+        say(console, line)
     with contextlib.ExitStack() as stack:
         stores = list(
             map(stack.enter_context, RunStore.create_pair([(each.args.output_dir, each.plan) for each in asked]))

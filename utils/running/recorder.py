@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from veribench.core.analysis.findings import findings
+from veribench.core.analysis.samples import percentile
 from veribench.core.errors import UsageError
 from veribench.core.files import append_line, write_atomically
 from veribench.core.run.bench import log_dir
@@ -57,8 +58,10 @@ def history_entry(result: Result, run: Run) -> HistoryEntry:
     for round_ in result.rounds:
         timings: list[Timings] = [round_, *(round_.series or {}).values()]
         for timing in timings:
+            if round_.tally and len(ordered := sorted(timing.samples_ms or [])) > 1:
+                timing.tails_ms = {str(percent): percentile(ordered, percent) for percent in (95, 99)}
             timing.median_ms, timing.samples_ms = timing.median(), None
-        round_.warmup_ms = round_.outliers = None
+        round_.warmup_ms = round_.outliers = round_.requests = None
     system = run.system
     return HistoryEntry(
         **dict(result),

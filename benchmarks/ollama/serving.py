@@ -1,0 +1,24 @@
+"""A load of requests on Ollama, whose own settings decide how many it takes at once."""
+
+from veribench.benchmarks.ollama.text_generation import OllamaGeneration
+from veribench.benchmarks.serving.managed import ManagedServing
+from veribench.benchmarks.serving.stream import Address
+from veribench.core.harness import build_base_parser, run_main
+
+
+class OllamaServing(ManagedServing):
+    framework = "ollama"
+    default_model = OllamaGeneration.default_model
+    uses_foreign_server = True
+
+    def new_keeper(self) -> OllamaGeneration:
+        return OllamaGeneration(self.spec, self.args, self.prepared)
+
+    def connect(self) -> Address:
+        self.client = self.keeper.attach()
+        self.client.json("/api/generate", {"model": self.spec.source, "stream": False})
+        return Address(f"{self.client.url}/v1", self.spec.source)
+
+
+if __name__ == "__main__":
+    run_main(OllamaServing, build_base_parser(__doc__))

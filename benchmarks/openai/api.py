@@ -1,0 +1,93 @@
+"""Where a server's routes are, and what it tells of itself."""
+
+import contextlib
+import re
+from typing import Any
+
+from veribench.benchmarks.serving.client import Client, Unreachable
+from veribench.core.credentials import KEY_VARIABLE, headers_for, query_for
+from veribench.core.errors import Failure, Skip
+from veribench.core.schema import Ran
+
+PATIENCE_S = 10
+ROUTE = re.compile(r"/(chat/completions|completions|models)$")
+TYPES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+
+
+def base_of(url: str) -> str:
+    """With or without /v1, and with or without a route."""
+    base = ROUTE.sub("", url)
+    return base if base != url or re.search(r"/v\d\w*(/openai)?$", base) else f"{base}/v1"
+
+
+def route_in(url: str) -> str | None:
+    found = ROUTE.search(url)
+    return {"chat/completions": "chat", "completions": "completions"}.get(found[1]) if found else None
+
+
+def _client(url: str, base: str) -> Client:
+    return Client("the server", base, PATIENCE_S, headers_for(url), query_for(url))
+
+
+def models_on(url: str) -> dict[str, dict[str, Any]]:
+    """Empty where it lists none."""
+    try:
+        response = _client(url, base_of(url)).request("/models", accept=range(200, 600), allow_redirects=False)
+    except Unreachable as error:
+        raise Skip(f"no server answers at {url}") from error
+    if response.status_code in (401, 403):
+        raise Skip(f"the server at {url} refuses us (HTTP {response.status_code}). Put its key in {KEY_VARIABLE}")
+    try:
+        return {str(model["id"]): model for model in response.json()["data"] or []}
+    except (ValueError, KeyError, TypeError):
+        return {}
+
+
+def identity(url: str, model: str) -> Ran:
+    """What it does not tell stays unknown."""
+    client = _client(url, base_of(url).removesuffix("/v1"))
+    with contextlib.suppress(Failure, Skip, KeyError, TypeError, AttributeError):
+        listed = models_on(url)
+        owner = (listed.get(model) or next(iter(listed.values()), {})).get("owned_by", "")
+        return TELLERS.get(owner, _of_ollama)(client, model)
+    return Ran()
+
+
+def _told(client: Client, path: str) -> dict[str, Any]:
+    with contextlib.suppress(Failure, ValueError, TypeError):
+        return dict(client.request(path, allow_redirects=False).json())
+    return {}
+
+
+def _named(name: str, version: object) -> str:
+    return f"{name} {version or ''}".strip()[:100]
+
+
+def _of_llama_cpp(client: Client, model: str) -> Ran:
+    return Ran(server=_named("llama.cpp", _told(client, "/props").get("build_info")))
+
+
+def _of_vllm(client: Client, model: str) -> Ran:
+    return Ran(server=_named("vLLM", _told(client, "/version").get("version")))
+
+
+def _of_sglang(client: Client, model: str) -> Ran:
+    told = _told(client, "/get_server_info")
+    precision = told.get("quantization") or TYPES.get(told.get("dtype", ""))
+    server = _named("SGLang", told.get("version"))
+    return Ran(server=server, precision=precision, device=told.get("device"), evidence="configured")
+
+
+def _of_lm_studio(client: Client, model: str) -> Ran:
+    told = _told(client, f"/api/v0/models/{model}")
+    precision = told.get("quantization", "").lower() or None
+    return Ran(server="LM Studio", precision=precision, evidence="configured") if told.get("publisher") else Ran()
+
+
+def _of_ollama(client: Client, model: str) -> Ran:
+    from veribench.benchmarks.ollama.inspection import what_runs
+
+    return what_runs(client, model if ":" in model else f"{model}:latest") if _told(client, "/api/version") else Ran()
+
+
+TELLERS = {"llamacpp": _of_llama_cpp, "vllm": _of_vllm, "sglang": _of_sglang, "organization_owner": _of_lm_studio}

@@ -1,0 +1,79 @@
+"""Prompts of a known length that share no prefix, in any round or run."""
+
+import itertools
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from veribench.core.errors import Skip
+from veribench.utils.config import texts
+
+OPENING_WORDS = 5  # drawn afresh for every request
+SHORT, LONG = 8, 40  # words, in the two trials that find the tokenizer's rate
+SLACK_TOKENS = 4
+LEAST_SHARE = 0.9  # of the expected tokens, below which a prompt was cut
+
+_unseeded = random.Random()
+
+
+def words(count: int, rng: random.Random = _unseeded) -> str:
+    return " ".join(rng.choices(texts()["serving"]["words"].split(), k=count))
+
+
+def story(count: int, shared: str = "") -> str:
+    """It invites a long reply, since not every server can be told to ignore the end of one."""
+    return f"{shared}{words(count)}{texts()['serving']['invitation']}"
+
+
+def question(text: str) -> str:
+    return f"{_unseeded.randrange(10**9, 10**10)}\n\n{text}"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    fewest_tokens: float = 0  # that the server must count
+
+
+@dataclass(frozen=True)
+class TokenRate:
+    overhead: float  # the server's template, and the invitation
+    per_word: float
+
+    @classmethod
+    def between(cls, short_tokens: int, long_tokens: int) -> "TokenRate":
+        if long_tokens <= short_tokens:
+            raise Skip(f"the server counts {long_tokens} tokens in a long prompt, and {short_tokens} in a short one")
+        per_word = (long_tokens - short_tokens) / (LONG - SHORT)
+        return cls(short_tokens - SHORT * per_word, per_word)
+
+
+class MadeUpPrompts:
+    def __init__(self, rate: TokenRate, tokens: int, shared_tokens: int) -> None:
+        shared_words = round(shared_tokens / rate.per_word)
+        self._shared = f"{words(shared_words, random.Random(0))} " if shared_words else ""
+        self._own_words = round((tokens - rate.overhead) / rate.per_word) - shared_words
+        self._fewest = LEAST_SHARE * tokens - SLACK_TOKENS
+        if self._own_words < OPENING_WORDS:
+            needed = round(rate.overhead + (OPENING_WORDS + shared_words) * rate.per_word)
+            raise Skip(f"with the server's template, a prompt needs {needed} tokens. Raise --prompt_tokens")
+
+    def __next__(self) -> Prompt:
+        return Prompt(story(self._own_words, self._shared), self._fewest)
+
+
+class OwnPrompts:
+    """The user's, in turn, each after a few fresh words."""
+
+    def __init__(self, rows: Sequence[str], rate: TokenRate, shared_tokens: int, first: int) -> None:
+        shared_words = round(shared_tokens / rate.per_word)
+        self._shared = f"{words(shared_words, random.Random(0))} " if shared_words else ""
+        self._rows = itertools.islice(itertools.cycle(rows), first % len(rows), None)
+        self.longest = max(rows, key=len)
+
+    def of(self, row: str) -> Prompt:
+        text = f"{self._shared}{words(OPENING_WORDS)}\n\n{row}"
+        return Prompt(text, LEAST_SHARE * len(text.split()) - SLACK_TOKENS)
+
+    def __next__(self) -> Prompt:
+        return self.of(next(self._rows))

@@ -1,0 +1,80 @@
+"""From the records of a round's requests to its figures."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from veribench.core.analysis.definitions import FIRST_TOKEN, OUTPUT_TOKEN, metric_named
+from veribench.core.analysis.readings import split_direction
+from veribench.core.schema import Round, Spec
+from veribench.core.serving import Request, Tally
+
+DEFAULT_ERROR_PERCENT = 1.0
+
+
+@dataclass(frozen=True)
+class Window:
+    """The steady state, on the clock of the requests' `due_ms`."""
+
+    opened_ms: float
+    closed_ms: float
+
+    def share_of(self, start_ms: float, end_ms: float) -> float:
+        if end_ms <= start_ms:
+            return float(self.opened_ms <= end_ms < self.closed_ms)
+        return max(0, min(end_ms, self.closed_ms) - max(start_ms, self.opened_ms)) / (end_ms - start_ms)
+
+
+@dataclass(frozen=True)
+class Rates:
+    tokens: float  # each a second
+    requests: float
+    good_requests: float
+
+
+def succeeded(requests: Sequence[Request]) -> list[Request]:
+    return [each for each in requests if not each.error and each.is_right is None]
+
+
+def rates(requests: Sequence[Request], window: Window, spec: Spec) -> Rates:
+    """A request that lies partly in the window counts in part.
+
+    With a fixed number of users its work is spread over its whole life, which is exact however the users bunch. At a
+    rate that would count a growing queue as work, so there it is spread from the first token on.
+    """
+
+    def share(each: Request) -> float:
+        return window.share_of(each.due_ms + (each.ttft_ms or 0 if spec.rate else 0), each.due_ms + each.latency_ms)
+
+    milliseconds = window.closed_ms - window.opened_ms
+    weighed = [(each, 1000 * share(each) / milliseconds) for each in succeeded(requests) if milliseconds > 0]
+    return Rates(
+        sum(weight * (each.output_tokens or 0) for each, weight in weighed),
+        sum(weight for _, weight in weighed),
+        sum(weight for each, weight in weighed if is_within_the_budget(each, spec)),
+    )
+
+
+def is_within_the_budget(request: Request, spec: Spec) -> bool:
+    """A limit on any percentile of a time is here a limit on this request's own."""
+    times = {FIRST_TOKEN: request.ttft_ms, OUTPUT_TOKEN: request.tpot_ms, None: request.latency_ms}
+    limits = ((metric_named(split_direction(name)[0]), limit) for name, limit in (spec.budget or {}).items())
+    return all((times.get(metric.series) or 0) <= limit for metric, limit in limits if metric.is_of_each_request)
+
+
+def tally(requests: Sequence[Request], found: Rates, spec: Spec) -> Tally:
+    load = [each for each in requests if each.is_right is None or each.error]
+    errors = Counter(str(each.error) for each in load if each.error)
+    return Tally(sent=len(load), errors=errors, goodput_per_sec=found.good_requests if spec.budget else None)
+
+
+def too_many_errors(rounds: Sequence[Round], spec: Spec) -> str | None:
+    tallies = [round_.tally for round_ in rounds if round_.tally]
+    errors, sent = sum((Counter(each.errors) for each in tallies), Counter()), sum(each.sent for each in tallies)
+    limit = DEFAULT_ERROR_PERCENT if spec.max_error_percent is None else spec.max_error_percent
+    if 100 * errors.total() <= limit * sent:
+        return None
+    kinds = ", ".join(f"{count} {kind}" for kind, count in errors.most_common())
+    details = (each.detail for round_ in rounds for each in round_.requests or () if each.detail)
+    first = f". The first: {detail}" if (detail := next(details, None)) else ""
+    return f"{errors.total()} of {sent} requests failed ({kinds}), and the limit is {limit:g}%{first}"

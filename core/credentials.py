@@ -1,0 +1,57 @@
+"""A server's key, and any secret in its URL. They live in memory and in the workers' environment, and nowhere else."""
+
+import base64
+import json
+import os
+import re
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+KEY_VARIABLE = "VERIBENCH_API_KEY"
+WHOLE_URLS = "VERIBENCH_WHOLE_URLS"
+IN_A_URL = re.compile(r"(?<=://)[^\s/]*@")
+SHORTEST_SECRET = 4  # hiding a shorter one would garble the text
+
+_whole_urls: dict[str, str] = {}
+
+
+def without_secrets(url: str) -> str:
+    """Without its user, password and query, which are remembered."""
+    parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("should be an http or https URL")
+    plain = f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower()}{parts.path.rstrip('/')}"
+    if parts.username or parts.password or parts.query:
+        _whole_urls[plain] = parts.geturl()
+    return plain
+
+
+def for_workers() -> dict[str, str]:
+    return {WHOLE_URLS: json.dumps(_whole_urls)} if _whole_urls else {}
+
+
+def _known() -> dict[str, str]:
+    return dict(json.loads(os.environ.get(WHOLE_URLS, "{}"))) | _whole_urls
+
+
+def headers_for(url: str) -> dict[str, str]:
+    parts = urlsplit(_known().get(url, url))
+    if parts.username or parts.password:
+        pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
+        return {"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
+    return {"Authorization": f"Bearer {key}"} if (key := os.environ.get(KEY_VARIABLE, "").strip()) else {}
+
+
+def query_for(url: str) -> dict[str, str]:
+    return dict(parse_qsl(urlsplit(_known().get(url, url)).query))
+
+
+def hidden(text: str) -> str:
+    """A server may echo the key that it refuses."""
+    secrets = [os.environ.get(KEY_VARIABLE, "").strip()]
+    for plain, whole in _known().items():
+        parts = urlsplit(whole)
+        secrets += [parts.query, *query_for(plain).values(), unquote(parts.password or parts.username or "")]
+        secrets.append(headers_for(plain).get("Authorization", "").partition(" ")[2])
+    for secret in secrets:
+        text = text.replace(secret, "***") if len(secret) >= SHORTEST_SECRET else text
+    return IN_A_URL.sub("", text)

@@ -1,0 +1,86 @@
+"""Searches for the most users that a server holds within its budget."""
+
+from collections.abc import Callable
+
+from veribench.core.analysis.assemble import assemble, check_failure
+from veribench.core.analysis.budgets import breaches
+from veribench.core.analysis.load_size import MOST_USERS
+from veribench.core.notices import Fault
+from veribench.core.quantities import counted
+from veribench.core.run.bench import Bench
+from veribench.core.run.worker import CellEnded
+from veribench.core.schema import Cell, Report, Result
+from veribench.core.serving import Capacity, Probe
+
+NEAR = 1.25  # one round cannot tell a limit that breaks by less than this
+OF_THE_BUDGET = (Fault.OVER_BUDGET, Fault.BUDGET_UNPROVEN)
+
+
+def _broken(result: Result) -> str | None:
+    """Only what more users make worse. A floor, such as one on throughput, is for the final result."""
+    if result.status != "PASS" and result.fault not in OF_THE_BUDGET:
+        return result.reason
+    return "; ".join(str(each) for each in breaches(result) if each.is_a_ceiling) or None
+
+
+def _is_near(result: Result) -> bool:
+    ceilings = [each for each in breaches(result) if each.is_a_ceiling]
+    return result.fault in OF_THE_BUDGET and bool(ceilings) and all(e.value < NEAR * e.limit for e in ceilings)
+
+
+class CapacitySearch:
+    """Doubles the users until a limit breaks, halves the gap, and confirms the answer with fresh rounds."""
+
+    def __init__(self, cell: Cell, bench: Bench, tell: Callable[[str], None]) -> None:
+        self._cell = cell
+        self._bench = bench
+        self._tell = tell
+        self._most = cell.spec.most_users or MOST_USERS
+        self._probes: dict[int, Probe] = {}
+
+    def run(self) -> Result:
+        while True:
+            while users := self._next_to_try():
+                self._measure(users, "trying", _is_near)
+            users = max(1, self._bounds()[0])
+            reports, ended = self._measure(users, "confirming", lambda _: True)
+            if users == 1 or not self._probes[users].broke:
+                break
+        result = self._bench.result(self._cell, reports, ended)
+        if result.rounds:
+            held = 0 if self._probes[users].broke else users
+            result.capacity = Capacity(users=held, probes=[self._probes[each] for each in sorted(self._probes)])
+            result.metrics["capacity_users"] = held
+            for figure in result.figures.values():
+                figure.gated = False  # another run's are at another number of users
+        return result
+
+    def _bounds(self) -> tuple[int, int | None]:
+        """The most users that held, below the fewest that did not."""
+        broke = min((users for users, probe in self._probes.items() if probe.broke), default=None)
+        return max((users for users in self._probes if broke is None or users < broke), default=0), broke
+
+    def _next_to_try(self) -> int | None:
+        held, broke = self._bounds()
+        users = min(max(1, 2 * held), self._most) if broke is None else (held + broke) // 2
+        return users if users > held else None
+
+    def _measure(
+        self, users: int, doing: str, goes_on: Callable[[Result], bool]
+    ) -> tuple[list[Report], CellEnded | None]:
+        cell = self._cell.model_copy(update={"spec": self._cell.spec.model_copy(update={"concurrency": users})})
+        reports: list[Report] = []
+        ended = None
+        while True:
+            self._tell(f"{doing} {counted(users, 'user')}, round {len(reports) + 1}")
+            try:
+                reports.append(self._bench.measure(cell))
+            except CellEnded as fault:
+                ended = fault
+            result = assemble(cell, reports, (ended.status, ended.reason) if ended else None)
+            if ended or len(reports) == cell.spec.rounds or check_failure(reports[-1].checks) or not goes_on(result):
+                break
+        self._probes[users] = Probe(
+            concurrency=users, metrics=result.metrics, unsupported=result.unsupported, broke=_broken(result)
+        )
+        return reports, ended
