@@ -34,6 +34,7 @@ class Mock:
     reasons: bool = False
     says_done: bool = True
     caches: bool = False
+    admits: int = 10_000  # requests at once; more get a 429
     wrong_from: int = 10_000  # requests in flight
     fault: str | None = None
     every: int = 5  # of the requests for a whole reply
@@ -65,6 +66,7 @@ class Mock:
         answer = next((answer for fact, answer in FACTS.items() if fact in text), None)
         count = min(body.get(self.reads, 50), self.stops_after)
         fault = self.fault if not answer and count > 4 and next(self._whole) % self.every == 0 else None
+        fault = "429" if self._in_flight >= self.admits else fault
         if fault in ("429", "500"):
             said = {"error": f"not now, {request.headers.get('Authorization')}"}
             return web.json_response(said, status=int(fault))

@@ -17,6 +17,7 @@ import pytest
 
 import graphs
 from helpers import BRIEF, ROOT, Command, lacking, wait_until
+from openai_mock import running
 
 PAGES = ["fastest", "slower", "machines", "trust"]
 NASTY = "<img src=x>[a](b) :red[c]"
@@ -199,3 +200,14 @@ def test_the_main_path_in_a_browser(bench):
         server.kill()
         server.communicate()
     assert [each for each in requested if not each.startswith((url, "data:", "blob:")) or each.endswith("/x")] == []
+
+
+def test_a_server_has_latency_against_throughput_on_every_page(bench, open_page):
+    with running(ttft_s=0.002, gap_s=0) as mock:
+        bench("--server", mock.url, "--concurrency", 1, 2, "--max_tokens", 4, "--rounds", 1).passed()
+    app = open_page()
+    assert list(table_with(app, "TTFT p95")["Load"]) == ["1 user", "2 users"]
+    charts = [*app.get("vega_lite_chart"), *app.get("arrow_vega_lite_chart")]
+    assert any("Latency against throughput" in chart.proto.spec for chart in charts)
+    for page in ("slower", "machines", "trust"):
+        assert not open_page(page=page).exception
