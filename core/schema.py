@@ -181,6 +181,11 @@ class Spec(OptionalAxes, Axes):
         return int(self.device.partition(":")[2] or 0)
 
     @property
+    def is_a_load(self) -> bool:
+        """A user's script may give its use case any name."""
+        return self.use_case == SERVING and not self.script
+
+    @property
     def contest(self) -> tuple[str, ...]:
         """Equal for the cells that are measured in turn and ranked together."""
         return (self.reference, self.mode) if self.reference else self.model_key

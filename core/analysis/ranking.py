@@ -9,7 +9,7 @@ from statistics import fmean
 from veribench.core.analysis import significance
 from veribench.core.analysis.readings import Reading, metrics_to_judge, read, typical_latency_ms
 from veribench.core.notices import Fault
-from veribench.core.schema import SERVING, Result
+from veribench.core.schema import Result
 
 # Closer than this is a tie whatever the statistics say. With one round there are none, and it is wider.
 TIE_PERCENT = 2
@@ -67,7 +67,7 @@ def is_rejected(result: Result) -> bool:
 
 
 def is_a_load(result: Result) -> bool:
-    return result.use_case == SERVING and not result.spec.script
+    return result.spec.is_a_load
 
 
 def keeps_its_figures(result: Result) -> bool:

@@ -15,7 +15,7 @@ from veribench.core.notices import Fault
 from veribench.core.run.bench import Bench, until_unspoilt
 from veribench.core.run.orchestrator import Recorder
 from veribench.core.run.worker import CellEnded, Worker
-from veribench.core.schema import SERVING, Cell, Report
+from veribench.core.schema import Cell, Report
 
 TURNS = 10
 FEWEST_TURNS = 2
@@ -62,7 +62,7 @@ def run_pairs(
 ) -> CellVerdict:
     """`tell` hears the number of each pair as it starts."""
     sides = (baseline, candidate)
-    are_loads = any(side.cell.spec.use_case == SERVING for side in sides)  # a slice would be all ramp-up
+    are_loads = any(side.cell.spec.is_a_load for side in sides)  # a slice would be all ramp-up
     whole_rounds |= are_loads
     for side in sides:
         if side.cell.skip:

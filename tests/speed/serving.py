@@ -33,7 +33,7 @@ def busy_s(server):
 
 
 def cost_of(command, server, folder):
-    """CPU seconds, and the most MB that its processes held together."""
+    """CPU seconds, and the most MB that its processes held together, counting shared pages once."""
     before, peak = busy_s(server), 0
     env = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
     process = psutil.Popen(
@@ -41,7 +41,7 @@ def cost_of(command, server, folder):
     )
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
-            peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+            peak = max(peak, sum(each.memory_full_info().pss for each in [process, *process.children(recursive=True)]))
         time.sleep(1)
     return busy_s(server) - before, peak / 1e6
 
@@ -98,11 +98,11 @@ def beside_each_other(name, command, ready, load):
                 break
             time.sleep(0.2)
         turns = [
-            [client(url, server, *load) for client in (ours, theirs)] for _ in range(int((sys.argv[3:] or [3])[0]))
+            [client(url, server, *load) for client in (ours, theirs)] for _ in range(int((sys.argv[3:] or [2])[0]))
         ]
     finally:
         server.kill()
-    print(f"{name}: tokens/s, TTFT p50, TPOT p50, latency p50, CPU µs a token, MB")
+    print(f"{name}, {load[0]} users: tokens/s, TTFT p50, TPOT p50, latency p50, CPU µs a token, MB")
     for client, rows in zip(("Veribench", "AIPerf"), zip(*turns, strict=True), strict=True):
         print(
             client,
@@ -112,9 +112,10 @@ def beside_each_other(name, command, ready, load):
 
 
 if __name__ == "__main__":
-    print(f"The mock's truth: {256 * 64 / (TTFT_S + 63 * GAP_S):.0f} tokens/s, TTFT {1000 * TTFT_S:g} ms")
+    print(f"The mock's truth: {64 / (TTFT_S + 63 * GAP_S):.3f} tokens/s for each user, TTFT {1000 * TTFT_S:g} ms")
     mock = [sys.executable, ROOT / "tests" / "openai_mock.py", "{port}", f"ttft_s={TTFT_S}", f"gap_s={GAP_S}"]
-    beside_each_other("the mock", mock, "/v1/models", (256, 1536, 64))
+    for load in [(256, 1536, 64), (16, 48, 64)]:
+        beside_each_other("the mock", mock, "/v1/models", load)
     flags = [
         "--host",
         "127.0.0.1",
@@ -128,4 +129,5 @@ if __name__ == "__main__":
         "--ctx-size",
         2048,
     ]
-    beside_each_other("llama-server", ["llama-server", "--model", sys.argv[2], *flags], "/health", (2, 12, 16))
+    for load in [(1, 8, 16), (2, 12, 16)]:
+        beside_each_other("llama-server", ["llama-server", "--model", sys.argv[2], *flags], "/health", load)

@@ -119,7 +119,7 @@ def answers(results: Iterable[Result]) -> Iterator[str]:
 
 def traffic_outlook(cells: Sequence[Cell], rounds: int | None = None) -> Iterator[str]:
     """An endpoint may charge for it."""
-    specs = [cell.spec for cell in cells if cell.spec.use_case == SERVING and not cell.skip and not cell.spec.script]
+    specs = [cell.spec for cell in cells if cell.spec.is_a_load and not cell.skip]
     if fixed := [(spec, rounds or spec.rounds) for spec in specs if not spec.find_capacity]:
         goes_on = ", and more for as long as --min-time lasts" if any(load_size(s).seconds for s, _ in fixed) else ""
         yield f"It will send {_amount(fixed)}{goes_on}."

@@ -9,7 +9,7 @@ from veribench.core.analysis.definitions import METRICS, OF_QUALITY
 from veribench.core.analysis.ranking import is_a_load, keeps_its_figures
 from veribench.core.axes import AXES, OPTIONAL_AXES, kind_of_device
 from veribench.core.cell_id import options
-from veribench.core.schema import Recorded, Result, Run, Spec, System
+from veribench.core.schema import SERVING, Recorded, Result, Run, Spec, System
 from veribench.utils.config import registry
 from veribench.utils.reports.input_shapes import GUESS_NOTE, has_a_guess, inputs_in_short
 from veribench.utils.reports.text import first_few, number
@@ -18,6 +18,7 @@ LEVELS = {"known_answer": "known answer", "parity": "parity", "finite": "finite 
 # Names of built-in workloads' metrics. In a script's result they are its own.
 ONLY_A_BENCHMARK_RECORDS = (
     *(name for name, metric in OF_QUALITY.items() if not metric.column),
+    *(name for name, metric in METRICS.items() if SERVING in metric.use_cases),
     *("parity_rows", "audio_seconds", "steps", "image_height", "image_width"),
 )
 WEAK_EVIDENCE = {
