@@ -39,6 +39,7 @@ class Rigid(Tagger):
 """
 
 
+@pytest.mark.model
 def test_a_fixed_file_with_a_sidecar_becomes_one_open_file_also_later(bench, private_cache):
     nodes = [node("MatMul", ["x", "w"], ["y"], doc_string=f"{Path.cwd()}/train.py:12")]
     options = {"save_as_external_data": True, "location": "w.data"}
@@ -56,6 +57,7 @@ def test_a_fixed_file_with_a_sidecar_becomes_one_open_file_also_later(bench, pri
     assert run_the_card(shutil.move("ship", "elsewhere")) == "[(1, 32)]"
 
 
+@pytest.mark.model
 def test_a_batch_that_only_looks_open_stays_fixed_and_the_card_says_so(bench):
     nodes = [node("MatMul", ["x", "w"], ["h"]), node("Softmax", ["h"], ["y"], axis=0)]
     graphs.save("m.onnx", nodes, [tensor("x", [2, 32])], [tensor("y", [2, 32])], w=noise(32, 32))
@@ -131,6 +133,7 @@ def test_a_model_that_has_changed_since_is_not_exported():
     assert not Path("ship").exists()
 
 
+@pytest.mark.model
 def test_rows_that_would_be_mixed_keep_their_batch_and_stray_labels_stay_behind(bench):
     nodes = [node("ReduceMean", ["x"], ["mean"]), node("Sub", ["x", "mean"], ["h"]), node("MatMul", ["h", "w"], ["y"])]
     graphs.save("m.onnx", nodes, [tensor("x", [1, 32])], [tensor("y", [1, 32])], w=noise(32, 32))

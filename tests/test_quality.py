@@ -30,6 +30,7 @@ def labelled(name="val.npz", rows=1500, order=slice(None)):
     return x, labels
 
 
+@pytest.mark.model
 def test_files_made_elsewhere_are_ranked_against_the_reference(bench, compare):
     x, labels = labelled()
     near, far = WEIGHTS + noise(5, 32).T / 1000, WEIGHTS + noise(5, 32).T / 2
@@ -60,6 +61,7 @@ def test_files_made_elsewhere_are_ranked_against_the_reference(bench, compare):
     assert (again.statuses, "scoring" in again.err) == (["PASS"] * 3, False)
 
 
+@pytest.mark.model
 def test_int8_is_calibrated_on_other_rows_whatever_their_order(bench, monkeypatch):
     found = []
     for order in (slice(None), np.random.default_rng(0).permutation(400)):
@@ -78,6 +80,7 @@ def test_int8_is_calibrated_on_other_rows_whatever_their_order(bench, monkeypatc
     assert first["metrics"]["accuracy_percent"] == pytest.approx(100 * (own == labels).mean(), abs=2.5)
 
 
+@pytest.mark.model
 def test_without_data_every_row_of_a_lossy_cell_counts(bench):
     """The first rows calibrate, and the others lie far outside their range."""
     rows = noise(500, 32) * np.where(np.arange(500) < 300, 1, 20)[:, None].astype(np.float32)
@@ -143,6 +146,7 @@ def test_a_recipe_makes_no_second_fp32_cell():
     assert sorted(cell.spec.precision for cell in cells) == ["fp32", "int8", "int8"]
 
 
+@pytest.mark.model
 def test_the_gate_counts_points_of_quality_on_the_same_data(bench, compare):
     labelled()
     labelled("other.npz", rows=1000)
@@ -180,6 +184,7 @@ def test_a_row_with_no_answer_fails_the_cell_by_its_name(bench):
     )
 
 
+@pytest.mark.model
 def test_the_batch_may_lie_on_any_axis(bench):
     np.savez("val.npz", x=noise(30, 6, 8))
     words = [
@@ -207,6 +212,7 @@ def with_two_heads(name, factor=1.0):
     return graphs.save(name, nodes, [tensor("x", ["batch", 32])], outputs, w=WEIGHTS, f=noise(32, 12) * factor)
 
 
+@pytest.mark.model
 def test_the_choice_is_found_among_the_outputs_and_the_others_are_judged_too(bench):
     x, labels = labelled()
     models = [with_two_heads("near.onnx", 1.0001), with_two_heads("broken.onnx", -5)]
