@@ -100,6 +100,7 @@ class Caution(Kind):
     NO_POWER_SENSOR = "no power sensor"
     NOT_COMPARED = "not compared"
     NOT_STEADY = "not steady"
+    NOT_STREAMED = "not streamed"
     NOT_OBSERVED = "not observed"
     NOT_FINITE = "not finite"
     ONE_FORWARD_PASS = "one forward pass"

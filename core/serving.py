@@ -35,7 +35,8 @@ class Request(Model):
 
     @property
     def tpot_ms(self) -> float | None:
-        if self.ttft_ms is None or not self.output_tokens or self.output_tokens < 2:
+        """None for a reply that came all at once."""
+        if self.ttft_ms is None or self.ttft_ms >= self.latency_ms or not self.output_tokens or self.output_tokens < 2:
             return None
         return (self.latency_ms - self.ttft_ms) / (self.output_tokens - 1)
 

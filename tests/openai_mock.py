@@ -33,6 +33,7 @@ class Mock:
     context: int = 1_000_000  # a longer prompt is cut in silence
     reasons: bool = False
     says_done: bool = True
+    buffers: bool = False  # as a proxy may
     caches: bool = False
     admits: int = 10_000  # requests at once; more get a 429
     wrong_from: int = 10_000  # requests in flight
@@ -92,7 +93,12 @@ class Mock:
                 }
             )
 
-        await response.write(chunk(""))
+        held = []
+
+        async def write(data):
+            held.append(data) if self.buffers else await response.write(data)
+
+        await write(chunk(""))
         for start in range(0, 0 if fault == "empty" else len(words), self.tokens_a_chunk):
             await asyncio.sleep(began + self.ttft_s + start * self.gap_s - time.perf_counter())
             if start >= 3 and fault in ("error event", "cut", "stall", "rubbish", "reset"):
@@ -100,13 +106,13 @@ class Mock:
             text = " " + " ".join(words[start : start + self.tokens_a_chunk])
             text = " banana" if is_an_answer and self._in_flight >= self.wrong_from else text
             is_thought = self.reasons and start < len(words) - 1
-            await response.write(chunk(text, name="reasoning_content" if is_thought else "content"))
+            await write(chunk(text, name="reasoning_content" if is_thought else "content"))
         ending = chunk("", "abort" if fault == "abort" else "length")
         if fault != "no usage" and body.get("stream_options", {}).get("include_usage"):
             ending += event(
                 {"object": "chat.completion.chunk", "choices": [], "usage": self._usage(body, len(words), fault)}
             )
-        await response.write_eof(ending + (b"data: [DONE]\n\n" if self.says_done else b""))
+        await response.write_eof(b"".join(held) + ending + (b"data: [DONE]\n\n" if self.says_done else b""))
         return response
 
     async def _break(self, request, response, fault):

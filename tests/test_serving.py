@@ -5,24 +5,27 @@ import json
 from pathlib import Path
 
 from veribench import api
+from veribench.benchmarks.backends import BACKENDS
 from veribench.benchmarks.openai.serving import OpenAiServing
 from veribench.benchmarks.serving import cautions
 from veribench.core.analysis.assemble import assemble
 from veribench.core.analysis.load import Window, rates
 from veribench.core.analysis.load_size import load_size
 from veribench.core.analysis.readings import read
+from veribench.core.credentials import headers_for, query_for, without_secrets
 from veribench.core.errors import Failure, Skip, UsageError
 from veribench.core.run.capacity import CapacitySearch
 from veribench.core.schema import Cell, Check, Report, Round, Spec
 from veribench.core.serving import Request
+from veribench.utils.planning.serving import system_of_the_server
 from veribench.utils.results import read_history
 
 import pytest
 
-from helpers import check, measure_here, plan
+from helpers import check, made_up_system, measure_here, plan
 from openai_mock import prompt_of, running, shared
 
-QUICK = {"ttft_s": 0.002, "gap_s": 0}
+QUICK = {"ttft_s": 0.002, "gap_s": 0.0005}
 SMALL = ["--max_tokens", 8, "--rounds", 1]
 
 
@@ -84,7 +87,7 @@ def test_each_fault_is_counted_by_its_kind_and_never_as_a_success(fault, kind):
 def test_the_share_of_errors_is_settable_and_all_of_them_never_pass():
     with running(fault="429", **QUICK) as mock:
         result = loaded(mock, max_error_percent=25)
-        assert (result.status, result.warning_kinds[result.warnings[-1]]) == ("PASS", "failed requests")
+        assert (result.status, "failed requests" in result.warning_kinds.values()) == ("PASS", True)
         mock.every = 1
         assert loaded(mock, max_error_percent=100).reason.startswith("check failed: whole_replies")
 
@@ -106,6 +109,35 @@ def test_each_dialect(dialect, tokens):
         result = loaded(mock)
     assert (result.status, result.metrics["generated_tokens"]) == ("PASS", tokens), result.reason
     assert ("stopped early" in result.warning_kinds.values()) == (tokens < 8)
+
+
+def test_a_prompt_that_loses_only_a_little_is_cut_too():
+    with running(context=124, **QUICK) as mock:
+        assert "cut prompt" in loaded(mock).reason
+        mock.context = 129
+        assert loaded(mock).status == "PASS"
+
+
+def test_a_reply_that_comes_all_at_once_proves_no_budget_for_its_tokens():
+    with running(buffers=True, **QUICK) as mock:
+        result = loaded(mock, budget={"tpot_p50_ms": 5})
+    assert (result.fault, "tpot_p50_ms" in result.metrics) == ("budget unproven", False)
+    assert "not streamed" in result.warning_kinds.values()
+
+
+def test_a_user_who_is_turned_away_does_not_use_up_the_round():
+    with running(admits=4, ttft_s=0.1) as mock:
+        result = loaded(mock, concurrency=5)
+    assert (result.fault, len(result.rounds[0].samples_ms) >= 8) == ("requests failed", True)
+
+
+def test_urls_that_differ_only_in_their_query_are_two_servers():
+    old, new = (without_secrets(f"http://host/v1?deployment={name}") for name in ("first", "second"))
+    assert [query_for(url) for url in (old, new)] == [{"deployment": "first"}, {"deployment": "second"}]
+    assert (without_secrets(old), "first" in old) == (old, False)
+    assert len({system_of_the_server(url, made_up_system(), BACKENDS).machine for url in (old, new)}) == 2
+    with pytest.raises(Skip, match="which was not stored"):
+        headers_for("http://other/v1#3fa2")
 
 
 def test_the_first_token_may_be_one_of_reasoning():

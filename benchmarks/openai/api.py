@@ -16,12 +16,12 @@ TYPES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "float32": "fp32
 
 def base_of(url: str) -> str:
     """With or without /v1, and with or without a route."""
-    base = ROUTE.sub("", url)
+    base = ROUTE.sub("", url := url.partition("#")[0])
     return base if base != url or re.search(r"/v\d\w*(/openai)?$", base) else f"{base}/v1"
 
 
 def route_in(url: str) -> str | None:
-    found = ROUTE.search(url)
+    found = ROUTE.search(url.partition("#")[0])
     return {"chat/completions": "chat", "completions": "completions"}.get(found[1]) if found else None
 
 

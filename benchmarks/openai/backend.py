@@ -29,7 +29,7 @@ class OpenAiBackend(ServedBackend):
             raise UsageError(f"{error}.") from error
 
     def identify(self, server: str) -> str:
-        return base_of(server)
+        return base_of(server) + "".join(server.partition("#")[1:])
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
         url = spec.server or ""

@@ -80,7 +80,7 @@ class Client:
                 return parsed
         except ValueError:
             pass
-        raise Failure(f"{self.name} answered {path} with something that is no JSON object: {data[:100]!r}")
+        raise Failure(f"{self.name} answered {path} with something that is no JSON object: {hidden(repr(data))[:100]}")
 
     def _lost(self, path: str, error: OSError) -> Failure:
         if "read timed out" in str(error).lower():

@@ -23,6 +23,7 @@ from veribench.benchmarks.serving.traffic import Traffic
 from veribench.core.analysis.definitions import METRICS, Timed, figure_for
 from veribench.core.analysis.load import Rates
 from veribench.core.analysis.load_size import load_size
+from veribench.core.credentials import hidden
 from veribench.core.errors import Skip
 from veribench.core.harness import Validator
 from veribench.core.measure.loop import Sample
@@ -76,13 +77,20 @@ class ServingHarness(BuiltIn):
         self._reasons = short.has_reasoning or "<think>" in short.text
         self._rate = TokenRate.between(short.record.prompt_tokens or 0, await self._count(prompts.story(prompts.LONG)))
         self._prompts: MadeUpPrompts | OwnPrompts
-        if not self.own_prompts:
+        if self.own_prompts:
+            first = self.round_number * load_size(spec).most
+            self._prompts = own = OwnPrompts(self.own_prompts, self._rate, shared, first)
+            await self._find_the_cut(own.of(own.longest).text)
+        else:
             self._prompts = MadeUpPrompts(self._rate, self.params["prompt_tokens"], shared)
-            return
-        self._prompts = own = OwnPrompts(self.own_prompts, self._rate, shared, self.round_number * load_size(spec).most)
-        # A server that cuts prompts counts no more in a longer one.
-        longest, longer = [await self._count(own.of(own.longest + end).text) for end in ("", " " + prompts.words(20))]
-        self._cut_at = longer if longer < longest + 10 else 0
+            await self._find_the_cut(next(self._prompts).text)
+
+    async def _find_the_cut(self, longest: str) -> None:
+        """A server that cuts prompts counts no more in a longer one."""
+        both = (f"{prompts.words(count)} {longest}" for count in (5, 25))
+        counts = [(await self._try(text, self._dialect)).record.prompt_tokens for text in both]
+        if counts[0] and counts[1] and counts[1] < counts[0] + 10:
+            self._cut_at = counts[1]
 
     async def _try(self, text: str, dialect: Dialect, tokens: int = TRIAL_TOKENS, in_full: bool = True) -> Reply:
         """Before the load. A few faults are tried again, and told of."""
@@ -144,7 +152,7 @@ class ServingHarness(BuiltIn):
                 return await self._prompt(next(self._prompts), due)
             reply = await self._question(text := next(questions), due)
             if not reply.record.error and not reply.record.is_right:
-                self._wrong_replies.append(f"{text} {reply.text[:40]!r}")
+                self._wrong_replies.append(f"{text} {hidden(reply.text)[:40]!r}")
             return reply.record
 
         gc.freeze()  # or a full collection would stall every stream
@@ -152,9 +160,7 @@ class ServingHarness(BuiltIn):
         if spec.rate:
             self._runner.run(traffic.at_a_rate(spec.rate, random.Random(self.round_number), spec.warmup is None))
         else:
-            self._runner.run(
-                traffic.of_users(spec.concurrency or 1, self._idle_latency_s if spec.warmup is None else 0)
-            )
+            self._runner.run(traffic.of_users(spec.concurrency or 1, self._idle_latency_s, spec.warmup is None))
         return traffic
 
     def check(self, model: Address, inputs: None, output: Any, v: Validator, final: bool) -> None:
@@ -172,7 +178,7 @@ class ServingHarness(BuiltIn):
         answered = {text: reply for text, reply in replies.items() if not reply.record.error}
         self._right_when_idle = right = [text for text, reply in answered.items() if reply.record.is_right]
         detail = f"{len(right)} of {len(answered)} right with no load"
-        if wrong := [f"{text} {reply.text[:40]!r}" for text, reply in answered.items() if text not in right]:
+        if wrong := [f"{text} {hidden(reply.text)[:40]!r}" for text, reply in answered.items() if text not in right]:
             detail += f": {wrong[0]}. For a model that knows no such things, give --no-known-answers"
         if answered:
             v.expect("known_answer", 3 * len(right) >= 2 * len(answered), detail)
@@ -180,6 +186,8 @@ class ServingHarness(BuiltIn):
     def _check_the_load(self, v: Validator, traffic: Traffic, steady: Sequence[Request], found: Rates) -> None:
         sent = sum(each.phase == "steady" and each.is_right is None for each in traffic.requests)
         v.expect("whole_replies", steady, f"{len(steady)} of {sent} steady requests were answered in full", "finite")
+        if steady and not found.tokens:
+            v.expect("steady_window", False, "no token came within it. Raise --iterations or --warmup", "finite")
         asked = sum(each.is_right is not None and not each.error for each in traffic.requests)
         if asked and self._right_when_idle:
             wrong = self._wrong_replies

@@ -5,7 +5,8 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from veribench.core.errors import Skip
+from veribench.core.errors import Failure, Skip
+from veribench.core.notices import Fault
 from veribench.utils.config import texts
 
 OPENING_WORDS = 5  # drawn afresh for every request
@@ -43,7 +44,8 @@ class TokenRate:
     @classmethod
     def between(cls, short_tokens: int, long_tokens: int) -> "TokenRate":
         if long_tokens <= short_tokens:
-            raise Skip(f"the server counts {long_tokens} tokens in a long prompt, and {short_tokens} in a short one")
+            detail = f"the server counts {long_tokens} tokens in a long prompt, and {short_tokens} in a short one"
+            raise Failure(Fault.REQUESTS_FAILED.saying(f"cut prompt: {detail}"))
         per_word = (long_tokens - short_tokens) / (LONG - SHORT)
         return cls(short_tokens - SHORT * per_word, per_word)
 

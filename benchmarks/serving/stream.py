@@ -56,7 +56,7 @@ async def send(session: aiohttp.ClientSession, address: Address, route: str, bod
             url = f"{address.base}/{route}"
             async with session.post(url, json=body, params=address.query, allow_redirects=False) as response:
                 if (status := response.status) != 200:
-                    said = (await response.content.read(2000)).decode(errors="replace")
+                    said = (await response.content.read(LONGEST_LINE_BYTES)).decode(errors="replace")
                     raise _Broken("rate limited" if status == 429 else "HTTP error", f"HTTP {status}: {said}")
                 await events.read(response.content)
         except TimeoutError:
@@ -106,7 +106,7 @@ class _Events:
             try:
                 self._take(json.loads(value), now)
             except (ValueError, AttributeError, TypeError, RecursionError):
-                raise _Broken("bad stream", f"an event is not as the protocol has it: {value[:80]!r}") from None
+                raise _Broken("bad stream", f"an event is not as the protocol has it: {value!r}") from None
         return False
 
     def _take(self, event: dict[str, Any], now: float) -> None:

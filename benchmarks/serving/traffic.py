@@ -39,11 +39,13 @@ class Traffic:
         closed = self._closed or time.perf_counter()
         return Window(1000 * ((self._opened or closed) - self._began), 1000 * (closed - self._began))
 
-    async def of_users(self, users: int, idle_latency_s: float) -> None:
+    async def of_users(self, users: int, idle_latency_s: float, starts_apart: bool) -> None:
         async def user(number: int) -> None:
-            await asyncio.sleep(idle_latency_s * number / users)  # people do not all begin at once
+            await asyncio.sleep(idle_latency_s * number / users if starts_apart else 0)
             while turn := self._next_turn():
-                await self._request(time.perf_counter(), *turn)
+                record = await self._request(time.perf_counter(), *turn)
+                if record.error:  # or a user who is turned away at once would use up the round
+                    await asyncio.sleep(idle_latency_s - record.latency_ms / 1000)
 
         await self._watched(asyncio.gather(*map(user, range(users))))
 
@@ -107,13 +109,14 @@ class Traffic:
         await asyncio.sleep(max(0, due - time.perf_counter()))  # even if it is late, so that earlier ones begin
         return True
 
-    async def _request(self, due: float, phase: Phase, is_a_question: bool) -> None:
+    async def _request(self, due: float, phase: Phase, is_a_question: bool) -> Request:
         self._begun[phase] += not is_a_question
         self._steady_in_flight += phase == "steady"
         record = await self._ask(due, is_a_question)
         self._steady_in_flight -= phase == "steady"
         record.phase, record.due_ms = phase, 1000 * (due - self._began)
         self.requests.append(record)
+        return record
 
     async def _watched(self, work: Awaitable[object]) -> None:
         async def watch() -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from veribench.core.analysis.definitions import metric_named
+from veribench.core.analysis.definitions import Timed, metric_named
 from veribench.core.analysis.metrics import pooled
 from veribench.core.analysis.readings import directions, split_direction
 from veribench.core.schema import Result, Spec
@@ -55,6 +55,8 @@ def doubts(result: Result) -> list[str]:
             found.append(f"say which way {metric} is better: --budget {metric}:higher=LIMIT or {metric}:lower=LIMIT")
         elif metric not in result.metrics and metric in result.recorded:
             found.append(f"{metric} is no finite number")
+        elif metric not in result.metrics and result.spec.is_a_load and isinstance(definition, Timed):
+            found.append(f"the load gave no figure for {metric}")
     return found
 
 

@@ -71,7 +71,8 @@ def tally(requests: Sequence[Request], found: Rates, spec: Spec) -> Tally:
 def too_many_errors(rounds: Sequence[Round], spec: Spec) -> str | None:
     tallies = [round_.tally for round_ in rounds if round_.tally]
     errors, sent = sum((Counter(each.errors) for each in tallies), Counter()), sum(each.sent for each in tallies)
-    limit = DEFAULT_ERROR_PERCENT if spec.max_error_percent is None else spec.max_error_percent
+    usual = (spec.budget or {}).get("error_percent", DEFAULT_ERROR_PERCENT)
+    limit = usual if spec.max_error_percent is None else spec.max_error_percent
     if 100 * errors.total() <= limit * sent:
         return None
     kinds = ", ".join(f"{count} {kind}" for kind, count in errors.most_common())

@@ -35,6 +35,7 @@ def load_size(spec: Spec) -> LoadSize:
     steady = spec.iterations or max(usual, FEWEST_REQUESTS, samples_a_round(spec))
     questions = 0 if spec.no_known_answers else min(MOST_QUESTIONS, max(FEWEST_QUESTIONS, steady // 10))
     if spec.rate:
-        return LoadSize(steady if spec.warmup is None else spec.warmup, steady, questions, steady, 0)
+        longest_ramp_up = max(steady, math.ceil(spec.rate * SECONDS_AT_A_RATE))
+        return LoadSize(longest_ramp_up if spec.warmup is None else spec.warmup, steady, questions, steady, 0)
     ramp_up = 2 * users - 1 if spec.warmup is None else spec.warmup
     return LoadSize(ramp_up, steady, questions, max(users, questions) if users > 1 else 0, seconds)

@@ -50,7 +50,8 @@ class CapacitySearch:
         if result.rounds:
             held = 0 if self._probes[users].broke else users
             result.capacity = Capacity(users=held, probes=[self._probes[each] for each in sorted(self._probes)])
-            result.metrics["capacity_users"] = held
+            if result.fault != Fault.BUDGET_UNPROVEN:
+                result.metrics["capacity_users"] = held
             for figure in result.figures.values():
                 figure.gated = False  # another run's are at another number of users
         return result

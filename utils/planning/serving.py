@@ -75,7 +75,7 @@ def system_of_the_server(url: str, client: System, backends: Mapping[str, Backen
     parts = urlsplit(address)
     return System(
         machine=digest(address, client.machine if is_local(url) else None, length=12),
-        machine_name=f"The server at {parts.netloc}{parts.path.removesuffix('/v1')}",
+        machine_name=f"The server at {parts.netloc}{parts.path.removesuffix('/v1')}{parts.fragment and '#'}{parts.fragment}",
         libraries={name: client.libraries[name] for name in ("aiohttp", "veribench") if name in client.libraries},
         warnings=client.warnings,
     )

@@ -79,7 +79,7 @@ def _load_charts(results: Sequence[Result]) -> list[Chart]:
         percent = next((each for each in (95, 99, 50) if f"{stem}_p{each}_ms" in budget), 95)
         metric = f"{stem}_p{percent}_ms"
         marks = [
-            Mark(_curve_name(p.result), p.metrics["output_tokens_per_sec"], p.metrics[metric], label=p.load)
+            Mark(_curve_name(p.result), p.metrics["output_tokens_per_sec"], p.metrics[metric], label=p.load.split()[0])
             for p in points
             if metric in p.metrics
         ]
@@ -89,7 +89,7 @@ def _load_charts(results: Sequence[Result]) -> list[Chart]:
 
 
 def _curve_name(result: Result) -> str:
-    return f"{result.framework} {name_of(result)}, {'at a rate' if result.spec.rate else 'users'}"
+    return f"{result.framework} {name_of(result)}, {'by rate' if result.spec.rate else 'by number of users'}"
 
 
 def _quality_charts(results: Sequence[Result]) -> list[Chart]:

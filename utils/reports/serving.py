@@ -111,7 +111,9 @@ def answers(results: Iterable[Result]) -> Iterator[str]:
         budget = " ".join(f"{name}={limit:g}" for name, limit in (result.spec.budget or {}).items())
         rate = f", at {number(result.headline_value)} tokens/s" if capacity.users else ""
         holds = f"{name_of(result)} holds {counted(capacity.users, 'user')} within {budget}{rate}"
-        if probe := capacity.next_probe:
+        if "capacity_users" not in result.metrics:
+            yield f"The capacity of {name_of(result)} is undecided: {result.reason}."
+        elif probe := capacity.next_probe:
             yield f"{holds}. With {probe.concurrency}, {probe.broke}."
         else:
             yield f"{holds}, which is the most that was tried. --concurrency raises that."

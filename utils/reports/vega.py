@@ -23,7 +23,8 @@ def vega_lite(chart: Chart) -> dict[str, Any]:
         "columns": 3 if chart.kind == "bars" else 2,
         "symbolSize": 80,
     }
-    colour = {"field": "group", "type": "nominal", "scale": {"range": PALETTE}, "legend": legend}
+    groups = {"domain": sorted({str(row["group"]) for row in rows})}  # or colours and shapes may get a legend each
+    colour = {"field": "group", "type": "nominal", "scale": groups | {"range": PALETTE}, "legend": legend}
     tooltip = [{"field": "group"}, {"field": "position"}, {"field": "value", "type": "quantitative", "format": ".4~r"}]
     layers = (_bars if chart.kind == "bars" else _curves)(chart, {"color": colour, "tooltip": tooltip})
     height = {"step": 24} if chart.kind == "bars" else 260
@@ -54,7 +55,7 @@ def _curves(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:
     position = scales[chart.scale] | {"field": "position", "title": chart.position_axis}
     axes = {"x": position, "y": {"field": "value", "type": "quantitative", "title": chart.value_axis}}
     # Shapes tell the groups apart for those who cannot tell the colours.
-    shape = {"field": "group", "type": "nominal", "legend": shared["color"]["legend"]}
+    shape = shared["color"] | {"scale": {"domain": shared["color"]["scale"]["domain"]}}
     layers: list[dict[str, Any]] = [
         {
             "mark": {"type": "point", "filled": True, "size": 50, "opacity": 1},
