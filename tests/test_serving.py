@@ -310,10 +310,10 @@ def test_a_search_that_holds_nobody_or_everybody():
 
 @pytest.mark.server
 def test_runs_are_gated_and_the_history_keeps_their_tails(bench, compare):
-    with running(ttft_s=0.01) as mock, running(ttft_s=0.2) as slow:
+    with running(ttft_s=0.01, gap_s=0.02) as mock, running(ttft_s=0.4, gap_s=0.02) as slow:
         words = ["--concurrency", "4", "--max_tokens", "4", "--iterations", "4"]
         bench("--server", mock.url, *words).passed()
-        mock.ttft_s = 0.2
+        mock.ttft_s = 0.4
         bench("--server", mock.url, *words).passed()
         (cell,) = json.loads((gated := compare("previous", "last", "--format", "json")).out)["cells"]
         assert (gated.code, cell["verdict"]) == (1, "slower")

@@ -35,8 +35,8 @@ def of_the_replies(steady: Sequence[Request], max_tokens: int, reusable_tokens: 
             f"{tokens:.0f} of {max_tokens} tokens on average; figures use the real count"
         )
     if (whole := sum(each.tpot_ms is None for each in steady)) > len(steady) / 2:
-        detail = f"{whole} of {len(steady)} replies came all at once, so their TTFT is their latency. Does a proxy buffer them?"
-        yield Caution.NOT_STREAMED.saying(detail)
+        detail = f"{whole} of {len(steady)} replies came all at once, so their TTFT is their latency"
+        yield Caution.NOT_STREAMED.saying(f"{detail}. Does a proxy buffer them?")
     if (cached := fmean(each.cached_tokens or 0 for each in steady)) > reusable_tokens + SLACK_TOKENS:
         yield Caution.PROMPTS_REUSED.saying(f"the server had {cached:.0f} tokens of each prompt in its cache already")
 

@@ -73,9 +73,10 @@ def system_of_the_server(url: str, client: System, backends: Mapping[str, Backen
     """Nothing of the client's hardware, since even loopback may be a tunnel. Each server has its own series."""
     address = backends[ATTACHED].identify(url)
     parts = urlsplit(address)
+    mark = parts.fragment and f"#{parts.fragment}"
     return System(
         machine=digest(address, client.machine if is_local(url) else None, length=12),
-        machine_name=f"The server at {parts.netloc}{parts.path.removesuffix('/v1')}{parts.fragment and '#'}{parts.fragment}",
+        machine_name=f"The server at {parts.netloc}{parts.path.removesuffix('/v1')}{mark}",
         libraries={name: client.libraries[name] for name in ("aiohttp", "veribench") if name in client.libraries},
         warnings=client.warnings,
     )
