@@ -58,7 +58,7 @@ class Aot(Eager):
     def prepare(self, model: Any) -> Any:
         def build(folder: Path) -> None:
             with torch.no_grad():
-                program = torch.export.export(_Leaves(model), tuple(self.inputs))
+                program = torch.export.export(Flat(model), tuple(self.inputs))
                 torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"))
 
         device = self.inputs[0].device
@@ -73,7 +73,9 @@ class Aot(Eager):
         return Opaque(model, torch._inductor.aoti_load_package(str(file)), file)
 
 
-class _Leaves(nn.Module):
+class Flat(nn.Module):
+    """Gives the outputs as one tuple, for a trace or an export."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model

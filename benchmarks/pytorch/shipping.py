@@ -11,9 +11,9 @@ from veribench.benchmarks.recipes import chosen
 from veribench.benchmarks.shipping.pipelines import TYPES
 from veribench.benchmarks.shipping.way import Way, Write
 from veribench.benchmarks.tasks.task import Task
+from veribench.benchmarks.variants import Flat
 from veribench.core.environment import thread_count
 from veribench.core.errors import Failure
-from veribench.core.measure.arrays import leaves
 from veribench.core.precision import meaning
 from veribench.core.schema import Spec
 
@@ -45,7 +45,7 @@ def ways_to_ship(task: Task, timed: Any, example: Any) -> list[Write]:
 
     def traced(folder: Path, is_open: bool) -> Way:
         with torch.no_grad():
-            script = torch.jit.trace(_Flat(timed()), tuple(example()), check_trace=False)
+            script = torch.jit.trace(Flat(timed()), tuple(example()), check_trace=False)
         torch.jit.save(script, folder / "model.pt")
         _without_debug_records(folder / "model.pt")
         engine = [f'torch.backends.quantized.engine = "{torch.backends.quantized.engine}"'] if task.spec.is_int8 else []
@@ -60,15 +60,6 @@ def ways_to_ship(task: Task, timed: Any, example: Any) -> list[Write]:
         lambda folder: traced(folder, True),
         lambda folder: traced(folder, False),
     ]
-
-
-class _Flat(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, *inputs: torch.Tensor) -> tuple[Any, ...]:
-        return tuple(leaves(self.model(*inputs)))
 
 
 def _without_debug_records(file: Path) -> None:

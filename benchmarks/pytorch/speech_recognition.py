@@ -8,7 +8,7 @@ from typing import Any
 
 from veribench.benchmarks.built_in import BuiltIn, model_info
 from veribench.benchmarks.scoring.encoders import Unreadable, read_sound, resampled
-from veribench.benchmarks.scoring.passes import NO_ANSWER, RowWriter, Tell, cached_scores, counted_off
+from veribench.benchmarks.scoring.passes import NO_ANSWER, RowWriter, Tell, counted_off, scores_on_the_data
 from veribench.benchmarks.scoring.samples import samples_of
 from veribench.benchmarks.shipping.pipelines import rebuilt
 from veribench.benchmarks.tasks.hugging_face import load
@@ -18,7 +18,7 @@ from veribench.core.analysis.word_errors import word_errors, words
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.quality import DataSet
 from veribench.core.schema import Figure, TimedInput
-from veribench.core.scores import NEEDS_DATA, Scores
+from veribench.core.scores import Scores
 from veribench.core.shipment import Shipment
 from veribench.utils.catalog.downloads import reference_clip
 
@@ -113,10 +113,7 @@ class SpeechRecognition(BuiltIn):
         )
 
     def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
-        if not (data := self.spec.data):
-            return Scores(why_not=NEEDS_DATA)
-        key = [self.prepared.get(name) for name in ("weights_digest", "settings_digest")]
-        return cached_scores(self.spec, key, lambda file: self._transcripts(data, file, tell))
+        return scores_on_the_data(self.spec, self.prepared, lambda data, file: self._transcripts(data, file, tell))
 
     def _transcripts(self, data: DataSet, file: Path, tell: Tell) -> Scores:
         runtime, model, samples = self.runtime, self.load_model(), samples_of(data)

@@ -8,7 +8,7 @@ from typing import Any
 
 from veribench.benchmarks.built_in import model_info
 from veribench.benchmarks.scoring import perplexity
-from veribench.benchmarks.scoring.passes import Tell, cached_scores, counted_off
+from veribench.benchmarks.scoring.passes import Tell, counted_off, scores_on_the_data
 from veribench.benchmarks.shipping.pipelines import rebuilt
 from veribench.benchmarks.tasks.hugging_face import load
 from veribench.benchmarks.tasks.sources import describe_folder, model_folder
@@ -18,7 +18,7 @@ from veribench.core.harness import Generation, Validator, build_base_parser, run
 from veribench.core.notices import Caution
 from veribench.core.quality import DataSet
 from veribench.core.schema import Ran
-from veribench.core.scores import NEEDS_DATA, Scores
+from veribench.core.scores import Scores
 from veribench.core.shipment import Shipment
 from veribench.utils.config import texts
 
@@ -161,10 +161,7 @@ class TextGeneration(TextHarness):
         return rebuilt(self.spec, "transformers", kind.__name__, using, folder)
 
     def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
-        if not (data := self.spec.data):
-            return Scores(why_not=NEEDS_DATA)
-        key = [self.prepared.get(name) for name in ("weights_digest", "settings_digest")]
-        return cached_scores(self.spec, key, lambda file: self._perplexity_on(data, file, tell))
+        return scores_on_the_data(self.spec, self.prepared, lambda data, file: self._perplexity_on(data, file, tell))
 
     def _perplexity_on(self, data: DataSet, file: Path, tell: Tell) -> Scores:
         runtime, model = self.runtime, self.load_model()

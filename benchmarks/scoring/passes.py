@@ -3,7 +3,7 @@
 import importlib.util
 import platform
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,9 +11,10 @@ from veribench.benchmarks.scoring.outputs import has_gaps
 from veribench.benchmarks.scoring.samples import Samples
 from veribench.core.cache import cached_folder, content_digest, versions
 from veribench.core.notices import Caution, kinds_of
+from veribench.core.quality import DataSet
 from veribench.core.quantities import counted
 from veribench.core.schema import Check, Spec
-from veribench.core.scores import ROWS, Scores, write_row
+from veribench.core.scores import NEEDS_DATA, ROWS, Scores, write_row
 from veribench.utils.config import registry
 from veribench.utils.datasets.told import some_of
 from veribench.utils.machine.cpu import describe_cpu
@@ -50,6 +51,14 @@ def cached_scores(spec: Spec, key: Any, score: Callable[[Path], Scores]) -> Scor
     scores = Scores.model_validate_json((folder / FACTS).read_bytes())
     scores.file = str(folder / ROWS) if scores.kind else None
     return scores
+
+
+def scores_on_the_data(spec: Spec, prepared: Mapping[str, Any], score: Callable[[DataSet, Path], Scores]) -> Scores:
+    """For a model that its weights and settings identify, and that is scored only on the user's data."""
+    if not (data := spec.data):
+        return Scores(why_not=NEEDS_DATA)
+    key = [prepared.get(name) for name in ("weights_digest", "settings_digest")]
+    return cached_scores(spec, key, lambda file: score(data, file))
 
 
 def counted_off(total: int, tell: Tell) -> Iterator[int]:

@@ -4,6 +4,7 @@ import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from veribench.core.errors import Failure, Skip
 from veribench.core.notices import Fault
@@ -17,8 +18,18 @@ LEAST_SHARE = 0.9  # of the expected tokens, below which a prompt was cut
 _unseeded = random.Random()
 
 
+@cache
+def _vocabulary() -> tuple[str, ...]:
+    return tuple(texts()["serving"]["words"].split())
+
+
 def words(count: int, rng: random.Random = _unseeded) -> str:
-    return " ".join(rng.choices(texts()["serving"]["words"].split(), k=count))
+    return " ".join(rng.choices(_vocabulary(), k=count))
+
+
+def _shared_prefix(count: int) -> str:
+    """The same in every round and run."""
+    return f"{words(count, random.Random(0))} " if count else ""
 
 
 def story(count: int, shared: str = "") -> str:
@@ -53,7 +64,7 @@ class TokenRate:
 class MadeUpPrompts:
     def __init__(self, rate: TokenRate, tokens: int, shared_tokens: int) -> None:
         shared_words = round(shared_tokens / rate.per_word)
-        self._shared = f"{words(shared_words, random.Random(0))} " if shared_words else ""
+        self._shared = _shared_prefix(shared_words)
         self._own_words = round((tokens - rate.overhead) / rate.per_word) - shared_words
         self._fewest = LEAST_SHARE * tokens - SLACK_TOKENS
         if self._own_words < OPENING_WORDS:
@@ -68,8 +79,7 @@ class OwnPrompts:
     """The user's, in turn, each after a few fresh words."""
 
     def __init__(self, rows: Sequence[str], rate: TokenRate, shared_tokens: int, first: int) -> None:
-        shared_words = round(shared_tokens / rate.per_word)
-        self._shared = f"{words(shared_words, random.Random(0))} " if shared_words else ""
+        self._shared = _shared_prefix(round(shared_tokens / rate.per_word))
         self._rows = itertools.islice(itertools.cycle(rows), first % len(rows), None)
         self.longest = max(rows, key=len)
 

@@ -35,13 +35,17 @@ def loss_of(quality: Quality | None) -> str:
     return f"{points(quality.loss)} ({points(quality.interval[0])} to {points(quality.interval[1])})"
 
 
+def _verdict_columns(quality: Quality | None) -> dict[str, str]:
+    return {LOSS: loss_of(quality), "Quality": quality.verdict if quality else ""}
+
+
 def judged_columns(results: Sequence[Result]) -> list[dict[str, str]]:
     """For each result, the figure that its verdict rests on, and that verdict."""
     measures = dict.fromkeys(result.quality.measure for result in results if result.quality and result.quality.measure)
     titles = {name: title for name in measures if name in OF_QUALITY and (title := OF_QUALITY[name].title)}
     return [
         {title: figure(name, result.metrics.get(name)) for name, title in titles.items()}
-        | {LOSS: loss_of(result.quality), "Quality": result.quality.verdict if result.quality else ""}
+        | _verdict_columns(result.quality)
         for result in results
     ]
 
@@ -67,7 +71,7 @@ def _table(title: str, results: Sequence[Result]) -> Table:
     rows = [
         labels_of(result)
         | {title: figure(name, result.metrics.get(name)) for title, name in columns.items()}
-        | {LOSS: loss_of(result.quality), "Quality": result.quality.verdict if result.quality else ""}
+        | _verdict_columns(result.quality)
         for result in results
     ]
     return table_of(title, rows, {*columns, LOSS})
