@@ -40,7 +40,8 @@ def machine(tmp_path, nvidia_driver):
             (tmp_path / "site" / "timm-1.0.dist-info").mkdir(parents=True, exist_ok=True)  # as a cut-off install leaves
             (info := tmp_path / "site" / "torch-2.14.1.dist-info").mkdir(parents=True, exist_ok=True)
             (info / "METADATA").write_text(f"Name: torch\nVersion: 2.14.1+{torch}\n")
-            shutil.copy(STAND_INS / "torch.py", info.parent)
+            for module in ("torch.py", "sitecustomize.py"):
+                shutil.copy(STAND_INS / module, info.parent)
             found |= {"TORCH_BUILD": torch, "PYTHONPATH": info.parent}
         return found | more
 
@@ -68,9 +69,7 @@ def test_a_24_gb_card(bench, machine):
         "Card 24", 25.77, "NVIDIA 580.00",
     )  # fmt: skip
     assert {device for _, device in running(plan)} == {"cuda:0"}
-    assert [bool(cell.get("reason")) for cell in cells_of(plan, "resnet50") + cells_of(plan, "Qwen/Qwen3-8B")] == [
-        False
-    ] * 11
+    assert [cell["reason"] for cell in cells_of(plan, "resnet50") + cells_of(plan, "Qwen/Qwen3-8B")] == [""] * 11
 
 
 @pytest.mark.parametrize(
