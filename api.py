@@ -15,12 +15,14 @@ from typing import TYPE_CHECKING, Any
 from veribench.benchmarks.backends import BACKENDS
 from veribench.benchmarks.pytorch.live_objects import LiveObjects
 from veribench.core.errors import UsageError
+from veribench.core.files import user_path
 from veribench.core.schema import Cell, Result, Run
 from veribench.utils.catalog.user_code import locate_code
 from veribench.utils.config import registry
 from veribench.utils.history.runs import find_run
 from veribench.utils.options.flags import default_output_dir
 from veribench.utils.options.merge import make_request
+from veribench.utils.planning.outlook import learn_from_the_history
 from veribench.utils.planning.plan import Plan, make_plan
 from veribench.utils.reports.files import flat
 from veribench.utils.reports.serving import traffic_outlook
@@ -50,7 +52,9 @@ def run(
     console = make_console(stderr=True)
     console.quiet = not progress
     with tempfile.TemporaryDirectory() as folder:
-        store = RunStore.create(_folder(output_dir), _plan(config, settings, Path(folder), dry_run=False))
+        made = _plan(config, settings, Path(folder), dry_run=False)
+        learn_from_the_history(made.cells, made.system.machine, _folder(output_dir))
+        store = RunStore.create(_folder(output_dir), made)
         for line in traffic_outlook(store.run.pending):
             say(console, line)
         execute(store, console)
@@ -89,13 +93,13 @@ Run._repr_html_ = _for_a_notebook  # type: ignore[attr-defined]
 
 
 def _folder(output_dir: str | Path | None) -> Path:
-    return Path(output_dir or default_output_dir()).expanduser()
+    return user_path(output_dir or default_output_dir())
 
 
 def _plan(config: str | Path | None, settings: dict[str, Any], scratch: Path, dry_run: bool) -> Plan:
     objects = LiveObjects(scratch)
     fields = _plain(objects.settings(settings)) | {"trusted_files": objects.models}
-    request = make_request(fields, Path(config).expanduser() if config else None)
+    request = make_request(fields, user_path(config) if config else None)
     if request.executor != "local":
         raise UsageError("the API measures on this machine. For Slurm, use benchmark.py.")
     if request.export:

@@ -11,6 +11,7 @@ from veribench.core.schema import FORMAT, Run
 from veribench.core.signals import uninterrupted
 from veribench.utils.history.runs import find_run
 from veribench.utils.options import flags
+from veribench.utils.planning.outlook import learn_from_the_history
 from veribench.utils.planning.plan import Plan, make_plan
 from veribench.utils.reports import listings, plots, terminal
 from veribench.utils.results import read_run
@@ -19,7 +20,19 @@ from veribench.utils.running.export_folder import check_folder
 
 from rich.console import Console
 
-ALLOWED_BESIDE = {"report": ("max_latency_ms", "export"), "doctor": ("python", "llama_server", "comfyui", "server")}
+# The flags that do something other than start a run, each with the settings that it takes.
+ALLOWED_BESIDE = {
+    "list_benchmarks": (),
+    "doctor": ("python", "llama_server", "comfyui", "server"),
+    "dashboard": (),
+    "report": ("max_latency_ms", "export"),
+    "resume": ("settle",),
+    "list_runs": (),
+    "delete_run": ("yes",),
+    "cache": (),
+    "clean_cache": ("yes", "model"),
+}
+HOUSEKEEPING = ("list_runs", "delete_run", "cache", "clean_cache")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,12 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _benchmark(args: argparse.Namespace) -> int:
     # Most imports wait until they are needed, which keeps --help and --dry-run quick.
-    chosen = [name for name in ("list_benchmarks", "doctor", "dashboard", "report", "resume") if getattr(args, name)]
-    if chosen:
-        settings = [*flags.given(args), *(name for name in ("config", "set", "prepare_only") if getattr(args, name))]
-        allowed = ALLOWED_BESIDE.get(chosen[0], ())
-        if extra := [*chosen[1:], *(name for name in settings if name not in allowed)]:
-            raise UsageError(f"--{extra[0]} does not apply beside --{chosen[0]}.".replace("_", "-"))
+    if _chosen_command(args) in HOUSEKEEPING:
+        return _keep_house(args)
     if args.list_benchmarks:
         listings.print_catalogue(terminal.make_console())
         return 0
@@ -51,6 +60,8 @@ def _benchmark(args: argparse.Namespace) -> int:
     if args.report:
         return _report(args)
     plans, resumed = _plans(args)
+    for plan in plans:
+        learn_from_the_history(plan.cells, plan.system.machine, resumed.parent if resumed else args.output_dir)
     if args.dry_run:
         for plan in plans:
             _show_plan(plan, args.json, bool(args.config or args.set))
@@ -62,13 +73,41 @@ def _benchmark(args: argparse.Namespace) -> int:
     return _measure(args, plans, resumed)
 
 
+def _chosen_command(args: argparse.Namespace) -> str | None:
+    if not (chosen := [name for name in ALLOWED_BESIDE if getattr(args, name)]):
+        if args.yes:
+            raise UsageError("--yes applies only to --delete-run and --clean-cache.")
+        return None
+    others = ("config", "set", "prepare_only", "yes", *(("dry_run", "plots") if chosen[0] in HOUSEKEEPING else ()))
+    settings = [*flags.given(args), *(name for name in others if getattr(args, name))]
+    if extra := [*chosen[1:], *(name for name in settings if name not in ALLOWED_BESIDE[chosen[0]])]:
+        raise UsageError(f"--{extra[0]} does not apply beside --{chosen[0]}.".replace("_", "-"))
+    return chosen[0]
+
+
+def _keep_house(args: argparse.Namespace) -> int:
+    from veribench.utils.housekeeping import cache, runs
+
+    if args.list_runs:
+        runs.list_runs(args.output_dir, args.json)
+    elif args.cache:
+        cache.show_cache(args.json)
+    elif args.json:
+        raise UsageError("--json does not apply to deleting.")
+    elif args.delete_run:
+        runs.delete_runs(args.delete_run, args.output_dir, args.yes)
+    else:
+        cache.clean_cache(args.model or [], args.yes)
+    return 0
+
+
 def _plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
     """One plan for each kind of hardware, and the run file if it is one that is resumed."""
     if args.resume:
         from veribench.utils.running.execute import plan_to_resume
 
         path = find_run(args.resume, args.output_dir)
-        return [plan_to_resume(read_run(path), path, args.dry_run)], path
+        return [plan_to_resume(read_run(path), path, args.dry_run, args.settle)], path
     request = flags.request_from(args)
     if request.export:
         if request.executor != "local" or args.prepare_only:
@@ -94,8 +133,10 @@ def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) 
             stores = (
                 [RunStore.reopen(resumed)] if resumed else [RunStore.create(args.output_dir, each) for each in plans]
             )
-        for plan in plans:
-            listings.print_outlook(progress, plan)
+        for store, plan in zip(stores, plans, strict=True):
+            store.run.config = plan.config
+            if plan.cells or not plan.config.get("settle"):
+                listings.print_outlook(progress, plan)
         if plans[0].config.get("executor") == "slurm":
             from veribench.utils.slurm.submitter import execute_on_slurm
 
@@ -107,16 +148,15 @@ def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) 
         code = INTERRUPTED
     for store in stores:
         store.close()  # an interrupt may have come before it was entered, or as it was left
-        terminal.print_run(console, store.run, store.path)
-        if args.plots:
-            terminal.say(console, f"Plots and samples: {plots.write_plots(store.run, store.path, args.plots)}")
+        folder = plots.write_plots(store.run, store.path, args.plots) if args.plots else None
+        terminal.print_run(console, store.run, store.path, folder)
         if store.run.pending:
             terminal.say(progress, f"Interrupted. To measure the rest: --resume {store.path}")
         if args.json:
             print(store.run.to_json())
         check_budgets_applied(store.run)
-        if (folder := store.run.config.get("export")) and not store.run.pending:
-            _export(store.run, folder, store.output_dir, console, may_be_none=code != 0)
+        if (target := store.run.config.get("export")) and code != INTERRUPTED:
+            _export(store.run, target, store.output_dir, console, may_be_none=code != 0)
     return code
 
 
@@ -139,11 +179,10 @@ def _report(args: argparse.Namespace) -> int:
     console = terminal.make_console(stderr=args.json)
     try:
         write_reports(run, path)
-        terminal.print_run(console, run, path)
-        if args.plots or plots.is_installed():
-            terminal.say(console, f"Plots and samples: {plots.write_plots(run, path, args.plots or 'png')}")
+        folder = plots.write_plots(run, path, args.plots or "png") if args.plots or plots.is_installed() else None
     except OSError as error:
         raise UsageError(f"cannot write beside {path}: {error.strerror}.") from error
+    terminal.print_run(console, run, path, folder)
     if args.json:
         print(run.to_json())
     if args.export:

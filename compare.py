@@ -12,13 +12,17 @@ from veribench.core.analysis.verdicts import Comparison, hardware_differences
 from veribench.core.arguments import Parser, non_negative_number, percentage, positive_int
 from veribench.core.credentials import hidden
 from veribench.core.errors import UsageError, unknown
+from veribench.core.files import user_path
 from veribench.core.schema import Result
 from veribench.utils.history.neighbours import neighbours
 from veribench.utils.history.runs import find_run
 from veribench.utils.options.flags import add_output_dir
 from veribench.utils.options.shell import join
-from veribench.utils.reports.comparison import comparison_document, show, steps_document
+from veribench.utils.reports.baseline import save_baseline
+from veribench.utils.reports.comparison import comparison_document, show, show_refusal, steps_document
+from veribench.utils.reports.machines import mismatch
 from veribench.utils.reports.reproduce import program, settling_command
+from veribench.utils.reports.tables import run_name
 from veribench.utils.reports.text import one_line
 from veribench.utils.results import HISTORY, read_run
 from veribench.utils.running.command import leave, run_command
@@ -27,8 +31,13 @@ EXAMPLES = """examples:
   %(prog)s previous last --threshold 5
   %(prog)s --baseline "--script old.py" --candidate "--script new.py"
   %(prog)s --history
+  %(prog)s last --save-baseline speed.json
 
 exit: 0 the gate passes, 1 it fails, 2 nothing could be compared or the input is bad"""
+
+
+class _AfterTheReport(UsageError):
+    """The comparison has been shown, and says the same."""
 
 
 def build_parser() -> Parser:
@@ -40,11 +49,20 @@ def build_parser() -> Parser:
     )
     add = parser.add_argument
     add(
-        "runs", nargs="*", metavar="RUN", help="baseline, then candidate: a run file, run id, tag, `last` or `previous`"
+        "runs",
+        nargs="*",
+        metavar="RUN",
+        help="baseline, then candidate: a run file, run id, tag, commit, `last` or `previous`",
     )
     add("--baseline", metavar='"FLAGS"', help="benchmark.py flags for the old side of live pairs")
     add("--candidate", metavar='"FLAGS"', help="benchmark.py flags for the new side")
     add("--history", nargs="?", const="", metavar="FILE", help="find lasting steps; with two runs, the history to use")
+    add(
+        "--save-baseline",
+        type=user_path,
+        metavar="FILE",
+        help="write one run as a small file to commit and gate against",
+    )
     add("--threshold", type=percentage, default=5.0, metavar="PERCENT", help="the change that matters (default 5)")
     add(
         "--max-quality-loss",
@@ -69,13 +87,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         # BLAS's threads would spin for most of a second as NumPy and SciPy load. Live pairs record the environment.
         if argv is None and args.baseline is None:
             os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-        return _compare(args)
+        try:
+            return _compare(args)
+        except UsageError as error:
+            if args.format == "markdown" and not isinstance(error, _AfterTheReport):
+                show_refusal(str(error))
+            raise
 
     return run_command(command)
 
 
 def _compare(args: argparse.Namespace) -> int:
     gate = Gate(args.threshold, args.metric, args.method == "threshold", args.max_quality_loss)
+    if args.save_baseline:
+        return _save(args)
     if args.baseline is not None or args.candidate is not None:
         if None in (args.baseline, args.candidate) or args.runs or args.history is not None:
             raise UsageError("live pairs take both --baseline and --candidate, and neither run files nor --history.")
@@ -89,15 +114,21 @@ def _compare(args: argparse.Namespace) -> int:
     raise UsageError("give two runs, such as `previous last`; or --baseline and --candidate; or --history.")
 
 
+def _save(args: argparse.Namespace) -> int:
+    if len(args.runs) != 1 or (args.baseline, args.candidate, args.history) != (None, None, None):
+        raise UsageError("--save-baseline takes one run, such as `last`, and compares nothing.")
+    save_baseline(run := read_run(find_run(args.runs[0], args.output_dir)), args.save_baseline)
+    gating = f"{program('compare')} {join([str(args.save_baseline), 'last'])}"
+    print(one_line(f"Saved run {run_name(run)}. To gate against it: {gating}"))
+    return 0
+
+
 def _stored(args: argparse.Namespace, gate: Gate) -> int:
     paths = [find_run(name, args.output_dir) for name in args.runs]
     baseline, candidate = map(read_run, paths)
     _check_metrics(gate, baseline.results + candidate.results)
-    if (differences := hardware_differences(baseline.system, candidate.system)) and not args.allow_different_hardware:
-        what = f"hardware ({', '.join(map(str, differences))})"
-        if baseline.config.get("server") or candidate.config.get("server"):
-            what = f"servers ({baseline.system.machine_name}; {candidate.system.machine_name})"
-        raise UsageError(f"the runs come from different {what}. Add --allow-different-hardware to compare them anyway.")
+    if hardware_differences(baseline.system, candidate.system) and not args.allow_different_hardware:
+        raise UsageError(f"{mismatch(baseline, candidate)} Add --allow-different-hardware to compare them anyway.")
     beside = {(folder / HISTORY).resolve() for folder in [args.output_dir, *(path.parent for path in paths)]}
     histories = [_history_path(args)] if args.history else sorted(path for path in beside if os.path.isfile(path))
     comparison = compare_runs(baseline, candidate, gate, neighbours(histories, baseline, candidate, _warn))
@@ -130,13 +161,15 @@ def _live(args: argparse.Namespace, gate: Gate) -> int:
 
 
 def _conclude(comparison: Comparison, code: int, args: argparse.Namespace) -> int:
-    show(comparison_document(comparison, args.strict, code), args.format)
+    show(comparison_document(comparison, args.strict, code, readable=args.format == "markdown"), args.format)
     if code == 2:
         for change in (change for cell in comparison.cells for change in cell.metrics if change.lacks_direction):
-            raise UsageError(f"{ask_for_direction(change.metric or '')}.")
+            raise _AfterTheReport(f"{ask_for_direction(change.metric or '')}.")
         cause = next((note for cell in comparison.cells for note in cell.notes), "the runs have no cell in common")
         in_part = any(change.change_percent is not None for cell in comparison.cells for change in cell.metrics)
-        raise UsageError(f"{'no cell could be compared in full' if in_part else 'nothing could be compared'}: {cause}")
+        raise _AfterTheReport(
+            f"{'no cell could be compared in full' if in_part else 'nothing could be compared'}: {cause}"
+        )
     return code
 
 
@@ -163,7 +196,7 @@ def _steps(args: argparse.Namespace, gate: Gate) -> int:
 
 
 def _history_path(args: argparse.Namespace) -> Path:
-    path = Path(args.history).expanduser() if args.history else args.output_dir / HISTORY
+    path = user_path(args.history) if args.history else args.output_dir / HISTORY
     return path / HISTORY if os.path.isdir(path) else path
 
 

@@ -3,9 +3,9 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from veribench.core.arguments import Parser, positive_int
+from veribench.core.files import user_path
 from veribench.utils.dashboard.launch import launch
 from veribench.utils.options.flags import default_output_dir
 from veribench.utils.running.command import run_command
@@ -16,8 +16,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--output-dir",
         nargs="+",
-        type=lambda text: Path(text).expanduser(),
-        default=[Path(default_output_dir()).expanduser()],
+        type=user_path,
+        default=[user_path(default_output_dir())],
         metavar="DIR",
         help="result folders or history files, to be merged (default: VERIBENCH_RESULTS, or benchmark_results)",
     )

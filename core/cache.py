@@ -5,7 +5,9 @@ import json
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +15,7 @@ from typing import Any
 
 from veribench.core.disks import check_room, trouble_behind
 from veribench.core.errors import MachineTrouble
-from veribench.core.files import digest, sha256, write_atomically
+from veribench.core.files import digest, sha256, user_path, write_atomically
 
 import platformdirs
 
@@ -21,12 +23,22 @@ LAYOUT = 2  # raise it when what a cached folder holds changes, so that old fold
 SHA256 = re.compile("[0-9a-f]{64}")
 REMEMBERED_FROM_BYTES = 1_000_000
 
-folders_used: set[Path] = set()  # by this process
+
+@dataclass
+class Usage:
+    """Of the cache by this process."""
+
+    model: str | None = None  # that it works for
+    folders: set[Path] = field(default_factory=set)
+    building_s: float = 0
+
+
+usage = Usage()
 
 
 def cache_dir() -> Path:
     chosen = os.environ.get("VERIBENCH_CACHE")
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("veribench")
+    return user_path(chosen).absolute() if chosen else platformdirs.user_cache_path("veribench")
 
 
 def versions(*packages: str) -> dict[str, str]:
@@ -51,9 +63,19 @@ def cached_folder(kind: str, key: Any, build: Callable[[Path], object]) -> Path:
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(folder.with_suffix(".lock")))
             if not is_whole(folder):
+                started, earlier = time.monotonic(), usage.building_s  # one folder may be built within another
                 _fill(folder, build)
-    folders_used.add(folder)
+                usage.building_s = earlier + time.monotonic() - started
+    usage.folders.add(folder)
+    name_its_model(folder)
     return folder
+
+
+def name_its_model(folder: Path) -> None:
+    """For --cache. A cache that cannot be written does without."""
+    if usage.model and not (label := folder.with_suffix(".model")).exists():
+        with contextlib.suppress(OSError):
+            write_atomically(label, usage.model)
 
 
 def is_whole(folder: Path) -> bool:

@@ -1,15 +1,22 @@
 """Reading what people save, and writing so that a crash leaves the old file or the new one."""
 
+import contextlib
 import hashlib
 import json
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any, BinaryIO
 
 from veribench.core.errors import UsageError
 from veribench.core.quantities import size
+
+
+def user_path(text: str | Path) -> Path:
+    """With `~` expanded. `~results`, where no user has that name, stays as it is."""
+    return Path(os.path.expanduser(text))
 
 
 def decode(data: bytes) -> str:
@@ -66,10 +73,17 @@ def check_is_text(text: str, what: str) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    with replacing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -82,6 +82,7 @@ class Caution(Kind):
     CUT_TEXTS = "cut texts"
     EMPTY_OUTPUT = "empty output"
     EMULATED_PRECISION = "emulated precision"
+    FAILED_IN_PAIRS = "failed in live pairs"
     FAILED_REQUESTS = "failed requests"
     FAILED_TRIALS = "failed trials"
     FALLING_BEHIND = "falling behind"

@@ -73,6 +73,10 @@ NAMES: dict[str, dict[str, str]] = {
         "CALIBRATION_ROWS": "benchmarks.tasks.preparation",
     },
     "core.analysis.metrics": {"outliers": "core.analysis.samples", "SAMPLES_NEEDED": "utils.retired"},
+    "core.analysis.ranking": {
+        "TIE_PERCENT": "core.analysis.gaps:SMALLEST_WIN_PERCENT",
+        "TIE_PERCENT_FROM_ONE_ROUND": "core.analysis.gaps:CLEAR_PERCENT_FROM_ONE_ROUND",
+    },
     "core.analysis.readings": {
         "HIGHER_IS_BETTER": "utils.retired",
         "LOWER_IS_BETTER": "utils.retired",
@@ -88,6 +92,7 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "utils.catalog.lookup": {"FILE_ENDINGS": "utils.retired", "USE_CASES": "utils.catalog.hub_configs"},
     "utils.catalog.shapes": {"input_sets": "utils.catalog.given_inputs"},
+    "utils.dashboard.pages": {"MOST_CELLS": "utils.dashboard.widgets", "MOST_RUNS": "utils.dashboard.slower_page"},
     "utils.options.request": {"Counts": "utils.retired"},
     "utils.planning.backend": {
         "WORKER_PACKAGES": "utils.planning.refusals",

@@ -13,6 +13,7 @@ from veribench.core.axes import Axes as Axes
 from veribench.core.axes import Mode as Mode
 from veribench.core.axes import OptionalAxes, Positive, kind_of_device
 from veribench.core.axes import Weights as Weights
+from veribench.core.duel import Duel
 from veribench.core.notices import Caution, Notice
 from veribench.core.quality import CalibrationMethod, DataSet, Quality, Recipe
 from veribench.core.records import Model, Strict
@@ -262,6 +263,8 @@ class Cell(_Warned, _Named):
     skip: str | None = None
     downloads: list[Download] = Field(default_factory=list)
     round_estimate_s: float = 3.0
+    prepare_estimate_s: float = 0.0
+    has_run_before: bool = False  # on this machine, so that those two are more than guesses
     is_lossy: bool = False  # it may be a little wrong, so one batch of inputs cannot judge it
     reference: "Cell | None" = None  # what its quality is measured against
 
@@ -324,7 +327,8 @@ class Timings(Model):
 
     samples_ms: list[Milliseconds] | None = None
     median_ms: Milliseconds | None = None
-    tails_ms: dict[str, Milliseconds] | None = None  # by percentile, in the history of a server's load
+    tails_ms: dict[str, Milliseconds] | None = None  # by percentile, in a baseline and the history of a load
+    mean_ms: Milliseconds | None = None  # in a baseline
 
     def median(self) -> float | None:
         return median(self.samples_ms) if self.samples_ms else self.median_ms
@@ -339,6 +343,7 @@ class Round(Timings):
     started_at: str | None = None
     isolation: Literal["fork", "spawn"] | None = None
     clock: str | None = None
+    wall_s: float | None = None  # of the whole round, with loading and checks
     load_s: float | None = None
     compile_s: float | None = None
     first_call_ms: float | None = None
@@ -404,6 +409,14 @@ class Report(Observations):
     named_files_digest: str | None = None
 
 
+class Preparation(Model):
+    """The time that a cell took outside its rounds, which tells a later run what to expect."""
+
+    seconds: float = 0
+    building_s: float = 0  # the part that a warm cache spares
+    folders: list[str] = []  # within the cache
+
+
 class Result(Observations, Axes, _Named):
     status: Status
     reason: str = ""
@@ -414,6 +427,7 @@ class Result(Observations, Axes, _Named):
     unsupported: list[str] = []  # percentiles that rest on too few samples
     spec: Spec = Field(default_factory=Spec)
     rounds: list[Round] = []
+    preparation: Preparation | None = None
     log: str | None = None
     log_tail: str | None = None
 
@@ -475,6 +489,7 @@ class UnusedGpu(Model):
 class System(Model):
     machine: str | None = None  # a digest of the hardware alone
     machine_name: str | None = None
+    given_name: str | None = None  # by its user
     cpu: Cpu = Field(default_factory=Cpu)
     memory_gb: float | None = None
     gpus: list[Gpu] = []
@@ -489,6 +504,11 @@ class System(Model):
     environment: dict[str, str] = {}
     warnings: list[str] = []
 
+    @property
+    def title(self) -> str:
+        hardware = self.machine_name or self.machine or "an unknown machine"
+        return f"{self.given_name} ({hardware})" if self.given_name else hardware
+
 
 class Run(Model):
     format: int = FORMAT
@@ -496,11 +516,16 @@ class Run(Model):
     started_at: str | None = None
     finished_at: str | None = None
     tag: str | None = None
+    commit: str | None = None  # of the working folder
+    has_local_changes: bool | None = None  # to the files that git tracks there
+    is_baseline: bool | None = None  # written by --save-baseline, with only what the gate reads
     paired_with: str | None = None  # the run that holds the other side of live pairs
     system: System = Field(default_factory=System)
     config: dict[str, Any] = {}  # the resolved request
     findings: list[Finding] = []
     pending: list[Cell] = []  # what `--resume` would measure
+    contenders: list[Cell] = []  # what `--resume` with `--settle` would take into live pairs
+    duels: list[Duel] = []
     results: list[Result] = []
 
 
@@ -511,6 +536,9 @@ class HistoryEntry(Result):
     run_id: str
     time: str
     tag: str | None = None
+    commit: str | None = None
+    has_local_changes: bool | None = None
+    given_name: str | None = None
     paired_with: str | None = None
     machine: str | None = None
     machine_name: str | None = None

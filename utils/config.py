@@ -85,6 +85,7 @@ class Variant(Strict):
     frameworks: list[str] = ["pytorch"]
     requires: list[str] = []
     device: str | None = None
+    building_s: float = 0  # a guess of how long it takes to make
 
 
 class ModelInfo(Strict):

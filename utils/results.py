@@ -37,6 +37,15 @@ def journal_path(output_dir: Path, run_id: str) -> Path:
     return log_dir(output_dir, run_id) / "journal.jsonl"
 
 
+def run_lock(output_dir: Path, run_id: str) -> Path:
+    """Held for as long as the run goes on."""
+    return log_dir(output_dir, run_id) / "running.lock"
+
+
+def history_lock(output_dir: Path) -> Path:
+    return output_dir / "logs" / "history.lock"
+
+
 def _validated(model: type[Stored], fields: Any, where: str) -> Stored:
     version = fields.get("format", FORMAT) if isinstance(fields, dict) else FORMAT
     if isinstance(version, int | float) and version > FORMAT:
@@ -72,6 +81,7 @@ def read_run(path: Path) -> Run:
         late = [Result.model_validate(entry["result"]) for entry in entries if "result" in entry]
         run.results += [result for result in late if result.id not in stored]
         stored |= {result.id for result in late}
+        run.contenders += [cell for cell in run.pending if cell.id in stored and run.contenders]
         run.pending = [cell for cell in run.pending if cell.id not in stored]
     for name, count in Counter(result.id for result in run.results).items():
         if count > 1:

@@ -10,6 +10,7 @@ from typing import Any
 from veribench.benchmarks.comfyui.workflow_file import Workflow
 from veribench.benchmarks.serving.client import Client
 from veribench.core.errors import Failure, Skip
+from veribench.core.files import user_path
 from veribench.core.notices import Fault
 from veribench.core.schema import Spec
 
@@ -20,7 +21,7 @@ POLL_S = 0.1
 def locate(spec: Spec) -> str | Path:
     """A server's URL, or a checkout from which to start one."""
     setting = spec.server or os.environ.get("VERIBENCH_COMFYUI") or DEFAULT_URL
-    folder = Path(setting).expanduser().absolute()
+    folder = user_path(setting).absolute()
     if "://" in setting or (not folder.is_dir() and setting.rpartition(":")[2].isdecimal()):
         return setting if "://" in setting else f"http://{setting}"
     if not (folder / "main.py").is_file():

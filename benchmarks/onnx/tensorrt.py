@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from veribench.benchmarks.onnx.files import onnx_files
-from veribench.core.cache import cache_dir, content_digest, versions
+from veribench.core.cache import cache_dir, content_digest, name_its_model, versions
 from veribench.core.errors import Skip
 from veribench.core.files import digest
 
@@ -45,4 +45,5 @@ def cache_options(model: str, settings: Mapping[str, object]) -> dict[str, str]:
         cache_dir() / "tensorrt" / digest(content_digest(onnx_files(Path(model))), dict(settings), versions(*PACKAGES))
     )
     folder.mkdir(parents=True, exist_ok=True)
+    name_its_model(folder)
     return {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(folder)}

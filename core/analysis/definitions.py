@@ -31,6 +31,7 @@ class Metric:
     column: str | None = None  # in a run's table, where they stand in this order
     column_scale: float = 1
     use_cases: tuple[str, ...] = ()  # of the built-in ones, those that have it; none stands for any
+    memory: str | None = None  # what kind it measures, in words
     is_of_each_request: bool = False  # a statistic of a time that each request has
 
 
@@ -89,8 +90,10 @@ def _of_requests(name: str, series: str, gated: tuple[int, ...]) -> dict[str, Me
     }
 
 
-def _memory(column: str | None, over_rounds: Callable[[Sequence[float]], float], isolation: bool = False) -> Metric:
-    return Metric("GB", "lower", over_rounds, 0.01, isolation, column=column, column_scale=1000)
+def _memory(
+    kind: str, column: str | None, over_rounds: Callable[[Sequence[float]], float], isolation: bool = False
+) -> Metric:
+    return Metric("GB", "lower", over_rounds, 0.01, isolation, column=column, column_scale=1000, memory=kind)
 
 
 _TEXT = ("text_generation",)
@@ -106,7 +109,7 @@ METRICS: dict[str, Metric] = {
     "ttft_ms": Timed("ms", series="ttft", gated=True, column="TTFT ms", use_cases=_TEXT),
     "prefill_tokens_per_sec": Timed("tokens/s", "higher", series="ttft", column="prefill tokens/s", use_cases=_TEXT),
     "latency_mean_ms": OfSamples("ms", is_of_each_request=True),
-    "latency_p50_ms": _latency(50, column="p50 ms"),
+    "latency_p50_ms": _latency(50, column="Median ms"),
     "latency_p95_ms": _latency(95, column="p95 ms"),
     "latency_p99_ms": _latency(99),
     "token_gap_p50_ms": Timed("ms", series="token_gap", percentile=50, use_cases=_TEXT),
@@ -123,11 +126,11 @@ METRICS: dict[str, Metric] = {
     "load_s": Metric("s", depends_on_isolation=True),
     "compile_s": Metric("s", over_rounds=max),  # later rounds find the compiler's cache warm
     "first_call_ms": Metric("ms", depends_on_isolation=True),
-    "peak_host_memory_gb": _memory("Host MB", max, isolation=True),
-    "peak_allocator_memory_gb": _memory("Allocator MB", max),
-    "peak_device_memory_gb": _memory("Device MB", max),
-    "server_memory_gb": _memory("Server MB", median),
-    "server_device_memory_gb": _memory(None, median),
+    "peak_host_memory_gb": _memory("host memory", "Host MB", max, isolation=True),
+    "peak_allocator_memory_gb": _memory("allocator memory", "Allocator MB", max),
+    "peak_device_memory_gb": _memory("device memory", "Device MB", max),
+    "server_memory_gb": _memory("server memory", "Server MB", median),
+    "server_device_memory_gb": _memory("server device memory", None, median),
     "mean_power_w": Metric("W", column="Watts"),
     "joules_per_sample": Metric("J", column="J/sample"),
     "joules_per_token": Metric("J", column="J/token"),

@@ -1,8 +1,10 @@
 """Why a cell is slower than one would hope: each finding has its evidence and a next step."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from veribench.core.analysis.gaps import Referee
 from veribench.core.analysis.metrics import NOISY_CV_PERCENT
 from veribench.core.analysis.readings import typical_latency_ms
 from veribench.core.notices import Caution
@@ -65,10 +67,12 @@ def _transfer_bound(result: Result, peers: Sequence[Result]) -> Explanation:
 
 def _small_batch(result: Result, peers: Sequence[Result]) -> Explanation:
     series = _alike_but_for("batch_size", result, peers)
-    if not series or series[0] is not result or "throughput" not in result.metrics:
+    if len(series) < 2 or series[0] is not result or "throughput" not in result.metrics:
         return None
-    best = max(series, key=lambda peer: peer.metrics.get("throughput", 0))
-    if (gain := best.metrics["throughput"] / result.metrics["throughput"]) < 1.5:
+    referee = Referee()
+    best = max(series, key=lambda peer: referee.level(peer, "throughput"))
+    gap = referee.gap(best, result, "throughput")
+    if (gain := math.exp(gap.change)) < 1.5 or gap.outcome != "faster":
         return None
     return (
         f"batch {best.batch_size} gives {gain:.1f} times the throughput",
@@ -78,10 +82,8 @@ def _small_batch(result: Result, peers: Sequence[Result]) -> Explanation:
 
 def _slow_first_call(result: Result, peers: Sequence[Result]) -> Explanation:
     metrics = result.metrics
-    first_ms, usual_ms = (
-        metrics.get("first_call_ms", 0) + 1000 * metrics.get("compile_s", 0),
-        metrics.get("latency_p50_ms"),
-    )
+    first_ms = metrics.get("first_call_ms", 0) + 1000 * metrics.get("compile_s", 0)
+    usual_ms = typical_latency_ms(result)
     if not usual_ms or first_ms < max(10 * usual_ms, 500):
         return None
     compiling = " with compiling" if "compile_s" in metrics else ""

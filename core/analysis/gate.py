@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from veribench.core.analysis import significance
+from veribench.core.analysis.memory import memory_rises
 from veribench.core.analysis.moves import Moves
 from veribench.core.analysis.readings import Reading, family_of, read
 from veribench.core.analysis.verdicts import (
@@ -60,6 +61,7 @@ def compare_runs(baseline: Run, candidate: Run, gate: Gate, history: Iterable[Hi
         readings, changes[name] = paired_readings(
             old[name], new[name], gate.metrics, notes[name], gate.threshold, gate.max_quality_loss
         )
+        notes[name] += memory_rises(old[name], new[name], gate.metrics)
         tests += [
             _Test(name, family_of(new[name], b.metric), a, b, _between_runs(earlier[name], old[name], a, baseline))
             for a, b in readings
@@ -76,6 +78,7 @@ def compare_runs(baseline: Run, candidate: Run, gate: Gate, history: Iterable[Hi
         candidate=candidate.run_id,
         threshold_percent=gate.threshold,
         cells=ordered,
+        runs=(baseline, candidate),
         system_differences=system_differences(baseline.system, candidate.system),
         notes=_general_notes(ordered, gate) + _about_the_runs(baseline, candidate),
     )
@@ -175,15 +178,18 @@ def _general_notes(cells: list[CellVerdict], gate: Gate) -> list[str]:
             f"{plain} of {len(measured)} cells have one round or one value a side, so the plain threshold judged "
             "them: noise is not taken into account. Timings need --rounds 3."
         )
+    if alone := sum(any(change.method == "rounds" for change in cell.metrics) for cell in measured):
+        notes.append(
+            f"The history has no other run of {counted(alone, 'cell')}, so drift between runs is not allowed for. "
+            "On a machine that drifts by 5%, about 3 in 10 such comparisons raise a false alarm. "
+            "A longer history, or live pairs (--baseline, --candidate), prevent that."
+        )
     worse = [(-1 if cell.higher_is_better else 1) * (cell.change_percent or 0) for cell in measured]
     if len(worse) > 1 and not any(cell.method == "rounds+history" for cell in measured):
         shift = median(worse)
         along = sum(value * shift > 0 and abs(value) > abs(shift) / 3 for value in worse)
         if abs(shift) > gate.threshold / 2 and along >= 0.9 * len(worse):
-            notes.append(
-                f"All cells moved together, by about {abs(shift):.0f}%, and the history has no earlier runs of them: "
-                "the machine may be the cause. Live pairs (--baseline, --candidate) can tell."
-            )
+            notes.append(f"All cells moved together, by about {abs(shift):.0f}%: the machine may be the cause.")
     return notes
 
 

@@ -7,6 +7,7 @@ from statistics import median
 
 from veribench.core.analysis import significance
 from veribench.core.analysis.gate import Gate
+from veribench.core.analysis.memory import memory_rises
 from veribench.core.analysis.readings import Reading, figures_of
 from veribench.core.analysis.verdicts import (
     CellVerdict,
@@ -58,14 +59,14 @@ def _measured(before: Result, after: Result, pairs: Sequence[Pair], gate: Gate, 
         notes.append("the two sides do different workloads")
     readings, changes = paired_readings(before, after, gate.metrics, notes, gate.threshold, gate.max_quality_loss)
     for a, b in readings:
-        differences = _differences(before, after, a, b, pairs)
+        differences = log_ratios(before, after, a, b, pairs)
         if len(differences) < 2 or gate.plain_threshold:
             change = judge(a, b, gate.threshold, median(differences))
             change.method = "threshold"
         else:
             change = _tested(a, b, differences, gate.threshold, schedule.alpha(len(readings)))
         changes.append(change)
-    return worst_of(after.id, changes, notes)
+    return worst_of(after.id, changes, [*notes, *memory_rises(before, after, gate.metrics)])
 
 
 def _tested(a: Reading, b: Reading, differences: list[float], threshold: float, alpha: float) -> Change:
@@ -75,7 +76,7 @@ def _tested(a: Reading, b: Reading, differences: list[float], threshold: float, 
     return change
 
 
-def _differences(before: Result, after: Result, a: Reading, b: Reading, pairs: Sequence[Pair]) -> list[float]:
+def log_ratios(before: Result, after: Result, a: Reading, b: Reading, pairs: Sequence[Pair]) -> list[float]:
     """One logarithm of candidate over baseline for each pair, from neighbouring slices where there are any."""
     old, new = figures_of(before).get(a.metric), figures_of(after).get(b.metric)
     by_pair = []

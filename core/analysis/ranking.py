@@ -1,19 +1,17 @@
 """For each model: which way of running it is fastest, and by how much."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from veribench.core.analysis import significance
-from veribench.core.analysis.readings import Reading, metrics_to_judge, read, typical_latency_ms
-from veribench.core.notices import Fault
-from veribench.core.schema import Result
+from veribench.core.analysis.gaps import LATENCY, Gap, Referee, between_rounds
+from veribench.core.analysis.readings import metrics_to_judge, read, typical_latency_ms
+from veribench.core.duel import Duel
+from veribench.core.notices import Caution, Fault
+from veribench.core.schema import Result, Run
 
-# Closer than this is a tie whatever the statistics say. With one round there are none, and it is wider.
-TIE_PERCENT = 2
-TIE_PERCENT_FROM_ONE_ROUND = 10
 FLAT_SHARE = 0.9
 SAME_WORK = {
     "source",
@@ -32,20 +30,38 @@ SAME_WORK = {
 @dataclass(frozen=True)
 class Place:
     result: Result
-    rank: int  # among the cells of its batch size; ties share one
-    tied: bool
-    speed_up: float | None  # over the fp32 baseline at that batch size
+    rank: int  # among the cells of its batch size: one more than those that are shown to be faster
+    tied: bool  # the interval shows another cell to be as fast
+    speed_up: float | None  # over the baseline at that batch size
+    lowest_rank: int | None = None  # that it may have, where some cell is too close to call
+
+
+@dataclass(frozen=True)
+class Lead:
+    """The best cell by one metric, and those that it is not shown to beat."""
+
+    metric: str
+    leader: Result
+    ties: list[Result]
+    too_close: list[Result]
+    live: list[tuple[Result, Gap]]  # each cell that the leader has met in live pairs
+
+    @property
+    def cells(self) -> list[Result]:
+        return [self.leader, *self.ties, *self.too_close]
 
 
 @dataclass(frozen=True)
 class Ranking:
     model: str
     places: list[Place]
-    for_latency: list[Result]  # the winner, and whatever ties with it
+    for_latency: list[Result]  # the leader, and whatever it is not shown to beat
     for_throughput: list[Result]
     flattens_at: int | None
     still_rises: bool
     rejected: list[Place] = field(default_factory=list)  # they lost too much quality, and have the rank 0
+    leads: list[Lead] = field(default_factory=list)  # for latency, then for throughput
+    baselines: list[Result] = field(default_factory=list)  # of the speed-ups, at each batch size that has one
 
 
 def configuration(result: Result) -> str:
@@ -80,59 +96,50 @@ def is_undecided(result: Result) -> bool:
 
 
 def rankings(
-    results: Iterable[Result], max_latency_ms: float | None = None, even_of_one: bool = False
+    results: Iterable[Result],
+    max_latency_ms: float | None = None,
+    even_of_one: bool = False,
+    duels: Iterable[Duel] = (),
+    alpha: float = significance.ALPHA,
 ) -> list[Ranking]:
     """A FAIL never ranks. Nor does a kernel, with a figure for each shape, or a server, with one for each load."""
     families: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in results:
         was_timed = (result.status == "PASS" or is_rejected(result)) and not is_a_load(result)
-        if was_timed and result.headline.name in metrics_to_judge(result, []) and _speed(result):
+        if was_timed and result.headline.name in metrics_to_judge(result, []) and read(result, result.headline.name):
             families[_same_work(result)].append(result)
+    referee = Referee(duels, alpha)
     return [
-        _rank(members, max_latency_ms)
+        _rank(members, max_latency_ms, referee)
         for members in families.values()
         if len(members) > 1 or max_latency_ms or even_of_one
     ]
 
 
-def _speed(result: Result) -> list[float]:
-    """Logarithms of each round's headline figure, signed so that more is faster."""
-    return _signed(read(result, result.headline.name))
-
-
-def _quickness(result: Result) -> list[float]:
-    return _signed(read(result, "latency_p50_ms"))
-
-
-def _signed(reading: Reading | None) -> list[float]:
-    return [value if reading.higher_is_better else -value for value in reading.logs] if reading else []
+def rankings_of(run: Run, even_of_one: bool = False, alpha: float = significance.ALPHA) -> list[Ranking]:
+    return rankings(run.results, run.config.get("max_latency_ms"), even_of_one, run.duels, alpha)
 
 
 def is_tie(a: Sequence[float], b: Sequence[float]) -> bool:
-    gap, within = 100 * math.expm1(abs(fmean(a) - fmean(b))), significance.pooled_variance([a, b])
-    if not within.df:
-        return gap < TIE_PERCENT_FROM_ONE_ROUND
-    return gap < TIE_PERCENT or significance.difference(a, b, within, None).p_value > significance.ALPHA
+    return between_rounds(a, b).outcome == "tie"
 
 
-def _tiers(results: Sequence[Result], values: dict[str, list[float]]) -> Iterator[list[Result]]:
-    """From the best down: a cell, with those after it that tie with it."""
-    tier: list[Result] = []
-    for result in sorted(results, key=lambda result: -fmean(values[result.id])):
-        if tier and not is_tie(values[tier[0].id], values[result.id]):
-            yield tier
-            tier = []
-        tier.append(result)
-    yield tier
+def _lead(allowed: Sequence[Result], metric: str, referee: Referee) -> Lead:
+    ordered = sorted(allowed, key=lambda result: -referee.level(result, metric))
+    leader, *rest = [result for result in ordered if not referee.has_lost_live(result, metric, ordered)] or ordered
+    outcomes = [(rival, referee.outcome(leader, rival, metric, ordered)) for rival in rest]
+    return Lead(
+        metric,
+        leader,
+        ties=[rival for rival, outcome in outcomes if outcome == "tie"],
+        too_close=[rival for rival, outcome in outcomes if outcome not in ("tie", "faster")],
+        live=[(rival, gap) for rival in ordered if (gap := referee.in_pairs(leader, rival, metric))],
+    )
 
 
-def _leaders(results: Sequence[Result], values: dict[str, list[float]]) -> list[Result]:
-    return next(_tiers(results, values))
-
-
-def _speed_up(result: Result, at_its_batch: list[Result], speeds: dict[str, list[float]]) -> float | None:
-    baseline = _baseline(at_its_batch)
-    return math.exp(fmean(speeds[result.id]) - fmean(speeds[baseline.id])) if baseline else None
+def _speed_up(result: Result, baseline: Result | None, referee: Referee) -> float | None:
+    metric = result.headline.name
+    return math.exp(referee.level(result, metric) - referee.level(baseline, metric)) if baseline else None
 
 
 def _baseline(at_one_batch: list[Result]) -> Result | None:
@@ -143,36 +150,46 @@ def _baseline(at_one_batch: list[Result]) -> Result | None:
     return next(iter(choices + [r for r in own if r.spec.reference]), None)
 
 
-def _places(at_one_batch: list[Result], speeds: dict[str, list[float]]) -> list[Place]:
-    places: list[Place] = []
-    for tier in _tiers([result for result in at_one_batch if not is_rejected(result)], speeds):
-        rank = len(places) + 1
-        places += [Place(result, rank, len(tier) > 1, _speed_up(result, at_one_batch, speeds)) for result in tier]
-    return places
+def _places(at_one_batch: list[Result], referee: Referee) -> list[Place]:
+    metric, baseline = at_one_batch[0].headline.name, _baseline(at_one_batch)
+    ranked = sorted((r for r in at_one_batch if not is_rejected(r)), key=lambda r: -referee.level(r, metric))
+    places = []
+    for result in ranked:
+        against = Counter(referee.outcome(result, other, metric, ranked) for other in ranked if other is not result)
+        lowest = len(ranked) - against["faster"] if against["too_close"] else None
+        speed_up = _speed_up(result, baseline, referee)
+        places.append(Place(result, 1 + against["slower"], bool(against["tie"]), speed_up, lowest))
+    # Live pairs may have overturned the order of the rounds.
+    was_live = any(referee.has_lost_live(result, metric, ranked) for result in ranked)
+    return sorted(places, key=lambda place: place.rank) if was_live else places
 
 
-def _rank(timed: list[Result], max_latency_ms: float | None) -> Ranking:
-    speeds = {result.id: _speed(result) for result in timed}
+def _rank(timed: list[Result], max_latency_ms: float | None, referee: Referee) -> Ranking:
+    headline = timed[0].headline.name
     by_batch: defaultdict[int, list[Result]] = defaultdict(list)
-    for result in timed:
+    for result in sorted(timed, key=lambda result: result.batch_size or 0):
         by_batch[result.batch_size or 0].append(result)
-    places = [place for batch in sorted(by_batch) for place in _places(by_batch[batch], speeds)]
-    rejected = sorted(filter(is_rejected, timed), key=lambda r: (r.batch_size or 0, -fmean(speeds[r.id])))
+    baselines = {batch: _baseline(results) for batch, results in by_batch.items()}
+    rejected = sorted(filter(is_rejected, timed), key=lambda r: (r.batch_size or 0, -referee.level(r, headline)))
     members = [result for result in timed if not is_rejected(result)]
 
     allowed = [r for r in members if (typical_latency_ms(r) or 0) <= (max_latency_ms or math.inf)]
+    allowed = [r for r in allowed if not r.warning_of(Caution.FAILED_IN_PAIRS)] or allowed
     allowed = [r for r in allowed if not is_undecided(r)] or allowed
-    for_throughput = _leaders(allowed, speeds)
-    flat = _flattens_at(for_throughput[0], members, speeds) if for_throughput else None
-    winner = list(map(configuration, for_throughput[:1]))
+    leads = [_lead(allowed, metric, referee) for metric in (LATENCY, headline) if allowed]
+    winner = configuration(leads[-1].leader) if leads else None
+    curve = sorted((r for r in members if configuration(r) == winner), key=lambda r: r.batch_size or 0)
+    flat = _flattens_at(curve, headline, referee)
     return Ranking(
         model=next((r.model for r in timed if r.spec.source == r.spec.reference), timed[0].model),
-        places=places,
-        for_latency=_leaders(allowed, {result.id: _quickness(result) or speeds[result.id] for result in allowed}),
-        for_throughput=for_throughput,
+        places=[place for results in by_batch.values() for place in _places(results, referee)],
+        for_latency=leads[0].cells if leads else [],
+        for_throughput=leads[-1].cells if leads else [],
         flattens_at=flat,
-        still_rises=not flat and sum(configuration(r) in winner for r in members) > 1,
-        rejected=[Place(r, 0, False, _speed_up(r, by_batch[r.batch_size or 0], speeds)) for r in rejected],
+        still_rises=not flat and len(curve) > 1 and referee.gap(curve[-1], curve[-2], headline).outcome == "faster",
+        rejected=[Place(r, 0, False, _speed_up(r, baselines[r.batch_size or 0], referee)) for r in rejected],
+        leads=leads,
+        baselines=list(filter(None, baselines.values())),
     )
 
 
@@ -185,13 +202,12 @@ def interval_of(result: Result, metric: str) -> tuple[float, float] | None:
     return math.exp(low), math.exp(high)
 
 
-def _flattens_at(winner: Result, members: list[Result], speeds: dict[str, list[float]]) -> int | None:
-    """The smallest batch that comes close to the best, or ties with it. None if only the largest one does."""
-    curve = sorted((r.batch_size or 0, speeds[r.id]) for r in members if configuration(r) == configuration(winner))
-    best = max((speed for _, speed in curve), key=fmean)
-    close = (
-        batch
-        for batch, speed in curve[:-1]
-        if fmean(speed) >= fmean(best) + math.log(FLAT_SHARE) or is_tie(speed, best)
-    )
-    return next(close, None)
+def _flattens_at(curve: list[Result], metric: str, referee: Referee) -> int | None:
+    """The smallest batch that the intervals show to come close to every larger one."""
+    best_first = sorted(curve, key=lambda result: -referee.level(result, metric))
+    for result in curve[:-1]:
+        larger = (other for other in best_first if (other.batch_size or 0) > (result.batch_size or 0))
+        gaps = (referee.gap(result, other, metric) for other in larger)
+        if all(gap.interval[0] >= math.log(FLAT_SHARE) if gap.interval else gap.outcome == "faster" for gap in gaps):
+            return result.batch_size
+    return None

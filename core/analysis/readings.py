@@ -10,6 +10,7 @@ from veribench.core.analysis.metrics import round_values
 from veribench.core.analysis.samples import percentile
 from veribench.core.schema import Figure, Result, Round
 
+OF_ALL_THE_ROUNDS = ("error_percent", "compile_s")
 _MEDIAN_LATENCY = Figure(kind="time", unit="ms")
 
 
@@ -143,8 +144,10 @@ def _in_round(round_: Round, metric: str) -> float | None:
     definition = metric_named(metric)
     if isinstance(definition, OfSamples) and definition.by_round and round_.samples_ms:
         return definition.statistic(sorted(round_.samples_ms))
-    if isinstance(definition, OfSamples) and round_.tails_ms:
+    if isinstance(definition, OfSamples) and definition.percentile and round_.tails_ms:
         return round_.tails_ms.get(str(definition.percentile))
+    if metric == "latency_mean_ms":
+        return round_.mean_ms
     return round_values(round_).get(metric)
 
 
@@ -158,3 +161,22 @@ def typical_latency_ms(result: Result) -> float | None:
     """From the rounds' medians, so that it agrees with speed-ups, which the pooled median need not."""
     reading = read(result, "latency_p50_ms")
     return reading.typical if reading else None
+
+
+def is_a_tail(metric: str) -> bool:
+    """One round has too few samples for these, so tables give them over all the rounds."""
+    return getattr(metric_named(metric), "percentile", None) not in (None, 50)
+
+
+def figure_of(result: Result, metric: str) -> float | None:
+    """What every table and chart shows: the figure that the ranking and the gate compare, in place of a stored mean."""
+    if shapes := result.shapes_of(metric):
+        return max(filter(None, (figure_of(result, shape) for shape in shapes)), default=None)
+    if is_a_tail(metric) or metric in OF_ALL_THE_ROUNDS:
+        return result.metrics.get(metric)
+    reading = read(result, metric)
+    return reading.typical if reading else None
+
+
+def headline_of(result: Result) -> float | None:
+    return figure_of(result, result.headline.name)

@@ -19,6 +19,17 @@ LASTING_RUNS = 3  # one or two runs out of line are a spike
 FEWEST_RUNS = 2 * LASTING_RUNS
 SMALLEST_NOISE = 0.005
 STEP_SIGMAS = 5.5
+OF_ITS_FIRST_RUN = (
+    "id",
+    "machine",
+    "machine_name",
+    "given_name",
+    "run_id",
+    "time",
+    "tag",
+    "commit",
+    "has_local_changes",
+)
 
 
 class Step(Change):
@@ -27,6 +38,11 @@ class Step(Change):
     machine_name: str | None
     run_id: str  # the first run at the new level
     time: str
+    tag: str | None = None
+    commit: str | None = None
+    has_local_changes: bool | None = None
+    given_name: str | None = None
+    previous_run_id: str | None = None
     runs_before: int
     runs_after: int
     latest: bool  # the series is still at this level
@@ -126,7 +142,8 @@ def steps_among(
         steps.append(
             Step(
                 **dict(judge(a, b, 0, new - old)),
-                **{name: getattr(first_new, name) for name in ("id", "machine", "machine_name", "run_id", "time")},
+                **{name: getattr(first_new, name) for name in OF_ITS_FIRST_RUN},
+                previous_run_id=last_old.run_id,
                 runs_before=edge - start,
                 runs_after=end - edge,
                 latest=end == len(known),

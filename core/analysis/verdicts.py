@@ -18,7 +18,9 @@ from veribench.core.analysis.readings import (
     with_direction,
 )
 from veribench.core.errors import suggestion
-from veribench.core.schema import Model, Result, Status, System
+from veribench.core.schema import Model, Result, Run, Status, System
+
+from pydantic import Field
 
 Verdict = Literal[
     "newly_failing",
@@ -92,6 +94,7 @@ class Comparison(Model):
     cells: list[CellVerdict]
     system_differences: list[Difference] = []
     notes: list[str] = []
+    runs: tuple[Run, Run] | None = Field(None, exclude=True, repr=False)  # for naming them and their cells
 
     def exit_code(self, strict: bool) -> int:
         if any(cell.fails(strict=False) for cell in self.cells):

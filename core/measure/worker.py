@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from veribench.core.cache import folders_used
+from veribench.core.cache import usage
 from veribench.core.channel import Closed, Message, receive, send
 from veribench.core.disks import trouble_behind
 from veribench.core.errors import Failure, Skip, Unavailable
@@ -98,10 +98,11 @@ class _Steps:
     def do(self, request: Message) -> Any:
         step = request.pop("step")
         if step == "prepare":
-            folders_used.clear()
             return self._build(request["spec"]).prepare()
-        if step == "cached_folders":
-            return list(map(str, folders_used))
+        if step == "cache_usage":  # since it was last asked for
+            used = {"folders": list(map(str, usage.folders)), "building_s": usage.building_s}
+            usage.folders, usage.building_s = set(), 0
+            return used
         if step == "load":
             self._harness = self._build(request["spec"], request["prepared"])
             self._harness.artifact_stem = Path(request["artifact_stem"])
@@ -131,6 +132,7 @@ class _Steps:
             raise Skip(
                 f"{self._benchmark.__name__} measures {self._benchmark.mode}; pass --mode {self._benchmark.mode}"
             )
+        usage.model = spec.model
         self._parser.error = _refuse  # type: ignore[method-assign]
         return self._benchmark(spec, self._parser.parse_args(flags_for(spec)), prepared)
 

@@ -1,7 +1,8 @@
 """What every way of scheduling rounds needs: prepared cells, loaded workers and finished results."""
 
 import contextlib
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from veribench.core.run.launcher import Launcher
 from veribench.core.run.scoring import Scorer
 from veribench.core.run.watch import FileWatch, check_unchanged
 from veribench.core.run.worker import CellEnded, Worker
-from veribench.core.schema import Cell, Report, Result
+from veribench.core.schema import Cell, Preparation, Report, Result
 from veribench.core.scores import Scores
 
 MOST_REPEATS = 5
@@ -53,6 +54,7 @@ class Bench:
         self._watches: dict[str, FileWatch] = {}
         self._pauses: Counter[str] = Counter()
         self._rounds: Counter[str] = Counter()
+        self._preparations: defaultdict[str, Preparation] = defaultdict(Preparation)
         self.scorer = Scorer(self)
 
     def prepare(
@@ -68,7 +70,9 @@ class Bench:
             limit = first.spec.prepare_timeout_s
             try:
                 check_unchanged(first)
-                with Worker(self.launcher, first, self._log(first), limit, "--prepare-timeout") as worker:
+                with self._counted_for(first):
+                    worker = Worker(self.launcher, first, self._log(first), limit, "--prepare-timeout")
+                with worker:
                     self._prepared[cell.id] = self._prepare_in(worker, cell)
                     while left and _share_a_child(first, left[0]):
                         cell = left.pop(0)
@@ -100,10 +104,15 @@ class Bench:
     def untimed(self, cell: Cell, step: str, tell: Callable[[int, int], None] | None = None, **arguments: Any) -> Any:
         """One step with a prepared cell, in a worker of its own."""
         check_unchanged(cell)
-        with Worker(self.launcher, cell, self._log(cell), cell.spec.prepare_timeout_s, "--prepare-timeout") as worker:
+        limit = cell.spec.prepare_timeout_s
+        with (
+            self._counted_for(cell),
+            Worker(self.launcher, cell, self._log(cell), limit, "--prepare-timeout") as worker,
+        ):
             worker.on_progress = tell
             prepared = self._prepared.get(cell.id, _Prepared()).state
             value = worker.ask(step, spec=cell.spec.to_dict(), prepared=prepared, **arguments)
+            self._note_the_cache(worker, cell)
         check_unchanged(cell)
         return value
 
@@ -122,7 +131,8 @@ class Bench:
         watch = self.watch(cell)
         watch.before_round()
         self._rounds[cell.id] += 1
-        worker = Worker(self.launcher, cell, self._log(cell), cell.spec.timeout_s, "--timeout")
+        with self._counted_for(cell):  # a template may have to start
+            worker = Worker(self.launcher, cell, self._log(cell), cell.spec.timeout_s, "--timeout")
         try:
             with worker:
                 worker.ask(
@@ -149,9 +159,12 @@ class Bench:
 
     def measure(self, cell: Cell, profile: bool = False) -> Report:
         def once() -> Report:
+            started = time.monotonic() - self._preparations[cell.id].seconds
             with self.loaded(cell) as worker:
                 worker.ask("time")
-                return worker.finish(profile)
+                report = worker.finish(profile)
+            report.round.wall_s = round(time.monotonic() - self._preparations[cell.id].seconds - started, 3)
+            return report
 
         report = until_unspoilt(once)
         report.named_files_digest = self.watch(cell).named_digest
@@ -172,14 +185,31 @@ class Bench:
                 raise ended
             raise RoundSpoilt(f"files in the cache {cache_dir()} were damaged or removed")
 
-    @staticmethod
-    def _prepare_in(worker: Worker, cell: Cell) -> _Prepared:
-        return _Prepared(worker.ask("prepare", spec=cell.spec.to_dict()), worker.ask("cached_folders"))
+    def _prepare_in(self, worker: Worker, cell: Cell) -> _Prepared:
+        with self._counted_for(cell):
+            return _Prepared(worker.ask("prepare", spec=cell.spec.to_dict()), self._note_the_cache(worker, cell))
+
+    @contextlib.contextmanager
+    def _counted_for(self, cell: Cell) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        preparation = self._preparations[cell.id]
+        preparation.seconds = round(preparation.seconds + time.monotonic() - started, 3)
+
+    def _note_the_cache(self, worker: Worker, cell: Cell) -> list[str]:
+        """Returns the folders that the worker has just used."""
+        used, preparation = worker.ask("cache_usage"), self._preparations[cell.id]
+        names = {"/".join(Path(folder).parts[-2:]) for folder in used["folders"]}
+        preparation.folders = sorted({*preparation.folders, *names})
+        preparation.building_s = round(preparation.building_s + used["building_s"], 3)
+        return list(used["folders"])
 
     def result(self, cell: Cell, reports: Sequence[Report], ended: CellEnded | None = None) -> Result:
         result = assemble(cell, reports, (ended.status, ended.reason) if ended else None, self.scorer.assessment(cell))
         log = self._log(cell)
         self._watches.pop(cell.id, None)
+        if reports and not cell.downloads:  # whose time says nothing of the next run
+            result.preparation = self._preparations[cell.id].model_copy()
         if logs.size(log):
             result.log = log.relative_to(self._output_dir).as_posix()
         else:

@@ -57,33 +57,59 @@ class _BothDoNotFit(Exception):
     pass
 
 
+def make_ready(side: Side) -> None:
+    """Prepares and scores it, unless its bench already has."""
+    if side.cell.skip:
+        side.ended = CellEnded("SKIP", side.cell.skip)
+    else:
+        side.ended = next((ended for _, ended in side.bench.prepare_once(side.cell)), None)
+    if not side.ended:
+        with contextlib.suppress(_PairBroken), side.to_blame():
+            side.bench.scorer.assess(side.cell, [side.cell], lambda *_: None)
+
+
+@dataclass
+class Couple:
+    """Two sides that are ready, and the pairs that they have been timed in."""
+
+    first: Side
+    second: Side
+    whole_rounds: bool = False
+    pairs: list[Pair] = field(default_factory=list)
+
+    @property
+    def is_over(self) -> bool:
+        return self.first.is_over or self.second.is_over
+
+    def add_pair(self) -> bool:
+        """False if a side failed before the pair was whole."""
+        is_turned = len(self.pairs) % 2 == 1
+        order = (self.second, self.first) if is_turned else (self.first, self.second)
+        try:
+            pair = _whole_rounds(order) if self.whole_rounds else until_unspoilt(partial(_in_slices, order))
+        except _BothDoNotFit:
+            self.whole_rounds = True
+            return self.add_pair()
+        except _PairBroken:
+            return False
+        self.pairs.append([(second, first) for first, second in pair] if is_turned else pair)
+        return True
+
+
 def run_pairs(
     baseline: Side, candidate: Side, gate: Gate, schedule: Schedule, whole_rounds: bool, tell: Callable[[int], None]
 ) -> CellVerdict:
     """`tell` hears the number of each pair as it starts."""
     sides = (baseline, candidate)
     are_loads = any(side.cell.spec.is_a_load for side in sides)  # a slice would be all ramp-up
-    whole_rounds |= are_loads
     for side in sides:
-        if side.cell.skip:
-            side.ended = CellEnded("SKIP", side.cell.skip)
-        else:
-            side.ended = next((ended for _, ended in side.bench.prepare([side.cell])), None)
-        if not side.ended:
-            with contextlib.suppress(_PairBroken), side.to_blame():
-                side.bench.scorer.assess(side.cell, [side.cell], lambda *_: None)
-    pairs: list[Pair] = []
-    while len(pairs) < schedule.most and not any(side.is_over for side in sides):
+        make_ready(side)
+    couple = Couple(baseline, candidate, whole_rounds or are_loads)
+    pairs = couple.pairs
+    while len(pairs) < schedule.most and not couple.is_over:
         tell(len(pairs) + 1)
-        order = sides if len(pairs) % 2 == 0 else sides[::-1]
-        try:
-            pair = _whole_rounds(order) if whole_rounds else until_unspoilt(partial(_in_slices, order))
-        except _BothDoNotFit:
-            whole_rounds = True
-            continue
-        except _PairBroken:
+        if not couple.add_pair():
             break
-        pairs.append(pair if order is sides else [(second, first) for first, second in pair])
         before, after = (assemble(side.cell, side.reports) for side in sides)
         so_far = judge_pairs(before, after, pairs, gate, schedule).verdict
         if so_far == "not_comparable" or (len(pairs) in schedule.looks and so_far != "inconclusive"):
@@ -96,7 +122,7 @@ def run_pairs(
     baseline.recorder.add_result(before)
     candidate.recorder.add_result(after)
     verdict = judge_pairs(before, after, pairs, gate, schedule)
-    if whole_rounds and pairs and not are_loads:
+    if couple.whole_rounds and pairs and not are_loads:
         verdict.notes.append("timed in alternating whole rounds, with one side in memory at a time")
     return verdict
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from veribench.core.cache import cache_dir
 from veribench.core.errors import Skip, Unavailable
-from veribench.core.files import sha256
+from veribench.core.files import sha256, user_path
 from veribench.core.schema import Downloads
 from veribench.utils.config import DATA, ModelInfo, registry
 
@@ -39,14 +39,14 @@ def download(url: str, target: Path, digest_prefix: str = "") -> None:
 def search_path(name: str) -> list[Path]:
     """Where an asset may lie. Downloads go to the last."""
     chosen = os.environ.get("VERIBENCH_DATA")
-    folders = [Path(chosen).expanduser().absolute()] if chosen else []
+    folders = [user_path(chosen).absolute()] if chosen else []
     return [folder / name for folder in [*folders, DATA, cache_dir() / "assets"]]
 
 
 def torch_checkpoint(name: str) -> Path:
     """Where torchvision keeps its weights, worked out without importing torch."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "torch"
-    return Path(os.environ.get("TORCH_HOME") or default).expanduser() / "hub" / "checkpoints" / name
+    return user_path(os.environ.get("TORCH_HOME") or default) / "hub" / "checkpoints" / name
 
 
 def refusal(name: str, downloads: Downloads) -> str | None:

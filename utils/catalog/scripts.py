@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veribench.core.errors import UsageError
-from veribench.core.files import digest, read_bytes
+from veribench.core.files import digest, read_bytes, user_path
 from veribench.core.schema import Mode
 
 PRELOADABLE = {"numpy", "onnxruntime", "timm", "torch", "torchvision", "transformers", "diffusers"}
@@ -28,7 +28,7 @@ class Script:
 
 
 def inspect_script(name: str) -> Script:
-    path = Path(name).expanduser().absolute()
+    path = user_path(name).absolute()
     try:
         tree = ast.parse(read_bytes(path, MAX_BYTES), str(path))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:

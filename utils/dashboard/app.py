@@ -1,12 +1,15 @@
 """The dashboard's frame: its histories, its filters and its pages."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from veribench.utils.dashboard import widgets
+from veribench.core.files import user_path
+from veribench.core.schema import HistoryEntry
+from veribench.utils.dashboard import links, widgets
 from veribench.utils.dashboard.index import CHUNK, Index, history_paths, index_of
 from veribench.utils.dashboard.pages import PAGES
-from veribench.utils.reports.files import flat, rows_as_csv
+from veribench.utils.reports.files import OF_THE_RUN, flat, rows_as_csv
 from veribench.utils.reports.text import one_line
 
 import pandas as pd
@@ -25,16 +28,18 @@ FILTERS = {
 
 def show(folders: Sequence[Path]) -> None:
     st.set_page_config("Veribench", layout="wide")
+    links.begin_page()
     with st.sidebar:
         st.header("Veribench")
         page = widgets.pick("Question", "page", list(PAGES), lambda name: PAGES[name][0], st.radio)
         filters = st.container()
-        more = st.text_area("More histories", placeholder="A folder or file on each line", key="more")
-    places = [*folders, *(Path(line.strip()).expanduser() for line in more.splitlines() if line.strip())]
-    index = index_of(paths := history_paths(places))
+        more = [line for line in st.query_params.get_all("more") if line.isprintable()]
+        shown = links.bound("more", "\n".join(more), _places_in, pins=False)
+        st.text_area("More histories", placeholder="A folder, history or run file on each line", **shown)
+    index = index_of(paths := history_paths([*folders, *map(user_path, more)]))
     title, draw = PAGES[page]
     st.title(title)
-    absent = [f"There is no {path}." for path in paths if not path.is_file() and len(paths) > 1]
+    absent = [f"There is no {path}." for path in paths if not os.path.isfile(path) and len(paths) > 1]
     for warning in index.warnings + absent:
         widgets.say(warning, st.warning)
     if index.rows.empty:
@@ -42,14 +47,22 @@ def show(folders: Sequence[Path]) -> None:
         st.code("veribench --preset quick", "bash")
         return
     with filters:
-        rows = _filtered(index.rows)
-        st.download_button(
-            f"Download {len(rows):,} results as CSV", lambda: as_csv(index, rows), "veribench.csv", "text/csv"
-        )
+        rows, names = _filtered(index.rows), widgets.machine_names(index.rows, "box")
+        label = f"Download {len(rows):,} results as CSV"
+        st.download_button(label, lambda: as_csv(index, rows, names), "veribench.csv", "text/csv")
+    for column, name in FILTERS.items():
+        for value in filter(None, st.query_params.get_all(column)):
+            if not (index.rows[column] == value).any():
+                widgets.say(f"No result has the {name.lower()} {value}.", st.warning)
     if rows.empty:
         st.info("No result matches the filters.")
     else:
         draw(index, rows)
+
+
+def _places_in(text: str) -> list[str]:
+    """A path that was copied may come in quotes."""
+    return [place for line in text.splitlines() if (place := line.strip().strip("\"'"))]
 
 
 def _filtered(rows: pd.DataFrame) -> pd.DataFrame:
@@ -67,12 +80,15 @@ def _filtered(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[keep]
 
 
-def as_csv(index: Index, rows: pd.DataFrame) -> str:
+def as_csv(index: Index, rows: pd.DataFrame, names: Mapping[str, str] | None = None) -> str:
+    """`names` are those of the boxes."""
+    boxes = dict(zip(zip(rows["machine"], rows["given_name"], strict=True), rows["box"], strict=True))
+
+    def row_of(entry: HistoryEntry) -> dict[str, object]:
+        name = (names or {}).get(boxes[entry.machine or "", entry.given_name or ""])
+        of_the_run = [entry.time, entry.run_id, entry.tag, entry.commit]
+        machine = [name or entry.given_name or entry.machine_name, entry.machine, entry.machine_name]
+        return dict(zip(OF_THE_RUN, [*of_the_run, *machine], strict=True)) | flat(entry)
+
     parts = (index.entries(rows[start : start + CHUNK]) for start in range(0, len(rows), CHUNK))
-    return rows_as_csv(
-        [
-            {"time": e.time, "run_id": e.run_id, "tag": e.tag, "machine": e.machine_name} | flat(e)
-            for part in parts
-            for e in part
-        ]
-    )
+    return rows_as_csv([row_of(entry) for part in parts for entry in part])

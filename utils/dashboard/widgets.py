@@ -1,59 +1,97 @@
-"""Controls whose state lives in the URL, and ways of showing that keep names as text."""
+"""Controls whose state lives in the address, and ways of showing that keep names as text."""
 
+import argparse
+import contextlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from veribench.core.arguments import percentage
 from veribench.core.axes import MODEL_KEY
+from veribench.utils.dashboard.links import bound
+from veribench.utils.dashboard.sortable import sortable
 from veribench.utils.reports.charts import Chart, model_title
-from veribench.utils.reports.tables import Table
+from veribench.utils.reports.tables import Table, run_name
 from veribench.utils.reports.text import markdown, one_line
 from veribench.utils.reports.vega import vega_lite
 
 import pandas as pd
 import streamlit as st
 
-
-def _remember(key: str, values: Sequence[str]) -> None:
-    if values:
-        st.query_params[key] = list(values)
-    elif key in st.query_params:
-        del st.query_params[key]
+ROW_PX = 35
+MOST_CELLS = 300
+MOST_UNMEASURED = 200
+DEFAULT_THRESHOLD = 5.0
 
 
 def pick(
-    label: str, key: str, options: Sequence[str], show: Callable[[str], str] = one_line, widget: Any = None
+    label: str,
+    key: str,
+    options: Sequence[str],
+    show: Callable[[str], str] = one_line,
+    widget: Any = None,
+    default: int = 0,
 ) -> str:
-    """One of `options`; the first, unless the URL or the user says otherwise."""
-    if st.session_state.get(key) not in options:
-        st.session_state[key] = wanted if (wanted := st.query_params.get(key)) in options else options[0]
-    chosen = str((widget or st.selectbox)(label, options, key=key, format_func=show))
-    _remember(key, [chosen])
+    """One of `options`: the address's, or else that at `default`."""
+    wanted = st.query_params.get(key)
+    value = wanted if wanted in options else options[min(default, len(options) - 1)]
+    chosen = str((widget or st.selectbox)(label, options, format_func=show, **bound(key, value, pins=not widget)))
+    if wanted and wanted not in options:
+        say(f"{wanted} is not among these, so another is shown.", st.warning)
     return chosen
 
 
 def pick_many(label: str, key: str, options: Sequence[str], show: Callable[[str], str] = one_line) -> list[str]:
-    wanted = st.session_state.get(key, st.query_params.get_all(key))
-    st.session_state[key] = [value for value in wanted if value in options]
-    chosen: list[str] = st.multiselect(label, options, key=key, format_func=show, placeholder="All")
-    _remember(key, chosen)
-    return chosen
+    """A value that no result has stays chosen, so that a wrong link shows nothing, and not everything."""
+    wanted = list(dict.fromkeys(filter(None, st.query_params.get_all(key))))
+    names = {value: one_line(value) for value in wanted} | {value: show(value) for value in options}
+    known = [*options, *(value for value in wanted if value not in options)]
+    st.multiselect(label, known, format_func=names.get, placeholder="All", **bound(key, wanted, list, pins=False))
+    return wanted
 
 
 def pick_date(label: str, key: str) -> str | None:
-    if key not in st.session_state:
-        given = pd.to_datetime(st.query_params.get(key, ""), errors="coerce")
-        st.session_state[key] = None if pd.isna(given) else given.date()
-    chosen = st.date_input(label, key=key, format="YYYY-MM-DD")
-    _remember(key, [str(chosen)] if chosen else [])
-    return str(chosen) if chosen else None
+    given = pd.to_datetime(text := st.query_params.get(key, ""), format="%Y-%m-%d", errors="coerce")
+    date = None if pd.isna(given) else given.date()
+    st.date_input(label, format="YYYY-MM-DD", **bound(key, date, lambda each: str(each or ""), pins=False))
+    if text and not date:
+        say(f"{text} is no date, so it is not applied.", st.warning)
+    return str(date) if date else None
 
 
-def machine_names(rows: pd.DataFrame) -> dict[Any, str]:
-    """Newest first. Two kinds of machine with one name are told apart by their digests."""
-    latest = rows.drop_duplicates("machine", keep="last")[::-1]
-    twins = latest["machine_name"].duplicated(keep=False)
-    parts = zip(latest["machine"], latest["machine_name"], twins, strict=True)
-    return {machine: one_line(f"{name} ({machine[:6]})" if twin or not name else name) for machine, name, twin in parts}
+def pick_threshold() -> float:
+    threshold = DEFAULT_THRESHOLD
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        threshold = percentage(st.query_params.get("threshold", ""))
+    st.number_input("Threshold %", 0.0, step=1.0, **bound("threshold", threshold, "{:g}".format))
+    return threshold
+
+
+def name_key(box: str) -> str:
+    return f"name.{box}"
+
+
+def machine_names(rows: pd.DataFrame, column: str = "machine") -> dict[Any, str]:
+    """Of each kind of machine, or each `box`, newest first. Two with one name are told apart by their ids."""
+    given: dict[str, dict[str, None]] = {}
+    hardware: dict[str, str] = {}
+    for row in rows.drop_duplicates(["box", "given_name"], keep="last")[::-1].itertuples():
+        key = getattr(row, column)
+        hardware.setdefault(key, str(row.machine_name))
+        if name := st.query_params.get(name_key(str(row.box))) or row.given_name:
+            given.setdefault(key, {})[str(name)] = None
+    names = {key: ", ".join(given.get(key, ())) or name for key, name in hardware.items()}
+    twins = Counter(names.values())
+    return {key: one_line(f"{name} ({key})" if twins[name] > 1 or not name else name) for key, name in names.items()}
+
+
+def newest(rows: pd.DataFrame, column: str = "machine") -> pd.DataFrame:
+    """Each cell's newest result on each machine. A live pair's side only where there is nothing else."""
+    ordered = rows.sort_values("paired_with", key=lambda each: each == "", kind="stable")
+    latest = ordered.drop_duplicates([column, "id"], keep="last").sort_index()
+    if len(latest) > MOST_CELLS:
+        st.caption(f"Showing the newest {MOST_CELLS} of {len(latest):,} cells. Narrow the filters to see others.")
+    return latest.tail(MOST_CELLS)
 
 
 def pick_machine(rows: pd.DataFrame) -> pd.DataFrame:
@@ -70,13 +108,15 @@ def pick_model(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows[list(MODEL_KEY)].eq(chosen).all(axis="columns")]
 
 
+def run_key(run_id: object, box: object) -> str:
+    return f"{run_id}@{box}"
+
+
 def pick_run(label: str, key: str, rows: pd.DataFrame, default: int = 0) -> pd.DataFrame:
-    runs, machines = rows.drop_duplicates(["machine", "run_id"])[::-1], machine_names(rows)
-    names = {f"{r.run_id}@{r.machine}": f"{r.run_id} {r.tag} on {machines[r.machine]}" for r in runs.itertuples()}
-    if key not in st.session_state and key not in st.query_params:
-        st.session_state[key] = list(names)[min(default, len(names) - 1)]
-    run_id, _, machine = pick(label, key, list(names), lambda name: one_line(names[name])).partition("@")
-    return rows[(rows["run_id"] == run_id) & (rows["machine"] == machine)]
+    runs, machines = rows.drop_duplicates(["box", "run_id"])[::-1], machine_names(rows, "box")
+    names = {run_key(r.run_id, r.box): f"{run_name(r)} on {machines[r.box]}" for r in runs.itertuples()}  # type: ignore[arg-type]
+    run_id, _, box = pick(label, key, list(names), lambda name: one_line(names[name]), default=default).partition("@")
+    return rows[(rows["run_id"] == run_id) & (rows["box"] == box)]
 
 
 def say(text: str, how: Callable[[str], object] | None = None) -> None:
@@ -85,8 +125,14 @@ def say(text: str, how: Callable[[str], object] | None = None) -> None:
 
 
 def show_table(table: Table | None) -> None:
-    if table and table.rows:
-        st.dataframe(pd.DataFrame(table.rows, columns=table.header), hide_index=True)
+    """Whole, with its title and its notes."""
+    if not table or not table.rows:
+        return
+    if table.title:
+        say(table.title, lambda text: st.markdown(f"**{text}**"))
+    st.dataframe(sortable(table), hide_index=True, height=ROW_PX * (len(table.rows) + 1) + 3, placeholder="")
+    for note in table.notes:
+        say(note, st.caption)
 
 
 def show_charts(charts: Sequence[Chart]) -> None:
@@ -103,4 +149,6 @@ def show_charts(charts: Sequence[Chart]) -> None:
 def show_unmeasured(rows: pd.DataFrame) -> None:
     if len(left := rows[rows["status"] != "PASS"]):
         st.subheader("Failed and skipped")
-        st.dataframe(left[["status", "reason", "id", "run_id"]][::-1].head(1000), hide_index=True)
+        shown = left[["status", "reason", "id", "run_id"]][::-1].head(MOST_UNMEASURED)
+        more = [f"These are the newest {MOST_UNMEASURED} of {len(left):,}."] if len(left) > MOST_UNMEASURED else []
+        show_table(Table("", list(shown.columns), shown.to_numpy().tolist(), set(), more))

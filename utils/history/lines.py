@@ -57,6 +57,7 @@ class _Timings(msgspec.Struct, gc=False):
     samples_ms: list[Annotated[float, msgspec.Meta(ge=0)]] | None = None
     median_ms: Annotated[float, msgspec.Meta(ge=0)] | None = None
     tails_ms: dict[str, float] | None = None
+    mean_ms: float | None = None
 
     median = Timings.median
 

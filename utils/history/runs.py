@@ -12,6 +12,7 @@ from veribench.utils.results import MAX_RUN_BYTES, run_path
 
 import msgspec
 
+SHORT_COMMIT = 7
 LIVE_TAGS = ("live-baseline", "live-candidate")
 
 
@@ -19,6 +20,7 @@ class _Head(msgspec.Struct):
     run_id: str
     started_at: str | None = None
     tag: str | None = None
+    commit: str | None = None
     paired_with: str | None = None
     pending: list[msgspec.Raw] = []
 
@@ -66,7 +68,7 @@ def _identity(path: Path, head: _Head) -> tuple[str, str]:
 
 
 def find_run(name: str, output_dir: Path) -> Path:
-    """A run file's path, a run id, `last`, `previous`, or a tag (its newest run)."""
+    """A run file's path, a run id, `last`, `previous`, or a tag or commit (its newest run)."""
     places = [
         Path(os.path.expanduser(name)),
         output_dir / name,
@@ -82,6 +84,8 @@ def find_run(name: str, output_dir: Path) -> Path:
     for path, head in _distinct_runs(output_dir):
         if head and head.tag == name:
             return path
+        if head and len(name) >= SHORT_COMMIT and (head.commit or "").startswith(name) and not is_live_side(head):
+            files.append(path)
         tags.append((head and head.tag) or "")
     if files:
         return files[0]

@@ -17,7 +17,7 @@ from veribench.core.cache import cache_dir
 from veribench.core.channel import poll, receive, send
 from veribench.core.environment import THREAD_VARIABLES, runtime_settings
 from veribench.core.errors import UsageError
-from veribench.core.files import digest, write_atomically
+from veribench.core.files import digest, user_path, write_atomically
 from veribench.core.providers import is_a_wheel
 from veribench.core.run import logs
 from veribench.core.run.process import spawn
@@ -50,7 +50,7 @@ def find_python(name: str | None) -> str | None:
     """Links are left unresolved: following a virtual environment's would leave that environment."""
     if name is None:
         return None
-    path = Path(name).expanduser()
+    path = user_path(name)
     candidates = [path / "bin" / "python", path / "Scripts" / "python.exe"] if os.path.isdir(path) else [path]
     for candidate in candidates:
         if found := shutil.which(str(candidate)):  # on Windows it takes no Path before Python 3.12

@@ -4,7 +4,6 @@ import argparse
 import os
 from collections import defaultdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from veribench import __version__
@@ -18,20 +17,25 @@ from veribench.core.arguments import (
     positive_number,
 )
 from veribench.core.axes import AXES, AXIS_FLAGS
+from veribench.core.files import user_path
 from veribench.utils.config import registry
 from veribench.utils.options.merge import make_request
 from veribench.utils.options.request import Request, Slurm
 from veribench.utils.options.shell import join, split_words
+from veribench.utils.options.short_help import add_short_help
 
 EXAMPLES = """examples:
   %(prog)s --preset quick
   %(prog)s --framework pytorch onnx --model resnet18 resnet50 --precision fp32 --batch_size 1 4
   %(prog)s --model my-classifier/ --data val/ --precision fp32 int8 --export ship/
   %(prog)s --server http://127.0.0.1:8000 --find-capacity --budget ttft_p95_ms=500
-  %(prog)s --script my_benchmark.py --batch_size 1 8
-  %(prog)s --resume last
 
 exit: 0 fine, 1 a cell failed, 2 bad usage or input, 3 every cell was skipped, 130 interrupted"""
+# --help explains these, and only names the rest.
+EXPLAINED = (
+    *("--preset", "--model", "--framework", "--precision", "--batch_size", "--device", "--script"),
+    *("--data", "--export", "--settle", "--budget", "--server", "--dry-run", "--dashboard", "--doctor"),
+)
 
 
 def default_output_dir() -> str:
@@ -41,7 +45,7 @@ def default_output_dir() -> str:
 def add_output_dir(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--output-dir",
-        type=lambda text: Path(text).expanduser(),
+        type=user_path,
         default=default_output_dir(),
         metavar="DIR",
         help="where run files and the history are (default: VERIBENCH_RESULTS, or benchmark_results)",
@@ -56,6 +60,7 @@ def build_parser(prog: str | None = None) -> Parser:
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         carriers=["--script-args"],
+        add_help=False,
     )
     parser.add_argument("--version", action="version", version=f"veribench {__version__}")
     _add_matrix(parser.add_argument_group("matrix (each axis takes several values)"))
@@ -64,13 +69,15 @@ def build_parser(prog: str | None = None) -> Parser:
     _add_measuring(parser.add_argument_group("measuring"))
     _add_servers(parser.add_argument_group("servers (Ollama's is at OLLAMA_HOST)"))
     _add_output(parser.add_argument_group("output"))
+    _add_housekeeping(parser.add_argument_group("housekeeping"))
+    add_short_help(parser, EXPLAINED)
     return parser
 
 
 def _add_matrix(group: argparse._ArgumentGroup) -> None:
     several = partial(group.add_argument, nargs="+", action="extend")
     group.add_argument("--preset", metavar="NAME", help="quick, default or full")
-    group.add_argument("--config", type=lambda text: Path(text).expanduser(), metavar="FILE", help="YAML, TOML or JSON")
+    group.add_argument("--config", type=user_path, metavar="FILE", help="YAML, TOML or JSON")
     several("--set", metavar="a.b=VALUE", help="override one entry of the config")
     several("--script", metavar="FILE.py", help="a benchmark of your own")
     known = registry()
@@ -141,6 +148,14 @@ def _add_measuring(group: argparse._ArgumentGroup) -> None:
         help="for downloads and exports (default 7200)",
     )
     add("--budget", nargs="+", action="extend", metavar="METRIC=LIMIT", help="a cell past it is a FAIL")
+    add(
+        "--settle",
+        nargs="?",
+        const=True,
+        type=positive_number,
+        metavar="SECONDS",
+        help="decide a lead that is too close to call, in live pairs",
+    )
     add("--parity-bound", type=positive_number, metavar="ERROR", help="relative error allowed against fp32")
     switch = partial(add, action="store_true", default=None)
     switch("--power", help="also measure watts and joules, where there is a sensor")
@@ -175,6 +190,7 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add_output_dir(group)
     add("--tag", help="a name by which to find the run again")
+    add("--machine-name", metavar="NAME", help="what to call this machine; also VERIBENCH_MACHINE_NAME")
     add(
         "--max-latency-ms",
         type=positive_number,
@@ -189,6 +205,17 @@ def _add_output(group: argparse._ArgumentGroup) -> None:
     add("--dashboard", action="store_true", help="open the history in a browser")
     add("--doctor", action="store_true", help="show which runtimes compute on which devices, and how to mend the rest")
     add("--list-benchmarks", action="store_true", help="show the workloads, models and presets")
+
+
+def _add_housekeeping(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--list-runs", action="store_true", help="show the stored runs")
+    add(
+        "--delete-run", nargs="+", action="extend", metavar="RUN", help="delete its files, and its lines in the history"
+    )
+    add("--cache", action="store_true", help="show where the cache is, and what each model takes")
+    add("--clean-cache", action="store_true", help="empty the cache, or the part of it for --model")
+    add("--yes", action="store_true", help="delete without asking")
 
 
 def given(args: argparse.Namespace) -> dict[str, object]:

@@ -53,6 +53,10 @@ def make_request(flags: dict[str, Any], config: Path | None = None, overrides: S
         raise UsageError("Slurm settings apply only with --executor slurm.")
     if request.server and request.executor != "local":
         raise UsageError("--server is loaded from this machine, so --executor slurm does not apply.")
+    if request.settle and (request.server or request.executor != "local"):
+        raise UsageError(
+            "--settle takes ranked cells into live pairs on this machine: not a server's, and not on Slurm."
+        )
     if request.tag in ("last", "previous"):
         raise UsageError(f"'{request.tag}' already names a run. Choose another --tag.")
     return request

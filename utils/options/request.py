@@ -167,6 +167,7 @@ class Config(Choices):
     reference: str | None = None
     export: str | None = None
     max_latency_ms: Number | None = None
+    settle: bool | Number = False  # seconds
     power: bool = False
     profile: bool = False
     skip_vram_check: bool = False
@@ -183,6 +184,7 @@ class Config(Choices):
     isolation: Isolation = "auto"
     python: str | None = None
     downloads: Downloads = "all"
+    machine_name: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
     tag: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
 
 

@@ -11,12 +11,14 @@ from veribench.core.measure.sensors import sensor_for
 from veribench.core.precision import meaning
 from veribench.core.quantities import duration, size
 from veribench.core.schema import SERVING, Download, Spec, System
-from veribench.utils.config import ModelInfo, Workload
+from veribench.utils.config import ModelInfo, Variant, Workload, registry
 
 # Billions of multiply-adds a second, for a modest machine.
 GMACS_PER_CORE = 25
 GMACS_ON_A_GPU = {"fp32": 5_000, "half": 25_000}
 LONGEST_CPU_ROUND_S = 120
+CONVERTING_S = 9  # an exporter's own start, whatever the model
+LOSSY_ROWS = 150  # calls to calibrate a lossy cell and to check it, with the reference's
 CONTEXT_GB = 1.0  # CUDA's or HIP's, with the workspaces of their libraries. It takes as much on the host
 # The value of each parameter that a `sample_mb` holds for, and the power with which memory follows it.
 USUAL_SIZES = {"size": (1024, 2), "image_size": (640, 2), "seq_len": (128, 1)}
@@ -111,18 +113,39 @@ def round_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:
         size = load_size(spec)
         reply_s = (workload.params | spec.params)["max_tokens"] / 50
         return 2 * reply_s + (size.steady / spec.rate if spec.rate else reply_s * size.steady / (spec.concurrency or 1))
+    step = _step_seconds(spec, model, workload)
+    return 0.5 + (model.parameters_m or 0) / 300 + (model.working_gb or 0) / 2 + loop_seconds(spec, step)
+
+
+def loop_seconds(spec: Spec, step: float) -> float:
+    """Of all the calls in a round, each of which takes `step` seconds."""
+    warm_up = step * spec.warmup if spec.warmup is not None else max(step, min(2, 6 * step))
+    return 2 * step + warm_up + (step * spec.iterations if spec.iterations else max(spec.min_time_s, 5 * step))
+
+
+def building_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:
+    """Of what a cold cache lacks for this cell and its other batch sizes."""
+    loader, millions = registry().loaders[model.loader], model.parameters_m or 0
+    if not loader.prepares or not workload.optimisable:
+        return 0
+    row = _step_seconds(spec, model, workload) / (spec.batch_size or 1)
+    seconds = 0.5 + registry().variants.get(spec.variant, Variant()).building_s
+    if spec.framework != loader.home:
+        seconds += CONVERTING_S + millions / 10 if loader.is_torch else 1 + millions / 100
+    if spec.precision != (model.precision or "fp32"):
+        seconds += 2 + millions / 5 + LOSSY_ROWS * row
+    return seconds + (spec.data.samples * (row + 0.002) if spec.data else 0)
+
+
+def _step_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:
     gmacs = model.gmacs or (model.parameters_m or 0) * workload.gmacs_per_million_parameters
     if "max_tokens" in workload.params:  # a token decoded costs about as much as ten prefilled
         tokens = workload.params | spec.params
         gmacs = (model.parameters_m or 0) / 1000 * (tokens["prompt_tokens"] + 10 * tokens["max_tokens"])
     gmacs *= (spec.batch_size or 1) * (3 if spec.mode == "training" else 1)
     if spec.device == "cpu":
-        step = gmacs / (GMACS_PER_CORE * min(thread_count(spec.threads), 16))
-    else:
-        step = gmacs / GMACS_ON_A_GPU["fp32" if spec.precision == "fp32" else "half"]
-    warm_up = step * spec.warmup if spec.warmup is not None else max(step, min(2, 6 * step))
-    timed = step * spec.iterations if spec.iterations else max(spec.min_time_s, 5 * step)
-    return 0.3 + (model.parameters_m or 0) / 300 + (model.working_gb or 0) / 2 + 2 * step + warm_up + timed
+        return gmacs / (GMACS_PER_CORE * min(thread_count(spec.threads), 16))
+    return gmacs / GMACS_ON_A_GPU["fp32" if spec.precision == "fp32" else "half"]
 
 
 def patience_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str | None:

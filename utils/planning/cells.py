@@ -20,9 +20,17 @@ from veribench.utils.machine.system import call_in_child
 from veribench.utils.planning import refusals
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.blocks import Block
-from veribench.utils.planning.budget import MemoryBudget, patience_refusal, round_seconds
+from veribench.utils.planning.budget import (
+    MemoryBudget,
+    building_seconds,
+    loop_seconds,
+    patience_refusal,
+    round_seconds,
+)
 from veribench.utils.planning.recipes import without_idle_recipe
 from veribench.utils.planning.serving import ATTACHED
+
+SCRIPT_STEP_S = 0.03  # a guess, until it has run
 
 
 def gpu_locator(spec: Spec, system: System) -> str | None:
@@ -89,6 +97,7 @@ class CellPlanner:
         cell.imports = list(script.imports)
         if {"torch", "torchvision", "timm"} & set(script.imports):
             cell.imports += ["veribench.core.measure.torch_runtime", "torch._dynamo"]
+        cell.round_estimate_s = 0.5 + loop_seconds(cell.spec, SCRIPT_STEP_S)
         cell.prepares, cell.script_digest = script.prepares, script.digest
         _refuse(refusals.missing_packages(refusals.WORKER_PACKAGES, cell.spec, self.system))
         _refuse(refusals.hardware_refusal(cell.spec, self.system))
@@ -110,6 +119,7 @@ class CellPlanner:
             spec.precision != (model.precision or "fp32") or (workload.own_models and spec.variant.startswith("pruned"))
         )
         cell.round_estimate_s = round_seconds(spec, model, workload)
+        cell.prepare_estimate_s = building_seconds(spec, model, workload)
 
     def _check_it_can_run(self, cell: Cell, block: Block, asked_device: str) -> None:
         spec, model = cell.spec, block.model

@@ -1,6 +1,7 @@
 """A plan: the system, and every cell that a request asks for."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from veribench.utils.planning.budget import MemoryBudget
 from veribench.utils.planning.cells import CellPlanner
 from veribench.utils.planning.limits import apply_budgets
 from veribench.utils.planning.matrix import expand
+from veribench.utils.planning.outlook import count_shared_work_once
 from veribench.utils.planning.references import References
 from veribench.utils.planning.serving import system_of_the_server, with_the_servers_model
 
@@ -35,7 +37,9 @@ class Plan:
 
     @property
     def estimate_s(self) -> float:
-        return sum(cell.round_estimate_s * cell.spec.rounds for cell in self.cells if not cell.skip)
+        """Without downloads, and without live pairs."""
+        cells = (cell for cell in self.cells if not cell.skip)
+        return sum(cell.prepare_estimate_s + cell.round_estimate_s * cell.spec.rounds for cell in cells)
 
 
 def make_plan(
@@ -72,6 +76,12 @@ def make_plan(
             cell.ordinal = seen[cell.id]
             cell.id += f"#{cell.ordinal}"
     apply_budgets(list(cells.values()))
+    count_shared_work_once(list(cells.values()))
     if request.server:
         system = system_of_the_server(request.server, system, backends)
+    # The variable names this machine, which a server or a node is not.
+    is_here = request.executor == "local" and not request.server
+    if name := request.machine_name or (os.environ.get("VERIBENCH_MACHINE_NAME") if is_here else None):
+        check_is_text(name, "the machine's name")
+        system = system.model_copy(update={"given_name": name})
     return Plan(system, list(cells.values()), request.resolved())

@@ -1,36 +1,43 @@
 """The ranking, the profile and the findings, as tables and sentences."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from veribench.core.analysis.ranking import Place, Ranking, is_undecided, rankings
-from veribench.core.analysis.readings import typical_latency_ms
+from veribench.core.analysis.gaps import TIE_WITHIN_PERCENT
+from veribench.core.analysis.ranking import Place, Ranking, rankings
+from veribench.core.analysis.readings import figure_of, typical_latency_ms
+from veribench.core.duel import Duel
 from veribench.core.schema import Finding, Result, Run
+from veribench.utils.reports.conclusion import verdict
 from veribench.utils.reports.quality import judged_columns
-from veribench.utils.reports.tables import Table, labels_of, short_name, table_of
+from veribench.utils.reports.tables import Table, labels_of, noise_warning, short_name, table_of
 from veribench.utils.reports.text import first_few, number, speed_up
 
 Section = tuple[Table | None, list[str]]
 
-
-def ranking_sections(results: Sequence[Result], limit: float | None = None) -> list[Section]:
-    return [(_ranking_table(ranking), _verdict(ranking, limit)) for ranking in rankings(results, limit)]
-
-
 LAUNCHES = "An operator on the device shows the time to launch it. A copy to the host waits for all before it."
 
 
+def ranking_sections(
+    results: Sequence[Result], limit: float | None = None, duels: Sequence[Duel] = ()
+) -> list[Section]:
+    return [(ranking_table(each, duels), verdict(each, limit)) for each in rankings(results, limit, duels=duels)]
+
+
 def sections(run: Run) -> list[Section]:
-    profiles = [_profile(result) for result in run.results if result.profile]
-    return ranking_sections(run.results, run.config.get("max_latency_ms")) + profiles
+    return ranking_sections(run.results, run.config.get("max_latency_ms"), run.duels) + profiles(run.results)
+
+
+def profiles(results: Iterable[Result]) -> list[Section]:
+    return [_profile(result) for result in results if result.profile]
 
 
 def _megabytes(result: Result, *names: str) -> str:
-    return next((number(1000 * result.metrics[name]) for name in names if name in result.metrics), "")
+    return next((number(1000 * (figure_of(result, name) or 0)) for name in names if name in result.metrics), "")
 
 
-def _ranking_table(ranking: Ranking) -> Table | None:
-    if all(place.rank == 1 and not place.tied for place in ranking.places) and not ranking.rejected:
+def ranking_table(ranking: Ranking, duels: Sequence[Duel] = ()) -> Table | None:
+    if len({place.result.batch_size for place in ranking.places}) == len(ranking.places) and not ranking.rejected:
         return None  # one cell at each batch size
     places = [*ranking.places, *ranking.rejected]
     results = [place.result for place in places]
@@ -45,16 +52,27 @@ def _ranking_table(ranking: Ranking) -> Table | None:
         | _costs(place.result)
         for place, judged in zip(places, judged_columns(results), strict=True)
     ]
-    is_judged = any(
-        result.spec.reference or (result.quality and result.quality.verdict == "reference") for result in results
-    )
-    baseline = "the reference" if is_judged else "the first eager fp32 cell"
     numeric = rows[0].keys() - {*labels_of(results[0]), "Quality"}
-    return table_of(f"{ranking.model}: ranked, against {baseline} (= is a tie)", rows, numeric)
+    return table_of(f"{ranking.model}: ranked by median speed", rows, numeric, _legend(ranking, duels))
 
 
 def _rank(place: Place) -> str:
+    if place.lowest_rank:
+        return f"{place.rank}-{place.lowest_rank}"
     return f"={place.rank}" if place.tied else str(place.rank or "rejected")
+
+
+def _legend(ranking: Ranking, duels: Sequence[Duel]) -> list[str | None]:
+    results = [place.result for place in ranking.places]
+    names = dict.fromkeys(short_name(each.model_copy(update={"batch_size": None})) for each in ranking.baselines)
+    parts = [f"Speed-up is over {first_few(list(names), 3)}, at the same batch."] if names else []
+    if any(place.lowest_rank for place in ranking.places):
+        parts.append("A range of ranks is too close to call.")
+    if any(place.tied and not place.lowest_rank for place in ranking.places):
+        parts.append(f"= is a tie, shown to within {TIE_WITHIN_PERCENT}%.")
+    if {duel.first for duel in duels if duel.looks} & {result.id for result in results}:
+        parts.append("Ranks follow the live pairs, and the figures are those of the rounds.")
+    return [" ".join(parts), noise_warning(results)]
 
 
 def _costs(result: Result) -> dict[str, str]:
@@ -66,36 +84,6 @@ def _costs(result: Result) -> dict[str, str]:
         "Weights MB": _megabytes(result, "weights_gb", "disk_gb"),
         "Compile s": number(result.metrics.get("compile_s")),
     }
-
-
-def _winners(results: Sequence[Result], figure: str) -> str:
-    winner, *tied = map(short_name, results[:5])
-    return f"{winner}, {figure}; a tie with {first_few(tied, 3)}" if tied else f"{winner}, {figure}"
-
-
-def _verdict(ranking: Ranking, limit: float | None) -> list[str]:
-    if not ranking.places:
-        return [f"Every cell of {ranking.model} lost too much quality."]
-    if not ranking.for_latency:
-        advice = f"To make that a FAIL, give --budget latency_p50_ms={limit:g}."
-        return [f"No cell of {ranking.model} has a median latency within {limit:g} ms. {advice}"]
-    within = f" within {limit:g} ms" if limit else ""
-    quickest, fastest = ranking.for_latency[0], ranking.for_throughput[0]
-    rate = f"{number(fastest.headline_value)} {fastest.headline.unit}"
-    lines = [
-        f"Best latency: {_winners(ranking.for_latency, number(typical_latency_ms(quickest)) + ' ms')}.",
-        f"Best throughput{within}: {_winners(ranking.for_throughput, rate)}.",
-    ]
-    if ranking.flattens_at:
-        lines.append(f"Throughput flattens at batch {ranking.flattens_at}.")
-    elif ranking.still_rises:
-        lines.append("Throughput still rises at the largest batch measured.")
-    if is_undecided(fastest):
-        lines.append("No cell is shown to keep the quality, so these are the best of the undecided.")
-    elif any(is_undecided(place.result) for place in ranking.places):
-        lines.append("A cell whose quality is undecided does not win.")
-    files = (file for file in dict.fromkeys([quickest.model_file, fastest.model_file]) if file)
-    return lines + [f"Winning file: {file} (--export DIR makes a copy to ship)" for file in files]
 
 
 def _profile(result: Result) -> Section:

@@ -1,12 +1,11 @@
 """The card that goes with an exported model. It holds no local path."""
 
-import re
 from collections.abc import Sequence
 
 from veribench.core.analysis.assessment import told
 from veribench.core.analysis.definitions import OF_QUALITY
-from veribench.core.analysis.ranking import Place, is_undecided
-from veribench.core.analysis.readings import typical_latency_ms
+from veribench.core.analysis.ranking import Place, is_undecided, rankings_of
+from veribench.core.analysis.readings import headline_of, typical_latency_ms
 from veribench.core.quantities import counted
 from veribench.core.schema import Result, Run
 from veribench.core.shipment import Shipment
@@ -14,13 +13,12 @@ from veribench.utils.catalog.file_kinds import LIVE_SUFFIX
 from veribench.utils.options.shell import join
 from veribench.utils.reports import quality
 from veribench.utils.reports.input_shapes import inputs_in_full
+from veribench.utils.reports.paths import without_folders
 from veribench.utils.reports.reproduce import flags_of
-from veribench.utils.reports.tables import LEVELS, short_name, system_line
-from veribench.utils.reports.text import markdown, markdown_code, markdown_table, number, speed_up
+from veribench.utils.reports.tables import LEVELS, run_name, short_name, system_line
+from veribench.utils.reports.text import first_few, markdown, markdown_code, markdown_table, number, speed_up
 
 NOTICEABLE = 1.05
-IN_THE_HUB = re.compile(r".*[/\\]models--(.+?)--([^/\\]+)[/\\]snapshots[/\\]\w+[/\\]")
-FOLDERS = re.compile(r"""(?<![^\s"'=(])(?:[A-Za-z]:)?[/\\](?:[^/\\"']+[/\\])+""")
 
 
 def card(place: Place, run: Run, shipment: Shipment, files: Sequence[str]) -> str:
@@ -31,7 +29,8 @@ def card(place: Place, run: Run, shipment: Shipment, files: Sequence[str]) -> st
         "Inputs": shipment.axes,
         "Machine": system_line(run.system),
         "Device": result.ran.device_name,
-        "Run": run.run_id,
+        "Run": run_name(run),
+        "Too close to call": _rivals(result, run),
     }
     parts = [
         f"# {markdown(short_name(result))}",
@@ -39,7 +38,7 @@ def card(place: Place, run: Run, shipment: Shipment, files: Sequence[str]) -> st
             ["What", "Value"], [[name, text] for name, text in facts.items() if isinstance(text, str)], set()
         ),
     ]
-    if remarks := [*remarks_on(result, shipment), *(f"{FOLDERS.sub('', text)}." for text in result.warnings)]:
+    if remarks := [*remarks_on(result, shipment), *(f"{without_folders(text)}." for text in result.warnings)]:
         parts.append("\n".join(f"- {markdown(line)}" for line in remarks))
     if shipment.lines:
         parts += ["## Running it", "From inside this folder:", markdown_code(shipment.lines).rstrip()]
@@ -50,11 +49,14 @@ def card(place: Place, run: Run, shipment: Shipment, files: Sequence[str]) -> st
     return "\n\n".join(parts) + "\n"
 
 
+def _rivals(result: Result, run: Run) -> str | None:
+    leads = (lead for ranking in rankings_of(run) for lead in ranking.leads[-1:] if lead.leader.id == result.id)
+    return first_few([short_name(rival) for lead in leads for rival in lead.too_close], 5) or None
+
+
 def command_of(result: Result) -> str:
     reference = ["--reference", result.spec.reference] if result.spec.reference else []
-    return join(
-        ["veribench", *(FOLDERS.sub("", IN_THE_HUB.sub(r"\1/\2/", word)) for word in flags_of(result) + reference)]
-    )
+    return join(["veribench", *map(without_folders, flags_of(result) + reference)])
 
 
 def _figures(place: Place) -> dict[str, object]:
@@ -62,9 +64,9 @@ def _figures(place: Place) -> dict[str, object]:
     metrics = [f"{name} {quality.figure(name, result.metrics[name])}" for name in OF_QUALITY if name in result.metrics]
     parity = next((check.detail for check in result.checks if check.name.startswith("parity")), None)
     threads = f", on {counted(result.ran.threads, 'thread')}" if result.ran.threads else ""
-    rate = f"{number(result.headline_value)} {result.headline.unit}"
+    rate = f"{number(headline_of(result))} {result.headline.unit}"
     return {
-        "Speed": f"{rate}; median {number(typical_latency_ms(result))} ms",
+        "Speed": f"{rate} and {number(typical_latency_ms(result))} ms, from the rounds' medians",
         "Timed on": f"{inputs_in_full(result) or f'batch {result.batch_size}'}{threads}",
         "Speed-up": speed_up(place.speed_up),
         "Quality": f"{judged.verdict}: {told(judged)}"

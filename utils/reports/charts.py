@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from veribench.core.analysis.ranking import interval_of, is_a_load, is_rejected, keeps_its_figures
-from veribench.core.analysis.readings import read
+from veribench.core.analysis.readings import figure_of, headline_of, read
 from veribench.core.schema import HistoryEntry, Result
 from veribench.utils.reports.serving import curves, name_of
-from veribench.utils.reports.tables import labels_of
+from veribench.utils.reports.tables import labels_of, run_name
 
 # After Okabe and Ito, without the shades that vanish on white or on black.
 PALETTE = ["#3B8BC8", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#8C8C8C"]
 MOST_SAMPLES_DRAWN = 2000
+SLOWEST_DRAWN = 100  # of each round, besides
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Mark:
     value: float
     interval: tuple[float, float] | None = None
     label: str = ""  # beside a point
+    detail: str = ""  # in its tooltip
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Chart:
     scale: Literal["linear", "log", "ordinal", "time"] = "linear"
     rules: list[tuple[Any, str]] = field(default_factory=list)
     limit: float | None = None  # a line across the value axis
+    note: str = ""  # under its title
 
 
 def cell_label(result: Result, with_batch: bool = True) -> str:
@@ -49,13 +52,13 @@ def cell_label(result: Result, with_batch: bool = True) -> str:
 
 
 def _headline_axis(result: Result) -> str:
-    return f"{result.headline.unit} ({'higher' if result.headline.higher_is_better else 'lower'} is better)"
+    return f"median {result.headline.unit} ({'higher' if result.headline.higher_is_better else 'lower'} is better)"
 
 
 def _typical(result: Result, metric: str) -> Mark | None:
     """From the rounds' medians, as the ranking and the gate are."""
-    reading = read(result, metric)
-    return Mark(result.framework, cell_label(result), reading.typical, interval_of(result, metric)) if reading else None
+    figure = figure_of(result, metric)
+    return None if figure is None else Mark(result.framework, cell_label(result), figure, interval_of(result, metric))
 
 
 def _bars(title: str, axis: str, marks: Iterable[Mark | None], descending: bool = False) -> Chart:
@@ -114,7 +117,8 @@ def _speed_charts(results: Sequence[Result]) -> list[Chart]:
     shapes = [(r, metric, figure.series) for r in results for metric, figure in r.shapes_of(name).items()]
     if shapes:
         marks = (
-            Mark(r.precision, f"{shape}, {cell_label(r)}", r.metrics[m], interval_of(r, m)) for r, m, shape in shapes
+            Mark(r.precision, f"{shape}, {cell_label(r)}", figure_of(r, m) or 0, interval_of(r, m))
+            for r, m, shape in shapes
         )
         return [Chart("bars", "Speed by shape", _headline_axis(first), list(marks))]
     charts = [
@@ -140,9 +144,9 @@ def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
         return charts
     results = [result for result in results if not is_rejected(result)]
     errors = [
-        Mark(cell_label(r, with_batch=False), max(r.metrics["parity_relative_error"], 1e-8), r.headline_value)
+        Mark(cell_label(r, with_batch=False), max(r.metrics["parity_relative_error"], 1e-8), speed)
         for r in results
-        if "parity_relative_error" in r.metrics and r.headline_value and not r.spec.data
+        if "parity_relative_error" in r.metrics and not r.spec.data and (speed := headline_of(r))
     ]
     if len({mark.group for mark in errors}) > 1:
         axis = "relative error against fp32 (exact is drawn at 1e-8)"
@@ -157,7 +161,9 @@ def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
     }
     for metric, (title, axis, scale) in by_batch.items():
         marks = [
-            Mark(cell_label(r, False), r.batch_size, scale * r.metrics[metric]) for r in results if metric in r.metrics
+            Mark(cell_label(r, False), r.batch_size, scale * (figure_of(r, metric) or 0))
+            for r in results
+            if metric in r.metrics
         ]
         if len({mark.position for mark in marks}) > 1:
             charts.append(Chart("lines", f"{title} against batch size", axis, marks, "batch size", "ordinal"))
@@ -186,9 +192,9 @@ def charts_by_model(
 
 def over_time(series: Sequence[HistoryEntry], metric: str, steps: list[tuple[str, str]]) -> Chart:
     readings = [(entry, reading) for entry in series if (reading := read(entry, metric))]
-    marks = [Mark(entry.machine_name or "", entry.time, reading.typical) for entry, reading in readings]
+    marks = [Mark(entry.id, entry.time, reading.typical, detail=run_name(entry)) for entry, reading in readings]
     better = "higher" if readings and readings[0][1].higher_is_better else "lower"
-    axis = f"{readings[0][1].unit if readings else ''} ({better} is better)"
+    axis = f"median {readings[0][1].unit if readings else ''} ({better} is better)"
     return Chart("lines", metric, axis, marks, "time (UTC)", "time", steps)
 
 
@@ -207,14 +213,17 @@ def sample_charts(result: Result) -> list[Chart]:
     for number, round_ in enumerate(result.rounds, 1):
         samples, warmup = round_.samples_ms or [], round_.warmup_ms or []
         stride = 1 + len(samples) * len(result.rounds) // MOST_SAMPLES_DRAWN
-        kept = sorted({*range(0, len(samples), stride), *(round_.outliers or [])[:100]})
+        by_time = sorted(range(len(samples)), key=samples.__getitem__)
+        kept = sorted({*range(0, len(samples), stride), *by_time[:1], *by_time[-SLOWEST_DRAWN:]})
         timed += [Mark(f"round {number}", i + 1, samples[i]) for i in kept]
         lead_up = [round_.first_call_ms, *warmup] if round_.first_call_ms and samples else []
         warming += [Mark(f"round {number}", i, ms) for i, ms in enumerate(lead_up)]
         if round_.warmup_settled:
             settled.append(len(warmup))
+    taken = sum(len(round_.samples_ms or []) for round_ in result.rounds)
+    thinned = f"{len(timed):,} of {taken:,}: an even share, with each round's fastest and its {SLOWEST_DRAWN} slowest"
     charts = [
-        Chart("points", "Timed samples", "ms", timed, "sample"),
+        Chart("points", "Timed samples", "ms", timed, "sample", note=thinned if len(timed) < taken else ""),
         Chart(
             "lines",
             "First call and warm-up",

@@ -2,15 +2,20 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
+from veribench.core.analysis.definitions import METRICS
+from veribench.core.analysis.readings import is_a_tail
 from veribench.core.analysis.verdicts import WORST_FIRST, CellVerdict, Change, Comparison
+from veribench.core.credentials import hidden
 from veribench.core.quantities import counted
+from veribench.core.schema import Result, Run
 from veribench.utils.reports import terminal
-from veribench.utils.reports.tables import Table, table_of
+from veribench.utils.reports.paths import in_every_text, without_paths
+from veribench.utils.reports.tables import Table, build_of, noise_warning, run_name, short_name, table_of
 from veribench.utils.reports.text import markdown, markdown_code, markdown_table, number, one_line
 
 if TYPE_CHECKING:
@@ -50,77 +55,136 @@ def _in_points(change: Change) -> str:
     return f"{round(-lost if change.higher_is_better else lost, 2) + 0:+.2f} points"
 
 
-def _figures(change: Change) -> dict[str, str]:
+def _figures(change: Change, result: Result | None = None) -> dict[str, str]:
+    """With the cell's result, in the units of its run's table."""
+    name, scale = change.metric or "", 1.0
+    title = f"{name} ({change.unit})" if change.unit else name
+    if result and name == result.headline.name:
+        title = result.headline.unit
+    elif result and name not in result.recorded and (metric := METRICS.get(name)):
+        title = metric.column or (f"{metric.memory} MB" if metric.memory else title)
+        scale = metric.column_scale
     return {
-        "Metric": f"{change.metric} ({change.unit})" if change.unit else change.metric or "",
-        "Before": number(change.baseline),
-        "After": number(change.candidate),
+        "Metric": f"{title} by round" if is_a_tail(name) else title,
+        "Before": number(change.baseline and change.baseline * scale),
+        "After": number(change.candidate and change.candidate * scale),
         "Change": _signed(change.change_percent) if change.points_lost is None else _in_points(change),
         "Interval": " to ".join(map(_signed, change.interval_percent or ())),
     }
 
 
-def _table(rows: list[dict[str, str]]) -> Table:
-    return table_of("", rows, {"Before", "After", "Change", "Interval"})
+def verdict_in_words(change: Change) -> str:
+    """Memory is not slower, but larger."""
+    is_a_size = (change.unit in ("GB", "MB") or change.metric == "parameters") and not change.higher_is_better
+    return (
+        {"slower": "larger", "faster": "smaller"}.get(change.verdict, change.verdict) if is_a_size else change.verdict
+    )
+
+
+def _table(rows: list[dict[str, str]], notes: Sequence[str | None] = ()) -> Table:
+    return table_of("", rows, {"Before", "After", "Change", "Interval", "Pairs"}, notes)
 
 
 def _detail(change: Change, notes: Sequence[str]) -> str:
     return "; ".join([*(f"{name.lower()} {text}" for name, text in _figures(change).items() if text), *notes])
 
 
-def comparison_document(comparison: Comparison, strict: bool, code: int) -> Document:
+def _readable_names(results: Collection[Result]) -> dict[str, str]:
+    names = {result.id: short_name(result) for result in results}
+    counts = Counter(names.values())
+    return {name: name if counts[readable] > 1 else readable for name, readable in names.items()}
+
+
+def _sides(comparison: Comparison) -> str:
+    if not comparison.runs:
+        return f"{comparison.baseline} -> {comparison.candidate}"
+    builds = [build_of(run) for run in comparison.runs]
+    return " -> ".join(builds if all(builds) and len(set(builds)) == 2 else map(run_name, comparison.runs))
+
+
+def _method(cells: Sequence[CellVerdict], runs: Sequence[Run]) -> list[str | None]:
+    measured = {cell.id for cell in cells if cell.change_percent is not None}
+    if not measured:
+        return []
+    in_pairs = " The change is from the live pairs." if any(cell.pairs for cell in cells) else ""
+    timed = (result for run in runs for result in run.results if result.id in measured)
+    return [f"Before and After are medians: the geometric mean of each round's median.{in_pairs}", noise_warning(timed)]
+
+
+def comparison_document(
+    comparison: Comparison, strict: bool, code: int, readable: bool = False, only: Container[str] | None = None
+) -> Document:
+    """`readable` names cells in words, and not by id. `only` limits the table and its notes to some ids."""
+    results = {result.id: result for run in comparison.runs or () for result in run.results}
+    names = _readable_names(results.values()) if readable else {}
     cells = sorted(comparison.cells, key=lambda cell: WORST_FIRST.index(cell.verdict))
     shown = [cell for cell in cells if not cell.skipped_in_both]
+    listed = [cell for cell in shown if only is None or cell.id in only]
     rows = [
-        {"Verdict": change.verdict, "Cell": cell.id} | _figures(change) | {"Pairs": str(cell.pairs or "")}
-        for cell in shown
+        {"Verdict": verdict_in_words(change), "Cell": names.get(cell.id, cell.id)}
+        | _figures(change, results.get(cell.id))
+        | {"Pairs": str(cell.pairs or "")}
+        for cell in listed
         for change in cell.metrics or [cell]
     ]
-    notes = [f"{cell.id}: {note}" for cell in shown for note in _notes(cell)]
+    notes = [f"{names.get(cell.id, cell.id)}: {note}" for cell in listed for note in _notes(cell, names)]
+    if len(listed) < len(shown):
+        notes.append(f"The filters hide {counted(len(shown) - len(listed), 'cell')}, which the gate still counts.")
     if comparison.system_differences:
         notes.append(f"The systems differ: {', '.join(map(str, comparison.system_differences))}.")
-    counts = [f"{count} {verdict}" for verdict, count in Counter(cell.verdict for cell in shown).items()]
+    words = Counter(verdict_in_words(cell) for cell in shown)
+    counts = [f"{count} {verdict}" for verdict, count in words.items()]
     if len(cells) > len(shown):
         counts.append(f"{len(cells) - len(shown)} never measured")
     outcome = ["The gate passes", "The gate fails", "Nothing could be compared"][code]
     if code == 2 and any(change.lacks_direction for cell in cells for change in cell.metrics):
         outcome = "A metric could not be judged"
-    return Document(
-        title=f"{comparison.baseline} -> {comparison.candidate}, threshold {comparison.threshold_percent:g}%",
-        table=_table(rows),
+    document = Document(
+        title=f"{_sides(comparison)}, threshold {comparison.threshold_percent:g}%",
+        table=_table(rows, _method(listed, comparison.runs or ())),
         notes=notes + comparison.notes,
-        commands=list(dict.fromkeys(cell.settle for cell in shown if cell.settle)),
+        commands=list(dict.fromkeys(cell.settle for cell in listed if cell.settle)),
         summary=f"{outcome}: {', '.join(counts) or 'no cells'}.",
         cases=[
-            Case(cell.id, cell.verdict, _detail(cell, _notes(cell)), cell.fails(strict), cell.verdict not in SETTLED)
+            Case(
+                cell.id, cell.verdict, _detail(cell, _notes(cell, {})), cell.fails(strict), cell.verdict not in SETTLED
+            )
             for cell in comparison.cells
         ],
-        data=comparison.model_dump(mode="json") | {"exit_code": code},
+        data={},
+    )
+    return replace(
+        in_every_text(document, without_paths), data=comparison.model_dump(mode="json") | {"exit_code": code}
     )
 
 
 SETTLED = ("same", "faster", "fixed")
 
 
-def _notes(cell: CellVerdict) -> list[str]:
-    return [f"paired with {cell.baseline_id}", *cell.notes] if cell.baseline_id else cell.notes
+def _notes(cell: CellVerdict, names: dict[str, str]) -> list[str]:
+    rival = cell.baseline_id
+    return [f"paired with {names.get(rival, rival)}", *cell.notes] if rival else cell.notes
+
+
+def cause_of(step: "Step") -> str:
+    return ", ".join([*map(str, step.system_differences), *step.notes]) or "nothing in the fingerprint"
 
 
 def steps_document(steps: Sequence["Step"], series: int, too_short: int, strict: bool, code: int) -> Document:
-    causes = [
-        ", ".join([*map(str, step.system_differences), *step.notes]) or "nothing in the fingerprint" for step in steps
-    ]
+    causes = list(map(cause_of, steps))
     rows = [
-        {"Step": step.verdict, "Cell": step.id, "Machine": step.machine_name or step.machine or ""}
-        | {"Since run": step.run_id}
+        {"Step": verdict_in_words(step), "Cell": step.id}
+        | {"Machine": step.given_name or step.machine_name or step.machine or "", "Since run": run_name(step)}
         | _figures(step)
         | {"What changed": cause}
         for step, cause in zip(steps, causes, strict=True)
     ]
     return Document(
         title="Lasting steps in the history",
-        table=_table(rows),
-        notes=[f"{too_short} of the series have under 6 runs, too few to show a step."] if too_short else [],
+        table=_table(rows, ["Before and After are the medians of the runs on each side of the step."]),
+        notes=[f"Under 6 runs are too few to show a step, as in {too_short:d} of {series} series."]
+        if too_short
+        else [],
         commands=[],
         summary=f"{counted(len(steps), 'lasting step')} in {series} series.",
         cases=[
@@ -143,6 +207,11 @@ def show(document: Document, format_name: str) -> None:
         print({"markdown": _markdown, "json": _json, "junit": _junit}[format_name](document))
 
 
+def show_refusal(cause: str) -> None:
+    """As Markdown, since a pull request's comment must not stay empty."""
+    print(f"## The gate gave no verdict\n\n{markdown(without_paths(hidden(cause)))}")
+
+
 def _print_text(document: Document) -> None:
     console = terminal.make_console()
     terminal.say(console, document.title, "bold")
@@ -162,7 +231,7 @@ def _markdown(document: Document) -> str:
     table = document.table
     parts = [f"## {markdown(document.summary)}", markdown(document.title)]
     if table.rows:
-        parts.append(markdown_table(table.header, table.rows, table.numeric))
+        parts += [markdown_table(table.header, table.rows, table.numeric), *map(markdown, table.notes)]
     if document.notes:
         parts.append("\n".join(f"- {markdown(note)}" for note in document.notes))
     if document.commands:

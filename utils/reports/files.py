@@ -5,14 +5,26 @@ import io
 from pathlib import Path
 from typing import Any
 
+from veribench.core.analysis.definitions import METRICS, OfSamples, Timed
+from veribench.core.analysis.ranking import keeps_its_figures
+from veribench.core.analysis.readings import headline_of, typical_latency_ms
 from veribench.core.axes import MAIN_AXES, OPTIONAL_AXES
 from veribench.core.files import write_atomically
 from veribench.core.schema import Result, Run
 from veribench.utils.reports.input_shapes import inputs_in_full, origins
+from veribench.utils.reports.paths import without_paths
 from veribench.utils.reports.tables import evidence_for
 from veribench.utils.reports.text import spreadsheet
 
-OF_THE_RUN = ("time", "run_id", "tag", "machine")  # columns that rows from a history begin with
+OF_THE_RUN = (
+    "time",
+    "run_id",
+    "tag",
+    "commit",
+    "machine",
+    "machine_id",
+    "hardware",
+)  # columns that rows from a history begin with
 OF_QUALITY = (
     "quality_verdict", "quality_data", "quality_samples", "quality_points_lost", "quality_points_low",
     "quality_points_high", "calibrated_on",
@@ -30,7 +42,7 @@ def write_reports(run: Run, run_file: Path) -> None:
 
 
 def flat(result: Result) -> dict[str, object]:
-    """One row: what was asked for, what ran, and every metric."""
+    """One row: what was asked for, what ran, and every metric. The timings of a wrong answer are left empty."""
     row: dict[str, object] = {
         "id": result.id,
         **{name: getattr(result, name) for name in MAIN_AXES},
@@ -52,13 +64,21 @@ def flat(result: Result) -> dict[str, object]:
     } | _of_quality(result)
     if result.ran.device_name:
         row["ran_device_name"] = result.ran.device_name
+    counts = keeps_its_figures(result)
+    row["median_headline"] = headline_of(result) if counts else None
+    row["median_latency_ms"] = typical_latency_ms(result) if counts else None
     taken = {*row, *OPTIONAL_AXES, *OF_THE_RUN, *OF_QUALITY}
     for name, value in result.metrics.items():
         column = name
         while column in taken or (column != name and column in result.metrics):
             column = f"recorded_{column}"
-        row[column] = value
+        row[column] = value if counts or not _is_a_timing(result, name) else None
     return row
+
+
+def _is_a_timing(result: Result, name: str) -> bool:
+    is_energy = any(name in (round_.energy or {}) for round_ in result.rounds)
+    return name in result.figures or isinstance(METRICS.get(name), Timed | OfSamples) or is_energy
 
 
 def _of_quality(result: Result) -> dict[str, object]:
@@ -70,10 +90,14 @@ def _of_quality(result: Result) -> dict[str, object]:
     return {name: value for name, value in zip(OF_QUALITY, values, strict=True) if value is not None}
 
 
+def _field(value: object) -> object:
+    return spreadsheet(without_paths(value)) if isinstance(value, str) else value
+
+
 def rows_as_csv(rows: list[dict[str, Any]]) -> str:
     columns = list(dict.fromkeys(name for row in rows for name in row)) or ["id"]
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(spreadsheet, columns))
-    writer.writerows([spreadsheet(row.get(name)) for name in columns] for row in rows)
+    writer.writerow(map(_field, columns))
+    writer.writerows([_field(row.get(name)) for name in columns] for row in rows)
     return text.getvalue()

@@ -22,7 +22,10 @@ def print_outlook(console: Console, plan: Plan) -> None:
     measured = f"{counted(len(plan.cells) - skipped, 'cell')} to measure"
     parts = [f"{measured}, {skipped:,} skipped" if skipped else measured]
     if plan.estimate_s:
-        parts.append(f"roughly {duration(plan.estimate_s)}")
+        known = [cell.has_run_before for cell in plan.cells if not cell.skip]
+        source = "from earlier runs here" if all(known) else "in part a guess" if any(known) else "a guess"
+        then = ", then any live pairs" if plan.config.get("settle") else ""
+        parts.append(f"roughly {duration(plan.estimate_s)} ({source}){then}")
     total = sum(download.size_gb or 0 for download in plan.downloads)
     unsized = "at least " if any(download.size_gb is None for download in plan.downloads) else ""
     parts.append(f"{unsized}{size(total)} to download" if plan.downloads else "nothing to download")

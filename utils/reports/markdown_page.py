@@ -8,9 +8,13 @@ from veribench.utils.reports.text import markdown, markdown_table
 
 def as_markdown(run: Run) -> str:
     report = run_report(run)
-    parts = [f"# {markdown(report.title)}", markdown(report.system), report.tally]
+    parts = [
+        f"# {markdown(report.title)}",
+        markdown(". ".join(filter(None, [report.date, report.system]))),
+        report.tally,
+    ]
     for section in report.sections:
-        if isinstance(section.blocks[0], Notes):  # a table brings its own heading
+        if not isinstance(section.blocks[0], Table):  # a table brings its own heading
             parts.append(f"## {section.title}")
         parts += map(_block, section.blocks)
     return "\n\n".join(parts) + "\n"
@@ -18,14 +22,14 @@ def as_markdown(run: Run) -> str:
 
 def _block(block: Block) -> str:
     match block:
-        case Table(title, header, rows, numeric):
-            return f"## {markdown(title)}\n\n{markdown_table(header, rows, numeric)}"
+        case Table(title, header, rows, numeric, notes):
+            return "\n\n".join([f"## {markdown(title)}", markdown_table(header, rows, numeric), *map(markdown, notes)])
         case Sentences(lines):
             return "\n".join(f"- {markdown(line)}" for line in lines)
         case Aside(text):
             return markdown(text)
-        case Notes(notes):
-            return "\n".join(map(_note, notes))
+        case Notes():
+            return "\n".join(map(_note, block.notes))
     raise TypeError(f"Markdown cannot show {type(block).__name__}")
 
 

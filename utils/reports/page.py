@@ -13,7 +13,7 @@ import jinja2
 def as_html(run: Run) -> str:
     groups = dict.fromkeys(result.framework for result in run.results) | dict.fromkeys(r.precision for r in run.results)
     return _template("report.html").render(
-        report=run_report(run, for_a_page=True),
+        report=run_report(run, with_charts=True),
         colours={group: charts.PALETTE[index % len(charts.PALETTE)] for index, group in enumerate(groups)},
     )
 

@@ -1,9 +1,11 @@
 """Progress with the time left: a bar on a terminal, plain lines elsewhere."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
+from veribench.core.analysis.readings import headline_of
+from veribench.core.duel import Duel
 from veribench.core.quantities import duration
 from veribench.core.run.orchestrator import Progress
 from veribench.core.schema import Cell, Result
@@ -26,11 +28,16 @@ class TimeLeft:
         self._now = now
         self._guess = {cell.id: cell.round_estimate_s for cell in cells}
         self._rounds = {cell.id: cell.spec.rounds - done.get(cell.id, 0) for cell in cells if not cell.skip}
+        self._preparing = {cell.id: cell.prepare_estimate_s for cell in cells if not cell.skip}
         self._seen: dict[str, float] = {}
         self._started = now()
 
     def round_started(self) -> None:
         self._started = self._now()
+
+    def prepared(self, cell_ids: Iterable[str]) -> None:
+        for name in cell_ids:
+            self._preparing.pop(name, None)
 
     def round_finished(self, cell_id: str) -> None:
         self._seen[cell_id] = self._now() - self._started
@@ -38,11 +45,13 @@ class TimeLeft:
 
     def cell_finished(self, cell_id: str) -> None:
         self._rounds.pop(cell_id, None)
+        self.prepared([cell_id])
 
     def seconds(self) -> float:
         guessed = sum(self._guess[name] for name in self._seen)
         correction = sum(self._seen.values()) / guessed if guessed else 1.0
-        return sum(left * self._seen.get(name, self._guess[name] * correction) for name, left in self._rounds.items())
+        rounds = (left * self._seen.get(name, self._guess[name] * correction) for name, left in self._rounds.items())
+        return sum(self._preparing.values()) + sum(rounds)
 
 
 class ProgressDisplay(Progress):
@@ -55,6 +64,7 @@ class ProgressDisplay(Progress):
         self._total = sum(not cell.skip for cell in cells)
         self._finished = 0
         self._next_line = 0.0
+        self._being_prepared: list[str] = []
         columns = [BarColumn(20), TextColumn("{task.description}", markup=False)]
         self._bar = Bar(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
         self._task = self._bar.add_task("", total=sum(cell.spec.rounds for cell in cells if not cell.skip))
@@ -69,6 +79,7 @@ class ProgressDisplay(Progress):
             self._bar.stop()
 
     def preparing(self, cells: Sequence[Cell]) -> None:
+        self._being_prepared = [cell.id for cell in cells]
         if any(cell.prepares for cell in cells):
             downloads = dict.fromkeys(download.name for cell in cells for download in cell.downloads)
             downloading = f" (downloading {', '.join(downloads)})" if downloads else ""
@@ -82,7 +93,12 @@ class ProgressDisplay(Progress):
     def searching(self, cell: Cell, doing: str) -> None:
         self._show(f"{doing}: {cell.id}")
 
+    def pair_started(self, duel: Duel) -> None:
+        self._show(f"live pair {len(duel.log_ratios) + 1}: {duel.first} against {duel.second}")
+
     def round_started(self, cell: Cell, number: int) -> None:
+        self._left.prepared(self._being_prepared)
+        self._being_prepared = []
         self._status(f"round {number}/{cell.spec.rounds} of {cell.id}")
         self._left.round_started()
 
@@ -94,7 +110,7 @@ class ProgressDisplay(Progress):
         self._left.cell_finished(result.id)
         if result.id not in self._planned_skips:
             self._finished += 1
-            outcome = result.reason or f"{number(result.headline_value)} {result.headline.unit}"
+            outcome = result.reason or f"{number(headline_of(result))} {result.headline.unit}"
             print_note(self._console, result.status, f"[{self._finished}/{self._total}] {result.id}: {outcome[:160]}")
 
     def _status(self, doing: str) -> None:

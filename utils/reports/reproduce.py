@@ -12,6 +12,7 @@ from veribench.utils.config import registry
 from veribench.utils.declaration import TORCH_DEVICES
 from veribench.utils.options.shell import join
 from veribench.utils.planning.unused import flag_of
+from veribench.utils.reports.paths import without_folders
 
 _FLAGS = {
     "min_time_s": "--min-time",
@@ -33,9 +34,11 @@ def program(name: str) -> str:
     return f"python {name}.py"
 
 
-def flags_of(result: Result) -> list[str]:
+def flags_of(result: Result, with_rounds: bool = True) -> list[str]:
     spec, defaults = result.spec, Spec()
     words = _what_to_measure(result)
+    if with_rounds:
+        words += ["--rounds", str(spec.rounds)]
     for name, flag in _FLAGS.items():
         if (value := getattr(spec, name)) != getattr(defaults, name):
             words += [flag, f"{value:g}" if isinstance(value, float) else str(value)]
@@ -96,11 +99,14 @@ def settling_command(
 ) -> str:
     """Live pairs where the flags tell the two sides apart, or rounds cannot do it. Else more rounds."""
     if after.spec.find_capacity:
-        return f"{program('benchmark')} {join(flags_of(after))} --rounds {2 * after.spec.rounds}  # on each version"
+        words = [*flags_of(after, with_rounds=False), "--rounds", str(2 * after.spec.rounds)]
+        return f"{program('benchmark')} {join(words)}  # on each version"
     old, new = (
-        flags_of(each.model_copy(update={"spec": each.spec.model_copy(update={"budget": None})}))
+        flags_of(each.model_copy(update={"spec": each.spec.model_copy(update={"budget": None})}), with_rounds=False)
         for each in (before, after)
     )
+    if len(old) == len(new):  # a saved baseline has the same files without their folders
+        old = [b if a == without_folders(b) else a for a, b in zip(old, new, strict=True)]
     chosen = ["--metric", *metrics] if metrics else []
     if old == new and cell.rounds_to_settle:
         then = f"compare with {join(chosen)}" if chosen else "compare"

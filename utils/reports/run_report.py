@@ -1,13 +1,20 @@
 """A run's report, as one document. The terminal, Markdown and HTML each only draw it."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from veribench.core.analysis.ranking import Ranking, keeps_its_figures, rankings_of
 from veribench.core.schema import Run
 from veribench.utils.reports import answer, charts, quality, serving, tables
 from veribench.utils.reports.charts import Chart
+from veribench.utils.reports.conclusion import conclusion
+from veribench.utils.reports.paths import in_every_text, without_paths
 from veribench.utils.reports.tables import Table
+from veribench.utils.reports.terms import terms_in
+from veribench.utils.reports.text import utc
 
 GPU_SECTION = "GPU not used"
+ANSWER = "Answer"
 
 
 @dataclass(frozen=True)
@@ -57,38 +64,54 @@ Block = Table | Sentences | Aside | Notes | Charts | Facts
 class Section:
     title: str
     blocks: list[Block] = field(default_factory=list)
-    is_answer: bool = False  # a page, which is read from its top, puts these first
 
 
 @dataclass(frozen=True)
 class RunReport:
     title: str
+    date: str
     system: str
     tally: str
     sections: list[Section]
 
 
-def run_report(run: Run, for_a_page: bool = False) -> RunReport:
+def run_report(run: Run, run_file: Path | None = None, with_charts: bool = False) -> RunReport:
+    """A page opens with the answer. With `run_file` it is the terminal's report, which ends with it."""
+    ranked = rankings_of(run)
     unused = [Note("warning", "", str(gpu)) for gpu in run.system.unused_gpus]
-    sections = [Section(GPU_SECTION, [Notes(unused)] if unused else [], is_answer=True)]
-    sections += [_results(run), _quality(run), _ranking(run), _capacity(run), _findings(run), _notes(run)]
-    if for_a_page:
-        sections.sort(key=lambda section: not section.is_answer)
-        sections += [_charts(run), Section("System", [Facts(tables.system_rows(run.system))])]
-    return RunReport(
-        title=f"Veribench run {run.run_id} ({run.tag})" if run.tag else f"Veribench run {run.run_id}",
+    first = [Section(GPU_SECTION, [Notes(unused)] if unused else [])]
+    first.append(Section(ANSWER, [Sentences(conclusion(run, ranked, run_file))]))
+    ranking, findings, results, scores, notes = (
+        _ranking(run, ranked),
+        _findings(run),
+        _results(run),
+        _quality(run),
+        _notes(run),
+    )
+    if run_file:
+        sections = [results, scores, ranking, findings, notes, *first[::-1]]
+    else:
+        sections = [*first, ranking, findings, results, scores, notes]
+    if with_charts:
+        used = terms_in(block for section in sections for block in section.blocks if isinstance(block, Table))
+        system = Section("System", [Facts(tables.system_rows(run.system))])
+        sections += [_charts(run), Section("Terms", [Facts(used)]), system]
+    report = RunReport(
+        title=f"Veribench run {tables.run_name(run)}",
+        date=utc(run.started_at),
         system=tables.system_line(run.system),
         tally=tables.tally(run),
         sections=[section for section in sections if section.blocks],
     )
+    return in_every_text(report, without_paths)
 
 
 def _results(run: Run) -> Section:
     section = Section("Results", list(tables.result_tables(run.results)))
-    if footnote := tables.footnote(run.results):
-        section.blocks.append(Aside(footnote))
     for curve in serving.curves(run.results):
-        section.blocks.extend([serving.table(curve), *map(Aside, serving.asides(curve))])
+        section.blocks.append(serving.table(curve))
+    if any(map(keeps_its_figures, run.results)):
+        section.blocks.append(Aside(tables.STATISTIC))
     section.blocks.extend(map(Aside, tables.evidence_notes(run.results)))
     return section
 
@@ -101,23 +124,18 @@ def _quality(run: Run) -> Section:
     return section
 
 
-def _ranking(run: Run) -> Section:
-    section = Section("Ranking", is_answer=True)
-    for table, lines in answer.sections(run):
+def _ranking(run: Run, ranked: list[Ranking]) -> Section:
+    section = Section("Ranking", [table for each in ranked if (table := answer.ranking_table(each, run.duels))])
+    for table, lines in answer.profiles(run.results):
         if table:
             section.blocks.append(table)
         section.blocks.append(Sentences(lines))
     return section
 
 
-def _capacity(run: Run) -> Section:
-    lines = list(serving.answers(run.results))
-    return Section("Capacity", [Sentences(lines)] if lines else [], is_answer=True)
-
-
 def _findings(run: Run) -> Section:
     notes = [Note(kind, "", text) for kind, text in answer.finding_lines(run)]
-    return Section("Findings", [Notes(notes)] if notes else [], is_answer=True)
+    return Section("Findings", [Notes(notes)] if notes else [])
 
 
 def _notes(run: Run) -> Section:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from veribench.core.analysis.load_size import MOST_USERS, load_size
 from veribench.core.analysis.ranking import is_a_load, keeps_its_figures
+from veribench.core.analysis.readings import figure_of, headline_of
 from veribench.core.axes import LOAD_AXES
 from veribench.core.quantities import counted
 from veribench.core.schema import SERVING, Cell, Result, Spec
@@ -43,7 +44,7 @@ class Point:
 def curves(results: Iterable[Result]) -> list[list[Point]]:
     """The loads of each model and way of running it, in ascending order."""
     groups: defaultdict[str, list[Result]] = defaultdict(list)
-    for result in filter(is_a_load, results):
+    for result in (each for each in results if is_a_load(each) and each.status != "SKIP"):
         groups[result.spec.model_dump_json(include={"framework", "model", "device", "threads", "params"})].append(
             result
         )
@@ -55,14 +56,17 @@ def _points(result: Result) -> Iterator[Point]:
     spec = result.spec
     if not result.capacity:
         load = f"{spec.rate:g}/s" if spec.rate else counted(spec.concurrency, "user") if spec.concurrency else "search"
-        yield Point(
-            load, result.status, result.metrics if keeps_its_figures(result) else {}, result.unsupported, result
-        )
+        yield Point(load, result.status, _figures(result), result.unsupported, result)
         return
     for probe in result.capacity.probes:
         is_the_answer = probe.concurrency == max(1, result.capacity.users)
         status = result.status if is_the_answer else "past" if probe.broke else "within"
-        yield Point(counted(probe.concurrency, "user"), status, probe.metrics, probe.unsupported, result)
+        figures = (is_the_answer and _figures(result)) or probe.metrics
+        yield Point(counted(probe.concurrency, "user"), status, figures, probe.unsupported, result)
+
+
+def _figures(result: Result) -> dict[str, float]:
+    return {name: figure_of(result, name) or 0 for name in result.metrics} if keeps_its_figures(result) else {}
 
 
 def name_of(result: Result) -> str:
@@ -86,7 +90,10 @@ def table(curve: Sequence[Point]) -> tables.Table:
         for point in curve
     ]
     first = curve[0].result
-    return tables.table_of(f"serving: {first.framework} {name_of(first)}", rows, {"Load", *columns})
+    too_few = TOO_FEW if any(row[title].endswith("*") for row in rows for title in columns) else None
+    return tables.table_of(
+        f"serving: {first.framework} {name_of(first)}", rows, {"Load", *columns}, [*asides(curve), too_few]
+    )
 
 
 def asides(curve: Sequence[Point]) -> list[str]:
@@ -100,8 +107,16 @@ def asides(curve: Sequence[Point]) -> list[str]:
     sizes = f"{prompt and prompt.name}s{source} of {metrics['prompt_tokens']:.0f} tokens"
     reuse = f", {metrics['cached_prompt_percent']:.0f}% cached" if "cached_prompt_percent" in metrics else ""
     told = f"Server {ran.server or 'unknown'}; precision {precision}; device {device}"
-    lines = [f"{told}; {sizes}{reuse}; replies of {metrics['generated_tokens']:.0f}.", LEGEND]
-    return [*lines, TOO_FEW] if any(cell.endswith("*") for row in table(curve).rows for cell in row) else lines
+    return [f"{told}; {sizes}{reuse}; replies of {metrics['generated_tokens']:.0f}.", LEGEND]
+
+
+def best_loads(results: Iterable[Result]) -> Iterator[str]:
+    for curve in curves(result for result in results if result.status == "PASS" and not result.capacity):
+        best = max(curve, key=lambda point: point.metrics.get("output_tokens_per_sec", 0))
+        rate, first_token = (number(best.metrics.get(name)) for name in ("output_tokens_per_sec", "ttft_p50_ms"))
+        most = ", the most of the loads that passed" if len(curve) > 1 else ""
+        waits = f" The median first token takes {first_token} ms there." if first_token else ""
+        yield f"{name_of(best.result)} gives {rate} tokens/s at {best.load}{most}.{waits}"
 
 
 def answers(results: Iterable[Result]) -> Iterator[str]:
@@ -109,7 +124,7 @@ def answers(results: Iterable[Result]) -> Iterator[str]:
         if not (capacity := result.capacity):
             continue
         budget = " ".join(f"{name}={limit:g}" for name, limit in (result.spec.budget or {}).items())
-        rate = f", at {number(result.headline_value)} tokens/s" if capacity.users else ""
+        rate = f", at {number(headline_of(result))} tokens/s" if capacity.users else ""
         holds = f"{name_of(result)} holds {counted(capacity.users, 'user')} within {budget}{rate}"
         if "capacity_users" not in result.metrics:
             yield f"The capacity of {name_of(result)} is undecided: {result.reason}."

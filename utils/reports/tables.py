@@ -1,16 +1,19 @@
 """A run as tables and notes."""
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from veribench.core.analysis.definitions import METRICS, OF_QUALITY
+from veribench.core.analysis.metrics import NOISY_CV_PERCENT
 from veribench.core.analysis.ranking import is_a_load, keeps_its_figures
+from veribench.core.analysis.readings import figure_of
 from veribench.core.axes import AXES, OPTIONAL_AXES, kind_of_device
 from veribench.core.cell_id import options
 from veribench.core.schema import SERVING, Recorded, Result, Run, Spec, System
 from veribench.utils.config import registry
+from veribench.utils.history.runs import SHORT_COMMIT
 from veribench.utils.reports.input_shapes import GUESS_NOTE, has_a_guess, inputs_in_short
 from veribench.utils.reports.text import first_few, number
 
@@ -20,6 +23,11 @@ ONLY_A_BENCHMARK_RECORDS = (
     *(name for name, metric in OF_QUALITY.items() if not metric.column),
     *(name for name, metric in METRICS.items() if SERVING in metric.use_cases),
     *("parity_rows", "audio_seconds", "steps", "image_height", "image_width"),
+)
+TOO_FEW = "* From under 59 samples, too few to support a p95. Raise --min-time or --iterations."
+STATISTIC = (
+    "Speeds and times are medians: the geometric mean of each round's median. "
+    "The run file, the CSV and budgets use means of all samples."
 )
 WEAK_EVIDENCE = {
     "configured": "it is what the runtime was set to, since the work itself cannot be watched",
@@ -33,12 +41,13 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     numeric: set[str]
+    notes: list[str] = field(default_factory=list)  # that go wherever it goes
 
 
-def table_of(title: str, rows: list[dict[str, str]], numeric: set[str]) -> Table:
+def table_of(title: str, rows: list[dict[str, str]], numeric: set[str], notes: Iterable[str | None] = ()) -> Table:
     """Without the columns that are empty in every row."""
     header = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
-    return Table(title, header, [[row[name] for name in header] for row in rows], numeric)
+    return Table(title, header, [[row[name] for name in header] for row in rows], numeric, list(filter(None, notes)))
 
 
 def labels_of(result: Result) -> dict[str, str]:
@@ -106,7 +115,7 @@ def _metric(name: str, scale: float = 1) -> Callable[[Result], str]:
     def show(result: Result) -> str:
         if not keeps_its_figures(result) or name not in result.metrics:
             return ""
-        figure = number(result.metrics[name] * scale)
+        figure = number((figure_of(result, name) or 0) * scale)
         return f"{figure}*" if name in result.unsupported else figure
 
     return show
@@ -129,8 +138,9 @@ _NAMES: dict[str, Callable[[Result], str]] = {
 def result_tables(results: Iterable[Result]) -> list[Table]:
     """One table for each workload and headline, so that unlike figures never share a column."""
     groups: defaultdict[tuple[str, str, str, str], list[Result]] = defaultdict(list)
-    for result in itertools.filterfalse(is_a_load, results):  # a server has a table of its own
-        groups[result.use_case, result.mode, result.headline.name, result.headline.unit].append(result)
+    for result in results:
+        if result.status != "SKIP" and not is_a_load(result):  # a server has a table of its own
+            groups[result.use_case, result.mode, result.headline.name, result.headline.unit].append(result)
     tables = []
     for (use_case, mode, headline, unit), members in groups.items():
         by_shape = _shapes_table(members, headline, unit)
@@ -145,7 +155,8 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
             figures[f"recorded {title}" if is_taken else title] = _metric(name)
         columns = _NAMES | {"Inputs": inputs_in_short} | figures | {"Checked by": checked_by}
         rows = [{name: show(result) for name, show in columns.items()} for result in members]
-        tables.append(table_of(f"{use_case} ({mode})", rows, set(figures)))
+        too_few = TOO_FEW if any(row[name].endswith("*") for row in rows for name in figures) else None
+        tables.append(table_of(f"{use_case} ({mode})", rows, set(figures), [too_few]))
         if by_shape:
             tables.append(by_shape)
     return tables
@@ -166,7 +177,7 @@ def _own_metrics(results: Sequence[Result]) -> dict[str, str]:
 def _shapes_table(results: Sequence[Result], headline: str, unit: str) -> Table | None:
     names = ["Model", "Precision", "Device"]
     rows = [
-        [*(_NAMES[name](result) for name in names), figure.series or "", number(result.metrics.get(metric))]
+        [*(_NAMES[name](result) for name in names), figure.series or "", number(figure_of(result, metric))]
         for result in results
         for metric, figure in result.shapes_of(headline).items()
         if result.status == "PASS"
@@ -193,13 +204,24 @@ def _which(results: Sequence[Result]) -> str:
     if len(results) == 1:
         return short_name(results[0])
     models = list(dict.fromkeys(result.model for result in results))
-    return f"{first_few(models, 5)} ({len(results)} cells)"
+    shared = [
+        {getattr(result, axis) for result in results} - {"eager", "native"}
+        for axis in ("framework", "variant", "precision")
+    ]
+    alike = [f"{', '.join(sorted(values))}; " for values in shared if 0 < len(values) <= 2]
+    return f"{first_few(models, 5)} ({''.join(alike)}{len(results)} cells)"
 
 
 def footnote(results: Iterable[Result]) -> str | None:
-    if any(cell.endswith("*") for table in result_tables(results) for row in table.rows for cell in row[1:]):
-        return "* From under 59 samples, too few to support a p95. Raise --min-time or --iterations."
-    return None
+    return next((note for table in result_tables(results) for note in table.notes), None)
+
+
+def noise_warning(results: Iterable[Result]) -> str | None:
+    spreads = [result.metrics.get("cv_percent", 0) for result in results if result.status == "PASS"]
+    if not (noisy := [cv for cv in spreads if cv > NOISY_CV_PERCENT]):
+        return None
+    which = f"{len(noisy)} of these {len(spreads)} results" if len(spreads) > 1 else "this result"
+    return f"Noisy: the samples of {which} vary by over {NOISY_CV_PERCENT}% (CV up to {max(noisy):.0f}%)."
 
 
 def evidence_notes(results: Sequence[Result]) -> list[str]:
@@ -215,6 +237,26 @@ def tally(run: Run) -> str:
     return f"{counts['PASS']} PASS, {counts['FAIL']} FAIL, {counts['SKIP']} SKIP{left}"
 
 
+class OfARun(Protocol):
+    run_id: str
+    tag: str | None
+    commit: str | None
+    has_local_changes: bool | None
+
+
+def commit_of(run: OfARun) -> str:
+    return f"{run.commit[:SHORT_COMMIT]}{' with local changes' if run.has_local_changes else ''}" if run.commit else ""
+
+
+def build_of(run: OfARun) -> str:
+    """Its tag and its commit, as far as it has them."""
+    return " at ".join(filter(None, [run.tag, commit_of(run)]))
+
+
+def run_name(run: OfARun) -> str:
+    return f"{run.run_id} ({build})" if (build := build_of(run)) else run.run_id
+
+
 def system_line(system: System) -> str:
     backends = registry().backends.values()
     runtimes = [
@@ -222,12 +264,12 @@ def system_line(system: System) -> str:
         for name, version in system.libraries.items()
         if any(each.is_runtime(name) for each in backends)
     ]
-    return "; ".join(filter(None, [system.machine_name, system.driver, ", ".join(runtimes)]))
+    return "; ".join(filter(None, [system.title, system.driver, ", ".join(runtimes)]))
 
 
 def system_rows(system: System) -> list[tuple[str, str]]:
     rows = {
-        "Machine": system.machine_name,
+        "Machine": system.title,
         "Instruction sets": " ".join(system.cpu.instruction_sets),
         "Driver": ", ".join(filter(None, [system.driver, system.gpu_toolkit])),
         "OS": system.os,

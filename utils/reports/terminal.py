@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from veribench.core.schema import Run, System
 from veribench.utils.reports import tables
+from veribench.utils.reports.paths import without_paths
 from veribench.utils.reports.text import one_line
 
 from rich import box
@@ -22,11 +23,12 @@ if TYPE_CHECKING:
 UNUSED_GPU = "GPU NOT USED"
 STYLES = {
     UNUSED_GPU: "bold red",
-    **dict.fromkeys(["PASS", "computes", "run", "kept", "faster", "fixed"], "green"),
+    **dict.fromkeys(["PASS", "computes", "run", "kept", "faster", "smaller", "fixed"], "green"),
     **dict.fromkeys(
         [
             "FAIL",
             "slower",
+            "larger",
             "newly_failing",
             "newly_skipped",
             "device_changed",
@@ -124,6 +126,8 @@ def print_table(console: Console, table: tables.Table) -> None:
     if remarks:
         say(console, "; ".join(remarks), "dim")
     console.print(drawn)
+    for note in table.notes:
+        say(console, note, "dim")
 
 
 def print_note(console: Console, kind: str, text: str) -> None:
@@ -133,11 +137,20 @@ def print_note(console: Console, kind: str, text: str) -> None:
     console.print(Text.assemble((kind, STYLES.get(kind, "bold")), " ", one_line(text)), soft_wrap=True)
 
 
-def print_run(console: Console, run: Run, run_file: Path) -> None:
-    from veribench.utils.reports.run_report import GPU_SECTION, Aside, Notes, Sentences, run_report  # slow to import
+def print_run(console: Console, run: Run, run_file: Path, plots: Path | None = None) -> None:
+    from veribench.utils.reports.run_report import (
+        ANSWER,
+        GPU_SECTION,
+        Aside,
+        Notes,
+        Sentences,
+        run_report,
+    )  # slow to import
 
-    report = run_report(run)
-    blocks = [block for section in report.sections if section.title != GPU_SECTION for block in section.blocks]
+    report = run_report(run, run_file)
+    blocks = [
+        block for section in report.sections if section.title not in (ANSWER, GPU_SECTION) for block in section.blocks
+    ]
     for before, block in itertools.pairwise([None, *blocks]):
         match block:
             case tables.Table():
@@ -154,9 +167,13 @@ def print_run(console: Console, run: Run, run_file: Path) -> None:
                     console.print()
                 for note in notes:
                     _print_report_note(console, note, run_file.parent)
-    if not blocks or not isinstance(blocks[-1], Notes):
-        console.print()
-    say(console, f"{report.tally}. Saved as {run_file}, with .html, .csv and .md beside it.", "bold")
+    console.print()
+    say(console, without_paths(f"{report.tally}. Saved as {run_file}, with .html, .csv and .md beside it."))
+    if plots:
+        say(console, without_paths(f"Plots and samples: {plots}"))
+    for block in (block for section in report.sections if section.title == ANSWER for block in section.blocks):
+        for line in block.lines if isinstance(block, Sentences) else ():
+            say(console, line, "bold")
     print_unused_gpus(console, run.system)
 
 
@@ -173,4 +190,4 @@ def _print_report_note(console: Console, note: "Note", output_dir: Path) -> None
     if note.log:
         for line in note.log.tail.splitlines()[-TAIL_LINES_SHOWN:]:
             say(console, f"    {line[:200]}", "dim")
-        say(console, f"    Full log: {output_dir / note.log.path}", "dim")
+        say(console, without_paths(f"    Full log: {output_dir / note.log.path}"), "dim")

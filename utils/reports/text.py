@@ -51,3 +51,8 @@ def speed_up(ratio: float | None) -> str:
 
 def first_few(names: Sequence[str], count: int) -> str:
     return ", ".join(names if len(names) <= count else [*names[:count], "..."])
+
+
+def utc(time: str | None) -> str:
+    """A stored time, to the minute."""
+    return f"{time[:16].replace('T', ' ')} UTC" if time else ""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from veribench.utils.reports.charts import PALETTE, Chart
-from veribench.utils.reports.text import one_line
+from veribench.utils.reports.text import one_line, utc
 
 GREY = "#8C8C8C"
 
@@ -12,6 +12,7 @@ def vega_lite(chart: Chart) -> dict[str, Any]:
     rows = [
         {"group": one_line(m.group), "position": one_line(m.position) if isinstance(m.position, str) else m.position}
         | {"value": m.value}
+        | ({"when": utc(m.position), "run": one_line(m.detail)} if chart.scale == "time" else {})
         | ({"label": m.label, "order": number} if m.label else {})
         | (dict(zip(("low", "high"), m.interval, strict=True)) if m.interval else {})
         for number, m in enumerate(chart.marks)
@@ -25,10 +26,13 @@ def vega_lite(chart: Chart) -> dict[str, Any]:
     }
     groups = {"domain": sorted({str(row["group"]) for row in rows})}  # or colours and shapes may get a legend each
     colour = {"field": "group", "type": "nominal", "scale": groups | {"range": PALETTE}, "legend": legend}
-    tooltip = [{"field": "group"}, {"field": "position"}, {"field": "value", "type": "quantitative", "format": ".4~r"}]
+    where = {"field": "position", "title": chart.position_axis or "cell"}
+    tooltip = [{"field": "when"}, {"field": "run"}] if chart.scale == "time" else [{"field": "group"}, where]
+    tooltip.append({"field": "value", "type": "quantitative", "format": ".3r", "title": chart.value_axis})
     layers = (_bars if chart.kind == "bars" else _curves)(chart, {"color": colour, "tooltip": tooltip})
     height = {"step": 24} if chart.kind == "bars" else 260
-    return {"title": one_line(chart.title), "data": {"values": rows}, "layer": layers, "height": height}
+    title = {"text": one_line(chart.title), "subtitle": chart.note} if chart.note else one_line(chart.title)
+    return {"title": title, "data": {"values": rows}, "layer": layers, "height": height}
 
 
 def _bars(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:

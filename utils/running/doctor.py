@@ -8,6 +8,7 @@ from pathlib import Path
 from veribench.core.credentials import hidden
 from veribench.core.diagnosis import Diagnosis
 from veribench.core.errors import Failure, Skip, UsageError
+from veribench.core.files import user_path
 from veribench.core.quantities import size
 from veribench.core.schema import FORMAT, System
 from veribench.utils.machine.system import find_python, fingerprint
@@ -57,7 +58,7 @@ def _of_backend(backend: Backend, system: System, python: str | None, server: st
 def _without_paths(found: Diagnosis, python: str | None, named: Iterable[str]) -> Diagnosis:
     """A runtime's error may name its own files, and this goes into bug reports."""
     folders = {sys.prefix: "ENV", **({str(Path(python).parent.parent): "ENV"} if python else {}), str(Path.home()): "~"}
-    folders = {str(Path(each).expanduser().parent): "..." for each in named if "://" not in each} | folders
+    folders = {str(user_path(each).parent): "..." for each in named if "://" not in each} | folders
     for folder, stand_in in folders.items():
         if found.detail and len(folder) > 1:
             found.detail = hidden(found.detail.replace(folder, stand_in))

@@ -14,6 +14,7 @@ from veribench.core.quantities import counted
 from veribench.core.run.bench import Bench, log_dir
 from veribench.core.run.launcher import Launcher
 from veribench.core.run.orchestrator import Orchestrator, by_model
+from veribench.core.run.settling import Settler, open_duels
 from veribench.core.run.watch import changed_files
 from veribench.core.schema import Cell, Run
 from veribench.utils.catalog.scripts import inspect_script
@@ -61,6 +62,8 @@ def execute(store: RunStore, console: Console) -> None:
         bench = Bench(launcher, store.output_dir, run.run_id)
         try:
             Orchestrator(bench, store, progress).run(cells, store.earlier_rounds, list(run.results))
+            if seconds := run.config.get("settle"):
+                Settler(run, bench, progress.pair_started).settle(None if seconds is True else seconds)
         except (OSError, MachineTrouble) as error:
             raise cannot_go_on(error, run) from error
 
@@ -91,25 +94,31 @@ def prepare_only(plan: Plan, console: Console) -> int:
     return exit_code([status for status, *_ in faults] + (["PASS"] if ready else []))
 
 
-def plan_to_resume(run: Run, path: Path, dry_run: bool) -> Plan:
+def plan_to_resume(run: Run, path: Path, dry_run: bool, settle: bool | float | None = None) -> Plan:
     """One run file holds one fingerprint, so the rest must be measured on the same system."""
+    if run.is_baseline:
+        raise UsageError(f"{path} is a saved baseline, which has nothing to resume. Name the run itself.")
+    config = run.config | ({"settle": settle} if settle else {})
+    if settle and (config.get("executor") == "slurm" or (not run.pending and open_duels(run) and not run.contenders)):
+        raise UsageError(f"{path} does not keep what live pairs need. Measure it again here, with --settle.")
+    cells = run.pending + (run.contenders if config.get("settle") else [])
     if run.pending and is_live_side(run):
         raise UsageError(f"{path} is one side of a live comparison, which cannot be resumed. Run compare.py again.")
-    planned = {name: value for cell in run.pending for name, value in cell.files.items()}
+    planned = {name: value for cell in cells for name, value in cell.files.items()}
     if edited := changed_files(planned):
         raise UsageError(f"{edited[0]} was edited or removed since {path} began. Put it back, or start a new run.")
     # A job checks its node itself, and a server's run holds nothing of this machine.
-    if run.pending and run.config.get("executor") != "slurm" and not run.config.get("server"):
-        now = fingerprint(run.pending[0].spec.python, remember=not dry_run)
+    if cells and run.config.get("executor") != "slurm" and not run.config.get("server"):
+        now = fingerprint(cells[0].spec.python, remember=not dry_run)
         if now.machine != run.system.machine:
             raise UsageError(f"{path} was measured on {run.system.machine_name}, not on this machine. Start a new run.")
-        scripts = {cell.spec.script: cell.script_digest for cell in run.pending if cell.spec.script}
+        scripts = {cell.spec.script: cell.script_digest for cell in cells if cell.spec.script}
         changed = [f"{name} was edited" for name, digest in scripts.items() if inspect_script(name).digest != digest]
         # A later version records more libraries, and one that the run never recorded tells nothing.
         now.libraries = {name: version for name, version in now.libraries.items() if name in run.system.libraries}
         if changed := changed + list(map(str, system_differences(run.system, now))):
             raise UsageError(f"the system has changed since {path} began ({', '.join(changed)}). Start a new run.")
-    return Plan(run.system, run.pending, run.config)
+    return Plan(run.system, run.pending, config)
 
 
 def check_budgets_applied(run: Run) -> None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from veribench.core.analysis.ranking import Place, rankings
+from veribench.core.analysis.ranking import Place, rankings_of
 from veribench.core.errors import UsageError
 from veribench.core.run.bench import Bench, log_dir
 from veribench.core.run.launcher import Launcher
@@ -33,9 +33,13 @@ CARD = "README.md"
 
 def winners(run: Run) -> list[Place]:
     """For each model, the cell with the best throughput."""
-    results = [result for result in run.results if result.mode == "inference"]
-    found = rankings(results, run.config.get("max_latency_ms"), even_of_one=True)
-    return [place for each in found for place in each.places if place.result in each.for_throughput[:1]]
+    places = (
+        place
+        for each in rankings_of(run, even_of_one=True)
+        for place in each.places
+        if place.result in each.for_throughput[:1]
+    )
+    return [place for place in places if place.result.mode == "inference"]
 
 
 def export_winners(run: Run, name: str, output_dir: Path, backends: Mapping[str, Backend], console: Console) -> None:

@@ -39,7 +39,7 @@ def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Ba
     args = parser.parse_args(split_words(text, f"--{name}"))
     for flag, value in vars(args).items():
         if value and (
-            flag in ("profile", "executor", "slurm", "export", "budget", "find_capacity")
+            flag in ("profile", "executor", "slurm", "export", "budget", "find_capacity", "settle")
             or flag not in (*Request.model_fields, "output_dir", "config", "set")
         ):
             raise UsageError(f"--{flag.replace('_', '-')} does not apply inside --{name}.")
@@ -98,6 +98,7 @@ def compare_live(
         candidate=stores[1].run.run_id,
         threshold_percent=gate.threshold,
         cells=verdicts,
+        runs=(stores[0].run, stores[1].run),
         system_differences=system_differences(old.plan.system, new.plan.system),
         notes=[
             f"Both sides are stored: {stores[0].path} and {stores[1].path}.",

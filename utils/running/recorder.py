@@ -12,16 +12,19 @@ from pathlib import Path
 from typing import Self
 
 from veribench.core.analysis.findings import findings
-from veribench.core.analysis.samples import percentile
 from veribench.core.errors import UsageError
 from veribench.core.files import append_line, write_atomically
 from veribench.core.run.bench import log_dir
-from veribench.core.schema import Cell, HistoryEntry, Report, Result, Run, Timings
+from veribench.core.run.settling import open_duels
+from veribench.core.schema import Cell, HistoryEntry, Report, Result, Run
 from veribench.core.signals import uninterrupted
+from veribench.utils.catalog.file_kinds import LIVE_SUFFIX
+from veribench.utils.history.entries import entry_of
 from veribench.utils.history.lines import Head, scan
+from veribench.utils.machine.git import working_commit
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports.files import write_reports
-from veribench.utils.results import HISTORY, journal, journal_path, read_run, run_path
+from veribench.utils.results import HISTORY, history_lock, journal, journal_path, read_run, run_lock, run_path
 
 from filelock import FileLock, Timeout
 
@@ -54,25 +57,7 @@ def check_writable(output_dir: Path) -> None:
 
 
 def history_entry(result: Result, run: Run) -> HistoryEntry:
-    result = result.model_copy(deep=True)
-    for round_ in result.rounds:
-        timings: list[Timings] = [round_, *(round_.series or {}).values()]
-        for timing in timings:
-            if round_.tally and len(ordered := sorted(timing.samples_ms or [])) > 1:
-                timing.tails_ms = {str(percent): percentile(ordered, percent) for percent in (95, 99)}
-            timing.median_ms, timing.samples_ms = timing.median(), None
-        round_.warmup_ms = round_.outliers = round_.requests = None
-    system = run.system
-    return HistoryEntry(
-        **dict(result),
-        run_id=run.run_id,
-        time=_now(),
-        tag=run.tag,
-        paired_with=run.paired_with,
-        machine=system.machine,
-        machine_name=system.machine_name,
-        system=system,
-    )
+    return entry_of(result, run, _now())
 
 
 class RunStore:
@@ -90,7 +75,7 @@ class RunStore:
         self._is_closed = False
         self._advice = f"What was measured is kept: fix that, then use --resume {run.run_id}."
         self._journal.parent.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(self._journal.with_name("running.lock"))
+        self._lock = FileLock(run_lock(self.output_dir, run.run_id))
         try:
             self._lock.acquire(timeout=0)
         except Timeout:
@@ -108,8 +93,11 @@ class RunStore:
 
     @classmethod
     def _begin(cls, output_dir: Path, plan: Plan, run_id: str, paired_with: str | None = None) -> Self:
+        commit, has_local_changes = working_commit()
         with _writing(output_dir, "Choose another --output-dir."):
             run = Run(
+                commit=commit,
+                has_local_changes=has_local_changes,
                 run_id=run_id,
                 paired_with=paired_with,
                 started_at=_now(),
@@ -155,6 +143,7 @@ class RunStore:
             with _writing(self.output_dir, self._advice):
                 if not self._pending:
                     self.run.finished_at = self.run.finished_at or _now()
+                    self._keep_only_the_undecided()
                 self.run.findings = findings(self.run.results)
                 self._save()
                 write_reports(self.run, self.path)
@@ -163,6 +152,13 @@ class RunStore:
         if not self._pending:
             self._journal.unlink(missing_ok=True)
             Path(self._lock.lock_file).unlink(missing_ok=True)
+
+    def _keep_only_the_undecided(self) -> None:
+        if self.run.contenders:
+            names = {name for duel in open_duels(self.run) for name in (duel.first, duel.second)}
+            self.run.contenders = [
+                cell for cell in self.run.contenders if cell.id in names and not cell.spec.source.endswith(LIVE_SUFFIX)
+            ]
 
     def is_pending(self, cell_id: str) -> bool:
         return cell_id in self._pending
@@ -177,13 +173,15 @@ class RunStore:
         with _writing(self.output_dir, self._advice):
             append_line(self._journal, f'{{"result": {result.to_json()}}}')
             self.run.results.append(result)
-            del self._pending[result.id]
+            cell = self._pending.pop(result.id)
+            if result.status == "PASS" and not self.run.paired_with and self.run.config.get("executor") != "slurm":
+                self.run.contenders.append(cell)
             self._add_to_history(result)
             if time.monotonic() >= self._next_save:
                 self._save()
 
     def _add_to_history(self, result: Result) -> None:
-        with FileLock(self.output_dir / "logs" / "history.lock"):
+        with FileLock(history_lock(self.output_dir)):
             append_line(self.output_dir / HISTORY, history_entry(result, self.run).to_json())
 
     def _save(self) -> None:

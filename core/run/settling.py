@@ -1,0 +1,124 @@
+"""Takes the contenders for a lead into live pairs, where the rounds were too close to call."""
+
+import math
+import time
+from collections.abc import Callable
+
+from veribench.core.analysis.assemble import assemble, check_failure
+from veribench.core.analysis.gaps import (
+    ALPHA_BEFORE_PAIRS,
+    FEWEST_PAIRS,
+    after_a_look,
+    deciding_metric,
+    pairs_for_the_next_look,
+)
+from veribench.core.analysis.paired import log_ratios
+from veribench.core.analysis.ranking import rankings_of
+from veribench.core.analysis.readings import read
+from veribench.core.duel import Duel
+from veribench.core.notices import Caution
+from veribench.core.run.bench import Bench
+from veribench.core.run.pairs import Couple, Side, make_ready
+from veribench.core.schema import Cell, Report, Result, Run
+
+SECONDS_FOR_EACH_DUEL = 35  # where no time was given
+
+
+class _Unrecorded:
+    """Slices beside another process are not pooled with a cell's rounds."""
+
+    def add_round(self, cell: Cell, report: Report) -> None: ...
+
+    def add_result(self, result: Result) -> None: ...
+
+
+def open_duels(run: Run) -> list[Duel]:
+    """Each leader against each cell that is too close to call, with the pairs that they have had."""
+    known = {(frozenset([duel.first, duel.second]), duel.metric): duel for duel in run.duels}
+    found = {}
+    for lead in (lead for ranking in rankings_of(run, alpha=ALPHA_BEFORE_PAIRS) for lead in ranking.leads[::-1]):
+        for rival in lead.too_close:
+            metric = deciding_metric(lead.leader, rival, lead.metric)
+            key = frozenset([lead.leader.id, rival.id]), metric
+            found[key] = known.get(key) or Duel(first=lead.leader.id, second=rival.id, metric=metric)
+    return list(found.values())
+
+
+class Settler:
+    """Fills `run.duels`. The duels take turns, a look at a time, so that none can use up the time of the others."""
+
+    def __init__(
+        self, run: Run, bench: Bench, tell: Callable[[Duel], None], now: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._run = run
+        self._bench = bench
+        self._tell = tell
+        self._now = now
+        self._cells = {cell.id: cell for cell in run.contenders}
+        self._results = {result.id: result for result in run.results}
+        self._couples: dict[frozenset[str], Couple] = {}
+        self._spent_s: dict[frozenset[str], float] = {}
+        self._given_up: set[tuple[frozenset[str], str]] = set()
+
+    def settle(self, seconds: float | None) -> None:
+        """Without a time, each duel has its own, and at least its first look."""
+        deadline = self._now() + (seconds or math.inf)
+        while self._now() < deadline and (waiting := list(filter(self._can_go_on, open_duels(self._run)))):
+            duel = min(waiting, key=lambda each: each.looks)
+            own_time = SECONDS_FOR_EACH_DUEL - self._spent_s.get(_both(duel), 0) if duel.looks else math.inf
+            self._take_a_look(duel, deadline if seconds else self._now() + own_time)
+
+    def _can_go_on(self, duel: Duel) -> bool:
+        return _both(duel) <= self._cells.keys() and (_both(duel), duel.metric) not in self._given_up
+
+    def _take_a_look(self, duel: Duel, deadline: float) -> None:
+        started, earlier, wanted = self._now(), len(duel.log_ratios), pairs_for_the_next_look(duel)
+        couple = self._couple(duel)
+        duel = duel.model_copy(deep=True)
+        while len(duel.log_ratios) < wanted and self._now() < deadline and not couple.is_over:
+            self._tell(duel)
+            if couple.add_pair() and not couple.is_over:
+                duel.log_ratios += _latest_ratio(couple, duel)
+        self._spent_s[_both(duel)] = self._spent_s.get(_both(duel), 0) + self._now() - started
+        has_failed = [self._note_failure(side) for side in (couple.first, couple.second)]
+        if any(has_failed) or len(duel.log_ratios) < wanted:
+            self._given_up.add((_both(duel), duel.metric))
+        if not any(has_failed) and len(duel.log_ratios) > earlier:
+            others = [each for each in self._run.duels if (_both(each), each.metric) != (_both(duel), duel.metric)]
+            self._run.duels = [*others, after_a_look(duel) if len(duel.log_ratios) >= FEWEST_PAIRS else duel]
+
+    def _couple(self, duel: Duel) -> Couple:
+        cells = [self._cells[name] for name in (duel.first, duel.second)]
+        if _both(duel) not in self._couples:
+            self._bench.launcher.keep_only(each for each in self._cells.values() if _are_rivals(each, cells[0]))
+            first, second = (Side(cell, self._bench, _Unrecorded()) for cell in cells)
+            make_ready(first)
+            make_ready(second)
+            self._couples[_both(duel)] = Couple(first, second)
+        return self._couples[_both(duel)]
+
+    def _note_failure(self, side: Side) -> bool:
+        result = self._results[side.cell.id]
+        failures = [side.ended.reason] if side.ended else [check_failure(report.checks) for report in side.reports]
+        if any(report.weights_digest != result.weights_digest for report in side.reports):
+            failures.append("its weights are no longer those of its rounds")
+        if (failure := next(filter(None, failures), None)) and not result.warning_of(Caution.FAILED_IN_PAIRS):
+            result.warn(Caution.FAILED_IN_PAIRS.saying(f"{failure}, so it does not win"))
+        return bool(failure)
+
+
+def _both(duel: Duel) -> frozenset[str]:
+    return frozenset([duel.first, duel.second])
+
+
+def _are_rivals(a: Cell, b: Cell) -> bool:
+    return a.spec.contest == b.spec.contest
+
+
+def _latest_ratio(couple: Couple, duel: Duel) -> list[float]:
+    """The logarithm of the duel's first cell's speed over its second's."""
+    before, after = (assemble(side.cell, side.reports[-1:]) for side in (couple.first, couple.second))
+    a, b = (read(each, duel.metric) or read(each, each.headline.name) for each in (before, after))
+    assert a and b
+    favours_the_first = (after.id == duel.first) == b.higher_is_better
+    return [ratio if favours_the_first else -ratio for ratio in log_ratios(before, after, a, b, couple.pairs[-1:])]

@@ -1,0 +1,89 @@
+"""What is fastest? One model's newest cells on one machine."""
+
+from veribench.core.analysis.ranking import is_a_load
+from veribench.core.duel import Duel
+from veribench.core.notices import Caution
+from veribench.core.schema import HistoryEntry, Result
+from veribench.utils.dashboard import widgets
+from veribench.utils.dashboard.index import Index
+from veribench.utils.dashboard.widgets import say, show_charts, show_table
+from veribench.utils.reports import answer, charts, quality, serving, tables
+
+import pandas as pd
+import streamlit as st
+
+
+def fastest(index: Index, rows: pd.DataFrame) -> None:
+    left, right = st.columns(2)
+    with left:
+        of_the_model = widgets.pick_model(rows)
+    with right:
+        latest = widgets.newest(widgets.pick_machine(of_the_model))
+    entries = _with_their_rivals(index, rows, latest)
+    timed: list[Result] = list(filter(charts.is_drawn, entries))
+    if timed and is_a_load(timed[0]):
+        _under_load(timed)
+    elif timed:
+        sections = answer.ranking_sections(timed, duels=_duels(index, rows, entries))
+        for sentence in (sentence for _, sentences in sections for sentence in sentences):
+            say(sentence)
+        if not any(table for table, _ in sections) and (noisy := tables.noise_warning(timed)):
+            say(noisy, st.caption)
+        drawn = charts.model_charts(timed)
+        show_charts(drawn[:1])
+        say(f"Each cell's newest result; lines are 95% intervals. {tables.STATISTIC}", st.caption)
+        for table, _ in sections:
+            show_table(table)
+        show_charts([chart for chart in drawn[1:] if chart.limit is not None])
+        show_quality(timed)
+        show_charts(charts.trade_off_charts(timed))
+        show_charts([chart for chart in drawn[1:] if chart.limit is None])
+        for table in tables.result_tables(timed):
+            show_table(table)
+        for note in tables.evidence_notes(timed):
+            say(note, st.caption)
+    widgets.show_unmeasured(latest)
+
+
+def _under_load(results: list[Result]) -> None:
+    for sentence in [*serving.best_loads(results), *serving.answers(results)]:
+        say(sentence)
+    show_charts(charts.model_charts(results))
+    for curve in serving.curves(results):
+        show_table(serving.table(curve))
+    say(tables.STATISTIC, st.caption)
+
+
+def _with_their_rivals(index: Index, rows: pd.DataFrame, latest: pd.DataFrame) -> list[HistoryEntry]:
+    """With the other models that a run ranked against the same reference."""
+    entries = index.entries(latest)
+    runs = {entry.run_id for entry in entries if entry.spec.reference}
+    others = rows[rows["run_id"].isin(runs) & rows["machine"].isin(latest["machine"]) & ~rows["id"].isin(latest["id"])]
+    return entries + index.entries(widgets.newest(others))
+
+
+def show_quality(results: list[Result]) -> None:
+    for table in quality.quality_tables(results):
+        show_table(table)
+    for line in [*quality.recipe_lines(results), *quality.undecided_lines(results)]:
+        say(line, st.caption)
+
+
+def _duels(index: Index, rows: pd.DataFrame, entries: list[HistoryEntry]) -> list[Duel]:
+    """Live pairs count while both of their cells are shown from the run that took them."""
+    duels = []
+    for run_id, ids in _ids_by_run(entries).items():
+        if len(ids) > 1:
+            run, _ = index.run(rows[(rows["run_id"] == run_id) & (rows["machine"] == (entries[0].machine or ""))])
+            duels += [duel for duel in run.duels if {duel.first, duel.second} <= ids]
+            for result in (each for each in run.results if each.id in ids):
+                if text := result.warning_of(Caution.FAILED_IN_PAIRS):
+                    next(each for each in entries if each.id == result.id).warn(Caution.FAILED_IN_PAIRS.saying(text))
+    return duels
+
+
+def _ids_by_run(entries: list[HistoryEntry]) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for entry in entries:
+        found.setdefault(entry.run_id, set()).add(entry.id)
+    return found

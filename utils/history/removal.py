@@ -1,0 +1,47 @@
+"""Takes a run out of the history, while other runs may be adding to it."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+from veribench.core.errors import UsageError
+from veribench.core.files import replacing
+from veribench.core.schema import Run
+from veribench.utils.results import HISTORY, history_lines, history_lock
+
+import msgspec
+from filelock import FileLock
+
+
+class _Owner(msgspec.Struct):
+    run_id: str
+    machine: str | None = None
+    given_name: str | None = None
+
+
+def _is_of(line: bytes, run_id: str, run: Run | None) -> bool:
+    """In joined histories, another machine may have a run of the same id."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if run_id.encode() in line and (owner := msgspec.json.decode(line, type=_Owner)).run_id == run_id:
+            return not run or (owner.machine, owner.given_name) == (run.system.machine, run.system.given_name)
+    return False
+
+
+def remove_from_the_history(output_dir: Path, run_id: str, run: Run | None) -> int:
+    """Returns how many lines went. All others stay, even those that cannot be read."""
+    if not os.path.isfile(history := (output_dir / HISTORY).resolve()):
+        return 0
+    removed = 0
+    try:
+        history_lock(output_dir).parent.mkdir(exist_ok=True)
+        with FileLock(history_lock(output_dir)), replacing(history) as rest:
+            shutil.copymode(history, rest.name)
+            for _, _, line in history_lines(history):
+                if _is_of(line, run_id, run):
+                    removed += 1
+                else:
+                    rest.write(line)
+    except OSError as error:
+        raise UsageError(f"cannot rewrite {history}: {error.strerror}. The run was not deleted.") from error
+    return removed
