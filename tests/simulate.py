@@ -4,10 +4,13 @@ import json
 import math
 import random
 from pathlib import Path
+from statistics import median
 
+from veribench.core.analysis.gaps import ALPHA_BEFORE_PAIRS, after_a_look, between_rounds, pairs_for_the_next_look
 from veribench.core.analysis.gate import Gate, compare_runs
 from veribench.core.analysis.paired import Schedule, judge_pairs
 from veribench.core.analysis.steps import change_points
+from veribench.core.duel import Duel
 from veribench.core.schema import HistoryEntry, Result, Round, Run, System
 
 NOISE = json.loads((Path(__file__).parent / "data" / "noise.json").read_text())
@@ -80,6 +83,21 @@ def live_pairs(verdict, trials, slowdown, spread=1.0):
     return hits / trials
 
 
+def settled(outcome, trials, slowdown):
+    """Recorded rounds, and then recorded pairs for as long as --settle would take them. The second cell is slowed."""
+    rng, hits = random.Random(0), 0
+    for _ in range(trials):
+        speeds = ([-math.log(ms * factor) for ms in recorded(rng, 0)] for factor in (1, slowdown))
+        duel = Duel(first="a", second="b", metric="m", outcome=between_rounds(*speeds, ALPHA_BEFORE_PAIRS).outcome)
+        while duel.outcome == "too_close" and (wanted := pairs_for_the_next_look(duel)) <= 11:
+            while len(duel.log_ratios) < wanted:
+                a, b = rng.sample(rng.choice(NOISE["paired"]), 2)
+                duel.log_ratios.append(median(math.log(slowdown * y / x) for x, y in zip(a, b, strict=True)))
+            duel = after_a_look(duel)
+        hits += duel.outcome in outcome
+    return hits / trials
+
+
 def steps_found(noise, trials, slowdown):
     """In 40 runs, with the change at run 25: the share with just that step, or with any if there is none."""
     rng, hits = random.Random(0), 0
@@ -120,6 +138,8 @@ TARGETS = {
     "recorded pairs, no change: slower": (lambda n: live_pairs("slower", n, 1), 0, 0.05),
     "recorded pairs at 5 times the noise, no change: slower": (lambda n: live_pairs("slower", n, 1, 5), 0, 0.05),
     "recorded pairs, 10% slower: caught": (lambda n: live_pairs("slower", n, 1.1), 0.9, 1),
+    "settling equal cells: a winner": (lambda n: settled(("faster", "slower"), n, 1), 0, 0.05),
+    "settling, 10% more work: it loses": (lambda n: settled(("faster",), n, 1.1), 0.9, 1),
     "history of recorded noise, no change: a step": (lambda n: steps_found(recorded, n, 1), 0, 0.05),
     "history of 2% noise, 10% slower: found": (lambda n: steps_found(gaussian(0.02), n, 1.1), 0.95, 1),
     "history of recorded noise, 50% slower: found": (lambda n: steps_found(recorded, n, 1.5), 0.9, 1),

@@ -8,6 +8,7 @@ from veribench.core.analysis.findings import findings
 from veribench.core.analysis.ranking import rankings
 from veribench.core.cell_id import cell_id
 from veribench.core.schema import Profile, Ran, Spec
+from veribench.utils.reports.answer import ranking_sections
 
 import pytest
 
@@ -32,13 +33,48 @@ def test_speed_ups_ties_and_no_place_for_a_wrong_answer():
             cell(1, precision="int8", status="FAIL"),
         ]
     )
-    assert [(place.rank, place.tied, round(place.speed_up, 2)) for place in ranking.places] == [
-        (1, True, 2),
-        (1, True, 1.98),
-        (3, True, 1.14),
-        (3, True, 1),
+    assert [(place.rank, place.tied, place.lowest_rank, round(place.speed_up, 2)) for place in ranking.places] == [
+        (1, True, None, 2),
+        (1, True, None, 1.98),
+        (3, False, 4, 1.14),
+        (3, False, 4, 1),
     ]
     assert len(ranking.for_latency) == 2
+
+
+def answer_to(*results):
+    ((_, lines),) = ranking_sections(results)
+    return " ".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("ms", "spread", "rounds", "said"),
+    [
+        (11, 0.01, 3, "Best latency: pytorch m fp32 (unverified) cpu (unverified) b1, 10.0 ms."),
+        (10.1, 0.01, 3, "10.0 ms; a tie with onnx"),
+        (10.1, 0.1, 3, "too close to call"),
+        (14.1, 0.25, 3, "too close to call"),
+        (10, 0, 1, "too close to call"),
+        (14, 0, 1, "too close to call"),
+        (20, 0, 1, "b1, 10.0 ms."),
+    ],
+)
+def test_faster_a_tie_or_too_close_to_call(ms, spread, rounds, said):
+    cells = [cell(10, spread=spread), cell(ms, spread=spread, framework="onnx")]
+    for each in cells:
+        del each.rounds[rounds:]
+    told = answer_to(*cells)
+    assert said in told
+    assert [word in told for word in ("tie", "too close")] == [word in said for word in ("tie", "too close")]
+
+
+@pytest.mark.parametrize(
+    ("at_batch_4", "spread", "claim"),
+    [(39, 0.01, "flattens at batch 1"), (39, 0.2, None), (28, 0.2, None), (28, 0.01, "still rises")],
+)
+def test_a_plateau_or_a_rise_is_claimed_only_where_it_is_shown(at_batch_4, spread, claim):
+    told = answer_to(cell(10, spread=spread), cell(at_batch_4, 4, spread))
+    assert [each for each in ("flattens at batch 1", "still rises") if each in told] == ([claim] if claim else [])
 
 
 @pytest.mark.parametrize(("limit", "best"), [(None, [64]), (25, [4]), (1, [])])

@@ -145,7 +145,14 @@ def test_a_common_shift_points_at_the_machine():
         return " ".join(compare_runs(*runs, Gate()).notes)
 
     assert "the machine may be the cause" in notes(1.1, 1.12, 1.09, 1.1)
-    assert notes(1, 1, 1, 1.5) == ""
+    assert "the machine may be the cause" not in notes(1, 1, 1, 1.5)
+
+
+def test_the_gate_says_when_it_knows_nothing_of_drift():
+    runs = [run(result("c", QUIET), run_id=name) for name in "ab"]
+    earlier = [entry for day in range(3) for entry in entries(runs[0], day)]
+    warned = [any("false alarm" in note for note in compare_runs(*runs, Gate(), each).notes) for each in ([], earlier)]
+    assert warned == [True, False]
 
 
 def test_history_widens_intervals_but_an_old_step_does_not():

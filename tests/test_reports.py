@@ -86,4 +86,4 @@ def test_tables_fit_an_80_column_terminal_without_breaking_words(bench):
     print_table(console, table)
     lines = console.file.getvalue().splitlines()
     assert "device: cpu; checked by: known answer" in lines[2]
-    assert len(lines) == 5 + len(table.rows)
+    assert lines[5 + len(table.rows)].startswith("* From under 59 samples")

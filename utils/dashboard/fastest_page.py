@@ -1,6 +1,6 @@
 """What is fastest? One model's newest cells on one machine."""
 
-from veribench.core.analysis.ranking import is_a_load
+from veribench.core.analysis.ranking import is_a_load, rankings
 from veribench.core.duel import Duel
 from veribench.core.notices import Caution
 from veribench.core.schema import HistoryEntry, Result
@@ -8,6 +8,7 @@ from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.index import Index
 from veribench.utils.dashboard.widgets import say, show_charts, show_table
 from veribench.utils.reports import answer, charts, quality, serving, tables
+from veribench.utils.reports.conclusion import answers
 
 import pandas as pd
 import streamlit as st
@@ -21,18 +22,19 @@ def fastest(index: Index, rows: pd.DataFrame) -> None:
         latest = widgets.newest(widgets.pick_machine(of_the_model))
     entries = _with_their_rivals(index, rows, latest)
     timed: list[Result] = list(filter(charts.is_drawn, entries))
+    ranked = rankings(timed, duels=(duels := _duels(index, rows, entries)))
+    for sentence in answers(timed, ranked):
+        say(sentence)
     if timed and is_a_load(timed[0]):
         _under_load(timed)
     elif timed:
-        sections = answer.ranking_sections(timed, duels=_duels(index, rows, entries))
-        for sentence in (sentence for _, sentences in sections for sentence in sentences):
-            say(sentence)
-        if not any(table for table, _ in sections) and (noisy := tables.noise_warning(timed)):
+        ranking_tables = [table for each in ranked if (table := answer.ranking_table(each, duels))]
+        if not ranking_tables and (noisy := tables.noise_warning(timed)):
             say(noisy, st.caption)
         drawn = charts.model_charts(timed)
         show_charts(drawn[:1])
         say(f"Each cell's newest result; lines are 95% intervals. {tables.STATISTIC}", st.caption)
-        for table, _ in sections:
+        for table in ranking_tables:
             show_table(table)
         show_charts([chart for chart in drawn[1:] if chart.limit is not None])
         show_quality(timed)
@@ -46,8 +48,6 @@ def fastest(index: Index, rows: pd.DataFrame) -> None:
 
 
 def _under_load(results: list[Result]) -> None:
-    for sentence in [*serving.best_loads(results), *serving.answers(results)]:
-        say(sentence)
     show_charts(charts.model_charts(results))
     for curve in serving.curves(results):
         show_table(serving.table(curve))

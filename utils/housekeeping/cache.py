@@ -47,13 +47,16 @@ def entries() -> Iterator[Entry]:
 
 
 def _entry(path: Path) -> Entry:
-    model, inside = SHARED, list(files_under(path))
+    model, everything = SHARED, list(files_under(path))
+    inside = everything
     with contextlib.suppress(OSError, ValueError):
         model = path.with_suffix(".model").read_text(encoding="utf-8")
     with contextlib.suppress(OSError, ValueError, TypeError):
         built = set(json.loads(path.with_suffix(".manifest").read_bytes()))
         inside = [file for file in inside if file.relative_to(path).as_posix() in built]
-    companions = (path.with_suffix(ending) for ending in ("", ".json", ".manifest", ".model"))
+    # Beside somebody else's files the manifest stays, which is what tells them from ours.
+    endings = ("", ".json", ".model", ".manifest") if inside == everything else (".model",)
+    companions = map(path.with_suffix, endings)
     beside = [file for file in companions if file.is_file() and not file.is_symlink()]
     return Entry(path, model, [*inside, *files_under(path.with_suffix(".partial")), *beside])
 

@@ -19,15 +19,19 @@ MOST_NAMED = 3
 MOST_UNRANKED = 12
 
 
-def conclusion(run: Run, rankings: Sequence[Ranking], run_file: Path | None = None) -> list[str]:
-    """With `run_file`, it is for the person at this machine."""
-    lines = [line for each in rankings for line in verdict(each, run.config.get("max_latency_ms"))]
+def answers(results: Sequence[Result], rankings: Sequence[Ranking], limit: float | None = None) -> list[str]:
+    lines = [line for each in rankings for line in verdict(each, limit)]
     ranked = {place.result.id for each in rankings for place in (*each.places, *each.rejected)}
-    alone = [r for r in run.results if r.status == "PASS" and r.id not in ranked and not is_a_load(r)]
+    alone = [r for r in results if r.status == "PASS" and r.id not in ranked and not is_a_load(r)]
     lines += [f"{short_name(result)}: {in_figures(result)}." for result in alone[:MOST_UNRANKED]]
     if len(alone) > MOST_UNRANKED:
         lines.append(f"The tables have {counted(len(alone) - MOST_UNRANKED, 'more cell')}.")
-    lines += [*serving.best_loads(run.results), *serving.answers(run.results)]
+    return [*lines, *serving.best_loads(results), *serving.answers(results)]
+
+
+def conclusion(run: Run, rankings: Sequence[Ranking], run_file: Path | None = None) -> list[str]:
+    """With `run_file`, it is for the person at this machine."""
+    lines = answers(run.results, rankings, run.config.get("max_latency_ms"))
     leads = [lead for each in rankings for lead in each.leads]
     files = dict.fromkeys(lead.leader.model_file for lead in leads if run_file and not lead.too_close)
     lines += [f"Winning file: {file} (--export DIR makes a copy to ship)" for file in files if file]

@@ -16,11 +16,9 @@ Shown = TypeVar("Shown")
 
 STARTS = r"(?<![\w.~/\\-])"
 SEPARATOR = r"[/\\]+"  # doubled in a repr
-FOLDER = r"""[^\s/\\"']+"""
 # These hold for any machine, since a report may be made again on another.
 INSTALLED = re.compile(
-    rf"(?:{STARTS}[A-Za-z]:|{STARTS}~|{STARTS})(?:{SEPARATOR}{FOLDER})*{SEPARATOR}"
-    rf"(?:site-packages|dist-packages|python3\.\d+t?){SEPARATOR}"
+    rf"""{STARTS}(?:[A-Za-z]:)?[^\s"'=(:,\[]*[/\\](?:site-packages|dist-packages|python3\.\d+t?){SEPARATOR}"""
 )
 ANY_HOME = re.compile(
     rf"""{STARTS}(?:/(?:home|Users)/[\w.@-]+|/root\b|[A-Za-z]:{SEPARATOR}Users{SEPARATOR}(?:[^/\\"']+(?=[/\\])|\w+))"""
@@ -34,10 +32,9 @@ def without_paths(text: str) -> str:
     """A path starts at its package, at the working folder or at `~`. Any other stays as it is."""
     if "/" not in text and "\\" not in text:
         return text
-    text = INSTALLED.sub("", text)
     for folder, stand_in in _known_folders(_working_folder(), os.path.expanduser("~")):
         text = folder.sub(stand_in, text)
-    return ANY_HOME.sub("~", text)
+    return INSTALLED.sub("", ANY_HOME.sub("~", text))
 
 
 def without_folders(text: str) -> str:

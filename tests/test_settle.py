@@ -1,0 +1,75 @@
+"""--settle, with real workers on a fake clock."""
+
+import shlex
+import shutil
+from pathlib import Path
+
+from veribench import api
+from veribench.benchmark import main
+from veribench.core.analysis.ranking import rankings, rankings_of
+from veribench.core.duel import Duel
+from veribench.utils.running.export import winners
+
+import pytest
+
+from helpers import SCRIPTS
+from simulate import result
+
+MOODY = ["--script", "moody.py", "--rounds", 2, "--warmup", 0, "--iterations", 2]
+
+
+@pytest.fixture(autouse=True)
+def moody(outside_the_checkout):
+    shutil.copy(SCRIPTS / "moody.py", "moody.py")
+
+
+def test_contenders_are_dropped_as_they_lose(bench):
+    outcome = bench(*MOODY, "--threads", 1, 2, 3, "--settle")
+    run = api.load(output_dir=bench.folder)
+    assert [(p.result.spec.threads, p.rank, p.lowest_rank) for p in rankings_of(run)[0].places] == [
+        (2, 1, None),
+        (1, 2, 3),
+        (3, 2, 3),
+    ]
+    assert [len(duel.log_ratios) for duel in run.duels] == [4] * len(run.duels)
+    assert [place.result.spec.threads for place in winners(run)] == [2]
+    assert "In 4 live pairs" in outcome.out and "was 1.10x as fast as" in outcome.out
+    assert "too close" not in outcome.out and not run.contenders
+    assert [len(line["rounds"]) for line in outcome.history] == [2, 2, 2]
+
+
+def test_the_printed_command_settles_a_stored_run_unless_it_has_changed(bench, capsys):
+    first = bench(*MOODY, "--threads", 1, 2)
+    assert "Best latency: too close to call" in first.out
+    words = shlex.split(first.out.splitlines()[-1].removeprefix("To decide it: python benchmark.py"))
+    Path("resumed").touch()
+    code = Path("moody.py").read_text()
+    Path("moody.py").write_text(code + "edited = True\n")
+    assert (main(words), "moody.py was edited" in capsys.readouterr().err) == (2, True)
+    Path("moody.py").write_text(code)
+    assert main([*words, "0.000001"]) == 0 and "too close to call" in capsys.readouterr().out
+    assert main(words) == 0
+    assert "Best latency: python moody (threads=2)" in first.run_file.with_suffix(".md").read_text()
+    assert len(first.history) == 2
+
+
+def test_a_wrong_answer_in_the_pairs_does_not_win(bench):
+    outcome = bench(*MOODY, "--threads", 1, 2, "--settle", env={"WRONG_IN_PAIRS": 1})
+    assert "failed in live pairs: check failed: answer" in outcome.out
+    assert [place.result.spec.threads for place in winners(api.load(output_dir=bench.folder))] == [2]
+
+
+def test_who_beats_the_leader_has_beaten_those_that_it_beat():
+    cells = [result(name, [ms, 2 * ms]) for name, ms in {"a": 10, "b": 11, "c": 12}.items()]
+    won = {"metric": "throughput", "outcome": "faster", "speed_up": 1.1, "interval": (1.05, 1.15)}
+    (ranking,) = rankings(cells, duels=[Duel(first="a", second="b", **won), Duel(first="c", second="a", **won)])
+    assert [(place.result.id, place.rank, place.lowest_rank) for place in ranking.places] == [
+        ("c", 1, None),
+        ("a", 2, None),
+        ("b", 3, None),
+    ]
+
+
+@pytest.mark.parametrize("words", ["--executor slurm", "--server http://127.0.0.1:1"])
+def test_where_it_cannot_apply(words, capsys):
+    assert (main(["--settle", *words.split()]), "--settle takes ranked cells" in capsys.readouterr().err) == (2, True)
