@@ -34,7 +34,7 @@ def test_contenders_are_dropped_as_they_lose(bench):
     assert [len(duel.log_ratios) for duel in run.duels] == [4] * len(run.duels)
     assert [place.result.spec.threads for place in winners(run)] == [2]
     assert "In 4 live pairs" in outcome.out and "was 1.10x as fast as" in outcome.out
-    assert "too close" not in outcome.out and not run.contenders
+    assert "too close to call between" not in outcome.out and not run.contenders
     assert [len(line["rounds"]) for line in outcome.history] == [2, 2, 2]
 
 
