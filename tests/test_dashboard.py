@@ -166,7 +166,7 @@ def test_histories_merge_without_duplicates(bench, open_page):
     )
     app = open_page(page="machines")
     app.text_area(key="more").set_value(str(other)).run()
-    assert {f"On m1 {NASTY}", f"On m2 {NASTY}"} <= set(table_with(app, "Cell").columns)
+    assert set(table_with(app, "Cell")["Machine"]) == {f"m1 {NASTY}", f"m2 {NASTY}"}
     assert app.query_params["more"] in (str(other), [str(other)])
 
 
@@ -192,9 +192,10 @@ def test_machines_of_one_name_are_told_apart_and_chart_and_table_agree(bench, op
         each = result("c", [ms / 1.01, ms, ms * 1.01], metrics={"throughput": ms, "cv_percent": 30})
         store(bench.folder, run(each, run_id=str(number), system=system))
     app = open_page(page="machines", **{"name.m1": "desk"})
-    (row,) = table_with(app, "Cell").to_dict("records")
-    assert [row[f"On {name}"] for name in ("desk", "left", "right")] == ["50.0", "25.0", "100"]
-    assert (row["Ratio of left"][:5], row["Ratio of right"][:5]) == ("0.50x", "2.00x") and "Noisy" in said(app)
+    shown = [(row["Machine"], row["samples/s"], row["Ratio"][:5]) for row in table_with(app, "Cell").to_dict("records")]
+    assert shown == [("desk", "50.0", ""), ("left", "25.0", "0.50x"), ("right", "100", "2.00x")] and "Noisy" in said(
+        app
+    )
     assert table_with(app, "left").values.tolist()[0] == ["CPU generation", "m1", "m2", "m2"]
     index = build_index([bench.folder / "history.jsonl"])
     rows = csv.DictReader(io.StringIO(as_csv(index, index.rows)))
@@ -231,7 +232,7 @@ def test_made_up_gpu_energy_image_and_live_pair_results_on_every_page(bench, ope
     assert table_with(app, "Watts")[["s/image", "Device MB", "J/sample"]].values.tolist()[0] == ["3.00", "9,500", "900"]
     assert "joules a sample" in charts_of(app)
     assert list(table_with(open_page(page="slower"), "Verdict")["After"]) == ["3.00", "3.10"]
-    assert set(table_with(open_page(page="machines"), "Unit")["On Test machine"]) == {"3.00", "3.10"}
+    assert set(table_with(open_page(page="machines"), "s/image")["s/image"]) == {"3.00", "3.10"}
     app = open_page(page="trust")
     assert "9.00 s/image" in said(app) and len(app.get("imgs")) + len(app.get("image")) == 1
 
@@ -339,5 +340,5 @@ def test_a_server_has_latency_against_throughput_on_every_page(bench, open_page)
     assert list(table_with(app, "TTFT p95")["Load"]) == ["1 user", "2 users"]
     assert "Latency against throughput" in charts_of(app)
     assert "ttft_p95_ms" in charts_of(open_page(page="slower"))
-    assert list(table_with(open_page(page="machines"), "Unit")["Unit"]) == ["tokens/s"] * 2
+    assert len(table_with(open_page(page="machines"), "tokens/s")) == 2
     assert "--concurrency 1" in open_page(page="trust").code[-1].value

@@ -57,27 +57,25 @@ def ratios_table(results: Mapping[str, Sequence[Result]], against: str) -> Table
         for result in found:
             for metric in result.shapes_of(result.headline.name) or [result.headline.name]:
                 lines[result.id, metric][machine] = result
-    rows = []
-    for (_, metric), on in sorted(lines.items(), key=lambda line: line[0][0]):
-        first = next(iter(on.values()))
-        shape = figure.series if (figure := first.shapes_of(first.headline.name).get(metric)) else None
-        row = {"Cell": ", ".join(filter(None, [cell_label(first), shape])), "Unit": first.headline.unit}
-        row |= {f"On {name}": number(figure_of(on[name], metric)) if name in on else "" for name in results}
-        rows.append(
-            row
-            | {f"Ratio of {name}": _ratio(on.get(name), on.get(against), metric) for name in results if name != against}
-        )
-    legend = f"A ratio is the speed over that on {against}, for cells that did the same work, with its 95% interval."
-    notes = [
-        legend if len(results) > 1 else None,
-        STATISTIC,
-        noise_warning(r for each in results.values() for r in each),
+    rows = [
+        {"Cell": _name(result, metric), "Machine": machine, result.headline.unit: number(figure_of(result, metric))}
+        | {"Ratio": "" if machine == against else _ratio(result, on.get(against), metric)}
+        for (_, metric), on in sorted(lines.items(), key=lambda line: line[0][0])
+        for machine, result in on.items()
     ]
-    return table_of("The same cells on each machine", rows, set(rows[0]) - {"Cell", "Unit"}, notes)
+    columns = dict.fromkeys(name for row in rows for name in row)
+    legend = f"The ratio is of the speed to that on {against}, with its 95% interval." if len(results) > 1 else None
+    notes = [legend, STATISTIC, noise_warning(result for found in results.values() for result in found)]
+    return table_of("", [dict.fromkeys(columns, "") | row for row in rows], columns.keys() - {"Cell", "Machine"}, notes)
 
 
-def _ratio(result: Result | None, against: Result | None, metric: str) -> str:
-    if not result or not against:
+def _name(result: Result, metric: str) -> str:
+    shape = result.shapes_of(result.headline.name).get(metric)
+    return f"{shape.series}, {cell_label(result)}" if shape else cell_label(result)
+
+
+def _ratio(result: Result, against: Result | None, metric: str) -> str:
+    if not against:
         return ""
     if result.workload != against.workload:
         return "other work"

@@ -30,6 +30,8 @@ def vega_lite(chart: Chart) -> dict[str, Any]:
     tooltip = [{"field": "when"}, {"field": "run"}] if chart.scale == "time" else [{"field": "group"}, where]
     tooltip.append({"field": "value", "type": "quantitative", "format": ".3r", "title": chart.value_axis})
     layers = (_bars if chart.kind == "bars" else _curves)(chart, {"color": colour, "tooltip": tooltip})
+    for layer in layers:  # Streamlit would show each field raw
+        layer["encoding"] = {"tooltip": {"value": None}} | layer["encoding"]
     height = {"step": 24} if chart.kind == "bars" else 260
     title = {"text": one_line(chart.title), "subtitle": chart.note} if chart.note else one_line(chart.title)
     return {"title": title, "data": {"values": rows}, "layer": layers, "height": height}
@@ -69,7 +71,7 @@ def _curves(chart: Chart, shared: dict[str, Any]) -> list[dict[str, Any]]:
     has_labels = any(mark.label for mark in chart.marks)
     if chart.kind == "lines":
         order = {"order": {"field": "order"}} if has_labels else {}
-        layers.append({"mark": "line", "encoding": axes | {"color": shared["color"]} | order})
+        layers.insert(0, {"mark": "line", "encoding": axes | {"color": shared["color"]} | order})  # under the points
     if has_labels:
         beside = {"type": "text", "align": "right", "dx": -7, "dy": -7, "color": GREY}
         layers.append({"mark": beside, "encoding": axes | {"text": {"field": "label"}}})
