@@ -130,7 +130,13 @@ def show_table(table: Table | None) -> None:
         return
     if table.title:
         say(table.title, lambda text: st.markdown(f"**{text}**"))
-    st.dataframe(sortable(table), hide_index=True, height=ROW_PX * (len(table.rows) + 1) + 3, placeholder="")
+    # By itself, a column would cut off a text that is much longer than its others.
+    longest = {name: max(len(row[i]) for row in (table.header, *table.rows)) for i, name in enumerate(table.header)}
+    widths = {
+        name: st.column_config.Column(width=min(700, 20 + 7 * longest[name])) for name in longest.keys() - table.numeric
+    }
+    height = ROW_PX * (len(table.rows) + 1) + 3
+    st.dataframe(sortable(table), hide_index=True, height=height, column_config=widths, placeholder="")
     for note in table.notes:
         say(note, st.caption)
 

@@ -103,10 +103,14 @@ def _sides(comparison: Comparison) -> str:
 
 
 def _method(cells: Sequence[CellVerdict], runs: Sequence[Run]) -> list[str | None]:
-    measured = {cell.id for cell in cells if cell.change_percent is not None}
+    measured = {name for cell in cells if cell.change_percent is not None for name in (cell.id, cell.baseline_id)}
     if not measured:
         return []
-    in_pairs = " The change is from the live pairs." if any(cell.pairs for cell in cells) else ""
+    in_pairs = (
+        " Change compares neighbouring slices, so it can differ from their ratio."
+        if any(cell.pairs for cell in cells)
+        else ""
+    )
     timed = (result for run in runs for result in run.results if result.id in measured)
     return [f"Before and After are medians: the geometric mean of each round's median.{in_pairs}", noise_warning(timed)]
 
