@@ -26,7 +26,7 @@ ALLOWED_BESIDE = {
     "doctor": ("python", "llama_server", "comfyui", "server"),
     "dashboard": (),
     "report": ("max_latency_ms", "export"),
-    "resume": ("settle",),
+    "resume": ("settle", "export"),
     "list_runs": (),
     "delete_run": ("yes",),
     "cache": (),
@@ -106,8 +106,10 @@ def _plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
     if args.resume:
         from veribench.utils.running.execute import plan_to_resume
 
+        if args.export:
+            check_folder(args.export)
         path = find_run(args.resume, args.output_dir)
-        return [plan_to_resume(read_run(path), path, args.dry_run, args.settle)], path
+        return [plan_to_resume(read_run(path), path, args.dry_run, flags.given(args))], path
     request = flags.request_from(args)
     if request.export:
         if request.executor != "local" or args.prepare_only:
@@ -152,6 +154,9 @@ def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) 
         terminal.print_run(console, store.run, store.path, folder)
         if store.run.pending:
             terminal.say(progress, f"Interrupted. To measure the rest: --resume {store.path}")
+        elif code == INTERRUPTED and store.run.config.get("settle"):
+            unexported = " Nothing was exported." if store.run.config.get("export") else ""
+            terminal.say(progress, f"Interrupted. The live pairs so far are kept.{unexported}")
         if args.json:
             print(store.run.to_json())
         check_budgets_applied(store.run)

@@ -8,6 +8,7 @@ from veribench import api
 from veribench.benchmark import main
 from veribench.core.analysis.ranking import rankings, rankings_of
 from veribench.core.duel import Duel
+from veribench.utils.reports.progress import ProgressDisplay
 from veribench.utils.running.export import winners
 
 import pytest
@@ -55,7 +56,8 @@ def test_the_printed_command_settles_a_stored_run_unless_it_has_changed(bench, c
 
 def test_a_wrong_answer_in_the_pairs_does_not_win(bench):
     outcome = bench(*MOODY, "--threads", 1, 2, "--settle", env={"WRONG_IN_PAIRS": 1})
-    assert "failed in live pairs: check failed: answer" in outcome.out
+    assert (outcome.code, outcome.statuses) == (1, ["FAIL", "PASS"]) and "in live pairs" in outcome.results[0]["reason"]
+    assert [(line["spec"]["threads"], line["status"]) for line in outcome.history] == [(2, "PASS"), (1, "FAIL")]
     assert [place.result.spec.threads for place in winners(api.load(output_dir=bench.folder))] == [2]
 
 
@@ -73,3 +75,14 @@ def test_who_beats_the_leader_has_beaten_those_that_it_beat():
 @pytest.mark.parametrize("words", ["--executor slurm", "--server http://127.0.0.1:1"])
 def test_where_it_cannot_apply(words, capsys):
     assert (main(["--settle", *words.split()]), "--settle takes ranked cells" in capsys.readouterr().err) == (2, True)
+
+
+def test_an_interrupt_keeps_the_pairs_so_far(monkeypatch, capsys):
+    def interrupt_the_third(_, duel):
+        if len(duel.log_ratios) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(ProgressDisplay, "pair_started", interrupt_the_third)
+    assert main([*map(str, MOODY), "--threads", "1", "2", "--settle", "--export", "ship"]) == 130
+    assert [len(duel.log_ratios) for duel in api.load().duels] == [2]
+    assert "Nothing was exported" in capsys.readouterr().err and not Path("ship").exists()

@@ -9,7 +9,7 @@ from veribench.core.analysis import significance
 from veribench.core.analysis.gaps import LATENCY, Gap, Referee, between_rounds
 from veribench.core.analysis.readings import metrics_to_judge, read, typical_latency_ms
 from veribench.core.duel import Duel
-from veribench.core.notices import Caution, Fault
+from veribench.core.notices import Fault
 from veribench.core.schema import Result, Run
 
 FLAT_SHARE = 0.9
@@ -174,7 +174,6 @@ def _rank(timed: list[Result], max_latency_ms: float | None, referee: Referee) -
     members = [result for result in timed if not is_rejected(result)]
 
     allowed = [r for r in members if (typical_latency_ms(r) or 0) <= (max_latency_ms or math.inf)]
-    allowed = [r for r in allowed if not r.warning_of(Caution.FAILED_IN_PAIRS)] or allowed
     allowed = [r for r in allowed if not is_undecided(r)] or allowed
     leads = [_lead(allowed, metric, referee) for metric in (LATENCY, headline) if allowed]
     winner = configuration(leads[-1].leader) if leads else None

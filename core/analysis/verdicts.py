@@ -297,6 +297,7 @@ def _facts(system: System) -> dict[str, str | None]:
         "cores": (system.cpu.cores and str(system.cpu.cores)) or None,
         "GPU": ", ".join(gpu.name for gpu in system.gpus) or None,
         "machine": system.machine,
+        "machine's name": system.given_name,
         "driver": system.driver,
         "GPU toolkit": system.gpu_toolkit,
         "OS": system.os,

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from veribench.core.analysis.assemble import assemble, check_failure
+from veribench.core.analysis.assemble import assemble, merge_checks
 from veribench.core.analysis.gaps import (
     ALPHA_BEFORE_PAIRS,
     FEWEST_PAIRS,
@@ -16,9 +16,10 @@ from veribench.core.analysis.paired import log_ratios
 from veribench.core.analysis.ranking import rankings_of
 from veribench.core.analysis.readings import read
 from veribench.core.duel import Duel
-from veribench.core.notices import Caution
+from veribench.core.notices import Caution, Fault
 from veribench.core.run.bench import Bench
 from veribench.core.run.pairs import Couple, Side, make_ready
+from veribench.core.run.worker import CellEnded
 from veribench.core.schema import Cell, Report, Result, Run
 
 SECONDS_FOR_EACH_DUEL = 35  # where no time was given
@@ -47,13 +48,12 @@ def open_duels(run: Run) -> list[Duel]:
 class Settler:
     """Fills `run.duels`. The duels take turns, a look at a time, so that none can use up the time of the others."""
 
-    def __init__(
-        self, run: Run, bench: Bench, tell: Callable[[Duel], None], now: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, run: Run, bench: Bench, tell: Callable[[Duel], None], correct: Callable[[Result], None]) -> None:
+        """`correct` stores a result in place of the one that its rounds gave."""
         self._run = run
+        self._correct = correct
         self._bench = bench
         self._tell = tell
-        self._now = now
         self._cells = {cell.id: cell for cell in run.contenders}
         self._results = {result.id: result for result in run.results}
         self._couples: dict[frozenset[str], Couple] = {}
@@ -62,30 +62,33 @@ class Settler:
 
     def settle(self, seconds: float | None) -> None:
         """Without a time, each duel has its own, and at least its first look."""
-        deadline = self._now() + (seconds or math.inf)
-        while self._now() < deadline and (waiting := list(filter(self._can_go_on, open_duels(self._run)))):
+        deadline = time.monotonic() + (seconds or math.inf)
+        while time.monotonic() < deadline and (waiting := list(filter(self._can_go_on, open_duels(self._run)))):
             duel = min(waiting, key=lambda each: each.looks)
             own_time = SECONDS_FOR_EACH_DUEL - self._spent_s.get(_both(duel), 0) if duel.looks else math.inf
-            self._take_a_look(duel, deadline if seconds else self._now() + own_time)
+            self._take_a_look(duel, deadline if seconds else time.monotonic() + own_time)
 
     def _can_go_on(self, duel: Duel) -> bool:
         return _both(duel) <= self._cells.keys() and (_both(duel), duel.metric) not in self._given_up
 
     def _take_a_look(self, duel: Duel, deadline: float) -> None:
-        started, earlier, wanted = self._now(), len(duel.log_ratios), pairs_for_the_next_look(duel)
+        started, earlier, wanted = time.monotonic(), len(duel.log_ratios), pairs_for_the_next_look(duel)
         couple = self._couple(duel)
         duel = duel.model_copy(deep=True)
-        while len(duel.log_ratios) < wanted and self._now() < deadline and not couple.is_over:
-            self._tell(duel)
-            if couple.add_pair() and not couple.is_over:
-                duel.log_ratios += _latest_ratio(couple, duel)
-        self._spent_s[_both(duel)] = self._spent_s.get(_both(duel), 0) + self._now() - started
-        has_failed = [self._note_failure(side) for side in (couple.first, couple.second)]
-        if any(has_failed) or len(duel.log_ratios) < wanted:
+        try:
+            while len(duel.log_ratios) < wanted and time.monotonic() < deadline and not couple.is_over:
+                self._tell(duel)
+                if couple.add_pair() and self._are_sound(couple):
+                    duel.log_ratios += _latest_ratio(couple, duel)
+        finally:  # an interrupt keeps the pairs so far
+            if len(duel.log_ratios) > earlier:
+                others = [each for each in self._run.duels if (_both(each), each.metric) != (_both(duel), duel.metric)]
+                self._run.duels = [*others, after_a_look(duel) if len(duel.log_ratios) >= FEWEST_PAIRS else duel]
+        self._spent_s[_both(duel)] = self._spent_s.get(_both(duel), 0) + time.monotonic() - started
+        if len(duel.log_ratios) < wanted:
             self._given_up.add((_both(duel), duel.metric))
-        if not any(has_failed) and len(duel.log_ratios) > earlier:
-            others = [each for each in self._run.duels if (_both(each), each.metric) != (_both(duel), duel.metric)]
-            self._run.duels = [*others, after_a_look(duel) if len(duel.log_ratios) >= FEWEST_PAIRS else duel]
+        for side in (couple.first, couple.second):
+            self._note_its_end(side)
 
     def _couple(self, duel: Duel) -> Couple:
         cells = [self._cells[name] for name in (duel.first, duel.second)]
@@ -97,14 +100,25 @@ class Settler:
             self._couples[_both(duel)] = Couple(first, second)
         return self._couples[_both(duel)]
 
-    def _note_failure(self, side: Side) -> bool:
+    def _are_sound(self, couple: Couple) -> bool:
+        for side in (couple.first, couple.second):
+            if side.reports[-1].weights_digest != self._results[side.cell.id].weights_digest:
+                side.ended = CellEnded("FAIL", Fault.MODEL_CHANGED.saying("its weights are not those of its rounds"))
+        return not couple.is_over
+
+    def _note_its_end(self, side: Side) -> None:
+        """A wrong answer or a crash is a FAIL here too. A SKIP or a changed file says nothing against the rounds."""
         result = self._results[side.cell.id]
-        failures = [side.ended.reason] if side.ended else [check_failure(report.checks) for report in side.reports]
-        if any(report.weights_digest != result.weights_digest for report in side.reports):
-            failures.append("its weights are no longer those of its rounds")
-        if (failure := next(filter(None, failures), None)) and not result.warning_of(Caution.FAILED_IN_PAIRS):
-            result.warn(Caution.FAILED_IN_PAIRS.saying(f"{failure}, so it does not win"))
-        return bool(failure)
+        if side.ended and (side.ended.status == "SKIP" or side.ended.fault == Fault.MODEL_CHANGED):
+            if not result.warning_of(Caution.NOT_SETTLED):
+                result.warn(Caution.NOT_SETTLED.saying(side.ended.reason))
+        elif side.is_over:
+            failed = self._bench.result(side.cell, side.reports, side.ended)
+            kept = {name: getattr(failed, name) for name in ("status", "fault", "log", "log_tail")}
+            checks = merge_checks([*result.checks, *failed.checks])
+            self._correct(
+                result.model_copy(update=kept | {"reason": f"{failed.reason}, in live pairs", "checks": checks})
+            )
 
 
 def _both(duel: Duel) -> frozenset[str]:

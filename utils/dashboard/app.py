@@ -47,7 +47,7 @@ def show(folders: Sequence[Path]) -> None:
         st.code("veribench --preset quick", "bash")
         return
     with filters:
-        rows, names = _filtered(index.rows), widgets.machine_names(index.rows, "box")
+        rows, names = _filtered(index.rows), widgets.machine_names(index.rows)
         label = f"Download {len(rows):,} results as CSV"
         st.download_button(label, lambda: as_csv(index, rows, names), "veribench.csv", "text/csv")
     for column, name in FILTERS.items():
@@ -81,11 +81,11 @@ def _filtered(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def as_csv(index: Index, rows: pd.DataFrame, names: Mapping[str, str] | None = None) -> str:
-    """`names` are those of the boxes."""
-    boxes = dict(zip(zip(rows["machine"], rows["given_name"], strict=True), rows["box"], strict=True))
+    """`names` has what each machine is called."""
+    ids = dict(zip(zip(rows["hardware"], rows["given_name"], strict=True), rows["machine"], strict=True))
 
     def row_of(entry: HistoryEntry) -> dict[str, object]:
-        name = (names or {}).get(boxes[entry.machine or "", entry.given_name or ""])
+        name = (names or {}).get(ids[entry.machine or "", entry.given_name or ""])
         of_the_run = [entry.time, entry.run_id, entry.tag, entry.commit]
         machine = [name or entry.given_name or entry.machine_name, entry.machine, entry.machine_name]
         return dict(zip(OF_THE_RUN, [*of_the_run, *machine], strict=True)) | flat(entry)

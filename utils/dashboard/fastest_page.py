@@ -2,7 +2,6 @@
 
 from veribench.core.analysis.ranking import is_a_load, rankings
 from veribench.core.duel import Duel
-from veribench.core.notices import Caution
 from veribench.core.schema import HistoryEntry, Result
 from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.index import Index
@@ -22,7 +21,7 @@ def fastest(index: Index, rows: pd.DataFrame) -> None:
         latest = widgets.newest(widgets.pick_machine(of_the_model))
     entries = _with_their_rivals(index, rows, latest)
     timed: list[Result] = list(filter(charts.is_drawn, entries))
-    ranked = rankings(timed, duels=(duels := _duels(index, rows, entries)))
+    ranked = rankings(timed, duels=(duels := _duels(index, rows, latest["machine"].iloc[0], entries)))
     for sentence in answers(timed, ranked):
         say(sentence)
     if timed and is_a_load(timed[0]):
@@ -69,16 +68,13 @@ def show_quality(results: list[Result]) -> None:
         say(line, st.caption)
 
 
-def _duels(index: Index, rows: pd.DataFrame, entries: list[HistoryEntry]) -> list[Duel]:
+def _duels(index: Index, rows: pd.DataFrame, machine: str, entries: list[HistoryEntry]) -> list[Duel]:
     """Live pairs count while both of their cells are shown from the run that took them."""
     duels = []
     for run_id, ids in _ids_by_run(entries).items():
         if len(ids) > 1:
-            run, _ = index.run(rows[(rows["run_id"] == run_id) & (rows["machine"] == (entries[0].machine or ""))])
+            run, _ = index.run(rows[(rows["run_id"] == run_id) & (rows["machine"] == machine)])
             duels += [duel for duel in run.duels if {duel.first, duel.second} <= ids]
-            for result in (each for each in run.results if each.id in ids):
-                if text := result.warning_of(Caution.FAILED_IN_PAIRS):
-                    next(each for each in entries if each.id == result.id).warn(Caution.FAILED_IN_PAIRS.saying(text))
     return duels
 
 

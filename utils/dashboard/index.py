@@ -64,11 +64,14 @@ class Index:
         folder = self.paths[first["source"]].parent
         try:
             stored = self.run_files.get(self.paths[first["source"]]) or read_run(run_path(folder, first["run_id"]))
-            if (stored.system.machine or "", stored.system.given_name or "") == (first["machine"], first["given_name"]):
+            if (stored.system.machine or "", stored.system.given_name or "") == (
+                first["hardware"],
+                first["given_name"],
+            ):
                 return stored, folder
         except UsageError:
             pass
-        everything = self.rows[(self.rows["run_id"] == first["run_id"]) & (self.rows["box"] == first["box"])]
+        everything = self.rows[(self.rows["run_id"] == first["run_id"]) & (self.rows["machine"] == first["machine"])]
         entries = self.entries(everything)
         shared = {"system", "tag", "commit", "has_local_changes"}
         system = entries[0].model_dump(include=shared) | {"started_at": entries[0].time} if entries else {}
@@ -122,11 +125,11 @@ def build_index(paths: Sequence[Path]) -> Index:
     rows = rows.drop_duplicates(["machine", "given_name", "run_id", "id"]).sort_values(
         "time", kind="stable", ignore_index=True
     )
-    return Index(paths, rows.assign(box=_boxes(rows)), warnings, runs)
+    return Index(paths, rows.assign(hardware=rows["machine"], machine=_machines(rows)), warnings, runs)
 
 
-def _boxes(rows: pd.DataFrame) -> pd.Series:
-    """Machines of the same hardware share an id. Where people gave them several names, each is a box of its own."""
+def _machines(rows: pd.DataFrame) -> pd.Series:
+    """Machines of the same hardware share an id. Where people gave them several names, each gets an id of its own."""
     names = rows[rows["given_name"] != ""].groupby("machine")["given_name"].nunique()
     is_one_of_several = rows["machine"].isin(names.index[names > 1]) & (rows["given_name"] != "")
     return rows["machine"].mask(is_one_of_several, rows["machine"] + "/" + rows["given_name"])

@@ -16,15 +16,15 @@ def machines(index: Index, rows: pd.DataFrame) -> None:
     left, right = st.columns(2)
     with left:
         rows = widgets.pick_model(rows)
-    latest, names = widgets.newest(rows, "box"), widgets.machine_names(rows, "box")
-    entries = {names[box]: index.entries(part) for box, part in latest.groupby("box", sort=False)}
+    latest, names = widgets.newest(rows), widgets.machine_names(rows)
+    entries = {names[machine]: index.entries(part) for machine, part in latest.groupby("machine", sort=False)}
     passed = {name: kept for name, found in entries.items() if (kept := [e for e in found if e.status == "PASS"])}
     if len(names) < 2:
         st.info("This model has run on one machine only. Add another's history under More histories.")
     if passed:
         with right:
-            boxes = [box for box, name in names.items() if name in passed][::-1]
-            against = names[widgets.pick("Ratios against", "against", boxes, names.__getitem__)]
+            ids = [machine for machine, name in names.items() if name in passed][::-1]
+            against = names[widgets.pick("Ratios against", "against", ids, names.__getitem__)]
         drawn = [entry.model_copy(update={"machine": name}) for name, found in passed.items() for entry in found]
         show_charts([charts.across_machines(drawn, {name: name for name in passed})])
         show_table(ratios_table(passed, against))
@@ -35,7 +35,7 @@ def machines(index: Index, rows: pd.DataFrame) -> None:
 
 def _name_them(names: dict[str, str]) -> None:
     with st.expander("Name these machines"):
-        for box in names:
-            key = widgets.name_key(box)
-            say(names[box], partial(st.text_input, **links.bound(key, st.query_params.get(key, ""), str.strip)))
+        for machine in names:
+            key = widgets.name_key(machine)
+            say(names[machine], partial(st.text_input, **links.bound(key, st.query_params.get(key, ""), str.strip)))
         st.caption("These names are kept in the page's address. To store one with each run, give --machine-name.")

@@ -71,9 +71,9 @@ def _show_step(step: "Step", rows: pd.DataFrame) -> None:
     with st.container(border=True):
         say(f"{told} ({step.change_percent:+.1f}%).", st.error if step.verdict == "slower" else st.success)
         say(f"What changed: {cause_of(step)}.")
-        boxes = dict(zip(rows["run_id"], rows["box"], strict=True))
+        ids = dict(zip(rows["run_id"], rows["machine"], strict=True))
         sides = {"baseline": step.previous_run_id, "candidate": step.run_id}
-        link = {"tab": "runs"} | {side: widgets.run_key(run_id, boxes[run_id]) for side, run_id in sides.items()}
+        link = {"tab": "runs"} | {side: widgets.run_key(run_id, ids[run_id]) for side, run_id in sides.items()}
         key = f"step {step.run_id} {step.metric}"
         st.button("Compare it with the run before", key, on_click=links.go_to, args=[link])
 
@@ -103,7 +103,7 @@ def _two_runs(index: Index, rows: pd.DataFrame, gate: Gate) -> None:
 
 def _position(rows: pd.DataFrame, back: int) -> int:
     """Among all the runs, newest first, that of `last` or of `previous`."""
-    runs = rows.drop_duplicates(["box", "run_id"])[::-1]
+    runs = rows.drop_duplicates(["machine", "run_id"])[::-1]
     positions = [position for position, other in enumerate(runs["paired_with"]) if not other]
     return positions[back] if len(positions) > 1 else back
 
@@ -111,6 +111,8 @@ def _position(rows: pd.DataFrame, back: int) -> int:
 def _neighbours(index: Index, baseline: Run) -> pd.DataFrame:
     """All the history that the gate could use, whatever the filters, so that its verdicts are compare.py's."""
     rows = index.rows
-    rows = rows[(rows["machine"] == baseline.system.machine) & (rows["status"] == "PASS") & (rows["paired_with"] == "")]
+    rows = rows[
+        (rows["hardware"] == baseline.system.machine) & (rows["status"] == "PASS") & (rows["paired_with"] == "")
+    ]
     rows = rows[rows["id"].isin([result.id for result in baseline.results])]
     return rows.groupby(["id", "workload", rows["time"] > (baseline.started_at or "~")]).tail(RECENT_RUNS + 2)

@@ -67,28 +67,26 @@ def pick_threshold() -> float:
     return threshold
 
 
-def name_key(box: str) -> str:
-    return f"name.{box}"
+def name_key(machine: str) -> str:
+    return f"name.{machine}"
 
 
-def machine_names(rows: pd.DataFrame, column: str = "machine") -> dict[Any, str]:
-    """Of each kind of machine, or each `box`, newest first. Two with one name are told apart by their ids."""
-    given: dict[str, dict[str, None]] = {}
-    hardware: dict[str, str] = {}
-    for row in rows.drop_duplicates(["box", "given_name"], keep="last")[::-1].itertuples():
-        key = getattr(row, column)
-        hardware.setdefault(key, str(row.machine_name))
-        if name := st.query_params.get(name_key(str(row.box))) or row.given_name:
-            given.setdefault(key, {})[str(name)] = None
-    names = {key: ", ".join(given.get(key, ())) or name for key, name in hardware.items()}
+def machine_names(rows: pd.DataFrame) -> dict[Any, str]:
+    """Newest first. Two with one name are told apart by their ids."""
+    latest = rows.drop_duplicates("machine", keep="last")[::-1]
+    given = dict(rows.loc[rows["given_name"] != "", ["machine", "given_name"]].drop_duplicates().to_numpy())
+    names = {
+        key: st.query_params.get(name_key(key)) or given.get(key) or hardware
+        for key, hardware in zip(latest["machine"], latest["machine_name"], strict=True)
+    }
     twins = Counter(names.values())
     return {key: one_line(f"{name} ({key})" if twins[name] > 1 or not name else name) for key, name in names.items()}
 
 
-def newest(rows: pd.DataFrame, column: str = "machine") -> pd.DataFrame:
+def newest(rows: pd.DataFrame) -> pd.DataFrame:
     """Each cell's newest result on each machine. A live pair's side only where there is nothing else."""
     ordered = rows.sort_values("paired_with", key=lambda each: each == "", kind="stable")
-    latest = ordered.drop_duplicates([column, "id"], keep="last").sort_index()
+    latest = ordered.drop_duplicates(["machine", "id"], keep="last").sort_index()
     if len(latest) > MOST_CELLS:
         st.caption(f"Showing the newest {MOST_CELLS} of {len(latest):,} cells. Narrow the filters to see others.")
     return latest.tail(MOST_CELLS)
@@ -108,15 +106,17 @@ def pick_model(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows[list(MODEL_KEY)].eq(chosen).all(axis="columns")]
 
 
-def run_key(run_id: object, box: object) -> str:
-    return f"{run_id}@{box}"
+def run_key(run_id: object, machine: object) -> str:
+    return f"{run_id}@{machine}"
 
 
 def pick_run(label: str, key: str, rows: pd.DataFrame, default: int = 0) -> pd.DataFrame:
-    runs, machines = rows.drop_duplicates(["box", "run_id"])[::-1], machine_names(rows, "box")
-    names = {run_key(r.run_id, r.box): f"{run_name(r)} on {machines[r.box]}" for r in runs.itertuples()}  # type: ignore[arg-type]
-    run_id, _, box = pick(label, key, list(names), lambda name: one_line(names[name]), default=default).partition("@")
-    return rows[(rows["run_id"] == run_id) & (rows["box"] == box)]
+    runs, machines = rows.drop_duplicates(["machine", "run_id"])[::-1], machine_names(rows)
+    names = {run_key(r.run_id, r.machine): f"{run_name(r)} on {machines[r.machine]}" for r in runs.itertuples()}  # type: ignore[arg-type]
+    run_id, _, machine = pick(label, key, list(names), lambda name: one_line(names[name]), default=default).partition(
+        "@"
+    )
+    return rows[(rows["run_id"] == run_id) & (rows["machine"] == machine)]
 
 
 def say(text: str, how: Callable[[str], object] | None = None) -> None:

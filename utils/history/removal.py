@@ -16,19 +16,21 @@ from filelock import FileLock
 
 class _Owner(msgspec.Struct):
     run_id: str
+    id: str
     machine: str | None = None
     given_name: str | None = None
 
 
-def _is_of(line: bytes, run_id: str, run: Run | None) -> bool:
+def _is_of(line: bytes, run_id: str, run: Run | None, cell_id: str | None) -> bool:
     """In joined histories, another machine may have a run of the same id."""
     with contextlib.suppress(ValueError, RecursionError):
         if run_id.encode() in line and (owner := msgspec.json.decode(line, type=_Owner)).run_id == run_id:
-            return not run or (owner.machine, owner.given_name) == (run.system.machine, run.system.given_name)
+            is_here = not run or (owner.machine, owner.given_name) == (run.system.machine, run.system.given_name)
+            return is_here and cell_id in (None, owner.id)
     return False
 
 
-def remove_from_the_history(output_dir: Path, run_id: str, run: Run | None) -> int:
+def remove_from_the_history(output_dir: Path, run_id: str, run: Run | None, cell_id: str | None = None) -> int:
     """Returns how many lines went. All others stay, even those that cannot be read."""
     if not os.path.isfile(history := (output_dir / HISTORY).resolve()):
         return 0
@@ -38,10 +40,10 @@ def remove_from_the_history(output_dir: Path, run_id: str, run: Run | None) -> i
         with FileLock(history_lock(output_dir)), replacing(history) as rest:
             shutil.copymode(history, rest.name)
             for _, _, line in history_lines(history):
-                if _is_of(line, run_id, run):
+                if _is_of(line, run_id, run, cell_id):
                     removed += 1
                 else:
                     rest.write(line)
     except OSError as error:
-        raise UsageError(f"cannot rewrite {history}: {error.strerror}. The run was not deleted.") from error
+        raise UsageError(f"cannot rewrite {history}: {error.strerror}. It is as it was.") from error
     return removed

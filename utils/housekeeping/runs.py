@@ -124,6 +124,9 @@ def delete_runs(names: Sequence[str], output_dir: Path, yes: bool) -> None:
         for stored in chosen:
             files = stored.files
             say(console, f"{stored}; {counted(len(files), 'file')}, {size_in_words(bytes_of(files))}")
+        for name, stored in zip(names, found, strict=True):
+            if stored.run and (name == stored.run.tag or (stored.run.commit or "").startswith(name)):
+                say(console, f"{name} stands for its newest run alone. --list-runs shows any others.")
         them = "it, with its" if len(chosen) == 1 else "them, with their"
         if not is_confirmed(f"Delete {them} lines in the history?", yes):
             return

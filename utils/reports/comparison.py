@@ -119,13 +119,17 @@ def comparison_document(
     comparison: Comparison, strict: bool, code: int, readable: bool = False, only: Container[str] | None = None
 ) -> Document:
     """`readable` names cells in words, and not by id. `only` limits the table and its notes to some ids."""
+
+    def spelt(change: Change) -> str:
+        return verdict_in_words(change).replace("_", " " if readable else "_")
+
     results = {result.id: result for run in comparison.runs or () for result in run.results}
     names = _readable_names(results.values()) if readable else {}
     cells = sorted(comparison.cells, key=lambda cell: WORST_FIRST.index(cell.verdict))
     shown = [cell for cell in cells if not cell.skipped_in_both]
     listed = [cell for cell in shown if only is None or cell.id in only]
     rows = [
-        {"Verdict": verdict_in_words(change), "Cell": names.get(cell.id, cell.id)}
+        {"Verdict": spelt(change), "Cell": names.get(cell.id, cell.id)}
         | _figures(change, results.get(cell.id))
         | {"Pairs": str(cell.pairs or "")}
         for cell in listed
@@ -136,14 +140,14 @@ def comparison_document(
         notes.append(f"The filters hide {counted(len(shown) - len(listed), 'cell')}, which the gate still counts.")
     if comparison.system_differences:
         notes.append(f"The systems differ: {', '.join(map(str, comparison.system_differences))}.")
-    words = Counter(verdict_in_words(cell) for cell in shown)
+    words = Counter(spelt(cell) for cell in shown)
     counts = [f"{count} {verdict}" for verdict, count in words.items()]
     if len(cells) > len(shown):
         counts.append(f"{len(cells) - len(shown)} never measured")
     outcome = ["The gate passes", "The gate fails", "Nothing could be compared"][code]
     if code == 2 and any(change.lacks_direction for cell in cells for change in cell.metrics):
         outcome = "A metric could not be judged"
-    document = Document(
+    return Document(
         title=f"{_sides(comparison)}, threshold {comparison.threshold_percent:g}%",
         table=_table(rows, _method(listed, comparison.runs or ())),
         notes=notes + comparison.notes,
@@ -155,10 +159,7 @@ def comparison_document(
             )
             for cell in comparison.cells
         ],
-        data={},
-    )
-    return replace(
-        in_every_text(document, without_paths), data=comparison.model_dump(mode="json") | {"exit_code": code}
+        data=comparison.model_dump(mode="json") | {"exit_code": code},
     )
 
 
@@ -205,10 +206,14 @@ def steps_document(steps: Sequence["Step"], series: int, too_short: int, strict:
 
 
 def show(document: Document, format_name: str) -> None:
+    if format_name == "json":
+        print(_json(document))
+        return
+    shareable = in_every_text(replace(document, data={}), without_paths)
     if format_name == "text":
-        _print_text(document)
+        _print_text(replace(shareable, commands=document.commands))  # a shell leaves a quoted ~ as it is
     else:
-        print({"markdown": _markdown, "json": _json, "junit": _junit}[format_name](document))
+        print({"markdown": _markdown, "junit": _junit}[format_name](shareable))
 
 
 def show_refusal(cause: str) -> None:

@@ -33,11 +33,10 @@ def conclusion(run: Run, rankings: Sequence[Ranking], run_file: Path | None = No
     """With `run_file`, it is for the person at this machine."""
     lines = answers(run.results, rankings, run.config.get("max_latency_ms"))
     leads = [lead for each in rankings for lead in each.leads]
-    files = dict.fromkeys(lead.leader.model_file for lead in leads if run_file and not lead.too_close)
-    lines += [f"Winning file: {file} (--export DIR makes a copy to ship)" for file in files if file]
-    return [*lines, *_how_to_settle(run, leads, run_file)] or [
-        "No cell passed, so there is no figure. The notes say why."
-    ]
+    for fastest in (lead for each in rankings for lead in each.leads[-1:] if run_file):
+        if (file := fastest.leader.model_file) and all(rival.model_file == file for rival in fastest.too_close):
+            lines.append(f"Winning file: {file} (--export DIR makes a copy to ship)")
+    return [*lines, *_how_to_settle(run, leads, run_file)] or ["No cell passed. The notes say why."]
 
 
 def in_figures(result: Result) -> str:
@@ -107,4 +106,7 @@ def _how_to_settle(run: Run, leads: Sequence[Lead], run_file: Path | None) -> It
     else:
         longer = [str(max(120, round(2 * run.config.get("settle", 0))))] if run.config.get("settle") else []
         words = ["--resume", str(run_file or run.run_id), "--settle", *longer]
-        yield f"To decide it: {program('benchmark')} {join(words)}"
+        if run_file and (folder := run.config.get("export")):
+            words += ["--export", folder]
+        where = "" if run_file else ", with the run's --output-dir if it had one"
+        yield f"To decide it{where}: {program('benchmark')} {join(words)}"

@@ -28,13 +28,16 @@ FOLDERS = re.compile(rf"""(?<![^\s"'=(])(?:~[/\\]|(?:[A-Za-z]:)?[/\\]{SPACED_FOL
 IN_THE_HUB = re.compile(r".*[/\\]models--(.+?)--([^/\\]+)[/\\]snapshots[/\\]\w+[/\\]")
 
 
-def without_paths(text: str) -> str:
-    """A path starts at its package, at the working folder or at `~`. Any other stays as it is."""
+def without_paths(text: str, is_for_here: bool = False) -> str:
+    """A path starts at its package, at the working folder or at `~`. Any other stays as it is.
+
+    `is_for_here` leaves other people's home folders, so that on this machine each path still leads to its file.
+    """
     if "/" not in text and "\\" not in text:
         return text
     for folder, stand_in in _known_folders(_working_folder(), os.path.expanduser("~")):
         text = folder.sub(stand_in, text)
-    return INSTALLED.sub("", ANY_HOME.sub("~", text))
+    return INSTALLED.sub("", text if is_for_here else ANY_HOME.sub("~", text))
 
 
 def without_folders(text: str) -> str:

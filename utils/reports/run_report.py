@@ -1,6 +1,7 @@
 """A run's report, as one document. The terminal, Markdown and HTML each only draw it."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from veribench.core.analysis.ranking import Ranking, keeps_its_figures, rankings_of
@@ -103,7 +104,7 @@ def run_report(run: Run, run_file: Path | None = None, with_charts: bool = False
         tally=tables.tally(run),
         sections=[section for section in sections if section.blocks],
     )
-    return in_every_text(report, without_paths)
+    return in_every_text(report, partial(without_paths, is_for_here=bool(run_file)))
 
 
 def _results(run: Run) -> Section:

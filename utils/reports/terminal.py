@@ -168,9 +168,9 @@ def print_run(console: Console, run: Run, run_file: Path, plots: Path | None = N
                 for note in notes:
                     _print_report_note(console, note, run_file.parent)
     console.print()
-    say(console, without_paths(f"{report.tally}. Saved as {run_file}, with .html, .csv and .md beside it."))
+    say(console, _here(f"{report.tally}. Saved as {run_file}, with .html, .csv and .md beside it."))
     if plots:
-        say(console, without_paths(f"Plots and samples: {plots}"))
+        say(console, _here(f"Plots and samples: {plots}"))
     for block in (block for section in report.sections if section.title == ANSWER for block in section.blocks):
         for line in block.lines if isinstance(block, Sentences) else ():
             say(console, line, "bold")
@@ -182,6 +182,10 @@ def print_unused_gpus(console: Console, system: System) -> None:
         print_note(console, UNUSED_GPU, str(gpu))
 
 
+def _here(text: str) -> str:
+    return without_paths(text, is_for_here=True)
+
+
 def _print_report_note(console: Console, note: "Note", output_dir: Path) -> None:
     if note.subject:
         print_note(console, note.kind, f"{note.subject}: {note.text}")
@@ -190,4 +194,4 @@ def _print_report_note(console: Console, note: "Note", output_dir: Path) -> None
     if note.log:
         for line in note.log.tail.splitlines()[-TAIL_LINES_SHOWN:]:
             say(console, f"    {line[:200]}", "dim")
-        say(console, without_paths(f"    Full log: {output_dir / note.log.path}"), "dim")
+        say(console, _here(f"    Full log: {output_dir / note.log.path}"), "dim")

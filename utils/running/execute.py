@@ -63,7 +63,7 @@ def execute(store: RunStore, console: Console) -> None:
         try:
             Orchestrator(bench, store, progress).run(cells, store.earlier_rounds, list(run.results))
             if seconds := run.config.get("settle"):
-                Settler(run, bench, progress.pair_started).settle(None if seconds is True else seconds)
+                Settler(run, bench, progress.pair_started, store.correct).settle(None if seconds is True else seconds)
         except (OSError, MachineTrouble) as error:
             raise cannot_go_on(error, run) from error
 
@@ -94,11 +94,15 @@ def prepare_only(plan: Plan, console: Console) -> int:
     return exit_code([status for status, *_ in faults] + (["PASS"] if ready else []))
 
 
-def plan_to_resume(run: Run, path: Path, dry_run: bool, settle: bool | float | None = None) -> Plan:
-    """One run file holds one fingerprint, so the rest must be measured on the same system."""
+def plan_to_resume(run: Run, path: Path, dry_run: bool, given: Mapping[str, object] | None = None) -> Plan:
+    """One run file holds one fingerprint, so the rest must be measured on the same system.
+
+    `given` are settings to add. A finished run has made its export, and makes another only if that is given again.
+    """
     if run.is_baseline:
         raise UsageError(f"{path} is a saved baseline, which has nothing to resume. Name the run itself.")
-    config = run.config | ({"settle": settle} if settle else {})
+    config = {name: value for name, value in run.config.items() if run.pending or name != "export"} | dict(given or {})
+    settle = (given or {}).get("settle")
     if settle and (config.get("executor") == "slurm" or (not run.pending and open_duels(run) and not run.contenders)):
         raise UsageError(f"{path} does not keep what live pairs need. Measure it again here, with --settle.")
     cells = run.pending + (run.contenders if config.get("settle") else [])
@@ -116,6 +120,7 @@ def plan_to_resume(run: Run, path: Path, dry_run: bool, settle: bool | float | N
         changed = [f"{name} was edited" for name, digest in scripts.items() if inspect_script(name).digest != digest]
         # A later version records more libraries, and one that the run never recorded tells nothing.
         now.libraries = {name: version for name, version in now.libraries.items() if name in run.system.libraries}
+        now.given_name = run.system.given_name
         if changed := changed + list(map(str, system_differences(run.system, now))):
             raise UsageError(f"the system has changed since {path} began ({', '.join(changed)}). Start a new run.")
     return Plan(run.system, run.pending, config)

@@ -21,6 +21,7 @@ from veribench.core.signals import uninterrupted
 from veribench.utils.catalog.file_kinds import LIVE_SUFFIX
 from veribench.utils.history.entries import entry_of
 from veribench.utils.history.lines import Head, scan
+from veribench.utils.history.removal import remove_from_the_history
 from veribench.utils.machine.git import working_commit
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports.files import write_reports
@@ -179,6 +180,15 @@ class RunStore:
             self._add_to_history(result)
             if time.monotonic() >= self._next_save:
                 self._save()
+
+    @uninterrupted()
+    def correct(self, result: Result) -> None:
+        """In place of the result of that id, in the history too."""
+        with _writing(self.output_dir, self._advice):
+            self.run.results = [result if each.id == result.id else each for each in self.run.results]
+            self._save()
+            remove_from_the_history(self.output_dir, self.run.run_id, self.run, result.id)
+            self._add_to_history(result)
 
     def _add_to_history(self, result: Result) -> None:
         with FileLock(history_lock(self.output_dir)):
