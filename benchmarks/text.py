@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from math import prod
 
 from veribench.benchmarks.built_in import BuiltIn
+from veribench.core.errors import Skip
 from veribench.core.harness import GenerationHarness, Validator
 from veribench.core.notices import Caution
 from veribench.core.precision import shares
@@ -24,6 +25,11 @@ class TextHarness(GenerationHarness, BuiltIn):
     def context_tokens(self) -> int:
         """Room for one sequence. A full context would end the reply early."""
         return 256 * (1 + (sum(self.wanted_tokens) + ANSWER_TOKENS) // 256)
+
+    def check_context(self, most: int | None, needed: int | None = None) -> None:
+        """`most` is what the model was made for."""
+        if most and (needed or sum(self.wanted_tokens)) > most:
+            raise Skip(f"the model's context holds {most} tokens; lower --prompt_tokens or --max_tokens")
 
     def prompts(self, passage: Sequence[int]) -> list[list[int]]:
         """Distinct rows of the tokenized passage. Each keeps its first token, which may mark the beginning."""

@@ -38,13 +38,20 @@ def _known() -> dict[str, str]:
     return dict(json.loads(os.environ.get(WHOLE_URLS, "{}"))) | _whole_urls
 
 
-def headers_for(url: str) -> dict[str, str]:
+def login_for(url: str) -> dict[str, str]:
+    """The header for the user and password that the URL had, if any."""
     if "#" in url and url not in _known():
-        raise Skip(f"{url} had a user or a query, which was not stored. Give --server the whole URL")
+        raise Skip(f"{url} had a user or a query, which was not stored. Give the whole URL again")
     parts = urlsplit(_known().get(url, url))
     if parts.username or parts.password:
         pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
         return {"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
+    return {}
+
+
+def headers_for(url: str) -> dict[str, str]:
+    if login := login_for(url):
+        return login
     if not (key := os.environ.get(KEY_VARIABLE, "").strip()).isprintable() or not key.isascii():
         raise Skip(f"{KEY_VARIABLE} holds a line break, or another character that no key has")
     return {"Authorization": f"Bearer {key}"} if key else {}

@@ -1,7 +1,9 @@
 """Settings that must be in the environment before a runtime is imported."""
 
+import contextlib
 import math
 import os
+import re
 from functools import cache
 from pathlib import Path
 
@@ -61,3 +63,11 @@ def available_memory() -> int:
         return min(free, int((group / "memory.max").read_text()) - int(usage["anon"]))
     except (OSError, ValueError, KeyError):
         return free
+
+
+def kernel_oom_kills() -> int:
+    """How many processes the system has killed for want of memory."""
+    with contextlib.suppress(OSError):
+        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(match[1])
+    return 0

@@ -59,6 +59,7 @@ NAMES: dict[str, dict[str, str]] = {
         "run_files": "utils.history.runs",
         "find_run": "utils.history.runs",
     },
+    "benchmarks.comfyui.image_generation": {"INTERPRETERS": "benchmarks.comfyui.checkout"},
     "benchmarks.serving.client": {
         "free_port": "benchmarks.serving.own_server",
         "OwnServer": "benchmarks.serving.own_server",

@@ -317,6 +317,7 @@ class Ran(Model):
     provider_shares: dict[str, float] | None = None
     partitions: int | None = None
     cpu_operators: dict[str, int] | None = None  # what another provider left to the CPU
+    draft_tokens: int | None = None  # guessed at each step, for a model that can decode speculatively; 0 is off
     hub_kernels: dict[str, str] | None = None  # the revision of each repository whose code was loaded
     training_operators: list[str] | None = None  # such as dropout, where they ran as in training
     evidence: Literal["observed", "configured"] | None = None

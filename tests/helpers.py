@@ -1,6 +1,7 @@
 """Running the real commands, and made-up systems to plan for."""
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
@@ -13,6 +14,7 @@ from veribench.benchmarks.backends import BACKENDS
 from veribench.core.analysis.assemble import assemble
 from veribench.core.errors import Skip
 from veribench.core.measure.alone import measure
+from veribench.core.measure.round import RoundInProgress
 from veribench.core.schema import Cell, Cpu, Gpu, Spec, System
 from veribench.utils.catalog import hub
 from veribench.utils.options import flags
@@ -51,6 +53,19 @@ def measure_here(benchmark, **spec):
     """One short round in this process."""
     spec = Spec(**{"warmup": 0, "iterations": 2, "mode": benchmark.mode, "downloads": "hub"} | spec)
     return assemble(Cell(id="here", spec=spec), [measure(benchmark, spec, argparse.Namespace())])
+
+
+def measure_served(benchmark, rounds=1, gpu_locator=None, **spec):
+    """Short rounds on a server, from this process."""
+    spec = Spec(**{"warmup": 0, "iterations": 2, "precision": "native", "device": "auto"} | spec)
+    prepared, reports = benchmark(spec, argparse.Namespace()).prepare(), []
+    for _ in range(rounds):
+        with contextlib.closing(benchmark(spec, argparse.Namespace(), prepared)) as harness:
+            round_ = RoundInProgress(harness, gpu_locator=gpu_locator)
+            for step in (round_.load, round_.warm_up, round_.time):
+                step()
+            reports.append(round_.finish())
+    return assemble(Cell(id="here", spec=spec), reports)
 
 
 def strict_json(text):

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a command beside a throwaway Slurm cluster: one node in the partitions "ci" and "other".
+# Runs a command beside a throwaway Slurm cluster: one node in the partitions "ci" and the hidden "other".
 # It needs root, and lives in a network namespace that has only loopback.
 set -euo pipefail
 
@@ -20,7 +20,7 @@ printf '%s\n' ClusterName=test 'SlurmctldHost=localhost(127.0.0.1)' SlurmUser=ro
   ProctrackType=proctrack/linuxproc SelectType=select/cons_tres SelectTypeParameters=CR_CPU ReturnToService=2 \
   SchedulerParameters=batch_sched_delay=0,sched_interval=1 \
   "NodeName=localhost NodeAddr=127.0.0.1 CPUs=$(nproc) RealMemory=2000 Features=small" \
-  'PartitionName=ci Nodes=ALL Default=YES' 'PartitionName=other Nodes=ALL' >"$SLURM_CONF"
+  'PartitionName=ci Nodes=ALL Default=YES' 'PartitionName=other Nodes=ALL Hidden=YES' >"$SLURM_CONF"
 
 until_true() {
   for _ in {1..120}; do
@@ -41,7 +41,7 @@ start() {
 clean_up() {
   set +e
   timeout 10 scancel --me
-  until_true '[ -z "$(timeout 5 squeue --noheader)" ]' # slurmd will not stop while a job is completing
+  until_true '[ -z "$(timeout 5 squeue --all --noheader)" ]' # slurmd will not stop while a job is completing
   for pid in "${daemons[@]}"; do
     kill "$pid"
     wait "$pid"

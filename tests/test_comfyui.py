@@ -2,17 +2,25 @@
 
 import json
 import shutil
+from pathlib import Path
 
 from veribench.benchmarks.comfyui import graphs
-from veribench.core.errors import UsageError
+from veribench.benchmarks.comfyui.image_generation import ComfyUiWorkflow
+from veribench.core.errors import Skip, UsageError
+from veribench.core.notices import Caution
 
 import pytest
 
 import fakes
 from fakes import FakeComfyUi, serving
-from helpers import BRIEF, is_gone, plan
+from helpers import BRIEF, is_gone, measure_served, plan
 
 SCHNELL = ["--model", "comfyui_flux_schnell", *BRIEF]
+FLUX = {"source": "comfyui_flux_schnell", "use_case": "image_generation"}
+
+
+def node(kind, **inputs):
+    return {"class_type": kind, "inputs": inputs}
 
 
 def own_workflow():
@@ -58,14 +66,50 @@ def test_a_timeout_takes_only_our_own_job_off_the_server(bench, fault, interrupt
 def test_an_own_workflow_runs_on_a_server_started_from_a_checkout(bench):
     (checkout := bench.cwd / "Comfy UI").mkdir()
     shutil.copy(fakes.__file__, checkout / "main.py")
-    workflow = own_workflow() | {"dice": {"class_type": "PrimitiveInt", "inputs": {"value": 1}}}
-    workflow["sampler"]["inputs"]["seed"] = ["dice", 0]
+    workflow = own_workflow() | {
+        "seed": node("PrimitiveInt", value=1),
+        "width": node("PrimitiveInt", value=64),
+        "height": node("ComfySwitchNode", switch=True, on_true=["width", 0], on_false=["width", 0]),
+        "subject": node("PrimitiveString", value="a café"),
+        "joined": node("StringConcatenate", string_a=["subject", 0], string_b=["subject", 0], delimiter=", "),
+        "unused": node("VAELoader", vae_name="other.safetensors"),
+        "not chosen": node("UNETLoader", unet_name="other.safetensors"),
+        "either": node("ComfySwitchNode", switch=False, on_false=["unet", 0], on_true=["not chosen", 0]),
+    }
+    workflow["sampler"]["inputs"] |= {"seed": ["seed", 0], "model": ["either", 0]}
+    workflow["canvas"]["inputs"] |= {"width": ["width", 0], "height": ["height", 0]}
+    workflow["text"]["inputs"]["text"] = ["joined", 0]
     (bench.cwd / "mine.json").write_text(json.dumps(workflow, ensure_ascii=False), encoding="utf-16")
     (result,) = bench("--model", "mine.json", "--comfyui", checkout, "--device", "cpu", *BRIEF).passed()
     assert result["metrics"]["seconds_per_image"] == pytest.approx(3 / 3)
     started = json.loads((checkout / "started.json").read_text())
     assert {"127.0.0.1", "--cache-classic", "--disable-api-nodes", "--cpu"} <= set(started["flags"])
     assert is_gone(started["pid"])
+
+
+def test_the_newest_release_starts_beside_the_users_own_and_on_the_card_that_was_asked_for(tmp_path, monkeypatch):
+    shutil.copy(fakes.__file__, "main.py")
+    Path("newest").touch()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    result = measure_served(ComfyUiWorkflow, **FLUX, server=str(tmp_path), device="cuda:1")
+    started = json.loads(Path("started.json").read_text())
+    assert (result.status, result.ran.device, started["card"]) == ("PASS", "cuda:1", "3")
+    assert {"--offline", "--disable-assets", "--temp-directory"} <= set(started["flags"])
+    assert "--disable-api-nodes" not in started["flags"]
+    assert result.metrics["server_device_memory_gb"] == pytest.approx(12)
+
+
+def test_a_running_server_is_labelled_by_its_real_card_and_its_memory_is_told_only_if_known(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    with serving(FakeComfyUi(on_a_gpu=True, argv=["main.py", "--cuda-device", "3"])) as server:
+        url = server.url.replace("//", "//me:hunter22@")
+        first, again = (measure_served(ComfyUiWorkflow, **FLUX, server=url) for _ in range(2))
+        with pytest.raises(Skip, match="it ran on cuda:1"):
+            measure_served(ComfyUiWorkflow, **FLUX, server=url, device="cuda:0")
+        assert "hunter22" not in str(plan(["--model", "comfyui_flux_schnell", "--comfyui", url]))
+    assert (first.ran.device, first.metrics["server_device_memory_gb"]) == ("cuda:1", pytest.approx(12))
+    assert "server_device_memory_gb" not in again.metrics and again.warning_of(Caution.NO_MEMORY_FIGURE)
+    assert server.logins == {"Basic bWU6aHVudGVyMjI="}
 
 
 def test_a_sample_whose_real_work_was_cached_is_refused(bench):

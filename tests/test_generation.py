@@ -1,15 +1,27 @@
 """Text generation without a real model: the definitions, and servers that misbehave."""
 
-from veribench.benchmarks.llamacpp.inspection import placement
+import contextlib
+import os
+import sys
+
+from veribench.benchmarks.llamacpp.inspection import WeightSizes, placement
 from veribench.benchmarks.ollama.api import server_url
-from veribench.core.errors import UsageError
+from veribench.benchmarks.ollama.text_generation import OllamaGeneration
+from veribench.benchmarks.serving.client import Client
+from veribench.benchmarks.serving.own_server import OwnServer
+from veribench.core.analysis.prefill import prefill_checks
+from veribench.core.errors import Failure, Skip, UsageError
 from veribench.core.harness import Generation, GenerationHarness
 from veribench.core.measure.clock import Clock
+from veribench.core.measure.faults import explain
+from veribench.core.measure.sensors import Sensor
+from veribench.core.notices import Caution
+from veribench.core.schema import Ran, Report, Round, Series
 
 import pytest
 
 from fakes import FakeOllama, serving
-from helpers import BRIEF, card, made_up_system, measure_here, plan
+from helpers import BRIEF, card, made_up_system, measure_here, measure_served, plan
 
 TINY = ["--model", "tiny:1b", "--script-args", "--prompt_tokens 40 --max_tokens 9", *BRIEF]
 
@@ -116,6 +128,10 @@ def test_a_model_is_pulled_only_when_asked(bench):
         ("0.0.0.0", "http://127.0.0.1:11434"),
         (":9", "http://127.0.0.1:9"),
         ("[::1]:9", "http://[::1]:9"),
+        ("::1", "http://[::1]:11434"),
+        ("::", "http://[::1]:11434"),
+        ("http://fd00::2/base", "http://[fd00::2]:80/base"),
+        ("me:p%40ss@[::1]:9", "http://[::1]:9"),
         ("https://ollama.example/base/", "https://ollama.example:443/base"),
     ],
 )
@@ -133,15 +149,162 @@ def test_ollama_host_is_read_as_ollama_reads_it(monkeypatch, setting, url):
             {"cpu": 0.75, "cuda:1": 0.25},
         ),
         (
-            "offloaded 32/32 layers to GPU\n CUDA_Host model buffer size = 9.0 MiB\n"
-            " MTL0_Mapped model buffer size = 1.0 MiB",
+            "offloaded 32/32 layers to GPU\n CUDA_Host model buffer size = 1.0 MiB\n"
+            " MTL0_Mapped model buffer size = 9.0 MiB",
             {"mps": 1},
         ),
         ("CUDA0 model buffer size = 0.00 MiB", None),
+        (
+            "offloaded 49/49 layers to GPU\n CPU model buffer size = 7.5 MiB\n CUDA0 model buffer size = 2.5 MiB",
+            {"cpu": 0.75, "cuda:0": 0.25},
+        ),
     ],
 )
 def test_llama_cpp_device_is_what_was_really_offloaded(log, devices):
     assert placement(log)[0] == devices
+
+
+@pytest.mark.parametrize(
+    ("cpu_mib", "gpu_mib", "devices"),
+    [(2000, 1000, {"cuda:0": 1}), (2000, 985, {"cuda:0": 1}), (2990, 250, {"cpu": 0.75, "cuda:0": 0.25})],
+    ids=["a large embedding", "unused layers", "experts in a mapped span"],
+)
+def test_offload_is_judged_by_the_files_own_bytes(cpu_mib, gpu_mib, devices):
+    buffers = {"CPU_Mapped": cpu_mib, "CUDA0": gpu_mib}
+    log = "offloaded 49/49 layers" + "".join(
+        f"\n {name} model buffer size = {mib} MiB" for name, mib in buffers.items()
+    )
+    assert placement(log, WeightSizes(1000 * 2**20 / 1e9, 2000 * 2**20 / 1e9))[0] == pytest.approx(devices)
+
+
+@pytest.mark.parametrize(
+    ("lines", "reason"),
+    [
+        (["cudaMalloc failed: out of memory", "error loading model: no buffer"], "OOM: it exited with code 1 while"),
+        (["vk::Device::allocateMemory: ErrorOutOfDeviceMemory"], "OOM: "),
+        (["failed to allocate 9 MiB of pinned memory: out of memory", "error loading model: odd"], "it exited"),
+        (["error loading model: unknown model architecture: 'x'"], "starting: error loading model: unknown model"),
+    ],
+)
+def test_a_server_that_does_not_start_gives_its_own_cause(lines, reason):
+    log = "\n".join(["ggml_cuda_init: failed to find NCCL", *lines, "main: exiting due to model loading error"])
+    server = OwnServer([sys.executable, "-S", "-c", f"raise SystemExit({log!r})"])
+    with pytest.raises(Failure) as raised:
+        server.wait_until_ready(Client("it", os.environ["OLLAMA_HOST"], 1), "/health", 60)
+    server.stop()
+    told = explain(raised.value)[1]
+    assert reason in told and told.startswith("OOM") == reason.startswith("OOM")
+
+
+@pytest.fixture
+def ollama(monkeypatch):
+    """Starts a fake, and gives it with a way of measuring it from this process."""
+    with contextlib.ExitStack() as stack:
+
+        def start(**options):
+            server = stack.enter_context(serving(FakeOllama(**options)))
+            monkeypatch.setenv("OLLAMA_HOST", server.url)
+
+            def measure(source="tiny:1b", params=(), **spec):
+                params = {"prompt_tokens": 40, "max_tokens": 9, **dict(params)}
+                return measure_served(OllamaGeneration, source=source, params=params, **spec)
+
+            return server, measure
+
+        yield start
+
+
+def test_no_prompt_repeats_in_any_round_or_run(ollama):
+    server, measure = ollama()
+    results = [measure(rounds=2, iterations=30) for _ in range(2)]
+    assert len({tuple(words[:8]) for words in server.prompts}) == len(server.prompts) > 2 * 52
+    assert [(each.status, each.metrics["ttft_ms"]) for each in results] == [("PASS", pytest.approx(80, rel=0.05))] * 2
+
+
+def test_a_prefill_that_falls_from_round_to_round_fails(ollama):
+    result = ollama(fault="reuses_all")[1](rounds=3)
+    assert result.reason.startswith("check failed: steady_prefill (the first token took 80 ms, and at the least 2 ms")
+
+
+def test_a_machine_that_slows_down_is_not_taken_for_a_cache():
+    def report(slowness):
+        series = {"ttft": Series(samples_ms=[80 * slowness]), "decode_step": Series(samples_ms=[10 * slowness])}
+        return Report(use_case="text_generation", ran=Ran(server="s"), round=Round(series=series))
+
+    assert [check.passed for check in prefill_checks([report(9), report(1)])] == [True]
+
+
+def test_drafting_is_off_unless_it_is_asked_for(ollama):
+    measure = ollama(has_a_draft=True)[1]
+    plain, asked = measure(), measure(params={"draft_tokens": 3})
+    assert [(each.ran.draft_tokens, each.headline_value) for each in (plain, asked)] == [(0, 100), (3, 400)]
+    assert "turned off" in plain.warning_of(Caution.SPECULATIVE) and plain.workload != asked.workload
+    measure = ollama()[1]
+    assert measure().ran.draft_tokens is None
+    with pytest.raises(Skip, match="has no draft model"):
+        measure(params={"draft_tokens": 3})
+
+
+@pytest.mark.parametrize("name", ["library/tiny:1b", "registry.ollama.ai/library/Tiny:1b"])
+def test_a_models_long_name_is_the_same_model(ollama, name):
+    server, measure = ollama(pulled=False)
+    assert measure(name, pull=True).ran.device == "gpu"
+    assert not plan(["--model", name]).cells[0].skip and not server.loaded
+    with pytest.raises(Skip, match="was pulled, but the server does not list it"):
+        measure("other:1b", pull=True)
+
+
+def test_a_prompt_past_the_context_is_a_skip(ollama):
+    with pytest.raises(Skip, match="context holds 2048 tokens; lower --prompt_tokens"):
+        ollama()[1](params={"prompt_tokens": 2040})
+
+
+def test_a_login_in_ollama_host_is_sent_and_never_kept(bench):
+    with serving(FakeOllama("error")) as server:
+        outcome = bench(
+            *TINY, env={"OLLAMA_HOST": server.url.replace("//", "//me:hunter22@"), "VERIBENCH_API_KEY": "key!"}
+        )
+    assert server.logins == {"Basic bWU6aHVudGVyMjI="}
+    kept = [path.read_text(errors="replace") for path in bench.folder.rglob("*") if path.is_file()]
+    assert "hunter22" not in "".join([outcome.out, outcome.err, *kept])
+
+
+@pytest.mark.parametrize(
+    ("version", "cards", "device", "skip"),
+    [
+        ("0.33.0", 2, "cuda:1", None),
+        ("0.24.0", 2, "cuda:1", "cannot be told which card"),
+        ("0.24.0", 1, "cuda:0", None),
+        ("0.33.0", 1, "cuda:1", "there is no cuda:1"),
+    ],
+)
+def test_a_card_is_planned_only_where_ollama_can_be_told_of_it(ollama, version, cards, device, skip):
+    ollama(version=version)
+    (cell,) = plan(f"--model tiny:1b --device {device}", made_up_system(*map(card, range(cards)))).cells
+    assert skip in cell.skip if skip else not cell.skip
+
+
+def test_another_cards_power_is_not_the_models(ollama, monkeypatch):
+    class Card(Sensor):
+        used = 3.2e9
+
+        def memory_used(self):
+            return self.used
+
+        def state(self):
+            return {"gpu_clock_mhz": 1}
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("veribench.core.measure.round.sensor_for", lambda *_, **__: Card())
+    server, measure = ollama()
+    result = measure(device="cuda:1", gpu_locator="x")
+    assert (result.status, result.rounds[0].device_state["gpu_clock_mhz"]) == ("PASS", 1)
+    assert {body["options"]["main_gpu"] for _, body in server.requests if body and "options" in body} == {1}
+    Card.used = 0.4e9
+    with pytest.raises(Skip, match="only 400 MB is in use on cuda:1, so it is on another card"):
+        measure(device="cuda:1", gpu_locator="x")
+    result = measure(gpu_locator="x")
+    assert result.warning_of(Caution.OTHER_DEVICE) and not result.rounds[0].device_state
 
 
 def test_default_language_models_follow_the_hardware():

@@ -172,6 +172,33 @@ def test_ollama(bench, served):
     wait_until(lambda: not served.client.json("/api/ps")["models"], 20)
 
 
+@pytest.mark.server
+def test_a_prompt_past_the_context_is_the_same_skip_everywhere(bench, served):
+    outcome = bench(
+        "--model", SMOL, served.gguf("smol"), "library/smol:latest", "--prompt_tokens", 9000, env=served.env
+    )
+    reason = "the model's context holds 8192 tokens; lower --prompt_tokens or --max_tokens"
+    assert [(each["status"], each["reason"]) for each in outcome.results] == [("SKIP", reason)] * 3
+
+
+@pytest.mark.server
+def test_llama_server_says_why_it_does_not_start(bench, served):
+    (bench.cwd / "odd.gguf").write_bytes(served.gguf("smol").read_bytes().replace(b"smollm", b"nosuch"))
+    assert "unknown pre-tokenizer type: 'nosuch'" in bench("--model", "odd.gguf", *SHORT).result["reason"]
+    (small := bench.cwd / "small").write_text('#!/bin/sh\nulimit -v 8000000\nexec llama-server "$@"\n')
+    small.chmod(0o755)
+    words = ["--llama-server", small, "--batch_size", 64, "--prompt_tokens", 8000, "--skip-vram-check"]
+    reason = bench("--model", served.gguf("smol"), *words).result["reason"]
+    assert reason.startswith("OOM: llama-server") and "failed to allocate buffer for kv cache" in reason
+
+
+def test_a_folder_with_only_fp16_weights(bench):
+    folder = shutil.copytree(hub_model(SMOL), bench.cwd / "half")
+    (folder / "model.safetensors").rename(folder / "model.fp16.safetensors")
+    assert_sound(bench("--model", folder, "--device", "cpu", "--export", "ship", *SHORT).passed()[0])
+    assert "variant='fp16'" in (bench.cwd / "ship" / "README.md").read_text()
+
+
 LOAD = ["--prompt_tokens", 64, "--max_tokens", 8, "--rounds", 1, "--iterations", 6]
 
 

@@ -84,3 +84,10 @@ def test_refusals_are_named_and_a_dry_run_leaves_nothing(bench):
     assert "1 cell to measure" in bench(*ON_SLURM, "--dry-run").out
     assert bench(*ON_SLURM, "--prepare-only").out.endswith("1 cell prepared.\n")
     assert list(bench.cwd.iterdir()) == []
+
+
+def test_one_copy_measures_whatever_the_environment_tells_slurm(bench):
+    env = {"SRUN_CPUS_PER_TASK": 1, "SQUEUE_PARTITION": "ci"}
+    outcome = bench(*ON_SLURM, "--script-args", "--ms 2000", "--slurm", "cpus=2", "partition=other", env=env)
+    assert (outcome.statuses, (bench.cwd / "loads").read_text().split()) == (["PASS"], ["1"])
+    assert "pre-empted" not in outcome.err

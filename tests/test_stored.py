@@ -1,14 +1,17 @@
 """Files on disk: run files, the history, caches and downloads."""
 
 import http.server
+import importlib.util
 import json
+import re
 import threading
+from pathlib import Path
 
 from veribench.core.cache import cached_folder, content_digest
 from veribench.core.errors import Skip, UsageError
 from veribench.core.files import append_line
 from veribench.core.schema import Result, Run
-from veribench.utils.catalog import hub
+from veribench.utils.catalog import hub, hub_files
 from veribench.utils.catalog.downloads import download
 from veribench.utils.history.runs import find_run
 from veribench.utils.results import read_history, read_run
@@ -112,7 +115,48 @@ def test_a_download_appears_only_whole_and_verified(tmp_path):
             "model_index.json whole.safetensors unet/w.safetensors unet/w.fp16.safetensors unet/w.bin vae/w.bin",
             "model_index.json unet/w.safetensors vae/w.bin",
         ),
+        (
+            "config.json model.fp16.safetensors bpe.codes source.spm",
+            "config.json model.fp16.safetensors bpe.codes source.spm",
+        ),
+        (
+            "model_index.json unet/w.fp16.safetensors vae/w.safetensors vae/w.fp16.safetensors text/w.safetensors",
+            "model_index.json unet/w.fp16.safetensors vae/w.fp16.safetensors text/w.safetensors",
+        ),
     ],
 )
 def test_one_copy_of_the_weights_is_downloaded(listed, wanted):
-    assert hub._wanted(listed.split()) == wanted.split()
+    assert hub_files.wanted(listed.split()) == wanted.split()
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("missing", [None, 0, -1, "index"])
+def test_only_the_index_tells_whether_all_shards_are_there(tmp_path, first, missing):
+    shards = [f"pytorch_model-0000{number}-of-00002.bin" for number in range(first, 3)]
+    for name in shards:
+        (tmp_path / name).touch()
+    (index := tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": dict(enumerate(shards))}))
+    if missing is not None:
+        (index if missing == "index" else tmp_path / shards[missing]).unlink()
+    assert hub_files.is_whole(tmp_path) == (missing is None)
+
+
+def test_every_file_that_a_tokenizer_of_transformers_reads_is_fetched():
+    models = Path(importlib.util.find_spec("transformers").origin).with_name("models")
+    sources = " ".join(path.read_text(encoding="utf-8") for path in models.glob("*/tokenization_*.py"))
+    names = [
+        name
+        for files in re.findall(r"VOCAB_FILES_NAMES = \{(.*?)\}", sources, re.DOTALL)
+        for name in re.findall(r': "(.+?)"', files)
+    ]
+    assert "bpe.codes" in names and hub_files.wanted(names) == names
+
+
+def test_a_copy_that_lacks_a_tokenizer_file_is_completed_once(tmp_path, monkeypatch):
+    for name in ("config.json", "vocab.txt", "pytorch_model.bin"):
+        (tmp_path / name).touch()
+    asked = []
+    monkeypatch.setattr(hub, "_cached_folder", lambda repo: tmp_path)
+    assert hub.fetch("a/b", "none", [hub.TOKENIZER]) == tmp_path
+    monkeypatch.setattr(hub, "_download", lambda repo, *_: asked.append(repo))
+    assert [hub.fetch("a/b", "hub", [hub.TOKENIZER]) for _ in range(2)] == [tmp_path] * 2 and asked == ["a/b"]

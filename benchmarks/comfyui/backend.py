@@ -7,7 +7,7 @@ from typing import Any
 from veribench.benchmarks.comfyui.api import locate
 from veribench.benchmarks.comfyui.workflow_file import read_workflow
 from veribench.benchmarks.serving.backend import ServedBackend
-from veribench.benchmarks.serving.client import PLANNING_PATIENCE_S, Client, Unreachable
+from veribench.benchmarks.serving.client import PLANNING_PATIENCE_S, Unreachable, client_at
 from veribench.core.diagnosis import Diagnosis
 from veribench.core.errors import Failure, Skip
 from veribench.core.schema import Spec, System
@@ -38,10 +38,11 @@ class ComfyUiBackend(ServedBackend):
         if model.path and spec.params:
             return f"--{next(iter(spec.params))} is for the built-in workflows; set it in {model.label} instead"
         if isinstance(url := locate(spec), str):
+            client = client_at("ComfyUI", url, PLANNING_PATIENCE_S)
             try:
-                Client("ComfyUI", url, PLANNING_PATIENCE_S).request("/system_stats")
+                client.request("/system_stats")
             except Unreachable:
-                return f"no ComfyUI server at {url}: start one, or give --comfyui a URL or a checkout"
+                return f"no ComfyUI server at {client.url}: start one, or give --comfyui a URL or a checkout"
             except Failure:
                 return None  # a server that misbehaves is for the round to FAIL
         return None
@@ -54,7 +55,7 @@ class ComfyUiBackend(ServedBackend):
         if not isinstance(url := locate(spec), str):
             yield Diagnosis(runtime=self.title, state="untried", detail="the checkout is there", remedy=advice)
             return
-        for device in Client("ComfyUI", url, PLANNING_PATIENCE_S).json("/system_stats").get("devices", []):
+        for device in client_at("ComfyUI", url, PLANNING_PATIENCE_S).json("/system_stats").get("devices", []):
             yield Diagnosis(
                 runtime=self.title,
                 device=device.get("type"),

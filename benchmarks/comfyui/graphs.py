@@ -1,14 +1,27 @@
 """ComfyUI workflows: the built-in one, and changing any so that the server must do its work again."""
 
 import copy
+import re
 from collections.abc import Callable
 from typing import Any
 
 from veribench.benchmarks.comfyui.workflow_file import Workflow
 
 SEEDS = ("seed", "noise_seed")
-TEXTS = ("text", "prompt", "clip_l", "clip_g", "t5xxl", "text_g", "text_l")
+TEXTS = (
+    *("text", "prompt", "user_prompt", "negative_prompt", "text_g", "text_l"),
+    *("clip_l", "clip_g", "t5xxl", "llama", "bert", "mt5xl", "qwen25_7b"),
+)
+# The inputs that a node which gives a seed or a text makes it from. Others, such as a delimiter, are its settings.
+PASSED_ON = {
+    int: re.compile(r"value|(noise_)?seed|on_(true|false)"),
+    str: re.compile(r"value|source|on_(true|false)|(string|text|prompt)(_?\w)?"),
+}
+ANY_TYPE = (["*"], ["COMFY_MATCHTYPE_V3"])
+PLAIN_VALUES = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")
 COSTLY_OUTPUTS = ("IMAGE", "LATENT", "CONDITIONING")
+
+Describe = Callable[[str], dict[str, Any]]
 
 
 def _node(kind: str, **inputs: Any) -> dict[str, Any]:
@@ -35,30 +48,87 @@ def flux(params: dict[str, Any], text: str, batch_size: int) -> Workflow:
     }
 
 
+def _links(node: dict[str, Any], workflow: Workflow) -> dict[str, tuple[str, int]]:
+    """Each input that comes from another node, with that node and its output."""
+    pairs = {name: value for name, value in node["inputs"].items() if isinstance(value, list) and len(value) == 2}
+    return {name: (str(source), slot) for name, (source, slot) in pairs.items() if str(source) in workflow}
+
+
+def _origins(workflow: Workflow, name: str, key: str, kind: type) -> set[tuple[str, str]]:
+    """The values of that type which an input is, or is made from. All of them, since a switch may choose any."""
+    found, seen, left = set(), set(), [(name, key)]
+    while left:
+        name, key = place = left.pop()
+        if place in seen:
+            continue
+        seen.add(place)
+        if link := _links(workflow[name], workflow).get(key):
+            inputs = workflow[link[0]]["inputs"]
+            left += [(link[0], each) for each in inputs if PASSED_ON[kind].fullmatch(each)]
+        elif type(workflow[name]["inputs"][key]) is kind:
+            found.add(place)
+    return found
+
+
 def varied(workflow: Workflow, nonce: int) -> Workflow:
     """New seeds and texts. A new seed alone would leave the text encoder cached."""
     changed = copy.deepcopy(workflow)
-    for node in changed.values():
-        for name, value in node["inputs"].items():
-            inputs, key = node["inputs"], name
-            if isinstance(value, list) and value and "value" in changed.get(str(value[0]), node)["inputs"]:
-                inputs, key = changed.get(str(value[0]), node)["inputs"], "value"  # it comes from a primitive node
-            if name in SEEDS and isinstance(inputs[key], int):
-                inputs[key] = nonce
-            elif name in TEXTS and isinstance(inputs[key], str):
-                inputs[key] = f"{inputs[key]} {nonce}"
+    for name, node in workflow.items():
+        for key in node["inputs"]:
+            for source, each in _origins(workflow, name, key, int) if key in SEEDS else ():
+                changed[source]["inputs"][each] = nonce
+            for source, each in _origins(workflow, name, key, str) if key in TEXTS else ():
+                changed[source]["inputs"][each] = f"{workflow[source]['inputs'][each]} {nonce}"
     return changed
 
 
-def real_work(workflow: Workflow, describe: Callable[[str], dict[str, Any]]) -> set[str]:
-    """The nodes that must run in every sample: those that turn something into pictures, latents or conditioning."""
-    kinds = {kind: describe(kind) for kind in {node["class_type"] for node in workflow.values()}}
-    return {
-        name
-        for name, node in workflow.items()
-        if any(isinstance(value, list) for value in node["inputs"].values())
-        and (
-            kinds[node["class_type"]].get("output_node")
-            or any(o in COSTLY_OUTPUTS for o in kinds[node["class_type"]]["output"])
-        )
-    }
+def _needed(workflow: Workflow, kinds: dict[str, dict[str, Any]], surely: bool = False) -> set[str]:
+    """The nodes that some output depends on. `surely` leaves out those behind a lazy input, such as a switch has."""
+    found: set[str] = set()
+    left = [name for name, node in workflow.items() if kinds[node["class_type"]].get("output_node")]
+    while left:
+        if (name := left.pop()) not in found:
+            found.add(name)
+            kind = kinds[workflow[name]["class_type"]]
+            links = _links(workflow[name], workflow).items()
+            left += [source for key, (source, _) in links if not (surely and _is_lazy(kind, key))]
+    return found
+
+
+def _is_lazy(kind: dict[str, Any], key: str) -> bool:
+    declared = [group[key] for group in (kind.get("input") or {}).values() if key in group]
+    return any(isinstance(part, dict) and part.get("lazy") for parts in declared for part in parts)
+
+
+def _kinds(workflow: Workflow, describe: Describe) -> dict[str, dict[str, Any]]:
+    return {kind: describe(kind) for kind in {node["class_type"] for node in workflow.values()}}
+
+
+def real_work(workflow: Workflow, describe: Describe) -> set[str]:
+    """The nodes that must run in every sample: those that turn something into pictures, latents or conditioning.
+
+    One that gets only numbers and texts, as an empty latent does, turns nothing into anything.
+    """
+    kinds = _kinds(workflow, describe)
+
+    def is_plain(source: str, slot: int) -> bool:
+        outputs = kinds[workflow[source]["class_type"]]["output"]
+        if any(each in PLAIN_VALUES or isinstance(each, list) for each in outputs[slot : slot + 1]):
+            return True
+        # A switch or a formula gives whatever type it gets.
+        return outputs[slot : slot + 1] in ANY_TYPE and not takes_more_than_values(source)
+
+    def takes_more_than_values(name: str) -> bool:
+        return not all(is_plain(*link) for link in _links(workflow[name], workflow).values())
+
+    def is_costly(kind: dict[str, Any]) -> bool:
+        return bool(kind.get("output_node")) or any(output in COSTLY_OUTPUTS for output in kind["output"])
+
+    needed = _needed(workflow, kinds)
+    return {name for name in needed if is_costly(kinds[workflow[name]["class_type"]]) and takes_more_than_values(name)}
+
+
+def loaders(workflow: Workflow, describe: Describe) -> tuple[set[str], set[str]]:
+    """Those that are sure to run, and those that may."""
+    kinds, named = _kinds(workflow, describe), {n for n, node in workflow.items() if "Loader" in node["class_type"]}
+    return named & _needed(workflow, kinds, surely=True), named & _needed(workflow, kinds)

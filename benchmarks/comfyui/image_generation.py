@@ -3,28 +3,30 @@
 import io
 import itertools
 import secrets
-import sys
+import tempfile
 import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from veribench.benchmarks.built_in import model_info
-from veribench.benchmarks.comfyui import graphs
+from veribench.benchmarks.comfyui import checkout, graphs
 from veribench.benchmarks.comfyui.api import Job, locate, run_job
+from veribench.benchmarks.comfyui.inspection import CONTEXT_GB, device_of, gpu_memory_gb
 from veribench.benchmarks.comfyui.workflow_file import Workflow, read_workflow
 from veribench.benchmarks.images import ImageHarness
-from veribench.benchmarks.serving.client import Client, remote_warning
+from veribench.benchmarks.serving.client import Client, client_at, remote_warning
 from veribench.benchmarks.serving.own_server import OwnServer, free_port
 from veribench.core.errors import Failure, Skip
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.measure.loop import Sample
+from veribench.core.notices import Caution
+from veribench.core.quantities import size
 from veribench.core.schema import Ran
 
 import numpy as np
 from PIL import Image
-
-INTERPRETERS = [f"{venv}/{python}" for venv in (".venv", "venv") for python in ("bin/python", "Scripts/python.exe")]
 
 
 class ComfyUiWorkflow(ImageHarness):
@@ -34,10 +36,11 @@ class ComfyUiWorkflow(ImageHarness):
     _server: OwnServer | None = None
 
     def prepare(self) -> dict[str, Any]:
-        model = model_info(self.spec)
+        model, place = model_info(self.spec), locate(self.spec)
+        prepared = {"flags": checkout.known_flags(place) if isinstance(place, Path) else []}
         if model.path:
-            return {"workflow": read_workflow(Path(model.path)), "own": True}
-        return {"workflow": graphs.flux(model.params | self.spec.params, self.prompts()[0], self.batch_size)}
+            return prepared | {"workflow": read_workflow(Path(model.path)), "own": True}
+        return prepared | {"workflow": graphs.flux(model.params | self.spec.params, self.prompts()[0], self.batch_size)}
 
     def load_model(self) -> Client:
         # Short of the parent's limit, so that there is time to take our job off the server.
@@ -45,33 +48,31 @@ class ComfyUiWorkflow(ImageHarness):
         self._nonces = itertools.count(secrets.randbelow(10**9))  # unlike those of any earlier round
         self._jobs = 0
         place = locate(self.spec)
-        self._client = self._start(place) if isinstance(place, Path) else Client("ComfyUI", place, self.spec.timeout_s)
+        self._client = (
+            self._start(place) if isinstance(place, Path) else client_at("ComfyUI", place, self.spec.timeout_s)
+        )
         self.uses_foreign_server = self._server is None
         self.warnings += remote_warning(self._client.url)
+        self._gpu_gb_before = gpu_memory_gb(self._client.json("/system_stats"))[1]
         return self._client
 
-    def _start(self, checkout: Path) -> Client:
-        python = next((checkout / name for name in INTERPRETERS if (checkout / name).is_file()), sys.executable)
-        port, own = free_port(), self.prepared.get("own")
-        flags = ["--listen", "127.0.0.1", "--port", str(port), "--cache-classic", "--disable-api-nodes"]
-        if not own:
-            flags.append("--disable-all-custom-nodes")
-        if self.spec.device == "cpu":
-            flags.append("--cpu")
-        elif self.spec.device_kind == "cuda":
-            flags += ["--cuda-device", str(self.spec.device_index)]
-        self._server = OwnServer([str(python), "main.py", *flags], cwd=checkout)
+    def _start(self, folder: Path) -> Client:
+        port, self._scratch = free_port(), tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        known, is_own = self.prepared.get("flags", []), bool(self.prepared.get("own"))
+        self._server = checkout.start(folder, port, self.spec, known, self._scratch.name, custom_nodes=is_own)
         client = Client("ComfyUI", f"http://127.0.0.1:{port}", self.spec.timeout_s)
         self._server.wait_until_ready(client, "/system_stats", self.spec.timeout_s)
         return client
 
     def prepare_inputs(self) -> Workflow:
+        @cache
         def describe(kind: str) -> dict[str, Any]:
             if not (found := self._client.json(f"/object_info/{quote(kind, safe='')}").get(kind)):
                 raise Skip(f"this ComfyUI has no node {kind}: update it, or install the custom node")
             return dict(found)
 
         self._real_work = graphs.real_work(self.prepared["workflow"], describe)
+        self._must_stay_loaded, self._loaders = graphs.loaders(self.prepared["workflow"], describe)
         return dict(self.prepared["workflow"])
 
     def sample(self, model: Client, inputs: Workflow) -> Sample:
@@ -81,12 +82,15 @@ class ComfyUiWorkflow(ImageHarness):
             raise Failure(f"ComfyUI took {', '.join(skipped)} from its cache, so the time would not cover that work")
         if not job.images:
             raise Failure("the workflow made no image: end it with SaveImage or PreviewImage")
-        loaders = {name for name, node in inputs.items() if "Loader" in node["class_type"]}
-        if self._jobs > 1 and loaders - job.cached:
+        if self._jobs == 1:
+            self._were_loaded = bool(self._loaders & job.cached)
+        elif self._must_stay_loaded - job.cached:
             raise Failure(
                 "ComfyUI loaded the weights again, so the time would cover that. "
                 "Start it with --cache-classic, and keep other jobs off it"
             )
+        if self._jobs > 1:
+            self._must_stay_loaded |= self._loaders & job.cached
         self.batch_size = len(job.images)  # a user's workflow decides it
         return job.milliseconds, job, None
 
@@ -100,19 +104,30 @@ class ComfyUiWorkflow(ImageHarness):
 
     def observe(self, model: Client, inputs: Workflow) -> Ran:
         stats = model.json("/system_stats")
-        kind, index = (stats["devices"][0][key] for key in ("type", "index"))
-        # --cuda-device hides the other cards, so a server of ours calls the chosen one 0.
-        chosen = self._server and self.spec.device_kind == kind
-        device = self.spec.device if chosen else kind if index is None else f"{kind}:{index}"
+        # A server of ours sees only the chosen card, and calls it 0.
+        is_as_chosen = self._server and self.spec.device_kind == stats["devices"][0]["type"]
+        device = self.spec.device if is_as_chosen else device_of(stats)
         version = stats["system"].get("comfyui_version")
         return Ran(device=device, device_shares={device: 1}, server=f"ComfyUI {version}", evidence="configured")
 
+    def foreign_gpu_gb(self) -> float | None:
+        return max(gpu_memory_gb(self._client.json("/system_stats")))
+
     def memory(self, host_growth_gb: float) -> dict[str, float]:
+        """Newer releases keep weights outside torch's allocator, where only the whole card's figure shows them."""
         found = {"server_memory_gb": self._server.peak_memory_gb()} if self._server else {}
-        device = self._client.json("/system_stats")["devices"][0]
-        if device["type"] == "cuda" and device.get("torch_vram_total"):
-            found["server_device_memory_gb"] = device["torch_vram_total"] / 1e9
-        return found
+        by_torch, in_use = gpu_memory_gb(self._client.json("/system_stats"))
+        if self._server or (self._gpu_gb_before <= CONTEXT_GB and not self._were_loaded):
+            held = max(by_torch, in_use - self._gpu_gb_before)
+        elif in_use - by_torch <= CONTEXT_GB:
+            held = by_torch
+        else:
+            held = 0
+            detail = (
+                f"{size(in_use)} of the card is in use, and ComfyUI does not tell its share. Give --comfyui a checkout"
+            )
+            self.warnings.append(Caution.NO_MEMORY_FIGURE.saying(detail))
+        return found | ({"server_device_memory_gb": held} if held else {})
 
     def workload(self, inputs: Workflow) -> Any:
         return inputs
@@ -120,6 +135,7 @@ class ComfyUiWorkflow(ImageHarness):
     def close(self) -> None:
         if self._server:
             self._server.stop()
+            self._scratch.cleanup()
 
 
 if __name__ == "__main__":

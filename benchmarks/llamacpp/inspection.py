@@ -2,8 +2,9 @@
 
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from veribench.benchmarks.text import tensor_types
 from veribench.core.cache import cached_folder, content_digest
@@ -11,6 +12,13 @@ from veribench.core.errors import Failure
 from veribench.core.precision import shares
 
 IN_HOST_MEMORY = re.compile(r"CPU.*|.*_Host|BLAS|AMX")
+ALL_BUT_UNUSED_LAYERS = 0.97
+FACTS = "facts.json"
+
+
+class WeightSizes(NamedTuple):
+    multiplied_gb: float
+    looked_up_gb: float  # the embeddings, which always stay on the CPU
 
 
 def parts_of(path: Path) -> list[Path]:
@@ -23,44 +31,64 @@ def describe_gguf(path: Path) -> dict[str, Any]:
     parts = parts_of(path)
     digest = content_digest(parts)
     # Cached, because reading the header means parsing the whole vocabulary.
-    folder = cached_folder(
-        "gguf", digest, lambda target: (target / "tensors.json").write_text(json.dumps(_tensors(parts)))
-    )
-    tensors = json.loads((folder / "tensors.json").read_bytes())
-    return {
-        "weights_digest": digest,
-        "disk_gb": sum(part.stat().st_size for part in parts) / 1e9,
-        "parameters": sum(elements for *_, elements in tensors),
-        "ran": tensor_types((name, kind, shape) for name, kind, shape, _ in tensors).to_dict(),
-    }
+    folder = cached_folder("gguf", [digest, FACTS], lambda to: (to / FACTS).write_text(json.dumps(_facts(parts))))
+    sizes = {"weights_digest": digest, "disk_gb": sum(part.stat().st_size for part in parts) / 1e9}
+    return sizes | dict(json.loads((folder / FACTS).read_bytes()))
 
 
-def _tensors(parts: list[Path]) -> list[tuple[str, str, list[int], int]]:
+def _facts(parts: list[Path]) -> dict[str, Any]:
     from gguf import GGUFReader
 
     try:
-        tensors = [tensor for part in parts for tensor in GGUFReader(part).tensors]
+        readers = list(map(GGUFReader, parts))
     except (ValueError, IndexError) as error:
         raise Failure(f"{parts[0].name} is truncated, damaged or newer than the gguf package ({error})") from error
-    return [(t.name, t.tensor_type.name, t.shape.tolist(), int(t.n_elements)) for t in tensors]
+    tensors = [tensor for reader in readers for tensor in reader.tensors]
+    gb = {tensor.name: int(tensor.n_bytes) / 1e9 for tensor in tensors}
+    looked_up = sum(size for name, size in gb.items() if name.endswith("token_embd.weight"))
+    also_multiplied = 0 if "output.weight" in gb else gb.get("token_embd.weight", 0)
+    fields = readers[0].fields
+    lengths = (field for name, field in fields.items() if re.fullmatch(r"[^.]+\.context_length", name))
+    return {
+        "parameters": sum(int(tensor.n_elements) for tensor in tensors),
+        "ran": tensor_types((t.name, t.tensor_type.name, t.shape.tolist()) for t in tensors).to_dict(),
+        "context_tokens": next((int(field.parts[-1][0]) for field in lengths), None),
+        "weights": WeightSizes(sum(gb.values()) - looked_up + also_multiplied, looked_up),
+    }
 
 
-def placement(log: str) -> tuple[dict[str, float] | None, float]:
-    """Each device's share of the layers, and the GB of weights on GPUs.
+def placement(log: str, weights: WeightSizes | None = None) -> tuple[dict[str, float] | None, float]:
+    """Each device's share of the model, and the GB of weights on GPUs.
 
-    "offloaded 31/31 layers" counts only beside a GPU's buffer: some builds say it with no GPU at all.
+    "offloaded 31/31 layers" is not enough: some builds say it with no GPU at all, and --fit says it of a mixture of
+    experts whose experts stay on the CPU.
     """
     found = re.findall(r"(\S+) model buffer size = +([\d.]+) MiB", log)
-    buffers = {name: float(size) * 2**20 / 1e9 for name, size in found if float(size)}  # a rehearsal logs zeros
-    gpus: dict[str, float] = {}
-    for name, size in buffers.items():
-        if not IN_HOST_MEMORY.fullmatch(name):
-            gpus[_device(name)] = gpus.get(_device(name), 0) + size
+    gpus: defaultdict[str, float] = defaultdict(float)
+    on_the_host = 0.0
+    for name, mebibytes in found:
+        if IN_HOST_MEMORY.fullmatch(name):
+            on_the_host += float(mebibytes) * 2**20 / 1e9
+        elif float(mebibytes):  # a rehearsal logs zeros
+            gpus[_device(name)] += float(mebibytes) * 2**20 / 1e9
     if not gpus:
-        return {"cpu": 1.0} if buffers else None, 0
+        return {"cpu": 1.0} if on_the_host else None, 0
     layers, held = re.findall(r"offloaded (\d+)/(\d+) layers", log), sum(gpus.values())
-    on_gpu = int(layers[-1][0]) / int(layers[-1][1]) if layers else held / sum(buffers.values())
+    on_gpu = int(layers[-1][0]) / int(layers[-1][1]) if layers else 1
+    if weights:
+        on_gpu = min(on_gpu, _share_by_bytes(held, on_the_host, weights))
+    elif on_gpu == 1 and (on_the_host > held or not layers):  # more than any embedding
+        on_gpu = held / (held + on_the_host)
     return shares({device: on_gpu * size / held for device, size in gpus.items()} | {"cpu": 1 - on_gpu}), held
+
+
+def _share_by_bytes(held: float, on_the_host: float, weights: WeightSizes) -> float:
+    """A mapped buffer spans all that lies between its tensors, so the file's own sizes go first where they fit."""
+    left = max(0, on_the_host - weights.looked_up_gb)
+    if held < weights.multiplied_gb:
+        left = min(left, weights.multiplied_gb - held)
+    share = held / (held + left)
+    return 1 if share > ALL_BUT_UNUSED_LAYERS else share
 
 
 def _device(buffer: str) -> str:

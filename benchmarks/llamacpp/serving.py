@@ -19,6 +19,9 @@ class _AsServed(LlamaCppGeneration):
         """The server's own defaults, as in production."""
         return {}
 
+    def check_context(self, most: int | None, needed: int | None = None) -> None:
+        """Its lengths hold a margin. A request that is really too long is refused by the server, which is a SKIP."""
+
 
 class LlamaCppServing(ManagedServing):
     framework = "llamacpp"

@@ -1,20 +1,19 @@
 """Greedy text generation on a llama-server of our own. A batch is that many parallel sequences."""
 
 import contextlib
-import os
 import re
-import secrets
 import shutil
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.llamacpp.backend import find_server
-from veribench.benchmarks.llamacpp.inspection import describe_gguf, parts_of, placement
+from veribench.benchmarks.llamacpp.inspection import WeightSizes, describe_gguf, parts_of, placement
 from veribench.benchmarks.llamacpp.perplexity import PROGRAM, beside, window_losses
+from veribench.benchmarks.llamacpp.server import start_server
 from veribench.benchmarks.scoring.passes import Tell, cached_scores
 from veribench.benchmarks.scoring.perplexity import scores_of
 from veribench.benchmarks.serving.client import Client
-from veribench.benchmarks.serving.own_server import OwnServer, free_port
+from veribench.benchmarks.serving.own_server import OwnServer
 from veribench.benchmarks.text import ANSWER_TOKENS, TextHarness
 from veribench.core.cache import file_digest
 from veribench.core.errors import Failure
@@ -37,6 +36,7 @@ class LlamaCppGeneration(TextHarness):
 
     def prepare(self) -> dict[str, Any]:
         self.prepared = describe_gguf(Path(self.spec.source)) | {"program": [find_server(self.spec)]}
+        self.check_context(self.prepared["context_tokens"])
         # Newer builds tell where the weights went only at level 4, at which older ones log every token.
         # Their --help does not tell the two apart, so a trial start does.
         with contextlib.closing(self):
@@ -46,19 +46,10 @@ class LlamaCppGeneration(TextHarness):
         return self.prepared
 
     def load_model(self) -> Client:
-        port, key, sequences = free_port(), secrets.token_hex(16), self.batch_size
-        flags = {"--host": "127.0.0.1", "--port": port}
-        flags |= {"--parallel": sequences, "--ctx-size": sequences * self.context_tokens()}  # the slots divide it
-        words = [*_words(flags | self.batching_flags()), *self._model_flags()]
-        self._server = OwnServer(
-            [*self.prepared["program"], "--offline", *words], env=os.environ | {"LLAMA_API_KEY": key}
-        )
-        client = Client(
-            "llama-server", f"http://127.0.0.1:{port}", self.spec.timeout_s, {"Authorization": f"Bearer {key}"}
-        )
-        self._server.wait_until_ready(client, "/health", self.spec.timeout_s)
-        self._client = client
-        return client
+        flags = {"--parallel": self.batch_size, "--ctx-size": self.batch_size * self.context_tokens()}  # for all slots
+        command = [*self.prepared["program"], *_words(flags | self.batching_flags()), *self._model_flags()]
+        self._server, self._client = start_server(command, self.spec.timeout_s)
+        return self._client
 
     def batching_flags(self) -> dict[str, Any]:
         """All the sequences prefill before any decodes."""
@@ -139,7 +130,7 @@ class LlamaCppGeneration(TextHarness):
     def observe(self, model: Client, inputs: Any) -> Ran:
         ran = Ran.model_validate(self.prepared["ran"])
         ran.server = f"llama.cpp {model.json('/props').get('build_info')}"
-        ran.device_shares = placement(self._log())[0]
+        ran.device_shares = placement(self._log(), WeightSizes(*self.prepared["weights"]))[0]
         ran.device = next(iter(ran.device_shares or ()), None)
         if threads := re.search(r"system_info: n_threads = (\d+)", self._log()):
             ran.threads = int(threads[1])

@@ -1,14 +1,11 @@
 """Has llama-server write one token with a tiny model that is made on the spot."""
 
 import contextlib
-import os
-import secrets
 import tempfile
 from pathlib import Path
 
 from veribench.benchmarks.llamacpp.inspection import placement
-from veribench.benchmarks.serving.client import Client
-from veribench.benchmarks.serving.own_server import OwnServer, free_port
+from veribench.benchmarks.llamacpp.server import start_server
 from veribench.core.errors import Failure
 
 import gguf
@@ -22,12 +19,8 @@ def compute_with(program: str) -> str:
     """Returns the devices that held the model."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         _write_model(model := Path(folder) / "tiny.gguf")
-        port, key = free_port(), secrets.token_hex(16)
-        flags = ["--model", str(model), "--host", "127.0.0.1", "--port", str(port), "--offline", "--verbosity", "4"]
-        server = OwnServer([program, *flags], env=os.environ | {"LLAMA_API_KEY": key})
+        server, client = start_server([program, "--model", str(model), "--verbosity", "4"], PATIENCE_S)
         stack.callback(server.stop)
-        client = Client("llama-server", f"http://127.0.0.1:{port}", PATIENCE_S, {"Authorization": f"Bearer {key}"})
-        server.wait_until_ready(client, "/health", PATIENCE_S)
         reply = client.json("/completion", {"prompt": [1, 3], "n_predict": 1, "grammar": 'root ::= "a"'})
         if reply.get("tokens_predicted") != 1:
             raise Failure(f"it wrote no token: {str(reply)[:100]}")

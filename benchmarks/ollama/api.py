@@ -1,36 +1,62 @@
 """Finding the Ollama server, and asking what it has."""
 
+import contextlib
+import ipaddress
 import os
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
-from veribench.benchmarks.serving.client import PLANNING_PATIENCE_S, Client, Unreachable
+from veribench.benchmarks.serving.client import PLANNING_PATIENCE_S, Client, Unreachable, client_at
 from veribench.core.errors import Skip, suggestion
+
+DEFAULT_PREFIXES = ("registry.ollama.ai/", "library/")
+
+
+def _whole_url() -> str:
+    """OLLAMA_HOST as Ollama itself reads it: the scheme, the host and the port are each optional."""
+    scheme, _, rest = os.environ.get("OLLAMA_HOST", "").strip().strip("\"'").rpartition("://")
+    login, at, rest = rest.rpartition("@")
+    address, slash, path = rest.partition("/")
+    with contextlib.suppress(ValueError):
+        address = f"[{ipaddress.IPv6Address(address)}]"
+    try:
+        parts = urlsplit(f"//{address}")
+        port = parts.port or {"http": 80, "https": 443}.get(scheme, 11434)
+    except ValueError as error:
+        raise Skip(f"OLLAMA_HOST is not an address: {address}") from error
+    host = {None: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(parts.hostname, parts.hostname) or ""
+    login = quote(unquote(login), safe=":")
+    return f"{scheme or 'http'}://{login}{at}{f'[{host}]' if ':' in host else host}:{port}{slash}{path}"
+
+
+def connect(timeout_s: float = PLANNING_PATIENCE_S) -> Client:
+    return client_at("Ollama", _whole_url(), timeout_s)
 
 
 def server_url() -> str:
-    """OLLAMA_HOST as Ollama itself reads it: the scheme, the host and the port are each optional."""
-    setting = os.environ.get("OLLAMA_HOST", "").strip().strip("\"'")
-    try:
-        parts = urlsplit(setting if "://" in setting else f"//{setting}")
-        port = parts.port or {"http": 80, "https": 443}.get(parts.scheme, 11434)
-    except ValueError as error:
-        raise Skip(f"OLLAMA_HOST is not an address ({error})") from error
-    host = {None: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(parts.hostname, parts.hostname) or ""
-    return f"{parts.scheme or 'http'}://{f'[{host}]' if ':' in host else host}:{port}{parts.path.rstrip('/')}"
+    """Without any user and password."""
+    return connect().url
+
+
+def listed_name(name: str) -> str:
+    """As the server lists a model, which is without its default registry and namespace."""
+    name = name.lower()
+    for prefix in DEFAULT_PREFIXES:
+        name = name.removeprefix(prefix)
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
 def models_at(client: Client, path: str) -> dict[str, Any]:
     """`/api/tags` lists those that are pulled, and `/api/ps` those that are loaded."""
-    return {model["name"].lower(): model for model in client.json(path).get("models") or []}
+    return {listed_name(model["name"]): model for model in client.json(path).get("models") or []}
 
 
 def pulled_models() -> dict[str, Any]:
-    url = server_url()
+    client = connect()
     try:
-        return models_at(Client("Ollama", url, PLANNING_PATIENCE_S), "/api/tags")
+        return models_at(client, "/api/tags")
     except Unreachable as error:
-        raise Skip(f"no Ollama server at {url}: run `ollama serve`, or set OLLAMA_HOST") from error
+        raise Skip(f"no Ollama server at {client.url}: run `ollama serve`, or set OLLAMA_HOST") from error
 
 
 def not_pulled(name: str, pulled: dict[str, Any]) -> str:

@@ -1,17 +1,34 @@
 """Planning for Ollama."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from veribench.benchmarks.ollama.api import models_at, not_pulled, pulled_models, server_url
+from veribench.benchmarks.ollama.api import connect, listed_name, models_at, not_pulled, pulled_models
 from veribench.benchmarks.serving.backend import ServedBackend
-from veribench.benchmarks.serving.client import Client
+from veribench.benchmarks.serving.client import is_local
 from veribench.core.diagnosis import Diagnosis
 from veribench.core.errors import Failure, Skip
 from veribench.core.schema import SERVING, Download, Spec, System
 from veribench.utils.config import ModelInfo
 
 TRIAL_PATIENCE_S = 120
+TAKES_A_CARD_FROM = (0, 30)
+
+
+def _card_refusal(spec: Spec, system: System) -> str | None:
+    client, cards = connect(), len(system.gpus) + len(system.unused_gpus)
+    if is_local(client.url) and spec.device_index >= max(1, cards):
+        return f"there is no {spec.device} here"
+    if is_local(client.url) and cards <= 1:
+        return None
+    try:
+        version = str(client.json("/api/version").get("version"))
+    except Failure:
+        return None  # for the round to FAIL
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= TAKES_A_CARD_FROM:
+        return None
+    return f"Ollama {version} cannot be told which card to use. Update it to 0.30, or leave out --device"
 
 
 class OllamaBackend(ServedBackend):
@@ -20,7 +37,7 @@ class OllamaBackend(ServedBackend):
         "text_generation": "veribench.benchmarks.ollama.text_generation",
         SERVING: "veribench.benchmarks.ollama.serving",
     }
-    params = {"text_generation": {"gpu_layers": "count"}}
+    params = {"text_generation": {"gpu_layers": "count", "draft_tokens": "count"}}
     loaders = ("ollama",)
     # No batch size: whether requests run side by side is a setting of the server that cannot be read.
     axes = frozenset({"device", "threads", "pull"})
@@ -42,20 +59,22 @@ class OllamaBackend(ServedBackend):
                 self._listing = error
         if isinstance(self._listing, Exception):  # a server that misbehaves is for the round to FAIL
             return str(self._listing) if isinstance(self._listing, Skip) else None
-        if spec.source.lower() in self._listing:
+        if spec.device_kind == "cuda" and (refusal := _card_refusal(spec, system)):
+            return refusal
+        if listed_name(spec.source) in self._listing:
             return None
         if spec.pull and spec.downloads != "all":
             return f"{spec.source} is not on the server, and --downloads {spec.downloads} rules out pulling it"
         return None if spec.pull else not_pulled(spec.source, self._listing)
 
     def downloads(self, spec: Spec, model: ModelInfo) -> list[Download]:
-        if isinstance(self._listing, dict) and spec.source.lower() not in self._listing:
+        if isinstance(self._listing, dict) and listed_name(spec.source) not in self._listing:
             return [Download(name=spec.source, size_gb=model.download_mb and model.download_mb / 1000)]
         return []
 
     def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
         """With a model that is loaded, or else with the smallest, which is then unloaded."""
-        pulled, client = pulled_models(), Client("Ollama", server_url(), TRIAL_PATIENCE_S)
+        pulled, client = pulled_models(), connect(TRIAL_PATIENCE_S)
         loaded = models_at(client, "/api/ps")
         local = [name for name, model in pulled.items() if not model.get("remote_host")]
         by_ease = sorted(local, key=lambda name: (name not in loaded, pulled[name].get("size", 0)))

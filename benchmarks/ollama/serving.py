@@ -17,7 +17,7 @@ class OllamaServing(ManagedServing):
     def connect(self) -> Address:
         self.client = self.keeper.attach()
         self.client.json("/api/generate", {"model": self.spec.source, "stream": False})
-        return Address(f"{self.client.url}/v1", self.spec.source)
+        return Address(f"{self.client.url}/v1", self.spec.source, self.client.headers)
 
 
 if __name__ == "__main__":

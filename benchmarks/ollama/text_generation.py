@@ -1,17 +1,20 @@
 """Greedy text generation on an Ollama server, timed by the server."""
 
 import itertools
+import random
+import secrets
 import string
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.ollama.api import models_at, not_pulled, pulled_models, server_url
-from veribench.benchmarks.ollama.inspection import what_runs
+from veribench.benchmarks.ollama.api import connect, listed_name, models_at, not_pulled, pulled_models
+from veribench.benchmarks.ollama.inspection import context_tokens, own_draft_tokens, what_runs
+from veribench.benchmarks.serving.cards import CUDA, HIP, visible
 from veribench.benchmarks.serving.client import Client, is_local, remote_warning
 from veribench.benchmarks.text import ANSWER_TOKENS, TextHarness
-from veribench.core.errors import Failure, Skip
+from veribench.core.errors import Failure, Skip, suggestion
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.notices import Caution, Fault
 from veribench.core.schema import Ran
@@ -20,6 +23,8 @@ from veribench.core.shipment import Shipment
 from veribench.utils.options.shell import join
 
 GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "presence_penalty": 0, "seed": 0, "stop": []}
+MOST_OPENING_LETTERS = 8  # each a token, which makes 5e13 openings
+SHORTEST_COUNTING = 6  # tokens of "1," and of any mark of the beginning
 
 
 class OllamaGeneration(TextHarness):
@@ -29,30 +34,37 @@ class OllamaGeneration(TextHarness):
     may_stop_early = True
     uses_foreign_server = True
     _loaded_by_us = False
+    _draft_tokens: int | None = None
 
     @cached_property
     def _client(self) -> Client:
-        return Client("Ollama", server_url(), self.spec.timeout_s)
+        return connect(self.spec.timeout_s)
 
     def prepare(self) -> dict[str, Any]:
-        name = self.spec.source
-        if name.lower() not in (pulled := pulled_models()):
+        name, listed = self.spec.source, listed_name(self.spec.source)
+        if listed not in (pulled := pulled_models()):
             if not self.spec.pull:
                 raise Skip(not_pulled(name, pulled))
             try:
                 list(self._client.stream("/api/pull", {"model": name}))
             except Failure as error:
                 raise Skip(f"{name} could not be pulled: {error}") from error
-            pulled = pulled_models()
-        return {"weights_digest": pulled[name.lower()]["digest"][:16], "disk_gb": pulled[name.lower()]["size"] / 1e9}
+            if listed not in (pulled := pulled_models()):
+                raise Skip(f"{name} was pulled, but the server does not list it.{suggestion(listed, pulled)}")
+        shown = self._client.json("/api/show", {"model": name})
+        if not (self.spec.is_a_load and self.spec.data):  # whose prompts have their own lengths
+            self.check_context(context_tokens(shown))
+        if self.params.get("draft_tokens") and own_draft_tokens(shown) is None:
+            raise Skip(f"{name} has no draft model, so --draft_tokens would do nothing")
+        return {"weights_digest": pulled[listed]["digest"][:16], "disk_gb": pulled[listed]["size"] / 1e9}
 
     def attach(self) -> Client:
         """Notes whether the server holds the model already, so that `close` leaves it as it was."""
-        pulled = models_at(self._client, "/api/tags").get(self.spec.source.lower(), {})
+        pulled = models_at(self._client, "/api/tags").get(listed_name(self.spec.source), {})
         if pulled.get("digest", "")[:16] != self.weights_digest:
             detail = f"{self.spec.source} was replaced or removed on the server during the run. Start a new run"
             raise Failure(Fault.MODEL_CHANGED.saying(detail))
-        self._first_letters = itertools.cycle(string.ascii_letters)
+        self._first_letters = itertools.cycle(random.SystemRandom().sample(string.ascii_letters, 52))
         self._loaded_by_us = self._in_memory() is None
         self.warnings += remote_warning(self._client.url)
         if not self._loaded_by_us:
@@ -64,9 +76,9 @@ class OllamaGeneration(TextHarness):
         self.attach().json("/api/generate", self._request("", 1) | {"stream": False})
 
     def prepare_inputs(self) -> str:
-        """All but the prompt's first token. With no route for tokenizing, its length is found by trying."""
+        """All but the prompt's opening. With no route for tokenizing, its length is found by trying."""
         wanted = self.wanted_tokens[0]
-        numbers, filler = max(1, wanted // 6), 0
+        numbers, filler = max(1, (wanted - self._opening_letters) // 6), 0
         for _ in range(8):
             # The end of a sequence cannot be ignored, but a model that is counting does not stop.
             rest = " a" * filler + "".join(f" {number}," for number in range(1, numbers + 1))
@@ -118,7 +130,31 @@ class OllamaGeneration(TextHarness):
         if parameters := (shown.get("model_info") or {}).get("general.parameter_count"):
             self.metrics["parameters"] = parameters
         gpu = "gpu" if self.spec.device in ("auto", "cpu") else self.spec.device_kind
-        return self.note_offload(what_runs(self._client, self.spec.source, gpu, shown))
+        ran = what_runs(self._client, self.spec.source, gpu, shown)
+        ran.draft_tokens = self._draft_tokens = self._note_drafting(shown)
+        return self.note_offload(ran)
+
+    def _note_drafting(self, shown: dict[str, Any]) -> int | None:
+        if (own := own_draft_tokens(shown)) is None:
+            return None
+        if (shown.get("details") or {}).get("format") == "safetensors":
+            tokens, detail = None, "Ollama's MLX runner cannot be told to stop, and a counting prompt may flatter it"
+        elif self.spec.is_a_load:  # OpenAI's protocol has no field for it
+            tokens, detail = own, "it is on, as the model sets it" if own else ""
+        elif tokens := self.params.get("draft_tokens", 0):
+            detail = "the prompt counts upwards, which is easier to guess than real text"
+        else:
+            detail = f"it was turned off; --draft_tokens {own} measures the model as it runs by itself" if own else ""
+        if detail:
+            self.warnings.append(Caution.SPECULATIVE.saying(detail))
+        return tokens
+
+    def workload(self, inputs: str) -> Any:
+        drafting = [] if self._draft_tokens is None else [self._draft_tokens]
+        return [*super().workload(inputs), *drafting]
+
+    def foreign_gpu_gb(self) -> float | None:
+        return self.memory(0).get("server_device_memory_gb")
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:
         held = self._in_memory() or {}
@@ -129,12 +165,17 @@ class OllamaGeneration(TextHarness):
         if self._loaded_by_us:
             self._client.request("/api/generate", {"model": self.spec.source, "keep_alive": 0})
 
+    @property
+    def _opening_letters(self) -> int:
+        return max(1, min(MOST_OPENING_LETTERS, self.wanted_tokens[0] - SHORTEST_COUNTING))
+
     def _fresh(self, rest: str) -> str:
-        """A new first token, without which the server would reuse the prompt and not say so."""
-        return next(self._first_letters) + rest
+        """The server reuses any prompt's beginning without saying so, also of earlier rounds and runs."""
+        others = (secrets.choice(string.ascii_letters) for _ in range(self._opening_letters - 1))
+        return " ".join([next(self._first_letters), *others]) + rest
 
     def _in_memory(self) -> dict[str, Any] | None:
-        return models_at(self._client, "/api/ps").get(self.spec.source.lower())
+        return models_at(self._client, "/api/ps").get(listed_name(self.spec.source))
 
     def _complete(self, prompt: str, tokens: int) -> dict[str, Any]:
         reply = self._client.json("/api/generate", self._request(prompt, tokens) | {"stream": False})
@@ -144,6 +185,10 @@ class OllamaGeneration(TextHarness):
 
     def _request(self, prompt: str, tokens: int) -> dict[str, Any]:
         options = GREEDY | {"num_predict": tokens, "num_ctx": self.context_tokens()}
+        options["draft_num_predict"] = self.params.get("draft_tokens", 0)
+        # With some cards hidden from us, our number for one is not the server's. Its memory then tells.
+        if self.spec.device_kind == "cuda" and visible(CUDA) is None and visible(HIP) is None:
+            options["main_gpu"] = self.spec.device_index
         if self.spec.threads or is_local(self._client.url):
             options["num_thread"] = self.threads
         if (layers := 0 if self.spec.device == "cpu" else self.params.get("gpu_layers")) is not None:

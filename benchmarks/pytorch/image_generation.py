@@ -15,6 +15,7 @@ from veribench.core.measure.torch_work import WorkCounter
 from veribench.core.schema import Ran
 from veribench.core.shipment import Shipment
 from veribench.utils.catalog import hub
+from veribench.utils.catalog.hub_files import loading_options
 
 import torch
 from diffusers import DiffusionPipeline
@@ -35,7 +36,7 @@ class ImageGeneration(ImageHarness):
         parts = _random_parts(folder, self.dtype) if self.spec.weights == "random" else {}
         if "safety_checker" in hub.config_in(folder):  # it swaps images for black ones, and is no part of the model
             parts |= {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-        pipeline = DiffusionPipeline.from_pretrained(folder, torch_dtype=self.dtype, **parts)
+        pipeline = DiffusionPipeline.from_pretrained(folder, torch_dtype=self.dtype, **loading_options(folder), **parts)
         pipeline.set_progress_bar_config(disable=True)
         self._defaults = inspect.signature(pipeline.__call__).parameters
         if self.params["cpu_offload"]:

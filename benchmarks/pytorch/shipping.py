@@ -8,7 +8,7 @@ from typing import Any
 from veribench.benchmarks.built_in import model_info
 from veribench.benchmarks.pytorch.quantize import usual_recipe
 from veribench.benchmarks.recipes import chosen
-from veribench.benchmarks.shipping.pipelines import TYPES
+from veribench.benchmarks.shipping.pipelines import TYPES, variant_argument
 from veribench.benchmarks.shipping.way import Way, Write
 from veribench.benchmarks.tasks.task import Task
 from veribench.benchmarks.variants import Flat
@@ -16,6 +16,7 @@ from veribench.core.environment import thread_count
 from veribench.core.errors import Failure
 from veribench.core.precision import meaning
 from veribench.core.schema import Spec
+from veribench.utils.catalog.hub_files import loading_options
 
 import torch
 
@@ -127,7 +128,8 @@ def _loading(task: Task, folder: Path) -> tuple[list[str], str]:
         made = f"model = torchvision.models.get_model({task.state['architecture']!r})"
         return ["import torchvision", made, 'model.load_state_dict(torch.load("weights.pt"))'], BY_POSITION
     if loader == "transformers" and spec.use_case == "embedding":
-        made = 'model = SentenceTransformer(SOURCE, device="cpu")'
+        options = loading_options(task.state["folder"])
+        made = f'model = SentenceTransformer(SOURCE, device="cpu"{f", model_kwargs={options}" if options else ""})'
         return [
             "from sentence_transformers import SentenceTransformer",
             *source,
@@ -136,7 +138,8 @@ def _loading(task: Task, folder: Path) -> tuple[list[str], str]:
     if loader == "transformers":
         kind = AUTO_CLASSES.get(spec.use_case) or type(task.shared_module().model).__name__
         call = "model(*tensors.values()).logits" if spec.use_case == "classification" else "model(**tensors).to_tuple()"
-        return [f"from transformers import {kind}", *source, f"model = {kind}.from_pretrained(SOURCE)"], call
+        made = f"model = {kind}.from_pretrained(SOURCE{variant_argument(task.state['folder'])})"
+        return [f"from transformers import {kind}", *source, made], call
     raise Failure("no few lines rebuild it")
 
 

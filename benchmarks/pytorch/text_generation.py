@@ -13,7 +13,6 @@ from veribench.benchmarks.shipping.pipelines import rebuilt
 from veribench.benchmarks.tasks.hugging_face import load
 from veribench.benchmarks.tasks.sources import describe_folder, model_folder
 from veribench.benchmarks.text import TextHarness
-from veribench.core.errors import Skip
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.notices import Caution
 from veribench.core.quality import DataSet
@@ -81,8 +80,7 @@ class TextGeneration(TextHarness):
         model = load(kind, folder, self.spec, self.dtype, self.device).eval()
         most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         prompt, reply = self.wanted_tokens
-        if most and (max(prompt, reply + 1) if self._has_an_encoder else prompt + reply) > most:
-            raise Skip(f"the model's context holds {most} tokens; lower --prompt_tokens or --max_tokens")
+        self.check_context(most, max(prompt, reply + 1) if self._has_an_encoder else None)
         if missing := missing_fast_kernels(model.config):
             detail = f"this model is faster on a GPU after `pip install {' '.join(missing)}`"
             self.warnings.append(Caution.SLOW_KERNELS.saying(detail))

@@ -1,11 +1,11 @@
 """Talking to a model server."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from veribench.core.credentials import hidden
-from veribench.core.errors import Failure
+from veribench.core.credentials import hidden, login_for, query_for, without_secrets
+from veribench.core.errors import Failure, Skip
 from veribench.core.notices import Caution
 from veribench.utils.machine.network import is_local as is_local
 
@@ -39,6 +39,7 @@ class Client:
         self.url = url.rstrip("/")
         self._timeout = (PLANNING_PATIENCE_S, timeout_s + 1)  # the parent's own limit comes first
         self.headers = headers or {}
+        self.why_it_ended: Callable[[], str | None] = lambda: None  # known only of a server of our own
         self._session = requests.Session()
         self._session.params = query or {}
         self._session.trust_env = not is_local(url)  # a proxy cannot reach our loopback
@@ -85,4 +86,14 @@ class Client:
     def _lost(self, path: str, error: OSError) -> Failure:
         if "read timed out" in str(error).lower():
             return Failure(f"{self.name} stalled during {path}")
-        return Unreachable(f"{self.name} went away during {path} ({type(error).__name__})")
+        return Unreachable(f"{self.name} went away during {path} ({self.why_it_ended() or type(error).__name__})")
+
+
+def client_at(name: str, url: str, timeout_s: float) -> Client:
+    """A user and password in the URL are sent, and never shown. VERIBENCH_API_KEY is another server's."""
+    try:
+        marked = without_secrets(url)
+    except ValueError as error:
+        raise Skip(f"{name}'s address {hidden(url)} is not valid: {error}") from error
+    plain, _, mark = marked.partition("#")
+    return Client(name, plain, timeout_s, login_for(marked) if mark else {}, query_for(marked))

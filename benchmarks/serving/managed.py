@@ -28,6 +28,9 @@ class ManagedServing(ServingHarness):
     def observe(self, model: Address, inputs: Any) -> Ran:
         return Ran.model_validate(self.keeper.observe(self.client, None))
 
+    def foreign_gpu_gb(self) -> float | None:
+        return self.keeper.foreign_gpu_gb()  # type: ignore[no-any-return]
+
     def memory(self, host_growth_gb: float) -> dict[str, float]:
         return dict(self.keeper.memory(0))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from veribench.core.errors import Failure
 from veribench.core.schema import Spec
+from veribench.utils.catalog.hub_files import loading_options
 
 import torch
 import transformers
@@ -27,7 +28,8 @@ def load(
             )
     # Straight onto the device: the host may have less memory than the GPU.
     placement = {} if str(device) == "cpu" else {"device_map": device}
-    model, report = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **placement)
+    options = loading_options(folder) | placement
+    model, report = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     # transformers only warns, and fills them with random numbers.
     model.missing_weights = [key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")]
     if needed := [key for key in model.missing_weights if not (may_lack and re.search(may_lack, key))]:

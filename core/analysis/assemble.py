@@ -7,6 +7,7 @@ from veribench.core.analysis.assessment import Assessment, told
 from veribench.core.analysis.budgets import breaches, budgeted, doubts
 from veribench.core.analysis.load import too_many_errors
 from veribench.core.analysis.metrics import NOISY_CV_PERCENT, derive, unsupported
+from veribench.core.analysis.prefill import prefill_checks
 from veribench.core.notices import Caution, Fault, Notice, kind_of, notice
 from veribench.core.quantities import counted
 from veribench.core.schema import Cell, Check, CheckLevel, Observations, Report, Result, Status
@@ -35,7 +36,8 @@ def assemble(
 ) -> Result:
     """`ended` is the FAIL or SKIP that cut the cell short, if one did."""
     assessment = assessment or Assessment()
-    checks = merge_checks([*(check for report in reports for check in report.checks), *assessment.checks])
+    of_the_rounds = [check for report in reports for check in report.checks]
+    checks = merge_checks([*of_the_rounds, *prefill_checks(reports), *assessment.checks])
     failure = check_failure(checks)
     if assessment.quality and [check.name for check in checks if not check.passed] == ["quality"]:
         failure = Fault.QUALITY_LOST.saying(told(assessment.quality))

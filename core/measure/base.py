@@ -153,6 +153,10 @@ class Harness:
         """What one step makes, for `joules_per_<unit>`."""
         return {"sample": self.batch_size}
 
+    def foreign_gpu_gb(self) -> float | None:
+        """What a server that we did not start says that it holds on a GPU, which may not be the card that we watch."""
+        return None
+
     def make_clock(self) -> Clock:
         return self.runtime.clock(self.device_events)
 

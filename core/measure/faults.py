@@ -10,7 +10,8 @@ from veribench.core.notices import COLOUR_CODES, Fault, kind_of, notice
 from veribench.core.schema import Status
 
 OUT_OF_MEMORY = re.compile(
-    r"out ?of ?memory|can(no|')t allocate memory|failed to allocate|not enough memory|bad[_ ]alloc|ALLOC_FAILED",
+    r"out ?of ?(device|host)?memory|can(no|')t allocate memory|(failed|unable) to allocate|bad[_ ]alloc|ALLOC_FAILED"
+    r"|(not enough|insufficient|requires more system) memory",
     re.IGNORECASE,
 )
 

@@ -91,6 +91,10 @@ class Monitor:
         per_unit = {f"joules_per_{unit}": self._joules / count for unit, count in units.items() if count}
         return {"mean_power_w": self._joules / self._seconds} | per_unit
 
+    def used_gb(self) -> float | None:
+        used = self._sensor.memory_used()
+        return None if used is None else used / GB
+
     def memory(self) -> dict[str, float]:
         if self._memory_before is None or self._memory_peak is None or self._memory_peak <= self._memory_before:
             return {}

@@ -21,10 +21,12 @@ from veribench.core.measure.monitor import Monitor
 from veribench.core.measure.sensors import Sensor, sensor_for
 from veribench.core.notices import Caution, Fault, kind_of, kinds_of
 from veribench.core.precision import label_that_ran
+from veribench.core.quantities import size
 from veribench.core.schema import Check, Figure, Profile, Ran, Recorded, Report, Round, Series
 
 # Before a slice, an untimed call refills the caches that the other worker emptied. Slow steps hardly notice.
 LEAD_IN_BELOW_MS = 250
+LEAST_SHARE_ON_THE_CARD = 0.6  # of what a server says that it holds, which may be an estimate
 MOST_INPUTS = 200  # that a result describes
 
 
@@ -190,6 +192,19 @@ class RoundInProgress:
             return f"the model ran on {elsewhere[0]}, whose sensor is found only if --device names it"
         return "the server does not tell its device" if self._harness.served and not ran.device else None
 
+    def _watch_only_the_servers_card(self) -> None:
+        """Another card's power, clocks and memory must not pass for its own."""
+        harness, used = self._harness, self._monitor.used_gb()
+        if not any(kind_of(each) == Caution.REMOTE_SERVER for each in harness.warnings):
+            if used is None or used >= LEAST_SHARE_ON_THE_CARD * (held := harness.foreign_gpu_gb() or 0):
+                return
+            sizes = f"the server holds {size(held)} on a GPU, and only {size(used)} is in use on"
+            if harness.spec.device != "auto":
+                advice = "Start the server with CUDA_VISIBLE_DEVICES set to that card, or leave out --device"
+                raise Skip(f"{sizes} {harness.spec.device}, so it is on another card. {advice}")
+            harness.warnings.append(Caution.OTHER_DEVICE.saying(f"{sizes} the one that we see, so none is watched"))
+        self._monitor = Monitor(Sensor(), power=False)
+
     def _labelled(self, ran: Ran) -> Ran:
         spec, warnings = self._harness.spec, self._harness.warnings
         if ran.precision_shares and not ran.precision:
@@ -215,6 +230,8 @@ class RoundInProgress:
         if self._watches_a_gpu and ran.device == "cpu" and spec.device == "auto":
             warnings.append(Caution.CPU_ONLY.saying("this machine has a GPU, but the server did not use it"))
             self._monitor = Monitor(sensor_for(None, on_cpu=spec.power), spec.power)
+        if self._watches_a_gpu and self._harness.uses_foreign_server and ran.device != "cpu":
+            self._watch_only_the_servers_card()
         if spec.power and (why := self._why_no_sensor_fits(ran)):
             warnings.append(Caution.NO_POWER_SENSOR.saying(f"{why}, so no power is reported"))
             self._monitor = Monitor(Sensor(), power=False)

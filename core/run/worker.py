@@ -1,7 +1,6 @@
 """The parent's handle on one worker: asks for a step, sleeps, and names whatever goes wrong."""
 
 import contextlib
-import re
 import signal
 import tempfile
 import time
@@ -12,6 +11,7 @@ from typing import Any, NoReturn, Self
 from veribench.core.cache import cache_dir
 from veribench.core.channel import Message, poll, receive, send
 from veribench.core.disks import check_room
+from veribench.core.environment import kernel_oom_kills
 from veribench.core.errors import MachineTrouble
 from veribench.core.notices import Caution, Fault, kind_of, notice
 from veribench.core.run import logs, reaper
@@ -37,13 +37,6 @@ class CellEnded(Exception):
         self.reason = notice(self.fault, reason) if self.fault else reason
 
 
-def _kernel_oom_kills() -> int:
-    with contextlib.suppress(OSError):
-        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(match[1])
-    return 0
-
-
 class Worker:
     """A context manager. The time limit counts only the time spent waiting for this worker."""
 
@@ -55,7 +48,7 @@ class Worker:
         self._limit_flag = limit_flag
         self._waited_s = 0.0
         self._log_start = logs.size(log)
-        self._oom_kills = _kernel_oom_kills()
+        self._oom_kills = kernel_oom_kills()
         self.was_paused = False
         self.on_progress: Callable[[int, int], None] | None = None
         self._idle = False
@@ -186,7 +179,7 @@ class Worker:
                 Fault.NO_RESULT, f"the worker exited with no result{'' if code is None else f' (exit code {code})'}"
             )
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-        if name == "SIGKILL" and _kernel_oom_kills() > self._oom_kills:
+        if name == "SIGKILL" and kernel_oom_kills() > self._oom_kills:
             self._fail(Fault.OUT_OF_MEMORY, "the system ran out of memory and killed the worker")
         kind = Fault.TERMINATED if name == "SIGTERM" else Fault.CRASH
         self._fail(kind, f"the worker crashed with {name} ({signal.strsignal(-code)})")

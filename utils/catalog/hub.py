@@ -1,23 +1,25 @@
 """Models from Hugging Face. A complete copy in its cache is used without asking the network."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from veribench.core.errors import Skip, UsageError, suggestion
+from veribench.core.cache import cached_folder
+from veribench.core.errors import MachineTrouble, Skip, UsageError, suggestion
 from veribench.core.schema import Downloads
+from veribench.utils.catalog.hub_files import PIPELINE_INDEX as PIPELINE_INDEX
+from veribench.utils.catalog.hub_files import WEIGHTS, is_whole, truncated, wanted
+from veribench.utils.catalog.hub_files import config_in as config_in
+from veribench.utils.catalog.hub_files import is_as_long_as_it_says as is_as_long_as_it_says
+from veribench.utils.catalog.hub_files import pipeline_parts as pipeline_parts
+from veribench.utils.catalog.hub_files import weight_files as weight_files
 
 PATIENCE_S = 10
-MAX_HEADER_BYTES = 100_000_000  # of a safetensors file, as its format says
-PIPELINE_INDEX = "model_index.json"
-_WEIGHTS = (".safetensors", ".bin")
-_SETTINGS = (".json", ".txt", ".model", ".jinja", ".tiktoken")
-# Second copies of the weights, and what training left behind.
-_SURPLUS = re.compile(r"consolidated|training_args|openvino|\.(fp16|bf16|fp32|non_ema|ema)[.-]")
+TOKENIZER = "tokenizer*"  # as a need, it stands for the files of any tokenizer
+OLDER_TOKENIZERS = ("vocab*", "*.model", "*.spm", "*.tokenizer")
 
 
 def is_repo_id(name: str) -> bool:
@@ -41,59 +43,16 @@ def _cached_folder(repo: str) -> Path | None:
     return next((Path(path).parent for path in found if isinstance(path, str)), None)
 
 
-def weight_files(folder: Path) -> list[Path]:
-    names = [path.relative_to(folder).as_posix() for path in [*folder.glob("*"), *folder.glob("*/*")]]
-    return [folder / name for name in _wanted(names) if name.endswith(_WEIGHTS) and (folder / name).is_file()]
-
-
-def pipeline_parts(index: dict[str, Any]) -> dict[str, list[str]]:
-    """Each part's folder, with its library and class. The safety checker is never loaded."""
-    parts = {name: part for name, part in index.items() if isinstance(part, list) and part and part[0]}
-    return {name: part for name, part in parts.items() if name != "safety_checker"}
-
-
-def _has_all_weights(folder: Path) -> bool:
-    if (folder / PIPELINE_INDEX).is_file():
-        folders = [folder / name for name in pipeline_parts(config_in(folder))]
-        return all(f.is_dir() and (_has_all_weights(f) or not (f / "config.json").exists()) for f in folders)
-    present = {path.name for path in weight_files(folder)}
-    shards = [re.search(r"-\d+-of-(\d+)\.", name) for name in present]
-    return bool(present) and all(len(present) >= int(shard[1]) for shard in shards if shard)
-
-
-def _is_whole(folder: Path) -> bool:
-    return _has_all_weights(folder) and not _truncated(folder)
-
-
-def _truncated(folder: Path) -> list[Path]:
-    return [file for file in weight_files(folder) if file.suffix == ".safetensors" and not is_as_long_as_it_says(file)]
-
-
-def is_as_long_as_it_says(file: Path) -> bool:
-    with file.open("rb") as opened:
-        header_bytes = int.from_bytes(opened.read(8), "little")
-        try:
-            header = json.loads(opened.read(min(header_bytes, MAX_HEADER_BYTES)))
-            data_bytes = max((each["data_offsets"][1] for each in header.values() if "data_offsets" in each), default=0)
-        except (ValueError, TypeError, AttributeError):
-            return False
-    return file.stat().st_size >= 8 + header_bytes + data_bytes
-
-
 def cached(repo: str, needs: Sequence[str] = (), weights: bool = True) -> Path | None:
     """The cached copy, if it has its weights and a file for each pattern in `needs`."""
     folder = _cached_folder(repo)
-    if folder and all(any(folder.glob(pattern)) for pattern in needs) and (not weights or _is_whole(folder)):
+    if folder and all(_has(folder, pattern) for pattern in needs) and (not weights or is_whole(folder)):
         return folder
     return None
 
 
-def _wanted(names: Sequence[str]) -> list[str]:
-    """Settings, and one copy of the weights: safetensors where there are any."""
-    depth = int(PIPELINE_INDEX in names)  # a pipeline keeps each part in a folder
-    names = [n for n in names if n == PIPELINE_INDEX or (n.count("/") == depth and not _SURPLUS.search(n))]
-    safe = {Path(name).parent for name in names if name.endswith(".safetensors")}
-    return [n for n in names if n.endswith(_SETTINGS + _WEIGHTS) and not (".bin" in n and Path(n).parent in safe)]
+def _has(folder: Path, pattern: str) -> bool:
+    return any(any(folder.glob(each)) for each in (pattern, *(OLDER_TOKENIZERS if pattern == TOKENIZER else ())))
 
 
 def check_allowed(repo: str, downloads: Downloads) -> None:
@@ -176,10 +135,10 @@ def fetch_file(repo: str, name: str, downloads: Downloads) -> Path:
 
 def _files(repo: str, needs: Sequence[str] = ()) -> dict[str, int]:
     sizes = _listing(repo)
-    names = _wanted(list(sizes)) + [name for name in sizes if any("/" in n and fnmatch(name, n) for n in needs)]
-    if PIPELINE_INDEX in names:  # some repositories also hold folders for other programs
-        parts = pipeline_parts(_remote_json(repo, PIPELINE_INDEX))
-        names = [name for name in names if name == PIPELINE_INDEX or name.partition("/")[0] in parts]
+    if PIPELINE_INDEX in sizes:  # some repositories also hold folders for other programs
+        parts = {PIPELINE_INDEX, *pipeline_parts(_remote_json(repo, PIPELINE_INDEX))}
+        sizes = {name: size for name, size in sizes.items() if name.partition("/")[0] in parts}
+    names = wanted(list(sizes)) + [name for name in sizes if any("/" in n and fnmatch(name, n) for n in needs)]
     return {name: sizes[name] for name in names}
 
 
@@ -199,7 +158,7 @@ def download_mb(repo: str, downloads: Downloads) -> float:
     """0 for a repository without weights for torch."""
     with _reaching(repo, downloads):
         sizes = _files(repo)
-    return sum(sizes.values()) / 1e6 if any(name.endswith(_WEIGHTS) for name in sizes) else 0
+    return sum(sizes.values()) / 1e6 if any(name.endswith(WEIGHTS) for name in sizes) else 0
 
 
 def read_config(repo: str, downloads: Downloads) -> dict[str, Any]:
@@ -210,19 +169,22 @@ def read_config(repo: str, downloads: Downloads) -> dict[str, Any]:
         return _remote_json(repo, PIPELINE_INDEX if PIPELINE_INDEX in _files(repo) else "config.json")
 
 
-def config_in(folder: Path) -> dict[str, Any]:
-    index = folder / PIPELINE_INDEX
-    return dict(json.loads((index if index.is_file() else folder / "config.json").read_bytes()))
-
-
 def fetch(repo: str, downloads: Downloads, needs: Sequence[str] = (), weights: bool = True) -> Path:
-    if folder := cached(repo, needs, weights):
-        return folder
+    if not (folder := cached(repo, needs, weights)):
+        return _download(repo, downloads, needs, weights)
+    # Without a tokenizer.json, only the hub can tell which files a tokenizer has. It is asked once for each copy.
+    if TOKENIZER in needs and not (folder / "tokenizer.json").exists():
+        with suppress(Skip, MachineTrouble):
+            cached_folder("hub", folder, lambda _: _download(repo, downloads, needs, weights))
+    return cached(repo, needs, weights) or folder
+
+
+def _download(repo: str, downloads: Downloads, needs: Sequence[str], weights: bool) -> Path:
     with _reaching(repo, downloads):
         from huggingface_hub import hf_hub_download, snapshot_download
 
-        names = [name for name in _files(repo, needs) if weights or not name.endswith(_WEIGHTS)]
+        names = [name for name in _files(repo, needs) if weights or not name.endswith(WEIGHTS)]
         folder = Path(str(snapshot_download(repo, allow_patterns=names, etag_timeout=PATIENCE_S)))
-        for file in _truncated(folder) if weights else []:
+        for file in truncated(folder) if weights else []:
             hf_hub_download(repo, file.relative_to(folder).as_posix(), force_download=True, etag_timeout=PATIENCE_S)
         return folder

@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 
 # An entry is KIND/DIGEST, with companions that differ in their ending. A plug-in's kind is known by its manifests.
 KINDS = (
-    *("aot", "calibration", "data", "digests", "gguf", "many_rows", "onnx", "openvino", "probes", "random"),
+    *("aot", "calibration", "data", "digests", "gguf", "hub", "many_rows", "onnx", "openvino", "probes", "random"),
     *("references", "scores", "tensorrt", "vitisai"),
 )
 ENTRY = re.compile(r"([0-9a-f]{16}|[0-9a-f]{24})(\.(manifest|model|lock|partial|json))?")

@@ -54,6 +54,10 @@ def _limits(value: Any) -> Any:
     return {name: limit for name, _, limit in pairs}
 
 
+def _without_a_login(place: str) -> str:
+    return without_secrets(place) if "://" in place and ("@" in place or "?" in place) else place
+
+
 def _entries(value: Any) -> Any:
     return [{"model": each} if isinstance(each, str) else each for each in _listed(value)]
 
@@ -173,7 +177,7 @@ class Config(Choices):
     skip_vram_check: bool = False
     pull: bool = False
     llama_server: str | None = None
-    comfyui: str | None = None
+    comfyui: Annotated[str, AfterValidator(_without_a_login)] | None = None
     server: Annotated[str, AfterValidator(without_secrets)] | None = None
     find_capacity: bool = False
     max_error_percent: Annotated[float, Field(ge=0, le=100)] | None = None

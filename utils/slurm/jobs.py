@@ -1,6 +1,7 @@
 """Submitting, watching and cancelling jobs."""
 
 import importlib.util
+import os
 import shutil
 import signal
 import subprocess
@@ -49,6 +50,9 @@ def submit(settings: Slurm, folder: Path, function: Callable[..., Any], *argumen
     executor = submitit.SlurmExecutor(folder=folder, max_num_timeout=0)
     # Retrying is the submitter's job, since only it knows what is left.
     fixed = {"job_name": "veribench", "stderr_to_stdout": True, "signal_delay_s": 10}
+    # Left to itself, srun starts as many copies as fit the CPUs, and it takes its own count from the environment.
+    one_task = ["--ntasks=1", *([f"--cpus-per-task={settings.cpus}"] if settings.cpus else [])]
+    fixed |= {"ntasks_per_node": 1, "srun_args": one_task}
     given = {name: value for name, value in options.items() if value}
     executor.update_parameters(**fixed, **given, additional_parameters={"no-requeue": True})
     try:
@@ -60,14 +64,20 @@ def submit(settings: Slurm, folder: Path, function: Callable[..., Any], *argumen
 def still_queued(job_ids: Iterable[str]) -> set[str]:
     """From squeue, because a job's state is unknown on a cluster without accounting."""
     wanted = set(job_ids)
-    listing = subprocess.run(["squeue", "--me", "--noheader", "--format=%i"], capture_output=True, text=True)
+    # Hidden partitions, and the user's own defaults for squeue, would leave jobs out.
+    command = ["squeue", "--me", "--all", "--noheader", "--format=%i"]
+    listing = subprocess.run(command, capture_output=True, text=True, env=_without("SQUEUE_"))
     # A controller that does not answer has not lost the jobs.
     return wanted if listing.returncode else wanted & set(listing.stdout.split())
 
 
 def cancel(job_ids: Iterable[str]) -> None:
     if ids := list(job_ids):
-        subprocess.run(["scancel", *ids], capture_output=True)
+        subprocess.run(["scancel", *ids], capture_output=True, env=_without("SCANCEL_"))
+
+
+def _without(prefix: str) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(prefix)}
 
 
 def log_tail(job: Any) -> str:
