@@ -134,8 +134,10 @@ def test_image_generation_saves_an_image_and_fails_on_a_blank_one(bench):
     from PIL import Image
     from safetensors.numpy import load_file, save_file
 
-    pipeline = built("pipeline") / "tiny-sd"
-    blank = shutil.copytree(pipeline, bench.cwd / "blank")
+    blank = shutil.copytree(built("pipeline") / "tiny-sd", bench.cwd / "blank")
+    pipeline = shutil.copytree(blank, bench.cwd / "partly-fp16")
+    for plain in [*pipeline.glob("unet/*.safetensors"), *pipeline.glob("text_encoder/*.safetensors")]:
+        plain.rename(plain.with_suffix(".fp16.safetensors"))
     weights = load_file(file := blank / "vae" / "diffusion_pytorch_model.safetensors")
     save_file(weights | {"decoder.conv_out.weight": 0 * weights["decoder.conv_out.weight"]}, file)
     words = ["--batch_size", 2, "--script-args", "--steps 6 --size 32 --guidance 0"]
