@@ -1,11 +1,13 @@
 """What the workloads of every back end have in common: they find their model through the registry."""
 
+import argparse
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
 from veribench.core.errors import Failure, UsageError
 from veribench.core.harness import Harness
+from veribench.core.notices import Caution
 from veribench.core.schema import Headline, Spec
 from veribench.core.scores import Scores
 from veribench.core.shipment import Shipment
@@ -23,6 +25,12 @@ def model_info(spec: Spec) -> ModelInfo:
 class BuiltIn(Harness):
     framework: ClassVar[str]
     default_model: ClassVar[str]
+
+    def __init__(self, spec: Spec, args: argparse.Namespace, prepared: dict[str, Any] | None = None) -> None:
+        super().__init__(spec, args, prepared)
+        if (stored := self.prepared.get("stored_as")) not in (None, "fp32", spec.precision):
+            detail = f"this copy has only its {stored} files, so the weights have no more digits than that"
+            self.warnings.append(Caution.ROUNDED_WEIGHTS.saying(detail))
 
     @classmethod
     def _model_to_run_alone(cls, spec: Spec) -> ModelInfo:

@@ -113,6 +113,7 @@ class Caution(Kind):
     PAUSED = "paused"
     PROMPTS_REUSED = "prompts reused"
     REMOTE_SERVER = "remote server"
+    ROUNDED_WEIGHTS = "rounded weights"
     ROUNDS_DISAGREE = "rounds disagree"
     SLOW_KERNELS = "slow kernels"
     SPECULATIVE = "speculative decoding"

@@ -132,6 +132,7 @@ class FakeComfyUi:
         "PrimitiveInt": ["INT"],
         "PrimitiveString": ["STRING"],
         "StringConcatenate": ["STRING"],
+        "JsonExtractString": ["STRING"],
         "ComfySwitchNode": ["COMFY_MATCHTYPE_V3"],
         **{name: ["CONDITIONING"] for name in ("CLIPTextEncode", "FluxGuidance", "ConditioningZeroOut")},
         **{name: ["LATENT"] for name in ("EmptySD3LatentImage", "KSampler", "VAEEncode")},

@@ -15,6 +15,7 @@ from veribench.core.analysis.assemble import assemble
 from veribench.core.errors import Skip
 from veribench.core.measure.alone import measure
 from veribench.core.measure.round import RoundInProgress
+from veribench.core.measure.runtime import Runtime
 from veribench.core.schema import Cell, Cpu, Gpu, Spec, System
 from veribench.utils.catalog import hub
 from veribench.utils.options import flags
@@ -58,6 +59,8 @@ def measure_here(benchmark, **spec):
 def measure_served(benchmark, rounds=1, gpu_locator=None, **spec):
     """Short rounds on a server, from this process."""
     spec = Spec(**{"warmup": 0, "iterations": 2, "precision": "native", "device": "auto"} | spec)
+    # A server's worker never imports torch, as other tests have here.
+    benchmark = type(benchmark.__name__, (benchmark,), {"runtime": Runtime(spec)})
     prepared, reports = benchmark(spec, argparse.Namespace()).prepare(), []
     for _ in range(rounds):
         with contextlib.closing(benchmark(spec, argparse.Namespace(), prepared)) as harness:

@@ -71,6 +71,7 @@ def test_each_cell_gets_the_limits_that_it_has_figures_for():
     assert [cell.spec.budget for cell in plan(words).cells] == [{"throughput": 5}, {"gflops": 9}]
 
 
+@pytest.mark.model
 def test_from_the_command_line(bench):
     words = ["--model", graphs.product("m.onnx"), *BRIEF]
     outcome = bench(*words, "--budget", "peak_host_memory_gb=0.000001", "throughput=0.001")

@@ -72,13 +72,14 @@ def test_an_own_workflow_runs_on_a_server_started_from_a_checkout(bench):
         "height": node("ComfySwitchNode", switch=True, on_true=["width", 0], on_false=["width", 0]),
         "subject": node("PrimitiveString", value="a café"),
         "joined": node("StringConcatenate", string_a=["subject", 0], string_b=["subject", 0], delimiter=", "),
+        "extracted": node("JsonExtractString", json_string=["joined", 0], key="a"),
         "unused": node("VAELoader", vae_name="other.safetensors"),
         "not chosen": node("UNETLoader", unet_name="other.safetensors"),
         "either": node("ComfySwitchNode", switch=False, on_false=["unet", 0], on_true=["not chosen", 0]),
     }
     workflow["sampler"]["inputs"] |= {"seed": ["seed", 0], "model": ["either", 0]}
     workflow["canvas"]["inputs"] |= {"width": ["width", 0], "height": ["height", 0]}
-    workflow["text"]["inputs"]["text"] = ["joined", 0]
+    workflow["text"]["inputs"]["text"] = ["extracted", 0]
     (bench.cwd / "mine.json").write_text(json.dumps(workflow, ensure_ascii=False), encoding="utf-16")
     (result,) = bench("--model", "mine.json", "--comfyui", checkout, "--device", "cpu", *BRIEF).passed()
     assert result["metrics"]["seconds_per_image"] == pytest.approx(3 / 3)
@@ -106,7 +107,10 @@ def test_a_running_server_is_labelled_by_its_real_card_and_its_memory_is_told_on
         first, again = (measure_served(ComfyUiWorkflow, **FLUX, server=url) for _ in range(2))
         with pytest.raises(Skip, match="it ran on cuda:1"):
             measure_served(ComfyUiWorkflow, **FLUX, server=url, device="cuda:0")
-        assert "hunter22" not in str(plan(["--model", "comfyui_flux_schnell", "--comfyui", url]))
+        for given in (url, url.removeprefix("http://")):
+            assert "hunter22" not in str(plan(["--model", "comfyui_flux_schnell", "--comfyui", given]))
+        with pytest.raises(UsageError, match=r"^comfyui: should be an http or https URL\.$"):
+            plan(["--model", "comfyui_flux_schnell", "--comfyui", url.replace("hunter", "hun/ter")])
     assert (first.ran.device, first.metrics["server_device_memory_gb"]) == ("cuda:1", pytest.approx(12))
     assert "server_device_memory_gb" not in again.metrics and again.warning_of(Caution.NO_MEMORY_FIGURE)
     assert server.logins == {"Basic bWU6aHVudGVyMjI="}

@@ -237,6 +237,7 @@ def test_made_up_gpu_energy_image_and_live_pair_results_on_every_page(bench, ope
     assert "9.00 s/image" in said(app) and len(app.get("imgs")) + len(app.get("image")) == 1
 
 
+@pytest.mark.model
 def test_quality_stands_beside_speed_with_the_rejected_below(bench, open_page):
     np.savez("val.npz", x=graphs.noise(500, 32))
     wrong = graphs.product("wrong.onnx", graphs.node("Neg", ["h"], ["y"]))

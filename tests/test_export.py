@@ -125,6 +125,7 @@ def test_nothing_of_the_users_is_replaced(bench):
     assert (outcome.code, "holds your own new.onnx" in outcome.err, bench.folder.exists()) == (2, True, False)
 
 
+@pytest.mark.model
 def test_a_model_that_has_changed_since_is_not_exported():
     run = api.run(model=graphs.product("m.onnx"), rounds=1, iterations=2)
     graphs.save("m.onnx", [node("MatMul", ["x", "w"], ["y"])], [tensor("x", ["batch", 32])], w=noise(32, 32) * 2)

@@ -166,8 +166,13 @@ def test_llama_cpp_device_is_what_was_really_offloaded(log, devices):
 
 @pytest.mark.parametrize(
     ("cpu_mib", "gpu_mib", "devices"),
-    [(2000, 1000, {"cuda:0": 1}), (2000, 985, {"cuda:0": 1}), (2990, 250, {"cpu": 0.75, "cuda:0": 0.25})],
-    ids=["a large embedding", "unused layers", "experts in a mapped span"],
+    [
+        (2000, 1000, {"cuda:0": 1}),
+        (2000, 985, {"cuda:0": 1}),
+        (2990, 250, {"cpu": 0.75, "cuda:0": 0.25}),
+        (2020, 980, {"cpu": 0.02, "cuda:0": 0.98}),
+    ],
+    ids=["a large embedding", "unused layers", "experts in a mapped span", "one layer's experts"],
 )
 def test_offload_is_judged_by_the_files_own_bytes(cpu_mib, gpu_mib, devices):
     buffers = {"CPU_Mapped": cpu_mib, "CUDA0": gpu_mib}

@@ -193,6 +193,7 @@ def test_a_length_that_is_named_for_no_input_is_a_guess():
     assert "output_length is 16" in plan(["--model", model]).cells[0].warnings[0]
 
 
+@pytest.mark.model
 def test_what_was_timed_is_stored_and_shown_and_an_invented_value_is_in_the_reason(bench):
     nodes = [node("Slice", ["x", "start", "length", "axes"], ["y"])]
     graphs.save("cut.onnx", nodes, [tensor("x", ["b", "time"]), tensor("length", [1], INT64)], start=[0], axes=[1])

@@ -179,6 +179,9 @@ def test_a_prompt_past_the_context_is_the_same_skip_everywhere(bench, served):
     )
     reason = "the model's context holds 8192 tokens; lower --prompt_tokens or --max_tokens"
     assert [(each["status"], each["reason"]) for each in outcome.results] == [("SKIP", reason)] * 3
+    load = ["--concurrency", 1, "--prompt_tokens", 8180, "--max_tokens", 32]
+    outcome = bench("--model", served.gguf("smol"), "smol:latest", *load, env=served.env)
+    assert [each["reason"] for each in outcome.results] == [reason] * 2
 
 
 @pytest.mark.server
@@ -195,7 +198,8 @@ def test_llama_server_says_why_it_does_not_start(bench, served):
 def test_a_folder_with_only_fp16_weights(bench):
     folder = shutil.copytree(hub_model(SMOL), bench.cwd / "half")
     (folder / "model.safetensors").rename(folder / "model.fp16.safetensors")
-    assert_sound(bench("--model", folder, "--device", "cpu", "--export", "ship", *SHORT).passed()[0])
+    assert_sound(result := bench("--model", folder, "--device", "cpu", "--export", "ship", *SHORT).passed()[0])
+    assert "rounded weights" in result["warning_kinds"].values()
     assert "variant='fp16'" in (bench.cwd / "ship" / "README.md").read_text()
 
 

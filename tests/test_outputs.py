@@ -29,6 +29,7 @@ def packed(name, bits, level):
     graphs.save(name, [product], [tensor("x", ["b", 32])], q=weights, s=np.full(16, 0.01, "f"))
 
 
+@pytest.mark.model
 def test_unusual_inputs_outputs_and_operators(bench):
     labels = {"classlabels_strings": ["a", "b"], "coefficients": noise(8).tolist(), "intercepts": [0.0, 0.0]}
     classify = node("LinearClassifier", ["x"], ["label", "p"], domain="ai.onnx.ml", **labels)
@@ -63,6 +64,7 @@ def test_unusual_inputs_outputs_and_operators(bench):
     assert labelled == {"bits8": ("int8", None), "bits4": ("fp32", "int4")}
 
 
+@pytest.mark.model
 def test_conversions_of_masks_constants_and_linked_weights(bench):
     graphs.product("masked.onnx", node("Add", ["h", "m"], ["y"]), m=np.array([-np.inf] + [0] * 31, "f"))
     graphs.product("saturated.onnx", node("Add", ["h", "c"], ["z"]), node("Sigmoid", ["z"], ["y"]), c=np.float32(50))

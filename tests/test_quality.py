@@ -93,6 +93,7 @@ def test_without_data_every_row_of_a_lossy_cell_counts(bench):
         assert check(result, "parity")["detail"].startswith("over 64 distinct rows, 0 past")
 
 
+@pytest.mark.model
 def test_without_data_a_file_must_still_match_the_reference(bench):
     words = [
         "--model",
@@ -106,6 +107,7 @@ def test_without_data_a_file_must_still_match_the_reference(bench):
     assert "parity_with_reference" in results["other.onnx"]["reason"]
 
 
+@pytest.mark.model
 def test_a_recipe_is_followed_and_is_other_work(bench):
     nodes = [node("MatMul", ["x", "w"], ["h"], name="body"), node("MatMul", ["h", "v"], ["y"], name="head")]
     graphs.save("m.onnx", nodes, [tensor("x", ["batch", 32])], w=noise(32, 48), v=noise(48, 16))
@@ -173,6 +175,7 @@ def test_the_gate_counts_points_of_quality_on_the_same_data(bench, compare):
     assert not verdict(first, third)[0]
 
 
+@pytest.mark.model
 def test_a_row_with_no_answer_fails_the_cell_by_its_name(bench):
     rows = np.abs(noise(20, 4)) + 1
     rows[13] *= -1

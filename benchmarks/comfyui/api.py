@@ -22,7 +22,7 @@ def locate(spec: Spec) -> str | Path:
     """A server's URL, or a checkout from which to start one."""
     setting = spec.server or os.environ.get("VERIBENCH_COMFYUI") or DEFAULT_URL
     folder = user_path(setting).absolute()
-    if "://" in setting or (not folder.is_dir() and setting.rpartition(":")[2].isdecimal()):
+    if "://" in setting or (not folder.is_dir() and ("@" in setting or setting.rpartition(":")[2].isdecimal())):
         return setting if "://" in setting else f"http://{setting}"
     if not (folder / "main.py").is_file():
         raise Skip(f"{setting} is neither a URL nor a ComfyUI checkout: it has no main.py")

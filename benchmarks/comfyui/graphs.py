@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from veribench.benchmarks.comfyui.workflow_file import Workflow
@@ -17,6 +17,7 @@ PASSED_ON = {
     int: re.compile(r"value|(noise_)?seed|on_(true|false)"),
     str: re.compile(r"value|source|on_(true|false)|(string|text|prompt)(_?\w)?"),
 }
+JOINING = "StringConcatenate"
 ANY_TYPE = (["*"], ["COMFY_MATCHTYPE_V3"])
 PLAIN_VALUES = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")
 COSTLY_OUTPUTS = ("IMAGE", "LATENT", "CONDITIONING")
@@ -70,11 +71,29 @@ def _origins(workflow: Workflow, name: str, key: str, kind: type) -> set[tuple[s
     return found
 
 
-def varied(workflow: Workflow, nonce: int) -> Workflow:
-    """New seeds and texts. A new seed alone would leave the text encoder cached."""
+def linked_texts(workflow: Workflow, describe: Describe) -> set[tuple[str, str]]:
+    """The prompts that another node makes, each as its node and input."""
+    describe(JOINING)
+    return {
+        (name, key)
+        for name, node in workflow.items()
+        for key, (source, slot) in _links(node, workflow).items()
+        if key in TEXTS and describe(workflow[source]["class_type"])["output"][slot : slot + 1] == ["STRING"]
+    }
+
+
+def varied(workflow: Workflow, nonce: int, joined: Container[tuple[str, str]] = ()) -> Workflow:
+    """New seeds and texts. A new seed alone would leave the text encoder cached.
+
+    A text in `joined` gets its ending from an added node, since a change upstream may be lost or break a format.
+    """
     changed = copy.deepcopy(workflow)
     for name, node in workflow.items():
-        for key in node["inputs"]:
+        for key, value in node["inputs"].items():
+            if (name, key) in joined:
+                changed[added := f"{name} {key}"] = _node(JOINING, string_a=value, string_b=str(nonce), delimiter=" ")
+                changed[name]["inputs"][key] = [added, 0]
+                continue
             for source, each in _origins(workflow, name, key, int) if key in SEEDS else ():
                 changed[source]["inputs"][each] = nonce
             for source, each in _origins(workflow, name, key, str) if key in TEXTS else ():

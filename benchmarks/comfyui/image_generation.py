@@ -1,5 +1,6 @@
 """A workflow on a ComfyUI server, timed by the server's own timestamps."""
 
+import contextlib
 import io
 import itertools
 import secrets
@@ -73,10 +74,13 @@ class ComfyUiWorkflow(ImageHarness):
 
         self._real_work = graphs.real_work(self.prepared["workflow"], describe)
         self._must_stay_loaded, self._loaders = graphs.loaders(self.prepared["workflow"], describe)
+        self._joined: set[tuple[str, str]] = set()
+        with contextlib.suppress(Skip):  # an older server cannot join texts
+            self._joined = graphs.linked_texts(self.prepared["workflow"], describe)
         return dict(self.prepared["workflow"])
 
     def sample(self, model: Client, inputs: Workflow) -> Sample:
-        job = run_job(model, graphs.varied(inputs, next(self._nonces)), self._deadline)
+        job = run_job(model, graphs.varied(inputs, next(self._nonces), self._joined), self._deadline)
         self._jobs += 1
         if skipped := sorted({inputs[node]["class_type"] for node in job.cached & self._real_work}):
             raise Failure(f"ComfyUI took {', '.join(skipped)} from its cache, so the time would not cover that work")
@@ -84,6 +88,8 @@ class ComfyUiWorkflow(ImageHarness):
             raise Failure("the workflow made no image: end it with SaveImage or PreviewImage")
         if self._jobs == 1:
             self._were_loaded = bool(self._loaders & job.cached)
+            # Now, before the other side of a live pair or anybody else loads theirs.
+            self._gpu_gb_added = gpu_memory_gb(model.json("/system_stats"))[1] - self._gpu_gb_before
         elif self._must_stay_loaded - job.cached:
             raise Failure(
                 "ComfyUI loaded the weights again, so the time would cover that. "
@@ -118,7 +124,7 @@ class ComfyUiWorkflow(ImageHarness):
         found = {"server_memory_gb": self._server.peak_memory_gb()} if self._server else {}
         by_torch, in_use = gpu_memory_gb(self._client.json("/system_stats"))
         if self._server or (self._gpu_gb_before <= CONTEXT_GB and not self._were_loaded):
-            held = max(by_torch, in_use - self._gpu_gb_before)
+            held = max(by_torch, self._gpu_gb_added)
         elif in_use - by_torch <= CONTEXT_GB:
             held = by_torch
         else:

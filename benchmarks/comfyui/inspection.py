@@ -11,7 +11,8 @@ CONTEXT_GB = 1.5  # CUDA's own, and a desktop's
 def device_of(stats: dict[str, Any]) -> str:
     """A server that was given --cuda-device calls that card 0."""
     kind, index = (stats["devices"][0][key] for key in ("type", "index"))
-    chosen = re.search(r"--(?:cuda|default)-device[= ](\w+)", " ".join(stats["system"].get("argv") or []))
+    command = " ".join(stats["system"].get("argv") or [])
+    chosen = re.search(r"--cuda-device[= ](\w+)", command) or re.search(r"--default-device[= ](\w+)", command)
     if kind == "cuda" and chosen:
         return our_name_for(chosen[1])
     return kind if index is None else f"{kind}:{index}"

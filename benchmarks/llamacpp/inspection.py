@@ -12,7 +12,7 @@ from veribench.core.errors import Failure
 from veribench.core.precision import shares
 
 IN_HOST_MEMORY = re.compile(r"CPU.*|.*_Host|BLAS|AMX")
-ALL_BUT_UNUSED_LAYERS = 0.97
+ALL_BUT_ROUNDING = 0.998
 FACTS = "facts.json"
 
 
@@ -88,7 +88,7 @@ def _share_by_bytes(held: float, on_the_host: float, weights: WeightSizes) -> fl
     if held < weights.multiplied_gb:
         left = min(left, weights.multiplied_gb - held)
     share = held / (held + left)
-    return 1 if share > ALL_BUT_UNUSED_LAYERS else share
+    return 1 if share > ALL_BUT_ROUNDING else share
 
 
 def _device(buffer: str) -> str:

@@ -15,12 +15,16 @@ TEMPLATE_TOKENS = 128
 
 
 class _AsServed(LlamaCppGeneration):
+    tokens_of_a_request: int | None = None  # unknown for the user's own prompts
+
     def batching_flags(self) -> dict[str, Any]:
         """The server's own defaults, as in production."""
         return {}
 
     def check_context(self, most: int | None, needed: int | None = None) -> None:
-        """Its lengths hold a margin. A request that is really too long is refused by the server, which is a SKIP."""
+        """Its own lengths hold a margin."""
+        if self.tokens_of_a_request:
+            super().check_context(most, self.tokens_of_a_request)
 
 
 class LlamaCppServing(ManagedServing):
@@ -39,9 +43,12 @@ class LlamaCppServing(ManagedServing):
             prompt = longest + self.params.get("shared_prefix_tokens", 0) + TEMPLATE_TOKENS
         reply = max(self.params["max_tokens"], ANSWER_TOKENS_AFTER_REASONING + TEMPLATE_TOKENS - prompt)
         params = self.spec.params | {"prompt_tokens": prompt + prompt // 10, "max_tokens": reply}
-        return _AsServed(
+        keeper = _AsServed(
             self.spec.model_copy(update={"batch_size": self._slots, "params": params}), self.args, self.prepared
         )
+        if not self.own_prompts:
+            keeper.tokens_of_a_request = self.params["prompt_tokens"] + self.params["max_tokens"]
+        return keeper
 
     def connect(self) -> Address:
         self.client = self.keeper.load_model()

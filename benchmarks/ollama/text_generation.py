@@ -24,7 +24,7 @@ from veribench.utils.options.shell import join
 
 GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "presence_penalty": 0, "seed": 0, "stop": []}
 MOST_OPENING_LETTERS = 8  # each a token, which makes 5e13 openings
-SHORTEST_COUNTING = 6  # tokens of "1," and of any mark of the beginning
+SHORTEST_COUNTING = 4  # tokens of "1," and of any mark of the beginning
 
 
 class OllamaGeneration(TextHarness):

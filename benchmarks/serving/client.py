@@ -93,7 +93,7 @@ def client_at(name: str, url: str, timeout_s: float) -> Client:
     """A user and password in the URL are sent, and never shown. VERIBENCH_API_KEY is another server's."""
     try:
         marked = without_secrets(url)
-    except ValueError as error:
-        raise Skip(f"{name}'s address {hidden(url)} is not valid: {error}") from error
+    except ValueError:  # whose words may hold a password
+        raise Skip(f"{name}'s address is no http or https URL") from None
     plain, _, mark = marked.partition("#")
     return Client(name, plain, timeout_s, login_for(marked) if mark else {}, query_for(marked))

@@ -8,6 +8,7 @@ from veribench.core.errors import Skip, Unavailable
 from veribench.core.schema import Spec
 from veribench.utils.catalog import hub
 from veribench.utils.catalog.downloads import RANDOM_WEIGHTS_HINT
+from veribench.utils.catalog.hub_files import loading_options
 from veribench.utils.config import ModelInfo
 
 
@@ -42,6 +43,8 @@ def describe_folder(folder: Path, spec: Spec) -> State:
     files = hub.weight_files(folder)
     if not files:
         raise Skip(f"{folder} holds no weights. {RANDOM_WEIGHTS_HINT}")
+    if variant := loading_options(folder).get("variant"):
+        facts["stored_as"] = variant
     return facts | describe_files(files)
 
 

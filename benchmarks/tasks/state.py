@@ -31,6 +31,7 @@ class State(TypedDict, total=False):
     left_out: str  # what a checkpoint holds besides the model, in words
     own_precision: str
     weights_digest: str
+    stored_as: str  # the variant of a folder's weights, such as fp16, where it has no plain ones
     settings_digest: str  # all besides the weights that decides what it computes
     parameters: int
     training_operators: list[str]

@@ -12,7 +12,7 @@ PIPELINE_INDEX = "model_index.json"
 WEIGHTS = (".safetensors", ".bin")
 SETTINGS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".codes", ".spm", ".tokenizer", ".bpe", ".vocab")
 # Second copies of the weights, and what training left behind.
-SURPLUS = re.compile(r"consolidated|training_args|openvino|\.(non_ema|ema)[.-]")
+SURPLUS = re.compile(r"consolidated|training_args|optimizer\.|scheduler\.bin|openvino|\.(non_ema|ema)[.-]")
 VARIANTS = ("fp32", "bf16", "fp16")  # the most exact first
 SHARD = re.compile(r"-\d+-of-\d+\.")
 

@@ -129,7 +129,9 @@ def _validated(model: type[Checked], fields: dict[str, Any], where: str) -> Chec
         if first["type"] == "extra_forbidden":
             raise UsageError(f"{where}unknown key '{key}'.{suggestion(str(first['loc'][-1]), KEYS)}") from error
         accepted = str(first.get("ctx", {}).get("expected", "")).replace(" or ", ", ").replace("'", "").split(", ")
-        got = "" if first["type"] == "missing" or key == "server" else f", not {first['input']!r:.80}"
+        if key in ("server", "comfyui"):  # which may hold a password
+            raise UsageError(f"{where}{key}: should be an http or https URL.") from None
+        got = "" if first["type"] == "missing" else f", not {first['input']!r:.80}"
         message = first["msg"].removeprefix("Value error, ").replace("Input should", "should")
         raise UsageError(f"{where}{key}: {message}{got}.{suggestion(str(first['input']), accepted)}") from error
 

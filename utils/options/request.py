@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from veribench.core.arguments import LARGEST_NUMBER
 from veribench.core.axes import AXES, AXIS_FLAGS, Axis, Positive
 from veribench.core.credentials import without_secrets
+from veribench.core.files import user_path
 from veribench.core.schema import BatchAxis, Downloads, Input, Isolation, Mode, Rate, RuntimeOptions, Strict
 from veribench.utils.options.shell import split_words
 
@@ -55,7 +56,7 @@ def _limits(value: Any) -> Any:
 
 
 def _without_a_login(place: str) -> str:
-    return without_secrets(place) if "://" in place and ("@" in place or "?" in place) else place
+    return without_secrets(place) if ("@" in place or "?" in place) and not os.path.isdir(user_path(place)) else place
 
 
 def _entries(value: Any) -> Any:
