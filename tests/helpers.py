@@ -12,8 +12,9 @@ from pathlib import Path
 
 from veribench.benchmarks.backends import BACKENDS
 from veribench.core.analysis.assemble import assemble
-from veribench.core.errors import Skip
+from veribench.core.errors import Failure, Skip
 from veribench.core.measure.alone import measure
+from veribench.core.measure.faults import explain
 from veribench.core.measure.round import RoundInProgress
 from veribench.core.measure.runtime import Runtime
 from veribench.core.schema import Cell, Cpu, Gpu, Spec, System
@@ -69,6 +70,15 @@ def measure_served(benchmark, rounds=1, gpu_locator=None, **spec):
                 step()
             reports.append(round_.finish())
     return assemble(Cell(id="here", spec=spec), reports)
+
+
+def ending_of(measure):
+    """The status and the reason that a worker would report."""
+    try:
+        result = measure()
+    except (Failure, Skip) as error:
+        return explain(error)
+    return result.status, result.reason
 
 
 def strict_json(text):

@@ -13,7 +13,7 @@ import pytest
 
 import fakes
 from fakes import FakeComfyUi, serving
-from helpers import BRIEF, is_gone, measure_served, plan
+from helpers import BRIEF, ending_of, is_gone, measure_served, plan
 
 SCHNELL = ["--model", "comfyui_flux_schnell", *BRIEF]
 FLUX = {"source": "comfyui_flux_schnell", "use_case": "image_generation"}
@@ -49,10 +49,10 @@ def test_time_is_the_servers_and_covers_all_but_loading(bench):
         ("cache_none", "FAIL", "loaded the weights again"),
     ],
 )
-def test_faults_are_named(bench, fault, status, reason):
+def test_faults_are_named(fault, status, reason):
     with serving(FakeComfyUi(fault)) as server:
-        result = bench(*SCHNELL, "--comfyui", server.url).result
-    assert (result["status"], reason in result["reason"]) == (status, True), result["reason"]
+        ending = ending_of(lambda: measure_served(ComfyUiWorkflow, **FLUX, server=server.url))
+    assert (ending[0], reason in ending[1]) == (status, True), ending
 
 
 @pytest.mark.parametrize(("fault", "interrupts"), [("stall", 1), ("queued", 0)])

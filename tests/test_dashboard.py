@@ -143,10 +143,12 @@ def test_figures_sort_as_numbers_and_read_as_in_the_reports():
 
 
 def test_two_runs_get_the_verdicts_of_compare_py(bench, open_page, capsys):
-    for milliseconds in (1, 1, 9):
-        outcome = bench.toy("", "--rounds", 2, "--batch_size", 1, 2, env={"TOY_MS": milliseconds})
-    compare.main(["previous", "last", "--format", "json", "--output-dir", str(outcome.folder)])
+    for number, ms in enumerate((10, 11, 12, 12.9), 1):
+        cells = (result(f"b{n}", [ms * n, ms * n * 1.01], batch_size=n) for n in (1, 2))
+        store(bench.folder, run(*cells, run_id=str(number), started_at=f"2026-01-0{number}"))
+    compare.main(["previous", "last", "--format", "json", "--output-dir", str(bench.folder)])
     cells = json.loads(capsys.readouterr().out)["cells"]
+    assert {cell["method"] for cell in cells} == {"rounds+history"}
     expected = {cell["id"][-2:]: (cell["verdict"], f"{cell['change_percent']:+.1f}%") for cell in cells}
     shown = table_with(open_page(page="slower"), "Verdict")
     assert {row.Cell[-2:]: (row.Verdict, row.Change) for row in shown.itertuples()} == expected

@@ -21,7 +21,7 @@ from veribench.core.schema import Ran, Report, Round, Series
 import pytest
 
 from fakes import FakeOllama, serving
-from helpers import BRIEF, card, made_up_system, measure_here, measure_served, plan
+from helpers import BRIEF, card, ending_of, made_up_system, measure_here, measure_served, plan
 
 TINY = ["--model", "tiny:1b", "--script-args", "--prompt_tokens 40 --max_tokens 9", *BRIEF]
 
@@ -100,17 +100,21 @@ def test_a_short_reply_is_computed_from_its_real_count(bench):
     ("fault", "reason"),
     [
         ("die", "went away"),
-        ("stall", "timeout"),
         ("rubbish", "no JSON object"),
         ("cut", "before it was done"),
         ("error", "HTTP 500: runner crashed"),
         ("one_token", "stopped after 1 token"),
     ],
 )
-def test_a_server_that_misbehaves_is_a_fail(bench, fault, reason):
-    with serving(FakeOllama(fault)) as server:
+def test_a_server_that_misbehaves_is_a_fail(ollama, fault, reason):
+    status, told = ending_of(ollama(fault=fault)[1])
+    assert (status, reason in told) == ("FAIL", True), told
+
+
+def test_a_server_that_stalls_is_a_timeout(bench):
+    with serving(FakeOllama("stall")) as server:
         result = bench(*TINY, "--timeout", 5, env={"OLLAMA_HOST": server.url}).result
-    assert (result["status"], reason in result["reason"]) == ("FAIL", True), result["reason"]
+    assert (result["status"], "timeout" in result["reason"]) == ("FAIL", True), result["reason"]
 
 
 def test_a_model_is_pulled_only_when_asked(bench):

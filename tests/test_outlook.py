@@ -49,6 +49,6 @@ def test_earlier_runs_on_this_machine_replace_the_guess(tmp_path, monkeypatch, w
 
 
 def test_a_run_records_what_the_next_one_needs(bench):
-    first, second = (bench.toy("--ms 100") for _ in range(2))
-    assert "(a guess)" in first.err and "(from earlier runs here)" in second.err
-    assert second.result["rounds"][0]["wall_s"] > 0.3  # three timed or warming calls, which sleep
+    first, second = bench.toy("--ms 100"), bench.toy("--ms 100", "--dry-run")
+    assert "(a guess)" in first.err and "(from earlier runs here)" in second.out
+    assert first.result["rounds"][0]["wall_s"] > 0.3  # three timed or warming calls, which sleep

@@ -67,6 +67,7 @@ def test_a_script_runs_alone_and_prints_only_json(tmp_path):
     assert len(result["rounds"][0]["samples_ms"]) == 4
 
 
+@pytest.mark.model
 def test_the_label_is_what_ran_and_not_what_was_asked(bench):
     stubborn = bench.cwd / "stubborn.py"
     stubborn.write_text(MLP.read_text().replace("self.dtype", "torch.float32"))
