@@ -45,7 +45,7 @@ def test_it_ranks_beside_the_others_and_is_labelled_by_its_kernels(bench):
         assert has_native(describe_cpu(), half) or f"fp32 (asked {half})" in outcome.out
     assert found["fp32"]["profile"]["operators"][0]["name"] == "Convolution"
     assert strict_json((outcome.folder / found["fp32"]["artifacts"]["trace"]).read_text())[0]["ph"] == "X"
-    ranked = outcome.out.partition("resnet18: ranked")[2].partition("Best latency")[0]
+    ranked = outcome.out.partition("resnet18: ranked")[2].partition("Speed-up is over")[0]
     assert (ranked.count(" openvino "), ranked.count(" onnx ")) == (4, 3)
 
 

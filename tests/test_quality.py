@@ -49,9 +49,7 @@ def test_files_made_elsewhere_are_ranked_against_the_reference(bench, compare):
     assert outcome.code == 1
     assert outcome.err.count("scoring 0 of") == 3  # and not for each batch size
 
-    ranking = (
-        outcome.out.partition("ranked, against the reference")[2].partition("Best latency")[0].strip().splitlines()
-    )
+    ranking = outcome.out.partition("ranked by median speed")[2].partition("Speed-up is over")[0].strip().splitlines()
     assert [line.split()[1:3] for line in ranking[-2:]] == [["rejected", "far.onnx"]] * 2
     assert "Quality against speed" in outcome.run_file.with_suffix(".html").read_text()
     rows = csv.DictReader(outcome.run_file.with_suffix(".csv").open())
