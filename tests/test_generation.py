@@ -21,7 +21,7 @@ from veribench.core.schema import Ran, Report, Round, Series
 import pytest
 
 from fakes import FakeOllama, serving
-from helpers import BRIEF, card, ending_of, made_up_system, measure_here, measure_served, plan
+from helpers import BRIEF, card, ending_of, is_gone, made_up_system, measure_here, measure_served, plan, wait_until
 
 TINY = ["--model", "tiny:1b", "--script-args", "--prompt_tokens 40 --max_tokens 9", *BRIEF]
 
@@ -205,6 +205,19 @@ def test_a_server_that_does_not_start_gives_its_own_cause(lines, reason):
     assert reason in told and told.startswith("OOM") == reason.startswith("OOM")
 
 
+def test_a_server_behind_a_launcher_is_measured_and_stopped():
+    real = "import os, time; held = b'x' * 200_000_000; print(os.getpid(), flush=True); time.sleep(60)"
+    launcher = f"import subprocess, sys; subprocess.run([sys.executable, '-S', '-c', {real!r}])"
+    server = OwnServer([sys.executable, "-S", "-c", launcher])
+    try:
+        wait_until(lambda: server.log.read_text().endswith("\n"))
+        pid, memory_gb = int(server.log.read_text()), server.peak_memory_gb()
+    finally:
+        server.stop()
+    assert 0.2 < memory_gb < 0.3
+    wait_until(lambda: is_gone(pid), 20)
+
+
 @pytest.fixture
 def ollama(monkeypatch):
     """Starts a fake, and gives it with a way of measuring it from this process."""
@@ -228,6 +241,13 @@ def test_no_prompt_repeats_in_any_round_or_run(ollama):
     results = [measure(rounds=2, iterations=30) for _ in range(2)]
     assert len({tuple(words[:8]) for words in server.prompts}) == len(server.prompts) > 2 * 52
     assert [(each.status, each.metrics["ttft_ms"]) for each in results] == [("PASS", pytest.approx(80, rel=0.05))] * 2
+
+
+def test_a_prompt_too_short_to_be_new_each_time_is_warned_of(ollama):
+    measure = ollama()[1]
+    short, enough = (measure(params={"prompt_tokens": tokens}) for tokens in (7, 8))
+    assert "--prompt_tokens 8 or more" in short.warning_of(Caution.PROMPTS_REUSED)
+    assert (enough.status, enough.warning_of(Caution.PROMPTS_REUSED)) == ("PASS", None)
 
 
 def test_a_prefill_that_falls_from_round_to_round_fails(ollama):

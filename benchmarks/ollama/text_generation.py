@@ -24,6 +24,7 @@ from veribench.utils.options.shell import join
 
 GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "presence_penalty": 0, "seed": 0, "stop": []}
 MOST_OPENING_LETTERS = 8  # each a token, which makes 5e13 openings
+FEWEST_SAFE_LETTERS = 4  # 7 million
 SHORTEST_COUNTING = 4  # tokens of "1," and of any mark of the beginning
 
 
@@ -78,6 +79,10 @@ class OllamaGeneration(TextHarness):
     def prepare_inputs(self) -> str:
         """All but the prompt's opening. With no route for tokenizing, its length is found by trying."""
         wanted = self.wanted_tokens[0]
+        if self._opening_letters < FEWEST_SAFE_LETTERS:
+            safe = FEWEST_SAFE_LETTERS + SHORTEST_COUNTING
+            detail = f"so short a prompt may come again, and shorten the prefill. Give --prompt_tokens {safe} or more"
+            self.warnings.append(Caution.PROMPTS_REUSED.saying(detail))
         numbers, filler = max(1, (wanted - self._opening_letters) // 6), 0
         for _ in range(8):
             # The end of a sequence cannot be ignored, but a model that is counting does not stop.

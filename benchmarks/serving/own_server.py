@@ -1,5 +1,6 @@
 """Starting a model server of our own."""
 
+import contextlib
 import re
 import signal
 import socket
@@ -85,10 +86,23 @@ class OwnServer:
     def peak_memory_gb(self) -> float:
         if ending := self._ending():
             raise Failure(f"the server {ending}")
-        return peak_rss(psutil.Process(self._process.pid)) / GB
+        largest = 0  # a sum would count the pages that they share again
+        for process in self._processes():
+            with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):  # a helper that has just ended
+                largest = max(largest, peak_rss(process))
+        return largest / GB
+
+    def _processes(self) -> list[psutil.Process]:
+        """What we started may be only a launcher, such as a shell script or the python.exe of an environment."""
+        if self._process.poll() is not None:
+            return []
+        started = psutil.Process(self._process.pid)
+        return [started, *started.children(recursive=True)]
 
     def stop(self) -> None:
-        self._process.kill()  # it holds nothing worth saving
+        for process in self._processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()  # it holds nothing worth saving
         self._process.wait()
         print(tail(self.log), file=sys.stderr)
         self._folder.cleanup()
