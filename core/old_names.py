@@ -111,9 +111,10 @@ NAMES: dict[str, dict[str, str]] = {
         "OF_THE_REQUEST": "utils.planning.unused",
     },
     "utils.planning.plan": {"PRUNING": "utils.retired"},
+    "utils.reports.answer": {"ranking_sections": "utils.retired", "sections": "utils.retired"},
     "utils.reports.charts": {"how": "utils.reports.charts:cell_label"},
     "utils.reports.files": {"as_markdown": "utils.reports.markdown_page"},
-    "utils.reports.tables": {"model_label": "utils.retired"},
+    "utils.reports.tables": {"model_label": "utils.retired", "footnote": "utils.retired"},
     "utils.reports.terminal": {
         "print_outlook": "utils.reports.listings",
         "print_plan": "utils.reports.listings",

@@ -48,6 +48,14 @@ class Tally(Model):
     errors: dict[str, int] = {}  # of those, by kind
     goodput_per_sec: float | None = None
 
+    @property
+    def failed(self) -> int:
+        return sum(self.errors.values())
+
+    @property
+    def error_percent(self) -> float:
+        return 100 * self.failed / max(1, self.sent)
+
 
 class Probe(Model):
     concurrency: int

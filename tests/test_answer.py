@@ -8,7 +8,7 @@ from veribench.core.analysis.findings import findings
 from veribench.core.analysis.ranking import rankings
 from veribench.core.cell_id import cell_id
 from veribench.core.schema import Profile, Ran, Spec
-from veribench.utils.reports.answer import ranking_sections
+from veribench.utils.reports.conclusion import verdict
 
 import pytest
 
@@ -43,8 +43,8 @@ def test_speed_ups_ties_and_no_place_for_a_wrong_answer():
 
 
 def answer_to(*results):
-    ((_, lines),) = ranking_sections(results)
-    return " ".join(lines)
+    (ranking,) = rankings(results)
+    return " ".join(verdict(ranking, None))
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,17 @@ def test_a_wrong_answer_in_the_pairs_does_not_win(bench):
     assert [place.result.spec.threads for place in winners(api.load(output_dir=bench.folder))] == [2]
 
 
+def test_a_leader_that_fails_in_one_of_its_duels_leaves_the_others_to_settle(bench):
+    outcome = bench(*MOODY, "--threads", 1, 2, 3, "--settle", env={"WRONG_IN_PAIRS": 1})
+    assert (outcome.code, outcome.statuses) == (1, ["FAIL", "PASS", "PASS"])
+    assert outcome.results[0]["reason"].count("in live pairs") == 1 and len(outcome.history) == 3
+    places = rankings_of(api.load(output_dir=bench.folder))[0].places
+    assert [(place.result.spec.threads, place.rank, place.lowest_rank) for place in places] == [
+        (2, 1, None),
+        (3, 2, None),
+    ]
+
+
 def test_who_beats_the_leader_has_beaten_those_that_it_beat():
     cells = [result(name, [ms, 2 * ms]) for name, ms in {"a": 10, "b": 11, "c": 12}.items()]
     won = {"metric": "throughput", "outcome": "faster", "speed_up": 1.1, "interval": (1.05, 1.15)}

@@ -44,14 +44,14 @@ async def find_dialect(route: str | None, try_it: Callable[[Dialect], Awaitable[
         for dialect in _candidates(name):
             reply = await try_it(dialect)
             record = reply.record
-            if reply.status in (401, 403):
+            if reply.refusal == "key":
                 raise Skip(f"the server refuses us ({record.detail}). Put its key in {KEY_VARIABLE}")
             if not record.error and (record.output_tokens or 0) <= TRIAL_TOKENS + 1:
                 return dialect, reply
-            if record.error and reply.status not in (400, 404, 405, 422, 501):
+            if record.error and not reply.refusal:
                 raise failed_when_idle(reply)
             refusal = refusal or record.detail or f"it wrote {record.output_tokens} tokens, asked for {TRIAL_TOKENS}"
-            if reply.status in (404, 405, 501):
+            if reply.refusal == "route":
                 break
     raise Failure(Fault.REQUESTS_FAILED.saying(f"the server takes none of our requests: {refusal}"))
 

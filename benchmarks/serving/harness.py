@@ -96,8 +96,7 @@ class ServingHarness(BuiltIn):
         """Before the load. A few faults are tried again, and told of."""
         while True:
             reply = await self._send(text, dialect, tokens, in_full, time.perf_counter())
-            is_a_refusal = reply.status in (400, 401, 403, 404, 405, 422, 501)
-            if not reply.record.error or is_a_refusal or len(self._failed_trials) >= MOST_FAILED_TRIALS:
+            if not reply.record.error or reply.refusal or len(self._failed_trials) >= MOST_FAILED_TRIALS:
                 return reply
             self._failed_trials.append(reply.record.error)
 
@@ -110,12 +109,12 @@ class ServingHarness(BuiltIn):
         body = dialect.body(self.address.model, text, tokens, in_full)
         return await send(self._session, self.address, ROUTES[dialect.route], body, due)
 
-    async def _prompt(self, prompt: Prompt, due: float) -> Request:
-        record = (await self._send(prompt.text, self._dialect, self.params["max_tokens"], True, due)).record
-        counted = record.prompt_tokens
+    async def _prompt(self, prompt: Prompt, due: float) -> Reply:
+        reply = await self._send(prompt.text, self._dialect, self.params["max_tokens"], True, due)
+        record, counted = reply.record, reply.record.prompt_tokens
         if counted is not None and (counted < prompt.fewest_tokens or 0 < self._cut_at <= counted):
             record.error, record.detail = "cut prompt", f"the server read only {counted} tokens of a prompt"
-        return record
+        return reply
 
     async def _question(self, text: str, due: float | None = None) -> Reply:
         tokens, asked = ANSWER_TOKENS_AFTER_REASONING if self._reasons else ANSWER_TOKENS, prompts.question(text)
@@ -133,8 +132,9 @@ class ServingHarness(BuiltIn):
     def sample(self, model: Address, inputs: None) -> Sample:
         """One request to the idle server, which also shows how long one takes."""
         assert self._runner
-        record = self._runner.run(self._prompt(next(self._prompts), time.perf_counter()))
-        if record.detail and record.detail.startswith(("HTTP 400", "HTTP 413", "HTTP 422")):
+        reply = self._runner.run(self._prompt(next(self._prompts), time.perf_counter()))
+        record = reply.record
+        if reply.refusal == "body":
             raise Skip(
                 f"the server refuses a request of this size ({record.detail}). Lower --prompt_tokens or --max_tokens"
             )
@@ -149,7 +149,7 @@ class ServingHarness(BuiltIn):
 
         async def ask(due: float, is_a_question: bool) -> Request:
             if not is_a_question:
-                return await self._prompt(next(self._prompts), due)
+                return (await self._prompt(next(self._prompts), due)).record
             reply = await self._question(text := next(questions), due)
             if not reply.record.error and not reply.record.is_right:
                 self._wrong_replies.append(f"{text} {hidden(reply.text)[:40]!r}")

@@ -12,6 +12,11 @@ from veribench.core.serving import Request, RequestError
 import aiohttp
 
 LONGEST_LINE_BYTES = 4_000_000
+REFUSALS = {
+    **dict.fromkeys((401, 403), "key"),
+    **dict.fromkeys((404, 405, 501), "route"),
+    **dict.fromkeys((400, 413, 422), "body"),
+}
 LONGEST_DETAIL = 200
 BAD_ENDINGS = ("abort", "cancelled", "content_filter", "error")
 
@@ -30,6 +35,11 @@ class Reply:
     text: str = ""
     has_reasoning: bool = False
     status: int | None = None
+
+    @property
+    def refusal(self) -> str | None:
+        """What the server will not take, however often it is asked."""
+        return REFUSALS.get(self.status or 0)
 
 
 class _Broken(Exception):

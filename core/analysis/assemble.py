@@ -6,7 +6,7 @@ from typing import get_args
 from veribench.core.analysis.assessment import Assessment, told
 from veribench.core.analysis.budgets import breaches, budgeted, doubts
 from veribench.core.analysis.load import too_many_errors
-from veribench.core.analysis.metrics import NOISY_CV_PERCENT, derive, unsupported
+from veribench.core.analysis.metrics import NOISY_CV_PERCENT, derive, pooled_tally, unsupported
 from veribench.core.analysis.prefill import prefill_checks
 from veribench.core.notices import Caution, Fault, Notice, kind_of, notice
 from veribench.core.quantities import counted
@@ -118,10 +118,9 @@ def _warnings(cell: Cell, result: Result, reports: Sequence[Report]) -> Iterator
         flagged = sum(len(round_.outliers or []) for round_ in result.rounds)
         kept = f", {counted(flagged, 'outlier')} kept" if flagged else ""
         yield Caution.NOISY.saying(f"CV {cv:.0f}%{kept}")
-    kinds = dict.fromkeys(kind for each in result.rounds if each.tally for kind in each.tally.errors)
-    if kinds and not too_many_errors(result.rounds, result.spec):
-        share = f"{result.metrics['error_percent']:.2g}%"
-        yield Caution.FAILED_REQUESTS.saying(f"{share} ({', '.join(kinds)}), which are in no other figure")
+    if (tally := pooled_tally(result.rounds)) and tally.errors and not too_many_errors(result.rounds, result.spec):
+        kinds = ", ".join(tally.errors)
+        yield Caution.FAILED_REQUESTS.saying(f"{tally.error_percent:.2g}% ({kinds}), which are in no other figure")
     if unsettled := sum(round_.warmup_settled is False for round_ in result.rounds):
         yield Caution.UNSETTLED_WARM_UP.saying(
             f"still speeding up in {unsettled} of {len(reports)} rounds; set --warmup"

@@ -70,6 +70,11 @@ def after_a_look(duel: Duel) -> Duel:
     return duel.model_copy(update=found | {"looks": duel.looks + 1})
 
 
+def speed_reading(result: Result, metric: str) -> Reading | None:
+    """The headline stands in for a metric that the cell lacks."""
+    return read(result, metric) or read(result, result.headline.name)
+
+
 def signed_logs(reading: Reading | None) -> list[float]:
     """More is faster."""
     return [value if reading.higher_is_better else -value for value in reading.logs] if reading else []
@@ -97,7 +102,7 @@ class Referee:
 
     def logs(self, result: Result, metric: str) -> list[float]:
         if (result.id, metric) not in self._logs:
-            self._logs[result.id, metric] = signed_logs(read(result, metric) or read(result, result.headline.name))
+            self._logs[result.id, metric] = signed_logs(speed_reading(result, metric))
         return self._logs[result.id, metric]
 
     def level(self, result: Result, metric: str) -> float:

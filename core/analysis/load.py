@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from veribench.core.analysis.definitions import FIRST_TOKEN, OUTPUT_TOKEN, metric_named
+from veribench.core.analysis.metrics import pooled_tally
 from veribench.core.analysis.readings import split_direction
 from veribench.core.schema import Round, Spec
 from veribench.core.serving import Request, Tally
@@ -69,13 +70,12 @@ def tally(requests: Sequence[Request], found: Rates, spec: Spec) -> Tally:
 
 
 def too_many_errors(rounds: Sequence[Round], spec: Spec) -> str | None:
-    tallies = [round_.tally for round_ in rounds if round_.tally]
-    errors, sent = sum((Counter(each.errors) for each in tallies), Counter()), sum(each.sent for each in tallies)
+    found = pooled_tally(rounds)
     usual = (spec.budget or {}).get("error_percent", DEFAULT_ERROR_PERCENT)
     limit = usual if spec.max_error_percent is None else spec.max_error_percent
-    if 100 * errors.total() <= limit * sent:
+    if not found or 100 * found.failed <= limit * found.sent:
         return None
-    kinds = ", ".join(f"{count} {kind}" for kind, count in errors.most_common())
+    kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(found.errors).most_common())
     details = (each.detail for round_ in rounds for each in round_.requests or () if each.detail)
     first = f". The first: {detail}" if (detail := next(details, None)) else ""
-    return f"{errors.total()} of {sent} requests failed ({kinds}), and the limit is {limit:g}%{first}"
+    return f"{found.failed} of {found.sent} requests failed ({kinds}), and the limit is {limit:g}%{first}"

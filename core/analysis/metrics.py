@@ -1,11 +1,13 @@
 """From a cell's rounds to its metrics."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from veribench.core.analysis.definitions import METRICS, OfSamples, metric_named
 from veribench.core.analysis.samples import percentile
 from veribench.core.schema import Figure, Round
+from veribench.core.serving import Tally
 
 NOISY_CV_PERCENT = 10
 
@@ -13,6 +15,14 @@ NOISY_CV_PERCENT = 10
 def pooled(rounds: Iterable[Round], series: str | None = None) -> list[float]:
     timings = (round_.timings(series) for round_ in rounds)
     return [sample for timing in timings if timing for sample in timing.samples_ms or []]
+
+
+def pooled_tally(rounds: Iterable[Round]) -> Tally | None:
+    """None for rounds that were no load of requests."""
+    if not (tallies := [round_.tally for round_ in rounds if round_.tally]):
+        return None
+    errors = sum((Counter(each.errors) for each in tallies), Counter[str]())
+    return Tally(sent=sum(each.sent for each in tallies), errors=errors)
 
 
 def latency_metrics(samples: Sequence[float]) -> dict[str, float]:
@@ -34,7 +44,7 @@ def round_values(round_: Round) -> dict[str, float]:
     times = {"load_s": round_.load_s, "compile_s": round_.compile_s, "first_call_ms": round_.first_call_ms}
     known = {name: value for name, value in times.items() if value is not None}
     if tally := round_.tally:
-        known["error_percent"] = 100 * sum(tally.errors.values()) / max(1, tally.sent)
+        known["error_percent"] = tally.error_percent
         known |= {} if tally.goodput_per_sec is None else {"goodput_per_sec": tally.goodput_per_sec}
     return known | (round_.memory or {}) | (round_.energy or {})
 
@@ -51,8 +61,7 @@ def derive(rounds: Sequence[Round], figures: dict[str, Figure]) -> dict[str, flo
     by_round = [round_values(round_) for round_ in rounds]
     for name in dict.fromkeys(name for values in by_round for name in values):
         metrics[name] = metric_named(name).over_rounds([values[name] for values in by_round if name in values])
-    if tallies := [round_.tally for round_ in rounds if round_.tally]:
-        errors, sent = sum(sum(each.errors.values()) for each in tallies), sum(each.sent for each in tallies)
-        metrics["error_percent"] = 100 * errors / max(1, sent)
+    if tally := pooled_tally(rounds):
+        metrics["error_percent"] = tally.error_percent
         metrics.pop("cv_percent", None)  # requests differ by design
     return metrics

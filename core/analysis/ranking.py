@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from veribench.core.analysis import significance
-from veribench.core.analysis.gaps import LATENCY, Gap, Referee, between_rounds
+from veribench.core.analysis.gaps import ALPHA_BEFORE_PAIRS, LATENCY, Gap, Referee, between_rounds, deciding_metric
 from veribench.core.analysis.readings import metrics_to_judge, read, typical_latency_ms
 from veribench.core.duel import Duel
 from veribench.core.notices import Fault
@@ -118,6 +118,18 @@ def rankings(
 
 def rankings_of(run: Run, even_of_one: bool = False, alpha: float = significance.ALPHA) -> list[Ranking]:
     return rankings(run.results, run.config.get("max_latency_ms"), even_of_one, run.duels, alpha)
+
+
+def open_duels(run: Run) -> list[Duel]:
+    """Each leader against each cell that is too close to call, with the pairs that they have had."""
+    known = {(frozenset([duel.first, duel.second]), duel.metric): duel for duel in run.duels}
+    found = {}
+    for lead in (lead for ranking in rankings_of(run, alpha=ALPHA_BEFORE_PAIRS) for lead in ranking.leads[::-1]):
+        for rival in lead.too_close:
+            metric = deciding_metric(lead.leader, rival, lead.metric)
+            key = frozenset([lead.leader.id, rival.id]), metric
+            found[key] = known.get(key) or Duel(first=lead.leader.id, second=rival.id, metric=metric)
+    return list(found.values())
 
 
 def is_tie(a: Sequence[float], b: Sequence[float]) -> bool:

@@ -159,11 +159,13 @@ class Bench:
 
     def measure(self, cell: Cell, profile: bool = False) -> Report:
         def once() -> Report:
-            started = time.monotonic() - self._preparations[cell.id].seconds
+            preparation = self._preparations[cell.id]
+            started, prepared_s = time.monotonic(), preparation.seconds
             with self.loaded(cell) as worker:
                 worker.ask("time")
                 report = worker.finish(profile)
-            report.round.wall_s = round(time.monotonic() - self._preparations[cell.id].seconds - started, 3)
+            starting_s = preparation.seconds - prepared_s  # of a template, which later rounds do not pay
+            report.round.wall_s = round(time.monotonic() - started - starting_s, 3)
             return report
 
         report = until_unspoilt(once)

@@ -6,15 +6,13 @@ from collections.abc import Callable
 
 from veribench.core.analysis.assemble import assemble, merge_checks
 from veribench.core.analysis.gaps import (
-    ALPHA_BEFORE_PAIRS,
     FEWEST_PAIRS,
     after_a_look,
-    deciding_metric,
     pairs_for_the_next_look,
+    speed_reading,
 )
 from veribench.core.analysis.paired import log_ratios
-from veribench.core.analysis.ranking import rankings_of
-from veribench.core.analysis.readings import read
+from veribench.core.analysis.ranking import open_duels
 from veribench.core.duel import Duel
 from veribench.core.notices import Caution, Fault
 from veribench.core.run.bench import Bench
@@ -31,18 +29,6 @@ class _Unrecorded:
     def add_round(self, cell: Cell, report: Report) -> None: ...
 
     def add_result(self, result: Result) -> None: ...
-
-
-def open_duels(run: Run) -> list[Duel]:
-    """Each leader against each cell that is too close to call, with the pairs that they have had."""
-    known = {(frozenset([duel.first, duel.second]), duel.metric): duel for duel in run.duels}
-    found = {}
-    for lead in (lead for ranking in rankings_of(run, alpha=ALPHA_BEFORE_PAIRS) for lead in ranking.leads[::-1]):
-        for rival in lead.too_close:
-            metric = deciding_metric(lead.leader, rival, lead.metric)
-            key = frozenset([lead.leader.id, rival.id]), metric
-            found[key] = known.get(key) or Duel(first=lead.leader.id, second=rival.id, metric=metric)
-    return list(found.values())
 
 
 class Settler:
@@ -132,7 +118,7 @@ def _are_rivals(a: Cell, b: Cell) -> bool:
 def _latest_ratio(couple: Couple, duel: Duel) -> list[float]:
     """The logarithm of the duel's first cell's speed over its second's."""
     before, after = (assemble(side.cell, side.reports[-1:]) for side in (couple.first, couple.second))
-    a, b = (read(each, duel.metric) or read(each, each.headline.name) for each in (before, after))
+    a, b = (speed_reading(each, duel.metric) for each in (before, after))
     assert a and b
     favours_the_first = (after.id == duel.first) == b.higher_is_better
     return [ratio if favours_the_first else -ratio for ratio in log_ratios(before, after, a, b, couple.pairs[-1:])]

@@ -1,5 +1,7 @@
 """What is fastest? One model's newest cells on one machine."""
 
+from collections import defaultdict
+
 from veribench.core.analysis.ranking import is_a_load, rankings
 from veribench.core.duel import Duel
 from veribench.core.schema import HistoryEntry, Result
@@ -21,7 +23,8 @@ def fastest(index: Index, rows: pd.DataFrame) -> None:
         latest = widgets.newest(widgets.pick_machine(of_the_model))
     entries = _with_their_rivals(index, rows, latest)
     timed: list[Result] = list(filter(charts.is_drawn, entries))
-    ranked = rankings(timed, duels=(duels := _duels(index, rows, latest["machine"].iloc[0], entries)))
+    duels = _duels(index, rows[rows["machine"] == latest["machine"].iloc[0]], entries)
+    ranked = rankings(timed, duels=duels)
     for sentence in answers(timed, ranked):
         say(sentence)
     if timed and is_a_load(timed[0]):
@@ -68,18 +71,15 @@ def show_quality(results: list[Result]) -> None:
         say(line, st.caption)
 
 
-def _duels(index: Index, rows: pd.DataFrame, machine: str, entries: list[HistoryEntry]) -> list[Duel]:
+def _duels(index: Index, rows: pd.DataFrame, entries: list[HistoryEntry]) -> list[Duel]:
     """Live pairs count while both of their cells are shown from the run that took them."""
+    shown: defaultdict[str, set[str]] = defaultdict(set)
+    for entry in entries:
+        if not is_a_load(entry):  # which is never ranked, and whose run file is large
+            shown[entry.run_id].add(entry.id)
     duels = []
-    for run_id, ids in _ids_by_run(entries).items():
+    for run_id, ids in shown.items():
         if len(ids) > 1:
-            run, _ = index.run(rows[(rows["run_id"] == run_id) & (rows["machine"] == machine)])
+            run, _ = index.run(rows[rows["run_id"] == run_id])
             duels += [duel for duel in run.duels if {duel.first, duel.second} <= ids]
     return duels
-
-
-def _ids_by_run(entries: list[HistoryEntry]) -> dict[str, set[str]]:
-    found: dict[str, set[str]] = {}
-    for entry in entries:
-        found.setdefault(entry.run_id, set()).add(entry.id)
-    return found

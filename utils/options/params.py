@@ -1,4 +1,4 @@
-"""A built-in workload's parameters, as given through --script-args."""
+"""A built-in workload's parameters, given as flags or through --script-args."""
 
 import argparse
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ _TYPES: dict[str, Callable[[str], Any]] = {
 
 class _Parser(Parser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"in --script-args, {message}.")
+        raise UsageError(f"{message}.")
 
 
 def parse_params(words: list[str], defaults: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:

@@ -4,28 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from veribench.core.analysis.gaps import TIE_WITHIN_PERCENT
-from veribench.core.analysis.ranking import Place, Ranking, rankings
+from veribench.core.analysis.ranking import Place, Ranking
 from veribench.core.analysis.readings import figure_of, typical_latency_ms
 from veribench.core.duel import Duel
 from veribench.core.schema import Finding, Result, Run
-from veribench.utils.reports.conclusion import verdict
 from veribench.utils.reports.quality import judged_columns
-from veribench.utils.reports.tables import Table, labels_of, noise_warning, short_name, table_of
+from veribench.utils.reports.tables import Table, labels_of, name_without_batch, noise_warning, short_name, table_of
 from veribench.utils.reports.text import first_few, number, speed_up
 
 Section = tuple[Table | None, list[str]]
 
 LAUNCHES = "An operator on the device shows the time to launch it. A copy to the host waits for all before it."
-
-
-def ranking_sections(
-    results: Sequence[Result], limit: float | None = None, duels: Sequence[Duel] = ()
-) -> list[Section]:
-    return [(ranking_table(each, duels), verdict(each, limit)) for each in rankings(results, limit, duels=duels)]
-
-
-def sections(run: Run) -> list[Section]:
-    return ranking_sections(run.results, run.config.get("max_latency_ms"), run.duels) + profiles(run.results)
 
 
 def profiles(results: Iterable[Result]) -> list[Section]:
@@ -64,7 +53,7 @@ def _rank(place: Place) -> str:
 
 def _legend(ranking: Ranking, duels: Sequence[Duel]) -> list[str | None]:
     results = [place.result for place in ranking.places]
-    names = dict.fromkeys(short_name(each.model_copy(update={"batch_size": None})) for each in ranking.baselines)
+    names = dict.fromkeys(map(name_without_batch, ranking.baselines))
     parts = [f"Speed-up is over {first_few(list(names), 3)}, at the same batch."] if names else []
     if any(place.lowest_rank for place in ranking.places):
         parts.append("A range of ranks is too close to call.")

@@ -8,7 +8,7 @@ from veribench.core.analysis.definitions import OF_QUALITY
 from veribench.core.quality import Quality, Recipe
 from veribench.core.quantities import counted
 from veribench.core.schema import Result
-from veribench.utils.reports.tables import Table, labels_of, short_name, table_of
+from veribench.utils.reports.tables import Table, labels_of, name_without_batch, table_of
 from veribench.utils.reports.text import first_few, number
 
 LOSS = "Loss (95%)"
@@ -91,20 +91,16 @@ def recipe_lines(results: Iterable[Result]) -> list[str]:
     made: defaultdict[str, list[str]] = defaultdict(list)
     for result in _one_of_each(results):
         if result.recipe:
-            made[recipe_in_words(result.recipe)].append(_name(result))
+            made[recipe_in_words(result.recipe)].append(name_without_batch(result))
     return [f"{first_few(names, 3)}: {recipe}." for recipe, names in made.items()]
-
-
-def _name(result: Result) -> str:
-    return short_name(result.model_copy(update={"batch_size": None}))
 
 
 def undecided_lines(results: Iterable[Result]) -> Iterator[str]:
     for result in _one_of_each(results):
         if (quality := result.quality) and quality.verdict == "undecided":
-            yield f"The quality of {_name(result)} is undecided: {what_would_decide(result, quality)}."
+            yield f"The quality of {name_without_batch(result)} is undecided: {what_would_decide(result, quality)}."
         elif quality and quality.why_undecided and result.spec.data:
-            yield f"{_name(result)} was not scored: {quality.why_undecided}."
+            yield f"{name_without_batch(result)} was not scored: {quality.why_undecided}."
 
 
 def what_would_decide(result: Result, quality: Quality) -> str:

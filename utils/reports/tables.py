@@ -212,8 +212,8 @@ def _which(results: Sequence[Result]) -> str:
     return f"{first_few(models, 5)} ({''.join(alike)}{len(results)} cells)"
 
 
-def footnote(results: Iterable[Result]) -> str | None:
-    return next((note for table in result_tables(results) for note in table.notes), None)
+def name_without_batch(result: Result) -> str:
+    return short_name(result.model_copy(update={"batch_size": None}))
 
 
 def noise_warning(results: Iterable[Result]) -> str | None:

@@ -1,7 +1,6 @@
 """--doctor: has each runtime and server really compute on each device."""
 
 import json
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from veribench.core.schema import FORMAT, System
 from veribench.utils.machine.system import find_python, fingerprint
 from veribench.utils.planning.backend import Backend
 from veribench.utils.reports import tables
+from veribench.utils.reports.paths import without_paths
 from veribench.utils.reports.terminal import make_console, print_note, print_table, print_unused_gpus, say
 
 
@@ -57,11 +57,13 @@ def _of_backend(backend: Backend, system: System, python: str | None, server: st
 
 def _without_paths(found: Diagnosis, python: str | None, named: Iterable[str]) -> Diagnosis:
     """A runtime's error may name its own files, and this goes into bug reports."""
-    folders = {sys.prefix: "ENV", **({str(Path(python).parent.parent): "ENV"} if python else {}), str(Path.home()): "~"}
-    folders = {str(user_path(each).parent): "..." for each in named if "://" not in each} | folders
-    for folder, stand_in in folders.items():
-        if found.detail and len(folder) > 1:
-            found.detail = hidden(found.detail.replace(folder, stand_in))
+    folders = {str(user_path(each).parent): "..." for each in named if "://" not in each}
+    folders |= {str(Path(python).parent.parent): "ENV"} if python else {}
+    if found.detail:
+        for folder, stand_in in folders.items():
+            if len(folder) > 1:
+                found.detail = found.detail.replace(folder, stand_in)
+        found.detail = hidden(without_paths(found.detail))
     return found
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Self
 
 from veribench.core.analysis.budgets import idle_budgets
+from veribench.core.analysis.ranking import open_duels
 from veribench.core.analysis.verdicts import system_differences
 from veribench.core.errors import MachineTrouble, UsageError, suggestion
 from veribench.core.quantities import counted
 from veribench.core.run.bench import Bench, log_dir
 from veribench.core.run.launcher import Launcher
 from veribench.core.run.orchestrator import Orchestrator, by_model
-from veribench.core.run.settling import Settler, open_duels
+from veribench.core.run.settling import Settler
 from veribench.core.run.watch import changed_files
 from veribench.core.schema import Cell, Run
 from veribench.utils.catalog.scripts import inspect_script

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Self
 
 from veribench.core.analysis.findings import findings
+from veribench.core.analysis.ranking import open_duels
 from veribench.core.errors import UsageError
 from veribench.core.files import append_line, write_atomically
 from veribench.core.run.bench import log_dir
-from veribench.core.run.settling import open_duels
 from veribench.core.schema import Cell, HistoryEntry, Report, Result, Run
 from veribench.core.signals import uninterrupted
 from veribench.utils.catalog.file_kinds import LIVE_SUFFIX
