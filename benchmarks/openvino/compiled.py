@@ -79,11 +79,19 @@ def by_port(ports: list[Any], rows: Arrays) -> list[np.ndarray]:
     return found
 
 
+def _hint(spec: Spec) -> str:
+    """A CPU that has bf16 and no fp16 would take the hint f16 for bf16, which is the coarser type."""
+    is_half_on_cpu = (spec.device, spec.precision) == ("cpu", "fp16")
+    if is_half_on_cpu and "FP16" not in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        return "f32"
+    return HINTS.get(spec.precision, "f32")
+
+
 def settings_for(spec: Spec) -> dict[str, Any]:
     settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
     # Left alone, the precision follows the hardware, and compressed weights make the activations int8 unseen.
     if spec.device == "cpu" or spec.precision in HINTS:
-        settings["INFERENCE_PRECISION_HINT"] = HINTS.get(spec.precision, "f32")
+        settings["INFERENCE_PRECISION_HINT"] = _hint(spec)
     if spec.device_kind != "npu":
         settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
     if spec.device == "cpu":
