@@ -23,6 +23,7 @@ def by_cell(outcome):
 
 def test_a_classifier_of_clothes_from_the_data_to_the_shipped_file(bench, private_cache):
     import torch
+    import transformers
 
     model = labelled_data.fashion_classifier("my-classifier")
     images, labels = (each[:1000] for each in labelled_data.fashion())
@@ -44,7 +45,9 @@ def test_a_classifier_of_clothes_from_the_data_to_the_shipped_file(bench, privat
         "--export",
         "ship",
     )
-    results, pixels = by_cell(outcome), images[:, None].astype(np.float32) / 127.5 - 1
+    # Its own processor, to the last bit: every pixel lies halfway between two int8 steps.
+    processor = transformers.ViTImageProcessor.from_pretrained("my-classifier")
+    results, pixels = by_cell(outcome), processor(list(images[..., None].copy()), return_tensors="np").pixel_values
     assert {result["quality"]["verdict"] for result in outcome.passed()} == {"kept"}
     with torch.no_grad():
         accuracy = 100 * (model(torch.tensor(pixels)).logits.argmax(1).numpy() == labels).mean()
