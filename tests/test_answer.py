@@ -1,6 +1,7 @@
 """The ranking and the findings, on made-up results."""
 
 import json
+from pathlib import Path
 
 from veribench.benchmarks.onnx import vitis, work
 from veribench.benchmarks.onnx.session import provider_chain
@@ -8,12 +9,12 @@ from veribench.core.analysis.findings import findings
 from veribench.core.analysis.ranking import rankings
 from veribench.core.cell_id import cell_id
 from veribench.core.schema import Profile, Ran, Spec
-from veribench.utils.reports.conclusion import verdict
+from veribench.utils.reports.conclusion import conclusion, verdict
 
 import pytest
 
 from helpers import plan
-from simulate import result
+from simulate import result, run
 
 
 def cell(ms, batch=1, spread=0.01, metrics=None, framework="pytorch", precision="fp32", variant="eager", **fields):
@@ -147,3 +148,14 @@ def test_both_of_vitis_names_for_the_cpu_count_as_the_cpu(tmp_path):
 
 def test_other_weights_are_not_ranked_together():
     assert rankings([cell(10, weights_digest="old"), cell(5, precision="int8", weights_digest="new")]) == []
+
+
+def test_each_winning_file_names_its_model():
+    results = [cell(80), cell(20, framework="onnx", model_file="1.onnx")]
+    specs = [each.spec.model_copy(update={"model": "n"}) for each in results]
+    other = [
+        each.model_copy(update={"id": cell_id(spec), "model": "n", "spec": spec})
+        for each, spec in zip(results, specs, strict=True)
+    ]
+    lines = conclusion(run(*results, *other), rankings(results + other), Path("run.json"))
+    assert [line.partition(":")[0] for line in lines[-2:]] == ["Winning file of m", "Winning file of n"]

@@ -76,6 +76,7 @@ def test_a_plugin_without_a_device_is_a_skip(bench, lavapipe, monkeypatch):
         pytest.skip("this machine has a GPU")
     result = bench("--model", graphs.product("m.onnx"), "--provider", "WebGPU", *BRIEF).result
     assert (result["status"], "offers no device on this machine" in result["reason"]) == ("SKIP", True)
+    assert "apt install libvulkan1" in result["reason"]
 
 
 @pytest.mark.server

@@ -105,6 +105,12 @@ def test_the_comment_names_runs_cells_and_units_as_people_do(cli):
     assert "slower" not in out and "not gated" not in out
 
 
+def test_a_rise_from_zero_has_no_percentage(cli):
+    old, new = (run(cell(20, metrics={"misses": n}), run_id=f"1{n}") for n in (0, 3))
+    code, out, _ = cli("previous last --format markdown --metric misses:lower", old, new)
+    assert (code, "| from 0 |" in out, "999" in out) == (1, True, False)
+
+
 def test_the_comment_says_why_the_gate_refuses(cli):
     systems = [
         System(machine=name, machine_name="EPYC", given_name=name, cpu=Cpu(cores=n)) for n, name in enumerate("ab", 1)

@@ -1,5 +1,6 @@
 """Providers that come as a library beside ONNX Runtime's wheel."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -38,12 +39,18 @@ def device_for(provider: str, library: str, settings: dict[str, str]) -> Any:
     kind, _, number = settings.get("device_type", "").upper().partition(".")
     devices = [each for each in ort.get_ep_devices() if each.ep_name == provider]
     if not (fitting := [each for each in devices if kind in ("", each.device.type.name)]):
-        raise Skip(f"the plugin for {provider} offers no {kind or 'device'} on this machine. Check the device's driver")
+        raise Skip(f"the plugin for {provider} offers no {kind or 'device'} on this machine. {_remedy(provider)}")
     if number.isdecimal():
         if int(number) >= len(fitting):
             raise Skip(f"the plugin for {provider} offers no {kind}.{number} on this machine")
         return fitting[int(number)]
     return max(fitting, key=lambda each: (each.device.type.name != "CPU", each.device.metadata.get("Discrete") == "1"))
+
+
+def _remedy(provider: str) -> str:
+    if provider.lower().startswith("webgpu") and sys.platform == "linux":
+        return "It needs a Vulkan driver: on Debian or Ubuntu, run `sudo apt install libvulkan1 mesa-vulkan-drivers`"
+    return "Check the device's driver"
 
 
 def position_of_its_device(provider: str, library: str, settings: dict[str, str]) -> int:

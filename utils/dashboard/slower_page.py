@@ -10,7 +10,7 @@ from veribench.utils.dashboard import links, widgets
 from veribench.utils.dashboard.index import Index
 from veribench.utils.dashboard.widgets import say, show_charts, show_table
 from veribench.utils.reports import charts, tables
-from veribench.utils.reports.comparison import cause_of, comparison_document
+from veribench.utils.reports.comparison import amount_of, cause_of, comparison_document
 from veribench.utils.reports.machines import mismatch
 from veribench.utils.reports.text import number
 
@@ -69,7 +69,7 @@ def _show_step(step: "Step", rows: pd.DataFrame) -> None:
     change = f"{step.metric} went from {number(step.baseline)} to {number(step.candidate)} {step.unit}"
     told = f"{step.verdict.capitalize()} since run {tables.run_name(step)}: {change}"
     with st.container(border=True):
-        say(f"{told} ({step.change_percent:+.1f}%).", st.error if step.verdict == "slower" else st.success)
+        say(f"{told} ({amount_of(step)}).", st.error if step.verdict == "slower" else st.success)
         say(f"What changed: {cause_of(step)}.")
         ids = dict(zip(rows["run_id"], rows["machine"], strict=True))
         sides = {"baseline": step.previous_run_id, "candidate": step.run_id}

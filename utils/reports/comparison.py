@@ -50,9 +50,10 @@ def _signed(value: float | None) -> str:
     return "" if value is None else f"{value:+,.1f}%"
 
 
-def _in_points(change: Change) -> str:
-    lost = change.points_lost or 0
-    return f"{round(-lost if change.higher_is_better else lost, 2) + 0:+.2f} points"
+def amount_of(change: Change) -> str:
+    if (lost := change.points_lost) is not None:
+        return f"{round(-lost if change.higher_is_better else lost, 2) + 0:+.2f} points"
+    return "from 0" if change.baseline == 0 and change.candidate else _signed(change.change_percent)
 
 
 def _figures(change: Change, result: Result | None = None) -> dict[str, str]:
@@ -68,8 +69,8 @@ def _figures(change: Change, result: Result | None = None) -> dict[str, str]:
         "Metric": f"{title} by round" if is_a_tail(name) else title,
         "Before": number(change.baseline and change.baseline * scale),
         "After": number(change.candidate and change.candidate * scale),
-        "Change": _signed(change.change_percent) if change.points_lost is None else _in_points(change),
-        "Interval": " to ".join(map(_signed, change.interval_percent or ())),
+        "Change": amount_of(change),
+        "Interval": "" if change.baseline == 0 else " to ".join(map(_signed, change.interval_percent or ())),
     }
 
 

@@ -35,7 +35,8 @@ def conclusion(run: Run, rankings: Sequence[Ranking], run_file: Path | None = No
     leads = [lead for each in rankings for lead in each.leads]
     for fastest in (lead for each in rankings for lead in each.leads[-1:] if run_file):
         if (file := fastest.leader.model_file) and all(rival.model_file == file for rival in fastest.too_close):
-            lines.append(f"Winning file: {file} (--export DIR makes a copy to ship)")
+            whose = f" of {fastest.leader.model}" if len(rankings) > 1 else ""
+            lines.append(f"Winning file{whose}: {file} (--export DIR makes a copy to ship)")
     return [*lines, *_how_to_settle(run, leads, run_file)] or ["No cell passed. The notes say why."]
 
 
