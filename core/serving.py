@@ -30,7 +30,7 @@ class Request(Model):
     output_tokens: int | None = None
     cached_tokens: int | None = None
     error: RequestError | None = None
-    detail: str | None = None  # of the error
+    detail: str | None = None  # of the error, or of a wrong answer
     is_right: bool | None = None  # only a question with a known answer has this, and is in no figure
 
     @property

@@ -37,6 +37,9 @@ class Mock:
     caches: bool = False
     admits: int = 10_000  # requests at once; more get a 429
     wrong_from: int = 10_000  # requests in flight
+    wrong_every: int = 10_000  # of the questions
+    thinks_aloud: str = ""  # the field in which it first names the right answer
+    cuts_to: int | None = None  # what is left of a prompt that was cut, if not the context
     fault: str | None = None
     every: int = 5  # of the requests for a whole reply
     bodies: list = field(default_factory=list)
@@ -45,6 +48,7 @@ class Mock:
 
     def app(self):
         self._in_flight, self._whole, self._turns = 0, itertools.count(1), asyncio.Semaphore(self.slots)
+        self._questions = itertools.count(1)
         app = web.Application(middlewares=[web.middleware(lambda request, handler: self._admit(request, handler))])
         app.router.add_get("/v1/models", self._models)
         for route in self.routes:
@@ -99,6 +103,10 @@ class Mock:
             held.append(data) if self.buffers else await response.write(data)
 
         await write(chunk(""))
+        if is_an_answer and self.thinks_aloud:
+            await write(chunk(f"<think>{words[0]}?</think>", name=self.thinks_aloud))
+        if is_an_answer and next(self._questions) % self.wrong_every == 0:
+            words = ["banana"]
         for start in range(0, 0 if fault == "empty" else len(words), self.tokens_a_chunk):
             await asyncio.sleep(began + self.ttft_s + start * self.gap_s - time.perf_counter())
             if start >= 3 and fault in ("error event", "cut", "stall", "rubbish", "reset"):
@@ -130,6 +138,8 @@ class Mock:
     def _usage(self, body, count, fault):
         words = prompt_of(body).split()
         prompt = min(TEMPLATE_TOKENS + len(words), 16 if fault == "cut prompt" else self.context)
+        if self.cuts_to and TEMPLATE_TOKENS + len(words) > self.context:
+            prompt = self.cuts_to
         usage = {"prompt_tokens": prompt, "completion_tokens": count, "total_tokens": prompt + count}
         if self.caches:
             earlier = (prompt_of(each).split() for each in self.bodies[-50:] if each is not body)

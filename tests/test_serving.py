@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 from pathlib import Path
 
 from veribench import api
@@ -16,7 +17,7 @@ from veribench.core.credentials import headers_for, query_for, without_secrets
 from veribench.core.errors import Failure, Skip, UsageError
 from veribench.core.run.capacity import CapacitySearch
 from veribench.core.schema import Cell, Check, Report, Round, Spec
-from veribench.core.serving import Request
+from veribench.core.serving import Request, Tally
 from veribench.utils.planning.serving import system_of_the_server
 from veribench.utils.results import read_history
 
@@ -116,6 +117,10 @@ def test_a_prompt_that_loses_only_a_little_is_cut_too():
         assert "cut prompt" in loaded(mock).reason
         mock.context = 129
         assert loaded(mock).status == "PASS"
+        mock.context, mock.cuts_to = 140, 70  # only a trial prompt is that long
+        assert loaded(mock).status == "PASS"
+        mock.context = 124
+        assert "cut prompt" in loaded(mock).reason
 
 
 def test_a_reply_that_comes_all_at_once_proves_no_budget_for_its_tokens():
@@ -160,6 +165,40 @@ def test_wrong_answers_fail_and_it_says_if_they_were_right_when_idle():
         assert "--no-known-answers" in check(loaded(mock).to_dict(), "known_answer")["detail"]
         narrow = loaded(mock, no_known_answers=True)
     assert (narrow.status, narrow.check_level) == ("PASS", "finite")
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "content"])
+def test_an_answer_is_what_follows_the_reasoning(field):
+    with running(thinks_aloud=field, **QUICK) as mock:
+        assert loaded(mock).status == "PASS"
+        mock.wrong_from = 1
+        assert "0 of 3 right with no load: What is the capital of France? 'banana'" in loaded(mock).reason
+
+
+@pytest.mark.server
+def test_slips_add_up_over_the_rounds(bench):
+    with running(wrong_every=7, **QUICK) as mock:  # the last of each round's 3 idle questions and 4 under load
+        one, three = (bench("--server", mock.url, "--max_tokens", 8, "--rounds", n).result for n in (1, 3))
+    assert (one["status"], three["status"]) == ("PASS", "FAIL")
+    assert "right under load, though it got the same questions right when idle: What is" in three["reason"]
+
+
+@pytest.mark.server
+def test_no_prompt_returns_in_another_round_or_cell(bench):
+    with running(**QUICK) as mock:
+        bench("--server", mock.url, "--concurrency", 1, 2, "--max_tokens", 8, "--rounds", 2).passed()
+    sent = [prompt_of(body) for body in mock.bodies]
+    assert len(set(sent)) == len(sent) > 80
+
+
+def test_sizes_are_means_over_all_the_rounds():
+    def report(prompt, output, cached):
+        requests = [Request(prompt_tokens=prompt, output_tokens=output, cached_tokens=cached)]
+        round_ = Round(samples_ms=[1], requests=[*requests, Request(phase="drain", prompt_tokens=999)])
+        return Report(use_case="serving", round=round_, metrics={"prompt_tokens": prompt})
+
+    metrics = assemble(Cell(id="load", spec=Spec()), [report(10, 2, 10), report(30, 8, 0)]).metrics
+    assert (metrics["prompt_tokens"], metrics["generated_tokens"], metrics["cached_prompt_percent"]) == (20, 5, 25)
 
 
 def test_no_two_prompts_share_a_prefix_unless_asked():
@@ -289,6 +328,7 @@ class ScriptedBench:
         ({}, 5, [1, 2, 4, 8, 6, 6, 6, 5, 5, 5, 5]),
         ({5: [1, 1.2, 1.2, 1.2]}, 4, [1, 2, 4, 8, 6, 6, 6, 5, 5, 5, 5, 4, 4, 4]),  # it does not hold when confirmed
         ({5: [1.15, 0.9]}, 5, [1, 2, 4, 8, 6, 6, 6, 5, 5, 5, 5, 5]),  # a near miss gets another round
+        ({1: [9]}, 5, [1, 1, 1, 1, 2, 4, 8, 6, 6, 6, 5, 5, 5, 5]),  # a cold start does not end it
     ],
 )
 def test_the_search(luck, users, tried):
@@ -296,6 +336,30 @@ def test_the_search(luck, users, tried):
     result = CapacitySearch(cell, bench := ScriptedBench(luck), lambda _: None).run()
     assert (result.status, result.capacity.users, len(result.rounds), bench.tried) == ("PASS", users, 3, tried)
     assert result.capacity.next_probe.broke == "latency_mean_ms is 60, and the budget is at most 55"
+
+
+class UnevenBench(ScriptedBench):
+    """It holds 16 users. At any load, a share of its requests stall and a share fail."""
+
+    def __init__(self, seed, stalls=0.0, fails=0.0):
+        self.rng, self.stalls, self.fails = random.Random(seed), stalls, fails
+
+    def measure(self, cell):
+        users = cell.spec.concurrency
+        count = max(20, 3 * users)
+        samples = [2000 if self.rng.random() < self.stalls else 10 * users for _ in range(count)]
+        tally = Tally(sent=count, errors={"timeout": sum(self.rng.random() < self.fails for _ in range(count))})
+        checks = [Check(name="whole_replies", passed=True)]
+        return Report(use_case="serving", round=Round(samples_ms=samples, tally=tally), checks=checks)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "users"), [({"stalls": 0.02}, 16), ({"fails": 0.002}, 16), ({"stalls": 0.15}, 0), ({"fails": 0.05}, 0)]
+)
+def test_a_few_bad_requests_end_a_search_only_if_they_are_too_many(trouble, users):
+    cell = Cell(id="search", spec=Spec(find_capacity=True, budget={"latency_p95_ms": 165}))
+    found = [CapacitySearch(cell, UnevenBench(seed, **trouble), lambda _: None).run().capacity for seed in range(50)]
+    assert sum(each.users == users for each in found) >= 45
 
 
 @pytest.mark.server

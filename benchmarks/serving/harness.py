@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import cached_property
-from statistics import fmean
 from typing import Any
 
 from veribench.benchmarks.built_in import BuiltIn
@@ -21,7 +20,7 @@ from veribench.benchmarks.serving.prompts import MadeUpPrompts, OwnPrompts, Prom
 from veribench.benchmarks.serving.stream import Address, Reply, new_session, send
 from veribench.benchmarks.serving.traffic import Traffic
 from veribench.core.analysis.definitions import METRICS, Timed, figure_for
-from veribench.core.analysis.load import Rates
+from veribench.core.analysis.load import Rates, answers_under_load, mean_sizes
 from veribench.core.analysis.load_size import load_size
 from veribench.core.credentials import hidden
 from veribench.core.errors import Skip
@@ -36,7 +35,6 @@ ANSWER_TOKENS = 24
 ANSWER_TOKENS_AFTER_REASONING = 512
 REQUEST_TIMEOUT_S = 300
 MOST_FAILED_TRIALS = 2
-SLIPS_ALLOWED = 0.1  # a share of the questions under load; one is always allowed
 
 
 class ServingHarness(BuiltIn):
@@ -74,7 +72,7 @@ class ServingHarness(BuiltIn):
         self._dialect, short = await find_dialect(
             self.route, lambda each: self._try(prompts.story(prompts.SHORT), each)
         )
-        self._reasons = short.has_reasoning or "<think>" in short.text
+        self._reasons = short.has_reasoning
         self._rate = TokenRate.between(short.record.prompt_tokens or 0, await self._count(prompts.story(prompts.LONG)))
         self._prompts: MadeUpPrompts | OwnPrompts
         if self.own_prompts:
@@ -112,7 +110,7 @@ class ServingHarness(BuiltIn):
     async def _prompt(self, prompt: Prompt, due: float) -> Reply:
         reply = await self._send(prompt.text, self._dialect, self.params["max_tokens"], True, due)
         record, counted = reply.record, reply.record.prompt_tokens
-        if counted is not None and (counted < prompt.fewest_tokens or 0 < self._cut_at <= counted):
+        if counted is not None and (counted < prompt.fewest_tokens or 0 < self._cut_at == counted):
             record.error, record.detail = "cut prompt", f"the server read only {counted} tokens of a prompt"
         return reply
 
@@ -122,7 +120,10 @@ class ServingHarness(BuiltIn):
             reply = await self._try(asked, self._dialect, tokens, in_full=False)
         else:
             reply = await self._send(asked, self._dialect, tokens, False, due)
-        reply.record.is_right = self._questions[text].lower() in reply.text.lower()
+        record = reply.record
+        record.is_right = self._questions[text].lower() in reply.answer.lower()
+        if not record.is_right and not record.error:
+            record.detail = f"{text} {hidden(reply.answer)[:40]!r}"
         return reply
 
     @property
@@ -145,15 +146,11 @@ class ServingHarness(BuiltIn):
     def load_the_server(self) -> Traffic:
         assert self._runner
         spec, questions = self.spec, itertools.cycle(self._right_when_idle or self._questions)
-        self._wrong_replies: list[str] = []
 
         async def ask(due: float, is_a_question: bool) -> Request:
-            if not is_a_question:
-                return (await self._prompt(next(self._prompts), due)).record
-            reply = await self._question(text := next(questions), due)
-            if not reply.record.error and not reply.record.is_right:
-                self._wrong_replies.append(f"{text} {hidden(reply.text)[:40]!r}")
-            return reply.record
+            if is_a_question:
+                return (await self._question(next(questions), due)).record
+            return (await self._prompt(next(self._prompts), due)).record
 
         gc.freeze()  # or a full collection would stall every stream
         traffic = Traffic(ask, load_size(spec), patience_s=spec.timeout_s / 2)
@@ -178,7 +175,7 @@ class ServingHarness(BuiltIn):
         answered = {text: reply for text, reply in replies.items() if not reply.record.error}
         self._right_when_idle = right = [text for text, reply in answered.items() if reply.record.is_right]
         detail = f"{len(right)} of {len(answered)} right with no load"
-        if wrong := [f"{text} {hidden(reply.text)[:40]!r}" for text, reply in answered.items() if text not in right]:
+        if wrong := [reply.record.detail for reply in answered.values() if not reply.record.is_right]:
             detail += f": {wrong[0]}. For a model that knows no such things, give --no-known-answers"
         if answered:
             v.expect("known_answer", 3 * len(right) >= 2 * len(answered), detail)
@@ -188,22 +185,11 @@ class ServingHarness(BuiltIn):
         v.expect("whole_replies", steady, f"{len(steady)} of {sent} steady requests were answered in full", "finite")
         if steady and not found.tokens:
             v.expect("steady_window", False, "no token came within it. Raise --iterations or --warmup", "finite")
-        asked = sum(each.is_right is not None and not each.error for each in traffic.requests)
-        if asked and self._right_when_idle:
-            wrong = self._wrong_replies
-            detail = f"{asked - len(wrong)} of {asked} right under load"
-            detail += f", though it got the same questions right when idle: {wrong[0]}" if wrong else ""
-            if v.expect("known_answer_under_load", len(wrong) <= max(1, SLIPS_ALLOWED * asked), detail) and wrong:
-                v.checks[-1].remark = f"missed {len(wrong)} of {asked} known answers under load"
-        if steady:
-            self._describe(steady, v)
+        if self._right_when_idle:
+            v.checks += answers_under_load(traffic.requests)
+        for name, value in mean_sizes(steady).items():
+            v.record(name, value)
         self._warn(traffic, steady, found)
-
-    def _describe(self, steady: Sequence[Request], v: Validator) -> None:
-        v.record("prompt_tokens", prompt_tokens := fmean(each.prompt_tokens or 0 for each in steady))
-        v.record("generated_tokens", fmean(each.output_tokens or 0 for each in steady))
-        if prompt_tokens and any(each.cached_tokens is not None for each in steady):
-            v.record("cached_prompt_percent", 100 * fmean(each.cached_tokens or 0 for each in steady) / prompt_tokens)
 
     def _warn(self, traffic: Traffic, steady: Sequence[Request], found: Rates) -> None:
         reusable = self._rate.overhead + self.params.get("shared_prefix_tokens", 0)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, cast
 
 from veribench.core.analysis.definitions import EACH_REQUEST, EACH_TOKEN, FIRST_TOKEN, OUTPUT_TOKEN
-from veribench.core.analysis.load import rates, succeeded, tally
+from veribench.core.analysis.load import rates, steady_replies, tally
 from veribench.core.measure.round import RoundInProgress
 from veribench.core.schema import Report
 
@@ -21,7 +21,7 @@ class LoadRound(RoundInProgress):
             traffic = harness.load_the_server()
         requests = self._round.requests = sorted(traffic.requests, key=lambda each: each.due_ms)
         found = rates(requests, traffic.window, harness.spec)
-        steady = [each for each in succeeded(requests) if each.phase == "steady"]
+        steady = steady_replies(requests)
         self._round.tally = tally(requests, found, harness.spec)
         self._round.energy = self._monitor.energy({"token": sum(each.output_tokens or 0 for each in requests)})
         recording.samples_ms = [each.latency_ms for each in steady]

@@ -15,21 +15,20 @@ SHORT, LONG = 8, 40  # words, in the two trials that find the tokenizer's rate
 SLACK_TOKENS = 4
 LEAST_SHARE = 0.9  # of the expected tokens, below which a prompt was cut
 
-_unseeded = random.Random()
-
 
 @cache
 def _vocabulary() -> tuple[str, ...]:
     return tuple(texts()["serving"]["words"].split())
 
 
-def words(count: int, rng: random.Random = _unseeded) -> str:
-    return " ".join(rng.choices(_vocabulary(), k=count))
+def words(count: int, seed: int | None = None) -> str:
+    """A generator that outlived the call would start alike in every forked worker."""
+    return " ".join(random.Random(seed).choices(_vocabulary(), k=count))
 
 
 def _shared_prefix(count: int) -> str:
     """The same in every round and run."""
-    return f"{words(count, random.Random(0))} " if count else ""
+    return f"{words(count, seed=0)} " if count else ""
 
 
 def story(count: int, shared: str = "") -> str:
@@ -38,7 +37,7 @@ def story(count: int, shared: str = "") -> str:
 
 
 def question(text: str) -> str:
-    return f"{_unseeded.randrange(10**9, 10**10)}\n\n{text}"
+    return f"{random.Random().randrange(10**9, 10**10)}\n\n{text}"
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,18 @@ class Address:
 @dataclass
 class Reply:
     record: Request
-    text: str = ""
-    has_reasoning: bool = False
+    content: str = ""
+    reasoning: str = ""
     status: int | None = None
+
+    @property
+    def has_reasoning(self) -> bool:
+        return bool(self.reasoning) or "<think>" in self.content
+
+    @property
+    def answer(self) -> str:
+        """What follows its reasoning, or the reasoning if it never got further."""
+        return self.content.rpartition("</think>")[2].strip() or self.reasoning + self.content
 
     @property
     def refusal(self) -> str | None:
@@ -78,13 +87,13 @@ async def send(session: aiohttp.ClientSession, address: Address, route: str, bod
         record.error, record.detail, events.last_at = broken.kind, broken.detail, time.perf_counter()
     record.latency_ms = 1000 * (events.last_at - due)
     record.ttft_ms = events.first_at and 1000 * (events.first_at - due)
-    return Reply(record, "".join(events.pieces), events.has_reasoning, status)
+    return Reply(record, "".join(events.content), "".join(events.reasoning), status)
 
 
 class _Events:
     def __init__(self) -> None:
-        self.pieces: list[str] = []
-        self.has_reasoning = False
+        self.content: list[str] = []
+        self.reasoning: list[str] = []
         self.first_at: float | None = None
         self.last_at = 0.0
         self._count = 0
@@ -127,9 +136,10 @@ class _Events:
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             reasoning = delta.get("reasoning_content") or delta.get("reasoning")
-            if piece := reasoning or delta.get("content") or choice.get("text"):
-                self.pieces.append(f"{reasoning or ''}{delta.get('content') or ''}" if reasoning else str(piece))
-                self.has_reasoning |= bool(reasoning)
+            content = delta.get("content") or choice.get("text")
+            if reasoning or content:
+                self.reasoning.append(str(reasoning or ""))
+                self.content.append(str(content or ""))
                 self.first_at, self.last_at = self.first_at or now, now
             if ending := choice.get("finish_reason"):
                 self._ending, self.last_at = ending, now
@@ -141,7 +151,7 @@ class _Events:
             raise _Broken("error event", f"the reply ended with the reason {self._ending}")
         if not self._ending:
             raise _Broken("unfinished stream", "the stream ended with no finish reason")
-        if not any(map(str.strip, self.pieces)) or self._usage.get("completion_tokens") == 0:
+        if not any(map(str.strip, self.content + self.reasoning)) or self._usage.get("completion_tokens") == 0:
             raise _Broken("empty reply", "the reply has no text")
         prompt, output = self._usage.get("prompt_tokens"), self._usage.get("completion_tokens")
         if not (type(prompt) is int and type(output) is int and prompt >= 0 and output > 0):

@@ -5,7 +5,7 @@ from typing import get_args
 
 from veribench.core.analysis.assessment import Assessment, told
 from veribench.core.analysis.budgets import breaches, budgeted, doubts
-from veribench.core.analysis.load import too_many_errors
+from veribench.core.analysis.load import UNDER_LOAD, answers_under_load, mean_sizes, steady_replies, too_many_errors
 from veribench.core.analysis.metrics import NOISY_CV_PERCENT, derive, pooled_tally, unsupported
 from veribench.core.analysis.prefill import prefill_checks
 from veribench.core.notices import Caution, Fault, Notice, kind_of, notice
@@ -37,6 +37,9 @@ def assemble(
     """`ended` is the FAIL or SKIP that cut the cell short, if one did."""
     assessment = assessment or Assessment()
     of_the_rounds = [check for report in reports for check in report.checks]
+    requests = [request for report in reports for request in report.round.requests or ()]
+    if any(check.name == UNDER_LOAD for check in of_the_rounds):
+        of_the_rounds += answers_under_load(requests)
     checks = merge_checks([*of_the_rounds, *prefill_checks(reports), *assessment.checks])
     failure = check_failure(checks)
     if assessment.quality and [check.name for check in checks if not check.passed] == ["quality"]:
@@ -66,6 +69,7 @@ def assemble(
     result.checks = checks
     levels = [check.level for check in checks if check.passed]
     result.check_level = max(levels, key=get_args(CheckLevel).index, default=None)
+    result.metrics = result.metrics | mean_sizes(steady_replies(requests))
     _add_metrics(result)
     result.quality, result.metrics = assessment.quality, result.metrics | assessment.metrics
     result.unsupported = unsupported(result.rounds)

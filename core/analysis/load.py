@@ -1,16 +1,19 @@
-"""From the records of a round's requests to its figures."""
+"""From the records of a load's requests to its figures and checks."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from veribench.core.analysis.definitions import FIRST_TOKEN, OUTPUT_TOKEN, metric_named
 from veribench.core.analysis.metrics import pooled_tally
 from veribench.core.analysis.readings import split_direction
-from veribench.core.schema import Round, Spec
+from veribench.core.schema import Check, Round, Spec
 from veribench.core.serving import Request, Tally
 
 DEFAULT_ERROR_PERCENT = 1.0
+SLIPS_ALLOWED = 0.1  # a share of the questions under load; one is always allowed
+UNDER_LOAD = "known_answer_under_load"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,33 @@ class Rates:
 
 def succeeded(requests: Sequence[Request]) -> list[Request]:
     return [each for each in requests if not each.error and each.is_right is None]
+
+
+def steady_replies(requests: Sequence[Request]) -> list[Request]:
+    return [each for each in succeeded(requests) if each.phase == "steady"]
+
+
+def mean_sizes(steady: Sequence[Request]) -> dict[str, float]:
+    if not steady:
+        return {}
+    prompt = fmean(each.prompt_tokens or 0 for each in steady)
+    sizes = {"prompt_tokens": prompt, "generated_tokens": fmean(each.output_tokens or 0 for each in steady)}
+    if prompt and any(each.cached_tokens is not None for each in steady):
+        sizes["cached_prompt_percent"] = 100 * fmean(each.cached_tokens or 0 for each in steady) / prompt
+    return sizes
+
+
+def answers_under_load(requests: Sequence[Request]) -> list[Check]:
+    """Of questions that the idle server got right."""
+    if not (asked := [each for each in requests if each.is_right is not None and not each.error]):
+        return []
+    wrong = [each.detail for each in asked if not each.is_right]
+    passed = len(wrong) <= max(1, SLIPS_ALLOWED * len(asked))
+    detail = f"{len(asked) - len(wrong)} of {len(asked)} right under load"
+    if wrong:
+        detail += f", though it got the same questions right when idle: {wrong[0]}"
+    remark = f"missed {len(wrong)} of {len(asked)} known answers under load" if wrong and passed else None
+    return [Check(name=UNDER_LOAD, passed=passed, detail=detail, remark=remark)]
 
 
 def rates(requests: Sequence[Request], window: Window, spec: Spec) -> Rates:
@@ -69,13 +99,16 @@ def tally(requests: Sequence[Request], found: Rates, spec: Spec) -> Tally:
     return Tally(sent=len(load), errors=errors, goodput_per_sec=found.good_requests if spec.budget else None)
 
 
-def too_many_errors(rounds: Sequence[Round], spec: Spec) -> str | None:
-    found = pooled_tally(rounds)
+def most_error_percent(spec: Spec) -> float:
     usual = (spec.budget or {}).get("error_percent", DEFAULT_ERROR_PERCENT)
-    limit = usual if spec.max_error_percent is None else spec.max_error_percent
+    return usual if spec.max_error_percent is None else spec.max_error_percent
+
+
+def too_many_errors(rounds: Sequence[Round], spec: Spec) -> str | None:
+    found, limit = pooled_tally(rounds), most_error_percent(spec)
     if not found or 100 * found.failed <= limit * found.sent:
         return None
     kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(found.errors).most_common())
-    details = (each.detail for round_ in rounds for each in round_.requests or () if each.detail)
+    details = (each.detail for round_ in rounds for each in round_.requests or () if each.error)
     first = f". The first: {detail}" if (detail := next(details, None)) else ""
     return f"{found.failed} of {found.sent} requests failed ({kinds}), and the limit is {limit:g}%{first}"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from veribench.core.analysis.assemble import assemble, check_failure
 from veribench.core.analysis.budgets import breaches
 from veribench.core.analysis.load_size import MOST_USERS
+from veribench.core.analysis.luck import may_be_bad_luck
 from veribench.core.notices import Fault
 from veribench.core.quantities import counted
 from veribench.core.run.bench import Bench
@@ -13,6 +14,7 @@ from veribench.core.schema import Cell, Report, Result
 from veribench.core.serving import Capacity, Probe
 
 NEAR = 1.25  # one round cannot tell a limit that breaks by less than this
+MOST_TIMES_THE_ROUNDS = 3
 OF_THE_BUDGET = (Fault.OVER_BUDGET, Fault.BUDGET_UNPROVEN)
 
 
@@ -28,6 +30,19 @@ def _is_near(result: Result) -> bool:
     return result.fault in OF_THE_BUDGET and bool(ceilings) and all(e.value < NEAR * e.limit for e in ceilings)
 
 
+def _trial_goes_on(result: Result) -> bool:
+    return may_be_bad_luck(result) or (len(result.rounds) < result.spec.rounds and _is_near(result))
+
+
+def _confirmation_goes_on(result: Result) -> bool:
+    """Once it needs more rounds it takes them all, since stopping at the first good moment would flatter it."""
+    return (
+        may_be_bad_luck(result)
+        or len(result.rounds) < result.spec.rounds
+        or (len(result.rounds) > result.spec.rounds and not _broken(result))
+    )
+
+
 class CapacitySearch:
     """Doubles the users until a limit breaks, halves the gap, and confirms the answer with fresh rounds."""
 
@@ -41,10 +56,10 @@ class CapacitySearch:
     def run(self) -> Result:
         while True:
             while users := self._next_to_try():
-                self._measure(users, "trying", _is_near)
+                self._measure(users, "trying", _trial_goes_on)
             users = max(1, self._bounds()[0])
-            reports, ended = self._measure(users, "confirming", lambda _: True)
-            if users == 1 or not self._probes[users].broke:
+            reports, ended = self._measure(users, "confirming", _confirmation_goes_on)
+            if max(1, self._bounds()[0]) == users and not self._next_to_try():
                 break
         result = self._bench.result(self._cell, reports, ended)
         if result.rounds:
@@ -79,7 +94,8 @@ class CapacitySearch:
             except CellEnded as fault:
                 ended = fault
             result = assemble(cell, reports, (ended.status, ended.reason) if ended else None)
-            if ended or len(reports) == cell.spec.rounds or check_failure(reports[-1].checks) or not goes_on(result):
+            is_the_last = len(reports) == MOST_TIMES_THE_ROUNDS * cell.spec.rounds
+            if ended or is_the_last or check_failure(result.checks) or not goes_on(result):
                 break
         self._probes[users] = Probe(
             concurrency=users, metrics=result.metrics, unsupported=result.unsupported, broke=_broken(result)
