@@ -24,6 +24,7 @@ class Scores(Model):
     why_not: str | None = None  # this runtime or model has no measure of quality
     classes: list[str] = []  # their names, if they have any
     choice: int = 0  # the output that chooses among them
+    lone_score: Literal["probability", "logit"] | None = None  # if that is one number, for the second of two classes
     timed_error: float | None = None  # on the inputs that are timed, against the original
     checks: list[Check] = []
     metrics: dict[str, float] = {}

@@ -6,7 +6,7 @@ import tracemalloc
 from pathlib import Path
 
 from veribench.benchmarks.scoring.encoders import read_picture
-from veribench.core.errors import UsageError
+from veribench.core.errors import Unavailable, UsageError
 from veribench.utils.datasets.draw import Index, open_source
 from veribench.utils.datasets.labels import match_labels
 
@@ -123,6 +123,23 @@ def test_a_picture_is_upright_and_sixteen_bits_are_scaled():
     Image.new("RGB", (4, 2)).save("side.jpg", exif=exif)
     Image.fromarray(np.full((2, 2), 0x8000, np.uint16)).save("deep.png")
     assert (read_picture("side.jpg").size, read_picture("deep.png").getpixel((0, 0))) == ((2, 4), (128, 128, 128))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_a_picture_with_no_set_white_is_refused(dtype):
+    Image.fromarray(np.ones((2, 2), dtype)).save("wide.tif")
+    with pytest.raises(Unavailable, match="32-bit pixels"):
+        read_picture("wide.tif")
+
+
+def test_pairs_of_texts_are_not_read_as_their_first():
+    save_table("pairs.csv", [("Why?", "Because.", "1")], ("text", "text_pair", "label"))
+    with pytest.raises(UsageError, match="holds pairs of texts"):
+        drawn("pairs.csv")
+
+
+def test_a_vowel_sign_is_part_of_a_label():
+    assert match_labels(["दिल।"], ["दाल", "दिल"]) == {"दिल।": 1}
 
 
 @pytest.mark.parametrize(

@@ -232,3 +232,41 @@ def test_answers_under_another_name_are_not_fed_to_the_model():
     Path("mine.py").write_text("def make(): ...")
     with pytest.raises(UsageError, match="name them `label`"):
         plan("--model mine.py:make --data val.npz")
+
+
+@pytest.mark.model
+def test_one_score_chooses_between_two_labels(bench):
+    x = noise(600, 32)
+    is_positive = (x @ WEIGHTS[:, 0] > 0) != (np.arange(600) % 10 == 0)
+    np.savez("val.npz", x=x, label=is_positive.astype(int))
+    for name, last in [("logit.onnx", "Identity"), ("probability.onnx", "Sigmoid")]:
+        nodes = [node("MatMul", ["x", "w"], ["h"]), node(last, ["h"], ["y"])]
+        graphs.save(name, nodes, [tensor("x", ["batch", 32])], w=WEIGHTS[:, :1])
+    reference, other = bench(
+        "--model", "probability.onnx", "--reference", "logit.onnx", "--data", "val.npz", *BRIEF
+    ).passed()
+    assert reference["metrics"]["accuracy_percent"] == other["metrics"]["accuracy_percent"] == pytest.approx(90)
+    assert (other["quality"]["verdict"], other["metrics"]["kl_divergence"] < 1e-5) == ("kept", True)
+
+
+@pytest.mark.model
+def test_int8_that_rounds_every_answer_to_one_value_does_not_pass_unremarked(bench):
+    nodes = [node("Gemm", ["x", "w", "kelvins"], ["y"])]
+    graphs.save("m.onnx", nodes, [tensor("x", ["batch", 32])], w=WEIGHTS[:, :1] / 100, kelvins=np.float32([310]))
+    np.savez("val.npz", x=noise(500, 32))
+    np.save("x.npy", noise(500, 32))
+    words = ["--model", "m.onnx", "--precision", "int8", *BRIEF]
+    assert bench(*words, "--data", "val.npz").result["quality"]["verdict"] == "lost"
+    assert "a constant would do as well" in bench(*words, "--set", "inputs.x.file=x.npy").result["reason"]
+    (on_noise,) = bench(*words).passed()
+    assert any("a constant would do as well" in warning for warning in on_noise["warnings"])
+
+
+@pytest.mark.model
+def test_an_archive_of_another_type_is_not_cast_in_silence(bench):
+    np.savez("bytes.npz", x=np.arange(640).reshape(20, 32).astype(np.uint8))
+    (result,) = bench("--model", classifier("m.onnx"), "--data", "bytes.npz", *BRIEF).passed()
+    assert any("holds uint8, which x gets unscaled" in warning for warning in result["warnings"])
+    np.savez("halves.npz", x=np.arange(80).reshape(20, 4) + 0.5)
+    graphs.save("whole.onnx", [node("Cast", ["x"], ["y"], to=1)], [tensor("x", ["batch", 4], graphs.INT64)])
+    assert "int64" in bench("--model", "whole.onnx", "--data", "halves.npz", *BRIEF).result["reason"]

@@ -117,3 +117,22 @@ def test_word_errors_are_weighed_by_words_and_rows_by_their_own_size():
 def test_a_constant_reference_proves_nothing():
     quality = assessed("forward", [(-1, [1.0, 2], [1.0, 2])] * 1000).quality
     assert (quality.verdict, "proves nothing" in quality.why_undecided) == ("undecided", True)
+
+
+@pytest.mark.parametrize("offsets", [[0.0], [290.0], [290.0, 1013.0, -40.0]])
+@pytest.mark.parametrize(("error", "verdict"), [(None, "lost"), (0.5, "lost"), (0.005, "kept")])
+def test_what_all_rows_share_does_not_hide_an_error(offsets, error, verdict):
+    rng = np.random.default_rng(0)
+    wanted = offsets + rng.standard_normal((1000, len(offsets)))
+    got = np.tile(offsets, (1000, 1)) if error is None else wanted + error * rng.standard_normal(wanted.shape)
+    assert assessed("forward", [(-1, *pair) for pair in zip(got, wanted, strict=True)]).quality.verdict == verdict
+
+
+def test_classes_are_paired_by_name_in_any_spelling():
+    rows = [(n % 3, np.eye(3)[(n + 1) % 3], np.eye(3)[n % 3]) for n in range(600)]
+    theirs = ["t-shirt", "bag", "ankle_boot"]
+    found = assessed("classes", rows, [["Ankle boot", "T-Shirt", "Bag"], theirs])
+    assert (found.metrics["accuracy_percent"], found.quality.verdict) == (100, "kept")
+    found = assessed("classes", rows, [["boots", "t-shirt", "bag"], theirs])
+    assert (found.metrics, found.quality.verdict) == ({}, "undecided")
+    assert "other names" in found.quality.why_undecided

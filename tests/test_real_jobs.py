@@ -101,3 +101,11 @@ def test_a_bare_id_is_one_forward_pass_and_names_the_real_job(repo, job):
 )
 def test_word_errors(heard, errors):
     assert word_errors(heard, "ill disposed isn't he") == errors
+
+
+@pytest.mark.parametrize(
+    ("heard", "said", "errors"),
+    [("दिल काला", "दाल केले", 2), ("दिल काला।", "दिल काला", 0), ("我很好。", "我 不 好", 1), ("istanbul", "İstanbul", 0)],
+)
+def test_word_errors_in_other_scripts(heard, said, errors):
+    assert word_errors(heard, said) == errors

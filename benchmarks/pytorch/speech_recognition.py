@@ -14,12 +14,13 @@ from veribench.benchmarks.shipping.pipelines import rebuilt
 from veribench.benchmarks.tasks.hugging_face import load
 from veribench.benchmarks.tasks.sources import describe_folder, model_folder
 from veribench.core.analysis.definitions import figure_for
-from veribench.core.analysis.word_errors import word_errors, words
+from veribench.core.analysis.word_errors import word_errors
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.quality import DataSet
 from veribench.core.schema import Figure, TimedInput
 from veribench.core.scores import Scores
 from veribench.core.shipment import Shipment
+from veribench.core.spelling import words
 from veribench.utils.catalog.downloads import reference_clip
 
 import numpy as np

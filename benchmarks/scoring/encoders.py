@@ -63,6 +63,8 @@ def read_picture(file: str) -> Any:
     try:
         with Image.open(file) as opened:
             picture = ImageOps.exif_transpose(opened)
+            if picture.mode == "F" or (picture.mode, opened.format) == ("I", "TIFF"):
+                raise Unavailable(f"{file} has signed or 32-bit pixels, with no set white. Save it with 8 or 16 bits")
             if picture.mode.startswith("I"):  # converting would clip 16 bits rather than scale them
                 picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
             return picture.convert("RGB")

@@ -60,11 +60,8 @@ def _without_data(
     bound = spec.parity_bound or PRECISIONS["int8" if is_coarse else spec.precision].parity_bound
     if own:
         found = parity.compare(task, infer, own, "parity", bound, tell)
-        scores.checks.append(found.check)
-        scores.metrics |= found.metrics
+        found.add_to(scores)
         scores.timed_error = max(found.worst_row, task.timed_error(infer) or 0)
     if theirs and parity.takes_these(task, theirs):
-        found = parity.compare(task, infer, theirs, REFERENCE_PARITY, bound, tell)
-        scores.checks.append(found.check)
-        scores.metrics |= found.metrics
+        parity.compare(task, infer, theirs, REFERENCE_PARITY, bound, tell).add_to(scores)
     return scores

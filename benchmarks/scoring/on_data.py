@@ -60,6 +60,8 @@ def score(task: "Task", data: DataSet, infer: Infer, padded: bool, file: Path, t
             for number, outputs in zip(batch, task.rows_of(infer(task.batch_of(encoded)), encoded), strict=False):
                 if not scores.kind:
                     scores, match = _beginning(task, samples, outputs)
+                if scores.lone_score and not 0 <= outputs[scores.choice].item() <= 1:
+                    scores.lone_score = "logit"
                 answer = np.array(match[samples.rows[number].answer or ""]) if match else NO_ANSWER
                 writer.write(number, answer, _to_keep(outputs, scores))
         scores.warnings |= kinds_of(encoder.warnings())
@@ -73,8 +75,14 @@ def _to_keep(outputs: list[np.ndarray], scores: Scores) -> list[np.ndarray]:
 
 
 def _choice_among(outputs: list[np.ndarray], classes: list[str], labels: Sequence[str]) -> int | None:
-    """The vector with a score for each class, or else the shortest that has room for the labels."""
-    sizes = {n: each.size for n, each in enumerate(outputs) if each.dtype.kind == "f" and 1 < each.size in each.shape}
+    """The vector with a score for each class, or else the shortest that has room for the labels.
+
+    Failing those, a model's only number chooses between two labels.
+    """
+    floats = {n: each for n, each in enumerate(outputs) if each.dtype.kind == "f"}
+    if len(labels) == 2 and [each.size for each in floats.values()] == [1]:
+        return next(iter(floats))
+    sizes = {n: each.size for n, each in floats.items() if 1 < each.size in each.shape}
     return min(sizes, key=lambda n: (sizes[n] != len(classes), sizes[n] < len(labels), sizes[n]), default=None)
 
 
@@ -84,7 +92,7 @@ def _beginning(task: "Task", samples: Samples, outputs: list[np.ndarray]) -> tup
     if kind not in ("classes", "forward"):
         return Scores(kind=kind, classes=classes), {}
     choice = _choice_among(outputs, classes, samples.labels)
-    count = 0 if choice is None else outputs[choice].size
+    count = 0 if choice is None else max(2, outputs[choice].size)
     classes = classes if len(classes) == count else []
     if choice is None or not task.may_choose_a_class or not (kind == "classes" or classes or samples.labels):
         detail = "no output of the model is a choice of one class, so it is judged against the reference alone"
@@ -92,4 +100,6 @@ def _beginning(task: "Task", samples: Samples, outputs: list[np.ndarray]) -> tup
             kind="forward", warnings=kinds_of([Caution.LABELS_UNUSED.saying(detail)] if samples.labels else [])
         ), {}
     match, warnings = matched(samples, classes, count) if samples.labels else ({}, [])
-    return Scores(kind="classes", classes=classes, choice=choice, warnings=kinds_of(warnings)), match
+    scores = Scores(kind="classes", classes=classes, choice=choice, warnings=kinds_of(warnings))
+    scores.lone_score = "probability" if outputs[choice].size == 1 else None  # until a row lies outside 0 to 1
+    return scores, match

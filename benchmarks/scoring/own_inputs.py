@@ -1,17 +1,20 @@
 """The user's data as the inputs of a model that Veribench knows nothing else about."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from veribench.benchmarks.scoring.encoders import REAL_TOKENS
 from veribench.benchmarks.scoring.samples import samples_of
 from veribench.benchmarks.tasks.state import Arrays
 from veribench.core.cache import cached_folder
 from veribench.core.errors import Unavailable
+from veribench.core.notices import Caution, Notice
 from veribench.core.quality import DataSet
 from veribench.utils.catalog.data_inputs import arrays_by_input, filled_by
 from veribench.utils.catalog.model_input import ModelInput
 
 import numpy as np
+
+NARROW_INTEGERS = ("uint8", "int8", "uint16", "int16")
 
 
 def timed_on(data: DataSet | None, inputs: list[ModelInput]) -> list[ModelInput]:
@@ -31,6 +34,17 @@ def timed_on(data: DataSet | None, inputs: list[ModelInput]) -> list[ModelInput]
     return [with_its_file(each) if each.name in arrays else each for each in filled_by(data, inputs)]
 
 
+def unscaled(data: DataSet | None, inputs: list[ModelInput]) -> Iterator[Notice]:
+    """Narrow integers are pixels or sound, which a model that takes floats mostly wants scaled."""
+    if not data or not data.arrays:
+        return
+    arrays = arrays_by_input(data, [str(each.name) for each in inputs])
+    for each in (each for each in inputs if each.name in arrays and "float" in (each.dtype or "")):
+        if (held := data.arrays[arrays[str(each.name)]].dtype) in NARROW_INTEGERS:
+            detail = f"{data.name} holds {held}, which {each.name} gets unscaled. Save the floats that it expects"
+            yield Caution.GUESSED_PREPROCESSING.saying(detail)
+
+
 def batch_of(encoded: Sequence[Arrays], inputs: Sequence[ModelInput], timed: Arrays) -> Arrays:
     """Too few samples are repeated. An input that the data lacks is as it is timed."""
     batch = dict(timed)
@@ -46,6 +60,8 @@ def batch_of(encoded: Sequence[Arrays], inputs: Sequence[ModelInput], timed: Arr
         batch[name] = np.array(
             rows if is_text else rows.reshape(like.shape), str if like.dtype.kind == "U" else like.dtype
         )
+        if like.dtype.kind in "biu" and (changed := rows.ravel()[batch[name].ravel() != rows.ravel()]).size:
+            raise Unavailable(f"the data gives {name} the value {changed[0]}, which its type {like.dtype} cannot hold")
     return batch
 
 

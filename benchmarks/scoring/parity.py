@@ -11,10 +11,12 @@ from veribench.benchmarks.scoring.on_data import Infer
 from veribench.benchmarks.scoring.outputs import by_sample, folded
 from veribench.benchmarks.scoring.passes import Tell
 from veribench.benchmarks.tasks.state import Arrays
+from veribench.core.analysis.row_errors import SMALLEST_VARIATION
 from veribench.core.harness import Validator
+from veribench.core.notices import Caution, Notice, kinds_of
 from veribench.core.quantities import counted
 from veribench.core.schema import Check
-from veribench.core.scores import read_rows, write_row
+from veribench.core.scores import Scores, read_rows, write_row
 
 import numpy as np
 
@@ -55,6 +57,12 @@ class Parity:
     check: Check
     metrics: dict[str, float]
     worst_row: float
+    warnings: list[Notice]
+
+    def add_to(self, scores: Scores) -> None:
+        scores.checks.append(self.check)
+        scores.metrics |= self.metrics
+        scores.warnings |= kinds_of(self.warnings)
 
 
 def takes_these(task: "Task", file: str) -> bool:
@@ -70,7 +78,22 @@ def compare(task: "Task", infer: Infer, file: str, name: str, bound: float, tell
     past = int((errors > bound).sum())
     check.detail = f"over {counted(len(rows), 'distinct row')}, {past:,} past the bound: {check.detail}"
     check.passed &= past <= SHARE_PAST_THE_BOUND * len(rows)
-    return Parity(check, v.metrics | {"parity_rows": len(rows)}, float(errors.max()))
+    warnings = []
+    if check.passed and any(map(_drowns_the_variation, got, wanted)):
+        detail = "an output's error is as large as its variation from row to row, so a constant would do as well"
+        if task.by_rows or task.other_noise():  # a sound model may answer all stand-ins alike
+            warnings.append(Caution.NOT_COMPARED.saying(f"on {task.stand_ins}, {detail}. Give --data"))
+        else:
+            check.passed, check.detail = False, f"{check.detail}; but {detail}"
+    return Parity(check, v.metrics | {"parity_rows": len(rows)}, float(errors.max()), warnings)
+
+
+def _drowns_the_variation(got: np.ndarray, wanted: np.ndarray) -> bool:
+    if wanted.ndim != 2 or wanted.dtype.kind != "f":
+        return False
+    a, b = (np.where(np.isneginf(each), 0, each).astype(np.float64) for each in (got, wanted))
+    error, variation, size = (np.sqrt(np.square(each).sum()) for each in (a - b, b - b.mean(axis=0), b))
+    return bool(SMALLEST_VARIATION * size < variation <= error * (1 + SMALLEST_VARIATION))
 
 
 def _rows(task: "Task", infer: Infer, file: str, tell: Tell) -> Iterator[tuple[bytes, list[list[np.ndarray]]]]:

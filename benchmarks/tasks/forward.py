@@ -225,6 +225,7 @@ class Forward(Task):
 
     def warnings(self) -> list[str]:
         found: list[str] = [*input_warnings(self._described), *self._sanity_check.warnings]
+        found += own_inputs.unscaled(self.spec.data or self.spec.calibration, self._described)
         if why := self.state.get("why_no_reference"):
             found.append(Caution.NOT_COMPARED.saying(f"nothing shows that {self.spec.device} gets it right: {why}"))
         if self.spec.precision == "int8" and self.converts and self.stand_ins == "noise" and not self.spec.calibration:

@@ -76,15 +76,28 @@ def _pairs(own: Scores, reference: Scores) -> "Iterator[Pair] | None":
     rows = zip(read_rows(own.file or ""), read_rows(reference.file or ""), strict=True)
     choices = [side.choice for side in (own, reference) if side.kind == "classes"] or [0]
     pairs = (
-        Pair(wanted[0], _with_first(got[1:], choices[0]), _with_first(wanted[1:], choices[-1]))
+        Pair(
+            wanted[0],
+            got[0],
+            _choice_first(got[1:], choices[0], own),
+            _choice_first(wanted[1:], choices[-1], reference),
+        )
         for got, wanted in rows
         if got and wanted
     )
     return itertools.chain([first], pairs) if (first := next(pairs, None)) else None
 
 
-def _with_first(outputs: "list[np.ndarray]", number: int) -> "list[np.ndarray]":
-    return outputs[number : number + 1] + outputs[:number] + outputs[number + 1 :]
+def _choice_first(outputs: "list[np.ndarray]", choice: int, scores: Scores) -> "list[np.ndarray]":
+    """A lone score becomes the probabilities of its two classes."""
+    outputs = outputs[choice : choice + 1] + outputs[:choice] + outputs[choice + 1 :]
+    if scores.lone_score:
+        import numpy as np
+
+        score = float(outputs[0].item())
+        second = score if scores.lone_score == "probability" else (1 + math.tanh(score / 2)) / 2
+        outputs[0] = np.array([1 - second, second])
+    return outputs
 
 
 def _is_constant(file: str) -> bool:

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from veribench.core.analysis.losses import Loss, mean_loss, net_share_lost, share_lost, wilson
-from veribench.core.analysis.word_errors import word_errors, words
+from veribench.core.analysis.row_errors import RowErrors
+from veribench.core.analysis.word_errors import word_errors
 from veribench.core.notices import Caution, Notice
 from veribench.core.scores import ScoreKind
+from veribench.core.spelling import plain_name, words
 
 import numpy as np
 
@@ -17,8 +19,8 @@ MOST_FLIPS_NAMED = 10
 NEIGHBOURS = 10
 MOST_NEIGHBOURHOOD = 4000  # samples, since the work grows with their square
 SMALLEST_OVERLAP = 0.5
+OTHER_CLASSES = "its classes have other names than the reference's, and some have other numbers"
 UNSEEN_PERPLEXITY = 10  # percent; a window is itself a mean, of 63 tokens
-SMALLEST_ROW = 0.1  # of a typical one. Against less, a relative error is mostly rounding
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Pair:
     """One sample's outputs, and its right answer."""
 
     answer: np.ndarray
+    own_answer: np.ndarray  # a class, as this cell numbers them
     got: list[np.ndarray]
     wanted: list[np.ndarray]
 
@@ -34,6 +37,17 @@ class Pair:
 class Classes:
     own: list[str]
     reference: list[str]
+
+    def order(self) -> list[int] | None:
+        """For each class of the reference, its number in this cell. None if their names do not tell."""
+        own, theirs = ([plain_name(name) for name in side] for side in (self.own, self.reference))
+        for names, wanted in ((self.own, self.reference), (own, theirs)):
+            if names and sorted(names) == sorted(set(wanted)):
+                return list(map(names.index, wanted))
+        in_place = sum(a == b for a, b in zip(own, theirs, strict=False))
+        if 2 * in_place < len(set(own) & set(theirs)):
+            raise NotComparable(OTHER_CLASSES)
+        return None
 
 
 @dataclass
@@ -52,39 +66,40 @@ class NotComparable(Exception):
 
 
 def _of_classes(pairs: Iterable[Pair], classes: Classes) -> Measures:
-    by_name = sorted(classes.own) == sorted(classes.reference) and classes.own != classes.reference
-    order = [classes.own.index(name) for name in classes.reference] if by_name else slice(None)
+    order = classes.order()
     outcomes: Counter[tuple[bool, bool]] = Counter()  # whether the reference is right, and whether this cell is
     flips: Counter[tuple[int, int]] = Counter()
-    divergence, labelled, others = 0.0, True, []
+    divergence, labelled, others = 0.0, True, RowErrors()
     for pair in pairs:
         own = pair.got[0].ravel()
         if own.size != pair.wanted[0].size:
             raise NotComparable(f"it has {own.size} classes, and the reference has {pair.wanted[0].size}")
-        got, wanted = _log_probabilities(own[order]), _log_probabilities(pair.wanted[0].ravel())
+        if not order and classes.own and classes.reference and pair.own_answer != pair.answer:
+            raise NotComparable(OTHER_CLASSES)
+        got, wanted = _log_probabilities(own[order] if order else own), _log_probabilities(pair.wanted[0].ravel())
         before, after, answer = int(wanted.argmax()), int(got.argmax()), int(pair.answer)
         labelled &= answer >= 0
         outcomes[before == answer, after == answer] += 1
         if before != after:
             flips[before, after] += 1
         divergence += float((np.exp(wanted) * (wanted - got)).sum())
-        others.append(_differences(_other_outputs(pair)))
+        others.add(*_other_outputs(pair))
 
     samples, names = outcomes.total(), classes.reference or list(map(str, range(own.size)))
     metrics = {"agreement_percent": 100 - 100 * flips.total() / samples, "kl_divergence": max(0, divergence / samples)}
     named = {f"{names[a]} -> {names[b]}": count for (a, b), count in flips.most_common(MOST_FLIPS_NAMED)}
     found = Measures("agreement_percent", share_lost(flips.total(), samples), metrics, named or None)
-    if any(others):
-        rest = _of_rows(others)
-        found.other_outputs, found.metrics = rest.loss, metrics | rest.metrics
+    if others.has_outputs:
+        found.other_outputs, of_the_others = others.measure()
+        found.metrics |= of_the_others
     return _with_accuracy(found, outcomes, 1 / own.size) if labelled else found
 
 
-def _other_outputs(pair: Pair) -> Pair:
+def _other_outputs(pair: Pair) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Those that both models have. One that is no float repeats the choice, as scikit-learn's `label` does."""
     both = zip(pair.got[1:], pair.wanted[1:], strict=False)
     alike = [(a, b) for a, b in both if a.size == b.size and (b.dtype.kind == "f" or b.size > 1)]
-    return Pair(pair.answer, [got for got, _ in alike], [wanted for _, wanted in alike])
+    return [got for got, _ in alike], [wanted for _, wanted in alike]
 
 
 def _with_accuracy(found: Measures, outcomes: Counter[tuple[bool, bool]], chance: float) -> Measures:
@@ -154,7 +169,7 @@ def overlap(a: np.ndarray, b: np.ndarray) -> float:
 
 def _of_detections(pairs: Iterable[Pair], classes: Classes) -> Measures:
     """A row of an output is a class and a box, in shares of the picture."""
-    if classes.own != classes.reference:
+    if list(map(plain_name, classes.own)) != list(map(plain_name, classes.reference)):
         raise NotComparable("it finds other classes than the reference")
     missed, boxes, extra = [], [], 0
     for pair in pairs:
@@ -209,36 +224,12 @@ def _of_language(pairs: Iterable[Pair], classes: Classes) -> Measures:
 
 
 def _of_a_forward_pass(pairs: Iterable[Pair], classes: Classes) -> Measures:
-    return _of_rows([_differences(pair) for pair in pairs])
-
-
-def _of_rows(rows: list[list[tuple[float, float, float]]]) -> Measures:
-    sizes = np.zeros((len(rows), max(map(len, rows)), 3))
-    for number, row in enumerate(rows):
-        sizes[number, : len(row)] = np.reshape(row, (-1, 3))
-    gaps, norms, shares_wrong = np.moveaxis(np.nan_to_num(sizes, nan=1, posinf=1), 2, 0)
-    relative = gaps / np.maximum(norms, np.maximum(SMALLEST_ROW * np.sqrt(np.square(norms).mean(axis=0)), 1e-12))
-    errors = np.maximum(relative, shares_wrong).max(axis=1)
-    # Between vectors of one length, half the square of the relative error is what the cosine loses.
-    loss = mean_loss(np.minimum(100, 100 * np.maximum(relative**2 / 2, shares_wrong).max(axis=1)).tolist())
-    metrics = {"row_error_median": float(np.median(errors)), "row_error_worst": float(errors.max())}
-    return Measures("row_loss", loss, metrics | {"row_loss": loss.points})
-
-
-def _differences(pair: Pair) -> list[tuple[float, float, float]]:
-    """For each output: the size of the difference, the reference's size, and the share that is plainly wrong."""
-    if len(pair.got) != len(pair.wanted):
-        raise NotComparable(f"it has {len(pair.got)} outputs, and the reference has {len(pair.wanted)}")
-    found = []
-    for got, wanted in zip(pair.got, pair.wanted, strict=True):
-        if got.size != wanted.size:
-            found.append((0.0, 0.0, 1.0))
-        elif wanted.dtype.kind != "f":
-            found.append((0.0, 0.0, float((got.ravel() != wanted.ravel()).mean()) if got.size else 0.0))
-        else:
-            a, b = (np.where(np.isneginf(each), 0, each).astype(np.float64).ravel() for each in (got, wanted))
-            found.append((float(np.linalg.norm(a - b)), float(np.linalg.norm(b)), 0.0))
-    return found
+    errors = RowErrors()
+    for pair in pairs:
+        if len(pair.got) != len(pair.wanted):
+            raise NotComparable(f"it has {len(pair.got)} outputs, and the reference has {len(pair.wanted)}")
+        errors.add(pair.got, pair.wanted)
+    return Measures("row_loss", *errors.measure())
 
 
 MEASURES: dict[ScoreKind, Callable[[Iterable[Pair], Classes], Measures]] = {

@@ -1,12 +1,6 @@
 """How far a transcript is from what was said."""
 
-import re
-import unicodedata
-
-
-def words(text: str) -> list[str]:
-    """Without case or punctuation. A hyphen parts two words."""
-    return re.findall(r"\w+(?:'\w+)*", unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'"))
+from veribench.core.spelling import words
 
 
 def word_errors(heard: str, said: str) -> int:

@@ -1,11 +1,11 @@
 """Which of a model's classes each label of the data means. A wrong match would be a wrong accuracy."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from veribench.core.errors import Unplannable
+from veribench.core.spelling import plain_name, whole_number
 from veribench.utils.datasets.told import some_of
 
 SYNSET = re.compile(r"n\d{8}")
@@ -18,7 +18,7 @@ def match_labels(labels: Collection[str], classes: Sequence[str], synonyms: Sequ
     """By name or by index. `synonyms` are other names for the classes, in their order."""
     tables = _tables(classes, synonyms)
     by_name = {label: _named(label, tables) for label in sorted(labels)}
-    by_index = {label: n for label in labels if (n := _number(label)) is not None and n < len(classes)}
+    by_index = {label: n for label in labels if (n := whole_number(label)) is not None and n < len(classes)}
     ways = [{label: found[0] for label, found in by_name.items() if found}, by_index]
     whole = [way for way in ways if len(way) == len(labels)]
     if shared := next((label for label, found in by_name.items() if len(found) > 1), None):
@@ -38,26 +38,10 @@ def in_sorted_order(labels: Collection[str], count: int) -> Match | None:
     return {label: n for n, label in enumerate(sorted(labels))} if len(labels) == count else None
 
 
-def _number(label: str) -> int | None:
-    """A spreadsheet may have made 1 into 1.0."""
-    found = re.fullmatch(r"(\d{1,9})([.,]0+)?", label, re.ASCII)
-    return int(found[1]) if found else None
-
-
-def _plain(name: str) -> str:
-    """A folder cannot be named T-shirt/top. A minus sign and a final plus are part of a name."""
-    name = unicodedata.normalize("NFKC", name).casefold().strip()
-    return (
-        str(_number(name))
-        if _number(name) is not None
-        else "".join(re.findall(r"^-(?=\d)|[^\W_]+|[+#-]+$", name)) or name
-    )
-
-
 def _named(label: str, tables: list[dict[str, list[int]]]) -> list[int]:
     """The classes that it names in the closest way."""
     exact, whole, parts = tables
-    return exact.get(label) or whole.get(_plain(label)) or parts.get(_plain(label), [])
+    return exact.get(label) or whole.get(plain_name(label)) or parts.get(plain_name(label), [])
 
 
 def _tables(classes: Sequence[str], synonyms: Sequence[str]) -> list[dict[str, list[int]]]:
@@ -66,8 +50,8 @@ def _tables(classes: Sequence[str], synonyms: Sequence[str]) -> list[dict[str, l
     for names in (classes, synonyms):
         for n, name in enumerate(names):
             exact[name].append(n)
-            whole[_plain(name)].append(n)
-            for part in {*map(_plain, name.split(",")), *re.findall(r"^(\d+) ", name)}:
+            whole[plain_name(name)].append(n)
+            for part in {*map(plain_name, name.split(",")), *re.findall(r"^(\d+) ", name)}:
                 parts[part].append(n)
     return [exact, whole, parts]
 

@@ -17,6 +17,7 @@ from veribench.utils.datasets.rows import Row, Source, Stray, media_of
 # Each column, with the other names that it goes by.
 COLUMNS = {
     "text": ("text", "sentence"),
+    "text_pair": ("text_pair", "text_b", "text2", "sentence2", "hypothesis"),
     "file": ("file", "file_name", "filename", "path"),
     "label": ("label", "class"),
     "transcript": ("transcript", "transcription"),
@@ -168,6 +169,11 @@ def _source(path: Path, records: Callable[[], Records]) -> Source:
     kind = next(filter(None, (media_of(str(record.get("file")).strip()) for record in start)), None)
     if not kind and "text" not in columns:
         raise UsageError(f"the column `file` of {path} names no picture or audio file: {start[0].get('file')!r:.80}.")
+    if not kind and any(record.get("text_pair") for record in start):
+        raise UsageError(
+            f"{path} holds pairs of texts, and only the first of each would be read. "
+            "Save the tokenizer's arrays for the pairs as an .npz, or remove the second text's column."
+        )
     answers: Target = "transcript" if kind == "audio" else "label"
     column = "text" if kind == "audio" and "transcript" not in columns else answers
 
