@@ -25,6 +25,7 @@ class Scores(Model):
     classes: list[str] = []  # their names, if they have any
     choice: int = 0  # the output that chooses among them
     lone_score: Literal["probability", "logit"] | None = None  # if that is one number, for the second of two classes
+    batch_size: int | None = None  # at which the user's data was scored
     timed_error: float | None = None  # on the inputs that are timed, against the original
     checks: list[Check] = []
     metrics: dict[str, float] = {}

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from veribench.core.errors import UsageError
+from veribench.core.notices import Caution
 
 import numpy as np
 import onnxruntime
@@ -270,3 +271,21 @@ def test_an_archive_of_another_type_is_not_cast_in_silence(bench):
     np.savez("halves.npz", x=np.arange(80).reshape(20, 4) + 0.5)
     graphs.save("whole.onnx", [node("Cast", ["x"], ["y"], to=1)], [tensor("x", ["batch", 4], graphs.INT64)])
     assert "int64" in bench("--model", "whole.onnx", "--data", "halves.npz", *BRIEF).result["reason"]
+
+
+@pytest.mark.model
+def test_dynamic_int8_says_when_its_quality_is_that_of_another_batch_size(bench):
+    labelled(rows=100)
+    words = ["--model", classifier("m.onnx"), "--data", "val.npz", "--precision", "fp32", "int8_dynamic", *BRIEF]
+    results = bench(*words, "--max-quality-loss", 20, "--batch_size", 8, 2).passed()
+    warned = [
+        each for each in results if any("quality is that of batch 2." in text for text in each.get("warnings", []))
+    ]
+    assert [(each["precision"], each["batch_size"]) for each in warned] == [("int8_dynamic", 8)]
+
+
+def test_copies_of_a_few_rows_are_named():
+    np.savez("copies.npz", x=np.tile(noise(5, 32), (100, 1)))
+    (cell,) = plan(["--model", classifier("m.onnx"), "--data", "copies.npz", "--precision", "int8"]).cells
+    assert cell.warning_of(Caution.REPEATED_SAMPLES).startswith("only 5 of 450 differ")
+    assert cell.warning_of(Caution.CALIBRATED_ON_SCORED_DATA).startswith("450 scored samples")

@@ -65,6 +65,7 @@ def score(task: "Task", data: DataSet, infer: Infer, padded: bool, file: Path, t
                 answer = np.array(match[samples.rows[number].answer or ""]) if match else NO_ANSWER
                 writer.write(number, answer, _to_keep(outputs, scores))
         scores.warnings |= kinds_of(encoder.warnings())
+        scores.batch_size = task.scored_batch_size
         return writer.finish(scores)
 
 

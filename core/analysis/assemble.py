@@ -74,7 +74,11 @@ def assemble(
     result.quality, result.metrics = assessment.quality, result.metrics | assessment.metrics
     result.unsupported = unsupported(result.rounds)
     result.warnings, result.warning_kinds = [], {}
-    for warning in (*_warnings(cell, result, reports), *assessment.warnings):
+    for warning in (
+        *_warnings(cell, result, reports),
+        *assessment.warnings,
+        *_scored_at_another_batch(cell, assessment),
+    ):
         result.warn(warning)
     if not ended:
         _hold_to_its_limits(result)
@@ -131,3 +135,12 @@ def _warnings(cell: Cell, result: Result, reports: Sequence[Report]) -> Iterator
         )
     if len({(report.ran.precision, report.ran.device) for report in reports}) > 1:
         yield Caution.ROUNDS_DISAGREE.saying("they did not all run in the same precision on the same device")
+
+
+def _scored_at_another_batch(cell: Cell, assessment: Assessment) -> Iterator[Notice]:
+    scored = assessment.scored_batch_size
+    if cell.spec.precision == "int8_dynamic" and scored not in (None, cell.spec.batch_size):
+        yield Caution.SCORED_AT_ANOTHER_BATCH.saying(
+            f"its quality is that of batch {scored}. Dynamic int8 scales a whole batch by its largest value, "
+            "so one outlier can harm the other rows. Static int8 answers alike at any batch size"
+        )

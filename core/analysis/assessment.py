@@ -31,12 +31,13 @@ class Assessment:
     metrics: dict[str, float] = field(default_factory=dict)
     warnings: list[Notice] = field(default_factory=list)
     timed_error: float | None = None
+    scored_batch_size: int | None = None
     outweighs_the_known_answer: bool = False
 
 
 def without_a_verdict(scores: Scores) -> Assessment:
     warnings = [notice(kind, text) for text, kind in scores.warnings.items()]
-    return Assessment(None, list(scores.checks), dict(scores.metrics), warnings, scores.timed_error)
+    return Assessment(None, list(scores.checks), dict(scores.metrics), warnings, scores.timed_error, scores.batch_size)
 
 
 def assess(spec: Spec, own: Scores, reference: Scores, reference_name: str) -> Assessment:

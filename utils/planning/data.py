@@ -15,6 +15,7 @@ from veribench.utils.options.request import Entry, Request
 
 MOST_HELD_OUT = 64
 MOST_GIVEN_TO_CALIBRATE = 256
+FEWEST_DISTINCT = 0.8  # of the samples. Fewer would widen an interval by over a tenth
 IN_WORDS: dict[DataKind, str] = {"images": "pictures", "audio": "audio", "text": "text", "arrays": "an .npz of inputs"}
 
 
@@ -50,23 +51,23 @@ class DataPlanner:
     def samples(self, entry: Entry, model: ModelInfo, workload: Workload, calibrates: bool) -> Samples:
         """`calibrates`: some cell that is scored on the same data is static int8."""
         data, rows, warnings = None, list[Row](), list[Notice]()
-        calibration, spared = None, 0
+        calibration, calibrated_on, spared = None, list[Row](), 0
         if entry.calibration and workload.optimisable:
             given = self._index(entry.calibration, model, workload, with_answers=False)
             calibration, calibrated_on = self._draw(given, MOST_GIVEN_TO_CALIBRATE)
-            warnings += _left_out(given)
+            if entry.calibration != entry.data:
+                warnings += _left_out(given)
         if entry.data:
             index = self._index(entry.data, model, workload, with_answers=True)
             if calibrates and not entry.calibration:
                 if not (spared := held_out_of(index.rows)):
                     raise UsageError(f"{entry.data} has one sample, and int8 needs others too. Give --calibration.")
-                calibration = self._draw(index, spared, held_out=True)[0]
+                calibration, calibrated_on = self._draw(index, spared, held_out=True)
             data, rows = self._draw(index, min(self._most, index.rows - spared))
             warnings += _left_out(index)
             if model.classes and index.labels and not all(map(SYNSET.fullmatch, index.labels)):
                 _check_labels(index, model)
-            if calibration and not spared:
-                warnings += _overlap(rows, calibrated_on)
+            warnings += [*_overlap(rows, calibrated_on), *_repeats(rows)]
         return Samples(data, calibration, list(dict.fromkeys(warnings)))
 
     def _source(self, path: str) -> Source:
@@ -107,3 +108,9 @@ def _overlap(scored: list[Row], calibrated_on: list[Row]) -> Iterator[Notice]:
     if shared := sum((row.text, row.content) in seen for row in scored):
         detail = f"{counted(shared, 'scored sample')} also calibrated it, which may flatter its quality"
         yield Caution.CALIBRATED_ON_SCORED_DATA.saying(detail)
+
+
+def _repeats(scored: list[Row]) -> Iterator[Notice]:
+    if (distinct := len({(row.text, row.content) for row in scored})) < FEWEST_DISTINCT * len(scored):
+        detail = f"only {distinct:,} of {len(scored):,} differ, and the verdict on quality counts each copy as evidence"
+        yield Caution.REPEATED_SAMPLES.saying(detail)
