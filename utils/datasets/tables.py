@@ -172,7 +172,7 @@ def _source(path: Path, records: Callable[[], Records]) -> Source:
     if not kind and any(record.get("text_pair") for record in start):
         raise UsageError(
             f"{path} holds pairs of texts, and only the first of each would be read. "
-            "Save the tokenizer's arrays for the pairs as an .npz, or remove the second text's column."
+            "Give the model as an ONNX file and its tokenizer's arrays as an .npz, or remove the second text's column."
         )
     answers: Target = "transcript" if kind == "audio" else "label"
     column = "text" if kind == "audio" and "transcript" not in columns else answers
