@@ -11,7 +11,7 @@ from veribench.benchmarks.scoring.on_data import Infer
 from veribench.benchmarks.scoring.outputs import by_sample, folded
 from veribench.benchmarks.scoring.passes import Tell
 from veribench.benchmarks.tasks.state import Arrays
-from veribench.core.analysis.row_errors import SMALLEST_VARIATION
+from veribench.core.analysis.row_errors import SMALLEST_VARIATION, unmasked
 from veribench.core.harness import Validator
 from veribench.core.notices import Caution, Notice, kinds_of
 from veribench.core.quantities import counted
@@ -91,7 +91,7 @@ def compare(task: "Task", infer: Infer, file: str, name: str, bound: float, tell
 def _drowns_the_variation(got: np.ndarray, wanted: np.ndarray) -> bool:
     if wanted.ndim != 2 or wanted.dtype.kind != "f":
         return False
-    a, b = (np.where(np.isneginf(each), 0, each).astype(np.float64) for each in (got, wanted))
+    a, b = unmasked(got), unmasked(wanted)
     error, variation, size = (np.sqrt(np.square(each).sum()) for each in (a - b, b - b.mean(axis=0), b))
     return bool(SMALLEST_VARIATION * size < variation <= error * (1 + SMALLEST_VARIATION))
 
@@ -123,7 +123,7 @@ def _row_errors(got: list[np.ndarray], wanted: list[np.ndarray], count: int) -> 
     for a, b in zip(got, wanted, strict=False):
         if a.shape == b.shape and b.ndim == 2 and b.size and b.dtype.kind == "f":
             with np.errstate(all="ignore"):
-                a, b = (np.where(np.isneginf(each), 0, each).astype(np.float64) for each in (a, b))
+                a, b = unmasked(a), unmasked(b)
                 sizes = np.square(b).sum(axis=1)
                 errors = np.fmax(
                     errors, np.sqrt(np.square(a - b).sum(axis=1) / np.maximum(sizes, max(sizes.mean(), 1e-12)))

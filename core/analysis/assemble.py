@@ -74,11 +74,7 @@ def assemble(
     result.quality, result.metrics = assessment.quality, result.metrics | assessment.metrics
     result.unsupported = unsupported(result.rounds)
     result.warnings, result.warning_kinds = [], {}
-    for warning in (
-        *_warnings(cell, result, reports),
-        *assessment.warnings,
-        *_scored_at_another_batch(cell, assessment),
-    ):
+    for warning in _warnings(cell, result, reports, assessment):
         result.warn(warning)
     if not ended:
         _hold_to_its_limits(result)
@@ -117,7 +113,7 @@ def _add_metrics(result: Result) -> None:
     result.metrics = measured | {unclaimed(name): value for name, value in result.metrics.items()}
 
 
-def _warnings(cell: Cell, result: Result, reports: Sequence[Report]) -> Iterator[Notice]:
+def _warnings(cell: Cell, result: Result, reports: Sequence[Report], assessment: Assessment) -> Iterator[Notice]:
     yield from (notice(cell.kind_of(text), text) for text in cell.warnings)
     # Rounds repeat a kind of warning with slightly different numbers.
     latest = {report.kind_of(text): text for report in reports for text in report.warnings}
@@ -135,9 +131,7 @@ def _warnings(cell: Cell, result: Result, reports: Sequence[Report]) -> Iterator
         )
     if len({(report.ran.precision, report.ran.device) for report in reports}) > 1:
         yield Caution.ROUNDS_DISAGREE.saying("they did not all run in the same precision on the same device")
-
-
-def _scored_at_another_batch(cell: Cell, assessment: Assessment) -> Iterator[Notice]:
+    yield from assessment.warnings
     scored = assessment.scored_batch_size
     if cell.spec.precision == "int8_dynamic" and scored not in (None, cell.spec.batch_size):
         yield Caution.SCORED_AT_ANOTHER_BATCH.saying(

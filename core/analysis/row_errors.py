@@ -11,6 +11,11 @@ SMALLEST_ROW = 0.1  # of a typical one. Against less, a relative error is mostly
 SMALLEST_VARIATION = 1e-5  # of an output's size. Less is the rounding of a constant
 
 
+def unmasked(output: np.ndarray) -> np.ndarray:
+    """In float64, with 0 for each -inf, which is a deliberate mask."""
+    return np.where(np.isneginf(output), 0, output).astype(np.float64)
+
+
 class Variation:
     """The share of an output's size that differs from row to row. Rows come shuffled, so neighbours are enough."""
 
@@ -63,6 +68,6 @@ class RowErrors:
             return 0, 0, 1
         if wanted.dtype.kind != "f":
             return 0, 0, float((got.ravel() != wanted.ravel()).mean()) if got.size else 0
-        a, b = (np.where(np.isneginf(each), 0, each).astype(np.float64).ravel() for each in (got, wanted))
+        a, b = unmasked(got).ravel(), unmasked(wanted).ravel()
         self._variations[number].add(b)
         return float(np.linalg.norm(a - b)), float(np.linalg.norm(b)), 0
