@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import sys
 
 from veribench.benchmarks.llamacpp.inspection import WeightSizes, placement
+from veribench.benchmarks.llamacpp.server import start_server
 from veribench.benchmarks.ollama.api import server_url
 from veribench.benchmarks.ollama.text_generation import OllamaGeneration
 from veribench.benchmarks.serving.client import Client
@@ -21,7 +23,18 @@ from veribench.core.schema import Ran, Report, Round, Series
 import pytest
 
 from fakes import FakeOllama, serving
-from helpers import BRIEF, card, ending_of, is_gone, made_up_system, measure_here, measure_served, plan, wait_until
+from helpers import (
+    BRIEF,
+    card,
+    ending_of,
+    is_gone,
+    made_up_system,
+    measure_here,
+    measure_served,
+    plan,
+    posix_only,
+    wait_until,
+)
 
 TINY = ["--model", "tiny:1b", "--script-args", "--prompt_tokens 40 --max_tokens 9", *BRIEF]
 
@@ -203,6 +216,38 @@ def test_a_server_that_does_not_start_gives_its_own_cause(lines, reason):
     server.stop()
     told = explain(raised.value)[1]
     assert reason in told and told.startswith("OOM") == reason.startswith("OOM")
+
+
+CRASHING_SERVER = """
+import http.server, os, pathlib, signal, sys
+with open("starts", "a") as starts:
+    print(os.getpid(), file=starts)
+logs = sys.argv[1].split("|")
+log = logs[min(len(pathlib.Path("starts").read_text().split()), len(logs)) - 1]
+if log == "ready":
+    pathlib.Path("health").write_text("{}")
+    http.server.HTTPServer(("127.0.0.1", int(sys.argv[-1])), http.server.SimpleHTTPRequestHandler).serve_forever()
+print(log, flush=True)
+os.kill(os.getpid(), signal.SIGSEGV)
+"""
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("logs", "starts", "reason"),
+    [
+        ("failed to allocate 9 GB", 1, "OOM: llama-server .* while starting: failed to allocate 9 GB"),
+        ("loading|failed to find NCCL|failed to allocate 9 GB", 3, "OOM: llama-server .*: failed to allocate 9 GB"),
+        ("loading", 5, "llama-server was ended by a signal .* while starting; its last line was: loading"),
+        ("loading|ready", 2, "llama-server was ended by a signal .* while starting; its last line was: loading"),
+    ],
+    ids=["logged at once", "logged later", "never logged", "no second crash"],
+)
+def test_a_crash_that_loses_its_cause_is_repeated_to_learn_it(tmp_path, logs, starts, reason):
+    with pytest.raises(Failure) as raised:
+        start_server([sys.executable, "-S", "-c", CRASHING_SERVER, logs], 60)
+    assert re.fullmatch(reason, explain(raised.value)[1])
+    assert [is_gone(int(pid)) for pid in (tmp_path / "starts").read_text().split()] == [True] * starts
 
 
 def test_a_server_behind_a_launcher_is_measured_and_stopped():

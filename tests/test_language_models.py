@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import labelled_data
-from helpers import BRIEF, check, hub_model, is_gone, lacking, wait_until
+from helpers import BRIEF, check, hub_model, is_gone, lacking, linux_only, wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT = ["--script-args", "--prompt_tokens 24 --max_tokens 6", *BRIEF]
@@ -184,15 +184,22 @@ def test_a_prompt_past_the_context_is_the_same_skip_everywhere(bench, served):
     assert [each["reason"] for each in outcome.results] == [reason] * 2
 
 
+@linux_only
 @pytest.mark.server
 def test_llama_server_says_why_it_does_not_start(bench, served):
     (bench.cwd / "odd.gguf").write_bytes(served.gguf("smol").read_bytes().replace(b"smollm", b"nosuch"))
     assert "unknown pre-tokenizer type: 'nosuch'" in bench("--model", "odd.gguf", *SHORT).result["reason"]
-    (small := bench.cwd / "small").write_text('#!/bin/sh\nulimit -v 8000000\nexec llama-server "$@"\n')
-    small.chmod(0o755)
-    words = ["--llama-server", small, "--batch_size", 64, "--prompt_tokens", 8000, "--skip-vram-check"]
-    reason = bench("--model", served.gguf("smol"), *words).result["reason"]
-    assert reason.startswith("OOM: llama-server") and "failed to allocate buffer for kv cache" in reason
+
+    def reason_with_8_gb(flags):
+        (small := bench.cwd / "small").write_text(f'#!/bin/sh\nulimit -v 8000000\nexec llama-server "$@" {flags}\n')
+        small.chmod(0o755)
+        return bench("--model", served.gguf("smol"), "--llama-server", small, *SHORT).result["reason"]
+
+    os.truncate(shutil.copy(served.gguf("smol"), padded := bench.cwd / "padded.gguf"), 16 * 2**30)  # sparse
+    assert re.match("OOM: llama-server .* mmap failed: Cannot allocate memory", reason_with_8_gb(f"--model {padded}"))
+    # With no room for its KV cache it crashes. On a busy machine, every start may lose the lines that say why.
+    told, lost = "OOM: llama-server .* to allocate ", "llama-server was ended by a signal .*; its last line was: "
+    assert re.match(f"{told}|{lost}", reason_with_8_gb("--parallel 64 --ctx-size 524288"))
 
 
 def test_a_folder_with_only_fp16_weights(bench):

@@ -25,20 +25,23 @@ import psutil
 
 EXITING_S = 1  # its socket closes a moment before it has gone
 LAST_LINES = 40
-# The surest first. Warnings that a server survives also say "failed".
+CRASH_CODES = (-signal.SIGSEGV, 128 + signal.SIGSEGV, 0xC0000005)  # its own, through a shell, and on Windows
+# The surest first.
 CAUSES = (
     OUT_OF_MEMORY,
     re.compile(r"error loading model|error while handling argument|^error:|GGML_ASSERT|what\(\):"),
     re.compile(r"^\w[\w.]*(Error|Exception): |: error: "),
-    re.compile(r"error|fail|couldn't", re.IGNORECASE),
 )
+# Warnings that a server survives also say "failed", so these come last.
+CLUES = (re.compile(r"error|fail|couldn't", re.IGNORECASE),)
 
 
-def cause_in(log: str) -> str:
-    """The line that best says why a server ended."""
-    lines = [line.strip() for line in COLOUR_CODES.sub("", log).splitlines() if line.strip()][-LAST_LINES:]
-    told = [line for line in lines if "pinned memory" not in line]  # it goes on with ordinary memory
-    return next((line for cause in CAUSES for line in reversed(told) if cause.search(line)), "".join(lines[-1:]))
+class UnexplainedCrash(Failure):
+    """A server crashed while starting, and its log does not say why."""
+
+
+def last_match(lines: list[str], patterns: Sequence[re.Pattern[str]]) -> str | None:
+    return next((line for pattern in patterns for line in reversed(lines) if pattern.search(line)), None)
 
 
 def free_port() -> int:
@@ -67,6 +70,8 @@ class OwnServer:
                 return
             except Failure:
                 if ending := self._ending(when=" while starting"):
+                    if self._process.returncode in CRASH_CODES and not last_match(self._last_lines(), CAUSES):
+                        raise UnexplainedCrash(f"{client.name} {ending}") from None
                     raise Failure(f"{client.name} {ending}") from None
                 if time.monotonic() > deadline:
                     raise
@@ -80,8 +85,15 @@ class OwnServer:
         if code < 0 and kernel_oom_kills() > self._oom_kills:
             return f"was killed{when}, as the system ran out of memory"
         how = f"exited with code {code}" if code >= 0 else f"was ended by a signal ({signal.strsignal(-code)})"
-        cause = cause_in(self.log.read_text(encoding="utf-8", errors="replace"))
-        return f"{how}{when}: {cause}" if cause else f"{how}{when}"
+        lines = self._last_lines()
+        if cause := last_match(lines, CAUSES + CLUES):
+            return f"{how}{when}: {cause}"
+        return f"{how}{when}; its last line was: {lines[-1]}" if lines else f"{how}{when}"
+
+    def _last_lines(self) -> list[str]:
+        log = COLOUR_CODES.sub("", self.log.read_text(encoding="utf-8", errors="replace"))
+        lines = [line.strip() for line in log.splitlines() if line.strip()][-LAST_LINES:]
+        return [line for line in lines if "pinned memory" not in line]  # it goes on with ordinary memory
 
     def peak_memory_gb(self) -> float:
         if ending := self._ending():
