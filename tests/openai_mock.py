@@ -38,6 +38,7 @@ class Mock:
     admits: int = 10_000  # requests at once; more get a 429
     wrong_from: int = 10_000  # requests in flight
     wrong_every: int = 10_000  # of the questions
+    failed_questions: int = 0  # so many at the start get a 500
     thinks_aloud: str = ""  # the field in which it first names the right answer
     cuts_to: int | None = None  # what is left of a prompt that was cut, if not the context
     fault: str | None = None
@@ -72,6 +73,8 @@ class Mock:
         count = min(body.get(self.reads, 50), self.stops_after)
         fault = self.fault if not answer and count > 4 and next(self._whole) % self.every == 0 else None
         fault = "429" if self._in_flight >= self.admits else fault
+        if answer and self.failed_questions:
+            fault, self.failed_questions = "500", self.failed_questions - 1
         if fault in ("429", "500"):
             said = {"error": f"not now, {request.headers.get('Authorization')}"}
             return web.json_response(said, status=int(fault))

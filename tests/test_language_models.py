@@ -229,10 +229,9 @@ def test_a_load_on_a_gguf_file(bench, served):
     good, shuffled = bench("--model", served.gguf("smol"), served.gguf("shuffled"), "--concurrency", 2, *LOAD).results
     assert_served(good, "llama.cpp")
     assert (good["status"], good["ran"]["precision"], good["ran"]["device"]) == ("PASS", "q8_0", "cpu")
-    assert (shuffled["status"], "known_answer" in shuffled["reason"] or "empty reply" in shuffled["reason"]) == (
-        "FAIL",
-        True,
-    )
+    # Prompts are random, and the server fails any request whose reply happens not to be UTF-8.
+    assert shuffled["status"] == "FAIL"
+    assert "known_answer" in shuffled["reason"] or shuffled["fault"] == "requests failed", shuffled["reason"]
 
 
 @pytest.mark.server

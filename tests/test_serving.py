@@ -167,6 +167,13 @@ def test_wrong_answers_fail_and_it_says_if_they_were_right_when_idle():
     assert (narrow.status, narrow.check_level) == ("PASS", "finite")
 
 
+def test_a_server_that_answers_no_question_does_not_escape_the_check():
+    with running(wrong_from=1, failed_questions=5, **QUICK) as mock:  # three questions, and two tried again
+        result = loaded(mock)
+    assert result.status == "FAIL"
+    assert "known_answer (none of 3 questions was answered with no load: HTTP error" in result.reason
+
+
 @pytest.mark.parametrize("field", ["reasoning_content", "content"])
 def test_an_answer_is_what_follows_the_reasoning(field):
     with running(thinks_aloud=field, **QUICK) as mock:
