@@ -174,14 +174,15 @@ class ServingHarness(BuiltIn):
         replies = {text: self._runner.run(self._question(text)) for text in self._questions}
         answered = {text: reply for text, reply in replies.items() if not reply.record.error}
         self._right_when_idle = right = [text for text, reply in answered.items() if reply.record.is_right]
-        detail = f"{len(right)} of {len(answered)} right with no load"
-        if wrong := [reply.record.detail for reply in answered.values() if not reply.record.is_right]:
-            detail += f": {wrong[0]}. For a model that knows no such things, give --no-known-answers"
         if not answered:
             first = next(iter(replies.values())).record
             detail = f"none of {len(replies)} questions was answered with no load: {first.error}, {first.detail}"
-            detail += ". To do without them, give --no-known-answers"
-        v.expect("known_answer", bool(right) and 3 * len(right) >= 2 * len(answered), detail)
+            v.expect("known_answer", False, f"{detail}. To do without them, give --no-known-answers")
+            return
+        detail = f"{len(right)} of {len(answered)} right with no load"
+        if wrong := [reply.record.detail for reply in answered.values() if not reply.record.is_right]:
+            detail += f": {wrong[0]}. For a model that knows no such things, give --no-known-answers"
+        v.expect("known_answer", 3 * len(right) >= 2 * len(answered), detail)
 
     def _check_the_load(self, v: Validator, traffic: Traffic, steady: Sequence[Request], found: Rates) -> None:
         sent = sum(each.phase == "steady" and each.is_right is None for each in traffic.requests)
