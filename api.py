@@ -14,12 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 from veribench.benchmarks.backends import BACKENDS
 from veribench.benchmarks.pytorch.live_objects import LiveObjects
-from veribench.core.errors import NotExported, UsageError
-from veribench.core.files import user_path
+from veribench.core.common.errors import NotExported, UsageError
+from veribench.core.common.files import user_path
 from veribench.core.schema import Cell, Result, Run
-from veribench.utils.catalog.user_code import locate_code
+from veribench.utils.commands.execute import check_budgets_applied, execute
+from veribench.utils.commands.export import export_as_planned, export_winners
+from veribench.utils.commands.export_folder import plan_with_a_safe_export
+from veribench.utils.commands.recorder import RunStore
 from veribench.utils.config import registry
-from veribench.utils.history.runs import find_run
+from veribench.utils.models.user_code import locate_code
 from veribench.utils.options.flags import default_output_dir
 from veribench.utils.options.merge import make_request
 from veribench.utils.planning.outlook import learn_from_the_history
@@ -28,10 +31,7 @@ from veribench.utils.reports.files import flat
 from veribench.utils.reports.serving import traffic_outlook
 from veribench.utils.reports.terminal import make_console, say
 from veribench.utils.results import read_run
-from veribench.utils.running.execute import check_budgets_applied, execute
-from veribench.utils.running.export import export_as_planned, export_winners
-from veribench.utils.running.export_folder import plan_with_a_safe_export
-from veribench.utils.running.recorder import RunStore
+from veribench.utils.store.run_lookup import find_run
 
 if TYPE_CHECKING:
     import pandas
@@ -88,7 +88,7 @@ def dataframe(run: Run) -> "pandas.DataFrame":
 
 
 def _for_a_notebook(run: Run) -> str:
-    from veribench.utils.reports.page import as_fragment  # slow to import
+    from veribench.utils.reports.html_page import as_fragment  # slow to import
 
     return as_fragment(run)
 

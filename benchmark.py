@@ -7,17 +7,17 @@ from functools import partial
 from pathlib import Path
 
 from veribench.benchmarks.backends import BACKENDS
-from veribench.core.errors import NotExported, UsageError
-from veribench.core.files import user_path, working_folder
+from veribench.core.common.errors import NotExported, UsageError
+from veribench.core.common.files import user_path, working_folder
+from veribench.core.process.signals import uninterrupted
 from veribench.core.schema import FORMAT
-from veribench.core.signals import uninterrupted
-from veribench.utils.history.runs import find_run
+from veribench.utils.commands.exit_handling import INTERRUPTED, leave, run_command
 from veribench.utils.options import flags
 from veribench.utils.planning.outlook import learn_from_the_history
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports import listings, plots, terminal
 from veribench.utils.results import read_run
-from veribench.utils.running.command import INTERRUPTED, leave, run_command
+from veribench.utils.store.run_lookup import find_run
 
 from rich.console import Console
 
@@ -48,7 +48,7 @@ def _benchmark(args: argparse.Namespace) -> int:
         listings.print_catalogue(terminal.make_console())
         return 0
     if args.doctor:
-        from veribench.utils.running.doctor import doctor
+        from veribench.utils.commands.doctor import doctor
 
         doctor(BACKENDS, flags.given(args), args.json)
         return 0
@@ -68,7 +68,7 @@ def _benchmark(args: argparse.Namespace) -> int:
             _show_plan(plan, args.json, bool(args.config or args.set))
         return 0
     if args.prepare_only:
-        from veribench.utils.running.execute import prepare_only
+        from veribench.utils.commands.execute import prepare_only
 
         return max(prepare_only(plan, terminal.make_console()) for plan in plans)
     return _measure(args, plans, resumed)
@@ -91,18 +91,18 @@ def _chosen_command(args: argparse.Namespace) -> str | None:
 
 
 def _keep_house(args: argparse.Namespace) -> int:
-    from veribench.utils.housekeeping import cache, runs
+    from veribench.utils.commands import manage_cache, manage_runs
 
     if args.list_runs:
-        runs.list_runs(args.output_dir, args.json)
+        manage_runs.list_runs(args.output_dir, args.json)
     elif args.cache:
-        cache.show_cache(args.json)
+        manage_cache.show_cache(args.json)
     elif args.json:
         raise UsageError("--json does not apply to deleting.")
     elif args.delete_run:
-        runs.delete_runs(args.delete_run, args.output_dir, args.yes)
+        manage_runs.delete_runs(args.delete_run, args.output_dir, args.yes)
     else:
-        cache.clean_cache(args.model or [], args.yes)
+        manage_cache.clean_cache(args.model or [], args.yes)
     return 0
 
 
@@ -116,7 +116,7 @@ def _plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
             "--export needs a run on this machine. Afterwards, use --report RUN --export DIR where it ran."
         )
     if request.executor == "local":
-        from veribench.utils.running.export_folder import plan_with_a_safe_export
+        from veribench.utils.commands.export_folder import plan_with_a_safe_export
 
         return [plan_with_a_safe_export(request, BACKENDS, args.output_dir, args.dry_run)], None
     from veribench.utils.slurm.planning import plan_on_nodes
@@ -125,9 +125,9 @@ def _plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
 
 
 def _plan_to_resume(args: argparse.Namespace) -> tuple[list[Plan], Path]:
-    from veribench.utils.running.execute import plan_to_resume
-    from veribench.utils.running.export_folder import check_folder, check_inputs_are_outside
-    from veribench.utils.running.recorder import in_its_working_folder
+    from veribench.utils.commands.execute import plan_to_resume
+    from veribench.utils.commands.export_folder import check_folder, check_inputs_are_outside
+    from veribench.utils.commands.recorder import in_its_working_folder
 
     path, given = find_run(args.resume, args.output_dir), flags.given(args)
     run = read_run(path)
@@ -145,8 +145,8 @@ def _plan_to_resume(args: argparse.Namespace) -> tuple[list[Plan], Path]:
 
 
 def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) -> int:
-    from veribench.utils.running.execute import check_budgets_applied, execute, exit_code
-    from veribench.utils.running.recorder import RunStore, in_its_working_folder
+    from veribench.utils.commands.execute import check_budgets_applied, execute, exit_code
+    from veribench.utils.commands.recorder import RunStore, in_its_working_folder
 
     progress, console = terminal.make_console(stderr=True), terminal.make_console(stderr=args.json)
     stores = []
@@ -183,7 +183,7 @@ def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) 
             print(store.run.to_json())
         check_budgets_applied(store.run)
         if store.run.export_pending and code != INTERRUPTED:
-            from veribench.utils.running.export import export_as_planned
+            from veribench.utils.commands.export import export_as_planned
 
             export_code = _exporting(partial(export_as_planned, store, BACKENDS, console), console)
             code = code or export_code
@@ -202,7 +202,7 @@ def _exporting(export: Callable[[], None], console: Console) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from veribench.core.analysis.findings import findings
+    from veribench.core.analysis.ranking.findings import findings
     from veribench.utils.reports.files import write_reports
 
     run = read_run(path := find_run(args.report, args.output_dir))
@@ -222,7 +222,7 @@ def _report(args: argparse.Namespace) -> int:
         print(run.to_json())
     if not args.export:
         return 0
-    from veribench.utils.running.export import export_winners, print_export_outlook
+    from veribench.utils.commands.export import export_winners, print_export_outlook
 
     if args.dry_run:
         return _exporting(partial(print_export_outlook, run, args.export, path.parent, console), console)

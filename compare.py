@@ -6,26 +6,26 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from veribench.core.analysis.gate import Gate, compare_runs
-from veribench.core.analysis.readings import ask_for_direction, has_direction, metrics_of, split_direction
-from veribench.core.analysis.verdicts import Comparison, hardware_differences
-from veribench.core.arguments import Parser, non_negative_number, percentage, positive_int
-from veribench.core.credentials import hidden
-from veribench.core.errors import UsageError, unknown
-from veribench.core.files import user_path
+from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
+from veribench.core.analysis.gate.verdicts import Comparison, hardware_differences
+from veribench.core.analysis.metrics.readings import ask_for_direction, has_direction, metrics_of, split_direction
+from veribench.core.common.arguments import Parser, non_negative_number, percentage, positive_int
+from veribench.core.common.errors import UsageError, unknown
+from veribench.core.common.files import user_path
+from veribench.core.process.credentials import hidden
 from veribench.core.schema import Result
-from veribench.utils.history.neighbours import neighbours
-from veribench.utils.history.runs import find_run
+from veribench.utils.commands.exit_handling import leave, run_command
+from veribench.utils.commands.save_baseline import save_baseline
 from veribench.utils.options.flags import add_output_dir
-from veribench.utils.options.shell import join
-from veribench.utils.reports.baseline import save_baseline
+from veribench.utils.options.script_args import join
 from veribench.utils.reports.comparison import comparison_document, show, show_refusal, steps_document
 from veribench.utils.reports.machines import mismatch
 from veribench.utils.reports.reproduce import program, settling_command
 from veribench.utils.reports.tables import run_name
 from veribench.utils.reports.text import one_line
 from veribench.utils.results import HISTORY, read_run
-from veribench.utils.running.command import leave, run_command
+from veribench.utils.store.history_queries import neighbours
+from veribench.utils.store.run_lookup import find_run
 
 EXAMPLES = """examples:
   %(prog)s previous last --threshold 5
@@ -141,7 +141,7 @@ def _stored(args: argparse.Namespace, gate: Gate) -> int:
 
 def _live(args: argparse.Namespace, gate: Gate) -> int:
     from veribench.benchmarks.backends import BACKENDS
-    from veribench.utils.running.live import compare_live
+    from veribench.utils.commands.live_pairs import compare_live
 
     sides = {"baseline": args.baseline, "candidate": args.candidate}
     comparison = compare_live(sides, gate, args.output_dir, BACKENDS, args.max_pairs, args.whole_rounds)
@@ -174,8 +174,8 @@ def _conclude(comparison: Comparison, code: int, args: argparse.Namespace) -> in
 
 
 def _steps(args: argparse.Namespace, gate: Gate) -> int:
-    from veribench.core.analysis.steps import FEWEST_RUNS
-    from veribench.utils.history.series import read_series
+    from veribench.core.analysis.gate.history_steps import FEWEST_RUNS
+    from veribench.utils.store.history_queries import read_series
 
     if gate.plain_threshold:
         raise UsageError("--method threshold does not apply to --history.")

@@ -4,11 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from veribench.core.arguments import Parser, positive_int
-from veribench.core.files import user_path
+from veribench.core.common.arguments import Parser, positive_int
+from veribench.core.common.files import user_path
+from veribench.utils.commands.exit_handling import run_command
 from veribench.utils.dashboard.launch import launch
 from veribench.utils.options.flags import default_output_dir
-from veribench.utils.running.command import run_command
 
 
 def build_parser() -> argparse.ArgumentParser:

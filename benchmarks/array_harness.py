@@ -7,27 +7,26 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.built_in import REGISTRY, model_info
-from veribench.benchmarks.onnx.export import exported
+from veribench.benchmarks.base.built_in import REGISTRY, model_info
+from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.onnx.files import onnx_files
-from veribench.benchmarks.tasks.classification import Classification
-from veribench.benchmarks.tasks.detection import Detection
-from veribench.benchmarks.tasks.embedding import Embedding
-from veribench.benchmarks.tasks.forward import Forward
-from veribench.benchmarks.tasks.harness import TaskHarness
-from veribench.benchmarks.tasks.sentiment import Sentiment
-from veribench.benchmarks.tasks.state import Arrays, Infer
-from veribench.benchmarks.tasks.task import Task
-from veribench.core.arguments import device_name
-from veribench.core.errors import Failure, Skip, UsageError
+from veribench.benchmarks.onnx.model_cache import exported
+from veribench.benchmarks.task_harness import TaskHarness
+from veribench.benchmarks.workloads.classification import Classification
+from veribench.benchmarks.workloads.detection import Detection
+from veribench.benchmarks.workloads.embedding import Embedding
+from veribench.benchmarks.workloads.forward import Forward
+from veribench.benchmarks.workloads.task import Task
+from veribench.benchmarks.workloads.text_classification import Sentiment
+from veribench.core.common.arguments import device_name
+from veribench.core.common.errors import Failure, Skip, UsageError
+from veribench.core.common.precision import shares
 from veribench.core.harness import Validator, build_base_parser, run_main
-from veribench.core.measure.clock import Clock, SynchronisedClock
-from veribench.core.measure.runtime import Runtime
-from veribench.core.precision import shares
 from veribench.core.schema import Ran, Spec
-from veribench.core.shipment import Shipment
-from veribench.utils.catalog.lookup import resolve
+from veribench.core.schema.replies import Shipment
+from veribench.core.worker.runtime import Clock, Runtime, SynchronisedClock
 from veribench.utils.config import ModelInfo
+from veribench.utils.models.lookup import resolve
 from veribench.utils.planning.refusals import precision_refusal
 
 __all__ = [

@@ -4,15 +4,15 @@ import argparse
 import sys
 from typing import NoReturn
 
-from veribench.core.errors import Skip
-from veribench.core.measure import worker
-from veribench.core.measure.alone import run_alone
-from veribench.core.measure.base import Harness, InferenceHarness
-from veribench.core.measure.checks import Validator
-from veribench.core.measure.flags import build_base_parser
-from veribench.core.measure.generation import Generation, GenerationHarness
-from veribench.core.measure.kernel import KernelHarness, Shape
-from veribench.core.measure.training import TrainingHarness
+from veribench.core.common.errors import Skip
+from veribench.core.worker import main
+from veribench.core.worker.base_harness import Harness, InferenceHarness
+from veribench.core.worker.checks import Validator
+from veribench.core.worker.flags import build_base_parser
+from veribench.core.worker.generation_harness import Generation, GenerationHarness
+from veribench.core.worker.kernel_harness import KernelHarness, Shape
+from veribench.core.worker.standalone import run_alone
+from veribench.core.worker.training_harness import TrainingHarness
 
 __all__ = [
     "Generation",
@@ -31,6 +31,6 @@ __all__ = [
 
 def run_main(benchmark: type[Harness], parser: argparse.ArgumentParser) -> NoReturn:
     """The last line of a script: serve the matrix that started it, or else run alone."""
-    if worker.parent is not None:
-        worker.serve(worker.parent, benchmark, parser)
+    if main.parent is not None:
+        main.serve(main.parent, benchmark, parser)
     sys.exit(run_alone(benchmark, parser))

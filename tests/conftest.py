@@ -19,7 +19,7 @@ def pytest_configure(config):
         sys.path.insert(0, folder.name)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder.name, os.environ.get("PYTHONPATH")]))
     with contextlib.suppress(ModuleNotFoundError):
-        os.environ.update(importlib.import_module("veribench.core.environment").runtime_settings())
+        os.environ.update(importlib.import_module("veribench.core.process.environment").runtime_settings())
     # One thread, as tests run side by side and assert no speeds.
     os.environ.update({"OMP_NUM_THREADS": "1", "TOY_NOTES_LOADS": "1"})
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # `datasets` would report each load to its makers

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veribench.benchmarks.backends import BACKENDS
-from veribench.core.analysis.assemble import assemble
-from veribench.core.errors import Failure, Skip
-from veribench.core.measure.alone import measure
-from veribench.core.measure.faults import explain
-from veribench.core.measure.round import RoundInProgress
-from veribench.core.measure.runtime import Runtime
+from veribench.core.analysis.metrics.assemble import assemble
+from veribench.core.common.errors import Failure, Skip
 from veribench.core.schema import Cell, Cpu, Gpu, Spec, System
-from veribench.utils.catalog import hub
+from veribench.core.worker.faults import explain
+from veribench.core.worker.round import RoundInProgress
+from veribench.core.worker.runtime import Runtime
+from veribench.core.worker.standalone import measure
+from veribench.utils.models import hub
 from veribench.utils.options import flags
-from veribench.utils.options.shell import split_words
+from veribench.utils.options.script_args import split_words
 from veribench.utils.planning.budget import MemoryBudget
 from veribench.utils.planning.plan import make_plan
 

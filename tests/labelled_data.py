@@ -11,7 +11,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
-from veribench.utils.datasets.draw import Index, open_source
+from veribench.utils.datasets.sampling import Index, open_source
 
 import numpy as np
 from PIL import Image

@@ -12,7 +12,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from veribench.core.environment import runtime_settings
+from veribench.core.process.environment import runtime_settings
 
 ROOT = Path(__file__).parent.parent
 # A model may take its process down, so the plain session gets one of its own.

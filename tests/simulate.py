@@ -6,12 +6,17 @@ import random
 from pathlib import Path
 from statistics import median
 
-from veribench.core.analysis.gaps import ALPHA_BEFORE_PAIRS, after_a_look, between_rounds, pairs_for_the_next_look
-from veribench.core.analysis.gate import Gate, compare_runs
-from veribench.core.analysis.paired import Schedule, judge_pairs
-from veribench.core.analysis.steps import change_points
-from veribench.core.duel import Duel
+from veribench.core.analysis.gate.history_steps import change_points
+from veribench.core.analysis.gate.live_pairs import Schedule, judge_pairs
+from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
+from veribench.core.analysis.ranking.gaps import (
+    ALPHA_BEFORE_PAIRS,
+    after_a_look,
+    between_rounds,
+    pairs_for_the_next_look,
+)
 from veribench.core.schema import HistoryEntry, Result, Round, Run, System
+from veribench.core.schema.duel import Duel
 
 NOISE = json.loads((Path(__file__).parent / "data" / "noise.json").read_text())
 CELLS = 20

@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
-from veribench.benchmarks.onnx import vitis, work
+from veribench.benchmarks.onnx import vitis, what_ran
 from veribench.benchmarks.onnx.session import provider_chain
-from veribench.core.analysis.findings import findings
-from veribench.core.analysis.ranking import rankings
-from veribench.core.cell_id import cell_id
+from veribench.core.analysis.ranking.findings import findings
+from veribench.core.analysis.ranking.rankings import rankings
 from veribench.core.schema import Profile, Ran, Spec
+from veribench.core.schema.cell_id import cell_id
 from veribench.utils.reports.conclusion import conclusion, verdict
 
 import pytest
@@ -125,7 +125,7 @@ def test_partitions_and_what_is_left_on_the_cpu():
         {"operator": op, "provider": f"{name}ExecutionProvider", "ms": 1, "type": "int8", "work": 0, "spots": 1}
         for op, name in order
     ]
-    found = work.summary(nodes, Spec(provider="NpuExecutionProvider"))
+    found = what_ran.summary(nodes, Spec(provider="NpuExecutionProvider"))
     assert (found["partitions"], found["cpu_operators"], found["opaque"]) == (2, {"Resize": 2}, True)
 
 

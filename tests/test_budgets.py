@@ -2,11 +2,11 @@
 
 import math
 
-from veribench.core.analysis.gate import Gate, compare_runs
-from veribench.core.errors import UsageError
+from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
+from veribench.core.common.errors import UsageError
 from veribench.core.harness import InferenceHarness
-from veribench.core.measure.clock import Clock
 from veribench.core.schema import Run
+from veribench.core.worker.runtime import Clock
 
 import pytest
 

@@ -4,10 +4,10 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from veribench.benchmarks.scoring.answers import confirm_the_guess
-from veribench.core.errors import Unavailable, UsageError
-from veribench.utils.catalog.class_names import listed_classes
+from veribench.benchmarks.quality.class_choices import confirm_the_guess
+from veribench.core.common.errors import Unavailable, UsageError
 from veribench.utils.datasets.labels import LabelMatch, Labels, ways_to_match
+from veribench.utils.models.class_names import listed_classes
 
 import numpy as np
 import onnx

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 
-from veribench.core.errors import Skip
+from veribench.core.common.errors import Skip
 from veribench.core.schema import Spec
 
 import pytest

@@ -4,10 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
-from veribench.benchmarks.comfyui import graphs
+from veribench.benchmarks.comfyui import workflows
 from veribench.benchmarks.comfyui.image_generation import ComfyUiWorkflow
-from veribench.core.errors import Skip, UsageError
-from veribench.core.notices import Caution
+from veribench.core.common.errors import Skip, UsageError
+from veribench.core.common.notices import Caution
 
 import pytest
 
@@ -24,7 +24,7 @@ def node(kind, **inputs):
 
 
 def own_workflow():
-    return graphs.flux({"unet": "mine.safetensors", "size": 64, "steps": 2, "guidance": 1}, "a café", 3)
+    return workflows.flux({"unet": "mine.safetensors", "size": 64, "steps": 2, "guidance": 1}, "a café", 3)
 
 
 def test_time_is_the_servers_and_covers_all_but_loading(bench):

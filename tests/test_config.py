@@ -4,7 +4,7 @@ import json
 import re
 
 from veribench import api
-from veribench.core.errors import UsageError
+from veribench.core.common.errors import UsageError
 from veribench.utils.options.documents import read_document
 from veribench.utils.options.merge import json_schema
 from veribench.utils.reports.reproduce import flags_of

@@ -10,16 +10,16 @@ from pathlib import Path
 from veribench import compare
 from veribench.benchmarks.serving.client import Client
 from veribench.benchmarks.serving.own_server import free_port
-from veribench.core.analysis.definitions import headline_for
-from veribench.core.duel import Duel
-from veribench.core.errors import Failure
+from veribench.core.analysis.metrics.definitions import headline_for
+from veribench.core.common.errors import Failure
 from veribench.core.schema import Cpu, Ran, Round, Spec, System
+from veribench.core.schema.duel import Duel
 from veribench.utils.dashboard.index import build_index
-from veribench.utils.dashboard.sortable import sortable
-from veribench.utils.history.entries import entry_of
-from veribench.utils.reports.page import as_html
+from veribench.utils.dashboard.widgets import sortable
+from veribench.utils.reports.html_page import as_html
 from veribench.utils.reports.tables import Table
 from veribench.utils.results import read_run
+from veribench.utils.store.history_lines import entry_of
 
 import numpy as np
 import psutil

@@ -6,12 +6,12 @@ import struct
 import tracemalloc
 from pathlib import Path
 
-from veribench.benchmarks.scoring.encoders import Unreadable, read_picture, read_sound
-from veribench.benchmarks.shipping.preprocessing import UPRIGHT_RGB
-from veribench.core.errors import Unavailable, UsageError
+from veribench.benchmarks.export.preprocessing import UPRIGHT_RGB
+from veribench.benchmarks.samples.encoders import Unreadable, read_picture, read_sound
+from veribench.core.common.errors import Unavailable, UsageError
 from veribench.utils.datasets import archives
-from veribench.utils.datasets.draw import Index, open_source
 from veribench.utils.datasets.labels import match_labels
+from veribench.utils.datasets.sampling import Index, open_source
 
 import numpy as np
 import pytest

@@ -4,8 +4,8 @@ import io
 import json
 from pathlib import Path
 
-from veribench.core.errors import UsageError
-from veribench.utils.datasets.draw import Index, open_source
+from veribench.core.common.errors import UsageError
+from veribench.utils.datasets.sampling import Index, open_source
 from veribench.utils.options.merge import Config
 
 import numpy as np

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 from veribench import api
-from veribench.core.analysis.ranking import rankings
-from veribench.core.errors import UsageError
-from veribench.core.quality import Quality
-from veribench.utils.reports.card import command_of
+from veribench.core.analysis.ranking.rankings import rankings
+from veribench.core.common.errors import UsageError
+from veribench.core.schema.quality import Quality
+from veribench.utils.reports.model_card import command_of
 
 import numpy as np
 import onnx

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from veribench import api
 from veribench.benchmark import main
-from veribench.core.errors import UsageError
-from veribench.core.quality import VERDICT_RULES, Quality, Recipe
+from veribench.core.common.errors import UsageError
 from veribench.core.schema import Run
+from veribench.core.schema.quality import VERDICT_RULES, Quality, Recipe
+from veribench.utils.commands import export_folder
+from veribench.utils.commands.export_folder import check_folder, replacing
 from veribench.utils.reports.export_choice import export_choices
-from veribench.utils.running import export_folder
-from veribench.utils.running.export_folder import check_folder, replacing
 
 import numpy as np
 import pytest

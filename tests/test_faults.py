@@ -6,7 +6,7 @@ import os
 import signal
 
 from veribench import benchmark
-from veribench.utils.running import recorder
+from veribench.utils.commands import recorder
 
 import psutil
 import pytest

@@ -4,12 +4,12 @@ import json
 import math
 from xml.etree import ElementTree
 
-from veribench.core.analysis import significance
-from veribench.core.analysis.gate import Gate, compare_runs
-from veribench.core.analysis.steps import change_points
-from veribench.core.quality import Quality
+from veribench.core.analysis.gate import significance
+from veribench.core.analysis.gate.history_steps import change_points
+from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
 from veribench.core.schema import Cpu, Figure, Headline, Ran, Round, Series, Spec, System
-from veribench.utils.options.shell import split_words
+from veribench.core.schema.quality import Quality
+from veribench.utils.options.script_args import split_words
 
 import pytest
 from scipy import stats

@@ -11,14 +11,14 @@ from veribench.benchmarks.ollama.api import server_url
 from veribench.benchmarks.ollama.text_generation import OllamaGeneration
 from veribench.benchmarks.serving.client import Client
 from veribench.benchmarks.serving.own_server import OwnServer
-from veribench.core.analysis.prefill import prefill_checks
-from veribench.core.errors import Failure, Skip, UsageError
+from veribench.core.analysis.metrics.assemble import prefill_checks
+from veribench.core.common.errors import Failure, Skip, UsageError
+from veribench.core.common.notices import Caution
 from veribench.core.harness import Generation, GenerationHarness
-from veribench.core.measure.clock import Clock
-from veribench.core.measure.faults import explain
-from veribench.core.measure.sensors import Sensor
-from veribench.core.notices import Caution
 from veribench.core.schema import Ran, Report, Round, Series
+from veribench.core.worker.faults import explain
+from veribench.core.worker.runtime import Clock
+from veribench.core.worker.sensors import Sensor
 
 import pytest
 
@@ -369,7 +369,7 @@ def test_another_cards_power_is_not_the_models(ollama, monkeypatch):
             return {"gpu_clock_mhz": 1}
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("veribench.core.measure.round.sensor_for", lambda *_, **__: Card())
+    monkeypatch.setattr("veribench.core.worker.round.sensor_for", lambda *_, **__: Card())
     server, measure = ollama()
     result = measure(device="cuda:1", gpu_locator="x")
     assert (result.status, result.rounds[0].device_state["gpu_clock_mhz"]) == ("PASS", 1)

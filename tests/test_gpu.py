@@ -65,7 +65,7 @@ def tiny(kind, *modules):
 
 
 def supported(gpu, names):
-    from veribench.core.precision import PRECISIONS
+    from veribench.core.common.precision import PRECISIONS
 
     return [name for name in names if PRECISIONS[name].compute in gpu.precisions]
 

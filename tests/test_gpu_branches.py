@@ -5,14 +5,14 @@ import multiprocessing
 import os
 import types
 
-from veribench.benchmarks import variants
+from veribench.benchmarks.base import variants
 from veribench.benchmarks.pytorch import operations
-from veribench.core import channel
-from veribench.core.errors import Skip
-from veribench.core.measure import torch_runtime
-from veribench.core.measure.torch_work import WorkCounter
-from veribench.core.run import launcher, reaper
+from veribench.core.common.errors import Skip
+from veribench.core.process import channel
+from veribench.core.scheduler import launcher, reaper
 from veribench.core.schema import Cell, Spec
+from veribench.core.worker import torch_runtime
+from veribench.core.worker.torch_counter import WorkCounter
 from veribench.utils.config import registry
 from veribench.utils.machine import toolchain
 from veribench.utils.planning import budget

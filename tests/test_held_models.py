@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from veribench import api
-from veribench.core.errors import UsageError
+from veribench.core.common.errors import UsageError
 
 import pytest
 

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from veribench.benchmark import main
-from veribench.core import cache
+from veribench.core.common import cache
 
 import pytest
 from filelock import FileLock

@@ -4,11 +4,11 @@ import csv
 import re
 import shlex
 
-from veribench.core.errors import UsageError
+from veribench.core.common.errors import UsageError
 from veribench.core.schema import Input
-from veribench.utils.catalog.lookup import resolve
-from veribench.utils.catalog.sample_data import make_array
-from veribench.utils.catalog.shapes import concrete_inputs
+from veribench.utils.inputs.arrays import make_array
+from veribench.utils.inputs.shapes import concrete_inputs
+from veribench.utils.models.lookup import resolve
 
 import numpy as np
 import pytest

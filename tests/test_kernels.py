@@ -3,7 +3,7 @@
 from veribench.benchmarks.pytorch import operations
 from veribench.benchmarks.pytorch.kernels import Kernels
 from veribench.core.harness import KernelHarness, Shape
-from veribench.core.measure.clock import Clock
+from veribench.core.worker.runtime import Clock
 
 import pytest
 import torch

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from veribench import benchmark
-from veribench.core.cache import cached_folder
-from veribench.utils.running import recorder
+from veribench.core.common.cache import cached_folder
+from veribench.utils.commands import recorder
 
 import numpy as np
 import psutil
@@ -86,7 +86,7 @@ def test_a_damaged_cache_entry_is_built_again(tmp_path, damage):
 
 def test_a_cache_deleted_in_mid_run_is_filled_again(bench):
     prepare = (
-        "    def prepare(self):\n        from veribench.core.cache import cached_folder\n"
+        "    def prepare(self):\n        from veribench.core.common.cache import cached_folder\n"
         "        return {'file': str(cached_folder('mine', 1, lambda folder: (folder / 'w').touch()) / 'w')}\n\n"
     )
     words = toy_that_also("open(self.prepared['file']); count == 1 and os.unlink(self.prepared['file'])")
@@ -152,7 +152,7 @@ def test_a_watchdog_that_dies_is_replaced(bench):
 
     def watchdogs():
         children = [child for child in psutil.Process(process.pid).children() if not is_gone(child.pid)]
-        return [child for child in children if "veribench.core.run.reaper" in child.cmdline()]
+        return [child for child in children if "veribench.core.scheduler.reaper" in child.cmdline()]
 
     (first,) = watchdogs()
     first.kill()

@@ -6,14 +6,14 @@ import math
 import subprocess
 import sys
 
-from veribench.core.analysis.assemble import assemble
-from veribench.core.analysis.samples import outliers, percentile
+from veribench.core.analysis.metrics.assemble import assemble
+from veribench.core.analysis.metrics.statistics import outliers, percentile
+from veribench.core.common.precision import label_that_ran
 from veribench.core.harness import Validator
-from veribench.core.measure.clock import SynchronisedClock
-from veribench.core.measure.faults import explain
-from veribench.core.measure.loop import MAX_SAMPLES, Recording, warm_up
-from veribench.core.precision import label_that_ran
 from veribench.core.schema import Cell, Check, Figure, Report, Round, Spec
+from veribench.core.worker.faults import explain
+from veribench.core.worker.loop import MAX_SAMPLES, Recording, warm_up
+from veribench.core.worker.runtime import SynchronisedClock
 from veribench.utils.reports.progress import TimeLeft
 
 import numpy as np
@@ -193,7 +193,7 @@ def test_no_call_pays_for_page_faults_by_the_luck_of_the_heap():
     """Three buffers at the top of a fresh heap are handed back to the system at every free."""
     program = """
 import ctypes, resource, sys
-from veribench.core.measure.memory import settle_the_allocator
+from veribench.core.worker.memory import settle_the_allocator
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
 def faults_of_a_call():

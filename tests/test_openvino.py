@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 
-from veribench.core.errors import UsageError
+from veribench.core.common.errors import UsageError
 from veribench.utils.machine.cpu import describe_cpu, has_native
 
 import pytest
@@ -107,7 +107,7 @@ def test_it_runs_alone(ir):
 @model
 def test_multiply_adds_against_a_count_on_paper():
     from veribench.benchmarks.openvino.compiled import core
-    from veribench.benchmarks.openvino.work import _layers, _work_by_type
+    from veribench.benchmarks.openvino.what_ran import _layers, _work_by_type
 
     import numpy as np
     import openvino as ov

@@ -2,10 +2,10 @@
 
 import shutil
 
-from veribench.core.errors import Skip, UsageError
+from veribench.core.common.errors import Skip, UsageError
 from veribench.core.schema import Input
-from veribench.utils.catalog.sample_data import make_array
-from veribench.utils.catalog.shapes import concrete_inputs
+from veribench.utils.inputs.arrays import make_array
+from veribench.utils.inputs.shapes import concrete_inputs
 
 import numpy as np
 import pytest

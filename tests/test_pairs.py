@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 
 from veribench import compare as entry
-from veribench.core.run import pairs
-from veribench.utils.options.shell import join
+from veribench.core.scheduler import pairs
+from veribench.utils.options.script_args import join
 
 import pytest
 

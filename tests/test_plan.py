@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from veribench.core.errors import UsageError
-from veribench.utils.catalog import hub
+from veribench.core.common.errors import UsageError
+from veribench.utils.models import hub
 
 import pytest
 

@@ -5,11 +5,11 @@ import time
 import types
 
 from veribench.core.harness import InferenceHarness
-from veribench.core.measure import monitor, sensors
-from veribench.core.measure import round as rounds
-from veribench.core.measure.monitor import Monitor
-from veribench.core.measure.sensors import Sensor, sensor_for
 from veribench.core.schema import Ran
+from veribench.core.worker import monitor, sensors
+from veribench.core.worker import round as rounds
+from veribench.core.worker.monitor import Monitor
+from veribench.core.worker.sensors import Sensor, sensor_for
 
 import pytest
 

@@ -5,10 +5,11 @@ import json
 import os
 from pathlib import Path
 
-from veribench.benchmarks.onnx import export, session, tensorrt
+from veribench.benchmarks.onnx import model_cache as export
+from veribench.benchmarks.onnx import session, tensorrt
 from veribench.benchmarks.onnx.files import onnx_files
-from veribench.core import providers
-from veribench.core.errors import Skip
+from veribench.core.common import providers
+from veribench.core.common.errors import Skip
 from veribench.core.schema import Spec
 
 import numpy as np

@@ -4,8 +4,8 @@ import csv
 import json
 from pathlib import Path
 
-from veribench.core.errors import UsageError
-from veribench.core.notices import Caution
+from veribench.core.common.errors import UsageError
+from veribench.core.common.notices import Caution
 
 import numpy as np
 import onnxruntime

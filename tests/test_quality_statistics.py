@@ -2,10 +2,10 @@
 
 import math
 
-from veribench.core.analysis.assessment import assess
-from veribench.core.analysis.losses import mean_loss, net_share_lost, share_lost
+from veribench.core.analysis.quality.assessment import assess
+from veribench.core.analysis.quality.losses import mean_loss, net_share_lost, share_lost
 from veribench.core.schema import Spec
-from veribench.core.scores import Scores, write_row
+from veribench.core.schema.scores import Scores, write_row
 
 import numpy as np
 import pytest

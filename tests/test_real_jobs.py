@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from veribench.core.analysis.word_errors import word_errors
-from veribench.core.errors import UsageError
+from veribench.core.analysis.quality.text_matching import word_errors
+from veribench.core.common.errors import UsageError
 from veribench.core.schema import Spec
 
 import pytest
@@ -41,8 +41,8 @@ def test_embeddings_on_three_runtimes(bench):
 @model
 @pytest.mark.parametrize("mode", ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"])
 def test_pooling_is_that_of_sentence_transformers(mode):
-    from veribench.benchmarks.tasks.embedding import Embedding
-    from veribench.utils.catalog.lookup import resolve
+    from veribench.benchmarks.workloads.embedding import Embedding
+    from veribench.utils.models.lookup import resolve
 
     import torch
     from sentence_transformers import SentenceTransformer

@@ -6,7 +6,7 @@ import sys
 import venv
 from pathlib import Path
 
-from veribench.utils.catalog.scripts import inspect_script
+from veribench.utils.models.scripts import inspect_script
 
 import pytest
 

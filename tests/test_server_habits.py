@@ -13,11 +13,11 @@ from urllib.parse import quote
 from veribench.benchmarks.openai.api import SERVER_IDENTIFIERS
 from veribench.benchmarks.serving.answers import looks_like_garbage
 from veribench.benchmarks.serving.stream import Reply, _Events
-from veribench.core.analysis.load import Window, rates
-from veribench.core.credentials import hidden, quote_the_server
-from veribench.core.errors import Failure, Skip
+from veribench.core.analysis.metrics.load import Window, rates
+from veribench.core.common.errors import Failure, Skip
+from veribench.core.process.credentials import hidden, quote_the_server
 from veribench.core.schema import Spec
-from veribench.core.serving import Request
+from veribench.core.schema.serving import Request
 
 import pytest
 from test_serving import QUICK, SMALL, loaded, steady

@@ -8,16 +8,15 @@ from pathlib import Path
 from veribench import api
 from veribench.benchmarks.backends import BACKENDS
 from veribench.benchmarks.openai.serving import OpenAiServing
-from veribench.benchmarks.serving import cautions
-from veribench.core.analysis.assemble import assemble
-from veribench.core.analysis.load import Window, rates
-from veribench.core.analysis.load_size import load_size
-from veribench.core.analysis.readings import read
-from veribench.core.credentials import headers_for, query_for, without_secrets
-from veribench.core.errors import Failure, Skip, UsageError
-from veribench.core.run.capacity import CapacitySearch
+from veribench.benchmarks.serving import load_warnings
+from veribench.core.analysis.metrics.assemble import assemble
+from veribench.core.analysis.metrics.load import Window, load_size, rates
+from veribench.core.analysis.metrics.readings import read
+from veribench.core.common.errors import Failure, Skip, UsageError
+from veribench.core.process.credentials import headers_for, query_for, without_secrets
+from veribench.core.scheduler.capacity import CapacitySearch
 from veribench.core.schema import Cell, Check, Report, Round, Spec
-from veribench.core.serving import Request, Tally
+from veribench.core.schema.serving import Request, Tally
 from veribench.utils.planning.serving import system_of_the_server
 from veribench.utils.results import read_history
 
@@ -245,7 +244,7 @@ def test_rates_count_only_the_window():
 
 def test_the_clients_own_lag_is_told_where_it_matters():
     def warned(lag_ms, ttft_ms):
-        return bool(list(cautions.of_the_client([lag_ms] * 9, [Request(ttft_ms=ttft_ms)] * 9)))
+        return bool(list(load_warnings.of_the_client([lag_ms] * 9, [Request(ttft_ms=ttft_ms)] * 9)))
 
     assert [warned(1, 5), warned(10, 50), warned(10, 5000)] == [False, True, False]
 

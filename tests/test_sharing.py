@@ -7,11 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from veribench.core.cell_id import cell_id
 from veribench.core.schema import Cpu, Headline, Round, Spec, System
+from veribench.core.schema.cell_id import cell_id
 from veribench.utils.reports.charts import model_charts, sample_charts
 from veribench.utils.reports.files import write_reports
-from veribench.utils.reports.paths import without_folders, without_paths
+from veribench.utils.reports.private_paths import without_folders, without_paths
 from veribench.utils.reports.terminal import make_console, print_run
 from veribench.utils.results import read_run
 

@@ -6,7 +6,8 @@ import subprocess
 import sys
 from importlib import metadata
 
-from veribench.utils.machine import cards, torch_gpus
+from veribench.utils.machine import gpus as cards
+from veribench.utils.machine import torch_gpus
 
 import pytest
 

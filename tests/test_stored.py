@@ -7,15 +7,15 @@ import re
 import threading
 from pathlib import Path
 
-from veribench.core.cache import cached_folder, content_digest
-from veribench.core.errors import Skip, UsageError
-from veribench.core.files import append_line
+from veribench.core.common.cache import cached_folder, content_digest
+from veribench.core.common.errors import Skip, UsageError
+from veribench.core.common.files import append_line
 from veribench.core.schema import Result, Run
-from veribench.utils.catalog import hub, hub_files
-from veribench.utils.catalog.downloads import download
-from veribench.utils.history.runs import find_run
+from veribench.utils.commands.recorder import history_line
+from veribench.utils.models import hub, hub_files
+from veribench.utils.models.downloads import download
 from veribench.utils.results import read_history, read_run
-from veribench.utils.running.recorder import history_line
+from veribench.utils.store.run_lookup import find_run
 
 import pytest
 

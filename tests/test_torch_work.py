@@ -2,12 +2,12 @@
 
 import argparse
 
-from veribench.core.errors import Skip
+from veribench.core.common.errors import Skip
 from veribench.core.harness import InferenceHarness
-from veribench.core.measure.round import RoundInProgress
-from veribench.core.measure.runtime import Runtime
-from veribench.core.measure.torch_work import WorkCounter
 from veribench.core.schema import Ran, Spec
+from veribench.core.worker.round import RoundInProgress
+from veribench.core.worker.runtime import Runtime
+from veribench.core.worker.torch_counter import WorkCounter
 
 import pytest
 import torch

@@ -7,12 +7,12 @@ from pathlib import Path
 from veribench import api
 from veribench.benchmarks.onnx.files import onnx_files
 from veribench.core.harness import InferenceHarness
-from veribench.core.measure.checks import Validator
 from veribench.core.schema import Ran
+from veribench.core.worker.checks import Validator
+from veribench.utils.options.documents import TEXT_KEYS
 from veribench.utils.options.request import Config
-from veribench.utils.options.scalars import TEXT_KEYS
-from veribench.utils.reports.answer import ranking_sections
 from veribench.utils.reports.files import flat
+from veribench.utils.reports.ranking_tables import ranking_sections
 from veribench.utils.reports.tables import labels_of
 
 import numpy as np

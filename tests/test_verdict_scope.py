@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from veribench.benchmarks.float_operators import Operator, head_arithmetic, transformer_glue
+from veribench.benchmarks.base.int8_recipes import Operator, head_arithmetic, transformer_glue
 from veribench.benchmarks.onnx.forward import ForwardPass
-from veribench.core.analysis.output_parts import Movement, find_splits, parts_of
-from veribench.core.errors import UsageError
+from veribench.core.analysis.quality.output_parts import Movement, find_splits, parts_of
+from veribench.core.common.errors import UsageError
 from veribench.core.schema import RuntimeOptions, Spec
 
 import numpy as np

@@ -5,9 +5,9 @@ import json
 import os
 import shutil
 
-from veribench.benchmarks.images import ImageHarness
-from veribench.benchmarks.tasks.sentiment import polarity
-from veribench.core.errors import Skip
+from veribench.benchmarks.base.image_harness import ImageHarness
+from veribench.benchmarks.workloads.text_classification import polarity
+from veribench.core.common.errors import Skip
 from veribench.core.harness import Validator
 from veribench.core.schema import Spec
 
@@ -66,7 +66,7 @@ def test_a_detectors_boxes_are_found_again_on_another_runtime(bench):
 
 
 def test_the_right_animal_in_the_wrong_place_fails():
-    from veribench.benchmarks.tasks.detection import Detection
+    from veribench.benchmarks.workloads.detection import Detection
 
     state = {"photo": {"animal": "dog", "name": "dog.jpg"}, "labels": ["cat", "dog"], "box": [0, 0, 100, 100]}
     v = Validator()
@@ -76,7 +76,7 @@ def test_the_right_animal_in_the_wrong_place_fails():
 
 @pytest.mark.model
 def test_nms_keeps_pictures_and_classes_apart():
-    from veribench.benchmarks.tasks.yolo import detections
+    from veribench.benchmarks.models.yolo import detections
 
     import torch
 
@@ -88,7 +88,7 @@ def test_nms_keeps_pictures_and_classes_apart():
 
 
 def test_a_pickle_that_would_run_code_needs_trust(tmp_path):
-    from veribench.benchmarks.tasks.pickles import load_pickle
+    from veribench.benchmarks.models.pickles import load_pickle
 
     import torch
 

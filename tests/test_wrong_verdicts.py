@@ -9,14 +9,14 @@ import sys
 from pathlib import Path
 
 from veribench import benchmark, compare
-from veribench.core.analysis.gate import Gate, compare_runs
-from veribench.core.analysis.metric_names import direction_in
-from veribench.core.analysis.steps import series_in, steps_in
-from veribench.core.cell_id import cell_id
+from veribench.core.analysis.gate.history_steps import series_in, steps_in
+from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
+from veribench.core.analysis.metrics.definitions import direction_in
 from veribench.core.schema import Cell, Figure, Headline, Recorded, Round, Series, Spec, System
-from veribench.utils.history.runs import find_run
-from veribench.utils.options.shell import join
+from veribench.core.schema.cell_id import cell_id
+from veribench.utils.options.script_args import join
 from veribench.utils.results import read_history, read_run
+from veribench.utils.store.run_lookup import find_run
 
 import pytest
 

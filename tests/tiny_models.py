@@ -11,10 +11,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from veribench.core.cache import cached_folder
-from veribench.core.environment import runtime_settings
-from veribench.utils.catalog.downloads import reference_photo
+from veribench.core.common.cache import cached_folder
+from veribench.core.process.environment import runtime_settings
 from veribench.utils.config import texts
+from veribench.utils.models.downloads import reference_photo
 
 
 def built(kind):

@@ -6,13 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from veribench.core.analysis.definitions import headline_for
-from veribench.core.errors import unknown
-from veribench.core.precision import PRECISIONS
-from veribench.core.quality import DataKind, Target
+from veribench.core.analysis.metrics.definitions import headline_for
+from veribench.core.common.errors import unknown
+from veribench.core.common.precision import PRECISIONS
 from veribench.core.schema import Headline, Input, Mode, Strict
-from veribench.utils.declaration import OWN_VARIANTS, Declaration, FileKind
-from veribench.utils.entry_points import find_backends
+from veribench.core.schema.quality import DataKind, Target
+from veribench.utils.declaration import OWN_VARIANTS, Declaration, FileKind, find_backends
 
 from pydantic import BeforeValidator, ConfigDict, Field
 

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from veribench.core.errors import UsageError
-from veribench.core.files import check_starts_as_json, read_bytes
-from veribench.core.quantities import size
-from veribench.core.run.bench import log_dir
+from veribench.core.common.errors import UsageError
+from veribench.core.common.files import check_starts_as_json, read_bytes
+from veribench.core.common.formatting import size
+from veribench.core.scheduler.cell_runner import log_dir
 from veribench.core.schema import FORMAT, HistoryEntry, Result, Run
 
 from pydantic import BaseModel, ValidationError

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.comfyui.api import locate
-from veribench.benchmarks.comfyui.workflow_file import read_workflow
+from veribench.benchmarks.comfyui.workflows import read_workflow
 from veribench.benchmarks.serving.backend import ServedBackend
 from veribench.benchmarks.serving.client import PLANNING_PATIENCE_S, Unreachable, client_at
-from veribench.core.diagnosis import Diagnosis
-from veribench.core.errors import Failure, Skip
+from veribench.core.common.errors import Failure, Skip
 from veribench.core.schema import Spec, System
+from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo
 from veribench.utils.declaration import FileKind
 

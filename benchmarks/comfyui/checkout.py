@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from veribench.benchmarks.serving.cards import only_the_card
+from veribench.benchmarks.serving.gpu_numbering import only_the_card
 from veribench.benchmarks.serving.own_server import OwnServer
 from veribench.core.schema import Spec
 

@@ -11,20 +11,19 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from veribench.benchmarks.built_in import model_info
-from veribench.benchmarks.comfyui import checkout, graphs
-from veribench.benchmarks.comfyui.api import Job, locate, run_job
-from veribench.benchmarks.comfyui.inspection import CONTEXT_GB, device_of, gpu_memory_gb
-from veribench.benchmarks.comfyui.workflow_file import Workflow, read_workflow
-from veribench.benchmarks.images import ImageHarness
+from veribench.benchmarks.base.built_in import model_info
+from veribench.benchmarks.base.image_harness import ImageHarness
+from veribench.benchmarks.comfyui import checkout, workflows
+from veribench.benchmarks.comfyui.api import CONTEXT_GB, Job, device_of, gpu_memory_gb, locate, run_job
+from veribench.benchmarks.comfyui.workflows import Workflow, read_workflow
 from veribench.benchmarks.serving.client import Client, client_at, remote_warning
 from veribench.benchmarks.serving.own_server import OwnServer, free_port
-from veribench.core.errors import Failure, Skip
+from veribench.core.common.errors import Failure, Skip
+from veribench.core.common.formatting import size
+from veribench.core.common.notices import Caution
 from veribench.core.harness import Validator, build_base_parser, run_main
-from veribench.core.measure.loop import Sample
-from veribench.core.notices import Caution
-from veribench.core.quantities import size
 from veribench.core.schema import Ran
+from veribench.core.worker.loop import Sample
 
 import numpy as np
 from PIL import Image
@@ -41,7 +40,9 @@ class ComfyUiWorkflow(ImageHarness):
         prepared = {"flags": checkout.known_flags(place) if isinstance(place, Path) else []}
         if model.path:
             return prepared | {"workflow": read_workflow(Path(model.path)), "own": True}
-        return prepared | {"workflow": graphs.flux(model.params | self.spec.params, self.prompts()[0], self.batch_size)}
+        return prepared | {
+            "workflow": workflows.flux(model.params | self.spec.params, self.prompts()[0], self.batch_size)
+        }
 
     def load_model(self) -> Client:
         # Short of the parent's limit, so that there is time to take our job off the server.
@@ -72,15 +73,15 @@ class ComfyUiWorkflow(ImageHarness):
                 raise Skip(f"this ComfyUI has no node {kind}: update it, or install the custom node")
             return dict(found)
 
-        self._real_work = graphs.real_work(self.prepared["workflow"], describe)
-        self._must_stay_loaded, self._loaders = graphs.loaders(self.prepared["workflow"], describe)
+        self._real_work = workflows.real_work(self.prepared["workflow"], describe)
+        self._must_stay_loaded, self._loaders = workflows.loaders(self.prepared["workflow"], describe)
         self._joined: set[tuple[str, str]] = set()
         with contextlib.suppress(Skip):  # an older server cannot join texts
-            self._joined = graphs.linked_texts(self.prepared["workflow"], describe)
+            self._joined = workflows.linked_texts(self.prepared["workflow"], describe)
         return dict(self.prepared["workflow"])
 
     def sample(self, model: Client, inputs: Workflow) -> Sample:
-        job = run_job(model, graphs.varied(inputs, next(self._nonces), self._joined), self._deadline)
+        job = run_job(model, workflows.varied(inputs, next(self._nonces), self._joined), self._deadline)
         self._jobs += 1
         if skipped := sorted({inputs[node]["class_type"] for node in job.cached & self._real_work}):
             raise Failure(f"ComfyUI took {', '.join(skipped)} from its cache, so the time would not cover that work")

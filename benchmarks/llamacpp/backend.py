@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.serving.backend import ServedBackend
-from veribench.core.diagnosis import Diagnosis
-from veribench.core.errors import Skip
+from veribench.core.common.errors import Skip
 from veribench.core.schema import SERVING, Spec, System
+from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo
 from veribench.utils.declaration import FileKind
 

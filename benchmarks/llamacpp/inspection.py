@@ -6,10 +6,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from veribench.benchmarks.text import tensor_types
-from veribench.core.cache import cached_folder, content_digest
-from veribench.core.errors import Failure
-from veribench.core.precision import shares
+from veribench.benchmarks.base.text_harness import tensor_types
+from veribench.core.common.cache import cached_folder, content_digest
+from veribench.core.common.errors import Failure
+from veribench.core.common.precision import shares
 
 IN_HOST_MEMORY = re.compile(r"CPU.*|.*_Host|BLAS|AMX")
 ALL_BUT_ROUNDING = 0.998

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from veribench.benchmarks.llamacpp.server import environment
-from veribench.benchmarks.scoring import perplexity
-from veribench.benchmarks.scoring.passes import Tell
-from veribench.core.errors import Failure
-from veribench.core.quality import DataSet
+from veribench.benchmarks.quality import perplexity
+from veribench.benchmarks.quality.passes import Tell
+from veribench.core.common.errors import Failure
+from veribench.core.schema.quality import DataSet
 
 PROGRAM = "llama-perplexity"
 SO_FAR = re.compile(r"\[(\d+)\]([^,\s]+),")  # the perplexity of all the windows up to this one

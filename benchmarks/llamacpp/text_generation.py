@@ -6,25 +6,25 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.base.text_harness import ANSWER_TOKENS, TextHarness
 from veribench.benchmarks.llamacpp.backend import find_server
 from veribench.benchmarks.llamacpp.inspection import WeightSizes, describe_gguf, parts_of, placement
 from veribench.benchmarks.llamacpp.perplexity import PROGRAM, beside, window_losses
 from veribench.benchmarks.llamacpp.server import ignored_variables, start_server
-from veribench.benchmarks.scoring.passes import Tell, cached_scores
-from veribench.benchmarks.scoring.perplexity import scores_of
+from veribench.benchmarks.quality.passes import Tell, cached_scores
+from veribench.benchmarks.quality.perplexity import scores_of
 from veribench.benchmarks.serving.client import Client
 from veribench.benchmarks.serving.own_server import OwnServer
-from veribench.benchmarks.text import ANSWER_TOKENS, TextHarness
-from veribench.core.cache import file_digest
-from veribench.core.errors import Failure, Skip
+from veribench.core.common.cache import file_digest
+from veribench.core.common.errors import Failure, Skip
+from veribench.core.common.formatting import counted
+from veribench.core.common.notices import Caution
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
-from veribench.core.notices import Caution
-from veribench.core.quantities import counted
 from veribench.core.schema import Ran
-from veribench.core.scores import NEEDS_DATA, Scores
-from veribench.core.shipment import Shipment
+from veribench.core.schema.replies import Shipment
+from veribench.core.schema.scores import NEEDS_DATA, Scores
 from veribench.utils.config import texts
-from veribench.utils.options.shell import join
+from veribench.utils.options.script_args import join
 
 GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "cache_prompt": False, "ignore_eos": True}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from veribench.benchmarks.llamacpp.inspection import placement
 from veribench.benchmarks.llamacpp.server import start_server
-from veribench.core.errors import Failure
+from veribench.core.common.errors import Failure
 
 import gguf
 import numpy as np

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from veribench.benchmarks.serving.client import PLANNING_PATIENCE_S, Client, Unreachable, client_at
-from veribench.core.errors import Skip, suggestion
+from veribench.core.common.errors import Skip, suggestion
 
 DEFAULT_PREFIXES = ("registry.ollama.ai/", "library/")
 

@@ -7,9 +7,9 @@ from typing import Any
 from veribench.benchmarks.ollama.api import connect, listed_name, models_at, not_pulled, pulled_models
 from veribench.benchmarks.serving.backend import ServedBackend
 from veribench.benchmarks.serving.client import is_local
-from veribench.core.diagnosis import Diagnosis
-from veribench.core.errors import Failure, Skip
+from veribench.core.common.errors import Failure, Skip
 from veribench.core.schema import SERVING, Download, Spec, System
+from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo
 
 TRIAL_PATIENCE_S = 120

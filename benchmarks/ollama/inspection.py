@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
+from veribench.benchmarks.base.text_harness import tensor_types
 from veribench.benchmarks.ollama.api import listed_name, models_at
 from veribench.benchmarks.serving.client import Client
-from veribench.benchmarks.text import tensor_types
-from veribench.core.precision import shares
+from veribench.core.common.precision import shares
 from veribench.core.schema import Ran
 
 DEFAULT_DRAFT_TOKENS = 4

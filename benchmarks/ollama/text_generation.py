@@ -9,18 +9,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.base.text_harness import ANSWER_TOKENS, TextHarness
 from veribench.benchmarks.ollama.api import connect, listed_name, models_at, not_pulled, pulled_models
 from veribench.benchmarks.ollama.inspection import context_tokens, own_draft_tokens, what_runs
-from veribench.benchmarks.serving.cards import CUDA, HIP, visible
 from veribench.benchmarks.serving.client import Client, is_local, remote_warning
-from veribench.benchmarks.text import ANSWER_TOKENS, TextHarness
-from veribench.core.errors import Failure, Skip, suggestion
+from veribench.benchmarks.serving.gpu_numbering import CUDA, HIP, visible
+from veribench.core.common.errors import Failure, Skip, suggestion
+from veribench.core.common.notices import Caution, Fault
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
-from veribench.core.notices import Caution, Fault
 from veribench.core.schema import Ran
-from veribench.core.scores import Scores
-from veribench.core.shipment import Shipment
-from veribench.utils.options.shell import join
+from veribench.core.schema.replies import Shipment
+from veribench.core.schema.scores import Scores
+from veribench.utils.options.script_args import join
 
 GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "presence_penalty": 0, "seed": 0, "stop": []}
 MOST_OPENING_LETTERS = 8  # each a token, which makes 5e13 openings

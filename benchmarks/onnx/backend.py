@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from veribench.benchmarks.onnx.files import ORT_SIGNATURE, describe_onnx
 from veribench.benchmarks.pytorch.backend import EXPORTABLE, TASK_WORKLOADS
-from veribench.core import providers
-from veribench.core.axes import kind_of_device
-from veribench.core.diagnosis import Diagnosis
-from veribench.core.errors import suggestion
+from veribench.core.common import providers
+from veribench.core.common.errors import suggestion
 from veribench.core.schema import RECIPE_KEYS, Spec, System
+from veribench.core.schema.axes import kind_of_device
+from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import TORCH_DEVICES, FileKind
 from veribench.utils.planning.backend import Backend

@@ -1,7 +1,7 @@
 """Image classification on ONNX Runtime."""
 
 from veribench.benchmarks.onnx.harness import OnnxHarness
-from veribench.benchmarks.tasks.classification import Classification
+from veribench.benchmarks.workloads.classification import Classification
 from veribench.core.harness import build_base_parser, run_main
 
 

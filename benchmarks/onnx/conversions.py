@@ -7,19 +7,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.float_operators import (
+from veribench.benchmarks.base.int8_recipes import (
     HEAD,
     TRANSFORMER_BLOCKS,
     Operator,
     Role,
+    excluded,
     head_arithmetic,
+    recipe_for,
     transformer_glue,
 )
+from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.onnx.files import load_whole
-from veribench.benchmarks.recipes import excluded, recipe_for
-from veribench.benchmarks.tasks.state import Arrays
-from veribench.benchmarks.tasks.task import Task
-from veribench.core.quality import Recipe
+from veribench.benchmarks.workloads.task import Task
+from veribench.core.schema.quality import Recipe
 from veribench.utils.config import registry
 from veribench.utils.machine.cpu import int8_saturates
 

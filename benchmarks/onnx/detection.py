@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from veribench.benchmarks.models.yolo import detections
 from veribench.benchmarks.onnx.harness import OnnxHarness
 from veribench.benchmarks.onnx.session import memory_of
-from veribench.benchmarks.tasks.detection import Detection
-from veribench.benchmarks.tasks.yolo import detections
+from veribench.benchmarks.workloads.detection import Detection
 from veribench.core.harness import build_base_parser, run_main
-from veribench.core.measure.arrays import arrays
-from veribench.core.measure.clock import Clock, SynchronisedClock
+from veribench.core.worker.arrays import arrays
+from veribench.core.worker.runtime import Clock, SynchronisedClock
 
 import torch
 

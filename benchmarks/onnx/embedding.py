@@ -1,7 +1,7 @@
 """Sentence embeddings on ONNX Runtime."""
 
 from veribench.benchmarks.onnx.harness import OnnxHarness
-from veribench.benchmarks.tasks.embedding import Embedding
+from veribench.benchmarks.workloads.embedding import Embedding
 from veribench.core.harness import build_base_parser, run_main
 
 

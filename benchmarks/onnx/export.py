@@ -1,176 +1,152 @@
-"""The ONNX file for a cell: exported from torch where need be, then converted to its precision."""
+"""An ONNX file that works elsewhere."""
 
-import copy
-import json
+import importlib.util
+import re
+import shutil
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks import recipes
-from veribench.benchmarks.onnx.conversions import CONVERSIONS
+from veribench.benchmarks.export.usage_code import Way, Write
+from veribench.benchmarks.onnx import vitis
 from veribench.benchmarks.onnx.files import LARGEST_FILE_BYTES, is_ort_format, load_whole, onnx_files
-from veribench.benchmarks.onnx.skeleton import load_skeleton
-from veribench.benchmarks.tasks.references import FACTS, read_facts
-from veribench.benchmarks.tasks.state import Arrays, State
-from veribench.benchmarks.tasks.task import FreeAxes, Task
-from veribench.core.cache import cached_folder, content_digest, versions
-from veribench.core.errors import Failure
-from veribench.core.measure.faults import real_cause
-from veribench.core.providers import default_provider
+from veribench.benchmarks.onnx.model_cache import BATCH, MODEL, model_for, with_open_axes
+from veribench.benchmarks.onnx.plugin_providers import library_for, position_of_its_device
+from veribench.benchmarks.onnx.session import TENSORRT, open_session, plain_feed, provider_chain, provider_for
+from veribench.benchmarks.workloads.task import Task
+from veribench.core.common.errors import Failure
+from veribench.core.common.providers import PLUGIN_MODULES
+from veribench.core.process.environment import thread_count
+from veribench.core.schema import RuntimeOptions, Spec
 from veribench.utils.config import registry
-from veribench.utils.machine.cpu import int8_saturates
 
-import numpy as np
-
-MODEL = "model.onnx"
-BATCH = "batch"
+LOCAL_PATH = re.compile(r"""(^|[\s"'=(])(/[\w.-]+/|[A-Za-z]:\\)""")
 
 
-def exported(task: Task) -> State:
-    """The fp32 export of a torch model."""
-    path = cached_folder("onnx", _key(task), lambda folder: _export(task, folder)) / MODEL
-    return read_facts(path.parent) | _described(path) | {"sizes": _sizes(task, path)}
+def ways_to_ship(task: Task) -> list[Write]:
+    timed = Path(task.state["onnx"])
+    if task.by_rows or is_ort_format(timed):
+        return [partial(_write, task, timed)]
+    if registry().loaders[task.state["loader"]].is_torch:
+        return [
+            lambda folder: _write(task, Path(model_for(with_open_axes(task))["onnx"]), folder),
+            partial(_write, task, timed),
+        ]
+    return [partial(_write, task, timed, opens_the_batch=True), partial(_write, task, timed)]
 
 
-def _sizes(task: Task, path: Path) -> dict[str, int]:
-    """Of the axes that the export has left free, in this cell."""
-    if not (task.by_rows or task.state.get("opens_its_axes")):
-        return {}
-    return sizes_of_free_axes(path, task.inputs())
-
-
-def sizes_of_free_axes(path: Path, inputs: Arrays) -> dict[str, int]:
-    """Return the size that these inputs give each axis that the graph names."""
-    values = [] if is_ort_format(path) else load_skeleton(path).graph.input
-    return {
-        dim.dim_param: size
-        for value in values
-        if value.name in inputs
-        for dim, size in zip(value.type.tensor_type.shape.dim, inputs[value.name].shape, strict=False)
-        if dim.dim_param
+def _write(task: Task, source: Path, folder: Path, opens_the_batch: bool = False) -> Way:
+    was_fixed, target = False, folder / ("model.ort" if is_ort_format(source) else MODEL)
+    if is_ort_format(source):
+        shutil.copyfile(source, target)
+    else:
+        model = load_whole(source)
+        if task.keeps_its_batch_size:
+            for dim in _batch_dims(model, task):
+                dim.dim_value = task.batch_size
+        else:
+            was_fixed = opens_the_batch and _open_the_batch(model, task)
+        save_whole(model, target, sum(file.stat().st_size for file in onnx_files(source)))
+    session = open_session(str(target), task.spec)
+    open_axes = {
+        each.name: [axis for axis, size in enumerate(each.shape) if not isinstance(size, int)]
+        for each in session.get_inputs()
     }
+    lines = _lines(task.spec, target.name, any(each.type == "tensor(float16)" for each in session.get_inputs()))
+    return Way(lines, open_axes, partial(plain_feed, session), was_fixed)
 
 
-def model_for(task: Task) -> State:
-    """The file in the cell's precision, the sizes of its named dimensions, and what is known of its size."""
-    state = _in_its_precision(task)
-    if (task.spec.provider or default_provider(task.spec.device_kind, ())) == "CoreMLExecutionProvider":
-        state["onnx"] = str(_in_one_file(Path(state["onnx"])))
-    return state
-
-
-def _in_one_file(path: Path) -> Path:
-    """CoreML's provider crashes on weights that lie beside the graph."""
+def save_whole(model: Any, target: Path, size_bytes: int) -> None:
     import onnx
 
-    if len(files := onnx_files(path)) == 1 or sum(file.stat().st_size for file in files) >= LARGEST_FILE_BYTES:
-        return path
-    return cached_folder("onnx", content_digest(files), lambda to: onnx.save(load_whole(path), to / MODEL)) / MODEL
-
-
-def _in_its_precision(task: Task) -> State:
-    spec = task.spec
-    if registry().loaders[task.state["loader"]].is_torch:
-        state = exported(task)
+    for part in _parts(model):  # exporters note there where the model's code lay
+        part.ClearField("doc_string")
+        kept = [each for each in part.metadata_props if part is model and not LOCAL_PATH.search(each.value)]
+        part.ClearField("metadata_props")
+        part.metadata_props.extend(kept)
+    if size_bytes < LARGEST_FILE_BYTES:
+        onnx.save(model, target)
     else:
-        state = _described(Path(spec.source)) | {"sizes": task.state["sizes"]}
-    if not task.converts or spec.precision not in CONVERSIONS:
-        return state
-    source, convert = Path(state["onnx"]), CONVERSIONS[spec.precision]
-    key = [*_key(task), spec.precision, versions("onnxruntime", "onnxruntime-gpu")]
-    if spec.is_int8:
-        key += [int8_saturates(), recipes.chosen(spec)]
-    if spec.precision == "int8":
-        key += [task.state.get("inputs_digest"), spec.provider]
-
-    def build(folder: Path) -> None:
-        recipe = convert(source, folder / MODEL, task)
-        (folder / FACTS).write_text(json.dumps({"recipe": recipe.to_dict()} if recipe else {}))
-
-    folder = cached_folder("onnx", key, build)
-    return state | read_facts(folder) | _described(folder / MODEL)
+        onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
+        shutil.copymode(target, target.with_name(f"{target.name}.data"))  # it is made private
 
 
-def with_open_axes(task: Task) -> Task:
-    """The same task, whose export is for shipping."""
-    return type(task)(task.spec, task.params, task.state | {"opens_its_axes": True})
+def _parts(message: Any) -> Iterator[Any]:
+    """Everything in a model that can hold notes."""
+    fields = message.DESCRIPTOR.fields_by_name
+    if "metadata_props" in fields:
+        yield message
+    for name, field in fields.items():
+        if field.message_type and not field.message_type.name.startswith(("TypeProto", "StringString")):
+            value = getattr(message, name)
+            for each in ([value] if message.HasField(name) else []) if hasattr(value, "DESCRIPTOR") else value:
+                yield from _parts(each)
 
 
-def _key(task: Task) -> list[Any]:
-    key = [task.identity(), task.spec.variant, versions("onnx", "onnxscript"), task.open_axes]
-    return key if task.by_rows else [*key, task.state["inputs"], task.state.get("opens_its_axes")]
+def _batch_dims(model: Any, task: Task) -> list[Any]:
+    axes = {each.name: each.batch_axis for each in task.timed_inputs() if each.batch_axis is not None}
+    return [value.type.tensor_type.shape.dim[axes[value.name]] for value in model.graph.input if value.name in axes]
 
 
-def _described(path: Path) -> State:
-    sizes = [file.stat().st_size / 1e9 for file in onnx_files(path)]
-    return {"onnx": str(path), "disk_gb": sum(sizes), "weights_gb": sum(sizes[1:]) or None}
+def _open_the_batch(model: Any, task: Task) -> bool:
+    """Many a graph has its batch size only in these labels. Whether this one does is for the check to show."""
+    dims = _batch_dims(model, task)
+    if not any(dim.dim_value for dim in dims):
+        return False
+    for value in model.graph.output:
+        sizes = value.type.tensor_type.shape.dim
+        if len(sizes) <= task.batch_axis or sizes[task.batch_axis].dim_value != task.batch_size:
+            raise Failure(f"its output {value.name} has no batch axis")
+        dims.append(sizes[task.batch_axis])
+    for dim in dims:
+        dim.dim_param = BATCH
+    del model.graph.value_info[:]
+    return True
 
 
-def _export(task: Task, folder: Path) -> None:
-    from veribench.benchmarks import variants
-
-    import torch
-
-    module, (*hopes, last) = task.shared_module(), task.free_axes()
-    if task.spec.variant != "eager":
-        example = list(map(torch.from_numpy, _example(task, last).values()))
-        module = variants.apply(variants.variant_of(task.spec), copy.deepcopy(module), example)
-    for axes in hopes:
-        try:
-            program = _program(task, module, _example(task, axes), axes)
-            break
-        except Failure as error:
-            print(f"With the free axes {axes}, {error}")
+def _lines(spec: Spec, file: str, takes_half: bool) -> list[str]:
+    asked, provider = spec.runtime or RuntimeOptions(), provider_for(spec)
+    # The Vitis provider's own options are paths on this machine.
+    chain = [(provider, {})] if provider == vitis.PROVIDER else provider_chain(spec, file)
+    lines = [
+        "import onnxruntime as ort",
+        "options = ort.SessionOptions()",
+        f"options.intra_op_num_threads = {thread_count(spec.threads)}",
+    ]
+    if asked.inter_op_threads:
+        lines += [
+            f"options.inter_op_num_threads = {asked.inter_op_threads}",
+            "options.execution_mode = ort.ExecutionMode.ORT_PARALLEL",
+        ]
+    if level := asked.optimization_level:
+        name = "ORT_DISABLE_ALL" if level == "disable" else f"ORT_ENABLE_{level.upper()}"
+        lines.append(f"options.graph_optimization_level = ort.GraphOptimizationLevel.{name}")
+    if provider.startswith(("CUDA", "Tensorrt")):
+        lines.append("ort.preload_dlls()")
+    if provider == TENSORRT and importlib.util.find_spec("tensorrt_libs"):
+        lines.append("import tensorrt_libs  # which loads them")
+    providers = [(name, settings) if settings else name for name, settings in chain]
+    if library := library_for(provider, spec):
+        lines += [*_for_a_plugin(library, *chain[0]), f'session = ort.InferenceSession("{file}", options)']
     else:
-        program = _program(task, module, _example(task, last), last)
-    program.save(folder / MODEL, external_data=True)
-    (folder / FACTS).write_text(json.dumps({"parameters": sum(p.numel() for p in module.parameters())}))
-
-
-def _example(task: Task, free: FreeAxes) -> Arrays:
-    """Torch takes a size of 1 for a constant."""
-    if task.by_rows or task.batch_size > 1:
-        return task.inputs(batch_size=2)
-    batch_axes = [next((axis for axis, name in axes.items() if name == BATCH), None) for axes in free]
-    pairs = zip(task.inputs().items(), batch_axes, strict=True)
-    return {name: rows if axis is None else np.repeat(rows, 2, axis) for (name, rows), axis in pairs}
-
-
-def _program(task: Task, module: Any, inputs: Arrays, axes: FreeAxes) -> Any:
-    import torch
-
-    example, shapes = tuple(map(torch.from_numpy, inputs.values())), torch.export.ShapesCollection()
-    for tensor, free in zip(example, axes, strict=True):
-        # The batch must be free. Any other axis is left so only if the model allows it.
-        shapes[tensor] = {
-            n: torch.export.Dim.DYNAMIC if name == BATCH else torch.export.Dim.AUTO for n, name in free.items()
-        }
-    dynamic = shapes.dynamic_shapes(module, example) if any(axes) else None
-    try:
-        program = torch.onnx.export(
-            module, example, dynamo=True, dynamic_shapes=dynamic, input_names=list(inputs), verbose=False
+        lines.append(f'session = ort.InferenceSession("{file}", options, providers={providers})')
+    lines.append("def run(inputs):")
+    if takes_half:
+        lines.append(
+            '    inputs = {name: a.astype("float16") if a.dtype.kind == "f" else a for name, a in inputs.items()}'
         )
-    except torch.onnx.errors.OnnxExporterError as error:
-        raise Failure(f"the export to ONNX failed: {real_cause(error)}") from error
-    assert program is not None
-    _name_things(program.model.graph, axes, task.names_of_outputs(len(program.model.graph.outputs)))
-    return program
+    return [*lines, "    return session.run(None, inputs)"]
 
 
-def _name_things(graph: Any, axes: FreeAxes, outputs: list[str]) -> None:
-    """Torch names a size s77, and an output for the last operator."""
-    names = {
-        str(value.shape[axis]): name
-        for value, free in zip(graph.inputs, axes, strict=True)
-        for axis, name in free.items()
-        if not isinstance(value.shape[axis], int)
-    }
-    values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
-    for value in (value for value in values if value.shape is not None):
-        value.shape = type(value.shape)(
-            [dim if isinstance(dim, int) else names.get(str(dim), dim) for dim in value.shape]
-        )
-    for value, name in zip(graph.outputs, outputs, strict=True):
-        if value.producer() and value.name != name:
-            for namesake in (other for other in values if other.name == name and other.producer()):
-                namesake.name = f"{name}_inner"
-            value.name = f"{name}_out" if any(each.name == name for each in graph.inputs) else name
+def _for_a_plugin(library: str, provider: str, settings: dict[str, str]) -> list[str]:
+    if not (package := next((part for part in Path(library).parts if re.fullmatch(PLUGIN_MODULES, part)), None)):
+        raise Failure(f"a card cannot name the path of {Path(library).name}. Install the plugin as a package")
+    position = position_of_its_device(provider, library, settings)
+    return [
+        f"import {package} as plugin",
+        f'if not any(each.ep_name == "{provider}" for each in ort.get_ep_devices()):',
+        f'    ort.register_execution_provider_library("{provider}", plugin.get_library_path())',
+        f'devices = [each for each in ort.get_ep_devices() if each.ep_name == "{provider}"]',
+        f"options.add_provider_for_devices([devices[{position}]], {settings})",
+    ]

@@ -6,11 +6,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, get_args
 
-from veribench.core.errors import UsageError
+from veribench.core.common.errors import UsageError
 from veribench.core.schema import TypeName
-from veribench.utils.catalog.class_names import classes_in_literal
-from veribench.utils.catalog.file_kinds import commonest_precision
-from veribench.utils.catalog.model_input import ModelInput, unnamed
+from veribench.utils.inputs.model_input import ModelInput, unnamed
+from veribench.utils.models.class_names import classes_in_literal
+from veribench.utils.models.file_kinds import commonest_precision
 
 SAMPLE_DATA = "test_data_set_0"  # beside a model, in the layout of ONNX's tests and model zoo
 LARGEST_FILE_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph

@@ -1,7 +1,7 @@
 """A plain forward pass of your own model on ONNX Runtime."""
 
 from veribench.benchmarks.onnx.harness import OnnxHarness
-from veribench.benchmarks.tasks.forward import Forward
+from veribench.benchmarks.workloads.forward import Forward
 from veribench.core.harness import build_base_parser, run_main
 
 

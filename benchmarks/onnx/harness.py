@@ -6,10 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from veribench.benchmarks.built_in import model_info
+from veribench.benchmarks.base.built_in import model_info
+from veribench.benchmarks.base.state import Arrays, Infer, State
+from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.onnx import vitis
 from veribench.benchmarks.onnx.backend import OnnxBackend
-from veribench.benchmarks.onnx.export import BATCH, model_for, sizes_of_free_axes
+from veribench.benchmarks.onnx.model_cache import BATCH, model_for, sizes_of_free_axes
 from veribench.benchmarks.onnx.plugin_providers import device_name, is_in_software
 from veribench.benchmarks.onnx.session import (
     CUDA,
@@ -25,20 +27,16 @@ from veribench.benchmarks.onnx.session import (
     start_device,
     threads_of,
 )
-from veribench.benchmarks.onnx.work import executed_nodes, summary
-from veribench.benchmarks.shipping.way import Write
-from veribench.benchmarks.tasks.harness import TaskHarness
-from veribench.benchmarks.tasks.state import Arrays, Infer, State
-from veribench.core import providers
-from veribench.core.errors import Skip, UsageError
+from veribench.benchmarks.onnx.what_ran import executed_nodes, summary
+from veribench.benchmarks.task_harness import TaskHarness
+from veribench.core.common import providers
+from veribench.core.common.errors import Skip, UsageError
+from veribench.core.common.notices import Caution
+from veribench.core.common.precision import shares
 from veribench.core.harness import Validator
-from veribench.core.measure.arrays import arrays, shapes
-from veribench.core.measure.clock import Clock
-from veribench.core.measure.profile import costliest, median_ms
-from veribench.core.measure.runtime import Runtime
-from veribench.core.notices import Caution
-from veribench.core.precision import shares
 from veribench.core.schema import Profile, Ran, Spec
+from veribench.core.worker.arrays import arrays, shapes
+from veribench.core.worker.runtime import Clock, Runtime, costliest, median_ms
 
 
 class OnnxRuntime(Runtime):
@@ -148,7 +146,7 @@ class OnnxHarness(TaskHarness):
         return lambda rows: arrays(postprocess(model.run(None, plain_feed(model, rows))))
 
     def ways_to_ship(self) -> list[Write]:
-        from veribench.benchmarks.onnx.shipping import ways_to_ship
+        from veribench.benchmarks.onnx.export import ways_to_ship
 
         return ways_to_ship(self.task)
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from veribench.utils.catalog import graph_axes
-from veribench.utils.catalog.graph_axes import Batches, Passes, Use
-from veribench.utils.catalog.model_input import ModelInput
+from veribench.utils.inputs import graph_axes
+from veribench.utils.inputs.graph_axes import Batches, Passes, Use
+from veribench.utils.inputs.model_input import ModelInput
 
 import onnx
 

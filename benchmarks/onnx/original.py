@@ -3,11 +3,10 @@
 from functools import cached_property
 from typing import Any
 
-from veribench.benchmarks.tasks.original import Original
-from veribench.benchmarks.tasks.references import Reference
-from veribench.benchmarks.tasks.state import Arrays
-from veribench.benchmarks.tasks.task import Task
-from veribench.core.measure.arrays import arrays
+from veribench.benchmarks.base.state import Arrays, Reference
+from veribench.benchmarks.models.original import Original
+from veribench.benchmarks.workloads.task import Task
+from veribench.core.worker.arrays import arrays
 
 
 class OnnxFile(Original):

@@ -4,8 +4,8 @@ import sys
 from functools import cache
 from typing import Any
 
-from veribench.core import providers
-from veribench.core.errors import Skip
+from veribench.core.common import providers
+from veribench.core.common.errors import Skip
 from veribench.core.schema import Spec
 
 import onnxruntime as ort

@@ -9,13 +9,13 @@ from typing import Any
 
 from veribench.benchmarks.onnx import plugin_providers, tensorrt, vitis
 from veribench.benchmarks.onnx.files import is_ort_format
-from veribench.core import providers
-from veribench.core.diagnosis import Untried
-from veribench.core.environment import thread_count
-from veribench.core.errors import Failure, Skip
-from veribench.core.measure.arrays import arrays
-from veribench.core.measure.faults import OUT_OF_MEMORY
+from veribench.core.common import providers
+from veribench.core.common.errors import Failure, Skip
+from veribench.core.process.environment import thread_count
 from veribench.core.schema import RuntimeOptions, Spec
+from veribench.core.schema.replies import Untried
+from veribench.core.worker.arrays import arrays
+from veribench.core.worker.faults import OUT_OF_MEMORY
 
 import numpy as np
 import onnxruntime as ort

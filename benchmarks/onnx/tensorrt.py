@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 
 from veribench.benchmarks.onnx.files import onnx_files
-from veribench.core.cache import cache_dir, content_digest, name_its_model, versions
-from veribench.core.errors import Skip
-from veribench.core.files import digest
+from veribench.core.common.cache import cache_dir, content_digest, name_its_model, versions
+from veribench.core.common.errors import Skip
+from veribench.core.common.files import digest
 
 import onnxruntime as ort
 

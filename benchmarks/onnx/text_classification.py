@@ -1,7 +1,7 @@
 """Sentiment classification on ONNX Runtime."""
 
 from veribench.benchmarks.onnx.harness import OnnxHarness
-from veribench.benchmarks.tasks.sentiment import Sentiment
+from veribench.benchmarks.workloads.text_classification import Sentiment
 from veribench.core.harness import build_base_parser, run_main
 
 

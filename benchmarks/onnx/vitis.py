@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from veribench.benchmarks.onnx.files import onnx_files
-from veribench.core.cache import cache_dir, content_digest
+from veribench.core.common.cache import cache_dir, content_digest
 
 PROVIDER = "VitisAIExecutionProvider"
 REPORT = "vitisai_ep_report.json"

@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from veribench.benchmarks.serving.client import Client, Unreachable
-from veribench.core.credentials import KEY_VARIABLE, headers_for, hidden, holds_the_key, query_for
-from veribench.core.errors import Failure, Skip
+from veribench.core.common.errors import Failure, Skip
+from veribench.core.process.credentials import KEY_VARIABLE, headers_for, hidden, holds_the_key, query_for
 from veribench.core.schema import Ran
-from veribench.utils.reports.paths import in_every_text
+from veribench.utils.reports.private_paths import in_every_text
 
 PATIENCE_S = 10
 ROUTE = re.compile(r"/(chat/completions|completions|models)$")

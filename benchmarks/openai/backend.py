@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from veribench.benchmarks.openai.api import base_of, models_if_allowed, models_on
 from veribench.benchmarks.serving.backend import LOAD_OPTIONS, ServedBackend
-from veribench.core.credentials import without_secrets
-from veribench.core.diagnosis import Diagnosis
-from veribench.core.errors import Failure, Skip, UsageError, suggestion
+from veribench.core.common.errors import Failure, Skip, UsageError, suggestion
+from veribench.core.process.credentials import without_secrets
 from veribench.core.schema import SERVING, Spec, System
+from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo
 from veribench.utils.reports.text import first_few
 

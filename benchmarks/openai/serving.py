@@ -10,10 +10,10 @@ from veribench.benchmarks.serving.client import is_local
 from veribench.benchmarks.serving.harness import ServingHarness
 from veribench.benchmarks.serving.requester import Requester
 from veribench.benchmarks.serving.stream import Address
-from veribench.core.credentials import headers_for, hidden, query_for
-from veribench.core.errors import Skip, UsageError, suggestion
+from veribench.core.common.errors import Skip, UsageError, suggestion
+from veribench.core.common.notices import Caution
 from veribench.core.harness import build_base_parser, run_main
-from veribench.core.notices import Caution
+from veribench.core.process.credentials import headers_for, hidden, query_for
 from veribench.core.schema import Ran, Spec
 from veribench.utils.reports.text import first_few
 

@@ -34,5 +34,5 @@ class OpenVinoBackend(OnnxBasedBackend):
         return super().skip_reason(spec, model, system)
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
-        for_nms = ["veribench.benchmarks.tasks.yolo"] if spec.use_case == "detection" else []
+        for_nms = ["veribench.benchmarks.models.yolo"] if spec.use_case == "detection" else []
         return ["veribench.benchmarks.openvino.compiled", *for_nms]

@@ -6,11 +6,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.tasks.state import Arrays
-from veribench.core.environment import thread_count, usable_cores
-from veribench.core.errors import Failure, Skip
-from veribench.core.measure.faults import OUT_OF_MEMORY
+from veribench.benchmarks.base.state import Arrays
+from veribench.core.common.errors import Failure, Skip
+from veribench.core.process.environment import thread_count, usable_cores
 from veribench.core.schema import Spec
+from veribench.core.worker.faults import OUT_OF_MEMORY
 
 import numpy as np
 import openvino as ov

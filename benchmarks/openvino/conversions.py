@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks import recipes
-from veribench.benchmarks.float_operators import HEAD, Operator, Role, head_arithmetic
+from veribench.benchmarks.base import int8_recipes
+from veribench.benchmarks.base.int8_recipes import HEAD, Operator, Role, head_arithmetic
+from veribench.benchmarks.base.state import FACTS, read_facts
 from veribench.benchmarks.openvino.compiled import by_port, read, refusal_is_a_skip
-from veribench.benchmarks.tasks.references import FACTS, read_facts
-from veribench.benchmarks.tasks.task import Task
-from veribench.core.cache import cached_folder, versions
-from veribench.core.errors import Skip
-from veribench.core.quality import Recipe
+from veribench.benchmarks.workloads.task import Task
+from veribench.core.common.cache import cached_folder, versions
+from veribench.core.common.errors import Skip
+from veribench.core.schema.quality import Recipe
 from veribench.utils.config import registry
 from veribench.utils.machine.cpu import int8_saturates
 
@@ -42,13 +42,13 @@ def ir_for(task: Task, source: Path) -> Path:
             task.state.get("inputs_digest"),
             spec.device_kind,
             int8_saturates(),
-            recipes.chosen(spec),
+            int8_recipes.chosen(spec),
         ]
 
     def build(folder: Path) -> None:
         model, facts = read(source), {}
         if quantizes:
-            recipe = recipes.recipe_for(task, reduce_range=spec.device == "cpu" and int8_saturates())
+            recipe = int8_recipes.recipe_for(task, reduce_range=spec.device == "cpu" and int8_saturates())
             with refusal_is_a_skip("NNCF cannot quantize this graph"):
                 model = _quantized(model, task, recipe)
             facts = {"recipe": recipe.to_dict()}
@@ -86,7 +86,7 @@ def _quantized(model: Any, task: Task, recipe: Recipe) -> Any:
         subset_size=len(batches),
         target_device=nncf.TargetDevice[task.spec.device_kind.upper()] if recipe.per_channel else nncf.TargetDevice.ANY,
         model_type=nncf.ModelType.TRANSFORMER if _is_transformer(model) else None,
-        ignored_scope=nncf.IgnoredScope(names=[*recipes.excluded(recipe, operators), *head], validate=False),
+        ignored_scope=nncf.IgnoredScope(names=[*int8_recipes.excluded(recipe, operators), *head], validate=False),
         advanced_parameters=advanced,
     )
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from veribench.core.errors import UsageError
-from veribench.utils.catalog.file_kinds import commonest_precision
-from veribench.utils.catalog.graph_axes import Batches, Passes, Use, used_as_batch
-from veribench.utils.catalog.model_input import ModelInput, unnamed
+from veribench.core.common.errors import UsageError
+from veribench.utils.inputs.graph_axes import Batches, Passes, Use, used_as_batch
+from veribench.utils.inputs.model_input import ModelInput, unnamed
+from veribench.utils.models.file_kinds import commonest_precision
 
 FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 TYPES = FLOATS | {"i64": "int64", "i32": "int32", "i16": "int16", "i8": "int8", "u8": "uint8", "boolean": "bool"}

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.array_harness import ArrayHarness, Arrays, build_base_parser, run_main
+from veribench.benchmarks.base.state import Infer
+from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.openvino.compiled import compile_for, read, request_for, set_inputs
 from veribench.benchmarks.openvino.conversions import ir_for
-from veribench.benchmarks.openvino.work import conversion_time_percent, timed_layers, what_ran
-from veribench.benchmarks.shipping.way import Write
-from veribench.benchmarks.tasks.state import Infer
+from veribench.benchmarks.openvino.what_ran import conversion_time_percent, timed_layers, what_ran
 from veribench.core.harness import Validator
-from veribench.core.measure.arrays import arrays
-from veribench.core.measure.profile import costliest, median_ms
 from veribench.core.schema import Profile, Ran
+from veribench.core.worker.arrays import arrays
+from veribench.core.worker.runtime import costliest, median_ms
 
 
 class OpenVinoHarness(ArrayHarness):
@@ -52,7 +52,7 @@ class OpenVinoHarness(ArrayHarness):
         return infer
 
     def ways_to_ship(self) -> list[Write]:
-        from veribench.benchmarks.openvino.shipping import ways_to_ship
+        from veribench.benchmarks.openvino.export import ways_to_ship
 
         return ways_to_ship(self.task, self.model_path)
 

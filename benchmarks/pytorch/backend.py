@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from veribench.benchmarks.pytorch.files import FILE_KINDS
-from veribench.core.diagnosis import Diagnosis
-from veribench.core.precision import meaning
+from veribench.core.common.precision import meaning
 from veribench.core.schema import RECIPE_KEYS, Spec, System
+from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import OWN_VARIANTS, TORCH_DEVICES
 from veribench.utils.machine.toolchain import compiling_refusal
@@ -83,4 +83,4 @@ class PyTorchBackend(Backend):
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
         # Counting multiply-adds imports the compiler's front end, which takes a second.
-        return ["veribench.core.measure.torch_runtime", "torch._dynamo", *loader_imports]
+        return ["veribench.core.worker.torch_runtime", "torch._dynamo", *loader_imports]

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from veribench.benchmarks.models.yolo import detections
 from veribench.benchmarks.pytorch.harness import TorchHarness
-from veribench.benchmarks.tasks.detection import Detection
-from veribench.benchmarks.tasks.yolo import detections
+from veribench.benchmarks.workloads.detection import Detection
 from veribench.core.harness import build_base_parser, run_main
 
 

@@ -1,7 +1,7 @@
 """Sentence embeddings on PyTorch."""
 
 from veribench.benchmarks.pytorch.harness import TorchHarness
-from veribench.benchmarks.tasks.embedding import Embedding
+from veribench.benchmarks.workloads.embedding import Embedding
 from veribench.core.harness import build_base_parser, run_main
 
 

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-from veribench.benchmarks import variants
-from veribench.benchmarks.own_variants import is_ambiguous, is_refusal, to_the_whole, ways_to_apply
+from veribench.benchmarks.base import variants
+from veribench.benchmarks.base.int8_recipes import recipe_for
+from veribench.benchmarks.base.state import Arrays
+from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.pytorch.quantize import quantized, usual_recipe
-from veribench.benchmarks.recipes import recipe_for
-from veribench.benchmarks.shipping.way import Write
-from veribench.benchmarks.tasks.harness import TaskHarness
-from veribench.benchmarks.tasks.state import Arrays
+from veribench.benchmarks.pytorch.user_variants import is_ambiguous, is_refusal, to_the_whole, ways_to_apply
+from veribench.benchmarks.task_harness import TaskHarness
+from veribench.core.common.notices import Caution
 from veribench.core.harness import Validator
-from veribench.core.notices import Caution
 from veribench.core.schema import Ran
 
 import torch
@@ -107,7 +107,7 @@ class TorchHarness(TaskHarness):
         return self.load_model() if self.spec.variant in TAKE_ANY_LENGTH else None
 
     def ways_to_ship(self) -> list[Write]:
-        from veribench.benchmarks.pytorch.shipping import ways_to_ship
+        from veribench.benchmarks.pytorch.export import ways_to_ship
 
         return ways_to_ship(self.task, lambda: self._model, self.prepare_inputs)
 

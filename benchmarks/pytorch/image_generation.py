@@ -5,17 +5,17 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.built_in import model_info
-from veribench.benchmarks.images import ImageHarness
-from veribench.benchmarks.shipping.pipelines import rebuilt
-from veribench.benchmarks.tasks.sources import describe_folder, model_folder
+from veribench.benchmarks.base.built_in import model_info
+from veribench.benchmarks.base.image_harness import ImageHarness
+from veribench.benchmarks.base.model_sources import describe_folder, model_folder
+from veribench.benchmarks.export.pipelines import rebuilt
 from veribench.core.harness import Validator, build_base_parser, run_main
-from veribench.core.measure.arrays import to_numpy
-from veribench.core.measure.torch_work import WorkCounter
 from veribench.core.schema import Ran
-from veribench.core.shipment import Shipment
-from veribench.utils.catalog import hub
-from veribench.utils.catalog.hub_files import loading_options
+from veribench.core.schema.replies import Shipment
+from veribench.core.worker.arrays import to_numpy
+from veribench.core.worker.torch_counter import WorkCounter
+from veribench.utils.models import hub
+from veribench.utils.models.hub_files import loading_options
 
 import torch
 from diffusers import DiffusionPipeline

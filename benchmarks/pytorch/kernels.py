@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from veribench.benchmarks.built_in import BuiltIn
+from veribench.benchmarks.base.built_in import BuiltIn
 from veribench.benchmarks.pytorch.operations import DECODING_MATRICES, ROWS, Operation, Operations, some_rows
 from veribench.core.harness import KernelHarness, Shape, Validator, build_base_parser, run_main
 

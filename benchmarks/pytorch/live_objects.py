@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.pytorch.files import LIVE_SUFFIX
-from veribench.core.errors import UsageError
-from veribench.utils.catalog.user_code import users_files
+from veribench.core.common.errors import UsageError
+from veribench.utils.models.user_code import users_files
 
 
 class LiveObjects:
@@ -78,7 +78,7 @@ class LiveObjects:
         is_a_list = isinstance(given, list | tuple) and bool(given) and all(map(_is_an_array, given))
         if not is_a_list and not _is_an_array(given):
             return given
-        from veribench.core.measure.arrays import to_numpy
+        from veribench.core.worker.arrays import to_numpy
 
         import numpy as np
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from veribench.core.errors import Skip
+from veribench.core.common.errors import Skip
 from veribench.core.harness import Shape
 
 import torch

@@ -7,18 +7,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.float_operators import (
+from veribench.benchmarks.base.int8_recipes import (
     HEAD,
     TRANSFORMER_BLOCKS,
     Operator,
     Role,
+    excluded,
     head_arithmetic,
     transformer_glue,
 )
-from veribench.benchmarks.recipes import excluded
-from veribench.core.cache import cached_folder
-from veribench.core.errors import Skip
-from veribench.core.quality import Recipe
+from veribench.core.common.cache import cached_folder
+from veribench.core.common.errors import Skip
+from veribench.core.schema.quality import Recipe
 
 import torch
 

@@ -6,24 +6,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.built_in import BuiltIn, model_info
-from veribench.benchmarks.scoring.encoders import Unreadable, read_sound, resampled
-from veribench.benchmarks.scoring.passes import NO_ANSWER, RowWriter, Tell, counted_off, scores_on_the_data
-from veribench.benchmarks.scoring.samples import samples_of
-from veribench.benchmarks.shipping.lines import Trial, run_afresh, whole
-from veribench.benchmarks.shipping.pipelines import RANDOM_WEIGHTS, in_its_precision, loading_lines
-from veribench.benchmarks.tasks.hugging_face import load
-from veribench.benchmarks.tasks.sources import describe_folder, model_folder
-from veribench.core.analysis.definitions import figure_for
-from veribench.core.analysis.word_errors import word_errors
-from veribench.core.errors import Failure
+from veribench.benchmarks.base.built_in import BuiltIn, model_info
+from veribench.benchmarks.base.model_sources import describe_folder, model_folder
+from veribench.benchmarks.export.pipelines import RANDOM_WEIGHTS, in_its_precision, loading_lines
+from veribench.benchmarks.export.usage_code import Trial, run_afresh, whole
+from veribench.benchmarks.models.hugging_face import load
+from veribench.benchmarks.quality.passes import NO_ANSWER, RowWriter, Tell, counted_off, scores_on_the_data
+from veribench.benchmarks.samples.drawn import samples_of
+from veribench.benchmarks.samples.encoders import Unreadable, read_sound, resampled
+from veribench.core.analysis.metrics.definitions import figure_for
+from veribench.core.analysis.quality.text_matching import word_errors, words
+from veribench.core.common.errors import Failure
 from veribench.core.harness import Validator, build_base_parser, run_main
-from veribench.core.quality import DataSet
 from veribench.core.schema import Figure, TimedInput
-from veribench.core.scores import Scores
-from veribench.core.shipment import Shipment
-from veribench.core.spelling import words
-from veribench.utils.catalog.downloads import reference_clip
+from veribench.core.schema.quality import DataSet
+from veribench.core.schema.replies import Shipment
+from veribench.core.schema.scores import Scores
+from veribench.utils.models.downloads import reference_clip
 
 import numpy as np
 import torch

@@ -1,7 +1,7 @@
 """Sentiment classification on PyTorch."""
 
 from veribench.benchmarks.pytorch.harness import TorchHarness
-from veribench.benchmarks.tasks.sentiment import Sentiment
+from veribench.benchmarks.workloads.text_classification import Sentiment
 from veribench.core.harness import build_base_parser, run_main
 
 

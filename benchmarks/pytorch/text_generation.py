@@ -6,19 +6,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.built_in import model_info
-from veribench.benchmarks.scoring import perplexity
-from veribench.benchmarks.scoring.passes import Tell, counted_off, scores_on_the_data
-from veribench.benchmarks.shipping.pipelines import rebuilt
-from veribench.benchmarks.tasks.hugging_face import load
-from veribench.benchmarks.tasks.sources import describe_folder, model_folder
-from veribench.benchmarks.text import TextHarness
+from veribench.benchmarks.base.built_in import model_info
+from veribench.benchmarks.base.model_sources import describe_folder, model_folder
+from veribench.benchmarks.base.text_harness import TextHarness
+from veribench.benchmarks.export.pipelines import rebuilt
+from veribench.benchmarks.models.hugging_face import load
+from veribench.benchmarks.quality import perplexity
+from veribench.benchmarks.quality.passes import Tell, counted_off, scores_on_the_data
+from veribench.core.common.notices import Caution
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
-from veribench.core.notices import Caution
-from veribench.core.quality import DataSet
 from veribench.core.schema import Ran
-from veribench.core.scores import Scores
-from veribench.core.shipment import Shipment
+from veribench.core.schema.quality import DataSet
+from veribench.core.schema.replies import Shipment
+from veribench.core.schema.scores import Scores
 from veribench.utils.config import texts
 
 import torch

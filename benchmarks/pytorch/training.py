@@ -3,9 +3,9 @@
 from typing import Any
 
 from veribench.benchmarks.pytorch.harness import TorchHarness
-from veribench.benchmarks.tasks.classification import Classification
+from veribench.benchmarks.workloads.classification import Classification
 from veribench.core.harness import TrainingHarness, Validator, build_base_parser, run_main
-from veribench.core.measure.arrays import leaves
+from veribench.core.worker.arrays import leaves
 
 import torch
 

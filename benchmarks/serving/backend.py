@@ -1,9 +1,9 @@
 """Planning for a framework whose models run in a server."""
 
-from veribench.core.axes import LOAD_AXES
-from veribench.core.diagnosis import Diagnosis
-from veribench.core.errors import UsageError
+from veribench.core.common.errors import UsageError
 from veribench.core.schema import SERVING, Spec, System
+from veribench.core.schema.axes import LOAD_AXES
+from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo
 from veribench.utils.declaration import TORCH_DEVICES
 from veribench.utils.planning.backend import Backend

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from veribench.core.credentials import login_for, query_for, without_secrets
-from veribench.core.errors import Failure, ServerError, Skip
-from veribench.core.measure.faults import OUT_OF_MEMORY
-from veribench.core.notices import Caution
-from veribench.utils.machine.network import is_local as is_local
+from veribench.core.common.errors import Failure, ServerError, Skip
+from veribench.core.common.notices import Caution
+from veribench.core.process.credentials import login_for, query_for, without_secrets
+from veribench.core.worker.faults import OUT_OF_MEMORY
+from veribench.utils.machine.system import is_local as is_local
 
 PLANNING_PATIENCE_S = 3
 UNTRUSTED = "its TLS certificate is not trusted, or is for another name. Name a private authority in SSL_CERT_FILE"

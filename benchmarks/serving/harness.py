@@ -9,26 +9,74 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
-from veribench.benchmarks.built_in import BuiltIn
-from veribench.benchmarks.scoring.samples import samples_of
-from veribench.benchmarks.serving import cautions, prompts
+from veribench.benchmarks.base.built_in import BuiltIn
+from veribench.benchmarks.samples.drawn import samples_of
+from veribench.benchmarks.serving import load_warnings, prompts
 from veribench.benchmarks.serving.answers import GarbageCheck, KnownAnswers
-from veribench.benchmarks.serving.load_round import LoadRound
 from veribench.benchmarks.serving.prompts import MadeUpPrompts, OwnPrompts, Prompt
 from veribench.benchmarks.serving.requester import HiddenTokens, Requester
 from veribench.benchmarks.serving.stream import Address, Reply
 from veribench.benchmarks.serving.traffic import Traffic
-from veribench.core.analysis.definitions import METRICS, Timed, figure_for
-from veribench.core.analysis.load import Rates, answers_under_load, mean_sizes
-from veribench.core.analysis.load_size import load_size
-from veribench.core.errors import Skip
+from veribench.core.analysis.metrics.definitions import (
+    EACH_REQUEST,
+    EACH_TOKEN,
+    FIRST_TOKEN,
+    METRICS,
+    OUTPUT_TOKEN,
+    Timed,
+    figure_for,
+)
+from veribench.core.analysis.metrics.load import (
+    Rates,
+    answers_under_load,
+    load_size,
+    mean_sizes,
+    rates,
+    steady_replies,
+    tally,
+    token_times_ms,
+)
+from veribench.core.common.errors import Skip
+from veribench.core.common.notices import Caution
 from veribench.core.harness import Validator
-from veribench.core.measure.loop import Sample
-from veribench.core.notices import Caution
-from veribench.core.schema import SERVING, Figure, Origin, TimedInput
-from veribench.core.serving import Request
+from veribench.core.schema import SERVING, Figure, Origin, Report, TimedInput
+from veribench.core.schema.serving import Request
+from veribench.core.worker.loop import Sample
+from veribench.core.worker.round import RoundInProgress
+
+# MERGED: A round whose timed part is a load of requests, not a loop of steps.
+
+
+class LoadRound(RoundInProgress):
+    def warm_up(self) -> None:
+        """The load has a ramp-up of its own."""
+
+    def time(self) -> None:
+        harness, recording = cast("ServingHarness", self._harness), self._recording
+        with self._monitor.watching():
+            traffic = harness.load_the_server()
+        requests = self._round.requests = sorted(traffic.requests, key=lambda each: each.due_ms)
+        found = rates(requests, traffic.window, harness.spec)
+        steady = steady_replies(requests)
+        self._round.tally = tally(requests, found, harness.spec)
+        self._round.energy = self._monitor.energy({"token": sum(each.output_tokens or 0 for each in requests)})
+        recording.samples_ms = [each.latency_ms for each in steady]
+        recording.series[FIRST_TOKEN] = [each.ttft_ms or 0 for each in steady]
+        recording.series[OUTPUT_TOKEN] = token_times_ms(steady)
+        if found.tokens:
+            recording.series[EACH_TOKEN], recording.series[EACH_REQUEST] = (
+                [1000 / found.tokens],
+                [1000 / found.requests],
+            )
+        recording.last_output = traffic, steady, found
+
+    def finish(self, profile: bool = False) -> Report:
+        report = super().finish(profile)
+        report.round.outliers = report.round.first_call_ms = None
+        return report
+
 
 REQUEST_TIMEOUT_S = 300
 
@@ -164,10 +212,10 @@ class ServingHarness(BuiltIn):
 
     def _warn(self, traffic: Traffic, steady: Sequence[Request], found: Rates) -> None:
         reusable = self._requester.rate.overhead + self.params.get("shared_prefix_tokens", 0)
-        self.warnings += cautions.of_the_client(traffic.lags_ms, steady)
-        self.warnings += cautions.of_the_replies(steady, self.params["max_tokens"], reusable)
+        self.warnings += load_warnings.of_the_client(traffic.lags_ms, steady)
+        self.warnings += load_warnings.of_the_replies(steady, self.params["max_tokens"], reusable)
         if self.spec.rate:
-            self.warnings += cautions.of_the_queue(steady, self.spec.rate, found.requests)
+            self.warnings += load_warnings.of_the_queue(steady, self.spec.rate, found.requests)
         if not traffic.is_steady:
             detail = "the round ended, or its window opened, before the server settled. Raise --timeout or --iterations"
             self.warnings.append(Caution.NOT_STEADY.saying(detail))

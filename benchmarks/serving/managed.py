@@ -3,10 +3,10 @@
 from functools import cached_property
 from typing import Any
 
+from veribench.benchmarks.base.text_harness import TextHarness
 from veribench.benchmarks.serving.client import Client
 from veribench.benchmarks.serving.harness import ServingHarness
 from veribench.benchmarks.serving.stream import Address
-from veribench.benchmarks.text import TextHarness
 from veribench.core.schema import Ran
 
 

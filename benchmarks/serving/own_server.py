@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.serving.client import Client, with_its_kind
-from veribench.core.environment import kernel_oom_kills
-from veribench.core.errors import Failure, ServerError
-from veribench.core.measure.faults import OUT_OF_MEMORY
-from veribench.core.measure.memory import GB, peak_rss
-from veribench.core.notices import COLOUR_CODES
-from veribench.core.run.logs import tail
+from veribench.core.common.errors import Failure, ServerError
+from veribench.core.common.notices import COLOUR_CODES
+from veribench.core.process.environment import kernel_oom_kills
+from veribench.core.scheduler.logs import tail
+from veribench.core.worker.faults import OUT_OF_MEMORY
+from veribench.core.worker.memory import GB, peak_rss
 
 import psutil
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from veribench.core.errors import Failure, Skip
-from veribench.core.notices import Fault
+from veribench.core.common.errors import Failure, Skip
+from veribench.core.common.notices import Fault
 from veribench.utils.config import texts
 
 OPENING_WORDS = 5  # drawn afresh for every request

@@ -8,10 +8,10 @@ from typing import Any
 
 from veribench.benchmarks.serving import prompts
 from veribench.benchmarks.serving.stream import Address, Reply, new_session, send
-from veribench.core.credentials import KEY_VARIABLE, quote_the_server
-from veribench.core.errors import Failure, Skip
-from veribench.core.notices import Fault
-from veribench.core.serving import Request
+from veribench.core.common.errors import Failure, Skip
+from veribench.core.common.notices import Fault
+from veribench.core.process.credentials import KEY_VARIABLE, quote_the_server
+from veribench.core.schema.serving import Request
 
 ROUTES = {"chat": "chat/completions", "completions": "completions"}
 TRIAL_TOKENS = 4

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from veribench.benchmarks.serving.client import UNTRUSTED, proxy_for, trusted_authorities, with_its_kind
-from veribench.core.serving import Request, RequestError
+from veribench.core.schema.serving import Request, RequestError
 
 import aiohttp
 

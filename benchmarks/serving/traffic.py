@@ -5,9 +5,8 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 
-from veribench.core.analysis.load import Window
-from veribench.core.analysis.load_size import LoadSize
-from veribench.core.serving import Phase, Request
+from veribench.core.analysis.metrics.load import LoadSize, Window
+from veribench.core.schema.serving import Phase, Request
 
 # From when it was due, and whether it is a question, to its record.
 Ask = Callable[[float, bool], Awaitable[Request]]

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from veribench.core.harness import InferenceHarness, Skip, build_base_parser, run_main
-from veribench.core.measure import worker
+from veribench.core.worker import main
 
 import psutil
 
@@ -68,7 +68,7 @@ FAULTS = {
     "exit": lambda: sys.exit(0),
     "hard_exit": lambda: os._exit(5),
     "die_behind_a_child": die_behind_a_child,
-    "rubbish": lambda: worker.parent.send_bytes(b"{not json"),
+    "rubbish": lambda: main.parent.send_bytes(b"{not json"),
     "skip": lambda: throw(Skip("no widget here")),
     "flood": flood,
     "hang": hang,

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from veribench.core.environment import thread_count
+from veribench.core.process.environment import thread_count
 
 ROOT = Path(__file__).parent.parent.parent
 

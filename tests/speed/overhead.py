@@ -19,10 +19,10 @@ from statistics import median
 from veribench.benchmarks.pytorch.classification import ImageClassification
 from veribench.benchmarks.pytorch.kernels import Kernels
 from veribench.core.harness import InferenceHarness
-from veribench.core.measure.loop import Recording
-from veribench.core.measure.round import RoundInProgress
 from veribench.core.schema import Spec
-from veribench.utils.catalog import hub
+from veribench.core.worker.loop import Recording
+from veribench.core.worker.round import RoundInProgress
+from veribench.utils.models import hub
 
 import psutil
 import torch
@@ -191,9 +191,10 @@ def planning():
 def report():
     """In a fresh process that, as after any run, has the statistics loaded for the terminal."""
     program = (
-        "import sys, time, pathlib, veribench.utils.reports.answer; from veribench.utils.results import read_run; "
+        "import sys, time, pathlib, veribench.utils.reports.ranking_tables; "
+        "from veribench.utils.results import read_run; "
         "run = read_run(pathlib.Path(sys.argv[1])); started = time.perf_counter(); "
-        "from veribench.utils.reports.page import as_html; as_html(run); print(time.perf_counter() - started)"
+        "from veribench.utils.reports.html_page import as_html; as_html(run); print(time.perf_counter() - started)"
     )
     stored = next((ROOT / "tests/data/format1").glob("run_*.json"))
     return f"{float(subprocess.check_output([sys.executable, '-c', program, stored])):.2f} s", "1 s"

@@ -81,7 +81,7 @@ def onnx():
 
 FINDINGS = """
 import sys, time, pathlib
-from veribench.core.analysis.findings import findings
+from veribench.core.analysis.ranking.findings import findings
 from veribench.utils.results import read_run
 results = read_run(pathlib.Path(sys.argv[1])).results
 started = time.process_time()

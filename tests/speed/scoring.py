@@ -14,10 +14,10 @@ from statistics import median
 
 from veribench import api
 from veribench.benchmarks.backends import BACKENDS
-from veribench.core.environment import runtime_settings
-from veribench.core.run.bench import Bench, log_dir
-from veribench.core.run.launcher import Launcher
-from veribench.utils.catalog import hub
+from veribench.core.process.environment import runtime_settings
+from veribench.core.scheduler.cell_runner import Bench, log_dir
+from veribench.core.scheduler.launcher import Launcher
+from veribench.utils.models import hub
 from veribench.utils.options.merge import make_request
 from veribench.utils.planning.plan import make_plan
 

@@ -16,7 +16,7 @@ from statistics import median
 from veribench import api
 from veribench.benchmarks.serving.client import Client
 from veribench.benchmarks.serving.own_server import free_port
-from veribench.utils.catalog import hub
+from veribench.utils.models import hub
 
 import psutil
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 from veribench import api
-from veribench.core.analysis.ranking import rankings_of
+from veribench.core.analysis.ranking.rankings import rankings_of
 
 from other_load import other_load
 

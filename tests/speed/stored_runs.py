@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 from veribench import api
-from veribench.core.analysis.gate import Gate, compare_runs
+from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
 
 from other_load import other_load
 

@@ -4,16 +4,30 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from veribench.core.files import user_path
+from veribench.core.common.files import user_path
 from veribench.core.schema import HistoryEntry
-from veribench.utils.dashboard import links, widgets
+from veribench.utils.dashboard import widgets
+from veribench.utils.dashboard.fastest_page import fastest
 from veribench.utils.dashboard.index import CHUNK, Index, history_paths, index_of
-from veribench.utils.dashboard.pages import PAGES
+from veribench.utils.dashboard.machines_page import machines
+from veribench.utils.dashboard.slower_page import slower
+from veribench.utils.dashboard.trust_page import trust
 from veribench.utils.reports.files import OF_THE_RUN, flat, rows_as_csv
 from veribench.utils.reports.text import one_line
 
 import pandas as pd
 import streamlit as st
+
+# MERGED: The four pages. Each gets the index and the rows that the filters let through.
+
+
+PAGES = {
+    "fastest": ("What is fastest?", fastest),
+    "slower": ("Did it get slower?", slower),
+    "machines": ("Which machine?", machines),
+    "trust": ("Can I trust this figure?", trust),
+}
+
 
 FILTERS = {
     "use_case": "Workload",
@@ -28,13 +42,13 @@ FILTERS = {
 
 def show(folders: Sequence[Path]) -> None:
     st.set_page_config("Veribench", layout="wide")
-    links.begin_page()
+    widgets.begin_page()
     with st.sidebar:
         st.header("Veribench")
         page = widgets.pick("Question", "page", list(PAGES), lambda name: PAGES[name][0], st.radio)
         filters = st.container()
         more = [line for line in st.query_params.get_all("more") if line.isprintable()]
-        shown = links.bound("more", "\n".join(more), _places_in, pins=False)
+        shown = widgets.bound("more", "\n".join(more), _places_in, pins=False)
         st.text_area("More histories", placeholder="A folder, history or run file on each line", **shown)
     index = index_of(paths := history_paths([*folders, *map(user_path, more)]))
     title, draw = PAGES[page]

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 
-from veribench.core.analysis.ranking import is_a_load, rankings
-from veribench.core.duel import Duel
+from veribench.core.analysis.ranking.rankings import is_a_load, rankings
 from veribench.core.schema import HistoryEntry, Result
+from veribench.core.schema.duel import Duel
 from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.index import Index
 from veribench.utils.dashboard.widgets import say, show_charts, show_table
-from veribench.utils.reports import answer, charts, quality, serving, tables
+from veribench.utils.reports import charts, quality, serving, tables
+from veribench.utils.reports import ranking_tables as answer
 from veribench.utils.reports.conclusion import answers
 
 import pandas as pd

@@ -10,11 +10,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from veribench.core.errors import UsageError
+from veribench.core.common.errors import UsageError
 from veribench.core.schema import FORMAT, HistoryEntry, Run
-from veribench.utils.history.entries import entry_of
-from veribench.utils.history.lines import Head
 from veribench.utils.results import HISTORY, history_lines, lines_at, read_run, run_path
+from veribench.utils.store.history_lines import Head, entry_of
 
 import msgspec
 import pandas as pd

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from veribench.core.errors import UsageError
+from veribench.core.common.errors import UsageError
 
 SCRIPT = Path(__file__).parent.parent.parent / "dashboard.py"
 SETTINGS = {

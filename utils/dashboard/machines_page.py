@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from veribench.utils.dashboard import links, widgets
+from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.index import Index
 from veribench.utils.dashboard.widgets import say, show_charts, show_table
 from veribench.utils.reports import charts
@@ -37,5 +37,5 @@ def _name_them(names: dict[str, str]) -> None:
     with st.expander("Name these machines"):
         for machine in names:
             key = widgets.name_key(machine)
-            say(names[machine], partial(st.text_input, **links.bound(key, st.query_params.get(key, ""), str.strip)))
+            say(names[machine], partial(st.text_input, **widgets.bound(key, st.query_params.get(key, ""), str.strip)))
         st.caption("These names are kept in the page's address. To store one with each run, give --machine-name.")

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from veribench.core.analysis.gate import RECENT_RUNS, Gate, compare_runs
-from veribench.core.analysis.readings import metrics_to_judge
-from veribench.core.analysis.verdicts import hardware_differences
+from veribench.core.analysis.gate.stored_runs import RECENT_RUNS, Gate, compare_runs
+from veribench.core.analysis.gate.verdicts import hardware_differences
+from veribench.core.analysis.metrics.readings import metrics_to_judge
 from veribench.core.schema import Run
-from veribench.utils.dashboard import links, widgets
+from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.index import Index
 from veribench.utils.dashboard.widgets import say, show_charts, show_table
 from veribench.utils.reports import charts, tables
@@ -18,7 +18,7 @@ import pandas as pd
 import streamlit as st
 
 if TYPE_CHECKING:
-    from veribench.core.analysis.steps import Step
+    from veribench.core.analysis.gate.history_steps import Step
 
 MOST_RUNS = 2000
 TABS = {"time": "Over time", "runs": "Two runs compared"}
@@ -29,7 +29,7 @@ def slower(index: Index, rows: pd.DataFrame) -> None:
         gate = Gate(widgets.pick_threshold())
     keys = {title: key for key, title in TABS.items()}
     shown = TABS.get(st.query_params.get("tab", ""), TABS["time"])
-    over_time, two_runs = st.tabs(list(keys), **links.bound("tab", shown, keys.__getitem__))
+    over_time, two_runs = st.tabs(list(keys), **widgets.bound("tab", shown, keys.__getitem__))
     with over_time:
         _over_time(index, rows, gate)
     with two_runs:
@@ -37,7 +37,7 @@ def slower(index: Index, rows: pd.DataFrame) -> None:
 
 
 def _over_time(index: Index, rows: pd.DataFrame, gate: Gate) -> None:
-    from veribench.core.analysis.steps import FEWEST_RUNS, series_in, steps_in
+    from veribench.core.analysis.gate.history_steps import FEWEST_RUNS, series_in, steps_in
 
     left, right = st.columns(2)
     with left:
@@ -75,7 +75,7 @@ def _show_step(step: "Step", rows: pd.DataFrame) -> None:
         sides = {"baseline": step.previous_run_id, "candidate": step.run_id}
         link = {"tab": "runs"} | {side: widgets.run_key(run_id, ids[run_id]) for side, run_id in sides.items()}
         key = f"step {step.run_id} {step.metric}"
-        st.button("Compare it with the run before", key, on_click=links.go_to, args=[link])
+        st.button("Compare it with the run before", key, on_click=widgets.go_to, args=[link])
 
 
 def _two_runs(index: Index, rows: pd.DataFrame, gate: Gate) -> None:
@@ -87,7 +87,7 @@ def _two_runs(index: Index, rows: pd.DataFrame, gate: Gate) -> None:
     (baseline, _), (candidate, _) = index.run(before), index.run(after)
     if hardware_differences(baseline.system, candidate.system):
         say(f"The gate gives no verdict, since {mismatch(baseline, candidate)}", st.warning)
-        anyway = links.bound("anyway", "anyway" in st.query_params, lambda is_on: "yes" if is_on else "")
+        anyway = widgets.bound("anyway", "anyway" in st.query_params, lambda is_on: "yes" if is_on else "")
         if not st.checkbox("Compare them anyway", **anyway):
             return
     if baseline.paired_with or candidate.paired_with:

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from veribench.core.analysis.findings import findings
+from veribench.core.analysis.ranking.findings import findings
 from veribench.core.schema import Result, Run
 from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.fastest_page import show_quality
 from veribench.utils.dashboard.index import Index
 from veribench.utils.dashboard.widgets import say, show_charts, show_table
-from veribench.utils.options.shell import join
+from veribench.utils.options.script_args import join
 from veribench.utils.reports import charts, tables
 from veribench.utils.reports.conclusion import in_figures
 from veribench.utils.reports.reproduce import flags_of

@@ -2,14 +2,14 @@
 
 import argparse
 import contextlib
+import math
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from veribench.core.arguments import percentage
-from veribench.core.axes import MODEL_KEY
-from veribench.utils.dashboard.links import bound
-from veribench.utils.dashboard.sortable import sortable
+from veribench.core.common.arguments import percentage
+from veribench.core.schema.axes import MODEL_KEY
 from veribench.utils.reports.charts import Chart, model_title
 from veribench.utils.reports.tables import Table, run_name
 from veribench.utils.reports.text import markdown, one_line
@@ -17,6 +17,72 @@ from veribench.utils.reports.vega import vega_lite
 
 import pandas as pd
 import streamlit as st
+
+# MERGED: A table whose figures read as in every other report, and sort as numbers.
+
+
+FIRST_NUMBER = re.compile(r"[-+]?\d[\d,]*(\.\d+)?(e[-+]?\d+)?")
+
+
+def sortable(table: Table) -> Any:
+    columns: dict[str, list[Any]] = {
+        name: [one_line(row[i]) for row in table.rows] for i, name in enumerate(table.header)
+    }
+    formats = {}
+    for name in table.numeric & columns.keys():
+        numbers = _numbers(columns[name])
+        columns[name] = [numbers.get(text, math.nan) for text in columns[name]]
+        formats[name] = {value: text for text, value in numbers.items()}.__getitem__
+    frame = pd.DataFrame(columns)
+    return frame.style.format(formats, na_rep="") if formats else frame  # type: ignore[arg-type]
+
+
+def _numbers(texts: list[str]) -> dict[str, float]:
+    """Another for each text, even for 226 and 226*, since the number must lead back to it. Words sort last."""
+    found: dict[float, str] = {}
+    for text in sorted(set(texts) - {""}):
+        value = float(match[0].replace(",", "")) if (match := FIRST_NUMBER.search(text)) else 1e300
+        while value in found:
+            value = math.nextafter(value, math.inf)
+        found[value] = text
+    return {text: value for value, text in found.items()}
+
+
+# MERGED: The address holds every choice, so that a reload, Back and a link all give the same page.
+# MERGED: Each control takes its value from the address. Only a user's change writes to it, and once, which Back undoes.
+
+
+# These default to the newest result, so they are written down beside any other choice on their page.
+PINNED = ("of", "run", "baseline", "candidate")
+FORGOTTEN_WITH = {"of": ("cell", "run", "result"), "on": ("cell",), "run": ("result",)}
+
+
+def begin_page() -> None:
+    st.session_state["pinned"] = {}
+
+
+def go_to(changes: Mapping[str, str | Sequence[str]], pinned: Mapping[str, str] | None = None) -> None:
+    """An empty value takes its key out of the address."""
+    now = {key: st.query_params.get_all(key) for key in st.query_params}
+    stale = {dependent: "" for key in changes for dependent in FORGOTTEN_WITH.get(key, ())}
+    st.query_params.from_dict(
+        {key: value for key, value in {**now, **(pinned or {}), **stale, **changes}.items() if value}
+    )
+
+
+def bound(
+    key: str, value: Any, as_text: Callable[[Any], str | Sequence[str]] = str, pins: bool = True
+) -> dict[str, Any]:
+    """The arguments for a control that shows `value`, and writes what the user makes of it to the address."""
+
+    def changed() -> None:
+        go_to({key: as_text(st.session_state[key])}, st.session_state.get("pinned") if pins else None)
+
+    st.session_state[key] = value
+    if key in PINNED:
+        st.session_state.setdefault("pinned", {})[key] = value
+    return {"key": key, "on_change": changed}
+
 
 ROW_PX = 35
 MOST_CELLS = 300

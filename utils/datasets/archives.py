@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from veribench.core.errors import UsageError
-from veribench.core.quality import Columns, NamedArray
+from veribench.core.common.errors import UsageError
+from veribench.core.common.formatting import some_of
+from veribench.core.schema.quality import Columns, NamedArray
 from veribench.utils.datasets.rows import Row, Source, checksum
-from veribench.utils.datasets.told import some_of
 
 import numpy as np
 

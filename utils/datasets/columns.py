@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from veribench.core.errors import UsageError, suggestion
-from veribench.core.quality import Columns, DataKind, Role
-from veribench.core.spelling import words
+from veribench.core.analysis.quality.text_matching import words
+from veribench.core.common.errors import UsageError, suggestion
+from veribench.core.common.formatting import some_of
+from veribench.core.schema.quality import Columns, DataKind, Role
 from veribench.utils.datasets.rows import media_of
-from veribench.utils.datasets.told import some_of
 
 TEXTS = ("text", "sentence", "prompt")
 PAIRS = (

@@ -10,13 +10,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from veribench.core.errors import UsageError
-from veribench.core.files import read_text
-from veribench.core.quality import Columns, DataKind
+from veribench.core.common.errors import UsageError
+from veribench.core.common.files import read_text
+from veribench.core.common.formatting import some_of
+from veribench.core.schema.quality import Columns, DataKind
 from veribench.utils.datasets.parquet import PARQUET_ENDINGS, parquet_table
 from veribench.utils.datasets.rows import ENDINGS, Row, Source, Stray, media_of
 from veribench.utils.datasets.tables import TABLE_ENDINGS, open_table, source_of
-from veribench.utils.datasets.told import some_of
 
 LONGEST_TRANSCRIPT_BYTES = 10_000_000
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from veribench.core.errors import Unplannable
-from veribench.core.spelling import plain_name, whole_number
-from veribench.utils.datasets.told import some_of
+from veribench.core.analysis.quality.text_matching import plain_name, whole_number
+from veribench.core.common.errors import Unplannable
+from veribench.core.common.formatting import some_of
 
 SYNSET = re.compile(r"n\d{8}")
 PLACEHOLDER = re.compile(r"LABEL_\d+")

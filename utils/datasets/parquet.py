@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from veribench.core.errors import UsageError
-from veribench.core.quality import DataKind
+from veribench.core.common.errors import UsageError
+from veribench.core.common.formatting import some_of
+from veribench.core.schema.quality import DataKind
 from veribench.utils.datasets.rows import Record, Table
-from veribench.utils.datasets.told import some_of
 
 PARQUET_ENDINGS = (".parquet", ".pq")
 MEDIA: dict[str, DataKind] = {"Image": "images", "Audio": "audio"}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from veribench.core.quality import MARK_LENGTH, Columns, DataKind, NamedArray, Role, Target
+from veribench.core.schema.quality import MARK_LENGTH, Columns, DataKind, NamedArray, Role, Target
 
 ENDINGS: dict[DataKind, tuple[str, ...]] = {
     "images": (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"),

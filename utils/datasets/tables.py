@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from veribench.core.errors import UsageError
-from veribench.core.quality import Columns, Role, Target
+from veribench.core.common.errors import UsageError
+from veribench.core.schema.quality import Columns, Role, Target
 from veribench.utils.datasets.columns import LABELS, Start, choose_columns, is_a_header, plain
 from veribench.utils.datasets.parquet import PARQUET_ENDINGS, parquet_table
 from veribench.utils.datasets.rows import Record, Row, Source, Stray, Table

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from veribench.core.errors import UsageError
-from veribench.core.quality import Columns
+from veribench.core.common.errors import UsageError
+from veribench.core.schema.quality import Columns
 from veribench.utils.datasets.columns import is_a_header, no_columns, plain
 from veribench.utils.datasets.rows import Record, Table
 

@@ -14,8 +14,8 @@ from importlib import metadata
 from multiprocessing.connection import Connection
 from typing import Any
 
-from veribench.core.channel import receive, send
-from veribench.core.providers import is_a_wheel, plugins
+from veribench.core.common.providers import is_a_wheel, plugins
+from veribench.core.process.channel import receive, send
 from veribench.utils.machine.torch_gpus import gpu_facts, without_pytorch
 
 LIBRARIES = re.compile(

@@ -1,32 +1,74 @@
 """The system fingerprint. It holds no host name, user name, path or secret."""
 
 import contextlib
+import ipaddress
 import json
 import math
 import os
 import platform
 import shutil
+import subprocess
 import sys
 import tempfile
 import uuid
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from veribench import __version__
-from veribench.core.cache import cache_dir
-from veribench.core.channel import poll, receive, send
-from veribench.core.environment import THREAD_VARIABLES, runtime_settings
-from veribench.core.errors import UsageError
-from veribench.core.files import digest, user_path, write_atomically
-from veribench.core.providers import is_a_wheel
-from veribench.core.run import logs
-from veribench.core.run.process import spawn
+from veribench.core.common.cache import cache_dir
+from veribench.core.common.errors import UsageError
+from veribench.core.common.files import digest, user_path, write_atomically
+from veribench.core.common.providers import is_a_wheel
+from veribench.core.process.channel import poll, receive, send
+from veribench.core.process.environment import THREAD_VARIABLES, runtime_settings
+from veribench.core.scheduler import logs
+from veribench.core.scheduler.children import spawn
 from veribench.core.schema import System
 from veribench.utils.config import registry
 from veribench.utils.machine.cpu import describe_cpu
 from veribench.utils.machine.toolchain import missing_tools
 
 import psutil
+
+# MERGED: The commit that the working folder, or a file, is at.
+
+
+PATIENCE_S = 10
+
+
+def commit_of(file: Path) -> tuple[str | None, bool | None]:
+    """Return `working_commit` of the repository that tracks a file or folder. An untracked one has none."""
+    command = ["git", "--literal-pathspecs", "ls-files", "--error-unmatch", "--", file.name]
+    try:
+        subprocess.run(command, cwd=file.parent, capture_output=True, timeout=PATIENCE_S, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None, None
+    return working_commit(file if file.is_dir() else file.parent)
+
+
+def working_commit(folder: Path | None = None) -> tuple[str | None, bool | None]:
+    """The commit, and whether tracked files differ from it. Neither outside a repository, or without git."""
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=PATIENCE_S, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None, None
+    lines = done.stdout.splitlines()
+    commit = next((line.split()[-1].decode() for line in lines if line.startswith(b"# branch.oid ")), "")
+    return (commit, any(not line.startswith(b"#") for line in lines) or None) if commit.isalnum() else (None, None)
+
+
+# MERGED: Whether an address is this machine's.
+
+
+def is_local(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback or ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        return host == "localhost"
+
 
 DEVICE_VARIABLES = (
     "CUDA_VISIBLE_DEVICES",

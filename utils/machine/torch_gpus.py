@@ -6,8 +6,8 @@ import sys
 from importlib import metadata
 from typing import Any
 
-from veribench.utils.machine.cards import Card, cards, driver, has_device_nodes
-from veribench.utils.machine.remedies import diagnosis, reinstall
+from veribench.utils.machine.gpu_remedies import diagnosis, reinstall
+from veribench.utils.machine.gpus import Card, cards, driver, has_device_nodes
 
 # The card is sound, and somebody else is using it.
 TAKEN = re.compile(r"out of memory|busy or unavailable|ALLOC_FAILED", re.IGNORECASE)
@@ -79,7 +79,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _describe(torch: Any, index: int) -> dict[str, Any]:
-    from veribench.core.measure.gpu_properties import has_bf16, has_tf32, locator
+    from veribench.core.worker.gpu_properties import has_bf16, has_tf32, locator
 
     card = torch.cuda.get_device_properties(index)
     return {

@@ -2,12 +2,15 @@
 
 import argparse
 import os
+import shutil
+import textwrap
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from veribench import __version__
-from veribench.core.arguments import (
+from veribench.core.common.arguments import (
     Parser,
     count,
     device_name,
@@ -16,13 +19,34 @@ from veribench.core.arguments import (
     positive_int,
     positive_number,
 )
-from veribench.core.axes import AXES, AXIS_FLAGS
-from veribench.core.files import user_path
+from veribench.core.common.files import user_path
+from veribench.core.schema.axes import AXES, AXIS_FLAGS
 from veribench.utils.config import registry
 from veribench.utils.options.merge import make_request
 from veribench.utils.options.request import Request, Slurm
-from veribench.utils.options.shell import join, split_words
-from veribench.utils.options.short_help import add_short_help
+from veribench.utils.options.script_args import join, split_words
+
+# MERGED: A --help that fits a screen, and --help-all for every flag's meaning.
+
+
+class _ShortHelp(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        for group in parser._action_groups[2:]:  # after argparse's own two
+            rest = [action for action in group._group_actions if action.option_strings[0] not in self.const]
+            for action in rest:
+                action.help = argparse.SUPPRESS
+            names = " ".join(action.option_strings[0] for action in rest)
+            group.description = textwrap.fill(names, shutil.get_terminal_size().columns - 4, break_on_hyphens=False)
+        parser.print_help()
+        parser.exit()
+
+
+def add_short_help(parser: argparse.ArgumentParser, explained: Sequence[str]) -> None:
+    parser.add_argument(
+        "-h", "--help", action=_ShortHelp, nargs=0, const=explained, dest=argparse.SUPPRESS, help="this summary"
+    )
+    parser.add_argument("--help-all", action="help", help="explain every flag")
+
 
 EXAMPLES = """examples:
   %(prog)s --preset quick

@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from veribench.core.errors import UsageError, suggestion
-from veribench.core.files import check_is_text, matching
+from veribench.core.common.errors import UsageError, suggestion
+from veribench.core.common.files import check_is_text, matching
 from veribench.core.schema import Input, Rate, RuntimeOptions
-from veribench.utils.options.documents import parse_yaml, read_document
+from veribench.utils.options.documents import MAX_DEPTH, TOO_DEEP, parse_yaml, read_document
 from veribench.utils.options.request import Choices, Config, Entry, Request, Slurm
-from veribench.utils.options.scalars import MAX_DEPTH, TOO_DEEP
 
 from pydantic import BaseModel, ValidationError
 

@@ -5,13 +5,13 @@ import re
 from types import GenericAlias
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from veribench.core.arguments import LARGEST_NUMBER
-from veribench.core.axes import AXES, AXIS_FLAGS, Axis, Positive
-from veribench.core.credentials import without_secrets
-from veribench.core.files import user_path
-from veribench.core.quality import Columns, Role
+from veribench.core.common.arguments import LARGEST_NUMBER
+from veribench.core.common.files import user_path
+from veribench.core.process.credentials import without_secrets
 from veribench.core.schema import BatchAxis, Downloads, Input, Isolation, Mode, Rate, RuntimeOptions, Strict
-from veribench.utils.options.shell import split_words
+from veribench.core.schema.axes import AXES, AXIS_FLAGS, Axis, Positive
+from veribench.core.schema.quality import Columns, Role
+from veribench.utils.options.script_args import split_words
 
 from pydantic import AfterValidator, BeforeValidator, Field, create_model
 

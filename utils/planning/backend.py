@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from veribench.core.diagnosis import Diagnosis, Untried
-from veribench.core.errors import UsageError
+from veribench.core.common.errors import UsageError
 from veribench.core.schema import Download, RuntimeOptions, Spec, System
-from veribench.utils.catalog.weights import downloads_for
+from veribench.core.schema.replies import Diagnosis, Untried
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import Declaration
 from veribench.utils.machine.system import call_in_child
+from veribench.utils.models.weights import downloads_for
 
 
 class Backend(Declaration):

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from veribench.core.axes import AXIS_FLAGS, LOAD_AXES, OPTIONAL_AXES
-from veribench.core.errors import Unplannable
-from veribench.core.notices import Notice
+from veribench.core.common.errors import Unplannable
+from veribench.core.common.notices import Notice
 from veribench.core.schema import Spec, System
-from veribench.utils.catalog.scripts import Script
+from veribench.core.schema.axes import AXIS_FLAGS, LOAD_AXES, OPTIONAL_AXES
 from veribench.utils.config import ModelInfo, Workload
+from veribench.utils.models.scripts import Script
 from veribench.utils.options.request import Entry, Request
 
 POWER_MIN_TIME_S = 3  # energy counters tick about ten times a second

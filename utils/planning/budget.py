@@ -5,12 +5,12 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from veribench.core.analysis.load_size import load_size
-from veribench.core.environment import available_memory, thread_count
-from veribench.core.measure.sensors import sensor_for
-from veribench.core.precision import meaning
-from veribench.core.quantities import duration, size
+from veribench.core.analysis.metrics.load import load_size
+from veribench.core.common.formatting import duration, size
+from veribench.core.common.precision import meaning
+from veribench.core.process.environment import available_memory, thread_count
 from veribench.core.schema import SERVING, Download, Spec, System
+from veribench.core.worker.sensors import sensor_for
 from veribench.utils.config import ModelInfo, Variant, Workload, registry
 
 # Billions of multiply-adds a second, for a modest machine.

@@ -3,20 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from veribench.core.cell_id import cell_id
-from veribench.core.errors import Skip, Unplannable, UsageError
-from veribench.core.files import check_is_text
-from veribench.core.notices import Caution
-from veribench.core.run.watch import digests
+from veribench.core.common.errors import Skip, Unplannable, UsageError
+from veribench.core.common.files import check_is_text
+from veribench.core.common.notices import Caution
+from veribench.core.scheduler.file_watch import digests
 from veribench.core.schema import Cell, Spec, System
-from veribench.utils.catalog.data_inputs import check_scale_is_known, filled_by, with_data
-from veribench.utils.catalog.input_values import input_warnings
-from veribench.utils.catalog.own_files import OwnFiles, own_files
-from veribench.utils.catalog.scripts import Script
-from veribench.utils.catalog.shapes import concrete_inputs
+from veribench.core.schema.cell_id import cell_id
 from veribench.utils.config import ModelInfo, Variant, registry, workload_name
 from veribench.utils.declaration import TORCH_DEVICES, Declaration
+from veribench.utils.inputs.data_inputs import check_scale_is_known, filled_by, with_data
+from veribench.utils.inputs.fixed_values import input_warnings
+from veribench.utils.inputs.shapes import concrete_inputs
 from veribench.utils.machine.system import call_in_child
+from veribench.utils.models.scripts import Script
+from veribench.utils.models.user_files import OwnFiles, own_files
 from veribench.utils.planning import refusals
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.blocks import Block
@@ -96,7 +96,7 @@ class CellPlanner:
     def _script(self, cell: Cell, block: Block, script: Script) -> None:
         cell.imports = list(script.imports)
         if {"torch", "torchvision", "timm"} & set(script.imports):
-            cell.imports += ["veribench.core.measure.torch_runtime", "torch._dynamo"]
+            cell.imports += ["veribench.core.worker.torch_runtime", "torch._dynamo"]
         cell.round_estimate_s = 0.5 + loop_seconds(cell.spec, SCRIPT_STEP_S)
         cell.prepares, cell.script_digest = script.prepares, script.digest
         _refuse(refusals.missing_packages(refusals.WORKER_PACKAGES, cell.spec, self.system))

@@ -6,19 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import get_args
 
-from veribench.core.errors import Unplannable, UsageError
-from veribench.core.notices import Caution, Notice
-from veribench.core.quality import DEFAULT_SAMPLES, Columns, DataKind, DataSet, Role, Target
-from veribench.core.quantities import counted
-from veribench.utils.catalog.class_names import classes_of
-from veribench.utils.catalog.lookup import is_a_sentence_model
+from veribench.core.common.errors import Unplannable, UsageError
+from veribench.core.common.formatting import counted, some_of
+from veribench.core.common.notices import Caution, Notice
+from veribench.core.schema.quality import DEFAULT_SAMPLES, Columns, DataKind, DataSet, Role, Target
 from veribench.utils.config import ModelInfo, Workload, registry
-from veribench.utils.datasets.draw import Index, open_source
 from veribench.utils.datasets.labels import SYNSET, ways_to_match
 from veribench.utils.datasets.rows import Row, Source
-from veribench.utils.datasets.told import some_of
+from veribench.utils.datasets.sampling import Index, open_source
+from veribench.utils.models.class_names import classes_of
+from veribench.utils.models.lookup import is_a_sentence_model
 from veribench.utils.options.request import Entry, Request
-from veribench.utils.options.shell import join
+from veribench.utils.options.script_args import join
 
 MOST_HELD_OUT = 64
 MOST_GIVEN_TO_CALIBRATE = 256

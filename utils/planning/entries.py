@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Iterable
 
-from veribench.core.arguments import device_name
-from veribench.core.errors import UsageError, unknown
-from veribench.core.precision import PRECISIONS
+from veribench.core.common.arguments import device_name
+from veribench.core.common.errors import UsageError, unknown
+from veribench.core.common.precision import PRECISIONS
 from veribench.utils.config import presets, registry
 from veribench.utils.options.request import Choices, Entry, Request
 

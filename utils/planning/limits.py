@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from veribench.core.analysis.definitions import METRICS, OF_QUALITY, metric_named
-from veribench.core.analysis.readings import split_direction
-from veribench.core.errors import UsageError, unknown
+from veribench.core.analysis.metrics.definitions import METRICS, OF_QUALITY, metric_named
+from veribench.core.analysis.metrics.readings import split_direction
+from veribench.core.common.errors import UsageError, unknown
 from veribench.core.schema import SERVING, Cell, Spec
 
 OF_POWER = ("mean_power_w", "joules_per_sample", "joules_per_token")

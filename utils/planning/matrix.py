@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from veribench.core.errors import UsageError
+from veribench.core.common.errors import UsageError
 from veribench.core.schema import System
-from veribench.utils.catalog.scripts import inspect_script
 from veribench.utils.config import ModelInfo
+from veribench.utils.models.scripts import inspect_script
 from veribench.utils.options.request import Entry, Request
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.blocks import PLAIN_AXES, Block, best_device, points, shared_fields

@@ -3,21 +3,20 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
-from veribench.core.axes import kind_of_device
-from veribench.core.environment import asks_for_hub_kernels
-from veribench.core.errors import Unplannable, UsageError
-from veribench.core.precision import PRECISIONS
-from veribench.core.quality import DataSet
+from veribench.core.common.errors import Unplannable, UsageError
+from veribench.core.common.precision import PRECISIONS
+from veribench.core.process.environment import asks_for_hub_kernels
 from veribench.core.schema import RECIPE_KEYS, SERVING, Input, Mode, System
-from veribench.utils.catalog.architectures import with_architecture
-from veribench.utils.catalog.data_inputs import with_data
-from veribench.utils.catalog.given_inputs import input_sets
-from veribench.utils.catalog.lookup import resolve
-from veribench.utils.catalog.shapes import fixed_batch
-from veribench.utils.catalog.user_code import locate_code
+from veribench.core.schema.axes import kind_of_device
+from veribench.core.schema.quality import DataSet
 from veribench.utils.config import ModelInfo, Workload, registry
-from veribench.utils.options.params import parse_params
+from veribench.utils.inputs.data_inputs import with_data
+from veribench.utils.inputs.shapes import fixed_batch, input_sets
+from veribench.utils.models.file_kinds import with_architecture
+from veribench.utils.models.lookup import resolve
+from veribench.utils.models.user_code import locate_code
 from veribench.utils.options.request import Entry, Request
+from veribench.utils.options.script_args import parse_params
 from veribench.utils.planning import serving
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.blocks import PLAIN_AXES, Block, Fields, best_device, points, shared_fields

@@ -7,15 +7,15 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING
 
-from veribench.core.cache import cache_dir
-from veribench.core.cell_id import cell_id
-from veribench.core.run.orchestrator import by_model
+from veribench.core.common.cache import cache_dir
+from veribench.core.scheduler.orchestrator import by_model
 from veribench.core.schema import Cell, Spec
+from veribench.core.schema.cell_id import cell_id
 from veribench.utils.planning.budget import loop_seconds
 from veribench.utils.results import HISTORY
 
 if TYPE_CHECKING:
-    from veribench.utils.history.recent import Past
+    from veribench.utils.store.history_queries import Past
 
 IMPORTING_S = 4  # of a runtime, by the template that workers fork from
 
@@ -38,7 +38,7 @@ def count_shared_work_once(cells: Sequence[Cell]) -> None:
 
 
 def learn_from_the_history(cells: Sequence[Cell], machine: str | None, output_dir: Path) -> None:
-    from veribench.utils.history.recent import recent_results
+    from veribench.utils.store.history_queries import recent_results
 
     wanted = {cell.spec.model for cell in cells}
     alike: defaultdict[str, list[tuple[Spec, Past]]] = defaultdict(list)

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from veribench.core.cache import cache_dir
-from veribench.core.errors import UsageError
-from veribench.core.files import check_is_text
+from veribench.core.common.cache import cache_dir
+from veribench.core.common.errors import UsageError
+from veribench.core.common.files import check_is_text
 from veribench.core.schema import Cell, Download, System
-from veribench.utils.catalog import weights
 from veribench.utils.machine.system import find_python, fingerprint
+from veribench.utils.models import weights
 from veribench.utils.options.request import Request
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.budget import MemoryBudget

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from itertools import islice
 
-from veribench.core.axes import kind_of_device
 from veribench.core.schema import Cell, Spec
-from veribench.utils.catalog.shapes import fixed_batch
+from veribench.core.schema.axes import kind_of_device
 from veribench.utils.config import registry
+from veribench.utils.inputs.shapes import fixed_batch
 from veribench.utils.options.request import Entry, Request
 from veribench.utils.planning.blocks import Block
 from veribench.utils.planning.cells import CellPlanner

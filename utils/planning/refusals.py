@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
-from veribench.core.axes import kind_of_device
-from veribench.core.precision import PRECISIONS, meaning
+from veribench.core.common.precision import PRECISIONS, meaning
 from veribench.core.schema import Input, Spec, System
+from veribench.core.schema.axes import kind_of_device
 from veribench.utils.config import Loader, ModelInfo, Variant, Workload, registry, workload_name
 from veribench.utils.declaration import OWN_VARIANTS, Declaration
 from veribench.utils.machine.cpu import has_native

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from veribench.core.axes import LOAD_AXES
-from veribench.core.errors import UsageError
-from veribench.core.files import digest
+from veribench.core.common.errors import UsageError
+from veribench.core.common.files import digest
 from veribench.core.schema import SERVING, System
+from veribench.core.schema.axes import LOAD_AXES
 from veribench.utils.config import ModelInfo, registry
-from veribench.utils.machine.network import is_local
+from veribench.utils.machine.system import is_local
 from veribench.utils.options.request import Entry, Request
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.blocks import Fields

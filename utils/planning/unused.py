@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from veribench.core.axes import AXIS_FLAGS, DEFAULTS, LOAD_AXES
-from veribench.core.errors import UsageError, suggestion
+from veribench.core.common.errors import UsageError, suggestion
+from veribench.core.schema.axes import AXIS_FLAGS, DEFAULTS, LOAD_AXES
 from veribench.utils.config import registry
-from veribench.utils.options.params import parse_params
 from veribench.utils.options.request import Entry, Request
+from veribench.utils.options.script_args import parse_params
 from veribench.utils.planning.blocks import PLAIN_AXES, Block, Fields
 
 # These mean something only for some cells.

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from veribench.core.analysis.ranking import interval_of, is_a_load, is_rejected, keeps_its_figures
-from veribench.core.analysis.readings import figure_of, headline_of, read
+from veribench.core.analysis.metrics.readings import figure_of, headline_of, read
+from veribench.core.analysis.ranking.rankings import interval_of, is_a_load, is_rejected, keeps_its_figures
 from veribench.core.schema import HistoryEntry, Result
 from veribench.utils.reports.serving import curves, name_of
 from veribench.utils.reports.tables import labels_of, run_name

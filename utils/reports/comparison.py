@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
-from veribench.core.analysis.definitions import METRICS
-from veribench.core.analysis.readings import is_a_tail
-from veribench.core.analysis.verdicts import WORST_FIRST, CellVerdict, Change, Comparison
-from veribench.core.credentials import hidden
-from veribench.core.quantities import counted
+from veribench.core.analysis.gate.verdicts import WORST_FIRST, CellVerdict, Change, Comparison
+from veribench.core.analysis.metrics.definitions import METRICS
+from veribench.core.analysis.metrics.readings import is_a_tail
+from veribench.core.common.formatting import counted
+from veribench.core.process.credentials import hidden
 from veribench.core.schema import Result, Run
 from veribench.utils.reports import terminal
-from veribench.utils.reports.paths import in_every_text, without_paths
+from veribench.utils.reports.private_paths import in_every_text, without_paths
 from veribench.utils.reports.tables import Table, build_of, noise_warning, run_name, short_name, table_of
 from veribench.utils.reports.text import markdown, markdown_code, markdown_table, number, one_line
 
 if TYPE_CHECKING:
-    from veribench.core.analysis.steps import Step
+    from veribench.core.analysis.gate.history_steps import Step
 
 
 @dataclass(frozen=True)

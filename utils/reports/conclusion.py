@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from veribench.core.analysis.gaps import Gap
-from veribench.core.analysis.ranking import Lead, Ranking, is_a_load, is_undecided
-from veribench.core.analysis.readings import figure_of, headline_of, typical_latency_ms
-from veribench.core.quantities import counted
+from veribench.core.analysis.metrics.readings import figure_of, headline_of, typical_latency_ms
+from veribench.core.analysis.ranking.gaps import Gap
+from veribench.core.analysis.ranking.rankings import Lead, Ranking, is_a_load, is_undecided
+from veribench.core.common.formatting import counted
 from veribench.core.schema import Result, Run
-from veribench.utils.options.shell import join
+from veribench.utils.options.script_args import join
 from veribench.utils.reports import serving
 from veribench.utils.reports.export_choice import why_unproven
 from veribench.utils.reports.reproduce import program

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
-from veribench.core.analysis.assessment import told
-from veribench.core.analysis.ranking import Place, Ranking, configuration, rankings, rankings_of
-from veribench.core.analysis.readings import headline_of, typical_latency_ms
-from veribench.core.notices import Caution
-from veribench.core.quality import VERDICT_RULES
+from veribench.core.analysis.metrics.readings import headline_of, typical_latency_ms
+from veribench.core.analysis.quality.assessment import told
+from veribench.core.analysis.ranking.rankings import Place, Ranking, configuration, rankings, rankings_of
+from veribench.core.common.notices import Caution
 from veribench.core.schema import Result, Run
+from veribench.core.schema.quality import VERDICT_RULES
 from veribench.utils.reports.quality import what_would_decide
 from veribench.utils.reports.tables import short_name
 

@@ -5,14 +5,14 @@ import io
 from pathlib import Path
 from typing import Any
 
-from veribench.core.analysis.definitions import METRICS, OfSamples, Timed
-from veribench.core.analysis.ranking import keeps_its_figures
-from veribench.core.analysis.readings import headline_of, typical_latency_ms
-from veribench.core.axes import MAIN_AXES, OPTIONAL_AXES
-from veribench.core.files import write_atomically
+from veribench.core.analysis.metrics.definitions import METRICS, OfSamples, Timed
+from veribench.core.analysis.metrics.readings import headline_of, typical_latency_ms
+from veribench.core.analysis.ranking.rankings import keeps_its_figures
+from veribench.core.common.files import write_atomically
 from veribench.core.schema import Result, Run
+from veribench.core.schema.axes import MAIN_AXES, OPTIONAL_AXES
 from veribench.utils.reports.input_shapes import inputs_in_full, origins
-from veribench.utils.reports.paths import without_paths
+from veribench.utils.reports.private_paths import without_paths
 from veribench.utils.reports.tables import evidence_for
 from veribench.utils.reports.text import spreadsheet
 
@@ -33,8 +33,8 @@ OF_QUALITY = (
 
 def write_reports(run: Run, run_file: Path) -> None:
     # Their statistics are slow to import.
+    from veribench.utils.reports.html_page import as_html
     from veribench.utils.reports.markdown_page import as_markdown
-    from veribench.utils.reports.page import as_html
 
     write_atomically(run_file.with_suffix(".html"), as_html(run))
     write_atomically(run_file.with_suffix(".csv"), rows_as_csv(list(map(flat, run.results))))

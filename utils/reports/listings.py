@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from veribench.core.quantities import counted, duration, size
-from veribench.utils.catalog.file_kinds import file_endings
+from veribench.core.common.formatting import counted, duration, size
 from veribench.utils.config import presets, registry, torchvision_models
+from veribench.utils.models.file_kinds import file_endings
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports import tables
 from veribench.utils.reports.serving import traffic_outlook

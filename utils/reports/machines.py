@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from veribench.core.analysis.gaps import between_rounds, signed_logs
-from veribench.core.analysis.readings import figure_of, read
+from veribench.core.analysis.metrics.readings import figure_of, read
+from veribench.core.analysis.ranking.gaps import between_rounds, signed_logs
 from veribench.core.schema import Result, Run, System
 from veribench.utils.reports.charts import cell_label
 from veribench.utils.reports.tables import STATISTIC, Table, noise_warning, run_name, table_of

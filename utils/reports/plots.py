@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from veribench.core.errors import UsageError
-from veribench.core.files import write_atomically
+from veribench.core.common.errors import UsageError
+from veribench.core.common.files import write_atomically
 from veribench.core.schema import Run
 from veribench.utils.reports.text import spreadsheet
 

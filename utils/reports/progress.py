@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
-from veribench.core.analysis.readings import headline_of
-from veribench.core.duel import Duel
-from veribench.core.quantities import duration
-from veribench.core.run.orchestrator import Progress
+from veribench.core.analysis.metrics.readings import headline_of
+from veribench.core.common.formatting import duration
+from veribench.core.scheduler.orchestrator import Progress
 from veribench.core.schema import Cell, Result
+from veribench.core.schema.duel import Duel
 from veribench.utils.reports.terminal import print_note, say
 from veribench.utils.reports.text import number, one_line
 

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from veribench.core.analysis.assessment import points
-from veribench.core.analysis.definitions import OF_QUALITY
-from veribench.core.quality import Quality, Recipe
-from veribench.core.quantities import counted
+from veribench.core.analysis.metrics.definitions import OF_QUALITY
+from veribench.core.analysis.quality.assessment import points
+from veribench.core.common.formatting import counted
 from veribench.core.schema import Result
+from veribench.core.schema.quality import Quality, Recipe
 from veribench.utils.reports.tables import Table, labels_of, name_without_batch, short_name, table_of
 from veribench.utils.reports.text import first_few, number
 

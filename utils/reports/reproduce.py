@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from veribench.core.analysis.verdicts import CellVerdict
-from veribench.core.axes import AXIS_FLAGS, OPTIONAL_AXES, kind_of_device
+from veribench.core.analysis.gate.verdicts import CellVerdict
 from veribench.core.schema import Result, Spec
+from veribench.core.schema.axes import AXIS_FLAGS, OPTIONAL_AXES, kind_of_device
 from veribench.utils.config import registry
 from veribench.utils.declaration import TORCH_DEVICES
-from veribench.utils.options.shell import join
+from veribench.utils.options.script_args import join
 from veribench.utils.planning.unused import flag_of
-from veribench.utils.reports.paths import without_folders
+from veribench.utils.reports.private_paths import without_folders
 
 _FLAGS = {
     "min_time_s": "--min-time",

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from veribench.core.analysis.load_size import MOST_USERS, load_size
-from veribench.core.analysis.ranking import is_a_load, keeps_its_figures
-from veribench.core.analysis.readings import figure_of, headline_of
-from veribench.core.axes import LOAD_AXES
-from veribench.core.quantities import counted
+from veribench.core.analysis.metrics.load import MOST_USERS, load_size
+from veribench.core.analysis.metrics.readings import figure_of, headline_of
+from veribench.core.analysis.ranking.rankings import is_a_load, keeps_its_figures
+from veribench.core.common.formatting import counted
 from veribench.core.schema import SERVING, Cell, Result, Spec
+from veribench.core.schema.axes import LOAD_AXES
 from veribench.utils.config import registry
 from veribench.utils.reports import tables
 from veribench.utils.reports.text import number

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from veribench.core.analysis.definitions import METRICS, OF_QUALITY
-from veribench.core.analysis.metrics import NOISY_CV_PERCENT
-from veribench.core.analysis.ranking import is_a_load, keeps_its_figures
-from veribench.core.analysis.readings import figure_of
-from veribench.core.axes import AXES, OPTIONAL_AXES, kind_of_device
-from veribench.core.cell_id import options
+from veribench.core.analysis.metrics.definitions import METRICS, OF_QUALITY
+from veribench.core.analysis.metrics.from_rounds import NOISY_CV_PERCENT
+from veribench.core.analysis.metrics.readings import figure_of
+from veribench.core.analysis.ranking.rankings import is_a_load, keeps_its_figures
 from veribench.core.schema import SERVING, Recorded, Result, Run, Spec, System
+from veribench.core.schema.axes import AXES, OPTIONAL_AXES, kind_of_device
+from veribench.core.schema.cell_id import options
 from veribench.utils.config import registry
-from veribench.utils.history.runs import SHORT_COMMIT
 from veribench.utils.reports.input_shapes import GUESS_NOTE, has_a_guess, inputs_in_short
 from veribench.utils.reports.text import first_few, number
+from veribench.utils.store.run_lookup import SHORT_COMMIT
 
 LEVELS = {"known_answer": "known answer", "parity": "parity", "finite": "finite only", None: ""}
 # Names of built-in workloads' metrics. In a script's result they are its own.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from veribench.core.schema import Run, System
 from veribench.utils.reports import tables
-from veribench.utils.reports.paths import without_paths
+from veribench.utils.reports.private_paths import without_paths
 from veribench.utils.reports.text import one_line
 
 from rich import box

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from veribench.core.errors import UsageError
-from veribench.core.run.logs import tail
+from veribench.core.common.errors import UsageError
+from veribench.core.scheduler.logs import tail
 from veribench.utils.options.request import Slurm
 
 POLL_S = 1

@@ -6,13 +6,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from veribench.core.analysis.verdicts import Difference, hardware_differences, system_differences
-from veribench.core.errors import MachineTrouble
-from veribench.core.files import append_line
-from veribench.core.notices import Fault
-from veribench.core.run.bench import Bench, log_dir
-from veribench.core.run.launcher import Launcher
-from veribench.core.run.orchestrator import Orchestrator, Progress
+from veribench.core.analysis.gate.verdicts import Difference, hardware_differences, system_differences
+from veribench.core.common.errors import MachineTrouble
+from veribench.core.common.files import append_line
+from veribench.core.common.notices import Fault
+from veribench.core.scheduler.cell_runner import Bench, log_dir
+from veribench.core.scheduler.launcher import Launcher
+from veribench.core.scheduler.orchestrator import Orchestrator, Progress
 from veribench.core.schema import Cell, Report, Result, System
 from veribench.utils.machine.system import fingerprint
 from veribench.utils.planning.cells import gpu_locator

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from veribench.core.errors import UsageError
+from veribench.core.common.errors import UsageError
 from veribench.core.schema import System
 from veribench.utils.machine.system import find_python, fingerprint
 from veribench.utils.options.request import Request, Slurm

@@ -8,19 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from veribench.core.analysis.assemble import assemble
-from veribench.core.disks import check_room
-from veribench.core.errors import MachineTrouble
-from veribench.core.files import append_line
-from veribench.core.notices import Caution, Fault
-from veribench.core.run.bench import log_dir
-from veribench.core.run.orchestrator import by_model
+from veribench.core.analysis.metrics.assemble import assemble
+from veribench.core.common.errors import MachineTrouble
+from veribench.core.common.files import append_line, check_room
+from veribench.core.common.notices import Caution, Fault
+from veribench.core.scheduler.cell_runner import log_dir
+from veribench.core.scheduler.orchestrator import by_model
 from veribench.core.schema import Cell, Result
+from veribench.utils.commands.execute import cannot_go_on
+from veribench.utils.commands.recorder import RunStore
 from veribench.utils.options.request import Slurm
 from veribench.utils.reports.terminal import print_note, say
 from veribench.utils.results import json_lines
-from veribench.utils.running.execute import cannot_go_on
-from veribench.utils.running.recorder import RunStore
 from veribench.utils.slurm import jobs, node
 
 from rich.console import Console

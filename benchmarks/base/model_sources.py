@@ -1,0 +1,55 @@
+"""Where a task's model lies, and the digests that tell it from any other."""
+
+from pathlib import Path
+
+from veribench.benchmarks.base.state import State
+from veribench.core.common.cache import content_digest
+from veribench.core.common.errors import Skip, Unavailable
+from veribench.core.schema import Spec
+from veribench.utils.config import ModelInfo
+from veribench.utils.models import hub
+from veribench.utils.models.downloads import RANDOM_WEIGHTS_HINT
+from veribench.utils.models.hub_files import loading_options
+
+
+def model_folder(model: ModelInfo, spec: Spec, needs: tuple[str, ...] = ()) -> Path:
+    """The user's own folder, or the hub's copy. For random weights, only the settings."""
+    if model.path:
+        return Path(model.path)
+    assert model.repo
+    try:
+        return hub.fetch(model.repo, spec.downloads, needs, weights=spec.weights == "pretrained")
+    except Skip as why:
+        raise Unavailable(f"{why}. {RANDOM_WEIGHTS_HINT}" if spec.weights == "pretrained" else str(why)) from why
+
+
+def folder_with_any(model: ModelInfo, spec: Spec, wished: tuple[str, ...], needs: tuple[str, ...] = ()) -> Path:
+    """Also with the files that are `wished`, if the model has them and they can be had."""
+    try:
+        return model_folder(model, spec, (*needs, *wished))
+    except Unavailable:
+        return model_folder(model, spec, needs)
+
+
+def settings_digest(folder: Path, patterns: tuple[str, ...] = ("*",)) -> str:
+    files = {path for pattern in patterns for path in folder.glob(pattern)}
+    return content_digest(path for path in files if path.suffix in (".json", ".txt", ".model"))
+
+
+def describe_folder(folder: Path, spec: Spec) -> State:
+    facts: State = {"folder": str(folder), "settings_digest": settings_digest(folder)}
+    if spec.weights == "random":
+        return facts
+    files = hub.weight_files(folder)
+    if not files:
+        raise Skip(f"{folder} holds no weights. {RANDOM_WEIGHTS_HINT}")
+    if variant := loading_options(folder).get("variant"):
+        facts["stored_as"] = variant
+    return facts | describe_files(files)
+
+
+def describe_files(files: list[Path]) -> State:
+    return {
+        "weights_digest": content_digest(files),
+        "disk_gb": sum(file.stat().st_size for file in files) / 1e9,
+    }

@@ -1,0 +1,132 @@
+"""What preparing a task finds out. It is JSON, and all that a round needs."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+from veribench.core.schema import Origin
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+Infer = Callable[[Arrays], list[np.ndarray]]
+
+
+class PhotoState(TypedDict):
+    name: str
+    path: str
+    sha256: str
+    imagenet_names: list[str]
+    animal: str
+    box: list[float]
+
+
+class TextSettings(TypedDict):
+    """All that decides a text model's tokens, besides its tokenizer."""
+
+    most_tokens: int | None  # that the model reads. The rest of a text is truncated
+    pad_token_id: int
+    padding_side: str
+    has_token_types: bool
+    prompt: str  # which goes before every text
+    prompt_tokens: int
+    lowercase: bool
+    cross_encoder_activation: str | None  # a name in torch.nn. Other models than cross-encoders have None
+
+
+class State(TypedDict, total=False):
+    # The model.
+    loader: str
+    architecture: str
+    folder: str
+    file: str
+    random: str  # the file of seeded weights
+    params: dict[str, Any]  # the model's own, over the workload's defaults
+    steps: list[tuple[str, str]]  # what follows a sentence model's transformer: each one's kind and folder
+    text: TextSettings
+    left_out: str  # what a checkpoint holds besides the model, in words
+    own_precision: str
+    weights_digest: str
+    stored_as: str  # the variant of a folder's weights, such as fp16, where it has no plain ones
+    settings_digest: str  # all besides the weights that decides what it computes
+    parameters: int
+    training_operators: list[str]
+    disk_gb: float
+
+    # The cell.
+    derived: bool  # it runs something made from the user's model, which must match that model
+    moved: bool  # it runs that model as it is, but elsewhere than on the CPU, which it must match
+    changes_weights: bool  # its variant makes another model, as pruning does
+    is_lossy: bool  # `Task.is_lossy`, for the parent
+    mixes_rows: bool  # a row's answer may depend on the other rows of this batch, so it is scored at this batch size
+
+    # The inputs.
+    inputs: list[dict[str, Any]]  # of a user's model, each an Input with its whole shape
+    input_names: list[str]
+    batch_is_a_guess: bool  # neither the model nor the user tells which axis it is
+    fixed_inputs: list[str]  # those whose last axis the model's own graph fixes
+    inputs_digest: str
+    input_origin: Origin  # of a built-in task's shapes
+    sizes: dict[str, int]  # of the graph's named dimensions
+    calibration: str  # a folder
+    calibration_rows: str  # a file of batches from the user's data
+    preprocessor: str  # the folder that has a bare model's tokenizer or picture settings
+    preprocessor_digest: str
+
+    # The right answer.
+    reference: str  # a folder
+    reference_is_constant: bool
+    why_no_reference: str | None
+    sample_outputs: list[str]  # files
+    photo: PhotoState
+    labels: list[str]
+    classes: list[str]  # their whole names, from the model's own files
+    many_rows: str  # a file of inputs, with the original's outputs
+    scored_error: float | None  # from scoring: how far from the original it was, when it was found good or bad
+    known_answer_is_waived: bool  # the user's data has judged it
+    box: list[float]
+    needs_nms: bool
+
+    # What a runtime other than PyTorch runs.
+    onnx: str
+    converted: str  # a file in the runtime's own format
+    weights_gb: float | None
+    recipe: dict[str, Any]
+    opens_its_axes: bool  # the export is for shipping, or for scoring samples of any length
+    work: dict[str, Any]  # what an untimed, profiled pass executed
+
+
+# MERGED: A task's inputs and the original model's outputs for them, as they are kept in the cache.
+
+
+INPUTS = "inputs.npz"
+OUTPUTS = "outputs.npz"
+FACTS = "facts.json"
+
+
+@dataclass(frozen=True)
+class Reference:
+    inputs: Arrays
+    outputs: list[np.ndarray]  # none where nothing is compared with them
+    facts: State
+
+    def save(self, folder: Path) -> None:
+        np.savez(folder / INPUTS, *self.inputs.values())
+        np.savez(folder / OUTPUTS, *self.outputs)
+        (folder / FACTS).write_text(json.dumps(self.facts | {"input_names": list(self.inputs)}))
+
+
+def read_facts(folder: Path) -> State:
+    facts: State = json.loads((folder / FACTS).read_bytes())
+    return facts
+
+
+def read_arrays(file: Path, batch_size: int | None, first_row: int = 0) -> list[np.ndarray]:
+    """The stored rows, repeated to fill a batch. With no batch size, the arrays as they are."""
+    with np.load(file) as stored:
+        found = list(stored.values())
+    if batch_size is None:
+        return found
+    return [np.resize(rows[first_row:], (batch_size, *rows.shape[1:])) for rows in found]

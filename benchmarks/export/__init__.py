@@ -1,0 +1,1 @@
+"""Writes a model out for deployment, and checks what was written."""

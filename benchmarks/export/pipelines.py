@@ -1,0 +1,51 @@
+"""The lines that rebuild a Hugging Face model whose job is more than one call."""
+
+from pathlib import Path
+
+from veribench.benchmarks.base.built_in import model_info
+from veribench.benchmarks.base.model_sources import model_folder
+from veribench.benchmarks.export.usage_code import run_afresh, whole
+from veribench.core.common.precision import meaning
+from veribench.core.process.environment import thread_count
+from veribench.core.schema import Spec
+from veribench.core.schema.replies import Shipment
+from veribench.utils.models.hub_files import loading_options
+
+RANDOM_WEIGHTS = "It was measured with random weights, so there is no model to ship."
+TYPES = {"fp16": "torch.float16", "bf16": "torch.bfloat16", "fp32": "torch.float32"}
+
+
+def variant_argument(folder: Path | str) -> str:
+    return "".join(f", {name}={value!r}" for name, value in loading_options(folder).items())
+
+
+def rebuilt(spec: Spec, library: str, kind: str, using: list[str], folder: Path) -> Shipment:
+    """`kind`: the class that loads it. `using`: the lines that do its job with `model`."""
+    if spec.weights == "random":
+        return Shipment(notes=[RANDOM_WEIGHTS])
+    lines = [*loading_lines(spec, library, kind), *in_its_precision(spec, using)]
+    run_afresh(whole(lines, spec, for_the_card=False), folder)
+    return Shipment(lines=whole(lines, spec, for_the_card=True), checked=["The lines run."])
+
+
+def loading_lines(spec: Spec, library: str, kind: str) -> list[str]:
+    """Return the lines that make `model` with that class of the library."""
+    model = model_info(spec)
+    argument = "torch_dtype" if library == "diffusers" else "dtype"
+    arguments = f"{argument}={TYPES[meaning(spec.precision).storage]}{variant_argument(model_folder(model, spec))}"
+    return [
+        f"import torch, {library}",
+        f"torch.set_num_threads({thread_count(spec.threads)})",
+        "SOURCE" if model.path else f"SOURCE = {model.repo!r}",
+        f'model = {library}.{kind}.from_pretrained(SOURCE, {arguments}).to("{spec.device}")',
+    ]
+
+
+def in_its_precision(spec: Spec, lines: list[str]) -> list[str]:
+    """Return the lines under autocast, if the cell's precision asks for that."""
+    if not (precision := meaning(spec.precision)).autocast:
+        return lines
+    return [
+        f'with torch.autocast("{spec.device_kind}", {TYPES[precision.compute]}):',
+        *(f"    {line}" for line in lines),
+    ]

@@ -1,0 +1,157 @@
+"""A user's own torch model: a class for each way of holding one."""
+
+import hashlib
+import inspect
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.base.state import Arrays, Reference, State
+from veribench.benchmarks.models.original import Original, original_of
+from veribench.benchmarks.models.pickles import load_pickle
+from veribench.benchmarks.models.positional import ExportedCall, PositionalCall
+from veribench.benchmarks.workloads.task import Task
+from veribench.core.common.cache import content_digest
+from veribench.core.common.errors import Failure, Skip
+from veribench.core.common.files import digest
+from veribench.core.schema import Spec
+from veribench.core.worker.arrays import arrays, leaves
+from veribench.utils.config import ModelInfo
+from veribench.utils.inputs.arrays import make_array
+from veribench.utils.inputs.model_input import ModelInput
+from veribench.utils.models.user_code import import_seeded, users_files
+
+import torch
+
+
+def build(spec: Spec, state: State, device: Any = "cpu") -> Any:
+    return original_of(spec, state).module(device)
+
+
+def tensors_for(module: torch.nn.Module, inputs: Arrays) -> list[torch.Tensor]:
+    dtype = next((parameter.dtype for parameter in module.parameters()), torch.float32)
+    return [t.to(dtype) if t.is_floating_point() else t for t in map(torch.tensor, inputs.values())]
+
+
+class TorchOriginal(Original):
+    def load(self, device: Any) -> Any:
+        raise NotImplementedError
+
+    def module(self, device: Any = "cpu") -> PositionalCall:
+        if not isinstance(model := self.load(device), torch.nn.Module):
+            raise Failure(f"{self.spec.model} gives a {type(model).__name__}, not a torch.nn.Module")
+        lists = [position for position, each in enumerate(self.state["inputs"]) if each.get("as_list")]
+        return PositionalCall(model, self.input_names).with_lists(lists)
+
+    def reference(self, task: Task, inputs: Arrays) -> Reference:
+        module = task.shared_module()
+        with torch.no_grad():
+            outputs = arrays(module(*tensors_for(module, inputs)))
+        return Reference(inputs, outputs, {"parameters": sum(parameter.numel() for parameter in module.parameters())})
+
+    @property
+    def input_names(self) -> list[str]:
+        return [each["name"] for each in self.state["inputs"]]
+
+
+class WithCode(TorchOriginal):
+    """What it computes lies in code too."""
+
+    def describe(self, model: ModelInfo) -> State:
+        state, module = super().describe(model), self.module()
+        if not model.precision and {p.element_size() for p in module.parameters() if p.is_floating_point()} == {2}:
+            raise Skip("the callable returns a half-precision model: return it in fp32, and give --precision")
+        if "weights_digest" not in state:
+            state["weights_digest"] = weights_digest(module)
+        code = content_digest({*users_files(), *source_files(module)})
+        return state | {"settings_digest": digest(self.spec.source, self.spec.architecture, self.spec.kwargs, code)}
+
+
+class Pickled(WithCode):
+    def load(self, device: Any) -> Any:
+        return load_pickle(Path(self.spec.source), self.spec.trust_code)
+
+
+class LiveObject(Pickled):
+    """The API's copy of an object. Its path is temporary, and its bytes differ from process to process."""
+
+    def describe(self, model: ModelInfo) -> State:
+        module = self.module()
+        code = content_digest({Path(self.spec.source), *source_files(module)})
+        return {"weights_digest": weights_digest(module), "settings_digest": code}
+
+
+class FromCallable(WithCode):
+    def load(self, device: Any) -> Any:
+        return import_seeded(self.spec.source)(**self.spec.kwargs)
+
+
+class Scripted(TorchOriginal):
+    names_devices = True
+
+    def load(self, device: Any) -> Any:
+        return torch.jit.load(self.spec.source, map_location=device)
+
+
+class Exported(TorchOriginal):
+    names_devices = True
+
+    def module(self, device: Any = "cpu") -> PositionalCall:
+        from torch.export.passes import move_to_device_pass
+
+        return ExportedCall(move_to_device_pass(torch.export.load(self.spec.source), device), self.input_names)
+
+
+class CompiledPackage(TorchOriginal):
+    """Compiled for one device, and neither movable nor a module."""
+
+    names_devices = True
+
+    def describe(self, model: ModelInfo) -> State:
+        inputs = map(ModelInput.model_validate, self.state["inputs"])
+        check_package(self.spec, self.state, [torch.tensor(make_array(each, n)) for n, each in enumerate(inputs)])
+        return super().describe(model)
+
+    def module(self, device: Any = "cpu") -> PositionalCall:
+        index = getattr(device, "index", None) or -1
+        return PositionalCall(torch._inductor.aoti_load_package(self.spec.source, device_index=index), self.input_names)
+
+
+def check_package(spec: Spec, state: State, inputs: list[torch.Tensor]) -> None:
+    """A package takes any shape without a word and computes its own, unless it is told to look.
+
+    Looking costs time, so this is done while preparing, in a process that is never timed.
+    """
+    os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
+    with tempfile.TemporaryFile() as errors:  # the C++ side prints the cause, and raises only a code
+        saved = os.dup(2)
+        os.dup2(errors.fileno(), 2)
+        try:
+            CompiledPackage(spec, state).module(torch.device(spec.device))(*(t.to(spec.device) for t in inputs))
+        except RuntimeError as error:
+            errors.seek(0)
+            cause = f"{errors.read().decode(errors='replace')} {error}"
+            if fixed := re.search(r"unmatched dim value at 0, expected: (\d+)", cause):
+                raise Skip(f"the package is fixed at batch {fixed[1]}") from error
+            raise Failure(f"the package refuses these inputs: {cause.strip()[:300]}") from error
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+            del os.environ["AOTI_RUNTIME_CHECK_INPUTS"]
+
+
+def source_files(module: torch.nn.Module) -> list[Path]:
+    """Where its layers are defined, even inside an installed package, whose version may not change with them."""
+    files = {getattr(inspect.getmodule(type(layer)), "__file__", None) for layer in module.modules()}
+    return [Path(file) for file in files if file and os.path.isfile(file)]
+
+
+def weights_digest(module: torch.nn.Module) -> str:
+    hasher = hashlib.sha256()
+    for tensor in leaves(module.state_dict()):
+        if isinstance(tensor, torch.Tensor):
+            plain = tensor.int_repr() if tensor.is_quantized else tensor
+            hasher.update(plain.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+    return hasher.hexdigest()[:16]

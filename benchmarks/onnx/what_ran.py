@@ -1,0 +1,158 @@
+"""What ONNX Runtime really executes, from the profile of an untimed session.
+
+The graph on disk does not tell: the CPU provider runs most of an fp16 graph in fp32.
+"""
+
+import itertools
+import json
+import math
+import shutil
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.onnx.files import is_ort_format
+from veribench.benchmarks.onnx.session import CUDA, call, feed, open_session, provider_for
+from veribench.core.common.providers import CPU
+from veribench.core.schema import Spec
+
+import numpy as np
+
+TYPES = {"float": "fp32", "float16": "fp16", "MLFloat16": "fp16", "bfloat16": "bf16", "double": "fp64", "uint8": "int8"}
+CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast")
+PACKED = "MatMulNBits"
+INT8_ACCURACY = 4  # its `accuracy_level` that quantizes the activations. The others compute in the input's type
+SIZED_BY_VALUES = ("NonZero", "NonMaxSuppression", "Compress", "Unique", "Range", "Loop")
+
+Node = dict[str, Any]
+Tensors = list[tuple[str, list[int]]]
+
+
+def executed_nodes(
+    path: str, spec: Spec, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int], trace: Path | None = None
+) -> list[Node]:
+    """In order, from the second of two runs. Each has its operator, provider, type, work and time."""
+    with tempfile.TemporaryDirectory() as folder:
+        session = open_session(path, spec, sizes, profile=str(Path(folder) / "profile"))
+        fed = feed(session, inputs, spec)
+        for _ in range(2):
+            call(session, fed)
+        profile = Path(session.end_profiling())
+        events = json.loads(profile.read_bytes())
+        if trace:
+            shutil.copy(profile, trace)
+    began = max(event["ts"] for event in events if event.get("name") == "model_run")
+    kernels = [event for event in events if event.get("name", "").endswith("_kernel_time") and event["ts"] >= began]
+    tf32 = session.get_provider_options().get(CUDA, {}).get("use_tf32") == "1"
+    del session, fed
+    nodes = [_node(event, tf32) for event in kernels]
+    unweighed = [node for node in nodes if node["work"] is None]
+    packed = [node for node in nodes if node["operator"] == PACKED]
+    if unweighed or packed:
+        graph = _optimised_graph(path, spec, sizes)
+        filters = _filter_sizes(graph)
+        for node in unweighed:
+            node["work"] = node["spots"] * filters.get(node["name"], 1)
+        _label_packed_products(packed, graph)
+    return nodes
+
+
+def _node(event: dict[str, Any], tf32: bool) -> Node:
+    args = event["args"]
+    operator = args["op_name"]
+    operands, results = (
+        [item for t in args.get(f"{side}_type_shape", []) for item in t.items()] for side in ("input", "output")
+    )
+    kind = TYPES.get(operands[0][0], operands[0][0]) if operands else ""
+    if operator.startswith("DynamicQuantize"):  # floats go in, integers multiply
+        kind = "int8"
+    return {
+        "name": event["name"].removesuffix("_kernel_time"),
+        "operator": operator,
+        "provider": args["provider"],
+        "ms": event["dur"] / 1000,
+        "type": "tf32" if kind == "fp32" and tf32 and args["provider"] == CUDA else kind,
+        "work": multiply_adds(operator, operands, results[0][1]) if operands and results else 0,
+        "spots": math.prod(results[0][1]) if results else 0,
+    }
+
+
+def multiply_adds(operator: str, operands: Tensors, result: list[int]) -> float | None:
+    """None for a convolution whose filters were packed away, and so are not in the profile."""
+    first = operands[0][1]
+    if "Conv" in operator:
+        filters = next((shape for _, shape in operands[1:] if len(shape) > 2), None)
+        return math.prod(first if "Transpose" in operator else result) * math.prod(filters[1:]) if filters else None
+    if "MatMul" in operator or "Gemm" in operator:
+        return math.prod(result) * first[-1] if first else 0
+    if "Attention" in operator and len(first) > 1:
+        return 2 * math.prod(result) * first[-2]
+    if operator.endswith(("LSTM", "GRU", "RNN")) and result:
+        return math.prod(result) * (first[-1] + result[-1]) * {"M": 4, "U": 3, "N": 1}[operator[-1]]
+    return 0
+
+
+def _optimised_graph(path: str, spec: Spec, sizes: Mapping[str, int]) -> Any:
+    """Without its weights."""
+    from veribench.benchmarks.onnx.skeleton import load_skeleton
+
+    import onnx
+
+    with tempfile.TemporaryDirectory() as folder:
+        optimised = Path(folder) / "optimised.onnx"
+        try:
+            open_session(path, spec, sizes, save_as=str(optimised))
+        except Exception:  # a graph with compiled partitions, or of over 2 GB, cannot be saved
+            return onnx.GraphProto() if is_ort_format(Path(path)) else load_skeleton(Path(path)).graph
+        return load_skeleton(optimised).graph
+
+
+def _filter_sizes(graph: Any) -> dict[str, int]:
+    """Multiply-adds for each output of each convolution."""
+    filters = {tensor.name: math.prod(tensor.dims[1:]) for tensor in graph.initializer if len(tensor.dims) > 2}
+    return {node.name: filters[name] for node in graph.node for name in node.input if name in filters}
+
+
+def _label_packed_products(nodes: list[Node], graph: Any) -> None:
+    """The profile has no attributes, and makes up names for nodes that have none."""
+    from veribench.benchmarks.onnx.input_roles import attributes_of, nodes_in
+
+    packed = [each for each in nodes_in(graph) if each.op_type == PACKED]
+    named, in_order = {each.name: each for each in packed}, itertools.cycle([e for e in packed if not e.name] or packed)
+    for node in nodes if packed else []:
+        attributes = attributes_of(named.get(node["name"]) or next(in_order))
+        node["weights"] = f"int{attributes.get('bits', 4)}"
+        if attributes.get("accuracy_level") == INT8_ACCURACY and node["provider"] == CPU:
+            node["type"] = "int8"
+
+
+def summary(nodes: list[Node], spec: Spec) -> dict[str, Any]:
+    by_type: defaultdict[str, float] = defaultdict(float)
+    for node in nodes:
+        by_type[node["type"]] += node["work"]
+    if not any(by_type.values()):  # no product that we can count: the elements computed stand in
+        for node in nodes:
+            by_type[node["type"]] += node["spots"] if node["type"] not in ("", "int64", "int32", "bool") else 0
+    by_weights: Counter[str] = Counter()
+    for node in nodes:
+        if "weights" in node:
+            by_weights[node["weights"]] += node["work"]
+    weights = by_weights.most_common(1)[0][0] if by_weights.total() > sum(by_type.values()) / 2 else None
+    provider, total_ms = provider_for(spec), sum(node["ms"] for node in nodes) or 1
+    computing = [node for node in nodes if not node["operator"].startswith("Memcpy")]
+    return {
+        "by_type": {kind: work for kind, work in by_type.items() if work},
+        "nodes": Counter(node["provider"] for node in computing),
+        # A compiled partition's operator is named after its provider and a hash.
+        "opaque": any(n["operator"] == "EPContext" or any(map(str.isdecimal, n["operator"].split("_"))) for n in nodes),
+        "partitions": sum(name == provider for name, _ in itertools.groupby(node["provider"] for node in computing)),
+        "cpu_operators": Counter(node["operator"] for node in computing if node["provider"] == CPU != provider),
+        "share_on_the_cpu": sum(n["work"] for n in nodes if n["provider"] == CPU)
+        / (sum(n["work"] for n in nodes) or 1),
+        "packs_weights": bool(by_weights),
+        "weights": weights if weights != max(by_type, key=by_type.__getitem__, default=None) else None,
+        "sizes_may_follow_values": any(node["operator"] in SIZED_BY_VALUES for node in nodes),
+        "conversion_time_percent": 100 * sum(n["ms"] for n in nodes if n["operator"] in CONVERSIONS) / total_ms,
+    }

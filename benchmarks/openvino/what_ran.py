@@ -1,0 +1,131 @@
+"""What OpenVINO really executes, from the compiled model. What was asked for does not tell."""
+
+import math
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from veribench.benchmarks.openvino.compiled import core, our_name
+from veribench.core.common.precision import shares
+from veribench.core.schema import Ran, Spec
+
+TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
+WEIGHT_TYPES = TYPES | {"i4": "int4", "u4": "int4", "nf4": "nf4", "u2": "int2", "f4e2m1": "fp4", "f8e4m3": "fp8"}
+CONVERSIONS = ("FakeQuantize", "Quantize", "Convert")
+ONLY_MOVE_DATA = ("const", "input", "output", "parameter", "result", "reorder", "reshape")
+
+
+def what_ran(compiled: Any, spec: Spec) -> Ran:
+    used = compiled.get_property("EXECUTION_DEVICES")
+    used = [used] if isinstance(used, str) else used
+    devices = [_as_asked(our_name(name), spec.device) for name in used]
+    ran = Ran(device=devices[0], device_shares=shares(dict.fromkeys(devices, 1)), evidence="observed")
+    if devices == ["cpu"]:
+        ran.threads = compiled.get_property("INFERENCE_NUM_THREADS")
+    else:
+        ran.device_name = core().get_property(used[0], "FULL_DEVICE_NAME")
+    layers = _layers(compiled)
+    ran.precision_shares, ran.weights = shares(_work_by_type(layers)), _narrower_weights(layers)
+    if not ran.precision_shares:  # an NPU's compiler shows no layers
+        hint = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        ran.precision, ran.evidence = spec.precision if spec.is_int8 else TYPES.get(hint, hint), "configured"
+    return ran
+
+
+def _as_asked(device: str, asked: str) -> str:
+    """`gpu` and `gpu:0` are one device."""
+    return asked if device.removesuffix(":0") == asked.removesuffix(":0") else device
+
+
+class _Layer(NamedTuple):
+    computes_in: str
+    weights: str | None  # the type of its second operand
+    multiply_adds: float
+    elements: int
+
+
+def _layers(compiled: Any) -> list[_Layer]:
+    """Those that compute in a type that we have a name for."""
+    try:
+        nodes = compiled.get_runtime_model().get_ordered_ops()
+    except RuntimeError:
+        return []
+    layers = []
+    for node in nodes:
+        facts = {name: value.astype(str) for name, value in node.get_rt_info().items()}
+        kind = kernel_type(facts.get("primitiveType", ""), facts.get("runtimePrecision", ""))
+        if kind and node.get_output_size() and facts["layerType"].lower() not in ONLY_MOVE_DATA:
+            operands, result = [_sizes(port) for port in node.inputs()], _sizes(node.output(0))
+            weights = WEIGHT_TYPES.get(node.get_input_element_type(1).get_type_name()) if len(operands) > 1 else None
+            layers.append(_Layer(kind, weights, multiply_adds(facts["layerType"], operands, result), math.prod(result)))
+    return layers
+
+
+def _work_by_type(layers: list[_Layer]) -> dict[str, float]:
+    """Multiply-adds. Where there are none, the elements computed stand in."""
+    has_products = any(layer.multiply_adds for layer in layers)
+    work: defaultdict[str, float] = defaultdict(float)
+    for layer in layers:
+        work[layer.computes_in] += layer.multiply_adds if has_products else layer.elements
+    return work
+
+
+def _narrower_weights(layers: list[_Layer]) -> str | None:
+    """The type of most of the work's weights, if they are widened for the arithmetic."""
+    work: defaultdict[str | None, float] = defaultdict(float)
+    for layer in layers:
+        work[None if layer.weights in (layer.computes_in, "fp32") else layer.weights] += layer.multiply_adds
+    return max(work, key=work.__getitem__) if any(work.values()) else None
+
+
+def kernel_type(kernel: str, stated: str) -> str | None:
+    """A layer with fp16 weights states f16 even where its kernel, such as brgconv_avx2_f32, computes in fp32."""
+    return TYPES.get(re.split("_+", kernel)[-1].lower()) or TYPES.get(stated.lower())
+
+
+def _sizes(port: Any) -> list[int]:
+    shape = port.get_partial_shape()
+    return [size.get_length() if size.is_static else 1 for size in shape] if shape.rank.is_static else []
+
+
+def multiply_adds(layer_type: str, operands: list[list[int]], result: list[int]) -> float:
+    kind = layer_type.lower()
+    if len(operands) < 2 or not operands[0] or not result:
+        return 0
+    first, second = operands[:2]
+    if "convolution" in kind and len(result) > 2:
+        # Each filter's weight is used once at each place of the smaller picture, whatever the groups.
+        places = first if kind == "deconvolution" else result
+        return math.prod(places) / places[1] * math.prod(second)
+    if kind == "fullyconnected":
+        return math.prod(result) / result[-1] * math.prod(second)
+    if kind in ("matmul", "gemm"):
+        transposed = len(first) > 1 and len(result) > 1 and first[-2] != result[-2]
+        return math.prod(result) * (first[-2] if transposed else first[-1])
+    if kind.startswith(("rnn", "lstm", "gru")):
+        weights = [sizes for sizes in operands[2:] if len(sizes) > 1 and sizes[-2] >= result[-1]]
+        return math.prod(first[:-1]) * sum(map(math.prod, weights))
+    if _is_attention(kind, operands, result):
+        return math.prod(first[:-1]) * math.prod(second[-2:]) * 2
+    return 0
+
+
+def _is_attention(kind: str, operands: list[list[int]], result: list[int]) -> bool:
+    """On a CPU it is a `Subgraph`, as fused elementwise operators are. Only its keys' shape tells it from those."""
+    if len(operands) < 3 or not len(operands[0]) == len(operands[1]) == len(result) == 4:
+        return False
+    query, key = operands[:2]
+    return "attention" in kind or (kind == "subgraph" and key[-2] == query[-1] != query[-2] and key[-1] > 1)
+
+
+def timed_layers(request: Any) -> list[Any]:
+    """From the second of two calls, of a model that was compiled for profiling."""
+    request.infer()
+    request.infer()
+    return [layer for layer in request.profiling_info if layer.real_time]
+
+
+def conversion_time_percent(layers: list[Any]) -> float:
+    converting = [each for each in layers if each.node_type in CONVERSIONS or "/fq_" in each.node_name]
+    seconds, total = (sum(each.real_time.total_seconds() for each in part) for part in (converting, layers))
+    return 100 * seconds / total if total else 0

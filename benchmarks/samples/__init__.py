@@ -1,0 +1,1 @@
+"""Turns the user's raw samples into a model's inputs."""

@@ -1,0 +1,77 @@
+"""The samples that planning drew, found again in a worker."""
+
+import json
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from veribench.core.common.cache import cached_folder
+from veribench.core.common.errors import Unavailable, UsageError
+from veribench.core.common.files import sha256
+from veribench.core.schema.quality import DataSet
+from veribench.utils.datasets.labels import Labels
+from veribench.utils.datasets.rows import Row
+from veribench.utils.datasets.sampling import Index, open_source
+
+import numpy as np
+
+LISTING = "rows.json"
+
+
+@dataclass(frozen=True)
+class Samples:
+    data: DataSet
+    rows: list[Row]
+    labels: Labels
+    folder: Path
+
+    def file_of(self, array: str) -> Path:
+        """An .npy file with those rows of an archive's array."""
+        return _file_of(self.data, array, self.folder)
+
+    @cached_property
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: np.load(self.file_of(name), mmap_mode="r") for name in self.data.arrays or ()}
+
+
+def samples_of(data: DataSet) -> Samples:
+    folder = cached_folder("data", [data.path, data.columns, data.digest], lambda target: _save(data, target))
+    listed, fields = json.loads((folder / LISTING).read_bytes())
+    rows, labels = _located([Row(*each) for each in listed], folder), Labels(*fields)
+    if not all(map(_is_still_there, rows)):  # they may only have been renamed
+        rows = _located(_draw(data, folder)[0], folder)
+    return Samples(data, rows, labels, folder)
+
+
+def _located(rows: list[Row], folder: Path) -> list[Row]:
+    """A file that was unpacked from a table lies in `folder`. The others have absolute paths."""
+    return [replace(row, file=str(folder / row.file)) if row.file else row for row in rows]
+
+
+def _is_still_there(row: Row) -> bool:
+    return not row.file or (Path(row.file).is_file() and sha256(Path(row.file)).startswith(row.content))
+
+
+def _draw(data: DataSet, folder: Path) -> tuple[list[Row], Labels]:
+    try:
+        index = Index(open_source(data.path, data.columns), data.target)
+        found, rows = index.draw(data.samples, bool(data.held_out), folder)
+    except UsageError as error:
+        raise Unavailable(f"the data can no longer be read: {error}") from error
+    if found.digest != data.digest:
+        raise Unavailable(f"{data.path} has changed since the run was planned. Start a new run")
+    return rows, index.known_labels
+
+
+def _file_of(data: DataSet, array: str, folder: Path) -> Path:
+    return folder / f"{sorted(data.arrays or ()).index(array)}.npy"
+
+
+def _save(data: DataSet, folder: Path) -> None:
+    rows, labels = _draw(data, folder)
+    (folder / LISTING).write_text(json.dumps([list(map(astuple, rows)), labels]))
+    if data.arrays:
+        from veribench.utils.datasets.archives import copy_rows
+
+        targets = {name: _file_of(data, name, folder) for name in data.arrays}
+        copy_rows(Path(data.path), [row.position or 0 for row in rows], targets)

@@ -1,0 +1,121 @@
+"""A model as its own library runs it, from a raw sample to the answer.
+
+Quality and exports are compared with this. It shares no wrapper and no preprocessing with the rest of Veribench,
+so that it shows their mistakes.
+"""
+
+import importlib.util
+import inspect
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.samples.encoders import Sample
+from veribench.core.analysis.quality.row_errors import RowErrors
+from veribench.core.common.errors import Unavailable
+from veribench.core.worker.arrays import arrays
+from veribench.utils.models.hub_files import loading_options
+
+import numpy as np
+
+Answer = list[np.ndarray]  # the outputs for one sample, without a batch axis
+
+
+@dataclass(frozen=True)
+class Library:
+    """One model, loaded by its library in fp32."""
+
+    name: str  # of the call, for messages and the card
+    answer: Callable[[Sample], Answer]
+
+
+def errors_by_sample(got: Sequence[Answer], wanted: Sequence[Answer]) -> np.ndarray:
+    """Return the relative error of each sample's worst output. Outputs that differ in number or size have 1."""
+    errors = RowErrors()
+    for ours, theirs in zip(got, wanted, strict=True):
+        errors.add(ours if len(ours) == len(theirs) else [np.zeros(0)] * len(theirs), theirs, {})
+    return errors.by_row()
+
+
+def _sentence_transformers(kind: str, folder: str, device: str) -> Any:
+    if not importlib.util.find_spec("sentence_transformers"):
+        raise Unavailable(
+            "its answers are checked against sentence-transformers, which is not installed. "
+            "Run `pip install sentence-transformers`"
+        )
+    import sentence_transformers
+    import torch
+
+    options = {"dtype": torch.float32, **loading_options(folder)}
+    return getattr(sentence_transformers, kind)(folder, device=device, model_kwargs=options, local_files_only=True)
+
+
+def sentence_transformer(folder: str, device: str) -> Library:
+    model = _sentence_transformers("SentenceTransformer", folder, device)
+    return Library("SentenceTransformer.encode", lambda text: [model.encode([text], show_progress_bar=False)[0]])
+
+
+def cross_encoder(folder: str, device: str) -> Library:
+    model = _sentence_transformers("CrossEncoder", folder, device)
+    return Library("CrossEncoder.predict", lambda pair: [model.predict([pair], show_progress_bar=False).ravel()])
+
+
+def transformers_text(kind: Any, folder: str, device: str, most_tokens: int | None, only_logits: bool) -> Library:
+    """`kind` is the class that loads the model. Texts are truncated at `most_tokens`, which is the model's limit."""
+    from transformers import AutoTokenizer
+
+    tokenizer, call = AutoTokenizer.from_pretrained(folder), _transformers_model(kind, folder, device, only_logits)
+
+    def answer(text: Sample) -> Answer:
+        texts = text if isinstance(text, tuple) else (text,)
+        return call(tokenizer(*texts, truncation=bool(most_tokens), max_length=most_tokens, return_tensors="pt"))
+
+    return Library("transformers' tokenizer and model", answer)
+
+
+def transformers_image(kind: Any, folder: str, device: str, only_logits: bool) -> Library:
+    from transformers import AutoImageProcessor
+
+    processor = AutoImageProcessor.from_pretrained(folder)
+    call = _transformers_model(kind, folder, device, only_logits)
+    return Library("transformers' image processor and model", lambda image: call(processor(image, return_tensors="pt")))
+
+
+def _transformers_model(kind: Any, folder: str, device: str, only_logits: bool) -> Callable[[Any], Answer]:
+    import torch
+
+    model = kind.from_pretrained(folder, dtype=torch.float32, **loading_options(folder)).to(device).eval()
+    settings = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+
+    @torch.no_grad()
+    def call(inputs: Any) -> Answer:
+        output = model(**inputs.to(device), **settings)
+        outputs = arrays(output.logits if only_logits else output)
+        return [np.asarray(each[0]) if each.shape[:1] == (1,) else each for each in outputs]
+
+    return call
+
+
+def yolo(file: str, side: int, device: str) -> Library:
+    """The answer is the boxes, their confidences and classes, and the pixels that the network was given.
+
+    Images are letterboxed to a square, as Ultralytics does for its own exports.
+    """
+    import torch
+
+    threads = torch.get_num_threads()
+    from ultralytics import YOLO
+
+    with tempfile.TemporaryDirectory() as folder:  # it goes by the file's ending
+        model = YOLO(shutil.copyfile(file, Path(folder, "model.pt")))
+
+    def answer(image: Sample) -> Answer:
+        (found,) = model.predict(image, imgsz=side, rect=False, device=device, verbose=False)
+        torch.set_num_threads(threads)  # Ultralytics changes it
+        boxes, pixels = found.boxes, model.predictor.preprocess([found.orig_img])[0]
+        return arrays([boxes.xyxy, boxes.conf, boxes.cls.long(), pixels])
+
+    return Library("Ultralytics' predict", answer)

@@ -1,1 +1,0 @@
-"""The untimed pass over many samples, which tells how right a model is."""

@@ -1,1 +1,0 @@
-"""Writes a model out as files that work elsewhere, with the lines that run them."""

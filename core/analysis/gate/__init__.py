@@ -1,0 +1,1 @@
+"""Decides whether a cell became slower or worse between two runs."""

@@ -1,0 +1,164 @@
+"""From the reports of a cell's rounds to its result."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median_low
+from typing import get_args
+
+from veribench.core.analysis.metrics.budgets import breaches, budgeted, doubts
+from veribench.core.analysis.metrics.from_rounds import NOISY_CV_PERCENT, derive, pooled, pooled_tally, unsupported
+from veribench.core.analysis.metrics.load import (
+    UNDER_LOAD,
+    answers_under_load,
+    mean_sizes,
+    steady_replies,
+    too_many_errors,
+)
+from veribench.core.analysis.quality.assessment import Assessment, told
+from veribench.core.common.formatting import counted
+from veribench.core.common.notices import Caution, Fault, Notice, kind_of, notice
+from veribench.core.schema import Cell, Check, CheckLevel, Observations, Report, Result, Status
+
+# MERGED: Finds a reused prompt by its timing, for a server that does not tell of reuse.
+
+
+LARGEST_FALL = 4
+
+
+def prefill_checks(reports: Sequence[Report]) -> list[Check]:
+    """A machine that speeds up shortens decoding too, and a cache does not."""
+    rounds = [pairs for report in reports if report.ran.server and (pairs := _prefill_and_step_ms(report))]
+    if not rounds or any(check.name == "no_prompt_cache" for check in reports[0].checks):
+        return []
+    usual_ms = max(median_low(prefill for prefill, _ in pairs) for pairs in rounds)
+    usual_steps = max(median_low(prefill / step for prefill, step in pairs) for pairs in rounds)
+    requests = [request for pairs in rounds for request in pairs]
+    fallen = [ms for ms, step in requests if ms < usual_ms / LARGEST_FALL and ms / step < usual_steps / LARGEST_FALL]
+    detail = f"the first token took {usual_ms:.3g} ms, and at the least {min(requests)[0]:.3g} ms"
+    if fallen:
+        detail += f". {len(fallen)} of {len(requests)} fell like that while decoding did not, so prompts were cached"
+    return [Check(name="steady_prefill", passed=not fallen, detail=detail, level="finite")]
+
+
+def _prefill_and_step_ms(report: Report) -> list[tuple[float, float]]:
+    return list(zip(pooled([report.round], "ttft"), pooled([report.round], "decode_step"), strict=False))
+
+
+def merge_checks(checks: Iterable[Check]) -> list[Check]:
+    """One check per name: its first failure, or else its latest pass."""
+    merged: dict[str, Check] = {}
+    for check in checks:
+        if check.name not in merged or merged[check.name].passed:
+            merged[check.name] = check
+    return list(merged.values())
+
+
+def check_failure(checks: Sequence[Check]) -> str | None:
+    if not checks:
+        return Fault.NO_CHECK.saying(
+            "the benchmark made no check; call v.expect_finite() or a sibling in validate_result()"
+        )
+    failed = [f"{check.name} ({check.detail})" for check in checks if not check.passed]
+    return Fault.CHECK_FAILED.saying("; ".join(failed)) if failed else None
+
+
+def assemble(
+    cell: Cell, reports: Sequence[Report], ended: tuple[Status, str] | None = None, assessment: Assessment | None = None
+) -> Result:
+    """`ended` is the FAIL or SKIP that cut the cell short, if one did."""
+    assessment = assessment or Assessment()
+    of_the_rounds = [check for report in reports for check in report.checks]
+    requests = [request for report in reports for request in report.round.requests or ()]
+    if any(check.name == UNDER_LOAD for check in of_the_rounds):
+        of_the_rounds += answers_under_load(requests)
+    checks = merge_checks([*of_the_rounds, *prefill_checks(reports), *assessment.checks])
+    failure = check_failure(checks)
+    if assessment.quality and [check.name for check in checks if not check.passed] == ["quality"]:
+        failure = Fault.QUALITY_LOST.saying(told(assessment.quality))
+    if len({report.weights_digest for report in reports}) > 1:
+        failure = Fault.MODEL_CHANGED.saying("its rounds ran different weights. Start a new run")
+    status, reason = ended or (("FAIL", failure) if failure else ("PASS", ""))
+    if status != "PASS" and not cell.skip and (invented := cell.warning_of(Caution.INVENTED_VALUES)):
+        text = f"{reason.rstrip('.')}. It ran on invented values: {invented}"
+        reason = notice(kind_of(reason) or Fault.EXCEPTION, text) if status == "FAIL" else text
+    result = Result(
+        id=cell.id,
+        ordinal=cell.ordinal,
+        spec=cell.spec,
+        status=status,
+        reason=reason,
+        fault=kind_of(reason),
+        headline=cell.headline,
+        **cell.spec.axes(),
+    )
+    if not reports:
+        return result
+    last = reports[-1]
+    result = result.model_copy(update={name: getattr(last, name) for name in Observations.model_fields})
+    result.use_case = last.use_case
+    result.rounds = [report.round for report in reports]
+    result.checks = checks
+    levels = [check.level for check in checks if check.passed]
+    result.check_level = max(levels, key=get_args(CheckLevel).index, default=None)
+    result.metrics = result.metrics | mean_sizes(steady_replies(requests))
+    _add_metrics(result)
+    result.quality, result.metrics = assessment.quality, result.metrics | assessment.metrics
+    result.unsupported = unsupported(result.rounds)
+    result.warnings, result.warning_kinds = [], {}
+    for warning in _warnings(cell, result, reports, assessment):
+        result.warn(warning)
+    if not ended:
+        _hold_to_its_limits(result)
+    return result
+
+
+def _hold_to_its_limits(result: Result) -> None:
+    """A cell that fails here keeps its figures."""
+    failure = None
+    if errors := too_many_errors(result.rounds, result.spec):
+        failure = Fault.REQUESTS_FAILED.saying(errors)
+    elif result.status != "PASS":
+        return
+    elif past := breaches(result):
+        failure = Fault.OVER_BUDGET.saying("; ".join(map(str, past)))
+    elif unproven := doubts(result):
+        failure = Fault.BUDGET_UNPROVEN.saying("; ".join(unproven))
+    if failure:
+        also = f". Also, {result.reason}" if result.reason else ""
+        result.status, result.reason, result.fault = "FAIL", f"{failure}{also}", failure.kind
+    elif lacking := [name for name in budgeted(result.spec) if name not in result.metrics]:
+        result.warn(Caution.NO_BUDGET.saying(f"it has no {' or '.join(lacking)}, so that limit was not applied"))
+
+
+def _add_metrics(result: Result) -> None:
+    """Adds what was measured to what was recorded, which never takes a measured figure's place."""
+    measured = derive(result.rounds, result.figures)
+    # A kernel's headline is the best of its shapes.
+    if shapes := [measured[name] for name in result.shapes_of(result.headline.name) if name in measured]:
+        measured = {result.headline.name: max(shapes)} | measured
+
+    def unclaimed(name: str) -> str:
+        return f"recorded_{name}" if name in measured else name
+
+    result.recorded = {unclaimed(name): each for name, each in result.recorded.items()}
+    result.metrics = measured | {unclaimed(name): value for name, value in result.metrics.items()}
+
+
+def _warnings(cell: Cell, result: Result, reports: Sequence[Report], assessment: Assessment) -> Iterator[Notice]:
+    yield from (notice(cell.kind_of(text), text) for text in cell.warnings)
+    # Rounds repeat a kind of warning with slightly different numbers.
+    latest = {report.kind_of(text): text for report in reports for text in report.warnings}
+    yield from (notice(kind, text) for kind, text in latest.items() if text not in cell.warnings)
+    if (cv := result.metrics.get("cv_percent", 0)) > NOISY_CV_PERCENT:
+        flagged = sum(len(round_.outliers or []) for round_ in result.rounds)
+        kept = f", {counted(flagged, 'outlier')} kept" if flagged else ""
+        yield Caution.NOISY.saying(f"CV {cv:.0f}%{kept}")
+    if (tally := pooled_tally(result.rounds)) and tally.errors and not too_many_errors(result.rounds, result.spec):
+        kinds = ", ".join(tally.errors)
+        yield Caution.FAILED_REQUESTS.saying(f"{tally.error_percent:.2g}% ({kinds}), which are in no other figure")
+    if unsettled := sum(round_.warmup_settled is False for round_ in result.rounds):
+        yield Caution.UNSETTLED_WARM_UP.saying(
+            f"still speeding up in {unsettled} of {len(reports)} rounds; set --warmup"
+        )
+    if len({(report.ran.precision, report.ran.device) for report in reports}) > 1:
+        yield Caution.ROUNDS_DISAGREE.saying("they did not all run in the same precision on the same device")
+    yield from assessment.warnings

@@ -1,0 +1,113 @@
+"""How much quality a model loses against its reference, with a 95% interval that is paired by sample."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from veribench.core.schema.quality import QualityVerdict
+
+Z = 1.959964
+MOST_SAMPLES = 10_000_000
+# A few samples may all miss a rare, complete failure. Allowing for this many makes a mean as wary as Wilson's interval.
+UNSEEN_ROWS = 1.5
+
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Loss:
+    points: float
+    samples: int
+    interval_at: Callable[[float], Interval]  # if that many samples had given the same shares
+
+    @property
+    def interval(self) -> Interval:
+        return self.interval_at(self.samples)
+
+    def verdict(self, limit: float, samples: int | None = None) -> QualityVerdict:
+        low, high = self.interval_at(samples or self.samples)
+        return "kept" if high <= limit else "lost" if low > limit else "undecided"
+
+    def no_surer_than(self, other: "Loss") -> "Loss":
+        """Return this loss with only the evidence of `other`, and with an interval that also covers the other's."""
+
+        def interval_at(count: float) -> Interval:
+            lows, highs = zip(self.interval_at(count), other.interval_at(count), strict=True)
+            return min(lows), max(highs)
+
+        return Loss(self.points, other.samples, interval_at)
+
+    def samples_needed(self, limit: float) -> int | None:
+        """To two digits. None for a loss that lies on the limit."""
+        samples = self.samples
+        while samples <= MOST_SAMPLES:
+            step = 10 ** max(0, len(str(samples)) - 2)
+            samples += step - samples % step
+            if self.verdict(limit, samples) != "undecided":
+                return samples
+        return None
+
+
+def wilson(share: float, samples: float) -> Interval:
+    reach = Z * math.sqrt(share * (1 - share) / samples + (Z / samples / 2) ** 2)
+    centre, shrink = share + Z**2 / samples / 2, 1 + Z**2 / samples
+    return max(0, (centre - reach) / shrink), min(1, (centre + reach) / shrink)
+
+
+def share_lost(lost: int, samples: int) -> Loss:
+    def interval_at(count: float) -> Interval:
+        low, high = wilson(lost / samples, count)
+        return 100 * low, 100 * high
+
+    return Loss(100 * lost / samples, samples, interval_at)
+
+
+def net_share_lost(to_wrong: int, to_right: int, samples: int) -> Loss:
+    """Tango's score interval for a difference of paired proportions."""
+    worse, better = to_wrong / samples, to_right / samples
+
+    def edge(count: float, outside: float) -> float:
+        inside = worse - better
+        for _ in range(50):
+            guess = (inside + outside) / 2
+            if count * (worse - better - guess) ** 2 > Z**2 * _paired_variance(worse, better, guess):
+                outside = guess
+            else:
+                inside = guess
+        return 100 * outside
+
+    return Loss(100 * (worse - better), samples, lambda count: (edge(count, -1), edge(count, 1)))
+
+
+def _paired_variance(worse: float, better: float, difference: float) -> float:
+    """Of one pair, at the likeliest shares that have this difference."""
+    linear = difference * (2 - worse + better) - worse - better
+    likeliest_better = (math.sqrt(max(0, linear**2 + 8 * better * difference * (1 - difference))) - linear) / 4
+    return 2 * likeliest_better + difference * (1 - difference)
+
+
+def mean_loss(points: Sequence[float], weights: Sequence[float] | None = None, unseen: float = 100) -> Loss:
+    """Each sample's loss, weighed by its words or boxes. `unseen` is what a sample that fails completely would lose."""
+    from scipy.special import stdtrit
+
+    samples, total = len(points), sum(weights) if weights else len(points)
+    shares = [weight * samples / total for weight in weights] if weights else [1.0] * samples
+    mean = math.fsum(share * loss for share, loss in zip(shares, points, strict=True)) / samples
+    squares, slope, weight_squares = (
+        math.fsum(share**2 * (loss - mean) ** power for share, loss in zip(shares, points, strict=True)) / samples
+        for power in (2, 1, 0)
+    )
+
+    def edge(count: float, added: float, sign: int) -> float:
+        rows = count + UNSEEN_ROWS
+        centre = (count * mean + UNSEEN_ROWS * added) / rows
+        shift = centre - mean
+        spread = count * (squares - 2 * shift * slope + shift**2 * weight_squares) + UNSEEN_ROWS * (added - centre) ** 2
+        return centre + sign * float(stdtrit(rows - 1, 0.975)) * math.sqrt(max(0, spread) / (rows - 1) / rows)
+
+    floor = 0 if min(points) >= 0 else -math.inf
+
+    def interval_at(count: float) -> Interval:
+        return max(floor, edge(count, min(0, mean), -1)), edge(count, max(unseen, mean), 1)
+
+    return Loss(mean, samples, interval_at)

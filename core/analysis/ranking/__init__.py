@@ -1,0 +1,1 @@
+"""Ranks the ways of running a model, and explains why one is slow."""

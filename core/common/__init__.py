@@ -1,0 +1,1 @@
+"""Errors, files, the cache and the vocabulary that every other package uses."""

@@ -1,0 +1,84 @@
+"""The argument parser that every command shares."""
+
+import argparse
+import math
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from veribench.core.common.errors import suggestion
+
+LARGEST_NUMBER = 10**9
+
+
+class Parser(argparse.ArgumentParser):
+    """Underscores and hyphens are interchangeable, and some flags carry other flags as their value."""
+
+    def __init__(self, *args: Any, carriers: Sequence[str] = (), **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.allow_abbrev = False
+        self._carriers = carriers
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        spelling = {flag.replace("_", "-"): flag for flag in self._option_string_actions}
+        words, rewritten = iter(sys.argv[1:] if args is None else args), []
+        for word in words:
+            name, equals, value = word.partition("=")
+            flag = spelling.get(name.replace("_", "-"), name)
+            if flag in self._carriers and not equals and (following := next(words, None)) is not None:
+                equals, value = "=", following
+            rewritten.append(flag + equals + value)
+        return super().parse_known_args(rewritten, namespace)
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, extra = self.parse_known_args(args, namespace)
+        if extra:
+            hint = suggestion(extra[0].partition("=")[0], self._option_string_actions) if extra[0][:1] == "-" else ""
+            self.error(f"unrecognized arguments: {' '.join(extra)}.{hint}")
+        return parsed
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or not count(text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return count(text)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, 0 or more")
+    if float(text) > LARGEST_NUMBER:
+        raise argparse.ArgumentTypeError(f"a number of {len(text)} digits is over the limit of {LARGEST_NUMBER:,}")
+    return int(text)
+
+
+def positive_number(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number above 0")
+    return value
+
+
+def non_negative_number(text: str) -> float:
+    return 0.0 if re.fullmatch(r"0+(\.0*)?", text) else positive_number(text)
+
+
+def percentage(text: str) -> float:
+    return non_negative_number(text.removesuffix("%"))
+
+
+def device_name(text: str, other_kinds: Sequence[str] = ()) -> str:
+    """`cuda` and `rocm` mean `cuda:0`, which is what PyTorch calls both. `other_kinds` are those of back ends."""
+    kinds = list(dict.fromkeys(["cpu", "mps", "cuda", *other_kinds]))
+    match = re.fullmatch(r"(\w+)(?:[:.](\d{1,4}))?", text.lower())
+    kind, number = (match[1], match[2]) if match else ("", None)
+    if kind in ("cuda", "rocm"):
+        return f"cuda:{int(number or 0)}"
+    if kind not in kinds or (number and kind in ("cpu", "mps")):
+        hint = suggestion(text, kinds) or f" Use one of: {', '.join(kinds)}."
+        raise argparse.ArgumentTypeError(f"unknown device '{text}'.{hint}")
+    return f"{kind}:{int(number)}" if number else kind

@@ -1,0 +1,1 @@
+"""The worker process: it loads a model, times it, checks its answer and reads the sensors."""

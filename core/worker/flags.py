@@ -1,0 +1,59 @@
+"""The flags of a benchmark script that runs alone."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import get_args
+
+from veribench.core.common.arguments import Parser, count, device_name, positive_int, positive_number
+from veribench.core.common.precision import PRECISIONS
+from veribench.core.schema import Downloads, Spec, Weights
+
+# Named as in the spec. A worker's parser is given these too, so `self.args` reads the same there.
+SHARED = ("model", "precision", "device", "batch_size", "threads", "weights", "warmup", "iterations")
+
+
+def build_base_parser(title: str) -> argparse.ArgumentParser:
+    """The flags that every benchmark takes. Add your own; they arrive in `self.args`."""
+    parser = Parser(description=title)
+    add = parser.add_argument
+    add("--model", help="a name, hub id or path")
+    add("--precision", default="fp32", help=", ".join(PRECISIONS))
+    add("--device", type=_device, default="auto", help="cpu, mps or cuda:N (default: the best one)")
+    add("--batch_size", type=positive_int, default=1)
+    add("--threads", type=positive_int)
+    add("--weights", choices=get_args(Weights), default="pretrained")
+    add("--downloads", choices=get_args(Downloads), default=os.environ.get("VERIBENCH_DOWNLOADS") or "all")
+    add("--warmup", type=count, help="default: until the timings settle")
+    add("--iterations", type=positive_int, help="default: as many as fit in --min-time")
+    add("--min-time", type=positive_number, default=1.0, metavar="SECONDS")
+    add("--power", action="store_true", help="also measure watts and joules")
+    add("--trust-code", action="store_true", help="let a model file run code as it loads")
+    return parser
+
+
+def _device(text: str) -> str:
+    """Only spelling. Which devices there are is for the planner to say, or else for the harness."""
+    try:
+        return device_name(text)
+    except argparse.ArgumentTypeError:
+        return text
+
+
+def flags_for(spec: Spec) -> list[str]:
+    values = {name: getattr(spec, name) for name in SHARED} | {"model": spec.source or None}
+    return [f"--{name}={value}" for name, value in values.items() if value is not None] + spec.script_args
+
+
+def spec_from(args: argparse.Namespace, script: str) -> Spec:
+    fields = {name: getattr(args, name) for name in SHARED}
+    fields["model"] = args.model or Path(script).stem
+    return Spec(
+        **fields,
+        source=args.model or "",
+        downloads=args.downloads,
+        min_time_s=args.min_time,
+        power=args.power,
+        trust_code=args.trust_code,
+        rounds=1,
+    )

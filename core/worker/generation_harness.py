@@ -1,0 +1,128 @@
+"""The harness for text generation, with one definition of each figure for every runtime."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from veribench.core.analysis.metrics.definitions import figure_for, headline_for
+from veribench.core.common.errors import Failure
+from veribench.core.common.notices import Caution
+from veribench.core.schema import Figure, Headline, Origin, TimedInput
+from veribench.core.worker.base_harness import Harness
+from veribench.core.worker.checks import Validator
+from veribench.core.worker.loop import Sample
+from veribench.core.worker.runtime import Clock
+
+DECODE = headline_for("decode_tokens_per_sec")
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One request. Token counts are the real ones, for one sequence of the batch."""
+
+    prompt_tokens: int
+    generated_tokens: int
+    ttft_ms: float  # prefill and the first token
+    decode_ms: float  # all that follows the first token
+    gaps_ms: list[float] = field(default_factory=list)
+    cached_tokens: int | None = None  # prompt tokens that the runtime reused, if it tells
+    output: Any = None
+
+
+class TokenTimer:
+    """Make it just before the request, and call `tick()` as each token arrives."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._started = clock.start()
+        self._arrivals: list[float] = []
+
+    def tick(self) -> None:
+        self._arrivals.append(self._clock.stop(self._started))
+
+    @property
+    def gaps_ms(self) -> list[float]:
+        return [later - earlier for earlier, later in itertools.pairwise(self._arrivals)]
+
+    def generation(self, prompt_tokens: int, output: Any = None) -> Generation:
+        first, last = (self._arrivals[0], self._arrivals[-1]) if self._arrivals else (0, 0)
+        return Generation(prompt_tokens, len(self._arrivals), first, last - first, self.gaps_ms, output=output)
+
+
+class GenerationHarness(Harness):
+    """`run_step` returns a `Generation`, most simply from `self.token_timer()`."""
+
+    use_case = "text_generation"
+    min_samples = 3
+    may_stop_early: ClassVar[bool] = False  # the runtime cannot be told to ignore the end of a sequence
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._requests: list[tuple[int, int, int | None]] = []
+
+    @property
+    def wanted_tokens(self) -> tuple[int | None, int | None]:
+        """The prompt's length and the reply's, where they are fixed."""
+        return getattr(self.args, "prompt_tokens", None), getattr(self.args, "max_tokens", None)
+
+    def token_timer(self) -> TokenTimer:
+        return TokenTimer(self.clock)
+
+    def sample(self, model: Any, inputs: Any) -> Sample:
+        milliseconds, reply, _ = super().sample(model, inputs)
+        if not isinstance(reply, Generation):
+            raise Failure("run_step() must return a Generation, such as self.token_timer().generation(...)")
+        if reply.generated_tokens < 2:
+            raise Failure(f"the model stopped after {reply.generated_tokens} token(s), and decoding needs 2")
+        if not (reply.ttft_ms > 0 and reply.decode_ms > 0):
+            raise Failure(f"impossible timings: {reply.ttft_ms} ms to the first token, {reply.decode_ms} ms after it")
+        self._requests.append((reply.prompt_tokens, reply.generated_tokens, reply.cached_tokens))
+        step_ms = reply.decode_ms / (reply.generated_tokens - 1)
+        series = {"ttft": [reply.ttft_ms], "decode_step": [step_ms], "token_gap": reply.gaps_ms}
+        return milliseconds, reply, {name: values for name, values in series.items() if values}
+
+    def check(self, model: Any, inputs: Any, output: Any, v: Validator, final: bool) -> None:
+        """The counts are checked for every request so far, not only for this one."""
+        prompts, replies, reused = zip(*self._requests, strict=True)
+        prompt_tokens, max_tokens = self.wanted_tokens
+        v.record("prompt_tokens", min(prompts))
+        v.record("generated_tokens", min(replies))
+        if prompt_tokens:
+            detail = f"{_span(prompts)} of {prompt_tokens} tokens"
+            v.expect("prompt_length", set(prompts) == {prompt_tokens}, detail, "finite")
+        if max_tokens and not self.may_stop_early:
+            v.expect("reply_length", set(replies) == {max_tokens}, f"{_span(replies)} of {max_tokens} tokens", "finite")
+        elif max_tokens and final and min(replies) < max_tokens:
+            detail = f"{_span(replies)} of {max_tokens} tokens; figures use the real count"
+            self.warnings.append(Caution.STOPPED_EARLY.saying(detail))
+        if None not in reused:
+            v.expect("no_prompt_cache", not any(reused), f"{_span(reused)} prompt tokens were reused", "finite")
+        self.validate_result(model, inputs, output, v)
+
+    def headline(self) -> Headline:
+        return DECODE
+
+    def figures(self) -> dict[str, Figure]:
+        amounts = {
+            DECODE.name: self.batch_size,
+            "ttft_ms": 1,
+            "prefill_tokens_per_sec": self.batch_size * self.metrics["prompt_tokens"],
+            "token_gap_p50_ms": 1,
+            "token_gap_p99_ms": 1,
+        }
+        return {name: figure_for(name, amount) for name, amount in amounts.items()}
+
+    def workload(self, inputs: Any) -> Any:
+        return [self.metrics["prompt_tokens"], self.wanted_tokens[1] or self.metrics["generated_tokens"]]
+
+    def timed_inputs(self, inputs: Any) -> list[TimedInput]:
+        shape = [self.batch_size, int(self.metrics["prompt_tokens"])]
+        origin: Origin = "user" if self.spec.script or "prompt_tokens" in self.spec.params else "guess"
+        return [TimedInput(name="prompt", shape=shape, shape_from=origin, batch_axis=0)]
+
+    def energy_units(self) -> dict[str, float]:
+        return {"token": self.batch_size * self._requests[-1][1]}
+
+
+def _span(counts: tuple[int, ...]) -> str:
+    return str(counts[0]) if min(counts) == max(counts) else f"{min(counts)} to {max(counts)}"

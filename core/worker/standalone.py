@@ -1,0 +1,79 @@
+"""A benchmark script run by itself: one round in this process, and its result on standard output."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from veribench.core.analysis.metrics.assemble import assemble
+from veribench.core.common.errors import UsageError, unknown
+from veribench.core.common.files import trouble_behind
+from veribench.core.common.precision import PRECISIONS
+from veribench.core.schema import Cell, Report, Spec
+from veribench.core.schema.cell_id import cell_id
+from veribench.core.worker.base_harness import Harness
+from veribench.core.worker.faults import explain
+from veribench.core.worker.flags import spec_from
+from veribench.core.worker.round import RoundInProgress
+
+EXIT_CODES = {"PASS": 0, "FAIL": 1, "SKIP": 3}
+
+
+def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
+    args, extra = parser.parse_known_args()
+    spec = spec_from(args, sys.argv[0]).model_copy(
+        update={
+            "framework": "pytorch" if "torch" in sys.modules else "python",
+            "use_case": benchmark.use_case,
+            "mode": benchmark.mode,
+        }
+    )
+    try:
+        if spec.precision not in PRECISIONS:
+            raise unknown("precision", spec.precision, PRECISIONS)
+        spec = benchmark.complete(spec.model_copy(update={"device": benchmark.choose_device(args.device)}), extra)
+    except (UsageError, argparse.ArgumentTypeError) as error:
+        parser.error(str(error))
+    cell = Cell(id=cell_id(spec), spec=spec)
+    with _stdout_to_stderr():
+        try:
+            result = assemble(cell, [measure(benchmark, spec, args)])
+        except Exception as error:
+            if trouble := trouble_behind(error, "a file"):
+                parser.exit(2, f"error: {trouble}\n")
+            result = assemble(cell, [], explain(error))
+    print(result.to_json())
+    return EXIT_CODES[result.status]
+
+
+def measure(benchmark: type[Harness], spec: Spec, args: argparse.Namespace) -> Report:
+    with contextlib.closing(benchmark(spec, args, benchmark(spec, args).prepare())) as harness:
+        round_ = (harness.round_class or RoundInProgress)(harness, gpu_locator=_gpu_locator(spec))
+        round_.load()
+        round_.warm_up()
+        round_.time()
+        return round_.finish()
+
+
+def _gpu_locator(spec: Spec) -> str | None:
+    torch = sys.modules.get("torch")
+    if not torch or spec.device_kind != "cuda" or spec.device_index >= torch.cuda.device_count():
+        return None
+    from veribench.core.worker.gpu_properties import locator
+
+    return locator(torch.cuda.get_device_properties(spec.device_index))
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """At the level of descriptors, so that what C libraries print cannot spoil the JSON either."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

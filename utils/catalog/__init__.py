@@ -1,1 +1,0 @@
-"""Finding, describing and fetching models, scripts and their inputs."""

@@ -1,0 +1,1 @@
+"""What the commands do: run, resume, compare live, export, diagnose and clean up."""

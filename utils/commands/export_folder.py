@@ -1,0 +1,148 @@
+"""The folder of --export. It is new, empty or an untouched earlier export, so that nothing of the user's is lost."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from veribench.core.common.errors import UsageError
+from veribench.core.common.files import sha256, user_path, write_atomically
+from veribench.core.schema import Spec
+from veribench.utils.models.user_files import paths_read
+from veribench.utils.options.request import Request
+from veribench.utils.planning.backend import Backend
+from veribench.utils.planning.plan import Plan, make_plan
+from veribench.utils.reports.model_card import CARD, lists_file
+
+MANIFEST = "checksums.json"
+STAGING = ".partial-" + "[0-9a-f]" * 8  # a glob for the folders in which an export is put together
+# These two are in a staging folder. The journal has each file that the export is about to remove or to move in.
+JOURNAL, LOCK = ".journal", ".lock"
+
+
+def files_in(folder: Path) -> list[str]:
+    """Return the relative paths of all the files under a folder, except hidden ones."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    return sorted(name for name in names if not any(part.startswith(".") for part in name.split("/")))
+
+
+def check_folder(name: str) -> Path:
+    """Return the folder's absolute path. Raise UsageError if an export would replace a file of the user's."""
+    folder = Path(os.path.abspath(user_path(name)))
+    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise UsageError(f"--export cannot write to {name}: {existing} is no folder that may be written to.")
+    ours = _exported_files(folder)
+    for staging in folder.glob(STAGING):
+        ours |= _journal_of(staging)
+    for file in sorted(files_in(folder), key=MANIFEST.__eq__):
+        if not (folder / file).is_file() or (file, sha256(folder / file)) not in ours:
+            raise UsageError(f"--export would replace {name}, which holds your own {file}. Give a new or empty folder.")
+    return folder
+
+
+def check_inputs_are_outside(name: str, specs: Iterable[Spec], output_dir: Path) -> None:
+    """Raise UsageError if the folder holds anything that the run reads, even an earlier export."""
+    folder = user_path(name).resolve()
+    if output_dir.resolve().is_relative_to(folder):
+        raise UsageError(f"--export would replace {name}, which holds the run's results. Give another folder.")
+    for path in paths_read(specs):
+        if any(each.is_relative_to(folder) for each in (path.resolve(), path.parent.resolve())):
+            raise UsageError(f"--export would replace {name}, and this run reads {path} from it. Give another folder.")
+
+
+def plan_with_a_safe_export(request: Request, backends: Mapping[str, Backend], output_dir: Path, dry_run: bool) -> Plan:
+    """Plan a local run. An export that would lose a file is refused now, before anything is measured."""
+    if request.export:
+        check_folder(request.export)
+    plan = make_plan(request, backends, dry_run=dry_run)
+    if request.export:
+        check_inputs_are_outside(request.export, (cell.spec for cell in plan.cells), output_dir)
+    return plan
+
+
+def _exported_files(folder: Path) -> set[tuple[str, str]]:
+    """Return the name and digest of each file that an earlier export wrote.
+
+    Anybody may keep a checksums.json, so a file counts only if one of our cards lists it too.
+    """
+    try:
+        digests = dict(json.loads((folder / MANIFEST).read_bytes()))
+        found = {(file, digest) for file, digest in digests.items() if _is_on_a_card(folder / file)}
+    except (OSError, ValueError, TypeError):
+        return set()
+    return found | {(MANIFEST, sha256(folder / MANIFEST))} if found else found
+
+
+def _is_on_a_card(file: Path) -> bool:
+    card = file.with_name(CARD)
+    return card.is_file() and lists_file(card.read_text(encoding="utf-8"), file.name)
+
+
+def _journal_of(staging: Path) -> set[tuple[str, str]]:
+    journal = staging / JOURNAL
+    return {(file, digest) for file, digest in json.loads(journal.read_bytes())} if journal.is_file() else set()
+
+
+@contextlib.contextmanager
+def replacing(name: str) -> Iterator[Path]:
+    """Yield a folder to fill. Only once that has gone well do its files take the place of the earlier export."""
+    from filelock import FileLock  # slow to import
+
+    folder = check_folder(name)
+    is_new = not folder.exists()
+    _remove_killed_exports(folder)
+    staging = folder / f".partial-{uuid.uuid4().hex[:8]}"
+    staging.mkdir(parents=True)
+    try:
+        with FileLock(staging / LOCK):
+            yield staging
+            _move_in(staging, check_folder(name))
+    finally:
+        _discard(staging)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _move_in(staging: Path, folder: Path) -> None:
+    new = {file: sha256(staging / file) for file in files_in(staging)}
+    (staging / MANIFEST).write_text(json.dumps(new, indent=2))
+    new[MANIFEST] = sha256(staging / MANIFEST)
+    old = {file: sha256(folder / file) for file in files_in(folder)}
+    write_atomically(staging / JOURNAL, json.dumps([*old.items(), *new.items()]))
+    _remove(old, folder)
+    for file in new:
+        (folder / file).parent.mkdir(exist_ok=True, parents=True)
+        (staging / file).rename(folder / file)
+    (staging / JOURNAL).unlink()
+
+
+def _remove_killed_exports(folder: Path) -> None:
+    from filelock import FileLock, Timeout
+
+    for staging in list(folder.glob(STAGING)):
+        try:
+            FileLock(staging / LOCK).acquire(timeout=0).lock.release()
+        except Timeout:
+            raise UsageError(
+                f"another process is exporting to {folder}. Wait for it, or give another folder."
+            ) from None
+        _discard(staging)
+
+
+def _discard(staging: Path) -> None:
+    """Remove a staging folder. If it was cut off while its files were moved in, remove that half export too."""
+    folder, journal = staging.parent, _journal_of(staging)
+    if journal:
+        _remove([file for file in files_in(folder) if (file, sha256(folder / file)) in journal], folder)
+    shutil.rmtree(staging)
+
+
+def _remove(files: Iterable[str], folder: Path) -> None:
+    for file in files:
+        (folder / file).unlink()
+        with contextlib.suppress(OSError):  # it is not empty yet
+            (folder / file).parent.rmdir()

@@ -1,0 +1,110 @@
+"""A live comparison: plans both sides, runs their pairs, and stores each side as a run."""
+
+import argparse
+import contextlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from veribench.core.analysis.gate.live_pairs import FEWEST_PAIRS, MOST_PAIRS, Schedule
+from veribench.core.analysis.gate.stored_runs import Gate
+from veribench.core.analysis.gate.verdicts import Comparison, system_differences
+from veribench.core.common.errors import UsageError
+from veribench.core.common.formatting import counted
+from veribench.core.scheduler.cell_runner import Bench, log_dir
+from veribench.core.scheduler.launcher import Launcher
+from veribench.core.scheduler.pairs import Side, run_pairs
+from veribench.utils.commands.recorder import RunStore
+from veribench.utils.options import flags
+from veribench.utils.options.request import Request
+from veribench.utils.options.script_args import join, split_words
+from veribench.utils.planning.backend import Backend
+from veribench.utils.planning.plan import Plan, make_plan
+from veribench.utils.reports.serving import traffic_outlook
+from veribench.utils.reports.terminal import make_console, print_note, print_unused_gpus, say
+
+
+@dataclass(frozen=True)
+class _Asked:
+    plan: Plan
+    args: argparse.Namespace
+
+
+def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Backend]) -> _Asked:
+    if re.fullmatch(r"https?://\S+", text.strip()):
+        text = join(["--server", text.strip()])
+    parser = flags.build_parser(f"compare.py --{name}")
+    parser.set_defaults(output_dir=output_dir, tag=f"live-{name}")
+    args = parser.parse_args(split_words(text, f"--{name}"))
+    for flag, value in vars(args).items():
+        if value and (
+            flag in ("profile", "executor", "slurm", "export", "budget", "find_capacity", "settle")
+            or flag not in (*Request.model_fields, "output_dir", "config", "set")
+        ):
+            raise UsageError(f"--{flag.replace('_', '-')} does not apply inside --{name}.")
+    try:
+        if (request := flags.request_from(args)).executor != "local":
+            raise UsageError("live pairs run on this machine, not on Slurm.")
+        if request.find_capacity or request.budget or any(entry.budget for entry in request.models):
+            raise UsageError("live pairs judge one side by the other, so they take no budget.")
+        return _Asked(make_plan(request, backends), args)
+    except UsageError as error:
+        raise UsageError(f"in --{name}: {error}") from error
+
+
+def compare_live(
+    sides: Mapping[str, str],
+    gate: Gate,
+    output_dir: Path,
+    backends: Mapping[str, Backend],
+    most_pairs: int | None = None,
+    whole_rounds: bool = False,
+) -> Comparison:
+    """`sides` maps `baseline` and `candidate` to their benchmark.py flags."""
+    asked = old, new = [_plan_side(name, text, output_dir, backends) for name, text in sides.items()]
+    if len(old.plan.cells) != len(new.plan.cells):
+        raise UsageError(
+            f"cells pair up by position, but --baseline has {len(old.plan.cells)} and --candidate has "
+            f"{len(new.plan.cells)}. Give both the same --framework, --precision and --batch_size."
+        )
+    fewest = max(FEWEST_PAIRS, old.args.rounds or 0, new.args.rounds or 0)
+    if most_pairs and most_pairs < fewest:
+        raise UsageError(f"--max-pairs must be at least {fewest}.")
+    couples = list(zip(old.plan.cells, new.plan.cells, strict=True))
+    measured = sum(not a.skip and not b.skip for a, b in couples)
+    schedule = Schedule(fewest, most_pairs or max(fewest, MOST_PAIRS), max(1, measured))
+    console, verdicts = make_console(stderr=True), []
+    print_unused_gpus(console, new.plan.system)
+    for line in traffic_outlook([*old.plan.cells, *new.plan.cells], rounds=schedule.most):
+        say(console, line)
+    with contextlib.ExitStack() as stack:
+        stores = list(
+            map(stack.enter_context, RunStore.create_pair([(each.args.output_dir, each.plan) for each in asked]))
+        )
+        launcher = stack.enter_context(Launcher(log_dir(stores[0].output_dir, stores[0].run.run_id)))
+        benches = [Bench(launcher, store.output_dir, store.run.run_id) for store in stores]
+        for couple in couples:
+            launcher.keep_only(couple)
+            baseline, candidate = (Side(*parts) for parts in zip(couple, benches, stores, strict=True))
+
+            def tell(number: int, name: str = couple[1].id) -> None:
+                say(console, f"     pair {number} of {schedule.fewest} to {schedule.most}: {name}")
+
+            verdicts.append(cell := run_pairs(baseline, candidate, gate, schedule, whole_rounds, tell))
+            print_note(console, cell.verdict, f"after {counted(cell.pairs or 0, 'pair')}: {cell.id}")
+            for store, side in zip(stores, couple, strict=True):
+                for line in next(each for each in store.run.results if each.id == side.id).server_quotes:
+                    say(console, f"     {line}")
+    return Comparison(
+        baseline=stores[0].run.run_id,
+        candidate=stores[1].run.run_id,
+        threshold_percent=gate.threshold,
+        cells=verdicts,
+        runs=(stores[0].run, stores[1].run),
+        system_differences=system_differences(old.plan.system, new.plan.system),
+        notes=[
+            f"Both sides are stored: {stores[0].path} and {stores[1].path}.",
+            *(f"GPU not used. {gpu}" for gpu in new.plan.system.unused_gpus),
+        ],
+    )

@@ -1,0 +1,54 @@
+"""A run as a small file to commit, with only what the gate reads."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from veribench.core.common.errors import UsageError
+from veribench.core.common.files import write_atomically
+from veribench.core.schema import Result, Run
+from veribench.utils.reports.private_paths import in_every_text, without_folders
+from veribench.utils.results import read_run
+from veribench.utils.store.history_lines import without_samples
+
+OF_THE_RUN = {"run_id", "started_at", "tag", "commit", "has_local_changes", "paired_with"}
+NOT_OF_THE_SYSTEM = {"warnings", "unused_gpus", "missing_tools", "providers"}
+NOT_OF_A_RESULT = {
+    **dict.fromkeys(["log", "log_tail", "artifacts", "model_file", "profile", "preparation", "checks"], True),
+    **dict.fromkeys(["warnings", "warning_kinds"], True),
+    "rounds": {"__all__": {"pid", "started_at", "clock", "wall_s", "warmup_settled"}},
+}
+
+
+def save_baseline(run: Run, path: Path) -> None:
+    if run.pending:
+        raise UsageError(f"run {run.run_id} is not finished, so it makes no baseline. Use --resume {run.run_id}.")
+    if not any(result.status == "PASS" for result in run.results):
+        raise UsageError(f"no cell of run {run.run_id} passed, so it could gate nothing.")
+    if os.path.lexists(path) and not _may_be_replaced(path):
+        raise UsageError(f"{path} exists, and is not a saved baseline. Choose another name, or delete it first.")
+    fields = {"format": run.format, "is_baseline": True} | run.model_dump(include=OF_THE_RUN, exclude_none=True)
+    fields["system"] = run.system.model_dump(mode="json", exclude=NOT_OF_THE_SYSTEM, exclude_defaults=True)
+    if server := run.config.get("server"):
+        fields["config"] = {"server": server}
+    fields["results"] = list(map(_kept_of, run.results))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path.resolve(), json.dumps(fields, indent=2, ensure_ascii=False) + "\n")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}.") from error
+
+
+def _may_be_replaced(path: Path) -> bool:
+    with contextlib.suppress(UsageError, OSError):
+        return path.is_file() and (not path.stat().st_size or bool(read_run(path).is_baseline))
+    return False
+
+
+def _kept_of(result: Result) -> dict[str, Any]:
+    slim = without_samples(result, with_every_statistic=True)
+    fields = slim.model_dump(mode="json", exclude=NOT_OF_A_RESULT, exclude_defaults=True)  # type: ignore[arg-type]
+    compared = {name: fields[name] for name in ("id", "inputs") if name in fields}
+    return in_every_text(fields, without_folders) | compared

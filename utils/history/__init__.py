@@ -1,1 +1,0 @@
-"""Reading a long history quickly, and in little memory."""

@@ -1,1 +1,0 @@
-"""Listing and deleting runs and the cache. Only files that Veribench wrote are ever touched."""

@@ -1,0 +1,1 @@
+"""Describes a model's inputs, without importing a runtime."""

@@ -1,0 +1,1 @@
+"""Finds, describes and downloads models, without importing a runtime."""

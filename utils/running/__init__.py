@@ -1,1 +1,0 @@
-"""Carrying out a plan, and storing what it measures."""

@@ -1,0 +1,1 @@
+"""Finds run files, and reads and writes the history and baselines."""
