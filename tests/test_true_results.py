@@ -6,13 +6,14 @@ from pathlib import Path
 
 from veribench import api
 from veribench.benchmarks.onnx.files import onnx_files
+from veribench.core.analysis.ranking.rankings import rankings
 from veribench.core.harness import InferenceHarness
 from veribench.core.schema import Ran
 from veribench.core.worker.checks import Validator
 from veribench.utils.options.documents import TEXT_KEYS
 from veribench.utils.options.request import Config
+from veribench.utils.reports.conclusion import verdict
 from veribench.utils.reports.files import flat
-from veribench.utils.reports.ranking_tables import ranking_sections
 from veribench.utils.reports.tables import labels_of
 
 import numpy as np
@@ -151,7 +152,8 @@ def test_the_best_cell_is_named_by_what_ran():
 
     slow = cell("fp32", 20, Ran(precision="fp32", device="cpu", evidence="observed"))
     fast = cell("int8_dynamic", 10, Ran(precision="fp32", device="cpu", evidence="configured"))
-    ((_, lines),) = ranking_sections([slow, fast])
+    (ranking,) = rankings([slow, fast])
+    lines = verdict(ranking, None)
     assert lines[0].startswith("Best latency: python fp32 (asked int8_dynamic, configured) cpu b1")
     assert [(labels_of(each)["Precision"], flat(each)["precision_evidence"]) for each in (slow, fast)] == [
         ("fp32", "observed"),
