@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import labelled_data
-from helpers import BRIEF, hub_model
+from helpers import BRIEF, ROOT, hub_model
 from shipped import assert_portable, card_of, run_the_card, shapes_of
 
 pytestmark = pytest.mark.model
@@ -190,11 +190,12 @@ def test_whisper_hears_a_long_clip_to_its_end(bench):
 
 def test_imagenet_classes_match_by_synset_and_static_int8_on_pytorch_is_scored_and_shipped(bench):
     import timm
-    from skimage import data
 
     model = timm.create_model(f"local-dir:{hub_model('timm/resnet18.a1_in1k')}", pretrained=True).eval()
     transform, right = timm.data.create_transform(**timm.data.resolve_model_data_config(model)), []
-    for synset, index, picture in [("n02124075", 285, data.chelsea()), ("n07920052", 967, data.coffee())]:
+    # The espresso is by Rachel Michetti (CC0).
+    cat, espresso = (np.asarray(Image.open(ROOT / name)) for name in ("data/cat.png", "tests/data/coffee.jpg"))
+    for synset, index, picture in [("n02124075", 285, cat), ("n07920052", 967, espresso)]:
         Path("val", synset).mkdir(parents=True)
         for cut in range(0, 80, 10):
             Image.fromarray(picture[cut:, cut:]).save(f"val/{synset}/{cut}.png")

@@ -14,7 +14,7 @@ from veribench.core.schema import Spec
 import numpy as np
 import pytest
 
-from helpers import BRIEF, check, hub_model
+from helpers import BRIEF, ROOT, check, hub_model
 from shipped import card_of, run_the_card
 from tiny_models import built
 
@@ -39,11 +39,10 @@ def test_detection_finds_the_animal_and_can_fail(bench):
 @pytest.mark.model
 def test_a_detectors_boxes_are_found_again_on_another_runtime(bench):
     from PIL import Image
-    from skimage import data
 
     (bench.cwd / "pictures").mkdir()
     for cut in range(6):
-        Image.fromarray(data.chelsea()[cut:, cut:]).save(f"pictures/{cut}.png")
+        Image.open(ROOT / "data" / "cat.png").crop((cut, cut, 451, 300)).save(f"pictures/{cut}.png")
     words = [
         "--model",
         built("detector") / "trained.pt",

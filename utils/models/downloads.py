@@ -1,6 +1,5 @@
 """Files that do not come from the hub: the reference photo, and weights from their makers' sites."""
 
-import importlib.util
 import os
 import tomllib
 import uuid
@@ -105,7 +104,7 @@ def local_dog() -> Path | None:
 
 
 def reference_photo(downloads: Downloads) -> Photo:
-    """The dog, or else the cat that scikit-image ships."""
+    """The dog, or else the cat that comes with Veribench."""
     if downloads == "all" and not local_dog():
         dog = _manifest()["dog"]
         try:
@@ -114,7 +113,4 @@ def reference_photo(downloads: Downloads) -> Photo:
             print(f"Using the cat photo: {why}")
     if path := local_dog():
         return _photo("dog", path)
-    package = importlib.util.find_spec("skimage")
-    if not package or not package.origin:
-        raise Skip("no reference photo: put dog.jpg in VERIBENCH_DATA, or run `pip install scikit-image`")
-    return _photo("cat", Path(package.origin).parent / "data" / "chelsea.png")
+    return _photo("cat", DATA / _manifest()["cat"]["file"])
