@@ -9,7 +9,7 @@ from pathlib import Path
 
 from veribench import compare
 from veribench.benchmarks.serving.client import Client
-from veribench.benchmarks.serving.own_server import free_port
+from veribench.benchmarks.serving.server_process import free_port
 from veribench.core.analysis.metrics.definitions import headline_for
 from veribench.core.common.errors import Failure
 from veribench.core.schema import Cpu, Ran, Round, Spec, System

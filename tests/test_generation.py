@@ -5,12 +5,12 @@ import os
 import re
 import sys
 
-from veribench.benchmarks.llamacpp.inspection import WeightSizes, placement
+from veribench.benchmarks.llamacpp.inspection import WeightSizes, weight_placement
 from veribench.benchmarks.llamacpp.server import start_server
-from veribench.benchmarks.ollama.api import server_url
+from veribench.benchmarks.ollama.api import connect
 from veribench.benchmarks.ollama.text_generation import OllamaGeneration
 from veribench.benchmarks.serving.client import Client
-from veribench.benchmarks.serving.own_server import OwnServer
+from veribench.benchmarks.serving.server_process import ServerProcess
 from veribench.core.analysis.metrics.assemble import prefill_checks
 from veribench.core.common.errors import Failure, Skip, UsageError
 from veribench.core.common.notices import Caution
@@ -113,7 +113,7 @@ def test_a_short_reply_is_computed_from_its_real_count(bench):
     ("fault", "reason"),
     [
         ("die", "went away"),
-        ("rubbish", "no JSON object"),
+        ("rubbish", "not a JSON object"),
         ("cut", "before it was done"),
         ("error", "HTTP 500"),
         ("one_token", "stopped after 1 token"),
@@ -154,7 +154,7 @@ def test_a_model_is_pulled_only_when_asked(bench):
 )
 def test_ollama_host_is_read_as_ollama_reads_it(monkeypatch, setting, url):
     monkeypatch.setenv("OLLAMA_HOST", setting)
-    assert server_url() == url
+    assert connect().url == url
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_ollama_host_is_read_as_ollama_reads_it(monkeypatch, setting, url):
     ],
 )
 def test_llama_cpp_device_is_what_was_really_offloaded(log, devices):
-    assert placement(log)[0] == devices
+    assert weight_placement(log)[0] == devices
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_offload_is_judged_by_the_files_own_bytes(cpu_mib, gpu_mib, devices):
     log = "offloaded 49/49 layers" + "".join(
         f"\n {name} model buffer size = {mib} MiB" for name, mib in buffers.items()
     )
-    assert placement(log, WeightSizes(1000 * 2**20 / 1e9, 2000 * 2**20 / 1e9))[0] == pytest.approx(devices)
+    assert weight_placement(log, WeightSizes(1000 * 2**20 / 1e9, 2000 * 2**20 / 1e9))[0] == pytest.approx(devices)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ def test_offload_is_judged_by_the_files_own_bytes(cpu_mib, gpu_mib, devices):
 )
 def test_a_server_that_does_not_start_gives_its_own_cause(lines, reason):
     log = "\n".join(["ggml_cuda_init: failed to find NCCL", *lines, "main: exiting due to model loading error"])
-    server = OwnServer([sys.executable, "-S", "-c", f"raise SystemExit({log!r})"])
+    server = ServerProcess([sys.executable, "-S", "-c", f"raise SystemExit({log!r})"])
     with pytest.raises(Failure) as raised:
         server.wait_until_ready(Client("it", os.environ["OLLAMA_HOST"], 1), "/health", 60)
     server.stop()
@@ -253,7 +253,7 @@ def test_a_crash_that_loses_its_cause_is_repeated_to_learn_it(tmp_path, logs, st
 def test_a_server_behind_a_launcher_is_measured_and_stopped():
     real = "import os, time; held = b'x' * 200_000_000; print(os.getpid(), flush=True); time.sleep(60)"
     launcher = f"import subprocess, sys; subprocess.run([sys.executable, '-S', '-c', {real!r}])"
-    server = OwnServer([sys.executable, "-S", "-c", launcher])
+    server = ServerProcess([sys.executable, "-S", "-c", launcher])
     try:
         wait_until(lambda: server.log.read_text().endswith("\n"))
         pid, memory_gb = int(server.log.read_text()), server.peak_memory_gb()
@@ -347,7 +347,7 @@ def test_a_login_in_ollama_host_is_sent_and_never_kept(bench):
     ("version", "cards", "device", "skip"),
     [
         ("0.33.0", 2, "cuda:1", None),
-        ("0.24.0", 2, "cuda:1", "cannot be told which card"),
+        ("0.24.0", 2, "cuda:1", "cannot be told which GPU"),
         ("0.24.0", 1, "cuda:0", None),
         ("0.33.0", 1, "cuda:1", "there is no cuda:1"),
     ],

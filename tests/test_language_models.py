@@ -9,7 +9,7 @@ import sys
 from types import SimpleNamespace
 
 from veribench.benchmarks.serving.client import Client
-from veribench.benchmarks.serving.own_server import OwnServer, free_port
+from veribench.benchmarks.serving.server_process import ServerProcess, free_port
 
 import psutil
 import pytest
@@ -45,7 +45,7 @@ def served(tmp_path_factory, shuffled):
     home = tmp_path_factory.mktemp("ollama")
     host = {"OLLAMA_HOST": f"127.0.0.1:{free_port()}"}
     env = os.environ | host | {"OLLAMA_MODELS": str(home / "models"), "HOME": str(home), "OLLAMA_NO_CLOUD": "1"}
-    server, client = OwnServer(["ollama", "serve"], env=env), Client("Ollama", f"http://{host['OLLAMA_HOST']}", 60)
+    server, client = ServerProcess(["ollama", "serve"], env=env), Client("Ollama", f"http://{host['OLLAMA_HOST']}", 60)
     try:
         server.wait_until_ready(client, "/api/version", 60)
         for name, folder in {"smol": shutil.copytree(hub_model(SMOL), home / "smol"), "shuffled": shuffled}.items():
@@ -253,7 +253,7 @@ def test_a_load_on_a_gguf_file(bench, served):
 def test_a_load_on_a_running_llama_server(bench, served):
     url = f"http://127.0.0.1:{(port := free_port())}"
     flags = ["--host", "127.0.0.1", "--port", str(port), "--offline", "--threads", "1", "--parallel", "2", "-c", "1024"]
-    server = OwnServer(["llama-server", "--model", str(served.gguf("smol")), *flags])
+    server = ServerProcess(["llama-server", "--model", str(served.gguf("smol")), *flags])
     try:
         server.wait_until_ready(Client("llama-server", url, 60), "/health", 60)
         assert_served(bench("--server", url, "--concurrency", 2, *LOAD).passed()[0], "llama.cpp")
@@ -282,7 +282,7 @@ def test_a_load_on_transformers_serve(bench):
     url, folder = f"http://127.0.0.1:{(port := free_port())}", hub_model(SMOL)
     flags = ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
     command = [sys.executable, "-m", "transformers.cli.transformers", "serve", str(folder), *flags]
-    server = OwnServer(command, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    server = ServerProcess(command, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     try:
         server.wait_until_ready(Client("transformers", url, 60), "/health", 180)
         assert_served(bench("--server", url, "--model", folder, *LOAD).passed()[0], "unknown")

@@ -94,7 +94,7 @@ def test_a_key_that_may_not_list_models_needs_only_their_name():
 
 def test_sglangs_type_of_activations_is_not_the_precision(monkeypatch):
     def precision(**told):
-        monkeypatch.setattr("veribench.benchmarks.openai.api._told", lambda *_: told)
+        monkeypatch.setattr("veribench.benchmarks.openai.api._get_json", lambda *_: told)
         return SERVER_IDENTIFIERS["sglang"](None, "model").precision
 
     assert (precision(dtype="float16", quantization=None), precision(dtype="half", quantization="awq")) == (None, "awq")

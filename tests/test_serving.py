@@ -156,7 +156,7 @@ def test_the_first_token_may_be_one_of_reasoning():
 
 
 def test_a_server_that_fails_every_request_or_refuses_us():
-    with running(refuses=["stream"]) as mock, pytest.raises(Failure, match="takes none of our requests: HTTP 422"):
+    with running(refuses=["stream"]) as mock, pytest.raises(Failure, match="accepts no request format: HTTP 422"):
         loaded(mock)
     with running(key="Bearer right") as mock, pytest.raises(Skip, match="Put its key in VERIBENCH_API_KEY"):
         loaded(mock)
@@ -244,7 +244,7 @@ def test_rates_count_only_the_window():
 
 def test_the_clients_own_lag_is_told_where_it_matters():
     def warned(lag_ms, ttft_ms):
-        return bool(list(load_warnings.of_the_client([lag_ms] * 9, [Request(ttft_ms=ttft_ms)] * 9)))
+        return bool(list(load_warnings.client_lag_warnings([lag_ms] * 9, [Request(ttft_ms=ttft_ms)] * 9)))
 
     assert [warned(1, 5), warned(10, 50), warned(10, 5000)] == [False, True, False]
 

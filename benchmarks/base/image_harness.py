@@ -1,4 +1,4 @@
-"""What every image generator shares: prompts, the figure, and the check on what comes out."""
+"""The base of the image generation workloads: their prompts, their metric and the check on their images."""
 
 from veribench.benchmarks.base.built_in import BuiltIn
 from veribench.core.analysis.metrics.definitions import figure_for
@@ -12,10 +12,13 @@ SMALLEST_CONTRAST = 0.01
 
 
 class ImageHarness(BuiltIn):
+    """The part of an image generation benchmark that is the same on every backend."""
+
     use_case = "image_generation"
     min_samples = 3
 
     def prompts(self) -> list[str]:
+        """Return a prompt for each image of the batch."""
         known = texts()["images"]["prompts"]
         return [known[row % len(known)] for row in range(self.batch_size)]
 
@@ -23,7 +26,10 @@ class ImageHarness(BuiltIn):
         return {"seconds_per_image": figure_for("seconds_per_image", 0.001 / self.batch_size)}
 
     def check_images(self, images: np.ndarray, v: Validator) -> None:
-        """`images` is batch, height, width, colour, from 0 to 1. Noise passes too, so one is saved to look at."""
+        """Check that the images are finite and not blank. Noise passes too, so one is saved for the user to look at.
+
+        `images` has the axes batch, height, width and colour, and values from 0 to 1.
+        """
         if not v.expect_finite("finite", images):
             return
         contrast = images.std(axis=(1, 2)).max(axis=1).min()

@@ -1,4 +1,4 @@
-"""What the text generators share: prompts of an exact length, and questions with known answers."""
+"""The base of the text generation workloads: prompts of an exact length, and questions with known answers."""
 
 import itertools
 from collections import Counter
@@ -18,27 +18,35 @@ FLOAT_NAMES = {"f32": "fp32", "f16": "fp16"}
 
 
 class TextHarness(GenerationHarness, BuiltIn):
+    """The part of a text generation benchmark that is the same on every backend."""
+
     @property
     def wanted_tokens(self) -> tuple[int, int]:
         return self.params["prompt_tokens"], self.params["max_tokens"]
 
     def context_tokens(self) -> int:
-        """Room for one sequence. A full context would end the reply early."""
+        """Return the context length for one sequence, with a margin, since a full context would end the reply early."""
         return 256 * (1 + (sum(self.wanted_tokens) + ANSWER_TOKENS) // 256)
 
-    def check_context(self, most: int | None, needed: int | None = None) -> None:
-        """`most` is what the model was made for."""
-        if most and (needed or sum(self.wanted_tokens)) > most:
-            raise Skip(f"the model's context holds {most} tokens; lower --prompt_tokens or --max_tokens")
+    def check_context(self, limit: int | None, needed: int | None = None) -> None:
+        """Raise Skip if the prompt and the reply do not fit the model's context of `limit` tokens."""
+        if limit and (needed or sum(self.wanted_tokens)) > limit:
+            raise Skip(f"the model's context holds {limit} tokens; lower --prompt_tokens or --max_tokens")
 
     def prompts(self, passage: Sequence[int]) -> list[list[int]]:
-        """Distinct rows of the tokenized passage. Each keeps its first token, which may mark the beginning."""
+        """Return a different prompt for each row of the batch.
+
+        Each keeps the passage's first token, which may be beginning-of-text.
+        """
         length = self.wanted_tokens[0] - 1
         starts = range(0, 7 * self.batch_size, 7)
         return [[passage[0], *itertools.islice(itertools.cycle(passage[1:]), s, s + length)] for s in starts]
 
     def check_answers(self, complete: Callable[[str], str], v: Validator) -> None:
-        """Two right out of three: a small model may slip once, and shuffled weights get none."""
+        """Check that two of three questions are answered right.
+
+        A small model may miss one, and shuffled weights get none.
+        """
         answers = texts()["language"]["known_answers"]
         replies = {question: complete(question) for question in answers}
         right = sum(answers[question].lower() in reply.lower() for question, reply in replies.items())
@@ -48,6 +56,7 @@ class TextHarness(GenerationHarness, BuiltIn):
             v.checks[-1].remark = f"missed {len(answers) - right} of {len(answers)} known answers"
 
     def note_offload(self, ran: Ran) -> Ran:
+        """Warn if only a part of the model is on the GPU, and return `ran`."""
         on_cpu = (ran.device_shares or {}).get("cpu", 0)
         if 0 < on_cpu < 1:
             self.warnings.append(Caution.PARTIAL_OFFLOAD.saying(f"{on_cpu:.0%} of the model stayed on the CPU"))
@@ -55,12 +64,12 @@ class TextHarness(GenerationHarness, BuiltIn):
 
 
 def tensor_types(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> Ran:
-    """The precision of a GGUF model, from each tensor's name, type and shape. Its file name may lie."""
+    """Return a GGUF model's precision from each tensor's name, type and shape, since its file name may be wrong."""
     matrices = {name: (kind.lower(), prod(shape)) for name, kind, shape in tensors if len(shape) > 1}
-    if "output.weight" in matrices:  # the embedding is then only looked up, never multiplied
+    if "output.weight" in matrices:  # The embedding is then only looked up, never multiplied.
         matrices.pop("token_embd.weight", None)
     by_type: Counter[str] = Counter()
     for kind, elements in matrices.values():
         by_type[FLOAT_NAMES.get(kind, kind)] += elements
-    found = shares(dict(by_type))
-    return Ran(precision=next(iter(found or ()), None), precision_shares=found, evidence="observed")
+    type_shares = shares(dict(by_type))
+    return Ran(precision=next(iter(type_shares or ()), None), precision_shares=type_shares, evidence="observed")

@@ -1,1 +1,1 @@
-"""Workloads on a ComfyUI server."""
+"""The ComfyUI backend: image generation by a workflow on a ComfyUI server."""

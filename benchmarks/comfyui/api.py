@@ -1,4 +1,4 @@
-"""Finding a ComfyUI server, and running one job on it."""
+"""Finds a ComfyUI server, reads its device's state, and runs one job on it."""
 
 import contextlib
 import os
@@ -10,30 +10,32 @@ from typing import Any
 
 from veribench.benchmarks.comfyui.workflows import Workflow
 from veribench.benchmarks.serving.client import Client
-from veribench.benchmarks.serving.gpu_numbering import our_name_for
+from veribench.benchmarks.serving.gpu_numbering import device_name_for
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.common.files import user_path
 from veribench.core.common.notices import Fault
 from veribench.core.schema import Spec
 
-# MERGED: What ComfyUI's /system_stats tells of its device.
-
-
-CONTEXT_GB = 1.5  # CUDA's own, and a desktop's
+DEFAULT_URL = "http://127.0.0.1:8188"
+POLL_S = 0.1
+CONTEXT_GB = 1.5  # The GPU memory that CUDA's context and a desktop may use with no model loaded.
 
 
 def device_of(stats: dict[str, Any]) -> str:
-    """A server that was given --cuda-device calls that card 0."""
+    """Return the server's device from its /system_stats. A server that was given --cuda-device calls that GPU 0."""
     kind, index = (stats["devices"][0][key] for key in ("type", "index"))
     command = " ".join(stats["system"].get("argv") or [])
     chosen = re.search(r"--cuda-device[= ](\w+)", command) or re.search(r"--default-device[= ](\w+)", command)
     if kind == "cuda" and chosen:
-        return our_name_for(chosen[1])
+        return device_name_for(chosen[1])
     return kind if index is None else f"{kind}:{index}"
 
 
 def gpu_memory_gb(stats: dict[str, Any]) -> tuple[float, float]:
-    """What torch's allocator holds, and what is in use on the whole card. Its `vram_free` counts torch's spare part."""
+    """Return the memory that torch's allocator holds, and that in use on the whole GPU, from /system_stats.
+
+    ComfyUI's `vram_free` includes what torch holds in reserve.
+    """
     device = stats["devices"][0]
     if device["type"] != "cuda":
         return 0, 0
@@ -41,12 +43,8 @@ def gpu_memory_gb(stats: dict[str, Any]) -> tuple[float, float]:
     return device.get("torch_vram_total", 0) / 1e9, in_use / 1e9
 
 
-DEFAULT_URL = "http://127.0.0.1:8188"
-POLL_S = 0.1
-
-
 def locate(spec: Spec) -> str | Path:
-    """A server's URL, or a checkout from which to start one."""
+    """Return the URL of a running server, or the folder of a checkout from which to start one."""
     setting = spec.server or os.environ.get("VERIBENCH_COMFYUI") or DEFAULT_URL
     folder = user_path(setting).absolute()
     if "://" in setting or (not folder.is_dir() and ("@" in setting or setting.rpartition(":")[2].isdecimal())):
@@ -58,12 +56,15 @@ def locate(spec: Spec) -> str | Path:
 
 @dataclass(frozen=True)
 class Job:
-    milliseconds: float  # by the server's own timestamps, so queueing and polling are no part of it
-    cached: set[str]
+    """A finished run of a workflow."""
+
+    milliseconds: float  # By the server's own timestamps, so it leaves out queueing and polling.
+    cached: set[str]  # The nodes whose outputs came from the server's cache.
     images: list[dict[str, str]]
 
 
 def run_job(client: Client, workflow: Workflow, deadline: float) -> Job:
+    """Queue a workflow, wait for it and return the job. It is cancelled if it is not done by `deadline`."""
     reply = client.json("/prompt", {"prompt": workflow}, accept=(200, 400))
     job = reply.get("prompt_id")
     try:
@@ -88,13 +89,16 @@ def run_job(client: Client, workflow: Workflow, deadline: float) -> Job:
     return Job(
         milliseconds=events["execution_success"]["timestamp"] - events["execution_start"]["timestamp"],
         cached=set(events["execution_cached"]["nodes"]),
-        # A preview beside a saved image is the same picture.
+        # A preview beside a saved image is the same image.
         images=max(batches, key=lambda images: (images[0].get("type") == "output", len(images)), default=[]),
     )
 
 
 def _check_accepted(reply: dict[str, Any]) -> None:
-    """Even a 200 may carry errors: the server then runs only the outputs that are valid."""
+    """Raise unless the server accepted the whole workflow.
+
+    With errors, it may answer 200 and run only the valid outputs.
+    """
     errors = [error for node in (reply.get("node_errors") or {}).values() for error in node["errors"]]
     absent = [str(e.get("extra_info", {}).get("received_value")) for e in errors if e["type"] == "value_not_in_list"]
     if files := [name for name in absent if Path(name).suffix]:

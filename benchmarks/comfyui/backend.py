@@ -1,4 +1,4 @@
-"""Planning for ComfyUI."""
+"""Declares the ComfyUI backend, and tells the planner which cells it can run."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from veribench.benchmarks.comfyui.api import locate
 from veribench.benchmarks.comfyui.workflows import read_workflow
 from veribench.benchmarks.serving.backend import ServedBackend
-from veribench.benchmarks.serving.client import PLANNING_PATIENCE_S, Unreachable, client_at
+from veribench.benchmarks.serving.client import PLANNING_TIMEOUT_S, Unreachable, client_at
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.schema import Spec, System
 from veribench.core.schema.replies import Diagnosis
@@ -21,6 +21,8 @@ def _describe(path: Path) -> dict[str, Any]:
 
 
 class ComfyUiBackend(ServedBackend):
+    """Runs the built-in workflows, and the user's in API format."""
+
     title = "ComfyUI"
     workloads = {"image_generation": "veribench.benchmarks.comfyui.image_generation"}
     file_kinds = (FileKind("comfyui", (".json",), None, _describe, by_ending=True),)
@@ -38,24 +40,24 @@ class ComfyUiBackend(ServedBackend):
         if model.path and spec.params:
             return f"--{next(iter(spec.params))} is for the built-in workflows; set it in {model.label} instead"
         if isinstance(url := locate(spec), str):
-            client = client_at("ComfyUI", url, PLANNING_PATIENCE_S)
+            client = client_at("ComfyUI", url, PLANNING_TIMEOUT_S)
             try:
                 client.request("/system_stats")
             except Unreachable:
                 return f"no ComfyUI server at {client.url}: start one, or give --comfyui a URL or a checkout"
             except Failure:
-                return None  # a server that misbehaves is for the round to FAIL
+                return None  # A server that misbehaves makes the round FAIL.
         return None
 
     def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
-        """Only a model makes it compute on its device, and its queue is somebody's work."""
+        """List the server's devices. Nothing is computed, since that needs a model and would join someone's queue."""
         spec, advice = Spec(server=server), "Run a workflow with --model workflow.json"
         if refusal := self.skip_reason(spec, ModelInfo(use_case="image_generation", loader="comfyui"), system):
             raise Skip(refusal)
         if not isinstance(url := locate(spec), str):
             yield Diagnosis(runtime=self.title, state="untried", detail="the checkout is there", remedy=advice)
             return
-        for device in client_at("ComfyUI", url, PLANNING_PATIENCE_S).json("/system_stats").get("devices", []):
+        for device in client_at("ComfyUI", url, PLANNING_TIMEOUT_S).json("/system_stats").get("devices", []):
             yield Diagnosis(
                 runtime=self.title,
                 device=device.get("type"),

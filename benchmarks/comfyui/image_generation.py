@@ -1,4 +1,4 @@
-"""A workflow on a ComfyUI server, timed by the server's own timestamps."""
+"""Times a workflow on a ComfyUI server, by the server's own timestamps."""
 
 import contextlib
 import io
@@ -17,7 +17,7 @@ from veribench.benchmarks.comfyui import checkout, workflows
 from veribench.benchmarks.comfyui.api import CONTEXT_GB, Job, device_of, gpu_memory_gb, locate, run_job
 from veribench.benchmarks.comfyui.workflows import Workflow, read_workflow
 from veribench.benchmarks.serving.client import Client, client_at, remote_warning
-from veribench.benchmarks.serving.own_server import OwnServer, free_port
+from veribench.benchmarks.serving.server_process import ServerProcess, free_port
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.common.formatting import size
 from veribench.core.common.notices import Caution
@@ -30,14 +30,16 @@ from PIL import Image
 
 
 class ComfyUiWorkflow(ImageHarness):
+    """Measures the time per image, and checks that the server really repeats its work and keeps its weights loaded."""
+
     framework = "comfyui"
     served = True
     default_model = "comfyui_flux_schnell"
-    _server: OwnServer | None = None
+    _server: ServerProcess | None = None
 
     def prepare(self) -> dict[str, Any]:
-        model, place = model_info(self.spec), locate(self.spec)
-        prepared = {"flags": checkout.known_flags(place) if isinstance(place, Path) else []}
+        model, location = model_info(self.spec), locate(self.spec)
+        prepared = {"flags": checkout.known_flags(location) if isinstance(location, Path) else []}
         if model.path:
             return prepared | {"workflow": read_workflow(Path(model.path)), "own": True}
         return prepared | {
@@ -45,13 +47,13 @@ class ComfyUiWorkflow(ImageHarness):
         }
 
     def load_model(self) -> Client:
-        # Short of the parent's limit, so that there is time to take our job off the server.
+        # The deadline is before the scheduler's timeout, so that there is time to cancel the job.
         self._deadline = time.monotonic() + self.spec.timeout_s - min(10, self.spec.timeout_s / 2)
-        self._nonces = itertools.count(secrets.randbelow(10**9))  # unlike those of any earlier round
+        self._nonces = itertools.count(secrets.randbelow(10**9))  # They differ from those of any earlier round.
         self._jobs = 0
-        place = locate(self.spec)
+        location = locate(self.spec)
         self._client = (
-            self._start(place) if isinstance(place, Path) else client_at("ComfyUI", place, self.spec.timeout_s)
+            self._start(location) if isinstance(location, Path) else client_at("ComfyUI", location, self.spec.timeout_s)
         )
         self.uses_foreign_server = self._server is None
         self.warnings += remote_warning(self._client.url)
@@ -69,27 +71,29 @@ class ComfyUiWorkflow(ImageHarness):
     def prepare_inputs(self) -> Workflow:
         @cache
         def describe(kind: str) -> dict[str, Any]:
-            if not (found := self._client.json(f"/object_info/{quote(kind, safe='')}").get(kind)):
+            if not (description := self._client.json(f"/object_info/{quote(kind, safe='')}").get(kind)):
                 raise Skip(f"this ComfyUI has no node {kind}: update it, or install the custom node")
-            return dict(found)
+            return dict(description)
 
-        self._real_work = workflows.real_work(self.prepared["workflow"], describe)
-        self._must_stay_loaded, self._loaders = workflows.loaders(self.prepared["workflow"], describe)
+        self._required_nodes = workflows.nodes_that_must_run(self.prepared["workflow"], describe)
+        self._must_stay_loaded, self._loaders = workflows.loader_nodes(self.prepared["workflow"], describe)
         self._joined: set[tuple[str, str]] = set()
-        with contextlib.suppress(Skip):  # an older server cannot join texts
+        with contextlib.suppress(Skip):  # An older server cannot join texts.
             self._joined = workflows.linked_texts(self.prepared["workflow"], describe)
         return dict(self.prepared["workflow"])
 
     def sample(self, model: Client, inputs: Workflow) -> Sample:
-        job = run_job(model, workflows.varied(inputs, next(self._nonces), self._joined), self._deadline)
+        job = run_job(
+            model, workflows.with_new_seeds_and_texts(inputs, next(self._nonces), self._joined), self._deadline
+        )
         self._jobs += 1
-        if skipped := sorted({inputs[node]["class_type"] for node in job.cached & self._real_work}):
+        if skipped := sorted({inputs[node]["class_type"] for node in job.cached & self._required_nodes}):
             raise Failure(f"ComfyUI took {', '.join(skipped)} from its cache, so the time would not cover that work")
         if not job.images:
             raise Failure("the workflow made no image: end it with SaveImage or PreviewImage")
         if self._jobs == 1:
             self._were_loaded = bool(self._loaders & job.cached)
-            # Now, before the other side of a live pair or anybody else loads theirs.
+            # This is read at once, before the other side of a live pair or another user loads a model.
             self._gpu_gb_added = gpu_memory_gb(model.json("/system_stats"))[1] - self._gpu_gb_before
         elif self._must_stay_loaded - job.cached:
             raise Failure(
@@ -98,20 +102,20 @@ class ComfyUiWorkflow(ImageHarness):
             )
         if self._jobs > 1:
             self._must_stay_loaded |= self._loaders & job.cached
-        self.batch_size = len(job.images)  # a user's workflow decides it
+        self.batch_size = len(job.images)  # A user's workflow decides the batch size.
         return job.milliseconds, job, None
 
     def validate_result(self, model: Client, inputs: Workflow, output: Job, v: Validator) -> None:
         try:
             files = [io.BytesIO(model.request("/view", params=image).content) for image in output.images]
-            pictures = [np.asarray(Image.open(file).convert("RGB")) for file in files]
+            images = [np.asarray(Image.open(file).convert("RGB")) for file in files]
         except OSError as error:
             raise Failure("what ComfyUI returned is not an image") from error
-        self.check_images(np.stack(pictures) / 255, v)
+        self.check_images(np.stack(images) / 255, v)
 
     def observe(self, model: Client, inputs: Workflow) -> Ran:
         stats = model.json("/system_stats")
-        # A server of ours sees only the chosen card, and calls it 0.
+        # A server that we started sees only the chosen GPU, and calls it 0.
         is_as_chosen = self._server and self.spec.device_kind == stats["devices"][0]["type"]
         device = self.spec.device if is_as_chosen else device_of(stats)
         version = stats["system"].get("comfyui_version")
@@ -121,20 +125,22 @@ class ComfyUiWorkflow(ImageHarness):
         return max(gpu_memory_gb(self._client.json("/system_stats")))
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:
-        """Newer releases keep weights outside torch's allocator, where only the whole card's figure shows them."""
-        found = {"server_memory_gb": self._server.peak_memory_gb()} if self._server else {}
-        by_torch, in_use = gpu_memory_gb(self._client.json("/system_stats"))
+        """Return the server's memory.
+
+        Newer releases keep weights outside torch's allocator, where only the whole GPU's figure shows them.
+        """
+        figures = {"server_memory_gb": self._server.peak_memory_gb()} if self._server else {}
+        torch_gb, in_use_gb = gpu_memory_gb(self._client.json("/system_stats"))
         if self._server or (self._gpu_gb_before <= CONTEXT_GB and not self._were_loaded):
-            held = max(by_torch, self._gpu_gb_added)
-        elif in_use - by_torch <= CONTEXT_GB:
-            held = by_torch
+            server_gb = max(torch_gb, self._gpu_gb_added)
+        elif in_use_gb - torch_gb <= CONTEXT_GB:
+            server_gb = torch_gb
         else:
-            held = 0
-            detail = (
-                f"{size(in_use)} of the card is in use, and ComfyUI does not tell its share. Give --comfyui a checkout"
-            )
+            server_gb = 0
+            detail = f"{size(in_use_gb)} of the GPU is in use, and ComfyUI does not report its share"
+            detail += ". Give --comfyui a checkout"
             self.warnings.append(Caution.NO_MEMORY_FIGURE.saying(detail))
-        return found | ({"server_device_memory_gb": held} if held else {})
+        return figures | ({"server_device_memory_gb": server_gb} if server_gb else {})
 
     def workload(self, inputs: Workflow) -> Any:
         return inputs

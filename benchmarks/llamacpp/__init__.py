@@ -1,1 +1,1 @@
-"""Workloads on llama.cpp."""
+"""The llama.cpp backend: text generation, perplexity and loads on a llama-server that Veribench starts."""

@@ -1,4 +1,4 @@
-"""Planning for llama.cpp."""
+"""Declares the llama.cpp backend, and tells the planner which cells it can run."""
 
 import os
 import shutil
@@ -15,17 +15,21 @@ from veribench.utils.declaration import FileKind
 
 
 def find_server(spec: Spec) -> str:
+    """Return the path of llama-server. Raise Skip if it is not installed."""
     name = spec.server or os.environ.get("VERIBENCH_LLAMA_SERVER") or "llama-server"
-    if found := shutil.which(os.path.expanduser(name)):
-        return os.path.abspath(found)
+    if path := shutil.which(os.path.expanduser(name)):
+        return os.path.abspath(path)
     raise Skip(f"{name} was not found: install llama.cpp and put llama-server on PATH, or give --llama-server PATH")
 
 
 def _describe(path: Path) -> dict[str, Any]:
-    return {"use_case": "text_generation", "parameters_m": path.stat().st_size / 1e6}  # each takes about a byte
+    """Describe a GGUF file without reading it. A quantized parameter takes about a byte."""
+    return {"use_case": "text_generation", "parameters_m": path.stat().st_size / 1e6}
 
 
 class LlamaCppBackend(ServedBackend):
+    """Runs GGUF files on llama-server."""
+
     title = "llama.cpp"
     workloads = {
         "text_generation": "veribench.benchmarks.llamacpp.text_generation",
@@ -50,9 +54,9 @@ class LlamaCppBackend(ServedBackend):
                 remedy="Run `pip install gguf`",
             )
             return
-        found = self.tried("", python, "veribench.benchmarks.llamacpp.trial:compute_with", program)
-        yield (
-            self.placed(found.detail or "", system, "Install a build of llama.cpp for your GPU")
-            if found.state == "computes"
-            else found
-        )
+        diagnosis = self.tried("", python, "veribench.benchmarks.llamacpp.trial:generate_one_token", program)
+        if diagnosis.state == "computes":
+            diagnosis = self.diagnose_device(
+                diagnosis.detail or "", system, "Install a build of llama.cpp for your GPU"
+            )
+        yield diagnosis

@@ -1,4 +1,4 @@
-"""What a GGUF file holds, and where llama-server's log says that it went."""
+"""Reads what a GGUF file holds, and from llama-server's log which devices its weights were loaded onto."""
 
 import json
 import re
@@ -12,31 +12,35 @@ from veribench.core.common.errors import Failure
 from veribench.core.common.precision import shares
 
 IN_HOST_MEMORY = re.compile(r"CPU.*|.*_Host|BLAS|AMX")
-ALL_BUT_ROUNDING = 0.998
+FULL_SHARE_AFTER_ROUNDING = 0.998
 FACTS = "facts.json"
 
 
 class WeightSizes(NamedTuple):
+    """The sizes of a model's weights, by whether they are multiplied or only looked up."""
+
     multiplied_gb: float
-    looked_up_gb: float  # the embeddings, which always stay on the CPU
+    looked_up_gb: float  # The embeddings, which always stay on the CPU.
 
 
-def parts_of(path: Path) -> list[Path]:
+def gguf_shards(path: Path) -> list[Path]:
+    """Return all the files of a GGUF model that is split into shards, or else the one file."""
     if not (split := re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", path.name)):
         return [path]
     return [p for p in sorted(path.parent.iterdir()) if p.name.startswith(split[1]) and p.name.endswith(split[2])]
 
 
 def describe_gguf(path: Path) -> dict[str, Any]:
-    parts = parts_of(path)
+    """Return a GGUF model's digest, sizes, parameter count, tensor types and context length."""
+    parts = gguf_shards(path)
     digest = content_digest(parts)
     # Cached, because reading the header means parsing the whole vocabulary.
-    folder = cached_folder("gguf", [digest, FACTS], lambda to: (to / FACTS).write_text(json.dumps(_facts(parts))))
+    folder = cached_folder("gguf", [digest, FACTS], lambda to: (to / FACTS).write_text(json.dumps(_read_header(parts))))
     sizes = {"weights_digest": digest, "disk_gb": sum(part.stat().st_size for part in parts) / 1e9}
     return sizes | dict(json.loads((folder / FACTS).read_bytes()))
 
 
-def _facts(parts: list[Path]) -> dict[str, Any]:
+def _read_header(parts: list[Path]) -> dict[str, Any]:
     from gguf import GGUFReader
 
     try:
@@ -57,41 +61,45 @@ def _facts(parts: list[Path]) -> dict[str, Any]:
     }
 
 
-def placement(log: str, weights: WeightSizes | None = None) -> tuple[dict[str, float] | None, float]:
-    """Each device's share of the model, and the GB of weights on GPUs.
+def weight_placement(log: str, weights: WeightSizes | None = None) -> tuple[dict[str, float] | None, float]:
+    """Return each device's share of the model, and the GB of weights on GPUs, from llama-server's log.
 
-    "offloaded 31/31 layers" is not enough: some builds say it with no GPU at all, and --fit says it of a mixture of
+    "offloaded 31/31 layers" is not enough: some builds log it with no GPU at all, and --fit logs it for a mixture of
     experts whose experts stay on the CPU.
     """
-    found = re.findall(r"(\S+) model buffer size = +([\d.]+) MiB", log)
+    buffers = re.findall(r"(\S+) model buffer size = +([\d.]+) MiB", log)
     gpus: defaultdict[str, float] = defaultdict(float)
-    on_the_host = 0.0
-    for name, mebibytes in found:
+    host_gb = 0.0
+    for name, mebibytes in buffers:
         if IN_HOST_MEMORY.fullmatch(name):
-            on_the_host += float(mebibytes) * 2**20 / 1e9
-        elif float(mebibytes):  # a rehearsal logs zeros
+            host_gb += float(mebibytes) * 2**20 / 1e9
+        elif float(mebibytes):  # The server's dry run logs zeros.
             gpus[_device(name)] += float(mebibytes) * 2**20 / 1e9
     if not gpus:
-        return {"cpu": 1.0} if on_the_host else None, 0
-    layers, held = re.findall(r"offloaded (\d+)/(\d+) layers", log), sum(gpus.values())
+        return {"cpu": 1.0} if host_gb else None, 0
+    layers, gpu_gb = re.findall(r"offloaded (\d+)/(\d+) layers", log), sum(gpus.values())
     on_gpu = int(layers[-1][0]) / int(layers[-1][1]) if layers else 1
     if weights:
-        on_gpu = min(on_gpu, _share_by_bytes(held, on_the_host, weights))
-    elif on_gpu == 1 and (on_the_host > held or not layers):  # more than any embedding
-        on_gpu = held / (held + on_the_host)
-    return shares({device: on_gpu * size / held for device, size in gpus.items()} | {"cpu": 1 - on_gpu}), held
+        on_gpu = min(on_gpu, _share_by_bytes(gpu_gb, host_gb, weights))
+    elif on_gpu == 1 and (host_gb > gpu_gb or not layers):  # That is too much for embeddings alone.
+        on_gpu = gpu_gb / (gpu_gb + host_gb)
+    return shares({device: on_gpu * size / gpu_gb for device, size in gpus.items()} | {"cpu": 1 - on_gpu}), gpu_gb
 
 
-def _share_by_bytes(held: float, on_the_host: float, weights: WeightSizes) -> float:
-    """A mapped buffer spans all that lies between its tensors, so the file's own sizes go first where they fit."""
-    left = max(0, on_the_host - weights.looked_up_gb)
-    if held < weights.multiplied_gb:
-        left = min(left, weights.multiplied_gb - held)
-    share = held / (held + left)
-    return 1 if share > ALL_BUT_ROUNDING else share
+def _share_by_bytes(gpu_gb: float, host_gb: float, weights: WeightSizes) -> float:
+    """Return the share of the multiplied weights that is on GPUs.
+
+    A memory-mapped buffer also spans the gaps between its tensors, so the file's own sizes cap what is left on the CPU.
+    """
+    left = max(0, host_gb - weights.looked_up_gb)
+    if gpu_gb < weights.multiplied_gb:
+        left = min(left, weights.multiplied_gb - gpu_gb)
+    share = gpu_gb / (gpu_gb + left)
+    return 1 if share > FULL_SHARE_AFTER_ROUNDING else share
 
 
 def _device(buffer: str) -> str:
+    """Return our name for the device that holds a buffer such as `CUDA0`."""
     if numbered := re.match(r"(?:CUDA|ROCm)(\d+)", buffer):
         return f"cuda:{numbered[1]}"
     return "mps" if buffer.startswith(("Metal", "MTL")) else buffer.lower()

@@ -16,20 +16,22 @@ from veribench.core.common.errors import Failure
 from veribench.core.schema.quality import DataSet
 
 PROGRAM = "llama-perplexity"
-SO_FAR = re.compile(r"\[(\d+)\]([^,\s]+),")  # the perplexity of all the windows up to this one
+RUNNING_PERPLEXITY = re.compile(r"\[(\d+)\]([^,\s]+),")  # The perplexity of all the windows up to this one.
 
 
-def beside(server: str) -> str | None:
-    """Only the server's own build computes as the server does."""
+def find_perplexity_program(server: str) -> str | None:
+    """Return the llama-perplexity in the server's folder, or None. Only the same build computes as the server does."""
     return shutil.which(PROGRAM, path=str(Path(server).parent)) or shutil.which(
         PROGRAM, path=str(Path(server).resolve().parent)
     )
 
 
-def window_losses(command: list[str], data: DataSet, tell: Tell) -> Iterator[float]:
+def window_losses(command: list[str], data: DataSet, report_progress: Tell) -> Iterator[float]:
+    """Run llama-perplexity on the data, and return each window's mean negative log-likelihood."""
     with tempfile.TemporaryDirectory() as folder:
-        # It takes one line break off the end.
-        (text := Path(folder) / "text.txt").write_bytes(perplexity.joined(data).encode(errors="replace") + b"\n")
+        # llama-perplexity removes one line break from the end.
+        text = Path(folder) / "text.txt"
+        text.write_bytes(perplexity.joined(data).encode(errors="replace") + b"\n")
         command = [
             *command,
             "--file",
@@ -43,27 +45,27 @@ def window_losses(command: list[str], data: DataSet, tell: Tell) -> Iterator[flo
         with subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment()
         ) as process:
-            said = _follow(process, tell)
-    print(said)
-    totals = [int(count) * math.log(float(value)) for count, value in SO_FAR.findall(said)]
-    if "you need at least" in said:
+            output = _read_with_progress(process, report_progress)
+    print(output)
+    totals = [int(count) * math.log(float(value)) for count, value in RUNNING_PERPLEXITY.findall(output)]
+    if "you need at least" in output:
         raise perplexity.too_short(data)
-    if process.returncode or len(totals) != _windows(said):
+    if process.returncode or len(totals) != _window_count(output):
         raise Failure(f"{PROGRAM} ended with code {process.returncode} after {len(totals)} windows; see the log")
     return (total - before for before, total in zip([0, *totals], totals, strict=False))
 
 
-def _follow(process: "subprocess.Popen[bytes]", tell: Tell) -> str:
+def _read_with_progress(process: "subprocess.Popen[bytes]", report_progress: Tell) -> str:
     assert process.stdout
-    said = ""
+    output = ""
     while chunk := os.read(process.stdout.fileno(), 65536):
-        said += chunk.decode(errors="replace")
-        if total := _windows(said):
-            done = SO_FAR.findall(said[-200:])
-            tell(int(done[-1][0]) if done else 0, total)
-    return said
+        output += chunk.decode(errors="replace")
+        if total := _window_count(output):
+            done = RUNNING_PERPLEXITY.findall(output[-200:])
+            report_progress(int(done[-1][0]) if done else 0, total)
+    return output
 
 
-def _windows(said: str) -> int | None:
-    found = re.search(r"calculating perplexity over (\d+) chunks", said)
-    return int(found[1]) if found else None
+def _window_count(output: str) -> int | None:
+    match = re.search(r"calculating perplexity over (\d+) chunks", output)
+    return int(match[1]) if match else None

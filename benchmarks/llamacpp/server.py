@@ -1,4 +1,4 @@
-"""Starts llama-server on loopback, with a key that only we know."""
+"""Starts llama-server on loopback, with a random API key."""
 
 import contextlib
 import os
@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Sequence
 
 from veribench.benchmarks.serving.client import Client
-from veribench.benchmarks.serving.own_server import OwnServer, UnexplainedCrash, free_port
+from veribench.benchmarks.serving.server_process import ServerProcess, UnexplainedCrash, free_port
 
-STARTS_FOR_A_CAUSE = 4
+RESTARTS_TO_FIND_THE_CAUSE = 4
 HARMLESS_VARIABLES = ("LLAMA_API_KEY", "LLAMA_CACHE")
 
 
@@ -23,26 +23,27 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in ignored}
 
 
-def start_server(command: Sequence[str], patience_s: float) -> tuple[OwnServer, Client]:
+def start_server(command: Sequence[str], timeout_s: float) -> tuple[ServerProcess, Client]:
+    """Start llama-server, and return it with a client once it answers. Raise Failure with the cause if it does not."""
     try:
-        return _start(command, patience_s)
+        return _start(command, timeout_s)
     except UnexplainedCrash:
         # It crashes right after a failed allocation, often before its logging thread has written that down.
-        for _ in range(STARTS_FOR_A_CAUSE):
+        for _ in range(RESTARTS_TO_FIND_THE_CAUSE):
             with contextlib.suppress(UnexplainedCrash):
-                server, _client = _start(command, patience_s)
-                server.stop()  # the crash stands, and the time to load would count both starts
+                server, _client = _start(command, timeout_s)
+                server.stop()  # The first crash is still reported, as the load time would count both starts.
                 break
         raise
 
 
-def _start(command: Sequence[str], patience_s: float) -> tuple[OwnServer, Client]:
+def _start(command: Sequence[str], timeout_s: float) -> tuple[ServerProcess, Client]:
     port, key = free_port(), secrets.token_hex(16)
     flags = ["--offline", "--host", "127.0.0.1", "--port", str(port)]
-    server = OwnServer([*command, *flags], env=environment() | {"LLAMA_API_KEY": key})
-    client = Client("llama-server", f"http://127.0.0.1:{port}", patience_s, {"Authorization": f"Bearer {key}"})
+    server = ServerProcess([*command, *flags], env=environment() | {"LLAMA_API_KEY": key})
+    client = Client("llama-server", f"http://127.0.0.1:{port}", timeout_s, {"Authorization": f"Bearer {key}"})
     try:
-        server.wait_until_ready(client, "/health", patience_s)
+        server.wait_until_ready(client, "/health", timeout_s)
     except BaseException:
         server.stop()
         raise

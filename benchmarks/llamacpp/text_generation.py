@@ -1,4 +1,4 @@
-"""Greedy text generation on a llama-server of our own. A batch is that many parallel sequences."""
+"""Times greedy text generation on a llama-server that Veribench starts. A batch is that many parallel sequences."""
 
 import contextlib
 import re
@@ -8,13 +8,13 @@ from typing import Any
 
 from veribench.benchmarks.base.text_harness import ANSWER_TOKENS, TextHarness
 from veribench.benchmarks.llamacpp.backend import find_server
-from veribench.benchmarks.llamacpp.inspection import WeightSizes, describe_gguf, parts_of, placement
-from veribench.benchmarks.llamacpp.perplexity import PROGRAM, beside, window_losses
+from veribench.benchmarks.llamacpp.inspection import WeightSizes, describe_gguf, gguf_shards, weight_placement
+from veribench.benchmarks.llamacpp.perplexity import PROGRAM, find_perplexity_program, window_losses
 from veribench.benchmarks.llamacpp.server import ignored_variables, start_server
 from veribench.benchmarks.quality.passes import Tell, cached_scores
 from veribench.benchmarks.quality.perplexity import scores_of
 from veribench.benchmarks.serving.client import Client
-from veribench.benchmarks.serving.own_server import OwnServer
+from veribench.benchmarks.serving.server_process import ServerProcess
 from veribench.core.common.cache import file_digest
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.common.formatting import counted
@@ -30,25 +30,28 @@ GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "cache_prompt": Fal
 
 
 class LlamaCppGeneration(TextHarness):
+    """Measures prefill and decoding on llama-server, by the server's own timings."""
+
     framework = "llamacpp"
     served = True
     default_model = "model.gguf"
-    _server: OwnServer | None = None
+    _server: ServerProcess | None = None
 
     def prepare(self) -> dict[str, Any]:
         self.prepared = describe_gguf(Path(self.spec.source)) | {"program": [find_server(self.spec)]}
         self.check_context(self.prepared["context_tokens"])
-        # Newer builds tell where the weights went only at level 4, at which older ones log every token.
-        # Their --help does not tell the two apart, so a trial start does.
+        # Newer builds log where the weights went only at verbosity 4, at which older ones log every token.
+        # Their --help is the same, so a trial start shows which this one is.
         with contextlib.closing(self):
             self.load_model()
-            if not placement(self._log())[0]:
+            if not weight_placement(self._log())[0]:
                 self.prepared["program"] += ["--verbosity", "4"]
         return self.prepared
 
     def load_model(self) -> Client:
-        flags = {"--parallel": self.batch_size, "--ctx-size": self.batch_size * self.context_tokens()}  # for all slots
-        command = [*self.prepared["program"], *_words(flags | self.batching_flags()), *self._model_flags()]
+        # The context size is shared between all the slots.
+        flags = {"--parallel": self.batch_size, "--ctx-size": self.batch_size * self.context_tokens()}
+        command = [*self.prepared["program"], *_as_arguments(flags | self.batching_flags()), *self._model_flags()]
         try:
             self._server, self._client = start_server(command, self.spec.timeout_s)
         except Failure as error:
@@ -61,7 +64,7 @@ class LlamaCppGeneration(TextHarness):
         return self._client
 
     def batching_flags(self) -> dict[str, Any]:
-        """All the sequences prefill before any decodes."""
+        """Return flags under which all the sequences finish their prefill before any of them decodes."""
         return {"--batch-size": max(2048, self.batch_size * self.wanted_tokens[0])}
 
     def _model_flags(self) -> list[str]:
@@ -72,19 +75,19 @@ class LlamaCppGeneration(TextHarness):
             flags["--gpu-layers"] = self.params["gpu_layers"]
         if self.spec.device not in ("cpu", "auto"):
             flags |= {"--split-mode": "none", "--main-gpu": self.spec.device_index}
-        return _words(flags)
+        return _as_arguments(flags)
 
     def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
         if not (data := self.spec.data):
             return Scores(why_not=NEEDS_DATA)
-        if not (program := beside(self.prepared["program"][0])):
+        if not (program := find_perplexity_program(self.prepared["program"][0])):
             return Scores(why_not=f"scoring needs {PROGRAM}, which is not beside llama-server")
         command, key = [program, *self._model_flags()], [self.weights_digest, file_digest(Path(program))]
         return cached_scores(self.spec, key, lambda file: scores_of(window_losses(command, data, tell), data, file))
 
     def ship(self, folder: Path) -> Shipment:
         source = Path(self.spec.source)
-        for part in parts_of(source):
+        for part in gguf_shards(source):
             shutil.copyfile(part, folder / part.name)
         self.spec = self.spec.model_copy(update={"source": str(folder / source.name)})
         client, v = self.load_model(), Validator()
@@ -112,17 +115,17 @@ class LlamaCppGeneration(TextHarness):
                 text.append(event.get("content", ""))
         if len(timings) != len(inputs):
             raise Failure(f"llama-server finished {len(timings)} of {len(inputs)} sequences")
-        # Its own predicted_per_second divides N tokens by N-1 steps. Decoding begins once the last
+        # The server's predicted_per_second divides N tokens by N-1 steps. Decoding begins once the last
         # sequence has its first token, and that one has the shortest predicted_ms.
-        decode_ms = min(each["predicted_ms"] for each in timings)
-        count, gaps = min(each["predicted_n"] for each in timings), timer.gaps_ms
+        decode_ms = min(timing["predicted_ms"] for timing in timings)
+        count, gaps = min(timing["predicted_n"] for timing in timings), timer.gaps_ms
         return Generation(
-            prompt_tokens=min(each["prompt_n"] + each.get("cache_n", 0) for each in timings),
+            prompt_tokens=min(timing["prompt_n"] + timing.get("cache_n", 0) for timing in timings),
             generated_tokens=count,
-            ttft_ms=max(each["prompt_ms"] + each["predicted_ms"] for each in timings) - decode_ms,
+            ttft_ms=max(timing["prompt_ms"] + timing["predicted_ms"] for timing in timings) - decode_ms,
             decode_ms=decode_ms,
             gaps_ms=gaps if len(gaps) == count - 1 else [],
-            cached_tokens=max(each.get("cache_n", 0) for each in timings),
+            cached_tokens=max(timing.get("cache_n", 0) for timing in timings),
             output="".join(text),
         )
 
@@ -139,7 +142,7 @@ class LlamaCppGeneration(TextHarness):
     def observe(self, model: Client, inputs: Any) -> Ran:
         ran = Ran.model_validate(self.prepared["ran"])
         ran.server = f"llama.cpp {model.json('/props').get('build_info')}"
-        ran.device_shares = placement(self._log(), WeightSizes(*self.prepared["weights"]))[0]
+        ran.device_shares = weight_placement(self._log(), WeightSizes(*self.prepared["weights"]))[0]
         ran.device = next(iter(ran.device_shares or ()), None)
         if threads := re.search(r"system_info: n_threads = (\d+)", self._log()):
             ran.threads = int(threads[1])
@@ -152,11 +155,11 @@ class LlamaCppGeneration(TextHarness):
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:
         assert self._server
-        found = {
+        sizes_gb = {
             "server_memory_gb": self._server.peak_memory_gb(),
-            "server_device_memory_gb": placement(self._log())[1],
+            "server_device_memory_gb": weight_placement(self._log())[1],
         }
-        return {name: size for name, size in found.items() if size}
+        return {name: size for name, size in sizes_gb.items() if size}
 
     def close(self) -> None:
         if self._server:
@@ -167,7 +170,7 @@ class LlamaCppGeneration(TextHarness):
         return self._server.log.read_text(errors="replace")
 
 
-def _words(flags: dict[str, Any]) -> list[str]:
+def _as_arguments(flags: dict[str, Any]) -> list[str]:
     return [str(word) for flag in flags.items() for word in flag]
 
 

@@ -1,10 +1,10 @@
-"""Has llama-server write one token with a tiny model that is made on the spot."""
+"""Checks for --doctor that llama-server computes, by generating one token with a tiny random model."""
 
 import contextlib
 import tempfile
 from pathlib import Path
 
-from veribench.benchmarks.llamacpp.inspection import placement
+from veribench.benchmarks.llamacpp.inspection import weight_placement
 from veribench.benchmarks.llamacpp.server import start_server
 from veribench.core.common.errors import Failure
 
@@ -12,19 +12,19 @@ import gguf
 import numpy as np
 
 WIDTH = 64
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
-def compute_with(program: str) -> str:
-    """Returns the devices that held the model."""
+def generate_one_token(program: str) -> str:
+    """Generate one token on the llama-server at `program`, and return the devices that held the model."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         _write_model(model := Path(folder) / "tiny.gguf")
-        server, client = start_server([program, "--model", str(model), "--verbosity", "4"], PATIENCE_S)
+        server, client = start_server([program, "--model", str(model), "--verbosity", "4"], TIMEOUT_S)
         stack.callback(server.stop)
         reply = client.json("/completion", {"prompt": [1, 3], "n_predict": 1, "grammar": 'root ::= "a"'})
         if reply.get("tokens_predicted") != 1:
             raise Failure(f"it wrote no token: {str(reply)[:100]}")
-        return ", ".join(placement(server.log.read_text(errors="replace"))[0] or ["unknown"])
+        return ", ".join(weight_placement(server.log.read_text(errors="replace"))[0] or ["unknown"])
 
 
 def _write_model(path: Path) -> None:

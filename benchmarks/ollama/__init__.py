@@ -1,1 +1,1 @@
-"""Workloads on an Ollama server."""
+"""The Ollama backend: text generation and loads on an Ollama server that is already running."""

@@ -1,4 +1,4 @@
-"""Finding the Ollama server, and asking what it has."""
+"""Finds the Ollama server, and lists its models."""
 
 import contextlib
 import ipaddress
@@ -6,14 +6,14 @@ import os
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from veribench.benchmarks.serving.client import PLANNING_PATIENCE_S, Client, Unreachable, client_at
+from veribench.benchmarks.serving.client import PLANNING_TIMEOUT_S, Client, Unreachable, client_at
 from veribench.core.common.errors import Skip, suggestion
 
 DEFAULT_PREFIXES = ("registry.ollama.ai/", "library/")
 
 
-def _whole_url() -> str:
-    """OLLAMA_HOST as Ollama itself reads it: the scheme, the host and the port are each optional."""
+def _url_from_environment() -> str:
+    """Return the URL in OLLAMA_HOST, read as Ollama reads it: the scheme, the host and the port are each optional."""
     scheme, _, rest = os.environ.get("OLLAMA_HOST", "").strip().strip("\"'").rpartition("://")
     login, at, rest = rest.rpartition("@")
     address, slash, path = rest.partition("/")
@@ -29,17 +29,13 @@ def _whole_url() -> str:
     return f"{scheme or 'http'}://{login}{at}{f'[{host}]' if ':' in host else host}:{port}{slash}{path}"
 
 
-def connect(timeout_s: float = PLANNING_PATIENCE_S) -> Client:
-    return client_at("Ollama", _whole_url(), timeout_s)
-
-
-def server_url() -> str:
-    """Without any user and password."""
-    return connect().url
+def connect(timeout_s: float = PLANNING_TIMEOUT_S) -> Client:
+    """Return a client for the server that OLLAMA_HOST names. Nothing is sent yet."""
+    return client_at("Ollama", _url_from_environment(), timeout_s)
 
 
 def listed_name(name: str) -> str:
-    """As the server lists a model, which is without its default registry and namespace."""
+    """Return a model's name as the server lists it: with a tag, and without the default registry and namespace."""
     name = name.lower()
     for prefix in DEFAULT_PREFIXES:
         name = name.removeprefix(prefix)
@@ -47,11 +43,15 @@ def listed_name(name: str) -> str:
 
 
 def models_at(client: Client, path: str) -> dict[str, Any]:
-    """`/api/tags` lists those that are pulled, and `/api/ps` those that are loaded."""
+    """Return the models at `path`, by name.
+
+    `/api/tags` lists those that are pulled, and `/api/ps` those that are loaded.
+    """
     return {listed_name(model["name"]): model for model in client.json(path).get("models") or []}
 
 
 def pulled_models() -> dict[str, Any]:
+    """Return the models that the server has downloaded, by name. Raise Skip if no server answers."""
     client = connect()
     try:
         return models_at(client, "/api/tags")
@@ -59,5 +59,6 @@ def pulled_models() -> dict[str, Any]:
         raise Skip(f"no Ollama server at {client.url}: run `ollama serve`, or set OLLAMA_HOST") from error
 
 
-def not_pulled(name: str, pulled: dict[str, Any]) -> str:
+def not_pulled_message(name: str, pulled: dict[str, Any]) -> str:
+    """Return the message for a model that the server lacks, with the command that would download it."""
     return f"{name} is not on the server: run `ollama pull {name}`, or add --pull.{suggestion(name, pulled)}"

@@ -1,10 +1,10 @@
-"""Planning for Ollama."""
+"""Declares the Ollama backend, and tells the planner which cells it can run."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from veribench.benchmarks.ollama.api import connect, listed_name, models_at, not_pulled, pulled_models
+from veribench.benchmarks.ollama.api import connect, listed_name, models_at, not_pulled_message, pulled_models
 from veribench.benchmarks.serving.backend import ServedBackend
 from veribench.benchmarks.serving.client import is_local
 from veribench.core.common.errors import Failure, Skip
@@ -12,26 +12,29 @@ from veribench.core.schema import SERVING, Download, Spec, System
 from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo
 
-TRIAL_PATIENCE_S = 120
-TAKES_A_CARD_FROM = (0, 30)
+TRIAL_TIMEOUT_S = 120
+FIRST_VERSION_WITH_MAIN_GPU = (0, 30)
 
 
-def _card_refusal(spec: Spec, system: System) -> str | None:
-    client, cards = connect(), len(system.gpus) + len(system.unused_gpus)
-    if is_local(client.url) and spec.device_index >= max(1, cards):
+def _why_gpu_cannot_be_chosen(spec: Spec, system: System) -> str | None:
+    """Return why the server cannot be made to use the cell's GPU, or None if it can."""
+    client, gpus = connect(), len(system.gpus) + len(system.unused_gpus)
+    if is_local(client.url) and spec.device_index >= max(1, gpus):
         return f"there is no {spec.device} here"
-    if is_local(client.url) and cards <= 1:
+    if is_local(client.url) and gpus <= 1:
         return None
     try:
         version = str(client.json("/api/version").get("version"))
     except Failure:
-        return None  # for the round to FAIL
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= TAKES_A_CARD_FROM:
+        return None  # The round will FAIL with the server's error.
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= FIRST_VERSION_WITH_MAIN_GPU:
         return None
-    return f"Ollama {version} cannot be told which card to use. Update it to 0.30, or leave out --device"
+    return f"Ollama {version} cannot be told which GPU to use. Update it to 0.30, or leave out --device"
 
 
 class OllamaBackend(ServedBackend):
+    """Runs the models of an Ollama server."""
+
     title = "Ollama"
     workloads = {
         "text_generation": "veribench.benchmarks.ollama.text_generation",
@@ -46,7 +49,7 @@ class OllamaBackend(ServedBackend):
         self._listing: dict[str, Any] | Exception | None = None
 
     def axes_for(self, model: ModelInfo) -> frozenset[str]:
-        """OpenAI's protocol has no field for a device or for threads."""
+        """Leave out the device and threads for a load, since OpenAI's protocol has no field for them."""
         return super().axes_for(model) - ({"device", "threads"} if model.use_case == SERVING else set())
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
@@ -57,15 +60,15 @@ class OllamaBackend(ServedBackend):
                 self._listing = pulled_models()
             except (Skip, Failure) as error:
                 self._listing = error
-        if isinstance(self._listing, Exception):  # a server that misbehaves is for the round to FAIL
+        if isinstance(self._listing, Exception):  # A server that misbehaves makes the round FAIL.
             return str(self._listing) if isinstance(self._listing, Skip) else None
-        if spec.device_kind == "cuda" and (refusal := _card_refusal(spec, system)):
+        if spec.device_kind == "cuda" and (refusal := _why_gpu_cannot_be_chosen(spec, system)):
             return refusal
         if listed_name(spec.source) in self._listing:
             return None
         if spec.pull and spec.downloads != "all":
             return f"{spec.source} is not on the server, and --downloads {spec.downloads} rules out pulling it"
-        return None if spec.pull else not_pulled(spec.source, self._listing)
+        return None if spec.pull else not_pulled_message(spec.source, self._listing)
 
     def downloads(self, spec: Spec, model: ModelInfo) -> list[Download]:
         if isinstance(self._listing, dict) and listed_name(spec.source) not in self._listing:
@@ -73,17 +76,17 @@ class OllamaBackend(ServedBackend):
         return []
 
     def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
-        """With a model that is loaded, or else with the smallest, which is then unloaded."""
-        pulled, client = pulled_models(), connect(TRIAL_PATIENCE_S)
+        """Generate one token with a model that is loaded, or else with the smallest, which is then unloaded."""
+        pulled, client = pulled_models(), connect(TRIAL_TIMEOUT_S)
         loaded = models_at(client, "/api/ps")
         local = [name for name, model in pulled.items() if not model.get("remote_host")]
-        by_ease = sorted(local, key=lambda name: (name not in loaded, pulled[name].get("size", 0)))
-        able = (
+        cheapest_first = sorted(local, key=lambda name: (name not in loaded, pulled[name].get("size", 0)))
+        text_models = (
             n
-            for n in by_ease
+            for n in cheapest_first
             if "completion" in client.json("/api/show", {"model": n}).get("capabilities", ["completion"])
         )
-        if not (name := next(able, None)):
+        if not (name := next(text_models, None)):
             yield Diagnosis(
                 runtime=self.title, state="untried", detail="it has no model", remedy="Run `ollama pull smollm2:135m`"
             )
@@ -96,4 +99,6 @@ class OllamaBackend(ServedBackend):
         finally:
             if name not in loaded:
                 client.request("/api/generate", {"model": name, "keep_alive": 0})
-        yield self.placed("gpu" if on_a_gpu else "cpu", system, "See why in the log of `ollama serve`", f"with {name}")
+        yield self.diagnose_device(
+            "gpu" if on_a_gpu else "cpu", system, "See why in the log of `ollama serve`", f"with {name}"
+        )

@@ -1,4 +1,4 @@
-"""What Ollama tells of a model that it has loaded."""
+"""Reads what Ollama reports of a model: its tensor types, device, context length and speculative decoding."""
 
 import re
 from typing import Any
@@ -12,26 +12,31 @@ from veribench.core.schema import Ran
 DEFAULT_DRAFT_TOKENS = 4
 
 
-def what_runs(client: Client, name: str, gpu: str = "gpu", shown: dict[str, Any] | None = None) -> Ran:
-    """`gpu`: what to call the card, since Ollama does not say which it is."""
+def describe_loaded_model(client: Client, name: str, gpu: str = "gpu", shown: dict[str, Any] | None = None) -> Ran:
+    """Return the precision and devices of a loaded model.
+
+    `gpu` is the name to give its GPU, since Ollama does not say which it is. `shown` is the reply of /api/show, if the
+    caller has it.
+    """
     shown = shown or client.json("/api/show", {"model": name})
     # `details.quantization_level` says F16 even of BF16 tensors.
     ran = tensor_types((t["name"], t["type"], t["shape"]) for t in shown.get("tensors") or [])
     ran.server = f"Ollama {client.json('/api/version').get('version')}"
-    if held := models_at(client, "/api/ps").get(listed_name(name)):
-        on_gpu = held.get("size_vram", 0)
-        ran.device_shares = shares({gpu: on_gpu, "cpu": held["size"] - on_gpu})
+    if loaded := models_at(client, "/api/ps").get(listed_name(name)):
+        on_gpu = loaded.get("size_vram", 0)
+        ran.device_shares = shares({gpu: on_gpu, "cpu": loaded["size"] - on_gpu})
         ran.device = next(iter(ran.device_shares or ()), None)
     return ran
 
 
 def context_tokens(shown: dict[str, Any]) -> int | None:
+    """Return the model's context length from the reply of /api/show, if it is there."""
     facts = shown.get("model_info") or {}
     return facts.get(f"{facts.get('general.architecture')}.context_length")
 
 
-def own_draft_tokens(shown: dict[str, Any]) -> int | None:
-    """How many tokens the model guesses ahead unless it is told otherwise. None if it cannot."""
+def default_draft_tokens(shown: dict[str, Any]) -> int | None:
+    """Return how many tokens the model drafts by default in speculative decoding, or None if it cannot draft."""
     has_a_draft_model = bool(re.search(r"^DRAFT ", shown.get("modelfile") or "", re.MULTILINE))
     has_its_own_head = any(re.search(r"^mtp\.|\.nextn\.", tensor["name"]) for tensor in shown.get("tensors") or [])
     if not has_a_draft_model and not has_its_own_head:

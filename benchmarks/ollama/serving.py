@@ -1,4 +1,4 @@
-"""A load of requests on Ollama, whose own settings decide how many it takes at once."""
+"""Puts a load of requests on Ollama, whose own settings decide how many it handles at once."""
 
 from veribench.benchmarks.ollama.text_generation import OllamaGeneration
 from veribench.benchmarks.serving.managed import ManagedServing
@@ -7,15 +7,17 @@ from veribench.core.harness import build_base_parser, run_main
 
 
 class OllamaServing(ManagedServing):
+    """Measures Ollama under a load of concurrent requests."""
+
     framework = "ollama"
     default_model = OllamaGeneration.default_model
     uses_foreign_server = True
 
-    def new_keeper(self) -> OllamaGeneration:
+    def new_manager(self) -> OllamaGeneration:
         return OllamaGeneration(self.spec, self.args, self.prepared)
 
     def connect(self) -> Address:
-        self.client = self.keeper.attach()
+        self.client = self.manager.attach()
         self.client.json("/api/generate", {"model": self.spec.source, "stream": False})
         return Address(f"{self.client.url}/v1", self.spec.source, self.client.headers)
 

@@ -1,4 +1,4 @@
-"""Greedy text generation on an Ollama server, timed by the server."""
+"""Times greedy text generation on an Ollama server, by the server's own timings."""
 
 import itertools
 import random
@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.base.text_harness import ANSWER_TOKENS, TextHarness
-from veribench.benchmarks.ollama.api import connect, listed_name, models_at, not_pulled, pulled_models
-from veribench.benchmarks.ollama.inspection import context_tokens, own_draft_tokens, what_runs
+from veribench.benchmarks.ollama.api import connect, listed_name, models_at, not_pulled_message, pulled_models
+from veribench.benchmarks.ollama.inspection import context_tokens, default_draft_tokens, describe_loaded_model
 from veribench.benchmarks.serving.client import Client, is_local, remote_warning
-from veribench.benchmarks.serving.gpu_numbering import CUDA, HIP, visible
+from veribench.benchmarks.serving.gpu_numbering import CUDA, HIP, visible_gpus
 from veribench.core.common.errors import Failure, Skip, suggestion
 from veribench.core.common.notices import Caution, Fault
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
@@ -23,12 +23,15 @@ from veribench.core.schema.scores import Scores
 from veribench.utils.options.script_args import join
 
 GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "presence_penalty": 0, "seed": 0, "stop": []}
-MOST_OPENING_LETTERS = 8  # each a token, which makes 5e13 openings
-FEWEST_SAFE_LETTERS = 4  # 7 million
-SHORTEST_COUNTING = 4  # tokens of "1," and of any mark of the beginning
+# A prompt opens with random letters, one token each, and then counts upwards.
+MAX_OPENING_LETTERS = 8  # These make 5e13 different openings.
+MIN_SAFE_LETTERS = 4  # These make 7 million.
+MIN_COUNTING_TOKENS = 4  # The tokens of "1," and a beginning-of-text token.
 
 
 class OllamaGeneration(TextHarness):
+    """Measures prefill and decoding of one sequence on Ollama."""
+
     framework = "ollama"
     served = True
     default_model = "llama3.1:8b"
@@ -45,28 +48,28 @@ class OllamaGeneration(TextHarness):
         name, listed = self.spec.source, listed_name(self.spec.source)
         if listed not in (pulled := pulled_models()):
             if not self.spec.pull:
-                raise Skip(not_pulled(name, pulled))
+                raise Skip(not_pulled_message(name, pulled))
             try:
                 list(self._client.stream("/api/pull", {"model": name}))
             except Failure as error:
                 raise Skip(f"{name} could not be pulled: {error}") from error
             if listed not in (pulled := pulled_models()):
                 raise Skip(f"{name} was pulled, but the server does not list it.{suggestion(listed, pulled)}")
-        shown = self._client.json("/api/show", {"model": name})
-        if not (self.spec.is_a_load and self.spec.data):  # whose prompts have their own lengths
-            self.check_context(context_tokens(shown))
-        if self.params.get("draft_tokens") and own_draft_tokens(shown) is None:
+        description = self._client.json("/api/show", {"model": name})
+        if not (self.spec.is_a_load and self.spec.data):  # The user's prompts have their own lengths.
+            self.check_context(context_tokens(description))
+        if self.params.get("draft_tokens") and default_draft_tokens(description) is None:
             raise Skip(f"{name} has no draft model, so --draft_tokens would do nothing")
         return {"weights_digest": pulled[listed]["digest"][:16], "disk_gb": pulled[listed]["size"] / 1e9}
 
     def attach(self) -> Client:
-        """Notes whether the server holds the model already, so that `close` leaves it as it was."""
+        """Return the client, and note whether the model is loaded, so that `close` leaves the server as it was."""
         pulled = models_at(self._client, "/api/tags").get(listed_name(self.spec.source), {})
         if pulled.get("digest", "")[:16] != self.weights_digest:
             detail = f"{self.spec.source} was replaced or removed on the server during the run. Start a new run"
             raise Failure(Fault.MODEL_CHANGED.saying(detail))
         self._first_letters = itertools.cycle(random.SystemRandom().sample(string.ascii_letters, 52))
-        self._loaded_by_us = self._in_memory() is None
+        self._loaded_by_us = self._loaded_model() is None
         self.warnings += remote_warning(self._client.url)
         if not self._loaded_by_us:
             detail = "the server held the model, so load_s may not cover loading"
@@ -77,17 +80,20 @@ class OllamaGeneration(TextHarness):
         self.attach().json("/api/generate", self._request("", 1) | {"stream": False})
 
     def prepare_inputs(self) -> str:
-        """All but the prompt's opening. With no route for tokenizing, its length is found by trying."""
+        """Return the prompt without its random opening.
+
+        Ollama has no route for tokenizing, so the length is found by trial.
+        """
         wanted = self.wanted_tokens[0]
-        if self._opening_letters < FEWEST_SAFE_LETTERS:
-            safe = FEWEST_SAFE_LETTERS + SHORTEST_COUNTING
+        if self._opening_letters < MIN_SAFE_LETTERS:
+            safe = MIN_SAFE_LETTERS + MIN_COUNTING_TOKENS
             detail = f"so short a prompt may come again, and shorten the prefill. Give --prompt_tokens {safe} or more"
             self.warnings.append(Caution.PROMPTS_REUSED.saying(detail))
         numbers, filler = max(1, (wanted - self._opening_letters) // 6), 0
         for _ in range(8):
-            # The end of a sequence cannot be ignored, but a model that is counting does not stop.
+            # Ollama cannot ignore end-of-text, but a model that is counting does not stop.
             rest = " a" * filler + "".join(f" {number}," for number in range(1, numbers + 1))
-            count = self._complete(self._fresh(rest), 1)["prompt_eval_count"]
+            count = self._complete(self._with_random_opening(rest), 1)["prompt_eval_count"]
             if count == wanted:
                 return rest
             filler += wanted - count
@@ -97,7 +103,9 @@ class OllamaGeneration(TextHarness):
 
     def run_step(self, model: None, inputs: str) -> Generation:
         timer, text = self.token_timer(), list[str]()
-        for event in self._client.stream("/api/generate", self._request(self._fresh(inputs), self.wanted_tokens[1])):
+        for event in self._client.stream(
+            "/api/generate", self._request(self._with_random_opening(inputs), self.wanted_tokens[1])
+        ):
             if event.get("done"):
                 # Fields that are zero are left out. eval_duration spans the steps after the first token.
                 count, gaps = event.get("eval_count", 0), timer.gaps_ms
@@ -131,25 +139,30 @@ class OllamaGeneration(TextHarness):
         return Shipment(lines=[join(["ollama", "run", self.spec.source])], language="sh")
 
     def observe(self, model: None, inputs: str) -> Ran:
-        shown = self._client.json("/api/show", {"model": self.spec.source})
-        if parameters := (shown.get("model_info") or {}).get("general.parameter_count"):
+        description = self._client.json("/api/show", {"model": self.spec.source})
+        if parameters := (description.get("model_info") or {}).get("general.parameter_count"):
             self.metrics["parameters"] = parameters
         gpu = "gpu" if self.spec.device in ("auto", "cpu") else self.spec.device_kind
-        ran = what_runs(self._client, self.spec.source, gpu, shown)
-        ran.draft_tokens = self._draft_tokens = self._note_drafting(shown)
+        ran = describe_loaded_model(self._client, self.spec.source, gpu, description)
+        ran.draft_tokens = self._draft_tokens = self._note_drafting(description)
         return self.note_offload(ran)
 
-    def _note_drafting(self, shown: dict[str, Any]) -> int | None:
-        if (own := own_draft_tokens(shown)) is None:
+    def _note_drafting(self, description: dict[str, Any]) -> int | None:
+        """Return how many tokens are drafted in speculative decoding, and warn where that affects the figures."""
+        if (default_tokens := default_draft_tokens(description)) is None:
             return None
-        if (shown.get("details") or {}).get("format") == "safetensors":
+        if (description.get("details") or {}).get("format") == "safetensors":
             tokens, detail = None, "Ollama's MLX runner cannot be told to stop, and a counting prompt may flatter it"
-        elif self.spec.is_a_load:  # OpenAI's protocol has no field for it
-            tokens, detail = own, "it is on, as the model sets it" if own else ""
+        elif self.spec.is_a_load:  # OpenAI's protocol has no field for it.
+            tokens, detail = default_tokens, "it is on, as the model sets it" if default_tokens else ""
         elif tokens := self.params.get("draft_tokens", 0):
             detail = "the prompt counts upwards, which is easier to guess than real text"
         else:
-            detail = f"it was turned off; --draft_tokens {own} measures the model as it runs by itself" if own else ""
+            detail = (
+                f"it was turned off; --draft_tokens {default_tokens} measures the model as it runs by itself"
+                if default_tokens
+                else ""
+            )
         if detail:
             self.warnings.append(Caution.SPECULATIVE.saying(detail))
         return tokens
@@ -162,9 +175,9 @@ class OllamaGeneration(TextHarness):
         return self.memory(0).get("server_device_memory_gb")
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:
-        held = self._in_memory() or {}
+        loaded = self._loaded_model() or {}
         names = {"server_memory_gb": "size", "server_device_memory_gb": "size_vram"}
-        return {ours: held[theirs] / 1e9 for ours, theirs in names.items() if held.get(theirs)}
+        return {metric: loaded[field] / 1e9 for metric, field in names.items() if loaded.get(field)}
 
     def close(self) -> None:
         if self._loaded_by_us:
@@ -172,14 +185,14 @@ class OllamaGeneration(TextHarness):
 
     @property
     def _opening_letters(self) -> int:
-        return max(1, min(MOST_OPENING_LETTERS, self.wanted_tokens[0] - SHORTEST_COUNTING))
+        return max(1, min(MAX_OPENING_LETTERS, self.wanted_tokens[0] - MIN_COUNTING_TOKENS))
 
-    def _fresh(self, rest: str) -> str:
-        """The server reuses any prompt's beginning without saying so, also of earlier rounds and runs."""
+    def _with_random_opening(self, rest: str) -> str:
+        """Return the prompt after random letters, since the server silently reuses any prefix that it has seen."""
         others = (secrets.choice(string.ascii_letters) for _ in range(self._opening_letters - 1))
         return " ".join([next(self._first_letters), *others]) + rest
 
-    def _in_memory(self) -> dict[str, Any] | None:
+    def _loaded_model(self) -> dict[str, Any] | None:
         return models_at(self._client, "/api/ps").get(listed_name(self.spec.source))
 
     def _complete(self, prompt: str, tokens: int) -> dict[str, Any]:
@@ -191,8 +204,8 @@ class OllamaGeneration(TextHarness):
     def _request(self, prompt: str, tokens: int) -> dict[str, Any]:
         options = GREEDY | {"num_predict": tokens, "num_ctx": self.context_tokens()}
         options["draft_num_predict"] = self.params.get("draft_tokens", 0)
-        # With some cards hidden from us, our number for one is not the server's. Its memory then tells.
-        if self.spec.device_kind == "cuda" and visible(CUDA) is None and visible(HIP) is None:
+        # If some GPUs are hidden from us, our number for one is not the server's, so the server chooses.
+        if self.spec.device_kind == "cuda" and visible_gpus(CUDA) is None and visible_gpus(HIP) is None:
             options["main_gpu"] = self.spec.device_index
         if self.spec.threads or is_local(self._client.url):
             options["num_thread"] = self.threads

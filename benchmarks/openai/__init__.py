@@ -1,1 +1,1 @@
-"""Any server that speaks OpenAI's protocol."""
+"""The backend for any running server that speaks OpenAI's protocol."""

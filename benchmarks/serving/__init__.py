@@ -1,1 +1,1 @@
-"""What the frameworks whose models run in a server share."""
+"""The HTTP clients and the load generator that all server backends share."""

@@ -1,4 +1,4 @@
-"""Checks what a server writes under load against what it writes when idle: known answers, and garbage."""
+"""Checks that a server still answers correctly under load, by comparison with what it writes when idle."""
 
 import itertools
 import re
@@ -12,61 +12,71 @@ from veribench.utils.config import texts
 
 ANSWER_TOKENS = 24
 ANSWER_TOKENS_AFTER_REASONING = 512
-QUESTION_TOKENS = 24  # at most, with the number before it
-WITHOUT_THEM = "give --no-known-answers"
+QUESTION_TOKENS = 24  # The most that a question takes, with the random number before it.
+HOW_TO_SKIP_QUESTIONS = "give --no-known-answers"
 REPEATED_UNIT = re.compile(r"(.{1,12}?)\1{3,}")
-SHORTEST_JUDGED, LONGEST_JUDGED = 4, 1000  # characters
-GARBAGE_ALLOWED = 0.02  # a share of the load's replies; one is always allowed
-MOST_REPLAYS = 3
+MIN_JUDGED_CHARACTERS, MAX_JUDGED_CHARACTERS = 4, 1000
+ALLOWED_GARBAGE_SHARE = 0.02  # One garbage reply is always allowed, whatever its share of the load.
+MAX_REPLAYS = 3
 
 
 @dataclass(frozen=True)
 class Question:
+    """A question whose right answer is known."""
+
     text: str
     answer: str
-    is_long: bool  # it follows a filler that gives it the length of the load's prompts
+    is_long: bool  # Filler text before the question makes it as long as the load's prompts.
 
     def __str__(self) -> str:
         return f"{self.text!r} after a long prompt" if self.is_long else repr(self.text)
 
 
 class KnownAnswers:
-    """Asks the idle server, and then asks it again under load what it got right."""
+    """Asks the idle server some questions, and repeats under load those that it answered correctly."""
 
     def __init__(self, requester: Requester, shared_prefix: str, filler_words: int, max_tokens: int) -> None:
-        """`filler_words` and `max_tokens` are the sizes of the load's own requests, which the server accepts."""
+        """`filler_words` and `max_tokens` are the sizes of the load's requests, which the server is known to accept."""
         self._requester = requester
         self._shared_prefix = shared_prefix
         self._filler_words, self._max_tokens = filler_words, max_tokens
         self._tokens_to_reason = ANSWER_TOKENS_AFTER_REASONING
-        self._filler = prompts.filler(filler_words)  # the same under load, so that only the load differs
+        self._filler = prompts.filler(filler_words)  # It is reused under load, so that only the load differs.
         self.right_when_idle: list[Question] = []
 
     async def check_when_idle(self) -> list[Check]:
-        """Two thirds of the short questions must be right. A long prompt may distract, so one long one is enough."""
+        """Ask the idle server every question, and return a check for the short ones and one for the long ones.
+
+        Two thirds of the short questions must be right. A long prompt may distract a model, so a third of those is
+        enough.
+        """
         short = await self._ask_all(is_long=False)
         if await self._was_still_reasoning(short):
             short = await self._ask_all(is_long=False)
-        if self._requester.reasons and _are_refused(short):  # its context is small
+        if self._requester.uses_reasoning and _is_any_too_long(short):  # The context has no room for long reasoning.
             self._tokens_to_reason = max(ANSWER_TOKENS, self._max_tokens)
             short = await self._ask_all(is_long=False)
         checks, long = [self._judge("known_answer", short, share=2 / 3)], {}
         if checks[0].passed:
-            if _are_refused(long := await self._ask_all(is_long=True)):  # the answer needs more room than a reply
+            if _is_any_too_long(long := await self._ask_all(is_long=True)):  # The answer did not fit the context.
                 excess = max(0, self._answer_tokens - self._max_tokens) + QUESTION_TOKENS
                 self._filler = prompts.filler(self._filler_words - excess)
                 long = await self._ask_all(is_long=True)
             checks.append(self._judge("known_answer_in_long_prompts", long, share=1 / 3))
-        right = ([each for each, reply in replies.items() if _is_right(reply)] for replies in (long, short))
+        # Long and short questions alternate, so that even a brief load asks both kinds.
+        right = ([asked for asked, reply in replies.items() if _is_right(reply)] for replies in (long, short))
         self.right_when_idle = list(filter(None, itertools.chain(*itertools.zip_longest(*right))))
         return checks
 
     @property
     def _answer_tokens(self) -> int:
-        return self._tokens_to_reason if self._requester.reasons else ANSWER_TOKENS
+        return self._tokens_to_reason if self._requester.uses_reasoning else ANSWER_TOKENS
 
     async def ask(self, question: Question, due: float | None = None, tokens: int | None = None) -> Reply:
-        """Without `due`, the server is idle."""
+        """Ask one question, and return the reply with its record marked right or wrong.
+
+        `due` is when a request of the load should start. Without it, the server is taken to be idle.
+        """
         requester = self._requester
         tokens = tokens or self._answer_tokens
         context = (self._shared_prefix, self._filler) if question.is_long else ()
@@ -79,48 +89,54 @@ class KnownAnswers:
         if not reply.record.is_right and not reply.record.error:
             reply.record.detail = str(question)
         if due is not None and not _is_right(reply):
-            requester.quote(reply.error_words or reply.answer)
+            requester.quote(reply.error_message or reply.answer)
         return reply
 
     async def _ask_all(self, is_long: bool) -> dict[Question, Reply]:
-        known = texts()["serving"][self._requester.dialect.route]
-        return {each: await self.ask(each) for each in (Question(text, known[text], is_long) for text in known)}
+        known = texts()["serving"][self._requester.request_format.route]
+        return {
+            question: await self.ask(question) for question in (Question(text, known[text], is_long) for text in known)
+        }
 
     async def _was_still_reasoning(self, replies: dict[Question, Reply]) -> bool:
-        """Where a chat template opens the reasoning, only a reply that is long enough to close it shows that."""
+        """Return whether the replies were truncated in mid-reasoning, and remember that in the requester.
+
+        Where a chat template opens the reasoning, only a reply that is long enough to close it shows that the model
+        reasons.
+        """
         requester = self._requester
-        are_cut = all(
+        are_truncated = all(
             (reply.record.output_tokens or 0) >= ANSWER_TOKENS or reply.is_all_hidden for reply in replies.values()
         )
-        if requester.reasons or requester.dialect.route != "chat" or not are_cut:
+        if requester.uses_reasoning or requester.request_format.route != "chat" or not are_truncated:
             return False
-        question, cut = next(iter(replies.items()))
-        whole = await self.ask(question, tokens=ANSWER_TOKENS_AFTER_REASONING)
-        requester.reasons = whole.has_reasoning or (_is_right(whole) and not _is_right(cut))
-        return requester.reasons
+        question, truncated = next(iter(replies.items()))
+        complete = await self.ask(question, tokens=ANSWER_TOKENS_AFTER_REASONING)
+        requester.uses_reasoning = complete.has_reasoning or (_is_right(complete) and not _is_right(truncated))
+        return requester.uses_reasoning
 
     def _judge(self, name: str, replies: dict[Question, Reply], share: float) -> Check:
+        """Return a check that passes if at least `share` of the answered questions are right."""
         answered = [reply for reply in replies.values() if not reply.record.error]
         wrong = [reply for reply in answered if not reply.record.is_right]
         if not answered:
             first = next(iter(replies.values()))
-            self._requester.quote(first.error_words)
+            self._requester.quote(first.error_message)
             cause = f"{first.record.error}, {first.record.detail}"
             detail = f"none of {len(replies)} questions was answered with no load: {cause}"
-            return Check(name=name, passed=False, detail=f"{detail}. To do without them, {WITHOUT_THEM}")
+            return Check(name=name, passed=False, detail=f"{detail}. To do without them, {HOW_TO_SKIP_QUESTIONS}")
         right = len(answered) - len(wrong)
         check = Check(
             name=name, passed=right >= share * len(answered), detail=f"{right} of {len(answered)} right with no load"
         )
         if not check.passed:
             self._requester.quote(wrong[0].answer)
-            check.detail += (
-                f". It missed {wrong[0].record.detail}. If the model cannot be expected to know, {WITHOUT_THEM}"
-            )
+            check.detail += f". It missed {wrong[0].record.detail}"
+            check.detail += f". If the model cannot be expected to know, {HOW_TO_SKIP_QUESTIONS}"
         return check
 
 
-def _are_refused(replies: dict[Question, Reply]) -> bool:
+def _is_any_too_long(replies: dict[Question, Reply]) -> bool:
     return any(reply.refusal == "body" for reply in replies.values())
 
 
@@ -130,52 +146,58 @@ def _is_right(reply: Reply) -> bool:
 
 def looks_like_garbage(text: str, prompt: str) -> bool:
     """Return whether most of a reply repeats a few characters, cannot be printed, or is in another script."""
-    letters = "".join(text.split())[:LONGEST_JUDGED]
-    if len(letters) < SHORTEST_JUDGED:
+    letters = "".join(text.split())[:MAX_JUDGED_CHARACTERS]
+    if len(letters) < MIN_JUDGED_CHARACTERS:
         return False
     repeated = sum(len(match[0]) for match in REPEATED_UNIT.finditer(letters))
-    is_foreign = prompt.isascii()
-    strange = sum(not each.isprintable() or each == "\ufffd" or (is_foreign and not each.isascii()) for each in letters)
+    expects_ascii = prompt.isascii()
+    strange = sum(
+        not char.isprintable() or char == "\ufffd" or (expects_ascii and not char.isascii()) for char in letters
+    )
     return 2 * max(repeated, strange) > len(letters)
 
 
 class GarbageCheck:
-    """A small model writes garbage by itself now and then. It is a fault only if the idle server does not."""
+    """Checks that the replies under load are ordinary text.
+
+    A small model writes garbage by itself now and then, so garbage is a fault only if the idle server writes none.
+    """
 
     def __init__(self, requester: Requester, max_tokens: int, idle_prompt: str, idle_reply: Reply) -> None:
         self._requester = requester
         self._max_tokens = max_tokens
         self._idle_prompt = idle_prompt
-        self._does_so_when_idle = looks_like_garbage(idle_reply.text, idle_prompt)
+        self._is_garbage_when_idle = looks_like_garbage(idle_reply.text, idle_prompt)
         self._replies = self._garbled = 0
-        self._examples: dict[str, str] = {}  # a few prompts, with their replies
+        self._examples: dict[str, str] = {}  # A few prompts, each with the garbage that it got.
 
     def add(self, prompt: str, reply: Reply) -> None:
-        """Take a reply of the load."""
+        """Count one reply of the load."""
         self._replies += 1
-        if not self._does_so_when_idle and looks_like_garbage(reply.text, prompt):
+        if not self._is_garbage_when_idle and looks_like_garbage(reply.text, prompt):
             self._garbled += 1
-            if len(self._examples) < MOST_REPLAYS:
+            if len(self._examples) < MAX_REPLAYS:
                 self._examples[prompt] = reply.text
 
     async def after_the_load(self) -> list[Check]:
-        """Return no check where the server writes the same when idle, since its replies then show nothing."""
-        if self._does_so_when_idle or not self._replies:
+        """Return the check, or nothing if the idle server writes garbage too, since the load is then not to blame."""
+        if self._is_garbage_when_idle or not self._replies:
             return []
-        passed = self._garbled <= max(1, GARBAGE_ALLOWED * self._replies)
+        passed = self._garbled <= max(1, ALLOWED_GARBAGE_SHARE * self._replies)
         detail = f"{self._garbled} of {self._replies} replies under load look like garbage"
         if not passed:
-            # The load may have spoilt those prompts in its cache. A model that garbles most prompts garbles new ones.
+            # The load may have corrupted the cache of those prompts. A model that garbles most also garbles new ones.
             is_common = 2 * self._garbled > self._replies
-            again = [prompts.reopened(each) if is_common else each for each in self._examples]
+            replays = [prompts.with_new_opening(prompt) if is_common else prompt for prompt in self._examples]
             # A server that the load has broken for good now also garbles the prompt that it answered before.
-            if await self._is_garbled_again(*again) and not await self._is_garbled_again(self._idle_prompt):
+            if await self._is_garbled_again(*replays) and not await self._is_garbled_again(self._idle_prompt):
                 return []
             self._requester.quote(next(iter(self._examples.values())))
             detail += ", such as one token over and over. With no load the server wrote ordinary text"
         return [Check(name="no_garbage_under_load", passed=passed, detail=detail, level="finite")]
 
     async def _is_garbled_again(self, *sent: str) -> bool:
+        """Return whether the idle server answers any of these prompts with garbage."""
         for prompt in sent:
             reply = await self._requester.send_when_idle(prompt, self._max_tokens, in_full=True)
             if looks_like_garbage(reply.text, prompt):

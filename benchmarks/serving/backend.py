@@ -1,4 +1,4 @@
-"""Planning for a framework whose models run in a server."""
+"""The base class of backends whose models run in a server."""
 
 from veribench.core.common.errors import UsageError
 from veribench.core.schema import SERVING, Spec, System
@@ -13,7 +13,7 @@ LOAD_OPTIONS = frozenset({*LOAD_AXES, "find_capacity", "max_error_percent", "req
 
 
 class ServedBackend(Backend):
-    """The model runs in the precision that it has and, unless told, on the device that the server picks."""
+    """A backend whose model runs in its stored precision and, by default, on the device that the server picks."""
 
     devices = TORCH_DEVICES
     by_default = True
@@ -26,7 +26,9 @@ class ServedBackend(Backend):
         return ["requests"]
 
     def axes_for(self, model: ModelInfo) -> frozenset[str]:
-        return self.axes - {"batch_size"} | LOAD_OPTIONS if model.use_case == SERVING else self.axes
+        if model.use_case == SERVING:
+            return (self.axes - {"batch_size"}) | LOAD_OPTIONS
+        return self.axes
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
         if spec.use_case != SERVING:
@@ -37,8 +39,11 @@ class ServedBackend(Backend):
             raise UsageError("--prompt_tokens does not apply beside --data, whose prompts are sent as they are.")
         return missing_packages(["aiohttp"], spec, system)
 
-    def placed(self, device: str, system: System, remedy: str, detail: str | None = None) -> Diagnosis:
-        """Of a server that has computed there. `remedy` is for one that left a GPU unused."""
+    def diagnose_device(self, device: str, system: System, remedy: str, detail: str | None = None) -> Diagnosis:
+        """Return the --doctor result for a server that computed on `device`.
+
+        `remedy` is shown if it left a GPU unused.
+        """
         if device == "cpu" and (system.gpus or system.unused_gpus):
             return Diagnosis(
                 runtime=self.title, device=device, state="limited", detail="it did not use the GPU", remedy=remedy

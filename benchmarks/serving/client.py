@@ -1,4 +1,4 @@
-"""Talking to a model server."""
+"""A blocking HTTP client for model servers, whose errors name the server and the cause."""
 
 import json
 import os
@@ -12,9 +12,9 @@ from veribench.core.common.errors import Failure, ServerError, Skip
 from veribench.core.common.notices import Caution
 from veribench.core.process.credentials import login_for, query_for, without_secrets
 from veribench.core.worker.faults import OUT_OF_MEMORY
-from veribench.utils.machine.system import is_local as is_local
+from veribench.utils.machine.system import is_local
 
-PLANNING_PATIENCE_S = 3
+PLANNING_TIMEOUT_S = 3
 UNTRUSTED = "its TLS certificate is not trusted, or is for another name. Name a private authority in SSL_CERT_FILE"
 # Shared files never quote a server, since it may echo a key or the user's data. They name one of these kinds.
 ERROR_KINDS = {
@@ -27,24 +27,28 @@ ERROR_KINDS = {
 
 
 class Unreachable(Failure):
-    """Nobody answers. Before a run that is a SKIP; in the middle of one, a FAIL."""
+    """The server does not answer. That is a SKIP before a run, and a FAIL in the middle of one."""
 
 
-def with_its_kind(summary: str, words: str) -> str:
-    """Return our summary of an error, with the kind of error that the server's words point to."""
-    kind = next((kind for kind, pattern in ERROR_KINDS.items() if pattern.search(words[:2000])), None)
+def with_error_kind(summary: str, server_message: str) -> str:
+    """Return the summary of an error, followed by the kind of error that the server's message points to."""
+    kind = next((kind for kind, pattern in ERROR_KINDS.items() if pattern.search(server_message[:2000])), None)
     return f"{summary}, {kind}" if kind else summary
 
 
-def _failure(summary: str, words: str) -> Failure:
-    return ServerError(with_its_kind(summary, words), words)
+def server_error(summary: str, server_message: str) -> ServerError:
+    """Return an error whose text is safe to share. The server's own message goes only to the log."""
+    return ServerError(with_error_kind(summary, server_message), server_message)
 
 
 def proxy_for(url: str) -> str | None:
-    """Return the environment's proxy. The libraries would find it too, but would then send a .netrc login as well."""
+    """Return the proxy that the environment names for `url`.
+
+    The HTTP libraries would find it too, but would then also send a .netrc login.
+    """
     from requests.utils import get_environ_proxies, prepend_scheme_if_needed
 
-    proxies = {} if is_local(url) else get_environ_proxies(url)  # a proxy cannot reach our loopback
+    proxies = {} if is_local(url) else get_environ_proxies(url)  # A proxy cannot reach this machine's loopback.
     proxy = proxies.get(urlsplit(url).scheme)
     return str(prepend_scheme_if_needed(proxy, "http")) if proxy else None
 
@@ -62,13 +66,14 @@ def trusted_authorities() -> str:
 
 
 def remote_warning(url: str) -> list[str]:
+    """Return a warning if the server is on another machine, whose hardware and power the run does not record."""
     if is_local(url):
         return []
     return [Caution.REMOTE_SERVER.saying("the run's machine and power are the client's, not the server's")]
 
 
 class Client:
-    """Whatever goes wrong on the wire becomes a `Failure` that names the server."""
+    """Sends requests to one server. Any network error becomes a `Failure` that names the server."""
 
     def __init__(
         self,
@@ -82,9 +87,9 @@ class Client:
 
         self.name = name
         self.url = url.rstrip("/")
-        self._timeout = (PLANNING_PATIENCE_S, timeout_s + 1)  # the parent's own limit comes first
+        self._timeout = (PLANNING_TIMEOUT_S, timeout_s + 1)  # The scheduler's timeout must fire first.
         self.headers = headers or {}
-        self.why_it_ended: Callable[[], str | None] = lambda: None  # known only of a server of our own
+        self.why_it_ended: Callable[[], str | None] = lambda: None  # It is set for a server that Veribench started.
         self._session = requests.Session()
         self._session.params = query or {}
         self._session.trust_env = False
@@ -96,31 +101,32 @@ class Client:
         self._session.headers.update({"Connection": "close"} | (headers or {}))
 
     def request(self, path: str, body: Any = None, accept: Sequence[int] = (200,), **options: Any) -> Any:
-        """A GET, or with a body a POST."""
+        """Send a GET, or a POST if there is a body, and return the response. Raise unless its status is in `accept`."""
         try:
             method = "GET" if body is None else "POST"
             response = self._session.request(method, self.url + path, json=body, timeout=self._timeout, **options)
             if response.status_code not in accept:
-                raise _failure(f"{self.name} answered {path} with HTTP {response.status_code}", response.text)
+                raise server_error(f"{self.name} answered {path} with HTTP {response.status_code}", response.text)
         except OSError as error:
-            raise self._lost(path, error) from error
+            raise self._connection_failure(path, error) from error
         return response
 
     def json(self, path: str, body: Any = None, accept: Sequence[int] = (200,)) -> dict[str, Any]:
+        """Send a request, and return the JSON object of its response."""
         return self._parse(path, self.request(path, body, accept).content)
 
     def stream(self, path: str, body: Any) -> Iterator[dict[str, Any]]:
-        """JSON lines or server-sent events, each as soon as it arrives."""
+        """Send a request, and yield each JSON line or server-sent event as soon as it arrives."""
         with self.request(path, body, stream=True) as response:
             try:
                 for line in response.iter_lines(chunk_size=None):
                     if line and not line.startswith(b":"):
                         event = self._parse(path, line.removeprefix(b"data:"))
                         if "error" in event:
-                            raise _failure(f"{self.name} gave up with an error", str(event["error"]))
+                            raise server_error(f"{self.name} gave up with an error", str(event["error"]))
                         yield event
             except OSError as error:
-                raise self._lost(path, error) from error
+                raise self._connection_failure(path, error) from error
 
     def _parse(self, path: str, data: bytes) -> dict[str, Any]:
         try:
@@ -128,9 +134,9 @@ class Client:
                 return parsed
         except ValueError:
             pass
-        raise _failure(f"{self.name} answered {path} with something that is no JSON object", repr(data))
+        raise server_error(f"{self.name} answered {path} with something that is not a JSON object", repr(data))
 
-    def _lost(self, path: str, error: OSError) -> Failure:
+    def _connection_failure(self, path: str, error: OSError) -> Failure:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return Failure(f"{self.name} cannot be used: {UNTRUSTED}")
         if "read timed out" in str(error).lower():
@@ -139,10 +145,13 @@ class Client:
 
 
 def client_at(name: str, url: str, timeout_s: float) -> Client:
-    """A user and password in the URL are sent, and never shown. VERIBENCH_API_KEY is another server's."""
+    """Return a client for a URL that may hold a user name and password, which are sent but never shown.
+
+    VERIBENCH_API_KEY is not sent, since it belongs to the server that --server names.
+    """
     try:
         marked = without_secrets(url)
-    except ValueError:  # whose words may hold a password
-        raise Skip(f"{name}'s address is no http or https URL") from None
+    except ValueError:  # Its message may hold a password.
+        raise Skip(f"{name}'s address is not an http or https URL") from None
     plain, _, mark = marked.partition("#")
     return Client(name, plain, timeout_s, login_for(marked) if mark else {}, query_for(marked))

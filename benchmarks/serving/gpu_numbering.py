@@ -1,4 +1,4 @@
-"""A server numbers the cards by its own environment, which need not be ours."""
+"""Translates between this process's GPU numbers and the driver's, since a server may see other GPUs than we do."""
 
 import os
 
@@ -7,27 +7,27 @@ from veribench.core.common.errors import Skip
 CUDA, HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 
-def visible(variable: str) -> list[str] | None:
-    """The driver's numbers or ids of the cards that we call 0, 1 and so on. None if all are visible."""
-    return (
-        [each.strip() for each in os.environ[variable].split(",") if each.strip()] if variable in os.environ else None
-    )
+def visible_gpus(variable: str) -> list[str] | None:
+    """Return the driver's ids of the GPUs that `variable` leaves visible, in order, or None if it is not set."""
+    if variable not in os.environ:
+        return None
+    return [gpu.strip() for gpu in os.environ[variable].split(",") if gpu.strip()]
 
 
-def only_the_card(index: int) -> dict[str, str]:
-    """Variables that leave a child just the card that we call `cuda:index`."""
+def environment_for_one_gpu(index: int) -> dict[str, str]:
+    """Return the environment variables under which a child process sees only our `cuda:index`."""
     narrowed = {CUDA: str(index)}
     for variable in (CUDA, HIP):
-        if (cards := visible(variable)) is not None:
-            if index >= len(cards):
+        if (gpus := visible_gpus(variable)) is not None:
+            if index >= len(gpus):
                 raise Skip(f"{variable}={os.environ[variable]} leaves no cuda:{index}")
-            narrowed[variable] = cards[index]
+            narrowed[variable] = gpus[index]
     return narrowed
 
 
-def our_name_for(card: str) -> str:
-    """Of the card that the driver calls so. Just `gpu` for one that is hidden from us."""
-    cards = visible(HIP) or visible(CUDA)
-    if cards is None:
-        return f"cuda:{card}" if card.isdecimal() else "gpu"
-    return f"cuda:{cards.index(card)}" if card in cards else "gpu"
+def device_name_for(driver_id: str) -> str:
+    """Return the device name, such as `cuda:0`, of the GPU with this driver id, or `gpu` if it is hidden from us."""
+    gpus = visible_gpus(HIP) or visible_gpus(CUDA)
+    if gpus is None:
+        return f"cuda:{driver_id}" if driver_id.isdecimal() else "gpu"
+    return f"cuda:{gpus.index(driver_id)}" if driver_id in gpus else "gpu"

@@ -1,5 +1,6 @@
-"""A load on a server that another of our harnesses knows how to start, question and leave."""
+"""Puts a load on a server that a text generation harness starts, inspects and stops."""
 
+from abc import abstractmethod
 from functools import cached_property
 from typing import Any
 
@@ -11,31 +12,35 @@ from veribench.core.schema import Ran
 
 
 class ManagedServing(ServingHarness):
-    client: Client  # which `connect` sets
+    """A load on a server whose life is managed by the backend's text generation harness."""
 
-    def new_keeper(self) -> TextHarness:
-        raise NotImplementedError
+    client: Client  # `connect` must set it.
+
+    @abstractmethod
+    def new_manager(self) -> TextHarness:
+        """Return a new text generation harness for the same model and server."""
 
     @cached_property
-    def keeper(self) -> Any:
-        keeper = self.new_keeper()
+    def manager(self) -> Any:
+        """Return the text generation harness that manages the server. Its warnings count as this cell's."""
+        keeper = self.new_manager()
         keeper.warnings = self.warnings
         return keeper
 
     def prepare(self) -> dict[str, Any]:
-        return dict(self.keeper.prepare())
+        return dict(self.manager.prepare())
 
     def observe(self, model: Address, inputs: Any) -> Ran:
-        return Ran.model_validate(self.keeper.observe(self.client, None))
+        return Ran.model_validate(self.manager.observe(self.client, None))
 
     def foreign_gpu_gb(self) -> float | None:
-        return self.keeper.foreign_gpu_gb()  # type: ignore[no-any-return]
+        return self.manager.foreign_gpu_gb()  # type: ignore[no-any-return]
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:
-        return dict(self.keeper.memory(0))
+        return dict(self.manager.memory(0))
 
     def close(self) -> None:
         try:
             super().close()
         finally:
-            self.keeper.close()
+            self.manager.close()

@@ -15,76 +15,79 @@ from veribench.core.schema.serving import Request
 
 ROUTES = {"chat": "chat/completions", "completions": "completions"}
 TRIAL_TOKENS = 4
-USUAL_MINIMUM_TOKENS = 16  # some APIs refuse a lower limit
-MOST_FAILED_TRIALS = 2
-MOST_QUOTES = 10  # in the log of one round
-STREAMED_SHARE = 0.95  # of the counted tokens. If a reply's text holds fewer, the server hides some
+USUAL_MINIMUM_TOKENS = 16  # Some APIs refuse a lower limit.
+MAX_FAILED_TRIALS = 2
+MAX_QUOTES_PER_ROUND = 10
+STREAMED_SHARE = 0.95  # If a reply's text holds a smaller share of the counted tokens, the server hides some.
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """A request format."""
+class RequestFormat:
+    """One format of request: its route, and the optional fields that the server accepts."""
 
     route: str
     length_field: str = "max_tokens"  # Ollama ignores max_completion_tokens
-    ignores_the_end: bool = True
+    ignores_eos: bool = True
     is_greedy: bool = True
     asks_for_usage: bool = True  # a server that refuses this may send its counts anyway
     trial_tokens: int = TRIAL_TOKENS
 
     def body(self, model: str, prompt: str, tokens: int, in_full: bool) -> dict[str, Any]:
-        """`in_full`: the reply should have all its tokens, whether or not the model has finished."""
+        """Return a request's JSON.
+
+        With `in_full`, the server is asked for all `tokens` even if the model has finished.
+        """
         body = {"model": model, "stream": True, self.length_field: tokens}
         body |= {"messages": [{"role": "user", "content": prompt}]} if self.route == "chat" else {"prompt": prompt}
         if self.asks_for_usage:
             body["stream_options"] = {"include_usage": True}
         if self.is_greedy:
             body["temperature"] = 0
-        if self.ignores_the_end and in_full:
+        if self.ignores_eos and in_full:
             body["ignore_eos"] = True
         return body
 
 
-def _candidates(route: str) -> Iterator[Dialect]:
+def _candidates(route: str) -> Iterator[RequestFormat]:
     """Yield the formats to try, from the one that controls the most."""
-    yield Dialect(route)
+    yield RequestFormat(route)
     for asks_for_usage in (True, False):
-        yield (full := Dialect(route, asks_for_usage=asks_for_usage, trial_tokens=USUAL_MINIMUM_TOKENS))
-        yield (plain := replace(full, ignores_the_end=False))
+        yield (full := RequestFormat(route, asks_for_usage=asks_for_usage, trial_tokens=USUAL_MINIMUM_TOKENS))
+        yield (plain := replace(full, ignores_eos=False))
         if route == "chat":
             yield replace(plain, length_field="max_completion_tokens", is_greedy=False)
 
 
 class Requester:
-    """Make it inside the event loop, and await `probe` before anything else."""
+    """Sends requests to one server. Create it inside the event loop, and await `probe` before anything else."""
 
     def __init__(self, address: Address, timeout_s: float) -> None:
         self.address = address
-        self.failed_trials: list[str] = []  # the kinds of error that the idle server gave
+        self.failed_trials: list[str] = []  # The kinds of error that the idle server gave.
         self.session = new_session(address, timeout_s)
         self._quoted: set[str] = set()
 
     async def probe(self, route: str | None) -> None:
         """Find the request format, whether the model reasons, and how many tokens the server counts in our prompts."""
-        self.first_reply = await self._find_the_dialect(route)
-        self.reasons = self.first_reply.has_reasoning
-        longer = await self.trial(prompts.story(prompts.LONG))
+        self.first_reply = await self._find_request_format(route)
+        self.uses_reasoning = self.first_reply.has_reasoning
+        longer = await self.trial(prompts.story_prompt(prompts.LONG))
         if longer.record.error:
             raise self._failure_when_idle(longer)
         counts = (reply.record.prompt_tokens or 0 for reply in (self.first_reply, longer))
         self.rate = prompts.TokenRate.between(*counts)
 
-    async def _find_the_dialect(self, route: str | None) -> Reply:
+    async def _find_request_format(self, route: str | None) -> Reply:
         """Set the first format that the server accepts, and return its reply. Chat is tried before completions."""
         refusals = []
         for name in [route] if route else ROUTES:
-            for dialect in _candidates(name):
-                self.dialect = dialect
-                reply = await self.trial(prompts.story(prompts.SHORT))
-                record, limit = reply.record, self.dialect.trial_tokens
+            for request_format in _candidates(name):
+                self.request_format = request_format
+                reply = await self.trial(prompts.story_prompt(prompts.SHORT))
+                record, limit = reply.record, self.request_format.trial_tokens
                 if reply.refusal == "key":
-                    self.quote(reply.error_words)
-                    raise Skip(f"the server refuses us ({record.detail}). Put its key in {KEY_VARIABLE}")
+                    self.quote(reply.error_message)
+                    raise Skip(f"the server denies access ({record.detail}). Put its key in {KEY_VARIABLE}")
                 if not record.error and (record.output_tokens or 0) <= limit + 1:
                     return reply
                 if record.error and not reply.refusal:
@@ -93,41 +96,41 @@ class Requester:
                 refusals.append(reply)
                 if reply.refusal == "route":
                     break
-        self.quote(refusals[0].error_words)
+        self.quote(refusals[0].error_message)
         raise Failure(
-            Fault.REQUESTS_FAILED.saying(f"the server takes none of our requests: {refusals[0].record.detail}")
+            Fault.REQUESTS_FAILED.saying(f"the server accepts no request format: {refusals[0].record.detail}")
         )
 
     async def send(self, text: str, tokens: int, in_full: bool, due: float, model: str | None = None) -> Reply:
         """Send one request. `due` is on the clock of `time.perf_counter`."""
-        body = self.dialect.body(model or self.address.model, text, tokens, in_full)
-        return await send(self.session, self.address, ROUTES[self.dialect.route], body, due)
+        body = self.request_format.body(model or self.address.model, text, tokens, in_full)
+        return await send(self.session, self.address, ROUTES[self.request_format.route], body, due)
 
     async def send_when_idle(self, text: str, tokens: int, in_full: bool) -> Reply:
         """Send a request before or after the load. A few faults are tried again, and noted in `failed_trials`."""
         while True:
             reply = await self.send(text, tokens, in_full, time.perf_counter())
-            is_final = reply.refusal or reply.is_all_hidden or len(self.failed_trials) >= MOST_FAILED_TRIALS
+            is_final = reply.refusal or reply.is_all_hidden or len(self.failed_trials) >= MAX_FAILED_TRIALS
             if not reply.record.error or is_final:
                 return reply
-            self.quote(reply.error_words)
+            self.quote(reply.error_message)
             self.failed_trials.append(reply.record.error)
 
     async def trial(self, text: str) -> Reply:
         """Ask for a few tokens. Hidden reasoning may use them all up, and the reply still counts the prompt."""
-        reply = await self.send_when_idle(text, self.dialect.trial_tokens, in_full=True)
+        reply = await self.send_when_idle(text, self.request_format.trial_tokens, in_full=True)
         if reply.is_all_hidden:
             reply.record.error = reply.record.detail = None
         return reply
 
-    def quote(self, words: str) -> None:
-        """Put the server's words in the log, unless it has them or has enough."""
-        if words and words not in self._quoted and len(self._quoted) < MOST_QUOTES:
-            self._quoted.add(words)
-            quote_the_server(words)
+    def quote(self, message: str) -> None:
+        """Write the server's message to the log, unless it is there already or the log has enough of them."""
+        if message and message not in self._quoted and len(self._quoted) < MAX_QUOTES_PER_ROUND:
+            self._quoted.add(message)
+            quote_the_server(message)
 
     def _failure_when_idle(self, reply: Reply) -> Failure:
-        self.quote(reply.error_words)
+        self.quote(reply.error_message)
         return Failure(Fault.REQUESTS_FAILED.saying(f"{reply.record.error}, even with no load: {reply.record.detail}"))
 
 
@@ -140,22 +143,22 @@ class HiddenTokens:
 
     def __init__(self, requester: Requester) -> None:
         self._requester = requester
-        self._doubtful: list[Request] = []
-        self._thinnest = (math.inf, "", 0.0)  # its characters for each token, its text, and the tokens it must hold
+        self._suspects: list[Request] = []
+        self._most_suspect = (math.inf, "", 0.0)  # Its characters per token, its text, and its fewest tokens.
 
     def add(self, reply: Reply) -> None:
-        """Take a whole reply of the load."""
-        fewest = STREAMED_SHARE * ((reply.record.output_tokens or 0) - reply.hidden_tokens) - 2
-        if reply.chunks < fewest:
-            self._doubtful.append(reply.record)
-            self._thinnest = min(self._thinnest, (len(reply.text) / fewest, reply.text, fewest))
+        """Note one complete reply of the load."""
+        min_tokens = STREAMED_SHARE * ((reply.record.output_tokens or 0) - reply.hidden_tokens) - 2
+        if reply.chunks < min_tokens:
+            self._suspects.append(reply.record)
+            self._most_suspect = min(self._most_suspect, (len(reply.text) / min_tokens, reply.text, min_tokens))
 
     async def drop_false_times(self) -> None:
-        """Take the TPOT from each doubtful reply, if the server hides tokens or cannot show that it does not."""
-        if not self._doubtful:
+        """Remove the TPOT from each suspect reply, unless the server shows that it streams all its tokens."""
+        if not self._suspects:
             return
-        (_, text, fewest), rate = self._thinnest, self._requester.rate
-        counted = (await self._requester.trial(prompts.story(prompts.SHORT) + text)).record.prompt_tokens or 0
-        if counted - rate.overhead - prompts.SHORT * rate.per_word < fewest:
-            for record in self._doubtful:
+        (_, text, min_tokens), rate = self._most_suspect, self._requester.rate
+        counted = (await self._requester.trial(prompts.story_prompt(prompts.SHORT) + text)).record.prompt_tokens or 0
+        if counted - rate.overhead - prompts.SHORT * rate.per_word < min_tokens:
+            for record in self._suspects:
                 record.later_tokens = 0

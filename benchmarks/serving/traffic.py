@@ -1,4 +1,4 @@
-"""When requests are sent: by a fixed number of users, or at a rate."""
+"""Decides when a load's requests are sent: by a fixed number of concurrent users, or at an arrival rate."""
 
 import asyncio
 import random
@@ -8,72 +8,87 @@ from collections.abc import Awaitable, Callable
 from veribench.core.analysis.metrics.load import LoadSize, Window
 from veribench.core.schema.serving import Phase, Request
 
-# From when it was due, and whether it is a question, to its record.
+# Sends one request, given when it was due and whether it is a known-answer question, and returns its record.
 Ask = Callable[[float, bool], Awaitable[Request]]
 
 TICK_S = 0.02
-SETTLED_AFTER = 2  # replies, at a rate
+REPLIES_TO_END_RAMP_UP = 2
 
 
 class Traffic:
-    """The load goes on before and after the steady requests, so that those meet a server in its steady state."""
+    """One round's load, in three phases: ramp-up, steady and drain.
 
-    def __init__(self, ask: Ask, size: LoadSize, patience_s: float) -> None:
-        """No request is begun after `patience_s`."""
+    Only the steady requests are measured. The load goes on before and after them, so that they meet a server in its
+    steady state.
+    """
+
+    def __init__(self, ask: Ask, size: LoadSize, timeout_s: float) -> None:
+        """No request starts later than `timeout_s` from now."""
         self.requests: list[Request] = []
-        self.lags_ms: list[float] = []  # how late this process was, each time that it should have woken
+        self.lags_ms: list[float] = []  # How late this process woke from each of its regular sleeps.
         self.is_steady = True
         self._ask = ask
         self._size = size
         self._began = time.perf_counter()
-        self._gives_up_at = self._began + patience_s
-        self._opened: float | None = None
-        self._closed: float | None = None
-        self._begun = {"ramp-up": 0, "steady": 0, "drain": 0}
+        self._deadline = self._began + timeout_s
+        self._window_start: float | None = None
+        self._window_end: float | None = None
+        self._started = {"ramp-up": 0, "steady": 0, "drain": 0}
         self._steady_in_flight = 0
         self._questions = 0
 
     @property
     def window(self) -> Window:
-        closed = self._closed or time.perf_counter()
-        return Window(1000 * ((self._opened or closed) - self._began), 1000 * (closed - self._began))
+        """Return when the steady phase began and ended, in milliseconds from the start of the load."""
+        closed = self._window_end or time.perf_counter()
+        return Window(1000 * ((self._window_start or closed) - self._began), 1000 * (closed - self._began))
 
-    async def of_users(self, users: int, idle_latency_s: float, starts_apart: bool) -> None:
+    async def send_from_users(self, users: int, idle_latency_s: float, staggers_users: bool) -> None:
+        """Keep `users` requests in flight: each user sends the next request as soon as the last has ended."""
+
         async def user(number: int) -> None:
-            await asyncio.sleep(idle_latency_s * number / users if starts_apart else 0)
-            while turn := self._next_turn():
-                record = await self._request(time.perf_counter(), *turn)
-                if record.error:  # or a user who is turned away at once would use up the round
+            await asyncio.sleep(idle_latency_s * number / users if staggers_users else 0)
+            while request_kind := self._next_request():
+                record = await self._request(time.perf_counter(), *request_kind)
+                if record.error:  # Otherwise requests that are rejected at once would use up the round.
                     await asyncio.sleep(idle_latency_s - record.latency_ms / 1000)
 
-        await self._watched(asyncio.gather(*map(user, range(users))))
+        await self._run_measuring_lag(asyncio.gather(*map(user, range(users))))
 
-    def _next_turn(self) -> tuple[Phase, bool] | None:
+    def _next_request(self) -> tuple[Phase, bool] | None:
+        """Return the next request's phase and whether it is a question, or None once the load is over."""
         size, now = self._size, time.perf_counter()
-        if now > self._gives_up_at:
-            self._closed, self.is_steady = self._closed or now, self.is_steady and bool(self._closed)
+        if now > self._deadline:
+            self._window_end, self.is_steady = self._window_end or now, self.is_steady and bool(self._window_end)
             return None
-        if self._opened is None:
-            if self._begun["ramp-up"] < size.ramp_up:
+        if self._window_start is None:
+            if self._started["ramp-up"] < size.ramp_up:
                 return "ramp-up", False
-            self._opened = now
-        if self._closed is None:
-            if self._begun["steady"] < size.steady or now < self._opened + size.seconds:
+            self._window_start = now
+        if self._window_end is None:
+            if self._started["steady"] < size.steady or now < self._window_start + size.seconds:
                 return "steady", False
-            self._closed = now
-        return self._turn_in_the_drain()
+            self._window_end = now
+        return self._next_drain_request()
 
-    def _turn_in_the_drain(self) -> tuple[Phase, bool] | None:
-        """Every other one is a question. The load is still whole here, and a short request upsets no figure."""
-        are_left, drained = self._questions < self._size.questions, self._begun["drain"]
-        may_go_on = drained < self._size.drain and (are_left or self._steady_in_flight)
-        if are_left and (self._questions < drained or not may_go_on):
+    def _next_drain_request(self) -> tuple[Phase, bool] | None:
+        """Return the kind of the next request in the drain, where every other one is a known-answer question.
+
+        The server is still fully loaded then, and a short request changes no figure.
+        """
+        has_questions_left, drained = self._questions < self._size.questions, self._started["drain"]
+        may_go_on = drained < self._size.drain and (has_questions_left or self._steady_in_flight)
+        if has_questions_left and (self._questions < drained or not may_go_on):
             self._questions += 1
             return "drain", True
         return ("drain", False) if may_go_on else None
 
-    async def at_a_rate(self, rate: float, rng: random.Random, settles_itself: bool) -> None:
-        """Given their number, the arrivals of a Poisson process are uniform. So each round offers the very rate."""
+    async def send_at_rate(self, rate: float, rng: random.Random, ends_ramp_up_early: bool) -> None:
+        """Send Poisson arrivals at `rate` requests a second.
+
+        Given their number, such arrivals are uniformly distributed. Drawing them so makes every round offer exactly the
+        rate.
+        """
 
         def arrivals(start: float, count: int, seconds: float) -> list[float]:
             return sorted(start + rng.uniform(0, seconds) for _ in range(count))
@@ -83,33 +98,36 @@ class Traffic:
             async with asyncio.TaskGroup() as group:
                 opened = self._began + size.ramp_up / rate
                 for due in arrivals(self._began, size.ramp_up, size.ramp_up / rate):
-                    if not await self._wait_for(due) or (settles_itself and len(self.requests) >= SETTLED_AFTER):
+                    if not await self._wait_for(due) or (
+                        ends_ramp_up_early and len(self.requests) >= REPLIES_TO_END_RAMP_UP
+                    ):
                         opened = due
                         break
                     group.create_task(self._request(due, "ramp-up", False))
-                self.is_steady = bool(self.requests) or not settles_itself
-                self._opened = opened
+                self.is_steady = bool(self.requests) or not ends_ramp_up_early
+                self._window_start = opened
                 for due in arrivals(opened, size.steady, seconds):
                     if not await self._wait_for(due):
-                        self._closed, self.is_steady = time.perf_counter(), False
+                        self._window_end, self.is_steady = time.perf_counter(), False
                         return
                     group.create_task(self._request(due, "steady", False))
-                self._closed = opened + seconds
-                for due in arrivals(self._closed, count := size.drain + size.questions, count / rate):
-                    if not await self._wait_for(due) or not (turn := self._turn_in_the_drain()):
+                self._window_end = opened + seconds
+                for due in arrivals(self._window_end, count := size.drain + size.questions, count / rate):
+                    if not await self._wait_for(due) or not (request_kind := self._next_drain_request()):
                         break
-                    group.create_task(self._request(due, *turn))
+                    group.create_task(self._request(due, *request_kind))
 
-        await self._watched(offer())
+        await self._run_measuring_lag(offer())
 
     async def _wait_for(self, due: float) -> bool:
-        if due > self._gives_up_at:
+        """Sleep until `due`. Return False at once if that is past the deadline."""
+        if due > self._deadline:
             return False
-        await asyncio.sleep(max(0, due - time.perf_counter()))  # even if it is late, so that earlier ones begin
+        await asyncio.sleep(max(0, due - time.perf_counter()))  # Sleeping even when late lets earlier requests start.
         return True
 
     async def _request(self, due: float, phase: Phase, is_a_question: bool) -> Request:
-        self._begun[phase] += not is_a_question
+        self._started[phase] += not is_a_question
         self._steady_in_flight += phase == "steady"
         record = await self._ask(due, is_a_question)
         self._steady_in_flight -= phase == "steady"
@@ -117,7 +135,9 @@ class Traffic:
         self.requests.append(record)
         return record
 
-    async def _watched(self, work: Awaitable[object]) -> None:
+    async def _run_measuring_lag(self, work: Awaitable[object]) -> None:
+        """Await `work`, and meanwhile record how late the event loop wakes up."""
+
         async def watch() -> None:
             while True:
                 due = time.perf_counter() + TICK_S

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from veribench.benchmarks.serving.client import Client
-from veribench.benchmarks.serving.own_server import OwnServer, free_port
+from veribench.benchmarks.serving.server_process import ServerProcess, free_port
 
 from playwright.sync_api import sync_playwright
 
@@ -30,7 +30,7 @@ def write_history(path, count):
 
 def first_page(browser, folder):
     url = f"http://127.0.0.1:{(port := free_port())}"
-    server = OwnServer([sys.executable, str(ROOT / "dashboard.py"), "--output-dir", folder, "--port", str(port)])
+    server = ServerProcess([sys.executable, str(ROOT / "dashboard.py"), "--output-dir", folder, "--port", str(port)])
     try:
         server.wait_until_ready(Client("Streamlit", url, 5), "/_stcore/health", 60)
         page, started = browser.new_page(), time.perf_counter()

@@ -15,7 +15,7 @@ from statistics import median
 
 from veribench import api
 from veribench.benchmarks.serving.client import Client
-from veribench.benchmarks.serving.own_server import free_port
+from veribench.benchmarks.serving.server_process import free_port
 from veribench.utils.models import hub
 
 import psutil

@@ -1,4 +1,4 @@
-"""Starting a model server of our own."""
+"""Starts a model server as a child process, and explains from its log why it ended."""
 
 import contextlib
 import re
@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.serving.client import Client, with_its_kind
-from veribench.core.common.errors import Failure, ServerError
+from veribench.benchmarks.serving.client import Client, server_error
+from veribench.core.common.errors import Failure
 from veribench.core.common.notices import COLOUR_CODES
 from veribench.core.process.environment import kernel_oom_kills
 from veribench.core.scheduler.logs import tail
@@ -23,10 +23,10 @@ from veribench.core.worker.memory import GB, peak_rss
 
 import psutil
 
-EXITING_S = 1  # its socket closes a moment before it has gone
+EXIT_TIMEOUT_S = 1  # A server's socket closes a moment before its process ends.
 LAST_LINES = 40
-CRASH_CODES = (-signal.SIGSEGV, 128 + signal.SIGSEGV, 0xC0000005)  # its own, through a shell, and on Windows
-# The surest first.
+CRASH_CODES = (-signal.SIGSEGV, 128 + signal.SIGSEGV, 0xC0000005)  # Directly, through a shell, on Windows.
+# Log lines that explain an exit, with the most reliable first.
 CAUSES = (
     OUT_OF_MEMORY,
     re.compile(r"invalid value for main_gpu"),
@@ -42,17 +42,19 @@ class UnexplainedCrash(Failure):
 
 
 def last_match(lines: list[str], patterns: Sequence[re.Pattern[str]]) -> str | None:
+    """Return the last line that matches the first pattern to match any line, or None."""
     return next((line for pattern in patterns for line in reversed(lines) if pattern.search(line)), None)
 
 
 def free_port() -> int:
+    """Return a loopback port that is free at this moment."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
 
 
-class OwnServer:
-    """A child of the worker, so whatever ends the worker ends the server too."""
+class ServerProcess:
+    """A server that runs as a child of the worker, so that whatever ends the worker ends the server too."""
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
@@ -61,26 +63,27 @@ class OwnServer:
         with self.log.open("wb") as output:
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
 
-    def wait_until_ready(self, client: Client, path: str, patience_s: float) -> None:
-        """From then on too, the client's errors tell why the server ended."""
-        deadline = time.monotonic() + patience_s
+    def wait_until_ready(self, client: Client, path: str, timeout_s: float) -> None:
+        """Wait until the server answers at `path`. Afterwards the client's errors say why the server ended."""
+        deadline = time.monotonic() + timeout_s
         while True:
             try:
                 client.request(path)
-                client.why_it_ended = partial(self._ending, EXITING_S)
+                client.why_it_ended = partial(self._exit_reason, EXIT_TIMEOUT_S)
                 return
             except Failure:
-                if ending := self._ending(when=" while starting"):
+                if reason := self._exit_reason(when=" while starting"):
                     if self._process.returncode in CRASH_CODES and not last_match(self._last_lines(), CAUSES):
-                        raise UnexplainedCrash(f"{client.name} {ending}") from None
-                    raise Failure(f"{client.name} {ending}") from None
+                        raise UnexplainedCrash(f"{client.name} {reason}") from None
+                    raise Failure(f"{client.name} {reason}") from None
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.02)
 
-    def _ending(self, patience_s: float = 0, when: str = "") -> str | None:
+    def _exit_reason(self, timeout_s: float = 0, when: str = "") -> str | None:
+        """Return how and why the server ended, or None if it still runs after `timeout_s`."""
         try:
-            code = self._process.wait(patience_s)
+            code = self._process.wait(timeout_s)
         except subprocess.TimeoutExpired:
             return None
         if code < 0 and kernel_oom_kills() > self._oom_kills:
@@ -94,28 +97,30 @@ class OwnServer:
     def _last_lines(self) -> list[str]:
         log = COLOUR_CODES.sub("", self.log.read_text(encoding="utf-8", errors="replace"))
         lines = [line.strip() for line in log.splitlines() if line.strip()][-LAST_LINES:]
-        return [line for line in lines if "pinned memory" not in line]  # it goes on with ordinary memory
+        return [line for line in lines if "pinned memory" not in line]  # It falls back to ordinary memory.
 
     def peak_memory_gb(self) -> float:
-        if ending := self._ending():  # after a load, its log may quote the user's prompts
-            raise ServerError(with_its_kind(f"the server {re.split('[:;]', ending)[0]}", ending), ending)
-        largest = 0  # a sum would count the pages that they share again
+        """Return the peak resident memory of the server's largest process. Raise if the server has ended."""
+        if reason := self._exit_reason():  # After a load, its log may quote the user's prompts.
+            raise server_error(f"the server {re.split('[:;]', reason)[0]}", reason)
+        largest = 0  # A sum would count shared pages more than once.
         for process in self._processes():
-            with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):  # a helper that has just ended
+            with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):  # The process has just ended.
                 largest = max(largest, peak_rss(process))
         return largest / GB
 
     def _processes(self) -> list[psutil.Process]:
-        """What we started may be only a launcher, such as a shell script or the python.exe of an environment."""
+        """Return the started process and its descendants, since it may be only a launcher such as a shell script."""
         if self._process.poll() is not None:
             return []
         started = psutil.Process(self._process.pid)
         return [started, *started.children(recursive=True)]
 
     def stop(self) -> None:
+        """Kill the server, and copy the end of its log to the worker's."""
         for process in self._processes():
             with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()  # it holds nothing worth saving
+                process.kill()  # It holds nothing worth saving.
         self._process.wait()
         print(tail(self.log), file=sys.stderr)
         self._folder.cleanup()
