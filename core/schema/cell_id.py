@@ -4,8 +4,8 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-from veribench.core.schema import Input, Spec
 from veribench.core.schema.axes import DEFAULTS, MAIN_AXES, OPTIONAL_AXES
+from veribench.core.schema.spec import Input, Spec
 
 
 def cell_id(spec: Spec) -> str:

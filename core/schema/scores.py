@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
-from veribench.core.schema import Check
 from veribench.core.schema.base_models import Model
+from veribench.core.schema.report import Check
 
 if TYPE_CHECKING:
     import numpy as np

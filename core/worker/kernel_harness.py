@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from veribench.core.analysis.metrics.definitions import figure_for, headline_for
-from veribench.core.schema import Figure, Headline, Ran, TimedInput, of_shape
+from veribench.core.schema import Figure, Headline, Ran, TimedInput
+from veribench.core.schema.report import shape_metric_name
 from veribench.core.worker.base_harness import Harness
 from veribench.core.worker.checks import Validator
 from veribench.core.worker.loop import Sample
@@ -88,7 +89,7 @@ class KernelHarness(Harness):
     def figures(self) -> dict[str, Figure]:
         metric = self.headline().name
         return {
-            of_shape(metric, shape.name): figure_for(metric, (shape.flops or shape.bytes) / 1e9, shape.name)
+            shape_metric_name(metric, shape.name): figure_for(metric, (shape.flops or shape.bytes) / 1e9, shape.name)
             for shape in self._shapes
         }
 
