@@ -1,4 +1,4 @@
-"""Reading run files and the history."""
+"""Reads run files, journals and the history, and says where each is in the output folder."""
 
 import codecs
 import contextlib
@@ -20,44 +20,51 @@ from pydantic import BaseModel, ValidationError
 HISTORY = "history.jsonl"
 MAX_RUN_BYTES = 2_000_000_000
 MAX_LINE_BYTES = 64_000_000
-Stored = TypeVar("Stored", bound=BaseModel)
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 class NewerFormat(UsageError):
-    pass
+    """A stored file has a format that only a later version of Veribench can read."""
 
 
 def run_path(output_dir: Path, run_id: str) -> Path:
+    """Return the path of a run's file."""
     return output_dir / f"run_{run_id}.json"
 
 
 def journal_path(output_dir: Path, run_id: str) -> Path:
-    """Holds each round and result of a run that is not finished yet."""
+    """Return the path of the journal, which holds each round and result of an unfinished run."""
     return log_dir(output_dir, run_id) / "journal.jsonl"
 
 
 def run_lock(output_dir: Path, run_id: str) -> Path:
-    """Held for as long as the run goes on."""
+    """Return the path of the lock that is held for as long as the run is in progress."""
     return log_dir(output_dir, run_id) / "running.lock"
 
 
 def history_lock(output_dir: Path) -> Path:
+    """Return the path of the lock that is held while the history is written."""
     return output_dir / "logs" / "history.lock"
 
 
-def _validated(model: type[Stored], fields: Any, where: str) -> Stored:
+def _validate(model: type[ModelT], fields: Any, where: str) -> ModelT:
+    """Return the JSON as that model, or raise UsageError. `where` names the file or line in the message."""
     version = fields.get("format", FORMAT) if isinstance(fields, dict) else FORMAT
     if isinstance(version, int | float) and version > FORMAT:
         raise NewerFormat(f"{where} has format {version}, and this version reads up to {FORMAT}. Upgrade Veribench.")
     try:
         return model.model_validate(fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise UsageError(f"{where} is damaged: {place or 'top level'}: {first['msg'].lower()}.") from error
+        first_error = error.errors()[0]
+        location = ".".join(map(str, first_error["loc"]))
+        raise UsageError(f"{where} is damaged: {location or 'top level'}: {first_error['msg'].lower()}.") from error
 
 
 def read_run(path: Path) -> Run:
+    """Return the run in a file, or raise UsageError with the reason why it cannot be read.
+
+    An unfinished run also gets the results from its journal.
+    """
     check_starts_as_json(path, "a Veribench run file")
     text = read_bytes(path, MAX_RUN_BYTES).removeprefix(codecs.BOM_UTF8)
     if not text.strip():
@@ -73,35 +80,43 @@ def read_run(path: Path) -> Run:
         or (fields["format"] == FORMAT and "results" not in fields)
     ):
         raise UsageError(f'{path} is not a Veribench run file: it has no "format" and "results".')
-    run = _validated(Run, fields, str(path))
-    if run.pending:  # the journal may be ahead of the file
-        stored = {result.id for result in run.results}
-        entries = journal(path.parent, run.run_id)
-        late = [Result.model_validate(entry["result"]) for entry in entries if "result" in entry]
-        run.results += [result for result in late if result.id not in stored]
-        stored |= {result.id for result in late}
-        run.contenders += [cell for cell in run.pending if cell.id in stored and run.contenders]
-        run.pending = [cell for cell in run.pending if cell.id not in stored]
+    run = _validate(Run, fields, str(path))
+    if run.pending:
+        _add_journal_results(run, path.parent)
     for name, count in Counter(result.id for result in run.results).items():
         if count > 1:
             raise UsageError(f"{path} is damaged: two results have the id {name}.")
     return run
 
 
+def _add_journal_results(run: Run, output_dir: Path) -> None:
+    """Add to an unfinished run the results that reached its journal after its file was last written."""
+    finished = {result.id for result in run.results}
+    entries = journal(output_dir, run.run_id)
+    journal_results = [Result.model_validate(entry["result"]) for entry in entries if "result" in entry]
+    run.results += [result for result in journal_results if result.id not in finished]
+    finished |= {result.id for result in journal_results}
+    if run.contenders:
+        run.contenders += [cell for cell in run.pending if cell.id in finished]
+    run.pending = [cell for cell in run.pending if cell.id not in finished]
+
+
 def journal(output_dir: Path, run_id: str) -> Iterator[dict[str, Any]]:
+    """Yield the entries of a run's journal, if it has one."""
     return json_lines(journal_path(output_dir, run_id))
 
 
 def json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield each valid line of a JSON Lines file. A missing file has none."""
     for line in path.read_bytes().splitlines() if path.is_file() else []:
         try:
             yield json.loads(line)
         except ValueError:
-            continue  # torn by a crash, or still being written
+            continue  # a crash cut the line short, or it is still being written
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
+def _open_history(path: Path) -> Iterator[BinaryIO]:
     try:
         with open(path, "rb", buffering=1 << 18) as file:
             yield file
@@ -110,49 +125,42 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
 
 
 def history_lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
-    """Each line that is not blank, after its number and its offset."""
-    with _opened(path) as file:
+    """Yield the line number, the byte offset and the content of each line that is not blank."""
+    with _open_history(path) as file:
         offset = 0
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES), b""), 1):
             if len(line) == MAX_LINE_BYTES:
-                raise UsageError(f"line {number} of {path} is over {size(MAX_LINE_BYTES / 1e9)}, so it is no history.")
+                raise UsageError(
+                    f"line {number} of {path} is over {size(MAX_LINE_BYTES / 1e9)}, so it is not a history file."
+                )
             if not line.isspace():
                 yield number, offset, line.removeprefix(codecs.BOM_UTF8)
             offset += len(line)
 
 
 def lines_at(path: Path, offsets: Iterable[int]) -> Iterator[bytes]:
-    with _opened(path) as file:
+    """Yield the line that starts at each of the byte offsets."""
+    with _open_history(path) as file:
         for offset in offsets:
             file.seek(offset)
             yield file.readline().removeprefix(codecs.BOM_UTF8)
 
 
 def entry_in(line: bytes, where: str) -> HistoryEntry:
+    """Return a history line as a fully validated entry, or raise UsageError, which names the line as `where`."""
     try:
-        return _validated(HistoryEntry, json.loads(line), where)
+        return _validate(HistoryEntry, json.loads(line), where)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{where} is torn or not JSON{' in UTF-8' if 0 in line else ''}.") from error
 
 
-def _entry_or_warning(line: bytes, number: int, path: Path, warn: Callable[[str], object]) -> HistoryEntry | None:
+def report_unreadable(line: bytes, number: int, path: Path, warn: Callable[[str], object]) -> None:
+    """Warn about what is wrong with a history line that a fast reader rejected. A newer format raises NewerFormat."""
     try:
-        return entry_in(line, f"line {number} of {path}")
+        entry_in(line, f"line {number} of {path}")
     except NewerFormat:
         raise
     except UsageError as error:
         warn(f"{error} Skipped.")
-        return None
-
-
-def report_unreadable(line: bytes, number: int, path: Path, warn: Callable[[str], object]) -> None:
-    """Says what is wrong with a line that a quicker reader has refused."""
-    if _entry_or_warning(line, number, path, warn):
+    else:
         warn(f"line {number} of {path} holds a value of the wrong type. Skipped.")
-
-
-def read_history(path: Path, warn: Callable[[str], object]) -> Iterator[HistoryEntry]:
-    """Lines that cannot be read are skipped with a warning. A newer format is an error."""
-    for number, _, line in history_lines(path):
-        if entry := _entry_or_warning(line, number, path, warn):
-            yield entry

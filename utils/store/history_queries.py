@@ -1,4 +1,4 @@
-"""Each cell's series in a history, held as one number for each run and metric."""
+"""Answers questions from the history: how much runs vary, how long cells took, and how each cell changed over time."""
 
 import contextlib
 import os
@@ -7,115 +7,117 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from veribench.core.analysis.gate.history_steps import Step, level_of, request_for, steps_among
 from veribench.core.analysis.gate.stored_runs import RECENT_RUNS, Gate
 from veribench.core.analysis.metrics.readings import metrics_to_judge, split_direction
 from veribench.core.schema import HistoryEntry, Run
 from veribench.utils.results import entry_in, lines_at
-from veribench.utils.store.history_lines import Head, measured_line, scan
+from veribench.utils.store.history_lines import KEY_FIELDS, Head, is_in_series, measurement_type, scan
+from veribench.utils.store.partial_types import partial_type
 
 import msgspec
 
-# MERGED: The few results of a history that tell the gate how much whole runs vary.
+TAIL_BYTES = 8_000_000  # how much of the history is read for duration estimates, however long it is
 
-
-Place = tuple[str, int, int]  # a line's time, its file's position among the paths, and its offset
+LinePosition = tuple[str, int, int]  # a line's time, its file's position among the paths, and its offset
 
 
 def neighbours(
     paths: Sequence[Path], baseline: Run, candidate: Run, warn: Callable[[str], object]
 ) -> Iterator[HistoryEntry]:
-    """For each passing cell of the baseline, its latest runs before the baseline, and its latest since."""
+    """Yield the history entries from which the gate learns how much whole runs vary.
+
+    For each passing cell of the baseline, these are its latest runs on the same machine before the baseline, and its
+    latest runs since. The baseline and the candidate themselves are left out.
+    """
     wanted = {(result.id, result.workload) for result in baseline.results if result.status == "PASS"}
-    latest: defaultdict[tuple[str, bool], dict[str, Place]] = defaultdict(dict)
+    latest: defaultdict[tuple[str, bool], dict[str, LinePosition]] = defaultdict(dict)
     for source, path in enumerate(paths):
-        for head, offset in scan(path, Head, warn):
-            is_alike = head.counts and head.machine == baseline.system.machine and (head.id, head.workload) in wanted
-            if is_alike and head.run_id not in (baseline.run_id, candidate.run_id):
-                key = head.id, head.time > (baseline.started_at or head.time)
-                latest[key][head.run_id] = head.time, source, offset
+        for entry, offset in scan(path, Head, warn):
+            is_comparable = entry.machine == baseline.system.machine and (entry.id, entry.workload) in wanted
+            if is_comparable and is_in_series(entry) and entry.run_id not in (baseline.run_id, candidate.run_id):
+                key = entry.id, entry.time > (baseline.started_at or entry.time)
+                latest[key][entry.run_id] = entry.time, source, offset
                 if len(latest[key]) > 2 * RECENT_RUNS:
-                    latest[key] = _newest(latest[key])
-    places = [place for runs in latest.values() for place in _newest(runs).values()]
-    decode = msgspec.json.Decoder(measured_line(), strict=False).decode
+                    latest[key] = _newest_runs(latest[key])
+    positions = [position for runs in latest.values() for position in _newest_runs(runs).values()]
+    decode = msgspec.json.Decoder(measurement_type(), strict=False).decode
     for source, path in enumerate(paths):
-        for line in lines_at(path, sorted(offset for _, file, offset in places if file == source)):
+        for line in lines_at(path, sorted(offset for _, file, offset in positions if file == source)):
             try:
-                yield cast(HistoryEntry, decode(line))
+                yield decode(line)
             except ValueError as error:
                 warn(f"a line of {path} is damaged: {error}. Skipped.")
 
 
-def _newest(runs: dict[str, Place]) -> dict[str, Place]:
+def _newest_runs(runs: dict[str, LinePosition]) -> dict[str, LinePosition]:
     return dict(sorted(runs.items(), key=lambda item: item[1])[-RECENT_RUNS:])
 
 
-# MERGED: How long cells took when they last ran on a machine. Only the history's end is read, however long it is.
+_DurationFields: Any = partial_type(
+    HistoryEntry, *KEY_FIELDS, "preparation", "rounds.wall_s", "rounds.median_ms", "rounds.load_s", "rounds.compile_s"
+)
 
 
-TAIL_BYTES = 8_000_000
+class Past(_DurationFields):
+    """The part of a history line that says how long its cell took."""
 
-
-class _Round(msgspec.Struct):
-    wall_s: float | None = None
-    median_ms: float | None = None
-    load_s: float = 0
-    compile_s: float = 0
-
-
-class _Preparation(msgspec.Struct):
-    seconds: float = 0
-    building_s: float = 0
-    folders: list[str] = []
-
-
-class Past(Head, kw_only=True):
-    spec: dict[str, Any] = {}
-    rounds: list[_Round] = []
-    preparation: _Preparation | None = None
+    spec: dict[str, Any] = {}  # left as plain JSON, so that the caller validates only the specs that it uses
 
 
 def recent_results(history: Path, machine: str | None) -> Iterator[Past]:
-    """Oldest first. What cannot be read only makes an estimate worse, so it is passed over."""
+    """Yield the machine's passing results from the last TAIL_BYTES of the history, oldest first.
+
+    They only serve to estimate durations, so whatever cannot be read is skipped silently.
+    """
     decode = msgspec.json.Decoder(Past).decode
     with contextlib.suppress(OSError), history.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
         for line in file:
             with contextlib.suppress(ValueError, RecursionError):
-                if (past := decode(line)).counts and past.machine == machine and past.rounds:
-                    yield past
+                result = decode(line)
+                if is_in_series(result) and result.machine == machine and result.rounds:
+                    yield result
 
 
 @dataclass
 class Series:
-    """The passing results of one cell and workload on one machine."""
+    """The passing results of one cell and workload on one machine, held as one number for each run and metric."""
 
     path: Path
     latest: HistoryEntry
-    declaring: dict[str, HistoryEntry] = field(default_factory=dict)  # the newest to declare each recorded metric
-    runs: dict[str, tuple[str, int, dict[str, float | None]]] = field(default_factory=dict)  # time, offset, levels
+    # For each custom metric, this holds the newest entry that declares its unit and direction.
+    declarations: dict[str, HistoryEntry] = field(default_factory=dict)
+    # For each run id, this holds its time, the offset of its line, and the value of each metric.
+    runs: dict[str, tuple[str, int, dict[str, float | None]]] = field(default_factory=dict)
 
     def add(self, entry: HistoryEntry, offset: int, gate: Gate) -> None:
-        levels = {split_direction(each)[0]: level_of(entry, each) for each in metrics_to_judge(entry, gate.metrics)}
+        """Add the entry whose line starts at `offset`. It replaces an earlier line of the same run."""
+        requests = metrics_to_judge(entry, gate.metrics)
+        levels = {split_direction(request)[0]: level_of(entry, request) for request in requests}
         self.runs[sys.intern(entry.run_id)] = entry.time, offset, levels
         if entry.time >= self.latest.time:
             self.latest = entry
         for name in entry.recorded:
-            if entry.time >= self.declaring.get(name, entry).time:
-                self.declaring[name] = entry
+            if entry.time >= self.declarations.get(name, entry).time:
+                self.declarations[name] = entry
 
     def requests(self, gate: Gate) -> dict[str, str | None]:
-        """Each metric to judge that the series has, with its direction; None where nothing gives one."""
-        found = {}
+        """Return each metric that the gate judges and the series has, mapped to its name with its direction.
+
+        The value is None for a metric whose direction is unknown.
+        """
+        requests = {}
         for request in metrics_to_judge(self.latest, gate.metrics):
             metric = split_direction(request)[0]
             if any(levels.get(metric) is not None for *_, levels in self.runs.values()):
-                found[metric] = request_for([self.declaring.get(metric, self.latest)], request)
-        return found
+                requests[metric] = request_for([self.declarations.get(metric, self.latest)], request)
+        return requests
 
     def steps(self, gate: Gate) -> list[Step]:
+        """Return the points in time at which a judged metric stepped up or down."""
         runs = sorted(self.runs.values(), key=lambda run: run[0])
 
         def entry_at(index: int) -> HistoryEntry:
@@ -130,11 +132,12 @@ class Series:
 
 
 def read_series(path: Path, gate: Gate, warn: Callable[[str], object]) -> list[Series]:
-    found: dict[tuple[str | None, ...], Series] = {}
-    for line, offset in scan(path, measured_line(), warn):
-        if line.counts:
-            key = line.machine, line.id, line.workload
-            if key not in found:
-                found[key] = Series(path, cast(HistoryEntry, line))
-            found[key].add(cast(HistoryEntry, line), offset, gate)
-    return list(found.values())
+    """Return every series in a history, with the values of the metrics that the gate judges."""
+    series: dict[tuple[str | None, ...], Series] = {}
+    for entry, offset in scan(path, measurement_type(), warn):
+        if is_in_series(entry):
+            key = entry.machine, entry.id, entry.workload
+            if key not in series:
+                series[key] = Series(path, entry)
+            series[key].add(entry, offset, gate)
+    return list(series.values())
