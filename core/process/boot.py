@@ -1,7 +1,7 @@
-"""Starts a child: `python boot.py MODULE [PIPE]` calls that module's `main`.
+"""Starts a child process: `python boot.py MODULE [PIPE]` calls that module's `main`.
 
-It is run by path, so the child gets the parent's copy of Veribench in any interpreter, and neither
-the checkout's `utils` nor the working directory's is in the way of the other.
+It is run by its path, so the child imports the parent's copy of Veribench in any interpreter. The checkout is not put
+on `sys.path`, so its `utils` folder cannot hide a user's module of that name, or be hidden by one.
 """
 
 import importlib
@@ -11,6 +11,7 @@ import sys
 
 
 def _start() -> None:
+    """Import Veribench from the folder that holds this file, and call `main` of the requested module."""
     here = os.path.dirname(os.path.realpath(__file__))
     if sys.path and os.path.realpath(sys.path[0]) == here:
         del sys.path[0]
@@ -25,6 +26,7 @@ def _start() -> None:
 
 
 def _connection(handle: str) -> object:
+    """Return a connection for an inherited pipe handle, which further children will not inherit."""
     from multiprocessing import connection
 
     if sys.platform == "win32":

@@ -1,4 +1,4 @@
-"""JSON messages over a pipe of their own. Standard output and error are only a log."""
+"""Passes JSON messages between processes over a dedicated pipe. Standard output and error are only a log."""
 
 import json
 from multiprocessing.connection import Connection
@@ -8,15 +8,22 @@ Message = dict[str, Any]
 
 
 class Closed(EOFError):
-    """The other side is gone. A benchmark's own EOFError is something else."""
+    """The other process closed the channel.
+
+    This is a class of its own so that a benchmark's EOFError is not mistaken for it.
+    """
 
 
 def send(connection: Connection, message: Message) -> None:
+    """Send one message."""
     connection.send_bytes(json.dumps(message).encode())
 
 
 def receive(connection: Connection) -> Message:
-    """Raises Closed when the other side is gone, and ValueError when it sent rubbish."""
+    """Wait for one message and return it.
+
+    Raise ChannelClosed if the other process is gone, and ValueError if it sent no JSON object.
+    """
     try:
         data = connection.recv_bytes()
     except (OSError, EOFError) as error:
@@ -28,8 +35,8 @@ def receive(connection: Connection) -> Message:
 
 
 def poll(connection: Connection, seconds: float = 0) -> bool:
-    """Whether `receive` would return or raise at once. On Windows, polling a pipe whose other side is gone raises."""
+    """Wait up to `seconds`, and return whether `receive` would return or raise at once."""
     try:
         return connection.poll(seconds)
-    except OSError:
+    except OSError:  # Windows raises if the other process is gone
         return True

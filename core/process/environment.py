@@ -1,4 +1,4 @@
-"""Settings that must be in the environment before a runtime is imported."""
+"""The environment that workers run in: the variables that runtimes read on import, and the usable cores and memory."""
 
 import contextlib
 import math
@@ -15,11 +15,15 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 
 
 def asks_for_hub_kernels() -> bool:
+    """Return whether the environment switches on transformers' kernels from the Hugging Face Hub."""
     return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def runtime_settings() -> dict[str, str]:
-    """No telemetry, no fetching or installing of code behind the user's back, and no CUDA start-up on import."""
+    """Return the environment variables that must be set before a runtime is imported.
+
+    They switch off telemetry, the unasked download or installation of code, and starting CUDA on import.
+    """
     return {
         "ORT_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -36,7 +40,7 @@ def runtime_settings() -> dict[str, str]:
 
 @cache
 def usable_cores() -> int:
-    """Physical cores, less what affinity or a container's quota withholds."""
+    """Return the number of physical cores, limited by the CPU affinity and by a container's quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -44,18 +48,18 @@ def usable_cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
-        pass  # no cgroup, or a quota of "max"
+        pass  # there is no cgroup, or its quota is "max"
     return min(limits)
 
 
 def thread_count(requested: int | None) -> int:
-    """The one thread count that every runtime gets."""
+    """Return the thread count for every runtime: the requested one, else OMP_NUM_THREADS, else the usable cores."""
     inherited = os.environ.get("OMP_NUM_THREADS", "")
     return requested or (int(inherited) if inherited.isdecimal() else 0) or usable_cores()
 
 
 def available_memory() -> int:
-    """Bytes that could be taken without swapping, within a container's limit if there is one."""
+    """Return the bytes that can be allocated without swapping, within a container's limit if there is one."""
     free = psutil.virtual_memory().available
     group = Path("/sys/fs/cgroup")
     try:
@@ -66,7 +70,7 @@ def available_memory() -> int:
 
 
 def kernel_oom_kills() -> int:
-    """How many processes the system has killed for want of memory."""
+    """Return how many processes Linux has killed for lack of memory since it booted, or 0 elsewhere."""
     with contextlib.suppress(OSError):
         if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
             return int(match[1])

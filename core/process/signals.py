@@ -10,19 +10,24 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP"
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds them back until the block has ended, for work that must be done whole or not at all."""
-    held: list[int] = []
-    earlier = {}
+    """Delay the stop signals until the block has ended, for work that must not be left half done.
+
+    Outside the main thread it does nothing.
+    """
+    received: list[int] = []
+    previous_handlers = {}
     try:
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
-                if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):
-                    earlier[number] = handler
-                    signal.signal(number, lambda number, _: held.append(number))
+                handler = signal.getsignal(number)
+                if handler not in (signal.SIG_IGN, None):
+                    previous_handlers[number] = handler
+                    signal.signal(number, lambda number, _: received.append(number))
         yield
     finally:
-        for number, handler in earlier.items():
-            if signal.getsignal(number) != signal.SIG_IGN:  # a handler that ran meanwhile may have shut them all out
+        for number, handler in previous_handlers.items():
+            # A handler that ran in the meantime may have chosen to ignore all further signals.
+            if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, handler)
-        if held:
-            signal.raise_signal(held[0])
+        if received:
+            signal.raise_signal(received[0])
