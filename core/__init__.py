@@ -1,1 +1,1 @@
-"""The contract, the harness, and the machinery that runs and judges cells."""
+"""The schema, the harness, and the code that runs cells and analyses their results."""

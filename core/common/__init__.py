@@ -1,1 +1,1 @@
-"""Errors, files, the cache and the vocabulary that every other package uses."""
+"""What every other package uses: errors, warnings, files, the cache, and the names of precisions and providers."""

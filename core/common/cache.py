@@ -1,4 +1,4 @@
-"""The cache of exports, references and downloads: keyed on content, and filled atomically."""
+"""The cache of exports, references and downloads. Its folders are keyed on content and are filled atomically."""
 
 import contextlib
 import json
@@ -18,52 +18,56 @@ from veribench.core.common.files import check_room, digest, sha256, trouble_behi
 
 import platformdirs
 
-LAYOUT = 3  # raise it when what a cached folder holds changes, so that old folders are passed over
+LAYOUT_VERSION = 3  # raise it when the contents of cached folders change, so that old folders are not used
 SHA256 = re.compile("[0-9a-f]{64}")
-REMEMBERED_FROM_BYTES = 1_000_000
+MIN_MEMOIZED_BYTES = 1_000_000  # a smaller file is hashed again each time
 
 
 @dataclass
 class Usage:
-    """Of the cache by this process."""
+    """What this process has used of the cache, and how long it spent building it."""
 
-    model: str | None = None  # that it works for
+    model: str | None = None  # the model that this process works on
     folders: set[Path] = field(default_factory=set)
-    building_s: float = 0
+    building_s: float = 0  # the time spent building folders
 
 
 usage = Usage()
 
 
 def cache_dir() -> Path:
-    chosen = os.environ.get("VERIBENCH_CACHE")
-    return user_path(chosen).absolute() if chosen else platformdirs.user_cache_path("veribench")
+    """Return the cache's folder: VERIBENCH_CACHE if that is set, or else the platform's usual place."""
+    override = os.environ.get("VERIBENCH_CACHE")
+    return user_path(override).absolute() if override else platformdirs.user_cache_path("veribench")
 
 
 def versions(*packages: str) -> dict[str, str]:
-    """The installed ones among `packages`, without importing them."""
-    found = {}
+    """Return the version of each of the packages that is installed, without importing them."""
+    installed = {}
     for package in packages:
         try:
-            found[package] = metadata.version(package)
+            installed[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             continue
-    return found
+    return installed
 
 
 def cached_folder(kind: str, key: Any, build: Callable[[Path], object]) -> Path:
-    """The folder for `key`. `build` fills it the first time, and again if it is damaged. Nobody sees it half-filled."""
-    folder = cache_dir() / kind / digest(LAYOUT, key, length=24)
+    """Return the cache folder for `key`, calling `build` to fill it if it is missing or damaged.
+
+    `kind` names the subfolder of the cache. No process ever sees a folder that is half filled.
+    """
+    folder = cache_dir() / kind / digest(LAYOUT_VERSION, key, length=24)
     if not is_whole(folder):
         from filelock import FileLock  # slow to import, and a warm cache does not need it
 
         with contextlib.ExitStack() as stack:
-            with _writing():
+            with _cache_write_errors():
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(folder.with_suffix(".lock")))
             if not is_whole(folder):
                 started, earlier = time.monotonic(), usage.building_s  # one folder may be built within another
-                _fill(folder, build)
+                _build_folder(folder, build)
                 usage.building_s = earlier + time.monotonic() - started
     usage.folders.add(folder)
     name_its_model(folder)
@@ -71,14 +75,15 @@ def cached_folder(kind: str, key: Any, build: Callable[[Path], object]) -> Path:
 
 
 def name_its_model(folder: Path) -> None:
-    """For --cache. A cache that cannot be written does without."""
-    if usage.model and not (label := folder.with_suffix(".model")).exists():
+    """Record beside a cache folder which model it belongs to, for --cache. A failure to write is ignored."""
+    label = folder.with_suffix(".model")
+    if usage.model and not label.exists():
         with contextlib.suppress(OSError):
             write_atomically(label, usage.model)
 
 
 def is_whole(folder: Path) -> bool:
-    """Each file is as it was built."""
+    """Return whether the cache folder exists, and each of its files still has the digest that it was built with."""
     try:
         digests = json.loads(folder.with_suffix(".manifest").read_bytes())
         return folder.is_dir() and all(file_digest(folder / name) == value for name, value in digests.items())
@@ -87,7 +92,8 @@ def is_whole(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _writing() -> Iterator[None]:
+def _cache_write_errors() -> Iterator[None]:
+    """Turn an OSError in the block into a MachineError that names the cache."""
     try:
         yield
     except OSError as error:
@@ -96,21 +102,22 @@ def _writing() -> Iterator[None]:
         ) from error
 
 
-def _fill(folder: Path, build: Callable[[Path], object]) -> None:
+def _build_folder(folder: Path, build: Callable[[Path], object]) -> None:
+    """Build the contents in a temporary folder, write their manifest, and move them into place."""
     partial = folder.with_suffix(".partial")
-    with _writing():
+    with _cache_write_errors():
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
     try:
         try:
             build(partial)
         except Exception as error:
-            if trouble := trouble_behind(error, partial):
-                raise trouble from None
-            check_room([cache_dir()])  # now, since removing the remains makes room again
+            if machine_error := trouble_behind(error, partial):
+                raise machine_error from None
+            check_room([cache_dir()])  # before the partial folder is removed, which frees space again
             raise
-        check_room([cache_dir()])  # some writers say nothing when they are cut short
-        with _writing():
+        check_room([cache_dir()])  # some writers raise no error when a full disk truncates their file
+        with _cache_write_errors():
             files = [path for path in partial.rglob("*") if path.is_file()]
             digests = {path.relative_to(partial).as_posix(): sha256(path) for path in files}
             shutil.rmtree(folder, ignore_errors=True)
@@ -121,21 +128,24 @@ def _fill(folder: Path, build: Callable[[Path], object]) -> None:
 
 
 def content_digest(paths: Iterable[Path]) -> str:
+    """Return one digest of the contents of all the files, taken in the order of their paths."""
     return digest([file_digest(path) for path in sorted(paths)])
 
 
 def file_digest(path: Path) -> str:
+    """Return the SHA-256 of a file. A large file is only hashed again after it has changed."""
     real = path.resolve()
     stat = real.stat()
     if real.parent.name == "blobs" and SHA256.fullmatch(real.name):
         return real.name  # the Hugging Face cache names large files by their SHA-256
-    if stat.st_size < REMEMBERED_FROM_BYTES:
+    if stat.st_size < MIN_MEMOIZED_BYTES:
         return sha256(real)
-    return _remembered_digest(real, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return _memoized_digest(real, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 @cache
-def _remembered_digest(path: Path, *stamps: int) -> str:
+def _memoized_digest(path: Path, *stamps: int) -> str:
+    """Return the SHA-256 of a file, which is kept in the cache under its path, size and timestamps."""
     memo = cache_dir() / "digests" / digest(path, *stamps)
     with contextlib.suppress(OSError, ValueError):
         if SHA256.fullmatch(value := memo.read_text()):

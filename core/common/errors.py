@@ -1,23 +1,23 @@
-"""The errors that are told to the user as a sentence, without a traceback."""
+"""The errors that are shown to the user as a sentence, without a traceback."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class UsageError(Exception):
-    """Bad flags, input files or output folder. Commands exit with 2."""
+    """A flag, an input file or the output folder cannot be used. Commands exit with code 2."""
 
 
 class MachineTrouble(UsageError):
-    """A full disk or the like. It stops the run, and never becomes a verdict on a cell."""
+    """The machine has a problem, such as a full disk. It stops the run, and never counts against a cell."""
 
 
 class Unplannable(UsageError):
-    """About one model, which exists. It becomes that model's SKIP if any other cell can run."""
+    """A model exists, but no cell can be planned for it. It becomes a SKIP if any other cell can run."""
 
 
 class NotExported(UsageError):
-    """A model has no cell that is proven and whose export passes its checks. It is a verdict: commands exit with 1."""
+    """A model has no verified cell whose export passes its checks. This is a verdict, so commands exit with code 1."""
 
     def __init__(self, sentences: list[str]) -> None:
         super().__init__(" ".join(sentences))
@@ -29,7 +29,7 @@ class Skip(Exception):
 
 
 class Unavailable(Skip):
-    """The model's files cannot be had, so its other cells need not try again."""
+    """The model's files cannot be obtained, so its other cells are skipped without trying again."""
 
 
 class Failure(Exception):
@@ -37,15 +37,15 @@ class Failure(Exception):
 
 
 class ServerError(Failure):
-    """A server answered with an error. Its own `words` go to the log, and are no part of the message."""
+    """A server answered with an error. Its text, `server_text`, goes to the log and never into the message."""
 
-    def __init__(self, message: str, words: str) -> None:
+    def __init__(self, message: str, server_text: str) -> None:
         super().__init__(message)
-        self.words = words
+        self.server_text = server_text
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence naming the closest known names, with a leading space; empty if none is close."""
+    """Return " Did you mean ...?" with the one or two closest known names, or "" if none is close."""
     by_lower = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(name.lower(), by_lower, n=2, cutoff=0.6)
     if len(close) > 1:  # offer the runner-up only if it is about as close
@@ -55,6 +55,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """Return the error for an unknown name, which suggests a close one or else lists the known names."""
     choices = list(known)
     hint = suggestion(name, choices) or (f" Choose from: {', '.join(choices)}." if choices else "")
     return UsageError(f"unknown {kind} '{name}'.{hint}")

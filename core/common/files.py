@@ -1,4 +1,4 @@
-"""Reading what people save, and writing so that a crash leaves the old file or the new one."""
+"""Reads users' files, writes files so that a crash leaves the old or the new version, and recognises a full disk."""
 
 import contextlib
 import errno
@@ -16,48 +16,14 @@ from typing import Any, BinaryIO
 from veribench.core.common.errors import MachineTrouble, UsageError
 from veribench.core.common.formatting import size
 
-# MERGED: Tells a disk's trouble from a model's.
-
-
-FULL_BYTES = 256_000
-NO_ROOM = {errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)}
-# Anyone's own message may say "File too large", so that counts only in Rust's form.
-NO_ROOM_IN_WORDS = [os.strerror(n) + (f" (os error {n})" if n == errno.EFBIG else "") for n in NO_ROOM]
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def trouble_behind(error: BaseException, place: Path | str) -> MachineTrouble | None:
-    """`place` is named where the error names no file."""
-    for cause in _causes(error):
-        if isinstance(cause, MachineTrouble):
-            return cause
-        if isinstance(cause, OSError) and cause.errno in NO_ROOM:
-            return MachineTrouble(f"cannot write to {cause.filename or place}: {cause.strerror}")
-    # Libraries in C++ and Rust pass on only the system's words.
-    said = next((words for words in NO_ROOM_IN_WORDS if words in str(error)), None)
-    return MachineTrouble(f"cannot write to {place}: {said}") if said else None
-
-
-def check_room(folders: Iterable[Path]) -> None:
-    """After a fault of unknown cause. A write that fails leaves its disk with nothing free."""
-    for folder in folders:
-        try:
-            is_full = os.access(folder, os.W_OK) and shutil.disk_usage(folder).free < FULL_BYTES
-        except OSError:
-            continue
-        if is_full:
-            raise MachineTrouble(f"cannot write to {folder}: {os.strerror(errno.ENOSPC)}")
+MIN_FREE_BYTES = 256_000  # a disk with less free space counts as full
+DISK_FULL_CODES = {errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)}
+# Any library may say "File too large" for reasons of its own, so that text counts only in the form that Rust gives it.
+DISK_FULL_TEXTS = [os.strerror(n) + (f" (os error {n})" if n == errno.EFBIG else "") for n in DISK_FULL_CODES]
 
 
 def user_path(text: str | Path) -> Path:
-    """With `~` expanded. `~results`, where no user has that name, stays as it is."""
+    """Return the path with `~` expanded. `~results` stays as it is if no user has that name."""
     return Path(os.path.expanduser(text))
 
 
@@ -70,12 +36,12 @@ def working_folder() -> str | None:
 
 
 def matching(pattern: Path) -> list[str]:
-    """Return the files that a path with `*` in it stands for. Every other character stands for itself."""
+    """Return the paths that match a pattern in which `*` is the only wildcard."""
     return glob.glob("*".join(map(glob.escape, str(pattern).split("*"))))
 
 
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
-    """A file of over `limit` bytes is refused without being read."""
+    """Return a file's contents, or raise UsageError. A file of over `limit` bytes is rejected without being read."""
     try:
         with path.open("rb") as file:
             stat = os.fstat(file.fileno())
@@ -83,11 +49,11 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
                 return file.read()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from error
-    raise UsageError(f"{path} is not a file of under {size(limit / 1e9)}, which is the limit for its kind.")
+    raise UsageError(f"{path} is not a file of under {size(limit / 1e9)}, which is the limit for such files.")
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
-    """Read text as editors and PowerShell save it: UTF-8 or UTF-16, with or without a byte-order mark."""
+    """Return a file's text as editors and PowerShell save it: UTF-8 or UTF-16, with or without a byte-order mark."""
     data = read_bytes(path, limit)
     try:
         return data.decode(json.detect_encoding(data))
@@ -96,7 +62,10 @@ def read_text(path: Path, limit: int | None = None) -> str:
 
 
 def check_starts_as_json(path: Path, expected: str) -> None:
-    """Spares reading a huge file that is something else."""
+    """Raise UsageError unless the file is blank or begins like a JSON object in UTF-8.
+
+    This avoids reading the whole of a huge file of another kind. `expected` describes the file in the message.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(4096)
@@ -108,7 +77,10 @@ def check_starts_as_json(path: Path, expected: str) -> None:
 
 
 def check_is_text(text: str, what: str) -> None:
-    """A name in another encoding reaches Python with surrogates for its odd bytes, and JSON cannot hold those."""
+    """Raise UsageError if a name is not valid UTF-8. `what` says in the message what the name is of.
+
+    Python represents the invalid bytes of a file name or an argument as surrogates, which JSON cannot hold.
+    """
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -117,13 +89,14 @@ def check_is_text(text: str, what: str) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    """Write a file so that a crash leaves either the old contents or the new."""
     with replacing(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole."""
+    """Yield a temporary file that replaces `path` if the block ends without an error."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
@@ -136,21 +109,60 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def append_line(path: Path, line: str) -> None:
-    """Append to a file whose last line a crash may have torn, without joining the two."""
+    """Append a line and flush it to disk. If a crash left the last line unfinished, start a new line first."""
     with path.open("a+b") as file:
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, size - 1))
-        is_torn = size > 0 and file.read() != b"\n"
-        file.write((f"\n{line}\n" if is_torn else f"{line}\n").encode())
+        length = file.seek(0, os.SEEK_END)
+        file.seek(max(0, length - 1))
+        lacks_newline = length > 0 and file.read() != b"\n"
+        file.write((f"\n{line}\n" if lacks_newline else f"{line}\n").encode())
         file.flush()
         os.fsync(file.fileno())
 
 
 def digest(*parts: Any, length: int = 16) -> str:
+    """Return a short hexadecimal SHA-256 of the values, serialised as JSON."""
     text = json.dumps(parts, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:length]
 
 
 def sha256(path: Path) -> str:
+    """Return the hexadecimal SHA-256 of a file's contents."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _exception_chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def trouble_behind(error: BaseException, default_location: Path | str) -> MachineTrouble | None:
+    """Return a MachineError if that, or a full disk, is what caused the error. Otherwise return None.
+
+    The message names `default_location` if the error names no file.
+    """
+    for cause in _exception_chain(error):
+        if isinstance(cause, MachineTrouble):
+            return cause
+        if isinstance(cause, OSError) and cause.errno in DISK_FULL_CODES:
+            return MachineTrouble(f"cannot write to {cause.filename or default_location}: {cause.strerror}")
+    # Libraries in C++ and Rust pass on only the text of the system's error.
+    reason = next((text for text in DISK_FULL_TEXTS if text in str(error)), None)
+    return MachineTrouble(f"cannot write to {default_location}: {reason}") if reason else None
+
+
+def check_room(folders: Iterable[Path]) -> None:
+    """Raise MachineError if the disk of any of the folders is full.
+
+    Call it after a failure of unknown cause: a write that ran out of space leaves its disk with nothing free.
+    """
+    for folder in folders:
+        try:
+            is_full = os.access(folder, os.W_OK) and shutil.disk_usage(folder).free < MIN_FREE_BYTES
+        except OSError:
+            continue
+        if is_full:
+            raise MachineTrouble(f"cannot write to {folder}: {os.strerror(errno.ENOSPC)}")

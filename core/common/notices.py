@@ -1,35 +1,41 @@
-"""The kinds of fault and of warning. Code tells them apart by kind; their words are for people."""
+"""The kinds of fault and of warning. Code tests the kind of a message, and never its text, which is for people."""
 
 import re
 from collections.abc import Iterable
 from enum import StrEnum
 from typing import Self
 
-COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")  # which some libraries put in their errors
+COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")  # some libraries put these in their error messages
 
 
 class Notice(str):
-    """A message that knows its kind."""
+    """The text of a warning or a fault, which carries its kind with it."""
 
     kind: str
 
 
 def notice(kind: str, text: str) -> Notice:
+    """Return the text as a Notice of that kind."""
     message = Notice(text)
     message.kind = str(kind)
     return message
 
 
 def kind_of(text: object) -> str | None:
+    """Return the kind of a Notice, or None for anything else."""
     return text.kind if isinstance(text, Notice) else None
 
 
 def kinds_of(texts: Iterable[str]) -> dict[str, str]:
+    """Return the kind of each Notice among the texts, by its text."""
     return {str(text): text.kind for text in texts if isinstance(text, Notice)}
 
 
 class Kind(StrEnum):
-    """The value is what is stored. A message begins with the label, which is the value unless one is given."""
+    """A kind of message, declared as its stored value and optionally a label.
+
+    Its messages begin with the label and a colon. The label defaults to the value, and an empty label adds no prefix.
+    """
 
     label: str
 
@@ -40,14 +46,16 @@ class Kind(StrEnum):
         return member
 
     def saying(self, detail: str) -> Notice:
+        """Return a message of this kind: its label, if it has one, followed by the detail."""
         return notice(self, f"{self.label}: {detail}" if self.label else detail)
 
     def without_label(self, text: str) -> str:
+        """Return a message of this kind without the label at its start."""
         return text.removeprefix(self.saying(""))
 
 
 class Fault(Kind):
-    """Why a cell is a FAIL."""
+    """The reasons why a cell can be a FAIL."""
 
     CHECK_FAILED = "check failed"
     NO_CHECK = "no check", ""
@@ -67,7 +75,7 @@ class Fault(Kind):
 
 
 class Caution(Kind):
-    """What a warning is about."""
+    """The subjects that a warning can have."""
 
     ALREADY_LOADED = "already loaded"
     ANOTHER_NODE = "another node"

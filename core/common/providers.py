@@ -1,4 +1,7 @@
-"""Names of ONNX Runtime's execution providers, and their devices. Users' own scripts rely on them too."""
+"""The names, devices and packages of ONNX Runtime's execution providers.
+
+They are in the core because a user's script that holds a session is labelled with them too.
+"""
 
 import importlib
 import pkgutil
@@ -35,10 +38,10 @@ KNOWN = (
     "ROCM",
     "WebGpu",
 )
-# Every one of these installs the same folder. The other packages with such names are add-ons.
+# These packages all install the same folder, so they conflict. Other packages with such names are add-ons.
 WHEELS = r"onnxruntime(-(?!ep-|extensions|genai).*)?"
 PLUGIN_MODULES = r"onnxruntime_(ep_\w+|qnn)"
-INSTALLS = {
+PACKAGE_BY_PROVIDER = {
     "CUDA": "onnxruntime-gpu",
     "Tensorrt": "onnxruntime-gpu",
     "MIGraphX": "onnxruntime-migraphx",
@@ -50,55 +53,63 @@ INSTALLS = {
 
 
 def is_a_wheel(package: str, version: str = "1") -> bool:
-    """QNN's package became a plugin with its version 2."""
+    """Return whether the package is a build of ONNX Runtime itself, rather than an add-on or a plugin.
+
+    QNN's package is a build in version 1, and a plugin from version 2.
+    """
     return bool(re.fullmatch(WHEELS, package)) and (package != "onnxruntime-qnn" or version.startswith("1"))
 
 
 def how_to_get(provider: str, libraries: Mapping[str, str]) -> str | None:
+    """Return advice on installing a provider, or None if its package is unknown or is already in `libraries`."""
     short = provider.removesuffix(SUFFIX)
     if short == "VitisAI":
         return "Install AMD's Ryzen AI Software, and give its environment as --python"
-    if (package := INSTALLS.get(short)) is None or package in libraries:
+    if (package := PACKAGE_BY_PROVIDER.get(short)) is None or package in libraries:
         return None
-    rivals = [name for name, version in libraries.items() if is_a_wheel(name, version) and is_a_wheel(package, "2")]
-    first = f"`pip uninstall -y {' '.join(rivals)}`, then " if rivals else ""
-    return f"Run {first}`pip install {package}`"
+    conflicting = [
+        name for name, version in libraries.items() if is_a_wheel(name, version) and is_a_wheel(package, "2")
+    ]
+    uninstall = f"`pip uninstall -y {' '.join(conflicting)}`, then " if conflicting else ""
+    return f"Run {uninstall}`pip install {package}`"
 
 
 def plugins() -> dict[str, str]:
-    """The providers of the installed plugin packages, each with its library."""
-    found: dict[str, str] = {}
-    for name in sorted({each.name for each in pkgutil.iter_modules() if re.fullmatch(PLUGIN_MODULES, each.name)}):
+    """Return the path of the shared library for each provider of the installed plugin packages."""
+    libraries: dict[str, str] = {}
+    for name in sorted(
+        {package.name for package in pkgutil.iter_modules() if re.fullmatch(PLUGIN_MODULES, package.name)}
+    ):
         try:
             module = importlib.import_module(name)
             names = module.get_ep_names() if hasattr(module, "get_ep_names") else [module.get_ep_name()]
-            found |= dict.fromkeys(names, module.get_library_path())
+            libraries |= dict.fromkeys(names, module.get_library_path())
         except Exception as error:  # a package that is broken must not hide the others
-            print(f"{name} tells no provider: {error!r}", file=sys.stderr)
-    return found
+            print(f"cannot list the providers of {name}: {error!r}", file=sys.stderr)
+    return libraries
 
 
 def full_name(provider: str, installed: Sequence[str] = ()) -> str:
-    """`cuda`, `CUDA` and `CUDAExecutionProvider` are one provider. Unknown names pass as typed."""
+    """Return a provider's full name, such as `CUDAExecutionProvider` for `cuda`. An unknown name keeps its spelling."""
     short = provider[: -len(SUFFIX)] if provider.lower().endswith(SUFFIX.lower()) else provider
-    names = [*KNOWN, *(each.removesuffix(SUFFIX) for each in installed)]
+    names = [*KNOWN, *(name.removesuffix(SUFFIX) for name in installed)]
     spellings = {name.lower(): name for name in names} | {"directml": "Dml"}
     return spellings.get(short.lower(), short) + SUFFIX
 
 
 def device_kind(provider: str) -> str | None:
-    """None for a provider with a device of its own, such as an NPU."""
+    """Return the kind of device that a provider runs on, or None if it has its own, such as an NPU."""
     return next((kind for kind, providers in BY_DEVICE.items() if provider in providers), None)
 
 
 def device_of(provider: str, index: int = 0) -> str:
-    """A device of the provider's own goes by the provider's name."""
+    """Return the name of a provider's device. A device such as an NPU is named after the provider."""
     kind = device_kind(provider)
     return f"cuda:{index}" if kind == "cuda" else kind or provider.removesuffix(SUFFIX).lower()
 
 
 def half_type_for_fp32(provider: str | None, options: Mapping[str, str]) -> str | None:
-    """Return the half type in which a provider computes an fp32 model, by its maker's account. Most have none."""
+    """Return "fp16" or "bf16" if the provider's maker documents that it computes fp32 models so, or else None."""
     if provider == "VitisAIExecutionProvider":
         return "bf16"
     if provider != "QNNExecutionProvider":
@@ -108,4 +119,5 @@ def half_type_for_fp32(provider: str | None, options: Mapping[str, str]) -> str 
 
 
 def default_provider(kind: str, available: Sequence[str]) -> str:
+    """Return the first available provider for a kind of device, or the preferred one if none is available."""
     return next((provider for provider in BY_DEVICE[kind] if provider in available), BY_DEVICE[kind][0])

@@ -1,4 +1,4 @@
-"""A cell's id: readable, and the same on every machine."""
+"""Builds a cell's id, which is readable and is the same on every machine."""
 
 import re
 from pathlib import PurePath
@@ -9,44 +9,50 @@ from veribench.core.schema.spec import Input, Spec
 
 
 def cell_id(spec: Spec) -> str:
+    """Return the id of the cell: its main axes and then its other options, joined by slashes."""
     parts = [axis.in_id(value) for name, axis in MAIN_AXES.items() if (value := getattr(spec, name)) is not None]
     return "/".join(parts + options(spec))
 
 
 def options(spec: Spec) -> list[str]:
-    """What the user set besides the main axes, as `name=value`."""
-    chosen = {
-        **{
-            axis.label or name: axis.in_id(value)
-            for name, axis in OPTIONAL_AXES.items()
-            if (value := getattr(spec, name)) != DEFAULTS[name]
-        },
-        "concurrency": "capacity" if spec.find_capacity else spec.concurrency,
-        "provider_options": _pairs(spec.runtime.provider_options) if spec.runtime and not spec.options_name else None,
-        "architecture": _code_name(spec.architecture) if spec.architecture else None,
-        "shape": " ".join(filter(None, map(_shape, spec.inputs))) or None,
-        "kwargs": _pairs(spec.kwargs),
-        **dict(sorted(spec.params.items())),
-        "args": " ".join(map(_portable, spec.script_args)) or None,
+    """Return what the user set besides the main axes, each as `name=value`."""
+    optional_axes = {
+        axis.label or name: axis.in_id(getattr(spec, name))
+        for name, axis in OPTIONAL_AXES.items()
+        if getattr(spec, name) != DEFAULTS[name]
     }
-    return [f"{name}={_portable(str(value))}" for name, value in chosen.items() if value is not None]
+    chosen = {
+        **optional_axes,
+        "concurrency": "capacity" if spec.find_capacity else spec.concurrency,
+        "provider_options": _format_pairs(spec.runtime.provider_options)
+        if spec.runtime and not spec.options_name
+        else None,
+        "architecture": _short_code_source(spec.architecture) if spec.architecture else None,
+        "shape": " ".join(filter(None, map(_format_input, spec.inputs))) or None,
+        "kwargs": _format_pairs(spec.kwargs),
+        **dict(sorted(spec.params.items())),
+        "args": " ".join(map(_without_folder, spec.script_args)) or None,
+    }
+    return [f"{name}={_without_folder(str(value))}" for name, value in chosen.items() if value is not None]
 
 
-def _pairs(values: dict[str, Any] | None) -> str | None:
-    return ",".join(f"{name}={_portable(str(value))}" for name, value in sorted((values or {}).items())) or None
+def _format_pairs(values: dict[str, Any] | None) -> str | None:
+    return ",".join(f"{name}={_without_folder(str(value))}" for name, value in sorted((values or {}).items())) or None
 
 
-def _code_name(source: str) -> str:
-    place, _, name = source.rpartition(":")
-    return f"{PurePath(place).stem}:{name}" if place.endswith(".py") else source
+def _short_code_source(source: str) -> str:
+    """Return `folder/file.py:name` as `file:name`, and any other source unchanged."""
+    location, _, name = source.rpartition(":")
+    return f"{PurePath(location).stem}:{name}" if location.endswith(".py") else source
 
 
-def _shape(each: Input) -> str:
-    described = "x".join(map(str, each.shape or [])) or PurePath(each.file or "").name
-    return f"{each.name}:{described}" if each.name and described else described
+def _format_input(model_input: Input) -> str:
+    """Return the input's shape or file name, preceded by its name if it has one."""
+    description = "x".join(map(str, model_input.shape or [])) or PurePath(model_input.file or "").name
+    return f"{model_input.name}:{description}" if model_input.name and description else description
 
 
-def _portable(word: str) -> str:
-    """An absolute path, alone or after `=`, shrinks to its file name."""
+def _without_folder(word: str) -> str:
+    """Return the word with an absolute path, alone or after `--flag=`, reduced to its file name."""
     match = re.fullmatch(r"(--[\w-]+=)?((?:/|[A-Za-z]:[\\/]).*)", word)
     return f"{match[1] or ''}{PurePath(match[2]).name}" if match else word

@@ -1,31 +1,34 @@
-"""A worker's account of what it wrote for shipping, and of how it checked that."""
+"""The outcomes of a runtime's trial for --doctor, and of an export. Neither is stored in a run file."""
 
 from typing import Literal
 
 from veribench.core.schema.base_models import Model
 
-# MERGED: What --doctor finds of one runtime on one device.
-
 
 class Diagnosis(Model):
+    """What --doctor found out about one runtime on one device."""
+
     runtime: str
     device: str | None = None
-    # `limited`: it computes, but one way of running does not. `untried`: it is there, and there was nothing to run.
+    # "limited" means that it computes, but one way of running fails.
+    # "untried" means that it is installed, but there was nothing to try it with.
     state: Literal["computes", "limited", "untried", "fails", "absent"]
     detail: str | None = None
     remedy: str | None = None
 
 
 class Untried(Exception):
-    """Raised by a trial that showed nothing either way."""
+    """Raised by a trial for --doctor that shows neither that the device works nor that it fails."""
 
 
 class Shipment(Model):
-    lines: list[str] = []  # that run the files, or rebuild a model that has none
+    """What a worker reports after exporting a model: how to run the files, and how they were checked."""
+
+    lines: list[str] = []  # example code that runs the exported files, or rebuilds a model that has none
     language: Literal["python", "sh"] = "python"
-    axes: str | None = None  # which are open, in words
-    fixed: list[str] = []  # of batch and sequence, those that are not
-    checked: list[str] = []
+    axes: str | None = None  # which input axes are dynamic, in words
+    fixed: list[str] = []  # which of "batch" and "sequence" could not be made dynamic
+    checked: list[str] = []  # the checks that the export passed, in words
     notes: list[str] = []
-    shipped_ms: float | None = None
-    timed_ms: float | None = None  # of the model as it was timed, in turn with the shipped one
+    shipped_ms: float | None = None  # one call of the exported model
+    timed_ms: float | None = None  # one call of the benchmarked model, timed in turn with the exported one

@@ -1,4 +1,4 @@
-"""What a scoring pass leaves: a file with some arrays for each row of the data, and facts about it."""
+"""What a scoring pass produces: a file with some arrays for each row of the data, and a description of that file."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,47 +13,50 @@ if TYPE_CHECKING:
 ScoreKind = Literal["classes", "embedding", "detection", "speech", "language", "forward"]
 NEEDS_DATA = "give --data to compare it with the reference"
 ROWS = "rows.npys"
-REFERENCE_PARITY = "parity_with_reference"  # the check that stands in for quality where there is no data
+REFERENCE_PARITY = "parity_with_reference"  # the name of the check that replaces quality if there is no data
 
 
 class Split(Model):
-    """How one output falls into parts of different scales, such as boxes and scores."""
+    """How one output divides into parts of different scales, such as boxes and scores."""
 
-    output: int
+    output: int  # the output's position
     axis: int  # counted from the end
     parts: list[int]  # the part of each slice along that axis, from 0 for the largest scale
 
     @property
     def count(self) -> int:
+        """Return the number of parts."""
         return max(self.parts) + 1
 
 
 class Scores(Model):
-    """A row of `file` holds the right answer, or -1, then the outputs, and then the parts of those that are split.
+    """The outcome of running a cell's model over the data.
 
-    It is empty if its sample could not be read.
+    Each row of `file` holds the right answer or -1, then the outputs, and then the parts of the outputs that are split.
+    A row is empty if its sample could not be read.
     """
 
     kind: ScoreKind | None = None
     file: str | None = None
-    why_not: str | None = None  # this runtime or model has no measure of quality
-    classes: list[str] = []  # their names, if they have any
-    choice: int = 0  # the output that chooses among them
-    lone_score: Literal["probability", "logit"] | None = None  # if that is one number, for the second of two classes
-    index_among: int | None = None  # the number of classes, if that output is the index of one and no score
+    why_not: str | None = None  # why this runtime or model has no measure of quality
+    classes: list[str] = []  # the class names, if there are any
+    choice: int = 0  # the position of the output that chooses the class
+    lone_score: Literal["probability", "logit"] | None = None  # if that output is one number, for class 1 of two
+    index_among: int | None = None  # the number of classes, if that output is a class index and not scores
     splits: list[Split] = []  # found in the reference's outputs
-    steady_norms: list[float | None] = []  # of the reference's parts: the yardstick of each that is nearly constant
-    marks: list[str] = []  # of each row, if the rows have labels
-    no_evidence: list[int] = []  # the rows that copy an earlier one, or that calibrated the model
+    steady_norms: list[float | None] = []  # the norm of each nearly constant part of the reference, as its scale
+    marks: list[str] = []  # a short digest of each row, if the rows have labels
+    no_evidence: list[int] = []  # the rows that duplicate an earlier row, or were used for calibration
     distinct_share: float = 1  # of a text that is scored in windows, the share that repeats no earlier line
     batch_size: int | None = None  # at which it was scored, if its answers depend on that
-    timed_error: float | None = None  # on the inputs that are timed, against the original
+    timed_error: float | None = None  # the error against the original model, on the timed inputs
     checks: list[Check] = []
     metrics: dict[str, float] = {}
     warnings: dict[str, str] = {}  # each text with its kind
 
 
 def write_row(file: BinaryIO, arrays: Sequence["np.ndarray"]) -> None:
+    """Append one row to a scores file: the number of arrays, and then each in NumPy's .npy format."""
     import numpy as np
 
     file.write(len(arrays).to_bytes(4, "little"))
@@ -62,6 +65,7 @@ def write_row(file: BinaryIO, arrays: Sequence["np.ndarray"]) -> None:
 
 
 def read_rows(path: str | Path) -> Iterator[list["np.ndarray"]]:
+    """Yield the arrays of each row that `write_row` wrote to the file."""
     import numpy as np
 
     with open(path, "rb") as file:
