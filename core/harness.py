@@ -1,4 +1,4 @@
-"""All that a benchmark script imports."""
+"""Everything that a benchmark script imports: the harnesses to subclass, and the functions that run them."""
 
 import argparse
 import sys
@@ -30,7 +30,11 @@ __all__ = [
 
 
 def run_main(benchmark: type[Harness], parser: argparse.ArgumentParser) -> NoReturn:
-    """The last line of a script: serve the matrix that started it, or else run alone."""
+    """Run the benchmark and exit. This is the last line of a benchmark script.
+
+    If Veribench started the script as a worker, it carries out the parent's requests. If the script was run directly,
+    it measures one round and prints the result as JSON.
+    """
     if main.parent is not None:
         main.serve(main.parent, benchmark, parser)
     sys.exit(run_alone(benchmark, parser))

@@ -1,4 +1,4 @@
-"""Finding the arrays in a nested input or output, whichever library made them."""
+"""Finds the arrays in a nested input or output, whichever library made them."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,10 @@ import numpy as np
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """Tensors, arrays and numbers, in order. Anything else is passed over."""
+    """Yield the tensors, arrays and numbers in nested lists, tuples, mappings and dataclasses, in order.
+
+    Anything else is skipped.
+    """
     if isinstance(value, Number) or (hasattr(value, "dtype") and hasattr(type(value), "shape")):
         yield value
     elif isinstance(value, Mapping):
@@ -22,23 +25,27 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def to_numpy(leaf: Any) -> np.ndarray:
+    """Return a tensor, array or number as a NumPy array. Float tensors narrower than 32 bits become float32."""
     if hasattr(leaf, "detach"):
         tensor = leaf.detach().cpu()
-        narrow_float = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16
-        leaf = (tensor.float() if narrow_float else tensor).numpy()
+        is_narrow_float = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16
+        leaf = (tensor.float() if is_narrow_float else tensor).numpy()
     array = np.asarray(leaf)
-    return array.astype(str) if array.dtype == object and all(isinstance(each, str) for each in array.flat) else array
+    return array.astype(str) if array.dtype == object and all(isinstance(item, str) for item in array.flat) else array
 
 
 def is_text(array: np.ndarray) -> bool:
+    """Return whether the array holds strings."""
     return array.dtype.kind in "US"
 
 
 def arrays(value: Any) -> list[np.ndarray]:
+    """Return every tensor, array and number in a nested value as a NumPy array."""
     return [to_numpy(leaf) for leaf in leaves(value)]
 
 
 def shapes(value: Any) -> list[list[int]]:
+    """Return the shape of every tensor and array in a nested value, except PyTorch's nested tensors."""
     return [
         list(leaf.shape)
         for leaf in leaves(value)

@@ -1,4 +1,4 @@
-"""From an exception in a benchmark to a status and a one-line reason."""
+"""Turns an exception from a benchmark into a status and a one-line reason."""
 
 import contextlib
 import re
@@ -15,28 +15,35 @@ OUT_OF_MEMORY = re.compile(
     r"|(not enough|insufficient|requires more system) memory",
     re.IGNORECASE,
 )
+MAX_REASON_LENGTH = 600
 
 
 def real_cause(error: BaseException) -> str:
-    """The first paragraph of the error at the root, for libraries that wrap theirs in pages of advice."""
+    """Return the type and first paragraph of the error's root cause, which libraries may bury in advice."""
     while error.__cause__:
         error = error.__cause__
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10) * 2)[0]}"
+    first_paragraph = str(error).strip().partition("\n\n")[0]
+    return f"{type(error).__name__}: {first_paragraph}"
 
 
 def explain(error: BaseException) -> tuple[Status, str]:
-    """Also prints the traceback, which ends up in the cell's log."""
+    """Return SKIP or FAIL for an exception, with a one-line reason that holds no secret.
+
+    The reason of a FAIL is a Notice that carries its fault. The traceback of an unexpected error is printed, and so
+    ends up in the cell's log.
+    """
     text = " ".join(COLOUR_CODES.sub("", hidden(str(error))).encode(errors="replace").decode().split())
     if isinstance(error, ServerError):
-        quote_the_server(error.words)
+        quote_the_server(error.server_text)
     if isinstance(error, Skip):
         return "SKIP", text or "the benchmark skipped itself without giving a reason"
-    if not isinstance(error, Failure) or error.__context__:  # a Failure says all there is to say
+    if not isinstance(error, Failure) or error.__context__:  # a plain Failure needs no traceback
         with contextlib.suppress(OSError):  # the log's disk may be full
             print(hidden("".join(traceback.format_exception(error))), file=sys.stderr)
     name = type(error).__name__
     summary = text if isinstance(error, Failure | UsageError) else f"{name}: {text}".removesuffix(": ")
-    summary = summary if len(summary) <= 600 else f"{summary[:600]}..."
+    if len(summary) > MAX_REASON_LENGTH:
+        summary = f"{summary[:MAX_REASON_LENGTH]}..."
     if isinstance(error, MemoryError) or name == "OutOfMemoryError" or OUT_OF_MEMORY.search(text):
         return "FAIL", Fault.OUT_OF_MEMORY.saying(summary)
     return "FAIL", notice(kind_of(next(iter(error.args), None)) or Fault.EXCEPTION, summary)

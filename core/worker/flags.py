@@ -1,4 +1,4 @@
-"""The flags of a benchmark script that runs alone."""
+"""The flags of a benchmark script, and their conversion to and from a spec."""
 
 import argparse
 import os
@@ -9,17 +9,17 @@ from veribench.core.common.arguments import Parser, count, device_name, positive
 from veribench.core.common.precision import PRECISIONS
 from veribench.core.schema import Downloads, Spec, Weights
 
-# Named as in the spec. A worker's parser is given these too, so `self.args` reads the same there.
-SHARED = ("model", "precision", "device", "batch_size", "threads", "weights", "warmup", "iterations")
+# These flags are named as in the spec. A worker gets them too, so `self.args` is the same however a script starts.
+SPEC_FLAGS = ("model", "precision", "device", "batch_size", "threads", "weights", "warmup", "iterations")
 
 
 def build_base_parser(title: str) -> argparse.ArgumentParser:
-    """The flags that every benchmark takes. Add your own; they arrive in `self.args`."""
+    """Return a parser with the flags that every benchmark takes. Flags that you add to it arrive in `self.args`."""
     parser = Parser(description=title)
     add = parser.add_argument
     add("--model", help="a name, hub id or path")
     add("--precision", default="fp32", help=", ".join(PRECISIONS))
-    add("--device", type=_device, default="auto", help="cpu, mps or cuda:N (default: the best one)")
+    add("--device", type=_parse_device, default="auto", help="cpu, mps or cuda:N (default: the best one)")
     add("--batch_size", type=positive_int, default=1)
     add("--threads", type=positive_int)
     add("--weights", choices=get_args(Weights), default="pretrained")
@@ -32,8 +32,8 @@ def build_base_parser(title: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _device(text: str) -> str:
-    """Only spelling. Which devices there are is for the planner to say, or else for the harness."""
+def _parse_device(text: str) -> str:
+    """Return the standard spelling of a known device, and any other unchanged, for planning or the harness to judge."""
     try:
         return device_name(text)
     except argparse.ArgumentTypeError:
@@ -41,12 +41,14 @@ def _device(text: str) -> str:
 
 
 def flags_for(spec: Spec) -> list[str]:
-    values = {name: getattr(spec, name) for name in SHARED} | {"model": spec.source or None}
+    """Return the command-line arguments with which a worker runs the cell's script."""
+    values = {name: getattr(spec, name) for name in SPEC_FLAGS} | {"model": spec.source or None}
     return [f"--{name}={value}" for name, value in values.items() if value is not None] + spec.script_args
 
 
 def spec_from(args: argparse.Namespace, script: str) -> Spec:
-    fields = {name: getattr(args, name) for name in SHARED}
+    """Return the spec of a single round, from the arguments of a script that was run directly."""
+    fields = {name: getattr(args, name) for name in SPEC_FLAGS}
     fields["model"] = args.model or Path(script).stem
     return Spec(
         **fields,

@@ -1,4 +1,4 @@
-"""When warm-up ends, and when the timed loop ends."""
+"""The warm-up and the timed loop, and the rules for when each ends."""
 
 import gc
 import time
@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-# Milliseconds, the output, and any named timings that belong to the same sample.
+# A sample is its milliseconds, its output, and any named timings that were taken with it.
 Sample = tuple[float, Any, dict[str, list[float]] | None]
 
+# Warm-up compares windows of samples. A window ends once it has both this many samples and this much time.
 WINDOW_SAMPLES = 3
 WINDOW_MS = 40
 SETTLED_WITHIN = 0.05
@@ -20,9 +21,10 @@ MAX_SAMPLES = 100_000
 
 
 def warm_up(sample: Callable[[], Sample], count: int | None) -> tuple[list[float], bool | None]:
-    """The warm-up's samples, and whether they settled (None where that was not judged).
+    """Run the warm-up, and return its timings and whether they settled.
 
-    They have settled once a window is no longer clearly faster than the one before.
+    With a `count`, it takes exactly that many samples. Otherwise it goes on until a window of samples is no longer
+    clearly faster than the one before, or for WARMUP_CAP_MS. Whether they settled is None if it was not judged.
     """
     if count is not None:
         return [sample()[0] for _ in range(count)], None
@@ -55,15 +57,15 @@ class Recording:
         seconds: float,
         now: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """Take `at_least` samples, and go on until `seconds` have passed."""
+        """Take `at_least` more samples, and go on until `seconds` have passed, with garbage collection off."""
         samples = self.samples_ms
-        fewest, most = len(samples) + at_least, len(samples) + max(at_least, MAX_SAMPLES)
-        collecting = gc.isenabled()
+        min_count, max_count = len(samples) + at_least, len(samples) + max(at_least, MAX_SAMPLES)
+        gc_was_enabled = gc.isenabled()
         gc.disable()
         try:
             deadline = now() + seconds
-            while len(samples) < fewest or (now() < deadline and len(samples) < most):
-                # Held over the next call, the last output would double its share of peak memory.
+            while len(samples) < min_count or (now() < deadline and len(samples) < max_count):
+                # Holding the last output during the next call would count it twice in peak memory.
                 self.last_output = None
                 milliseconds, self.last_output, series = sample()
                 samples.append(milliseconds)
@@ -71,5 +73,5 @@ class Recording:
                     for name, values in series.items():
                         self.series[name].extend(values)
         finally:
-            if collecting:
+            if gc_was_enabled:
                 gc.enable()

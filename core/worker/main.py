@@ -1,4 +1,4 @@
-"""A worker's life: run the script, and do the steps that the parent asks for."""
+"""The main loop of a worker: it runs the benchmark's script, and carries out the steps that the parent requests."""
 
 import argparse
 import contextlib
@@ -23,11 +23,12 @@ from veribench.core.worker.faults import explain
 from veribench.core.worker.flags import flags_for
 from veribench.core.worker.round import RoundInProgress
 
-# Set while a script runs as a worker, which is how its `run_main` knows not to run alone.
+# The channel to the parent is set only in a worker, which is how `run_main` knows that it is in one.
 parent: Connection | None = None
 
 
 def main(connection: Connection) -> NoReturn:
+    """Receive a cell from the parent, run its script, and exit. The script's `run_main` calls `serve`."""
     global parent
     parent = connection
     code = 0
@@ -41,12 +42,13 @@ def main(connection: Connection) -> NoReturn:
     except Closed:
         pass
     except BaseException as error:
-        _report_fault(connection, error)
+        _report_error(connection, error)
     finally:
         os._exit(code)  # unloading torch takes longer than the rest of our overhead together
 
 
 def _run_script(cell: Cell) -> None:
+    """Run the user's script or the built-in workload as `__main__`, with the cell's flags as its arguments."""
     if cell.spec.script:
         path = cell.spec.script
         sys.path.insert(0, str(Path(path).parent))  # as `python FILE.py` would
@@ -59,11 +61,12 @@ def _run_script(cell: Cell) -> None:
     runpy.run_path(path, run_name="__main__")
 
 
-def _report_fault(connection: Connection, error: BaseException) -> None:
-    if trouble := trouble_behind(error, "a file or the worker's log"):
+def _report_error(connection: Connection, error: BaseException) -> None:
+    """Send an error to the parent: as a problem of the machine if it is one, or else as the cell's status."""
+    if machine_error := trouble_behind(error, "a file or the worker's log"):
         with contextlib.suppress(OSError):  # the log may be on the disk that is full
             traceback.print_exception(error)
-        send(connection, {"trouble": str(trouble)})
+        send(connection, {"trouble": str(machine_error)})
         return
     status, reason = explain(error)
     send(
@@ -73,48 +76,56 @@ def _report_fault(connection: Connection, error: BaseException) -> None:
 
 
 def serve(connection: Connection, benchmark: type[Harness], parser: argparse.ArgumentParser) -> NoReturn:
-    steps = _Steps(benchmark, parser, lambda done, total: send(connection, {"progress": [done, total]}))
+    """Tell the parent that the worker is ready, and answer its requests until it closes the channel."""
+    steps = _StepRunner(benchmark, parser, lambda done, total: send(connection, {"progress": [done, total]}))
     send(connection, {"value": None})
     try:
         while True:
             request = receive(connection)
             try:
-                send(connection, {"value": steps.do(request)})
+                send(connection, {"value": steps.run(request)})
             except Exception as error:
-                _report_fault(connection, error)
+                _report_error(connection, error)
     finally:
         steps.close()
 
 
-class _Steps:
+class _StepRunner:
+    """Carries out the parent's requests, and holds the harness and the round between them."""
+
     def __init__(
-        self, benchmark: type[Harness], parser: argparse.ArgumentParser, tell: Callable[[int, int], None]
+        self, benchmark: type[Harness], parser: argparse.ArgumentParser, report_progress: Callable[[int, int], None]
     ) -> None:
-        self._tell = tell
+        self._report_progress = report_progress
         self._benchmark = benchmark
         self._parser = parser
         self._harness: Harness | None = None
 
-    def do(self, request: Message) -> Any:
+    def run(self, request: Message) -> Any:
+        """Carry out one request and return its JSON reply. A step that is not named here is a method of the round."""
         step = request.pop("step")
         if step == "prepare":
-            return self._build(request["spec"]).prepare()
-        if step == "cache_usage":  # since it was last asked for
+            return self._make_harness(request["spec"]).prepare()
+        if step == "cache_usage":  # the usage since the last such request
             used = {"folders": list(map(str, usage.folders)), "building_s": usage.building_s}
             usage.folders, usage.building_s = set(), 0
             return used
         if step == "load":
-            self._harness = self._build(request["spec"], request["prepared"])
+            self._harness = self._make_harness(request["spec"], request["prepared"])
             self._harness.artifact_stem = Path(request["artifact_stem"])
             self._harness.round_number = request["round_number"]
-            kind = self._harness.round_class or RoundInProgress
-            self._round = kind(self._harness, Path(request["output_dir"]), request["gpu_locator"])
+            round_class = self._harness.round_class or RoundInProgress
+            self._round = round_class(self._harness, Path(request["output_dir"]), request["gpu_locator"])
             return self._round.load()
-        if step in ("score", "ship"):  # only the built-in workloads are asked, and they have these
-            built_in: Any = self._build(request.pop("spec"), request.pop("prepared"))
+        if step in ("score", "ship"):  # only built-in workloads get these requests, and they have the methods
+            built_in: Any = self._make_harness(request.pop("spec"), request.pop("prepared"))
             self._harness = built_in
-            done = built_in.score_quality(self._tell, **request) if step == "score" else built_in.ship_to(**request)
-            return done.to_dict()
+            reply = (
+                built_in.score_quality(self._report_progress, **request)
+                if step == "score"
+                else built_in.ship_to(**request)
+            )
+            return reply.to_dict()
         if step == "finish":
             return self._round.finish(**request).to_dict()
         if step == "close":
@@ -122,20 +133,22 @@ class _Steps:
         return getattr(self._round, step)(**request)
 
     def close(self) -> None:
+        """Close the current harness, if there is one."""
         harness, self._harness = self._harness, None
         if harness:
             harness.close()
 
-    def _build(self, fields: dict[str, Any], prepared: dict[str, Any] | None = None) -> Harness:
+    def _make_harness(self, fields: dict[str, Any], prepared: dict[str, Any] | None = None) -> Harness:
+        """Return a harness for the spec in `fields`. Raise Skip if the benchmark measures another mode."""
         spec = Spec.model_validate(fields)
         if spec.mode != self._benchmark.mode:
             raise Skip(
                 f"{self._benchmark.__name__} measures {self._benchmark.mode}; pass --mode {self._benchmark.mode}"
             )
         usage.model = spec.model
-        self._parser.error = _refuse  # type: ignore[method-assign]
+        self._parser.error = _raise_argument_error  # type: ignore[method-assign]
         return self._benchmark(spec, self._parser.parse_args(flags_for(spec)), prepared)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_argument_error(message: str) -> NoReturn:
     raise Failure(f"the script refused its --script-args: {message}")

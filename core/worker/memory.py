@@ -1,4 +1,4 @@
-"""Host memory, as growth over a baseline: a forked worker's absolute RSS reads far too low."""
+"""Measures host memory as growth over a baseline, because the absolute RSS of a forked worker reads far too low."""
 
 import contextlib
 import ctypes
@@ -11,11 +11,11 @@ from pathlib import Path
 import psutil
 
 GB = 1e9
-LARGEST_ADAPTIVE_BLOCK = 31 << 20  # bytes. glibc raises its mmap and trim thresholds for freed blocks under 32 MiB
+LARGEST_ADAPTIVE_BLOCK = 31 << 20  # in bytes; glibc raises its mmap and trim thresholds for blocks under 32 MiB
 
 
 def peak_rss(process: psutil.Process) -> int:
-    """The process's high-water mark, or its present size where the system keeps none."""
+    """Return the peak resident memory of a process in bytes, or its current size if the system records no peak."""
     if sys.platform == "linux":
         match = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())
         if match:
@@ -27,8 +27,9 @@ def peak_rss(process: psutil.Process) -> int:
 def settle_the_allocator() -> None:
     """Put glibc's malloc in the state that it reaches in any process that has once freed a large block.
 
-    Until then it may hand a model's buffers back to the system after every call, and fault them in again. Whether it
-    does is luck of the heap's layout. It can cost 10%, and forked workers share the luck, so no round would show it.
+    Until then it may return a model's buffers to the system after every call, and page them in again. Whether it does
+    depends on the heap's layout. That can cost 10%, and forked workers share the layout, so the spread between rounds
+    would not show it.
     """
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
@@ -37,28 +38,34 @@ def settle_the_allocator() -> None:
 
 
 class HostMemory:
+    """Tracks how far this process's memory has grown at its peak since the object was created."""
+
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._baseline = self._highest = self._process.memory_info().rss
         self._reset()
 
     def _reset(self) -> None:
+        """Start a new high-water mark where the system allows it, and note the present one."""
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        self._earlier_peak = self._peak()
+        self._peak_at_reset = self._peak()
 
     @contextlib.contextmanager
-    def not_counting(self) -> Iterator[None]:
-        """For the checks, whose references and fp64 copies are no part of the model's needs."""
+    def excluded(self) -> Iterator[None]:
+        """Leave the block's peak out of the measurement.
+
+        The checks' references and fp64 copies are not the model's memory.
+        """
         self.growth_gb()
         yield
         self._reset()
 
-    def forget(self) -> None:
-        """After converting a model: what that took for a moment says nothing about running the result."""
+    def reset_peak(self) -> None:
+        """Discard the peak so far. The memory that converting a model briefly took says nothing about running it."""
         gc.collect()
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)  # glibc keeps freed memory otherwise
+            trim(0)  # otherwise glibc keeps the freed memory
         self._highest = self._baseline
         self._reset()
 
@@ -70,8 +77,9 @@ class HostMemory:
         return peak_rss(self._process)
 
     def growth_gb(self) -> float:
+        """Return the peak growth so far, in GB."""
         peak = self._peak()
-        if peak <= self._earlier_peak:  # the mark dates from before the reset
+        if peak <= self._peak_at_reset:  # the high-water mark is from before the reset, so it says nothing
             peak = self._process.memory_info().rss
         self._highest = max(self._highest, peak)
         return (self._highest - self._baseline) / GB

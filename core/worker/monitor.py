@@ -1,4 +1,4 @@
-"""Watches the machine around the timed loop: energy, the GPU's state, and other people's load."""
+"""Monitors the machine around the timed loop: energy, the GPU's state, and the load from other processes."""
 
 import contextlib
 import os
@@ -14,23 +14,28 @@ from veribench.core.worker.sensors import Sensor
 import psutil
 
 # Energy counters and CPU accounting tick too coarsely for anything shorter.
-SHORTEST_S = 0.5
+MIN_MEASURED_S = 0.5
 POLL_S = 0.25
 RAPL_POLL_S = 30
 
 
 def other_cpu_seconds() -> float:
-    """CPU time used so far by everything but this process and its children."""
+    """Return the CPU time used so far by everything except this process and its children."""
     times = psutil.cpu_times()
     busy = sum(getattr(times, name, 0) for name in ("user", "nice", "system", "steal"))
-    ours = 0.0
+    own_seconds = 0.0
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with contextlib.suppress(psutil.Error):
-            ours += sum(process.cpu_times()[:4])
-    return busy - ours
+            own_seconds += sum(process.cpu_times()[:4])
+    return busy - own_seconds
 
 
 class Monitor:
+    """Reads a sensor around the timed loop, and turns the readings into metrics and warnings.
+
+    `power` says whether to measure energy. `state` holds the readings from the latest timed block.
+    """
+
     def __init__(self, sensor: Sensor, power: bool, now: Callable[[], float] = time.perf_counter) -> None:
         self._sensor = sensor
         self._power = power
@@ -38,31 +43,35 @@ class Monitor:
         self._memory_before = self._memory_peak = sensor.memory_used()
         self._seconds = self._joules = 0.0
         self._has_sensor = sensor.joules() is not None or sensor.watts() is not None
-        self._throttles: dict[str, None] = {}
-        self._rivals = 0
+        self._throttle_reasons: dict[str, None] = {}
+        self._other_gpu_processes = 0
         self.state: dict[str, float] = {}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """All readings are taken outside the loop, unless the sensor has no energy counter."""
-        others = other_cpu_seconds()
-        with self._metering() if self._power and self._has_sensor else contextlib.nullcontext():
+        """Take readings before and after the block.
+
+        Power is polled during it only if the sensor has no energy counter.
+        """
+        other_cpu_before = other_cpu_seconds()
+        with self._measuring_energy() if self._power and self._has_sensor else contextlib.nullcontext():
             started = self._now()
             yield
             self._seconds = self._now() - started
         sensor = self._sensor
         self.state = sensor.state()
-        self._throttles |= dict.fromkeys(sensor.throttling())
+        self._throttle_reasons |= dict.fromkeys(sensor.throttling())
         if self.state:
-            self.state["throttled"] = bool(self._throttles)
+            self.state["throttled"] = bool(self._throttle_reasons)
         if self._memory_peak is not None:
             self._memory_peak = max(self._memory_peak, sensor.memory_used() or 0)
-        if self._seconds >= SHORTEST_S:
-            self._rivals = sensor.busy_processes(self._seconds) - 1
-            self.state["other_cpu_cores"] = max(0, other_cpu_seconds() - others) / self._seconds
+        if self._seconds >= MIN_MEASURED_S:
+            self._other_gpu_processes = sensor.busy_processes(self._seconds) - 1
+            self.state["other_cpu_cores"] = max(0, other_cpu_seconds() - other_cpu_before) / self._seconds
 
     @contextlib.contextmanager
-    def _metering(self) -> Iterator[None]:
+    def _measuring_energy(self) -> Iterator[None]:
+        """Measure the block's energy from the sensor's counter, or else from the mean of its power readings."""
         sensor, stop = self._sensor, threading.Event()
         before = sensor.joules()
         watts: list[float | None] = []
@@ -81,39 +90,49 @@ class Monitor:
             thread.join()
         if before is not None:
             self._joules = (sensor.joules() or before) - before
-        elif known := [reading for reading in [*watts, sensor.watts()] if reading is not None]:
-            self._joules = fmean(known) * self._seconds
+        elif readings := [reading for reading in [*watts, sensor.watts()] if reading is not None]:
+            self._joules = fmean(readings) * self._seconds
 
     def energy(self, units: dict[str, float]) -> dict[str, float] | None:
-        """`units` is how many samples or tokens the timed loop made."""
-        if self._joules <= 0 or self._seconds < SHORTEST_S:
+        """Return the mean power and the joules per unit, or None if nothing reliable was measured.
+
+        `units` says how many samples or tokens the timed loop produced.
+        """
+        if self._joules <= 0 or self._seconds < MIN_MEASURED_S:
             return None
         per_unit = {f"joules_per_{unit}": self._joules / count for unit, count in units.items() if count}
         return {"mean_power_w": self._joules / self._seconds} | per_unit
 
     def used_gb(self) -> float | None:
+        """Return the GPU memory that all processes are using, or None if the sensor does not report it."""
         used = self._sensor.memory_used()
         return None if used is None else used / GB
 
     def memory(self) -> dict[str, float]:
+        """Return the peak growth of the GPU's memory since the monitor was created, as a metric, if it grew."""
         if self._memory_before is None or self._memory_peak is None or self._memory_peak <= self._memory_before:
             return {}
         return {"peak_device_memory_gb": (self._memory_peak - self._memory_before) / GB}
 
-    def warnings(self, shares_the_cpu: bool) -> list[str]:
-        """`shares_the_cpu`: the work is done by a server that is no child of ours, and so looks like a rival."""
-        found: list[str] = []
+    def warnings(self, uses_foreign_server: bool) -> list[str]:
+        """Return warnings about missing power readings, throttling, and other processes' load.
+
+        A server that Veribench did not start looks like another process, so with one there is no warning of a busy CPU.
+        """
+        warnings: list[str] = []
         if self._power and not self._has_sensor:
             detail = "neither NVML, amdsmi nor RAPL (which needs root) is readable, so no power is reported"
-            found.append(Caution.NO_POWER_SENSOR.saying(detail))
+            warnings.append(Caution.NO_POWER_SENSOR.saying(detail))
         elif self._power and not self.energy({}):
-            detail = f"the sensor needs over {SHORTEST_S} s of unbroken timing; raise --min-time"
-            found.append(Caution.NO_POWER_FIGURE.saying(detail))
-        if self._throttles:
-            found.append(Caution.THROTTLING.saying(f"the GPU's clock was held down by {' and '.join(self._throttles)}"))
-        if self._rivals > 0:
-            found.append(Caution.BUSY_GPU.saying("another process computed on it during the timing"))
+            detail = f"the sensor needs over {MIN_MEASURED_S} s of unbroken timing; raise --min-time"
+            warnings.append(Caution.NO_POWER_FIGURE.saying(detail))
+        if self._throttle_reasons:
+            warnings.append(
+                Caution.THROTTLING.saying(f"the GPU's clock was held down by {' and '.join(self._throttle_reasons)}")
+            )
+        if self._other_gpu_processes > 0:
+            warnings.append(Caution.BUSY_GPU.saying("another process computed on it during the timing"))
         cores = self.state.get("other_cpu_cores", 0)
-        if cores > max(0.25, 0.05 * (os.cpu_count() or 1)) and not shares_the_cpu:
-            found.append(Caution.BUSY_CPU.saying(f"other processes used {cores:.1f} cores during the timing"))
-        return found
+        if cores > max(0.25, 0.05 * (os.cpu_count() or 1)) and not uses_foreign_server:
+            warnings.append(Caution.BUSY_CPU.saying(f"other processes used {cores:.1f} cores during the timing"))
+        return warnings

@@ -1,4 +1,4 @@
-"""One round, as separate steps that the parent can pace."""
+"""One round of a cell, as separate steps that the parent can pace."""
 
 import os
 from datetime import UTC, datetime
@@ -26,12 +26,16 @@ from veribench.core.worker.sensors import Sensor, sensor_for
 
 # Before a slice, an untimed call refills the caches that the other worker emptied. Slow steps hardly notice.
 LEAD_IN_BELOW_MS = 250
-LEAST_SHARE_ON_THE_CARD = 0.6  # of what a server says that it holds, which may be an estimate
-MOST_INPUTS = 200  # that a result describes
+# A server is on our GPU only if that has this share in use of the memory that the server reports, often an estimate.
+MIN_SERVER_MEMORY_SHARE = 0.6
+MAX_DESCRIBED_INPUTS = 200
 
 
 class RoundInProgress:
-    """Call `load`, `warm_up`, then `time` once or `time_slice` many times, then `finish`."""
+    """One round that is being measured.
+
+    Call `load`, `warm_up`, then `time` once or `time_slice` many times, then `finish`.
+    """
 
     def __init__(self, harness: Harness, output_dir: Path | None = None, gpu_locator: str | None = None) -> None:
         self._harness = harness
@@ -42,13 +46,13 @@ class RoundInProgress:
         self._monitor = Monitor(
             sensor_for(gpu_locator, on_cpu=spec.power and spec.device in ("cpu", "auto")), spec.power
         )
-        self._watches_a_gpu = gpu_locator is not None
-        self._shares_the_device = False  # with the other side of a live pair, whose memory the driver counts too
+        self._has_gpu_sensor = gpu_locator is not None
+        self._is_live_pair = False  # if so, the driver's memory reading includes the other side's
         self._checks: list[Check] = []
         self._recorded: dict[str, Recorded] = {}
 
     def load(self) -> None:
-        """Load the model, make the first call, check it, and see what executes."""
+        """Load the model, make the first call, check its output, and read back what really runs."""
         harness = self._harness
         clock = harness.runtime.clock(events=False)  # making the runtime also sets threads and TF32
         self._host_memory = HostMemory()
@@ -60,51 +64,60 @@ class RoundInProgress:
         harness.clock = harness.make_clock()
         self._round.clock = harness.clock.name
         started = clock.start()
-        if (transformed := harness.transform(self._model, self._inputs)) is not None:
+        transformed = harness.transform(self._model, self._inputs)
+        if transformed is not None:
             self._model, self._round.compile_s = transformed, clock.stop(started) / 1000
-            self._host_memory.forget()
+            self._host_memory.reset_peak()
         self._sample = partial(harness.sample, self._model, self._inputs)
         with self._runtime.context():
             self._round.first_call_ms, output, _ = self._sample()
-            with self._host_memory.not_counting():
+            with self._host_memory.excluded():
                 self._check(output, final=False)
                 del output
-                self._ran = self._labelled(self._observe())
+                self._ran = self._review(self._observe())
         self._runtime.reset_peak()
         settle_the_allocator()
 
     def warm_up(self) -> None:
+        """Call the step until its timings settle, or as many times as the spec says."""
         with self._runtime.context():
             samples, self._round.warmup_settled = warm_up(self._sample, self._harness.spec.warmup)
         self._round.warmup_ms = samples
 
     def time(self) -> None:
+        """Run the whole timed loop: the spec's iterations, or else enough samples and at least its minimum time."""
         spec = self._harness.spec
         if spec.iterations:
             self._record(spec.iterations, 0)
         else:
-            self._record(max(self._harness.min_samples, self._samples_for_the_budget()), spec.min_time_s)
+            self._record(max(self._harness.min_samples, self._samples_for_budget()), spec.min_time_s)
 
-    def _samples_for_the_budget(self) -> int:
-        """As many as its percentiles need, if they fit well within the time that the round has."""
+    def _samples_for_budget(self) -> int:
+        """Return how many samples the budget's percentiles need, limited to what fits in half the round's timeout."""
         spec, step_ms = self._harness.spec, (self._round.warmup_ms or [self._round.first_call_ms or 0])[-1]
         return min(samples_a_round(spec), int(1000 * spec.timeout_s / 2 / max(step_ms, 0.001)))
 
     def time_slice(self, seconds: float, count: int = 1) -> dict[str, float]:
-        """A short stretch of the timed loop. Gives each series' median; the round's own is under ""."""
-        recording, self._shares_the_device = self._recording, True
+        """Run a short slice of the timed loop for live pairs, and return the median of each series in it.
+
+        It takes at least `count` samples, and goes on for `seconds`. The median of the round's main samples has the key
+        "".
+        """
+        recording, self._is_live_pair = self._recording, True
         before = {name: len(samples) for name, samples in {**recording.series, "": recording.samples_ms}.items()}
         latest_ms = (recording.samples_ms or self._round.warmup_ms or [self._round.first_call_ms or 0])[-1]
         if latest_ms < LEAD_IN_BELOW_MS:
             with self._runtime.context():
                 self._sample()
         self._record(count, seconds)
-        every = {**recording.series, "": recording.samples_ms}
-        return {name: median(new) for name, samples in every.items() if (new := samples[before.get(name, 0) :])}
+        all_series = {**recording.series, "": recording.samples_ms}
+        new_samples = {name: samples[before.get(name, 0) :] for name, samples in all_series.items()}
+        return {name: median(samples) for name, samples in new_samples.items() if samples}
 
     def finish(self, profile: bool = False) -> Report:
+        """Check the last timed output, profile the step if asked to, and return the round's report."""
         harness, recording, round_ = self._harness, self._recording, self._round
-        on_device = {} if self._shares_the_device else self._monitor.memory()
+        on_device = {} if self._is_live_pair else self._monitor.memory()
         round_.memory = on_device | harness.memory(self._host_memory.growth_gb())
         round_.device_state = self._monitor.state or None
         with self._runtime.context():
@@ -131,7 +144,7 @@ class RoundInProgress:
             workload=digest(
                 harness.use_case, spec.mode, harness.version, spec.batch_size, harness.workload(self._inputs)
             ),
-            inputs=harness.timed_inputs(self._inputs)[:MOST_INPUTS] or None,
+            inputs=harness.timed_inputs(self._inputs)[:MAX_DESCRIBED_INPUTS] or None,
             weights_digest=harness.weights_digest,
             headline=harness.headline(),
             figures=rates | harness.figures(),
@@ -148,14 +161,17 @@ class RoundInProgress:
         )
 
     def _observe(self) -> Ran:
+        """Return what really runs, or an empty `Ran` with a warning if observing the step fails."""
         try:
             return self._harness.observe(self._model, self._inputs)
         except (RuntimeError, TypeError, AssertionError) as error:
-            # The step itself has just worked, so it is the watching that some operator cannot bear.
+            # The step itself has just worked, so some operator fails only while it is being observed.
             if kind_of(explain(error)[1]) == Fault.OUT_OF_MEMORY:
                 raise
             self._harness.warnings.append(
-                Caution.NOT_OBSERVED.saying(f"counting the work raised {type(error).__name__}; see the log")
+                Caution.NOT_OBSERVED.saying(
+                    f"reading back the precision and device raised {type(error).__name__}; see the log"
+                )
             )
             return Ran()
 
@@ -165,13 +181,15 @@ class RoundInProgress:
             return self._harness.profile(self._model, self._inputs, trace)
 
     def _record(self, at_least: int, seconds: float) -> None:
-        earlier = len(self._recording.samples_ms)
+        """Take timed samples under the monitor, and store the energy that they used."""
+        count_before = len(self._recording.samples_ms)
         with self._runtime.context(), self._monitor.watching():
             self._recording.record(self._sample, at_least, seconds)
-        taken = len(self._recording.samples_ms) - earlier
+        taken = len(self._recording.samples_ms) - count_before
         self._round.energy = self._monitor.energy({unit: n * taken for unit, n in self._harness.energy_units().items()})
 
     def _check(self, output: Any, final: bool) -> None:
+        """Run the harness's checks on an output, and keep the checks and the metrics that they record."""
         v = Validator(self._harness.parity_bound())
         self._harness.check(self._model, self._inputs, output, v, final)
         for check in v.checks:
@@ -181,70 +199,105 @@ class RoundInProgress:
         self._harness.metrics |= v.metrics
         self._recorded |= v.recorded
 
-    def _why_no_sensor_fits(self, ran: Ran) -> str | None:
-        """The CPU's joules must not pass for those of a model that ran elsewhere."""
-        if any(kind_of(each) == Caution.REMOTE_SERVER for each in self._harness.warnings):
-            return "the server is on another machine"
-        if self._watches_a_gpu:
-            return None
-        if (device := self._harness.spec.device) not in ("cpu", "auto"):
-            return f"no sensor is known for {device}"
-        if elsewhere := [where for where in ran.device_shares or [ran.device] if where not in ("cpu", None)]:
-            return f"the model ran on {elsewhere[0]}, whose sensor is found only if --device names it"
-        return "the server does not tell its device" if self._harness.served and not ran.device else None
+    def _review(self, ran: Ran) -> Ran:
+        """Compare what ran with what was requested, and return it with its precision filled in.
 
-    def _watch_only_the_servers_card(self) -> None:
-        """Another card's power, clocks and memory must not pass for its own."""
-        harness, used = self._harness, self._monitor.used_gb()
-        if not any(kind_of(each) == Caution.REMOTE_SERVER for each in harness.warnings):
-            if used is None or used >= LEAST_SHARE_ON_THE_CARD * (held := harness.foreign_gpu_gb() or 0):
-                return
-            sizes = f"the server holds {size(held)} on a GPU, and only {size(used)} is in use on"
-            if harness.spec.device != "auto":
-                advice = "Start the server with CUDA_VISIBLE_DEVICES set to that card, or leave out --device"
-                raise Skip(f"{sizes} {harness.spec.device}, so it is on another card. {advice}")
-            harness.warnings.append(Caution.OTHER_DEVICE.saying(f"{sizes} the one that we see, so none is watched"))
-        self._monitor = Monitor(Sensor(), power=False)
+        Differences become warnings, or a Skip. A sensor that would measure the wrong device is dropped.
+        """
+        self._review_labels(ran)
+        self._choose_sensor(ran)
+        self._review_device(ran)
+        return ran
 
-    def _labelled(self, ran: Ran) -> Ran:
+    def _review_labels(self, ran: Ran) -> None:
+        """Label the precision, and warn of settings that were not applied or could not be verified."""
         spec, warnings = self._harness.spec, self._harness.warnings
         if ran.precision_shares and not ran.precision:
             ran.precision, warning = label_that_ran(spec.precision, spec.mode, ran.precision_shares)
             if warning:
                 warnings.append(warning)
-        if ran.threads and ran.threads != (asked := self._harness.threads):
-            warnings.append(Caution.OTHER_THREADS.saying(f"the runtime was given {asked}, and used {ran.threads}"))
+        if ran.threads and ran.threads != self._harness.threads:
+            detail = f"the runtime was given {self._harness.threads}, and used {ran.threads}"
+            warnings.append(Caution.OTHER_THREADS.saying(detail))
         if ran.training_operators:
             detail = f"{' and '.join(ran.training_operators)} ran as in training. Call .eval() before saving the model"
             warnings.append(Caution.TRAINING_MODE.saying(detail))
         if spec.kernels_from == "hub" and not ran.hub_kernels:
-            warnings.append(Caution.NO_HUB_KERNELS.saying("none was loaded, so this is a figure for the local ones"))
-        unseen = []
+            warnings.append(Caution.NO_HUB_KERNELS.saying("none was loaded, so the local kernels were measured"))
+        unverified = []
         if not ran.precision and spec.precision != "native":
-            unseen.append(spec.precision)
+            unverified.append(spec.precision)
         if not ran.device and spec.device != "auto":
-            unseen.append(spec.device)
-        if unseen:
-            warnings.append(
-                Caution.UNVERIFIED_LABEL.saying(f"nothing could be read back to show {' or '.join(unseen)}")
-            )
-        if self._watches_a_gpu and ran.device == "cpu" and spec.device == "auto":
+            unverified.append(spec.device)
+        if unverified:
+            detail = f"the runtime reports nothing that confirms {' or '.join(unverified)}"
+            warnings.append(Caution.UNVERIFIED_LABEL.saying(detail))
+
+    def _review_device(self, ran: Ran) -> None:
+        """Warn if the model ran mostly on another device than requested. Raise Skip if that one did no work."""
+        spec, warnings = self._harness.spec, self._harness.warnings
+        if spec.device == "auto":
+            return
+        requested = (spec.device, spec.device_kind)
+        if ran.device_shares:
+            if not any(device in requested for device in ran.device_shares):
+                raise Skip(f"{spec.device} did none of the work: it ran on {', '.join(ran.device_shares)}")
+            if ran.device not in requested:
+                detail = f"most of the work ran on {ran.device}, not {spec.device}"
+                warnings.append(Caution.PARTIAL_OFFLOAD.saying(detail))
+        elif ran.device and ran.device not in requested:
+            detail = f"asked for {spec.device}, but this is a figure for {ran.device}"
+            warnings.append(Caution.OTHER_DEVICE.saying(detail))
+
+    def _choose_sensor(self, ran: Ran) -> None:
+        """Replace the monitor if its sensor does not belong to the device on which the model ran."""
+        spec, warnings = self._harness.spec, self._harness.warnings
+        if self._has_gpu_sensor and ran.device == "cpu" and spec.device == "auto":
             warnings.append(Caution.CPU_ONLY.saying("this machine has a GPU, but the server did not use it"))
             self._monitor = Monitor(sensor_for(None, on_cpu=spec.power), spec.power)
-        if self._watches_a_gpu and self._harness.uses_foreign_server and ran.device != "cpu":
-            self._watch_only_the_servers_card()
-        if spec.power and (why := self._why_no_sensor_fits(ran)):
-            warnings.append(Caution.NO_POWER_SENSOR.saying(f"{why}, so no power is reported"))
-            self._monitor = Monitor(Sensor(), power=False)
-        if ran.device_shares and spec.device != "auto":
-            if not any(where in (spec.device, spec.device_kind) for where in ran.device_shares):
-                raise Skip(f"{spec.device} did none of the work: it ran on {', '.join(ran.device_shares)}")
-            if ran.device not in (spec.device, spec.device_kind):
-                warnings.append(
-                    Caution.PARTIAL_OFFLOAD.saying(f"most of the work ran on {ran.device}, not {spec.device}")
-                )
-        elif ran.device and spec.device != "auto" and ran.device not in (spec.device, spec.device_kind):
-            warnings.append(
-                Caution.OTHER_DEVICE.saying(f"asked for {spec.device}, but this is a figure for {ran.device}")
-            )
-        return ran
+        if self._has_gpu_sensor and self._harness.uses_foreign_server and ran.device != "cpu":
+            self._drop_sensor_of_another_gpu()
+        if spec.power and (reason := self._no_power_reason(ran)):
+            warnings.append(Caution.NO_POWER_SENSOR.saying(f"{reason}, so no power is reported"))
+            self._drop_sensor()
+
+    def _drop_sensor_of_another_gpu(self) -> None:
+        """Stop reading the GPU if the server is not on it, so that its readings do not pass for the server's.
+
+        Raise Skip if the user named that GPU with --device.
+        """
+        harness, used_gb = self._harness, self._monitor.used_gb()
+        if not self._is_server_remote():
+            if used_gb is None:
+                return
+            server_gb = harness.foreign_gpu_gb() or 0
+            if used_gb >= MIN_SERVER_MEMORY_SHARE * server_gb:
+                return
+            sizes = f"the server holds {size(server_gb)} on a GPU, and only {size(used_gb)} is in use on"
+            if harness.spec.device != "auto":
+                advice = "Start the server with CUDA_VISIBLE_DEVICES set to that GPU, or leave out --device"
+                raise Skip(f"{sizes} {harness.spec.device}, so it is on another GPU. {advice}")
+            detail = f"{sizes} the GPU that Veribench sees, so no GPU is monitored"
+            harness.warnings.append(Caution.OTHER_DEVICE.saying(detail))
+        self._drop_sensor()
+
+    def _no_power_reason(self, ran: Ran) -> str | None:
+        """Return why the sensor would not measure the model's energy, or None if it would.
+
+        The CPU's energy must not pass for that of a model that ran elsewhere.
+        """
+        if self._is_server_remote():
+            return "the server is on another machine"
+        if self._has_gpu_sensor:
+            return None
+        if self._harness.spec.device not in ("cpu", "auto"):
+            return f"no sensor is known for {self._harness.spec.device}"
+        if other_devices := [device for device in ran.device_shares or [ran.device] if device not in ("cpu", None)]:
+            return f"the model ran on {other_devices[0]}, whose sensor is found only if --device names it"
+        return "the server does not report its device" if self._harness.served and not ran.device else None
+
+    def _is_server_remote(self) -> bool:
+        return any(kind_of(warning) == Caution.REMOTE_SERVER for warning in self._harness.warnings)
+
+    def _drop_sensor(self) -> None:
+        self._monitor = Monitor(Sensor(), power=False)

@@ -1,4 +1,4 @@
-"""What a round needs from the library that computes."""
+"""What a round needs from the library that computes: a clock, a reading of what ran, a profile, and memory use."""
 
 import contextlib
 import cProfile
@@ -12,7 +12,8 @@ from typing import Any
 from veribench.core.common.providers import CPU, device_of
 from veribench.core.schema import Operator, Profile, Ran, Spec
 
-# MERGED: Clocks that wait for the device.
+MAX_PROFILED_OPERATORS = 10
+PROFILE_REPEATS = 5
 
 
 class Clock:
@@ -21,15 +22,16 @@ class Clock:
     name = "host"
 
     def start(self) -> int:
+        """Start timing, and return the value to pass to `stop`."""
         return time.perf_counter_ns()
 
     def stop(self, started: int) -> float:
-        """Milliseconds since `start()` returned `started`."""
+        """Return the milliseconds since `start()` returned `started`."""
         return (time.perf_counter_ns() - started) / 1e6
 
 
 class SynchronisedClock(Clock):
-    """The host's clock, read only once the device has nothing left to do."""
+    """The host's clock, read only after `synchronise()` has waited for the device to finish its work."""
 
     name = "synchronised"
 
@@ -45,28 +47,25 @@ class SynchronisedClock(Clock):
         return (time.perf_counter_ns() - started) / 1e6
 
 
-# MERGED: What every runtime's untimed profile pass shares.
-
-
-SHOWN = 10
-REPEATS = 5
-
-
 def costliest(calls: Iterable[tuple[str, float, int]]) -> list[Operator]:
-    """From each operator's name, own milliseconds and number of calls."""
+    """Return the operators that took the most time, from (name, milliseconds, number of calls) records.
+
+    The milliseconds must exclude nested operators. Records with the same name are added up.
+    """
     milliseconds: defaultdict[str, float] = defaultdict(float)
     counts: defaultdict[str, int] = defaultdict(int)
     for name, own_ms, count in calls:
         milliseconds[name] += own_ms
         counts[name] += count
     total = sum(milliseconds.values()) or 1
-    ranked = sorted(milliseconds.items(), key=lambda item: -item[1])[:SHOWN]
+    ranked = sorted(milliseconds.items(), key=lambda item: -item[1])[:MAX_PROFILED_OPERATORS]
     return [Operator(name=name, ms=ms, share=ms / total, calls=counts[name]) for name, ms in ranked if ms]
 
 
 def median_ms(clock: Clock, action: Callable[[], object]) -> float:
+    """Return the median time of up to PROFILE_REPEATS calls of `action`. It stops early after 2 seconds."""
     samples: list[float] = []
-    while len(samples) < REPEATS and sum(samples) < 2000:
+    while len(samples) < PROFILE_REPEATS and sum(samples) < 2000:
         started = clock.start()
         action()
         samples.append(clock.stop(started))
@@ -74,16 +73,19 @@ def median_ms(clock: Clock, action: Callable[[], object]) -> float:
 
 
 def session_in(model: Any) -> Any:
-    """A script's own ONNX Runtime session: the model itself, or one of the things that it holds."""
+    """Return the ONNX Runtime session that a script's model is or directly holds, or None."""
     if isinstance(model, Mapping):
         parts = list(model.values())
     else:
         parts = list(model if isinstance(model, list | tuple) else getattr(model, "__dict__", {}).values())
-    return next((each for each in (model, *parts) if hasattr(type(each), "get_providers")), None)
+    return next((part for part in (model, *parts) if hasattr(type(part), "get_providers")), None)
 
 
 class Runtime:
-    """Plain Python, of which nothing can be read back. Each library's runtime overrides this."""
+    """The adapter between a round and the library that computes. Each library has a subclass.
+
+    This base class serves plain Python, and can only read back an ONNX Runtime session that a script holds.
+    """
 
     trace_suffix = ".prof"
 
@@ -92,18 +94,22 @@ class Runtime:
 
     @property
     def device(self) -> Any:
+        """Return the device, in the form that the library uses."""
         return self.spec.device
 
     def clock(self, events: bool) -> Clock:
-        """`events`: the step keeps to one stream, so device events bracket all of it."""
+        """Return a clock that waits for the device.
+
+        `events` allows device events, which cover only a step that uses one stream.
+        """
         return Clock()
 
     def context(self) -> contextlib.AbstractContextManager[object]:
-        """Entered around every call of the step."""
+        """Return the context in which the step is always called, such as inference mode."""
         return contextlib.nullcontext()
 
     def observe(self, model: Any, step: Callable[[], object]) -> Ran:
-        """What really executes. May call `step` once, untimed."""
+        """Return what really runs, such as the precision and the device. It may call `step` once, untimed."""
         if not (session := session_in(model)):
             return Ran()
         provider = session.get_providers()[0]
@@ -118,22 +124,27 @@ class Runtime:
         )
 
     def profile(self, inputs: Any, step: Callable[[], object], trace: Path | None) -> Profile:
-        """Python's own profiler. `trace` gets its statistics, for pstats or snakeviz."""
+        """Return a profile of `step`, and save its trace at `trace` if that is given.
+
+        This base class uses Python's profiler, whose trace pstats and snakeviz can read.
+        """
         profiler = cProfile.Profile()
         profiler.runcall(step)
         if trace:
             profiler.dump_stats(trace)
         calls = (
-            (getattr(e.code, "co_name", str(e.code)), 1000 * e.inlinetime, e.callcount) for e in profiler.getstats()
+            (getattr(entry.code, "co_name", str(entry.code)), 1000 * entry.inlinetime, entry.callcount)
+            for entry in profiler.getstats()
         )
         return Profile(operators=costliest(calls), compute_ms=median_ms(Clock(), step))
 
     def size(self, model: Any) -> dict[str, float]:
-        """`parameters` and `weights_gb`, as far as they are known."""
+        """Return the model's `parameters` and `weights_gb`, as far as they are known."""
         return {}
 
     def reset_peak(self) -> None:
-        """Forget the memory that the checks took."""
+        """Reset the device's peak memory, so that what the checks allocated is not counted."""
 
     def memory(self) -> dict[str, float]:
+        """Return the library's metrics of peak device memory."""
         return {}

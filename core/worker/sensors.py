@@ -1,4 +1,4 @@
-"""Power, clocks, temperature and memory, from NVML, amdsmi and RAPL. What a sensor lacks is None."""
+"""Reads power, clocks, temperature and memory from NVML, amdsmi and RAPL."""
 
 import re
 import time
@@ -7,114 +7,129 @@ from pathlib import Path
 from typing import Any
 
 POWERCAP = Path("/sys/class/powercap")
-NVML_POWER_CAP = 0x04  # which any card meets under load, as designed
-# Being idle and clocks set by the user are among NVML's reasons too, but they are no throttling.
+NVML_POWER_CAP = 0x04  # any GPU reaches its power cap under load, by design, so that is not throttling
+# Being idle and clocks set by the user are among NVML's reasons too, but they are not throttling.
 NVML_THROTTLES = {
     0x08: "hardware slowdown",
     0x20: "temperature",
     0x40: "hardware temperature limit",
     0x80: "power brake",
 }
-BUSY_PERCENT = 5
-AMD_USUAL_LIMIT_C = 105
+BUSY_PERCENT = 5  # the utilization from which a process counts as computing
+AMD_DEFAULT_LIMIT_C = 105
 AMD_MARGIN_C = 5
 
 
-def _reading(read: Callable[[], Any], scale: float = 1) -> float | None:
+def _try_read(read: Callable[[], Any], scale: float = 1) -> float | None:
+    """Return a reading times `scale`, or None if the sensor does not support it."""
     try:
         return float(read()) * scale
     except Exception:  # each library has its own "not supported", and amdsmi may answer "N/A"
         return None
 
 
-def _known(readings: dict[str, float | None]) -> dict[str, float]:
+def _without_missing(readings: dict[str, float | None]) -> dict[str, float]:
     return {name: value for name, value in readings.items() if value is not None}
 
 
 class Sensor:
+    """The readings of one device. This base class has none, and a subclass overrides those that it supports."""
+
     def joules(self) -> float | None:
-        """A counter that only rises."""
+        """Return the value of an energy counter that only rises, or None if there is none."""
         return None
 
     def watts(self) -> float | None:
+        """Return the present power draw, or None if it is unknown."""
         return None
 
     def state(self) -> dict[str, float]:
+        """Return the present clocks and temperature by name, as far as they are known."""
         return {}
 
     def throttling(self) -> list[str]:
+        """Return the reasons, in words, for which the device is slowing its clock."""
         return []
 
     def memory_used(self) -> float | None:
+        """Return the bytes of device memory that all processes are using, or None if that is unknown."""
         return None
 
     def memory_free(self) -> float | None:
+        """Return the bytes of device memory that are free, or None if that is unknown."""
         return None
 
     def busy_processes(self, seconds: float) -> int:
-        """How many computed lately. A count, because containers hide whose process ids they are."""
+        """Return how many processes computed on the device in the last `seconds`.
+
+        It is only a count, because inside a container the process ids cannot be matched with ours.
+        """
         return 0
 
 
 class Nvml(Sensor):
+    """The sensors of an NVIDIA GPU."""
+
     def __init__(self, uuid: str) -> None:
         import pynvml
 
         pynvml.nvmlInit()
         self._api = pynvml
-        self._card = pynvml.nvmlDeviceGetHandleByUUID(uuid)  # CUDA numbers the cards differently
+        self._gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)  # CUDA numbers the GPUs differently
 
     def joules(self) -> float | None:
-        return _reading(lambda: self._api.nvmlDeviceGetTotalEnergyConsumption(self._card), 0.001)
+        return _try_read(lambda: self._api.nvmlDeviceGetTotalEnergyConsumption(self._gpu), 0.001)
 
     def watts(self) -> float | None:
-        return _reading(lambda: self._api.nvmlDeviceGetPowerUsage(self._card), 0.001)
+        return _try_read(lambda: self._api.nvmlDeviceGetPowerUsage(self._gpu), 0.001)
 
     def state(self) -> dict[str, float]:
-        api, card = self._api, self._card
-        return _known(
+        api, gpu = self._api, self._gpu
+        return _without_missing(
             {
-                "gpu_clock_mhz": _reading(lambda: api.nvmlDeviceGetClockInfo(card, api.NVML_CLOCK_SM)),
-                "gpu_memory_clock_mhz": _reading(lambda: api.nvmlDeviceGetClockInfo(card, api.NVML_CLOCK_MEM)),
-                "gpu_temperature_c": _reading(lambda: api.nvmlDeviceGetTemperature(card, api.NVML_TEMPERATURE_GPU)),
-                "at_power_cap": _reading(
-                    lambda: bool(api.nvmlDeviceGetCurrentClocksThrottleReasons(card) & NVML_POWER_CAP)
+                "gpu_clock_mhz": _try_read(lambda: api.nvmlDeviceGetClockInfo(gpu, api.NVML_CLOCK_SM)),
+                "gpu_memory_clock_mhz": _try_read(lambda: api.nvmlDeviceGetClockInfo(gpu, api.NVML_CLOCK_MEM)),
+                "gpu_temperature_c": _try_read(lambda: api.nvmlDeviceGetTemperature(gpu, api.NVML_TEMPERATURE_GPU)),
+                "at_power_cap": _try_read(
+                    lambda: bool(api.nvmlDeviceGetCurrentClocksThrottleReasons(gpu) & NVML_POWER_CAP)
                 ),
             }
         )
 
     def throttling(self) -> list[str]:
-        reasons = int(_reading(lambda: self._api.nvmlDeviceGetCurrentClocksThrottleReasons(self._card)) or 0)
+        reasons = int(_try_read(lambda: self._api.nvmlDeviceGetCurrentClocksThrottleReasons(self._gpu)) or 0)
         return [name for bit, name in NVML_THROTTLES.items() if reasons & bit]
 
     def memory_used(self) -> float | None:
-        return _reading(lambda: self._api.nvmlDeviceGetMemoryInfo(self._card).used)
+        return _try_read(lambda: self._api.nvmlDeviceGetMemoryInfo(self._gpu).used)
 
     def memory_free(self) -> float | None:
-        return _reading(lambda: self._api.nvmlDeviceGetMemoryInfo(self._card).free)
+        return _try_read(lambda: self._api.nvmlDeviceGetMemoryInfo(self._gpu).free)
 
     def busy_processes(self, seconds: float) -> int:
         def count() -> int:
-            samples = self._api.nvmlDeviceGetProcessUtilization(self._card, int((time.time() - seconds) * 1e6))
+            samples = self._api.nvmlDeviceGetProcessUtilization(self._gpu, int((time.time() - seconds) * 1e6))
             return len({sample.pid for sample in samples if sample.smUtil >= BUSY_PERCENT})
 
-        return int(_reading(count) or 0)
+        return int(_try_read(count) or 0)
 
 
 class AmdSmi(Sensor):
+    """The sensors of an AMD GPU."""
+
     def __init__(self, pci_address: str) -> None:
         import amdsmi
 
         amdsmi.amdsmi_init()
         self._api = amdsmi
-        self._card = amdsmi.amdsmi_get_processor_handle_from_bdf(pci_address)
+        self._gpu = amdsmi.amdsmi_get_processor_handle_from_bdf(pci_address)
 
     def joules(self) -> float | None:
         def microjoules() -> float | None:
-            count = self._api.amdsmi_get_energy_count(self._card)
+            count = self._api.amdsmi_get_energy_count(self._gpu)
             return float(count.get("energy_accumulator", count.get("power"))) * count["counter_resolution"] or None
 
-        return _reading(microjoules, 1e-6)
+        return _try_read(microjoules, 1e-6)
 
     def watts(self) -> float | None:
         return self._metric("current_socket_power") or self._metric("average_socket_power")
@@ -125,39 +140,45 @@ class AmdSmi(Sensor):
             "gpu_memory_clock_mhz": "current_uclk",
             "gpu_temperature_c": "temperature_hotspot",
         }
-        return _known({ours: self._metric(theirs) for ours, theirs in names.items()})
+        return _without_missing({metric: self._metric(amd_name) for metric, amd_name in names.items()})
 
     def throttling(self) -> list[str]:
-        """amdsmi folds the driver's reasons into one flag, which RDNA cards set even at idle, and MI300 lacks."""
+        """Report throttling only when the GPU is near its temperature limit.
+
+        amdsmi folds the driver's reasons into one flag, which RDNA GPUs set even when idle, and which MI300 lacks.
+        """
         api, hotspot = self._api, self._metric("temperature_hotspot") or 0
-        limit = _reading(
+        limit = _try_read(
             lambda: api.amdsmi_get_temp_metric(
-                self._card, api.AmdSmiTemperatureType.HOTSPOT, api.AmdSmiTemperatureMetric.CRITICAL
+                self._gpu, api.AmdSmiTemperatureType.HOTSPOT, api.AmdSmiTemperatureMetric.CRITICAL
             )
         )
-        is_hot = hotspot >= (limit or AMD_USUAL_LIMIT_C) - AMD_MARGIN_C
+        is_hot = hotspot >= (limit or AMD_DEFAULT_LIMIT_C) - AMD_MARGIN_C
         return ["temperature"] if is_hot and self._metric("throttle_status") != 0 else []
 
     def memory_used(self) -> float | None:
-        return _reading(lambda: self._api.amdsmi_get_gpu_vram_usage(self._card)["vram_used"], 2**20)
+        return _try_read(lambda: self._api.amdsmi_get_gpu_vram_usage(self._gpu)["vram_used"], 2**20)
 
     def memory_free(self) -> float | None:
-        total = _reading(lambda: self._api.amdsmi_get_gpu_vram_usage(self._card)["vram_total"], 2**20)
+        total = _try_read(lambda: self._api.amdsmi_get_gpu_vram_usage(self._gpu)["vram_total"], 2**20)
         return None if total is None else total - (self.memory_used() or 0)
 
     def busy_processes(self, seconds: float) -> int:
         def count() -> int:
-            shares = (process.get("cu_occupancy") for process in self._api.amdsmi_get_gpu_process_list(self._card))
+            shares = (process.get("cu_occupancy") for process in self._api.amdsmi_get_gpu_process_list(self._gpu))
             return sum(isinstance(share, int) and share > 0 for share in shares)
 
-        return int(_reading(count) or 0)
+        return int(_try_read(count) or 0)
 
     def _metric(self, name: str) -> float | None:
-        return _reading(lambda: self._api.amdsmi_get_gpu_metrics_info(self._card)[name])
+        return _try_read(lambda: self._api.amdsmi_get_gpu_metrics_info(self._gpu)[name])
 
 
 class Rapl(Sensor):
-    """The CPU packages. Their sub-zones, and the platform's zone, would count the same energy twice."""
+    """The energy counters of the CPU packages.
+
+    Their sub-zones and the platform's zone would count the same energy twice.
+    """
 
     def __init__(self, root: Path) -> None:
         zones = [zone for zone in root.iterdir() if re.fullmatch(r"intel-rapl:\d+", zone.name)]
@@ -173,7 +194,10 @@ class Rapl(Sensor):
 
 
 def sensor_for(gpu_locator: str | None, on_cpu: bool = False) -> Sensor:
-    """A locator is an NVIDIA UUID or an AMD PCI address. With no usable sensor, one that knows nothing."""
+    """Return the sensor of the GPU with that NVIDIA UUID or AMD PCI address, or else the CPU's if `on_cpu` is set.
+
+    If there is no usable sensor, the one returned has no readings.
+    """
     try:
         if gpu_locator:
             return Nvml(gpu_locator) if gpu_locator.startswith(("GPU-", "MIG-")) else AmdSmi(gpu_locator)

@@ -1,4 +1,4 @@
-"""A benchmark script run by itself: one round in this process, and its result on standard output."""
+"""Runs a benchmark script that was started directly: one round in this process, with its result on standard output."""
 
 import argparse
 import contextlib
@@ -21,7 +21,8 @@ EXIT_CODES = {"PASS": 0, "FAIL": 1, "SKIP": 3}
 
 
 def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
-    args, extra = parser.parse_known_args()
+    """Measure one round as the command line asks, print the result as JSON, and return the exit code."""
+    args, unknown_args = parser.parse_known_args()
     spec = spec_from(args, sys.argv[0]).model_copy(
         update={
             "framework": "pytorch" if "torch" in sys.modules else "python",
@@ -32,7 +33,9 @@ def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
     try:
         if spec.precision not in PRECISIONS:
             raise unknown("precision", spec.precision, PRECISIONS)
-        spec = benchmark.complete(spec.model_copy(update={"device": benchmark.choose_device(args.device)}), extra)
+        spec = benchmark.complete(
+            spec.model_copy(update={"device": benchmark.choose_device(args.device)}), unknown_args
+        )
     except (UsageError, argparse.ArgumentTypeError) as error:
         parser.error(str(error))
     cell = Cell(id=cell_id(spec), spec=spec)
@@ -40,14 +43,15 @@ def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
         try:
             result = assemble(cell, [measure(benchmark, spec, args)])
         except Exception as error:
-            if trouble := trouble_behind(error, "a file"):
-                parser.exit(2, f"error: {trouble}\n")
+            if machine_error := trouble_behind(error, "a file"):
+                parser.exit(2, f"error: {machine_error}\n")
             result = assemble(cell, [], explain(error))
     print(result.to_json())
     return EXIT_CODES[result.status]
 
 
 def measure(benchmark: type[Harness], spec: Spec, args: argparse.Namespace) -> Report:
+    """Prepare and measure one round in this process, and return its report."""
     with contextlib.closing(benchmark(spec, args, benchmark(spec, args).prepare())) as harness:
         round_ = (harness.round_class or RoundInProgress)(harness, gpu_locator=_gpu_locator(spec))
         round_.load()
@@ -57,6 +61,7 @@ def measure(benchmark: type[Harness], spec: Spec, args: argparse.Namespace) -> R
 
 
 def _gpu_locator(spec: Spec) -> str | None:
+    """Return what finds the sensors of the spec's GPU, or None if PyTorch is not using one."""
     torch = sys.modules.get("torch")
     if not torch or spec.device_kind != "cuda" or spec.device_index >= torch.cuda.device_count():
         return None
@@ -67,7 +72,7 @@ def _gpu_locator(spec: Spec) -> str | None:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """At the level of descriptors, so that what C libraries print cannot spoil the JSON either."""
+    """Redirect standard output to standard error, even for C libraries, so that nothing spoils the JSON."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

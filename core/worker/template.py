@@ -1,4 +1,4 @@
-"""A process that has imported the libraries and computed nothing, from which workers fork."""
+"""The fork template: a process that has imported the libraries but computed nothing, from which workers fork."""
 
 import gc
 import importlib
@@ -15,10 +15,11 @@ from veribench.core.process.channel import Message, receive, send
 from veribench.core.schema import Cell, Report, Round, Spec
 from veribench.core.worker import main as worker
 
-assert sys.platform != "win32", "it cannot fork"
+assert sys.platform != "win32", "Windows cannot fork"
 
 
 def main(parent: Connection) -> NoReturn:
+    """Import the requested modules, and then fork and reap workers on request until the parent closes the channel."""
     try:
         gc.disable()  # collecting while importing finds nothing, and costs a fifth of the time
         modules = [importlib.import_module(name) for name in receive(parent)["imports"]]
@@ -41,6 +42,11 @@ def main(parent: Connection) -> NoReturn:
 
 
 def _fork(parent: Connection, request: Message, modules: list[ModuleType]) -> int:
+    """Fork a worker on the connection that the parent sends next, and return its process id.
+
+    If the request has a device under "prove", the child only runs each module's `prove_fork`, to show that a forked
+    process can compute on that device.
+    """
     with Connection(recv_handle(parent)) as connection:
         if pid := os.fork():
             return pid
@@ -61,6 +67,7 @@ def _fork(parent: Connection, request: Message, modules: list[ModuleType]) -> in
 
 
 def _become_worker(request: Message) -> None:
+    """Give the forked child its own session, environment, log and random seed."""
     os.setsid()
     os.environ.update(request["environment"])
     log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)

@@ -10,7 +10,6 @@ from veribench.core.common.precision import shares
 from veribench.core.schema import Ran
 from veribench.core.worker.arrays import leaves
 from veribench.core.worker.gpu_properties import has_tf32
-from veribench.core.worker.gpu_properties import locator as locator
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,7 +20,7 @@ TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def tf32_allowed(operation: str) -> bool:
-    """Whether `conv` or `matmul` may round fp32 operands to TF32."""
+    """Return whether PyTorch may round the fp32 operands of "conv" or "matmul" to TF32."""
     backends = torch.backends
     switch = getattr(backends.cudnn, "conv", None) if operation == "conv" else backends.cuda.matmul
     try:
@@ -30,55 +29,61 @@ def tf32_allowed(operation: str) -> bool:
         return bool(backends.cudnn.allow_tf32 if operation == "conv" else backends.cuda.matmul.allow_tf32)
 
 
-def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> float:
+def _attention_work(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> float:
     return math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
 
 
-def _projected_attention(tokens: torch.Tensor, *_: Any) -> float:
+def _projected_attention_work(tokens: torch.Tensor, *_: Any) -> float:
     return tokens.numel() * (4 * tokens.size(-1) + 2 * (0 if tokens.is_nested else tokens.size(-2)))
 
 
-def _recurrent(steps: torch.Tensor, input_weight: torch.Tensor, hidden_weight: torch.Tensor, *_: Any) -> float:
+def _recurrent_work(steps: torch.Tensor, input_weight: torch.Tensor, hidden_weight: torch.Tensor, *_: Any) -> float:
     return math.prod(steps.shape[:-1]) * (input_weight.numel() + hidden_weight.numel())
 
 
-# Fused operators that torch's FLOP counter passes over, with their multiply-adds.
-FUSED: dict[str, Callable[..., float]] = {
-    "_scaled_dot_product_flash_attention_for_cpu": _attention,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": lambda _, *args: 2.5 * _attention(*args),
-    "_scaled_dot_product_attention_math_for_mps": _attention,
-    "_native_multi_head_attention": _projected_attention,
+# Fused operators that torch's FLOP counter misses, each with a function that gives its multiply-adds.
+FUSED_OPERATORS: dict[str, Callable[..., float]] = {
+    "_scaled_dot_product_flash_attention_for_cpu": _attention_work,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": lambda _, *args: 2.5 * _attention_work(*args),
+    "_scaled_dot_product_attention_math_for_mps": _attention_work,
+    "_native_multi_head_attention": _projected_attention_work,
     "_transformer_encoder_layer_fwd": lambda *args: (
-        _projected_attention(*args) + 2 * args[0].numel() * args[14].shape[0]
+        _projected_attention_work(*args) + 2 * args[0].numel() * args[14].shape[0]
     ),
-    "mkldnn_rnn_layer": _recurrent,
+    "mkldnn_rnn_layer": _recurrent_work,
     "_int_mm": lambda left, right: left.numel() * right.shape[1],
     "mv": lambda matrix, vector: matrix.numel(),
 }
 
 
-def _quantized(packed: Any, output: torch.Tensor) -> float:
-    """Each output of a quantized layer takes one multiply-add per weight of its filter."""
+def _quantized_work(packed: Any, output: torch.Tensor) -> float:
+    """Return the multiply-adds of a quantized layer: one for each output and each weight of its filter."""
     return output.numel() * packed.unpack()[0][0].numel()
 
 
 def _is_training(func: Any, args: Any, kwargs: Any) -> bool:
-    """An instance norm is a batch norm in training too, but one that keeps no statistics."""
+    """Return whether this call applies dropout or batch normalization in training mode.
+
+    An instance norm is also a batch norm in training mode, but it keeps no running statistics and does not count.
+    """
     if not re.search("dropout|batch_norm|lstm|gru|rnn|attention", func.__name__):
         return False
-    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-    has_an_effect = given.get("p") or given.get("dropout") or given.get("running_mean") is not None
-    return bool(given.get("dropout_p") or ((given.get("train") or given.get("training")) and has_an_effect))
+    arguments = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    has_an_effect = arguments.get("p") or arguments.get("dropout") or arguments.get("running_mean") is not None
+    return bool(arguments.get("dropout_p") or ((arguments.get("train") or arguments.get("training")) and has_an_effect))
 
 
 class WorkCounter(TorchDispatchMode):
-    """Where a step does no multiply-adds at all, the elements that it touches stand in for them."""
+    """A context that counts the multiply-adds of the PyTorch operators run in it, by type and device.
+
+    If a step does no multiply-adds at all, the floating-point elements that it touches are counted instead.
+    """
 
     supports_higher_order_operators = True
 
-    def __init__(self, wanted_device_kind: str = "cpu") -> None:
+    def __init__(self, device_kind: str = "cpu") -> None:
         super().__init__()
-        self._wanted = wanted_device_kind
+        self._requested_kind = device_kind
         self.multiply_adds: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._elements: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._operators: defaultdict[str, float] = defaultdict(float)
@@ -101,40 +106,43 @@ class WorkCounter(TorchDispatchMode):
         return output
 
     def _count(self, func: Any, args: Any, kwargs: Any, output: Any) -> None:
+        """Add the work of one operator call to the totals."""
         tensors = [leaf for leaf in leaves([args, output]) if isinstance(leaf, torch.Tensor)]
         if not tensors:
             return
         first, name = tensors[0], func.overloadpacket.__name__
         # A copy between devices counts for the one under test.
-        device = next((t.device for t in tensors if t.device.type == self._wanted), first.device)
-        where = str(device) if device.type == "cuda" else device.type
+        device = next((t.device for t in tensors if t.device.type == self._requested_kind), first.device)
+        device_name = str(device) if device.type == "cuda" else device.type
         kind = TYPE_NAMES.get(first.dtype, str(first.dtype).removeprefix("torch."))
-        self._operators[where] += 1
+        self._operators[device_name] += 1
         if first.is_floating_point():
-            self._elements[kind, where] += first.numel()
+            self._elements[kind, device_name] += first.numel()
         if func.overloadpacket in flop_registry:
             work = flop_registry[func.overloadpacket](*args, **kwargs, out_val=output) / 2
-        elif name in FUSED:
-            work = FUSED[name](*args)
+        elif name in FUSED_OPERATORS:
+            work = FUSED_OPERATORS[name](*args)
         elif name in ("quantized_lstm", "quantized_gru"):
-            state = tensors[1]  # layers and directions, batch, width
-            gates, width = 4 if name.endswith("lstm") else 3, state.shape[-1]
+            state = tensors[1]  # its axes are layers times directions, batch, and width
+            gates = 4 if name.endswith("lstm") else 3
+            width = state.shape[-1]
             work, kind = math.prod(first.shape[:-1]) * len(state) * gates * width * (first.shape[-1] + width), "int8"
         elif func.namespace == "quantized" and name.startswith(("linear", "conv")) and "pack" not in name:
             packed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
-            work, kind = _quantized(packed, output), "fp16" if "fp16" in name else "int8"
+            work, kind = _quantized_work(packed, output), "fp16" if "fp16" in name else "int8"
         else:
             return
         if kind == "fp32" and _rounds_to_tf32(device, name):
             kind = "tf32"
-        self.multiply_adds[kind, where] += work
+        self.multiply_adds[kind, device_name] += work
 
     def ran(self) -> Ran:
+        """Return what the counts show: the main device, and the share of the work by precision and by device."""
         by_type: defaultdict[str, float] = defaultdict(float)
         by_device: defaultdict[str, float] = defaultdict(float)
-        for (kind, where), amount in (self.multiply_adds or self._elements).items():
+        for (kind, device_name), amount in (self.multiply_adds or self._elements).items():
             by_type[kind] += amount
-            by_device[where] += amount
+            by_device[device_name] += amount
         if not self._operators:
             return Ran()
         return Ran(
@@ -143,7 +151,7 @@ class WorkCounter(TorchDispatchMode):
             precision_shares=shares(by_type),
             device_shares=shares(self._operators),
             training_operators=list(self._training_operators) or None,
-            # cuBLAS and cuDNN may decline the permission to use TF32, and do not tell.
+            # cuBLAS and cuDNN may decline the permission to use TF32, and do not report it.
             evidence="configured" if "tf32" in by_type else "observed",
         )
 

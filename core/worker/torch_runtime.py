@@ -1,4 +1,4 @@
-"""PyTorch's part in a round. It lives in the core because users' own scripts rely on it."""
+"""The adapter between a round and PyTorch. It is in the core because users' scripts rely on it too."""
 
 import contextlib
 import sys
@@ -19,14 +19,18 @@ import torch
 
 
 def prove_fork(device: str) -> None:
-    """Hangs or raises in a child whose template had already started OpenMP or CUDA."""
-    for where in {"cpu", device}:
-        ones = torch.ones(256, 256, device=where)
+    """Compute on the CPU and on the device.
+
+    This hangs or raises in a child whose template had started OpenMP or CUDA.
+    """
+    for target in {"cpu", device}:
+        ones = torch.ones(256, 256, device=target)
         if (ones @ ones).exp2().isinf().sum().item() != ones.numel():
-            raise RuntimeError(f"wrong arithmetic on {where}")
+            raise RuntimeError(f"wrong arithmetic on {target}")
 
 
 def set_tf32(allowed: bool) -> None:
+    """Allow or forbid TF32 for matrix products and convolutions. Raise Skip if the setting does not take effect."""
     # The older flags also set the newer `fp32_precision` switches; setting only those breaks export.
     torch.backends.cuda.matmul.allow_tf32 = allowed
     torch.backends.cudnn.allow_tf32 = allowed
@@ -34,19 +38,20 @@ def set_tf32(allowed: bool) -> None:
         raise Skip(f"PyTorch would not turn TF32 {'on' if allowed else 'off'}; unset any TF32 override variable")
 
 
-def _held_by_graphs() -> int:
-    """A CUDA graph keeps its working memory in a pool of its own, which counts as free between replays."""
-    private = (each for each in torch.cuda.memory_snapshot() if any(each.get("segment_pool_id", ())))
-    return sum(each["total_size"] - each["allocated_size"] for each in private)
+def _cuda_graph_pool_bytes() -> int:
+    """Return the working memory of CUDA graphs, which lies in private pools and counts as free between replays."""
+    private = (segment for segment in torch.cuda.memory_snapshot() if any(segment.get("segment_pool_id", ())))
+    return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
 
 
 def _hub_kernels() -> dict[str, str] | None:
+    """Return the revision of each Hugging Face Hub repository whose kernels are loaded, or None if none is."""
     loaded: list[Any] = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)()
-    return {each.repo_info.repo_id: str(each.repo_info.revision) for each in loaded if each.repo_info} or None
+    return {kernel.repo_info.repo_id: str(kernel.repo_info.revision) for kernel in loaded if kernel.repo_info} or None
 
 
 class EventClock(Clock):
-    """CUDA or HIP events on the current stream."""
+    """A clock that uses CUDA or HIP events on the current stream."""
 
     name = "events"
 
@@ -66,22 +71,24 @@ class EventClock(Clock):
 
 
 class TorchRuntime(Runtime):
+    """The runtime for PyTorch. Creating it sets the thread count, the seed, the current GPU and TF32."""
+
     trace_suffix = ".json"
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.precision = meaning(spec.precision, spec.mode)
-        self._kind = spec.device_kind
+        self._device_kind = spec.device_kind
         torch.set_num_threads(thread_count(spec.threads))
         torch.manual_seed(0)
-        if self._kind == "cuda":
+        if self._device_kind == "cuda":
             if spec.device_index >= torch.cuda.device_count():
                 raise Skip(f"PyTorch {torch.__version__} sees no device {spec.device}")
             torch.cuda.set_device(spec.device_index)
             torch.backends.cudnn.benchmark = not torch.version.hip  # MIOpen would search for many minutes
             set_tf32(self.precision.compute == "tf32")
             torch.cuda.synchronize()  # starts the context here, outside the load time
-        elif self._kind == "mps" and not torch.backends.mps.is_available():
+        elif self._device_kind == "mps" and not torch.backends.mps.is_available():
             raise Skip(f"PyTorch {torch.__version__} sees no MPS device")
 
     @property
@@ -90,17 +97,19 @@ class TorchRuntime(Runtime):
 
     @property
     def dtype(self) -> torch.dtype:
+        """Return the type of weights and inputs."""
         return DTYPES[self.precision.storage]
 
     def clock(self, events: bool) -> Clock:
-        if self._kind == "cuda":
+        if self._device_kind == "cuda":
             return EventClock() if events else SynchronisedClock(torch.cuda.synchronize)
-        return SynchronisedClock(torch.mps.synchronize) if self._kind == "mps" else Clock()
+        return SynchronisedClock(torch.mps.synchronize) if self._device_kind == "mps" else Clock()
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
+        """Return an autocast context if the precision asks for one, or else a context that does nothing."""
         if not self.precision.autocast:
             return contextlib.nullcontext()
-        return torch.autocast(self._kind, DTYPES[self.precision.compute])
+        return torch.autocast(self._device_kind, DTYPES[self.precision.compute])
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -113,10 +122,10 @@ class TorchRuntime(Runtime):
     def observe(self, model: Any, step: Callable[[], object]) -> Ran:
         if hasattr(model, "get_providers"):
             return super().observe(model, step)
-        # Compiled code cannot be watched, so the eager code that it was made from stands in for it.
-        with torch.compiler.set_stance("force_eager"), WorkCounter(self._kind) as counter:
+        # Compiled code cannot be observed, so the eager code that it was compiled from is observed instead.
+        with torch.compiler.set_stance("force_eager"), WorkCounter(self._device_kind) as counter:
             step()
-        if not counter.multiply_adds and session_in(model):  # torch only handles what goes in or comes out
+        if not counter.multiply_adds and session_in(model):  # torch only converts the inputs or outputs
             return super().observe(model, step)
         ran = counter.ran()
         ran.hub_kernels = _hub_kernels()
@@ -127,8 +136,14 @@ class TorchRuntime(Runtime):
         return ran
 
     def profile(self, inputs: Any, step: Callable[[], object], trace: Path | None) -> Profile:
-        on_cuda, clock, kinds = self._kind == "cuda", self.clock(events=False), torch.profiler.ProfilerActivity
-        with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if on_cuda else [kinds.CPU]) as profiler:
+        on_cuda, clock, activity = (
+            self._device_kind == "cuda",
+            self.clock(events=False),
+            torch.profiler.ProfilerActivity,
+        )
+        with torch.profiler.profile(
+            activities=[activity.CPU, activity.CUDA] if on_cuda else [activity.CPU]
+        ) as profiler:
             output = step()
         if trace:
             profiler.export_chrome_trace(str(trace))
@@ -137,43 +152,43 @@ class TorchRuntime(Runtime):
         calls = (
             (e.key, (e.self_device_time_total if on_cuda else e.self_cpu_time_total) / 1000, e.count) for e in events
         )
-        found = Profile(operators=costliest(calls), compute_ms=median_ms(clock, step), copy_in_ms=0, copy_out_ms=0)
-        if self._kind != "cpu":
-            fed, results = ([t for t in leaves(side) if isinstance(t, torch.Tensor)] for side in (inputs, output))
-            on_host = [tensor.cpu() for tensor in fed]
-            found.copy_in_ms = median_ms(clock, lambda: [tensor.to(self.device) for tensor in on_host])
-            found.copy_out_ms = median_ms(clock, lambda: [tensor.cpu() for tensor in results])
-        return found
+        profile = Profile(operators=costliest(calls), compute_ms=median_ms(clock, step), copy_in_ms=0, copy_out_ms=0)
+        if self._device_kind != "cpu":
+            input_tensors, output_tensors = (
+                [t for t in leaves(side) if isinstance(t, torch.Tensor)] for side in (inputs, output)
+            )
+            on_host = [tensor.cpu() for tensor in input_tensors]
+            profile.copy_in_ms = median_ms(clock, lambda: [tensor.to(self.device) for tensor in on_host])
+            profile.copy_out_ms = median_ms(clock, lambda: [tensor.cpu() for tensor in output_tensors])
+        return profile
 
     def size(self, model: Any) -> dict[str, float]:
         parts = getattr(model, "components", None)  # a diffusers pipeline
         candidates = parts.values() if isinstance(parts, dict) else [model]
         whole = torch.nn.ModuleList(part for part in candidates if isinstance(part, torch.nn.Module))
-        # The state, since packed int8 weights are no parameters. Tied weights appear in it twice.
-        packed = [
-            m.get_weight() for m in list[Any](whole.modules()) if hasattr(m, "_all_weight_values")
-        ]  # quantized RNNs
-        tensors = {
-            t.data_ptr() or id(t): t for t in leaves([whole.state_dict(), packed]) if isinstance(t, torch.Tensor)
-        }.values()
+        # Packed int8 weights are only in the state dict. Tied weights appear in it twice, and are counted once.
+        modules: list[Any] = list(whole.modules())
+        quantized_rnn_weights = [module.get_weight() for module in modules if hasattr(module, "_all_weight_values")]
+        state = leaves([whole.state_dict(), quantized_rnn_weights])
+        tensors = {leaf.data_ptr() or id(leaf): leaf for leaf in state if isinstance(leaf, torch.Tensor)}.values()
+        quantized_count = sum(tensor.numel() for tensor in tensors if tensor.is_quantized)
         sizes = {
-            "parameters": sum(p.numel() for p in whole.parameters())
-            + sum(t.numel() for t in tensors if t.is_quantized),
+            "parameters": sum(parameter.numel() for parameter in whole.parameters()) + quantized_count,
             "weights_gb": sum(tensor.numel() * tensor.element_size() for tensor in tensors) / GB,
         }
         return {name: size for name, size in sizes.items() if size}
 
     def reset_peak(self) -> None:
-        """Also gives the blocks that the checks left cached back to the driver."""
-        if self._kind == "cuda":
+        """Reset the peak, and return to the driver the blocks that the checks left in the allocator's cache."""
+        if self._device_kind == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        elif self._kind == "mps":
+        elif self._device_kind == "mps":
             torch.mps.empty_cache()
 
     def memory(self) -> dict[str, float]:
-        if self._kind == "cuda":
-            return {"peak_allocator_memory_gb": (torch.cuda.max_memory_allocated() + _held_by_graphs()) / GB}
-        if self._kind == "mps":
+        if self._device_kind == "cuda":
+            return {"peak_allocator_memory_gb": (torch.cuda.max_memory_allocated() + _cuda_graph_pool_bytes()) / GB}
+        if self._device_kind == "mps":
             return {"peak_device_memory_gb": torch.mps.driver_allocated_memory() / GB}
         return {}
