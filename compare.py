@@ -45,7 +45,7 @@ def build_parser() -> Parser:
         description="Tell a real change in speed from noise.",
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        carriers=["--baseline", "--candidate"],
+        passthrough_flags=["--baseline", "--candidate"],
     )
     add = parser.add_argument
     add(

@@ -23,6 +23,8 @@ from veribench.utils.options import flags
 from veribench.utils.options.script_args import split_words
 from veribench.utils.planning.budget import MemoryBudget
 from veribench.utils.planning.plan import make_plan
+from veribench.utils.results import entry_in, lines_at
+from veribench.utils.store.history_lines import Head, scan
 
 import psutil
 import pytest
@@ -213,3 +215,9 @@ def plan(command, system=None, disk_gb=1000):
     system = system or made_up_system()
     room = MemoryBudget({"cpu": system.memory_gb} | {gpu.device: gpu.memory_gb for gpu in system.gpus}, disk_gb)
     return make_plan(request, BACKENDS, system, dry_run=True, room=room)
+
+
+def read_history(path, warn):
+    """Return the whole entry of each line that the history's scanner accepts."""
+    offsets = [offset for _, offset in scan(path, Head, warn)]
+    return [entry_in(line, str(path)) for line in lines_at(path, offsets)]

@@ -16,7 +16,7 @@ from veribench.core.analysis.ranking.gaps import (
     pairs_for_the_next_look,
 )
 from veribench.core.schema import HistoryEntry, Result, Round, Run, System
-from veribench.core.schema.duel import Duel
+from veribench.core.schema.run import Duel
 
 NOISE = json.loads((Path(__file__).parent / "data" / "noise.json").read_text())
 CELLS = 20

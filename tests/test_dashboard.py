@@ -13,7 +13,7 @@ from veribench.benchmarks.serving.own_server import free_port
 from veribench.core.analysis.metrics.definitions import headline_for
 from veribench.core.common.errors import Failure
 from veribench.core.schema import Cpu, Ran, Round, Spec, System
-from veribench.core.schema.duel import Duel
+from veribench.core.schema.run import Duel
 from veribench.utils.dashboard.index import build_index
 from veribench.utils.dashboard.widgets import sortable
 from veribench.utils.reports.html_page import as_html

@@ -375,7 +375,7 @@ def test_another_cards_power_is_not_the_models(ollama, monkeypatch):
     assert (result.status, result.rounds[0].device_state["gpu_clock_mhz"]) == ("PASS", 1)
     assert {body["options"]["main_gpu"] for _, body in server.requests if body and "options" in body} == {1}
     Card.used = 0.4e9
-    with pytest.raises(Skip, match="only 400 MB is in use on cuda:1, so it is on another card"):
+    with pytest.raises(Skip, match="only 400 MB is in use on cuda:1, so it is on another GPU"):
         measure(device="cuda:1", gpu_locator="x")
     result = measure(gpu_locator="x")
     assert result.warning_of(Caution.OTHER_DEVICE) and not result.rounds[0].device_state

@@ -9,12 +9,12 @@ from html.parser import HTMLParser
 from veribench.core.schema import FORMAT
 from veribench.utils.reports.tables import result_tables
 from veribench.utils.reports.terminal import print_table
-from veribench.utils.results import read_history, read_run
+from veribench.utils.results import read_run
 
 import pytest
 from rich.console import Console
 
-from helpers import ROOT
+from helpers import ROOT, read_history
 
 FIXTURES = ROOT / "tests" / "data"
 

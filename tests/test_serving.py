@@ -18,11 +18,10 @@ from veribench.core.scheduler.capacity import CapacitySearch
 from veribench.core.schema import Cell, Check, Report, Round, Spec
 from veribench.core.schema.serving import Request, Tally
 from veribench.utils.planning.serving import system_of_the_server
-from veribench.utils.results import read_history
 
 import pytest
 
-from helpers import check, made_up_system, measure_here, plan
+from helpers import check, made_up_system, measure_here, plan, read_history
 from openai_mock import prompt_of, running, shared
 
 QUICK = {"ttft_s": 0.002, "gap_s": 0.0005}

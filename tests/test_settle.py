@@ -7,7 +7,7 @@ from pathlib import Path
 from veribench import api
 from veribench.benchmark import main
 from veribench.core.analysis.ranking.rankings import rankings, rankings_of
-from veribench.core.schema.duel import Duel
+from veribench.core.schema.run import Duel
 from veribench.utils.reports.export_choice import export_choices
 from veribench.utils.reports.progress import ProgressDisplay
 

@@ -14,10 +14,12 @@ from veribench.core.schema import Result, Run
 from veribench.utils.commands.recorder import history_line
 from veribench.utils.models import hub, hub_files
 from veribench.utils.models.downloads import download
-from veribench.utils.results import read_history, read_run
+from veribench.utils.results import read_run
 from veribench.utils.store.run_lookup import find_run
 
 import pytest
+
+from helpers import read_history
 
 RUN = Run(run_id="1", results=[Result(id="a", model="café", status="PASS")])
 LINE = history_line(RUN.results[0], RUN)

@@ -276,7 +276,7 @@ def test_a_provider_that_computes_fp32_in_a_half_type_gets_that_bound(provider, 
 @model
 def test_such_a_provider_is_labelled_as_configured(monkeypatch):
     """The CPU stands in for the NPU."""
-    monkeypatch.setattr("veribench.core.schema.half_type_for_fp32", lambda *_: "bf16")
+    monkeypatch.setattr("veribench.core.schema.spec.half_type_for_fp32", lambda *_: "bf16")
     source = str(Path(graphs.product("m.onnx")).absolute())
     result = measure_here(ForwardPass, framework="onnx", use_case="forward", source=source, batch_size=1)
     assert (result.status, result.ran.precision, result.ran.evidence) == ("PASS", "bf16", "configured")

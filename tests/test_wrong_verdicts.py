@@ -15,12 +15,12 @@ from veribench.core.analysis.metrics.definitions import direction_in
 from veribench.core.schema import Cell, Figure, Headline, Recorded, Round, Series, Spec, System
 from veribench.core.schema.cell_id import cell_id
 from veribench.utils.options.script_args import join
-from veribench.utils.results import read_history, read_run
+from veribench.utils.results import read_run
 from veribench.utils.store.run_lookup import find_run
 
 import pytest
 
-from helpers import BRIEF, ROOT, TOY, card, linux_only, posix_only, wait_until
+from helpers import BRIEF, ROOT, TOY, card, linux_only, posix_only, read_history, wait_until
 from simulate import entries, result, run
 
 QUIET = [30, 30.1, 29.9]
@@ -229,7 +229,7 @@ def test_a_folder_with_a_latin_1_name_holds_results_but_no_model(bench):
     [
         (b"", "huge huge", "not a Veribench run file: it begins with"),
         (b'{"format": 1', "huge huge", "not a file of under 2.0 GB"),
-        (b"", "--history huge", "is over 64 MB, so it is no history"),
+        (b"", "--history huge", "is over 64 MB, so it is not a history file"),
     ],
 )
 def test_a_huge_file_is_refused_without_being_read(cli, start, words, cause):

@@ -18,7 +18,7 @@ from veribench.core.scheduler.cell_runner import Bench
 from veribench.core.scheduler.pairs import Couple, Side, make_ready
 from veribench.core.scheduler.worker_handle import CellEnded
 from veribench.core.schema import Cell, Report, Result, Run
-from veribench.core.schema.duel import Duel
+from veribench.core.schema.run import Duel
 
 SECONDS_FOR_EACH_DUEL = 60  # where no time was given
 

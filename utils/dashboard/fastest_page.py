@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from veribench.core.analysis.ranking.rankings import is_a_load, rankings
 from veribench.core.schema import HistoryEntry, Result
-from veribench.core.schema.duel import Duel
+from veribench.core.schema.run import Duel
 from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.index import Index
 from veribench.utils.dashboard.widgets import say, show_charts, show_table

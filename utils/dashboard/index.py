@@ -13,7 +13,8 @@ from typing import Any
 from veribench.core.common.errors import UsageError
 from veribench.core.schema import FORMAT, HistoryEntry, Run
 from veribench.utils.results import HISTORY, history_lines, lines_at, read_run, run_path
-from veribench.utils.store.history_lines import Head, entry_of
+from veribench.utils.store.history_lines import KEY_FIELDS, entry_of
+from veribench.utils.store.partial_types import partial_type
 
 import msgspec
 import pandas as pd
@@ -22,19 +23,12 @@ CHUNK = 10_000
 _reading = threading.Lock()
 
 
-class _Row(Head, gc=False, kw_only=True):
-    model: str = ""
-    use_case: str = "custom"
-    mode: str = "inference"
-    framework: str = ""
-    precision: str = ""
-    device: str = ""
-    reason: str | None = None
-    machine_name: str | None = None
-    given_name: str | None = None
-    tag: str | None = None
-    commit: str | None = None
-    has_local_changes: bool | None = None
+_Row: Any = partial_type(
+    HistoryEntry,
+    *KEY_FIELDS,
+    *("model", "use_case", "mode", "framework", "precision", "device", "reason"),
+    *("machine_name", "given_name", "tag", "commit", "has_local_changes"),
+)
 
 
 @dataclass

@@ -65,7 +65,7 @@ def _learn_its_rounds(cell: Cell, spec: Spec, past: "Past") -> None:
         if walls and (spec.iterations, spec.min_time_s) == (cell.spec.iterations, cell.spec.min_time_s):
             cell.round_estimate_s, cell.has_run_before = median(walls), not spec.find_capacity
         return
-    loading = 0.5 + median(each.load_s + each.compile_s for each in past.rounds)
+    loading = 0.5 + median((each.load_s or 0) + (each.compile_s or 0) for each in past.rounds)
     outside_the_loop = max(0, median(walls) - loop_seconds(spec, step)) if walls else loading
     step *= (cell.spec.batch_size or 1) / (spec.batch_size or 1)
     cell.round_estimate_s, cell.has_run_before = outside_the_loop + loop_seconds(cell.spec, step), True

@@ -8,7 +8,7 @@ from veribench.core.analysis.metrics.readings import headline_of
 from veribench.core.common.formatting import duration
 from veribench.core.scheduler.orchestrator import Progress
 from veribench.core.schema import Cell, Result
-from veribench.core.schema.duel import Duel
+from veribench.core.schema.run import Duel
 from veribench.utils.reports.terminal import print_note, say
 from veribench.utils.reports.text import number, one_line
 

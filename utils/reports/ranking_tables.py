@@ -7,7 +7,7 @@ from veribench.core.analysis.metrics.readings import figure_of, typical_latency_
 from veribench.core.analysis.ranking.gaps import TIE_WITHIN_PERCENT
 from veribench.core.analysis.ranking.rankings import Place, Ranking
 from veribench.core.schema import Finding, Result, Run
-from veribench.core.schema.duel import Duel
+from veribench.core.schema.run import Duel
 from veribench.utils.reports.quality import judged_columns
 from veribench.utils.reports.tables import Table, labels_of, name_without_batch, noise_warning, short_name, table_of
 from veribench.utils.reports.text import first_few, number, speed_up

@@ -9,7 +9,7 @@ from statistics import fmean
 from veribench.core.analysis.gate import significance
 from veribench.core.analysis.metrics.readings import Reading, figures_of, read
 from veribench.core.schema import Result
-from veribench.core.schema.duel import Duel, Outcome
+from veribench.core.schema.run import Duel, Outcome
 
 LATENCY = "latency_p50_ms"
 SMALLEST_WIN_PERCENT = 2

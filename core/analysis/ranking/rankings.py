@@ -17,7 +17,7 @@ from veribench.core.analysis.ranking.gaps import (
 )
 from veribench.core.common.notices import Fault
 from veribench.core.schema import Result, Run
-from veribench.core.schema.duel import Duel
+from veribench.core.schema.run import Duel
 
 FLAT_SHARE = 0.9
 SAME_WORK = {
