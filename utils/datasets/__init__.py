@@ -1,1 +1,1 @@
-"""A user's data: its formats, a seeded draw from it, and its labels."""
+"""Read a user's data in its many formats, draw a fixed sample from it, and match its labels to classes."""

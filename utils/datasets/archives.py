@@ -1,4 +1,4 @@
-"""An .npz with an array for each input of a model, whose first axis counts the samples."""
+"""Read an .npz file that has an array for each input of a model, with the samples along the first axis."""
 
 import contextlib
 import math
@@ -17,22 +17,23 @@ from veribench.utils.datasets.rows import Row, Source, checksum
 
 import numpy as np
 
-LABELS = ("label", "labels")
+LABEL_ARRAYS = ("label", "labels")
 BLOCK_BYTES = 1 << 26
 
 
-def open_archive(path: Path, given: Columns) -> Source:
-    with _opened(path) as members:
-        headers = {name: _header(file, f"{name} in {path}") for name, file in members.items()}
-    usual = next((name for name in LABELS if name in headers), None)
-    if (label := given.get("label") or usual) and label not in headers:
+def open_npz(path: Path, user_columns: Columns) -> Source:
+    """Open an .npz file as a source. The array named label or labels, or by --columns, holds the answers."""
+    with _open_arrays(path) as members:
+        headers = {name: _read_header(file, f"{name} in {path}") for name, file in members.items()}
+    label = user_columns.get("label") or next((name for name in LABEL_ARRAYS if name in headers), None)
+    if label and label not in headers:
         raise UsageError(f"{path} has no array {label}; it has {some_of(list(headers))}.")
-    is_used = bool(given.get("label", label))
+    uses_labels = bool(user_columns.get("label", label))  # an empty name turns the labels off
     counts = {name: shape[0] if shape else 0 for name, (shape, *_) in headers.items()}
     if len(set(counts.values())) != 1 or list(headers) == [label]:
-        held = ", ".join(f"{name} has {count:,}" for name, count in counts.items()) or "it holds no array"
-        raise UsageError(f"{path} must hold an array for each input, all with a row for each sample: {held}.")
-    if label and is_used and math.prod(headers[label][0][1:]) != 1:
+        row_counts = ", ".join(f"{name} has {count:,}" for name, count in counts.items()) or "it holds no array"
+        raise UsageError(f"{path} must hold an array for each input, all with a row for each sample: {row_counts}.")
+    if label and uses_labels and math.prod(headers[label][0][1:]) != 1:
         raise UsageError(f"{label} in {path} has the shape {headers[label][0]}, and must hold one class for each row.")
     arrays = {
         name: NamedArray(shape=list(shape[1:]), dtype="string" if dtype.kind in "US" else dtype.name)
@@ -42,37 +43,43 @@ def open_archive(path: Path, given: Columns) -> Source:
 
     def rows() -> Iterator[Row]:
         for position, values in enumerate(_rows(path)):
-            held = values.pop(label) if label else None
-            answer = _as_text(held.item(), path) if held is not None and is_used else None
+            raw_label = values.pop(label) if label else None
+            answer = _label_as_text(raw_label.item(), path) if raw_label is not None and uses_labels else None
             content = checksum(b"".join(values[name].tobytes() for name in sorted(values)))
             yield Row(f"row {position}", answer, position=position, content=content)
 
-    columns: Columns = {"label": label} if label and is_used else {}
+    columns: Columns = {"label": label} if label and uses_labels else {}
     return Source(path, "arrays", rows, "label" if columns else None, arrays, columns)
 
 
-def _as_text(label: object, path: Path) -> str | None:
+def _label_as_text(label: object, path: Path) -> str | None:
+    """Return a label as text, or None if it is NaN or blank."""
+    if label != label:
+        return None
     try:
-        return None if label != label else (label.decode() if isinstance(label, bytes) else str(label)).strip() or None
+        return (label.decode() if isinstance(label, bytes) else str(label)).strip() or None
     except UnicodeDecodeError as error:
         raise UsageError(f"the labels in {path} are bytes that are not UTF-8 text.") from error
 
 
 def copy_rows(path: Path, positions: Sequence[int], targets: Mapping[str, Path]) -> None:
-    """Each named array's rows at `positions`, in that order, as an .npy file."""
-    places, copies = {position: place for place, position in enumerate(positions)}, {}
+    """Write the rows at `positions`, in that order, to an .npy file for each array that `targets` names."""
+    new_positions, copies = {position: new_position for new_position, position in enumerate(positions)}, {}
     for position, values in enumerate(_rows(path)):
-        for name, target in targets.items() if position in places else ():
+        if position not in new_positions:
+            continue
+        for name, target in targets.items():
             if name not in copies:
                 shape, dtype = (len(positions), *values[name].shape), values[name].dtype.newbyteorder("=")
                 copies[name] = np.lib.format.open_memmap(target, "w+", dtype, shape)
-            copies[name][places[position]] = values[name]
+            copies[name][new_positions[position]] = values[name]
     for copy in copies.values():
         copy.flush()
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[dict[str, IO[bytes]]]:
+def _open_arrays(path: Path) -> Iterator[dict[str, IO[bytes]]]:
+    """Open every array in the file, by name. Raise UsageError if the file is damaged."""
     try:
         with zipfile.ZipFile(path) as archive, contextlib.ExitStack() as stack:
             yield {name.removesuffix(".npy"): stack.enter_context(archive.open(name)) for name in archive.namelist()}
@@ -80,41 +87,46 @@ def _opened(path: Path) -> Iterator[dict[str, IO[bytes]]]:
         raise UsageError(f"{path} is not a whole .npz file ({error}).") from error
 
 
-def _header(file: IO[bytes], what: str) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _read_header(file: IO[bytes], what: str) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Read an array's .npy header, and return its shape, whether it is in Fortran order, and its dtype."""
     formats = np.lib.format
     read = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
-    shape, by_columns, dtype = read(file)
+    shape, is_fortran_order, dtype = read(file)
     if dtype.kind not in "biufUS":
         raise UsageError(f"{what} holds neither numbers nor text, as when its rows differ in length. Pad them.")
-    return shape, by_columns, dtype
+    return shape, is_fortran_order, dtype
 
 
 def _rows(path: Path) -> Iterator[dict[str, np.ndarray]]:
-    """`np.load` would hold each array whole."""
-    with _opened(path) as members:
-        for values in zip(*map(_rows_of, members.values()), strict=True):
+    """Yield each sample's values by array name. It streams them, where `np.load` would load each array whole."""
+    with _open_arrays(path) as members:
+        for values in zip(*map(_array_rows, members.values()), strict=True):
             yield dict(zip(members, values, strict=True))
 
 
-def _rows_of(file: IO[bytes]) -> Iterator[np.ndarray]:
-    shape, by_columns, dtype = _header(file, "an array")
-    if by_columns:
-        yield from _rows_by_columns(file, shape, dtype)
+def _array_rows(file: IO[bytes]) -> Iterator[np.ndarray]:
+    shape, is_fortran_order, dtype = _read_header(file, "an array")
+    if is_fortran_order:
+        yield from _fortran_order_rows(file, shape, dtype)
         return
     for _ in range(shape[0]):
         yield np.frombuffer(file.read(dtype.itemsize * math.prod(shape[1:])), dtype).reshape(shape[1:])
 
 
-def _rows_by_columns(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarray]:
-    """A row's values lie all over such an array, so it is unpacked to a file in which blocks of rows can be sought."""
+def _fortran_order_rows(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarray]:
+    """Yield the rows of an array that is stored in Fortran order.
+
+    A row's values are spread over the whole array, so it is unpacked to a temporary file, and blocks of rows are read
+    from there.
+    """
     count, columns = shape[0], math.prod(shape[1:])
-    at_once = max(1, BLOCK_BYTES // max(1, columns * dtype.itemsize))
+    block_rows = max(1, BLOCK_BYTES // max(1, columns * dtype.itemsize))
     with tempfile.TemporaryFile(buffering=0) as unpacked:
         shutil.copyfileobj(file, unpacked)
         if unpacked.tell() < count * columns * dtype.itemsize:
             raise EOFError("an array is cut short")
-        for first in range(0, count, at_once):
-            block = np.empty((columns, min(at_once, count - first)), dtype)
+        for first in range(0, count, block_rows):
+            block = np.empty((columns, min(block_rows, count - first)), dtype)
             for column, values in enumerate(block):
                 unpacked.seek((column * count + first) * dtype.itemsize)
                 unpacked.readinto(values.view(np.uint8).data)

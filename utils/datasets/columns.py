@@ -1,4 +1,4 @@
-"""Chooses the columns of a table that hold its texts, files and right answers, and notices those that it may miss."""
+"""Choose the columns of a table that hold its texts, files and answers, and flag unused ones that may matter."""
 
 import io
 import re
@@ -11,8 +11,9 @@ from veribench.core.analysis.quality.text_matching import words
 from veribench.core.common.errors import UsageError, suggestion
 from veribench.core.common.formatting import some_of
 from veribench.core.schema.quality import Columns, DataKind, Role
-from veribench.utils.datasets.rows import media_of
+from veribench.utils.datasets.rows import media_kind
 
+# These are the usual names of the columns in each role.
 TEXTS = ("text", "sentence", "prompt")
 PAIRS = (
     ("text", "text_pair"),
@@ -25,13 +26,14 @@ PAIRS = (
     ("text_a", "text_b"),
 )
 FILES = ("file", "file_name", "filename", "path", "image_file_name", "audio_file_name", "audio", "audio_filepath")
-PICTURES = ("image", "img", "image_path")  # beside a text, these only illustrate it
+IMAGES = ("image", "img", "image_path")  # used only if there is no text, which they would merely illustrate
 LABELS = ("label", "labels", "class")
-LIKELY_LABELS = ("target", "category", "sentiment")  # as often, these only describe a sample that has another label
+LIKELY_LABELS = ("target", "category", "sentiment")  # just as often metadata beside the real label
 TRANSCRIPTS = ("transcript", "transcription", "text", "sentence")
-NAMES_OF_TEXTS = {*TEXTS, *(name for pair in PAIRS for name in pair)}
+TEXT_NAMES = {*TEXTS, *(name for pair in PAIRS for name in pair)}
 
 NAMED_LIKE_A_LABEL = re.compile(r"(^|_)(labels?|class|target|category|sentiment|gold|y)(_|$)")
+# Columns such as ids, dates and sources are not asked about.
 BOOKKEEPING = re.compile(
     r"^(#|no\.?|n|row|unnamed.*|__index.*|)$|(^|_)(id|idx|index|uid|uuid|guid|key|date|time|timestamp|year|at|url|link|"
     r"split|fold|source|lang|language|locale|user|username|author|speaker|width|height|duration|length)$"
@@ -39,90 +41,115 @@ BOOKKEEPING = re.compile(
 
 
 @dataclass(frozen=True)
-class Start:
-    """The first records of a table, by column."""
+class TablePreview:
+    """The first records of a table, by column. The columns are chosen from these."""
 
     values: dict[str, list[Any]]  # without the missing ones
-    is_whole: bool  # the table has no more records
+    is_whole: bool  # whether these are all the records
     media: Mapping[str, DataKind]  # the columns that the file itself declares to hold images or audio
 
 
 @dataclass(frozen=True)
-class Choice:
+class ColumnChoice:
+    """The kind of data that a table holds, and the column for each role."""
+
     kind: DataKind
     columns: Columns
-    doubts: dict[Role, str]  # for a role, the message that asks about a column which may have it
+    doubts: dict[Role, str]  # by role, a message about an unused column that may be meant for it
 
 
-def plain(name: object) -> str:
-    """Return a column's name without what people type differently: case, spaces and a camel's humps."""
+def normalize_column_name(name: object) -> str:
+    """Return a column's name in snake case, so that case, spaces and camelCase make no difference."""
     return "_".join(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)).casefold().split())
 
 
-def is_a_header(names: Sequence[str], given: Columns) -> bool:
-    known = {*NAMES_OF_TEXTS, *FILES, *PICTURES, *(plain(name) for name in given.values() if name)}
-    return not known.isdisjoint(map(plain, names))
+def has_known_column(names: Sequence[str], user_columns: Columns) -> bool:
+    """Return whether any of `names` is a usual name for a column of texts or files, or one that the user gave."""
+    known = {*TEXT_NAMES, *FILES, *IMAGES, *(normalize_column_name(name) for name in user_columns.values() if name)}
+    return not known.isdisjoint(map(normalize_column_name, names))
 
 
-def no_columns(path: Path, found: str) -> UsageError:
+def no_columns_error(path: Path, contents: str) -> UsageError:
+    """Return the error for a table with no column of texts or files. `contents` says what it has instead."""
     return UsageError(
-        f"{path} has no column `text` or `file`; {found}. Name the one to use, as in --columns text=NAME label=NAME. "
+        f"{path} has no column `text` or `file`; {contents}. "
+        "Name the one to use, as in --columns text=NAME label=NAME. "
         "The roles are text, text_pair, file, label and transcript."
     )
 
 
-def find_column(name: str, names: Sequence[str], path: Path) -> str | None:
-    """Return the table's own spelling of `name`."""
-    found = [name] if name in names else [each for each in names if plain(each) == plain(name)]
-    if len(found) > 1:
+def _find_column(name: str, names: Sequence[str], path: Path) -> str | None:
+    """Return the table's spelling of the column `name`, or None. Raise UsageError if two columns match."""
+    matches = (
+        [name]
+        if name in names
+        else [column for column in names if normalize_column_name(column) == normalize_column_name(name)]
+    )
+    if len(matches) > 1:
         raise UsageError(f"{path} has two columns named {name}. Remove one.")
-    return next(iter(found), None)
+    return next(iter(matches), None)
 
 
-def choose_columns(path: Path, start: Start, given: Columns) -> Choice:
-    """A role that is not `given` goes by its usual names. One that is given as an empty name has no column."""
-    names = list(start.values)
+def choose_columns(path: Path, preview: TablePreview, user_columns: Columns) -> ColumnChoice:
+    """Return the column for each role, or raise UsageError if the table has none that can be used.
+
+    A role that the user did not name is found by its usual column names. One that the user gave an empty name gets no
+    column.
+    """
+    names = list(preview.values)
     named: Columns = {}
-    for each, name in given.items():
-        if (found := name and find_column(name, names, path)) is None:
+    for given_role, name in user_columns.items():
+        column = _find_column(name, names, path) if name else ""
+        if column is None:
             raise UsageError(f"{path} has no column {name}; it has {some_of(names)}.{suggestion(name, names)}")
-        named[each] = found
+        named[given_role] = column
 
     def usual(candidates: Sequence[str]) -> list[str]:
-        found = (find_column(name, names, path) for name in candidates)
-        return [name for name in found if name and name not in named.values()]
+        """Return the columns that match `candidates`, except those that the user gave a role."""
+        matches = (_find_column(name, names, path) for name in candidates)
+        return [name for name in matches if name and name not in named.values()]
 
-    texts = _texts(start, named, [pair for pair in map(usual, PAIRS) if len(pair) == 2], usual)
-    embedded = [name for name, values in start.values.items() if name in start.media or any(map(_is_embedded, values))]
-    embedded = [name for name in embedded if plain(name) in (*FILES, *PICTURES)] or embedded
+    texts = _text_columns(preview, named, [pair for pair in map(usual, PAIRS) if len(pair) == 2], usual)
+    embedded = [
+        name for name, values in preview.values.items() if name in preview.media or any(map(_is_embedded, values))
+    ]
+    embedded = [name for name in embedded if normalize_column_name(name) in (*FILES, *IMAGES)] or embedded
     if len(embedded) > 1 and "file" not in named and not named.get("text"):
         raise UsageError(
             f"{path} has files in several columns: {some_of(embedded)}. Name one with --columns file=NAME."
         )
-    files = [*embedded, *usual(FILES), *([] if texts else usual(PICTURES))]
+    files = [*embedded, *usual(FILES), *([] if texts else usual(IMAGES))]
     if "file" in named or named.get("text"):
         files = [named["file"]] if named.get("file") else []
-    file, kind = next(((name, kind) for name in files for kind in [_kind_of_files(name, start)] if kind), ("", None))
+    file, kind = _first_media_column(files, preview)
     if not kind and files and (named.get("file") or not texts):
-        first = next(iter(start.values[files[0]]), None)
-        raise UsageError(f"the column `{files[0]}` of {path} names no picture or audio file: {first!r:.80}.")
+        first = next(iter(preview.values[files[0]]), None)
+        raise UsageError(f"the column `{files[0]}` of {path} names no image or audio file: {first!r:.80}.")
     if not kind and not texts:
-        raise no_columns(path, f"it has {some_of(names)}")
+        raise no_columns_error(path, f"it has {some_of(names)}")
 
     columns: Columns = {"file": file} if kind else texts
-    role: Role = "transcript" if kind == "audio" else "label"
-    if idle := [each for each, name in named.items() if name and each not in (*columns, role)]:
-        raise UsageError(f"--columns {idle[0]} does not apply to {path}, which holds {kind or 'text'}.")
-    answers = [named[role]] if role in named else usual(TRANSCRIPTS if kind == "audio" else (*LABELS, *LIKELY_LABELS))
+    answer_role: Role = "transcript" if kind == "audio" else "label"
+    unused_roles = [
+        given_role for given_role, name in named.items() if name and given_role not in (*columns, answer_role)
+    ]
+    if unused_roles:
+        raise UsageError(f"--columns {unused_roles[0]} does not apply to {path}, which holds {kind or 'text'}.")
+    answers = (
+        [named[answer_role]]
+        if answer_role in named
+        else usual(TRANSCRIPTS if kind == "audio" else (*LABELS, *LIKELY_LABELS))
+    )
     if any(answers):
-        columns[role] = answers[0]
-    return Choice(kind or "text", columns, _doubts(path, start, columns, named, role))
+        columns[answer_role] = answers[0]
+    return ColumnChoice(kind or "text", columns, _column_questions(path, preview, columns, named, answer_role))
 
 
-def _texts(
-    start: Start, named: Columns, pairs: list[list[str]], usual: Callable[[Sequence[str]], list[str]]
+def _text_columns(
+    preview: TablePreview, named: Columns, pairs: list[list[str]], usual: Callable[[Sequence[str]], list[str]]
 ) -> Columns:
-    pairs = [pair for pair in pairs if start.values[pair[1]]]
+    """Return the column of texts, with the column of second texts if the table holds pairs."""
+    pairs = [pair for pair in pairs if preview.values[pair[1]]]
     if "text" in named:
         first, second = named["text"], next(iter(usual(["text_pair"])), "")
     elif pairs and not named.get("text_pair"):
@@ -130,23 +157,38 @@ def _texts(
     else:
         first, second = next(iter(usual([*TEXTS, *(pair[0] for pair in PAIRS if "text_pair" in named)])), ""), ""
     second = named.get("text_pair", second)
-    return {} if not first else {"text": first, "text_pair": second} if second else {"text": first}
+    if not first:
+        return {}
+    return {"text": first, "text_pair": second} if second else {"text": first}
 
 
 def _is_embedded(value: Any) -> bool:
+    """Return whether a value is a file in the form that Hugging Face stores: a dict of its bytes and path."""
     return isinstance(value, dict) and value.keys() >= {"bytes", "path"}
 
 
-def _kind_of_files(name: str, start: Start) -> DataKind | None:
-    if name in start.media:
-        return start.media[name]
+def _first_media_column(names: list[str], preview: TablePreview) -> tuple[str, DataKind | None]:
+    """Return the first of the columns that holds images or audio, and which of the two it holds."""
+    for name in names:
+        if kind := _kind_of_files(name, preview):
+            return name, kind
+    return "", None
+
+
+def _kind_of_files(name: str, preview: TablePreview) -> DataKind | None:
+    """Return "images" or "audio" for a column of files, by their extensions or else their bytes, or None."""
+    if name in preview.media:
+        return preview.media[name]
     contents = []
-    for value in start.values[name]:
+    for value in preview.values[name]:
         path, content = (value["path"], value["bytes"]) if _is_embedded(value) else (value, value)
-        if isinstance(path, str) and (kind := media_of(path.strip())):
+        if isinstance(path, str) and (kind := media_kind(path.strip())):
             return kind
-        contents += [content] if isinstance(content, bytes) else []
-    return None if not contents else "images" if any(map(_is_an_image, contents)) else "audio"
+        if isinstance(content, bytes):
+            contents.append(content)
+    if not contents:
+        return None
+    return "images" if any(map(_is_an_image, contents)) else "audio"
 
 
 def _is_an_image(content: bytes) -> bool:
@@ -159,51 +201,63 @@ def _is_an_image(content: bytes) -> bool:
     return True
 
 
-def _doubts(path: Path, start: Start, columns: Columns, named: Columns, answer: Role) -> dict[Role, str]:
+def _column_questions(
+    path: Path, preview: TablePreview, columns: Columns, named: Columns, answer_role: Role
+) -> dict[Role, str]:
+    """Return, by role, a message about the unused columns that may hold the text, a second text or the answer."""
     unused = [
         name
-        for name, values in start.values.items()
+        for name, values in preview.values.items()
         if name not in columns.values()
         and values
-        and (NAMED_LIKE_A_LABEL.search(plain(name)) or not BOOKKEEPING.search(plain(name)))
+        and (
+            NAMED_LIKE_A_LABEL.search(normalize_column_name(name))
+            or not BOOKKEEPING.search(normalize_column_name(name))
+        )
     ]
-    texts = [name for name in unused if _is_like_a_text(name, start.values[name])]
-    doubts: dict[Role, str] = {}
+    texts = [name for name in unused if _looks_like_text(name, preview.values[name])]
+    questions: dict[Role, str] = {}
     if "text" in columns and "text_pair" not in named:
         if "text_pair" not in columns and texts:
-            doubts["text_pair"] = _question(path, texts, "text_pair", "a second text", "text_pair=")
-        elif "text" not in named and (others := [name for name in texts if plain(name) in TEXTS]):
-            doubts["text_pair"] = _question(path, others, "text", "the text", f"text_pair={columns['text_pair']}")
-    if answer not in named and plain(columns.get(answer, "")) not in (*LABELS, *TRANSCRIPTS):
-        labels = [name for name in unused if name not in texts and _is_like_a_label(name, start)]
-        if others := texts if answer == "transcript" else labels:
-            otherwise = f"{answer}={columns.get(answer, '')}"
-            doubts[answer] = _question(path, others, answer, f"the {answer}", otherwise)
-    return doubts
+            questions["text_pair"] = _question(path, texts, "text_pair", "a second text", "text_pair=")
+        elif "text" not in named and (others := [name for name in texts if normalize_column_name(name) in TEXTS]):
+            questions["text_pair"] = _question(path, others, "text", "the text", f"text_pair={columns['text_pair']}")
+    if answer_role not in named and normalize_column_name(columns.get(answer_role, "")) not in (*LABELS, *TRANSCRIPTS):
+        labels = [name for name in unused if name not in texts and _looks_like_labels(name, preview)]
+        others = texts if answer_role == "transcript" else labels
+        if others:
+            opt_out = f"{answer_role}={columns.get(answer_role, '')}"
+            questions[answer_role] = _question(path, others, answer_role, f"the {answer_role}", opt_out)
+    return questions
 
 
-def _question(path: Path, names: list[str], role: Role, meaning: str, otherwise: str) -> str:
-    use, leave = (f'"{word}"' if " " in word else word for word in (f"{role}={names[0]}", otherwise))
+def _question(path: Path, names: list[str], role: Role, meaning: str, opt_out: str) -> str:
+    """Return a message that asks about the unused columns `names`, with the --columns to use or ignore one."""
+    use, leave = (f'"{argument}"' if " " in argument else argument for argument in (f"{role}={names[0]}", opt_out))
     return (
         f"{path} has a column that may be {meaning} and would not be used: {some_of(names)}. "
         f"Add --columns {use} to use it, or --columns {leave} to leave it out."
     )
 
 
-def _is_like_a_text(name: str, values: list[Any]) -> bool:
+def _looks_like_text(name: str, values: list[Any]) -> bool:
+    """Return whether a column seems to hold texts: it has a text's name, or most values have several words."""
     texts = [value for value in values if isinstance(value, str) and any(map(str.isalpha, value))]
-    if NAMED_LIKE_A_LABEL.search(plain(name)) and 2 * len(set(texts)) <= len(texts):
+    if NAMED_LIKE_A_LABEL.search(normalize_column_name(name)) and 2 * len(set(texts)) <= len(texts):
         return False
-    if not texts or plain(name) in NAMES_OF_TEXTS:
+    if not texts or normalize_column_name(name) in TEXT_NAMES:
         return bool(texts)
     lengths = [len(text.split() if text.isascii() else words(text[:200])) for text in texts]
-    fewest_words = 2 if 2 * len(set(texts)) > len(texts) else 3  # a name of two words that recurs is a category
-    return 2 * sum(length >= fewest_words for length in lengths) > len(values)
+    min_words = 2 if 2 * len(set(texts)) > len(texts) else 3  # a two-word value that repeats is a category
+    return 2 * sum(length >= min_words for length in lengths) > len(values)
 
 
-def _is_like_a_label(name: str, start: Start) -> bool:
-    values = start.values[name]
+def _looks_like_labels(name: str, preview: TablePreview) -> bool:
+    """Return whether a column seems to hold labels: it has a label's name, or its values repeat."""
+    values = preview.values[name]
     if any(isinstance(value, list | dict) or re.fullmatch(r"-?\d*\.\d*[1-9]\d*", str(value)) for value in values):
         return False
-    fewest = 2 if start.is_whole else 1  # a table that is sorted by its labels begins with only one
-    return bool(NAMED_LIKE_A_LABEL.search(plain(name))) or fewest <= len(set(values)) <= 0.8 * len(values)
+    min_distinct = 2 if preview.is_whole else 1  # a table that is sorted by its labels begins with only one
+    return bool(NAMED_LIKE_A_LABEL.search(normalize_column_name(name))) or min_distinct <= len(
+        set(values)
+    ) <= 0.8 * len(values)

@@ -1,4 +1,7 @@
-"""A folder of Parquet shards, or of images or audio with answers in subfolders, .txt files or a metadata file."""
+"""Read a folder of images, audio or Parquet shards.
+
+The answers for images and audio come from class subfolders, .txt transcripts or a metadata file.
+"""
 
 import bisect
 import itertools
@@ -14,13 +17,13 @@ from veribench.core.common.errors import UsageError
 from veribench.core.common.files import read_text
 from veribench.core.common.formatting import some_of
 from veribench.core.schema.quality import Columns, DataKind
-from veribench.utils.datasets.parquet import PARQUET_ENDINGS, parquet_table
-from veribench.utils.datasets.rows import ENDINGS, Row, Source, Stray, media_of
-from veribench.utils.datasets.tables import TABLE_ENDINGS, open_table, source_of
+from veribench.utils.datasets.parquet import PARQUET_EXTENSIONS, parquet_table
+from veribench.utils.datasets.rows import MEDIA_EXTENSIONS, Row, Source, Unusable, media_kind
+from veribench.utils.datasets.tables import TABLE_EXTENSIONS, open_table, table_source
 
-LONGEST_TRANSCRIPT_BYTES = 10_000_000
-METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-# The words by which Hugging Face's `datasets` knows a split, with the one to score on first.
+MAX_TRANSCRIPT_BYTES = 10_000_000
+METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+# Hugging Face's `datasets` recognises a split by these words. The best split to score on comes first.
 SPLITS = {
     "validation": ("validation", "valid", "dev", "val"),
     "test": ("test", "testing", "eval", "evaluation"),
@@ -28,66 +31,81 @@ SPLITS = {
 }
 
 
-def open_folder(path: Path, given: Columns) -> Source:
+def open_folder(path: Path, user_columns: Columns) -> Source:
+    """Open a folder as a source of whatever it holds most of: Parquet shards, images or audio.
+
+    Raise UsageError if it holds none of them, or several splits.
+    """
     kinds: Counter[DataKind] = Counter()
     subfolders: set[str] = set()
-    metadata, shards, has_transcripts, other = list[Path](), list[str](), False, ""
-    for name in _files(path):
-        if isinstance(name, Stray) or _is_hidden(name):
-            other = other or (name if isinstance(name, str) else name.name)
-        elif kind := media_of(name):
+    metadata, shards, has_transcripts, other_file = list[Path](), list[str](), False, ""
+    for name in _walk(path):
+        if isinstance(name, Unusable) or _is_hidden(name):
+            other_file = other_file or (name if isinstance(name, str) else name.name)
+        elif kind := media_kind(name):
             kinds[kind] += 1
             subfolders.add(name.rpartition("/")[0])
             has_transcripts = has_transcripts or (kind == "audio" and _transcript_of(path / name).is_file())
-        elif name.rpartition("/")[2].lower() in METADATA:
+        elif name.rpartition("/")[2].lower() in METADATA_FILES:
             metadata.append(path / name)
-        elif name.lower().endswith(PARQUET_ENDINGS):
+        elif name.lower().endswith(PARQUET_EXTENSIONS):
             shards.append(name)
         else:
-            other = other or name
+            other_file = other_file or name
     if shards and len(shards) >= kinds.total():
-        return _open_shards(path, sorted(shards), given)
+        return _open_shards(path, sorted(shards), user_columns)
     if not kinds:
-        held = f"only other files, such as {other or metadata[0].name}" if other or metadata else "nothing"
-        raise UsageError(
-            f"{path} holds {held}. A folder must hold pictures ({' '.join(ENDINGS['images'])}), audio "
-            f"({' '.join(ENDINGS['audio'])}) or Parquet shards. For another table or an .npz, name the file itself."
+        contents = (
+            f"only other files, such as {other_file or metadata[0].name}" if other_file or metadata else "nothing"
         )
-    # A subfolder that holds everything, as in val/images/, is no class.
-    nested = [Path(each).parts for each in subfolders if each]
-    shared = Path(os.path.commonpath(subfolders - {""})).parts if nested else ()
-    classes = {parts[len(shared)] for parts in nested if len(parts) > len(shared)}
-    _refuse_several_splits(path.joinpath(*shared), classes)
+        raise UsageError(
+            f"{path} holds {contents}. A folder must hold images ({' '.join(MEDIA_EXTENSIONS['images'])}), audio "
+            f"({' '.join(MEDIA_EXTENSIONS['audio'])}) or Parquet shards. "
+            "For another table or an .npz, name the file itself."
+        )
+    # A subfolder that holds everything, as in val/images/, is not a class.
+    nested = [Path(subfolder).parts for subfolder in subfolders if subfolder]
+    common_parts = Path(os.path.commonpath(subfolders - {""})).parts if nested else ()
+    classes = {parts[len(common_parts)] for parts in nested if len(parts) > len(common_parts)}
+    _refuse_several_splits(path.joinpath(*common_parts), classes)
     if kinds["audio"] > kinds["images"]:
         source = Source(path, "audio", lambda: _rows(path, "audio"), "transcript" if has_transcripts else None)
     else:
-        source = Source(path, "images", lambda: _rows(path, "images", len(shared)))
-        source = replace(source, answers="label", has_class_folders=True) if len(classes) > 1 else source
+        source = Source(path, "images", lambda: _rows(path, "images", len(common_parts)))
+        if len(classes) > 1:
+            source = replace(source, answers="label", has_class_folders=True)
     if not metadata and _split_of(path.name):
-        metadata = [file for name in METADATA if (file := path.parent / name).is_file()]
-    described = _with_metadata(source, sorted(metadata), given) if metadata else source
-    return described if described.answers or given or not source.answers else source
+        metadata = [path.parent / name for name in METADATA_FILES if (path.parent / name).is_file()]
+    from_metadata = _with_metadata(source, sorted(metadata), user_columns) if metadata else source
+    # Metadata without answers does not hide those of the folder, unless the user named columns.
+    return from_metadata if from_metadata.answers or user_columns or not source.answers else source
 
 
 def _split_of(name: str) -> str | None:
+    """Return the split that a file's or folder's name mentions, or None."""
     parts = re.split(r"[-._ 0-9/]+", name.lower())
     return next((split for split, keywords in SPLITS.items() if set(parts) & set(keywords)), None)
 
 
 def _refuse_several_splits(folder: Path, subfolders: Collection[str]) -> None:
-    """Among many classes, one may well be a train and another a test tube."""
+    """Raise UsageError if the subfolders are splits such as train and test, and not classes.
+
+    At least half must look like splits, since among many classes one may well be "train" and another "test tube".
+    """
     splits = {name: split for name in sorted(subfolders) if (split := _split_of(name))}
     if len(set(splits.values())) > 1 and 2 * len(splits) >= len(subfolders):
         best = min(splits, key=lambda name: list(SPLITS).index(splits[name]))
         raise UsageError(
-            f"{folder} holds several splits ({some_of(list(splits))}), which are no classes. "
+            f"{folder} holds several splits ({some_of(list(splits))}), which are not classes. "
             f"Name one of them, such as {folder / best}."
         )
 
 
-def _open_shards(folder: Path, names: list[str], given: Columns) -> Source:
+def _open_shards(folder: Path, names: list[str], user_columns: Columns) -> Source:
+    """Open Parquet shards as one table. Raise UsageError if they are partitioned or from several splits."""
     splits = {_split_of(name): name for name in names}
-    if len(splits) == 1 and (partitions := sorted({name.split("/")[0] for name in names if "=" in name.split("/")[0]})):
+    partitions = sorted({name.split("/")[0] for name in names if "=" in name.split("/")[0]})
+    if len(splits) == 1 and partitions:
         raise UsageError(
             f"{folder} is partitioned ({some_of(partitions)}), so that column is in none of its files. "
             "Save it as one Parquet file, or as shards without partitions."
@@ -99,55 +117,63 @@ def _open_shards(folder: Path, names: list[str], given: Columns) -> Source:
             f"{folder} holds the shards of several splits or subsets ({some_of(names)}). "
             f"Name those of one, such as '{folder / pattern}', with the quotation marks."
         )
-    return source_of(parquet_table(folder, [folder / name for name in names]), given)
+    return table_source(parquet_table(folder, [folder / name for name in names]), user_columns)
 
 
-def _with_metadata(folder: Source, files: list[Path], given: Columns) -> Source:
-    """Return the files that the metadata lists, with its answers. Those that it does not list are left out."""
-    if twins := [(a, b) for a, b in itertools.combinations(files, 2) if a.parent == b.parent]:
-        raise UsageError(f"{twins[0][0].parent} has both {twins[0][0].name} and {twins[0][1].name}. Name one file.")
-    tables = [source_of(open_table(file, given), given) for file in files]
-    if odd := next((each for each in tables if each.kind != folder.kind or each.answers != tables[0].answers), None):
-        raise UsageError(f"{odd.path} does not list the folder's {folder.kind} with `file_name` and the same answers.")
+def _with_metadata(folder: Source, files: list[Path], user_columns: Columns) -> Source:
+    """Return a source of the files that the metadata lists, with its answers. Other files are left out."""
+    for first, second in itertools.combinations(files, 2):
+        if first.parent == second.parent:
+            raise UsageError(f"{first.parent} has both {first.name} and {second.name}. Name one file.")
+    tables = [table_source(open_table(file, user_columns), user_columns) for file in files]
+    for table in tables:
+        if table.kind != folder.kind or table.answers != tables[0].answers:
+            raise UsageError(
+                f"{table.path} must list the folder's {folder.kind} in a column `file_name`, "
+                "with the same kind of answers as any other metadata file."
+            )
 
-    def rows() -> Iterator[Row | Stray]:
+    def rows() -> Iterator[Row | Unusable]:
         import numpy as np
 
-        listed = array("q")
+        listed = array("q")  # hashes of the paths, which take less memory than a set of them
         for table in tables:
-            is_above = not table.path.is_relative_to(folder.path)
+            is_in_parent = not table.path.is_relative_to(folder.path)
             for row in table.read():
                 file = os.path.normpath(row.file or "") if isinstance(row, Row) else ""
-                if not is_above or Path(file).is_relative_to(folder.path):
+                if not is_in_parent or Path(file).is_relative_to(folder.path):
                     listed.append(hash(file))
                     yield row
         np.asarray(listed).sort()
         for row in folder.read():
             if isinstance(row, Row):
-                place = bisect.bisect_left(listed, key := hash(os.path.normpath(row.file or "")))
-                if key not in listed[place : place + 1]:
-                    yield Stray(row.name, f"not in {files[0].name}")
+                key = hash(os.path.normpath(row.file or ""))
+                position = bisect.bisect_left(listed, key)
+                if key not in listed[position : position + 1]:
+                    yield Unusable(row.name, f"not in {files[0].name}")
 
     return replace(tables[0], path=folder.path, read=rows)
 
 
-def _files(folder: Path, inside: str = "", above: tuple[str, ...] = ()) -> Iterator[str | Stray]:
-    if (real := os.path.realpath(folder)) in above:
-        yield Stray(inside, "a link that leads back")
+def _walk(folder: Path, prefix: str = "", ancestors: tuple[str, ...] = ()) -> Iterator[str | Unusable]:
+    """Yield the relative path of every file under `folder`, or an Unusable for a link loop or an unreadable entry."""
+    real_path = os.path.realpath(folder)
+    if real_path in ancestors:
+        yield Unusable(prefix, "a link to a parent folder")
         return
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
                 if entry.is_dir():
-                    yield from _files(Path(entry.path), f"{inside}{entry.name}/", (*above, real))
+                    yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*ancestors, real_path))
                 else:
-                    yield inside + entry.name if entry.is_file() else Stray(inside + entry.name, "unreadable")
+                    yield prefix + entry.name if entry.is_file() else Unusable(prefix + entry.name, "unreadable")
     except OSError:
-        yield Stray(inside or folder.name, "unreadable")
+        yield Unusable(prefix or folder.name, "unreadable")
 
 
 def _is_hidden(name: str) -> bool:
-    """Hidden files include the `._` twins that macOS leaves, and Jupyter's copies."""
+    """Return whether a path is hidden, as macOS's `._` files and Jupyter's checkpoints are."""
     return any(part.startswith((".", "__MACOSX")) for part in name.split("/"))
 
 
@@ -155,25 +181,30 @@ def _transcript_of(clip: Path) -> Path:
     return clip.with_suffix(".txt")
 
 
-def _rows(folder: Path, kind: DataKind, depth: int = 0) -> Iterator[Row | Stray]:
-    """The subfolders that name the classes lie `depth` levels down."""
-    for name in _files(folder):
-        if isinstance(name, Stray):
+def _rows(folder: Path, kind: DataKind, depth: int = 0) -> Iterator[Row | Unusable]:
+    """Yield a row for each file of this kind, and an Unusable for any other file but a transcript.
+
+    The subfolders that name the classes lie `depth` levels down.
+    """
+    for name in _walk(folder):
+        if isinstance(name, Unusable):
             yield name
-        elif _is_hidden(name) or media_of(name) != kind:
-            is_a_transcript = kind == "audio" and name.endswith(".txt") and _has_a_clip(folder / name)
+        elif _is_hidden(name) or media_kind(name) != kind:
+            is_a_transcript = kind == "audio" and name.endswith(".txt") and _has_audio_file(folder / name)
             if not is_a_transcript:
-                is_a_table = name.lower().endswith(TABLE_ENDINGS) and not _is_hidden(name)
-                yield Stray(
+                is_a_table = name.lower().endswith(TABLE_EXTENSIONS) and not _is_hidden(name)
+                yield Unusable(
                     name, "stray, unless it holds the answers: then name it as --data" if is_a_table else "stray"
                 )
         elif kind == "images":
             yield Row(name, next(iter(name.split("/")[depth:-1]), None), file=str(folder / name))
         else:
             transcript = _transcript_of(folder / name)
-            said = read_text(transcript, LONGEST_TRANSCRIPT_BYTES).strip() if transcript.is_file() else None
-            yield Row(name, said, file=str(folder / name))
+            text = read_text(transcript, MAX_TRANSCRIPT_BYTES).strip() if transcript.is_file() else None
+            yield Row(name, text, file=str(folder / name))
 
 
-def _has_a_clip(transcript: Path) -> bool:
-    return any(transcript.with_suffix(e).exists() for ending in ENDINGS["audio"] for e in (ending, ending.upper()))
+def _has_audio_file(transcript: Path) -> bool:
+    return any(
+        transcript.with_suffix(e).exists() for ending in MEDIA_EXTENSIONS["audio"] for e in (ending, ending.upper())
+    )

@@ -1,4 +1,4 @@
-"""One sample, wherever it is kept."""
+"""The types that every data reader shares: a sample, a table's record, and a source of samples."""
 
 import base64
 import hashlib
@@ -10,49 +10,56 @@ from typing import Any, NamedTuple
 
 from veribench.core.schema.quality import MARK_LENGTH, Columns, DataKind, NamedArray, Role, Target
 
-ENDINGS: dict[DataKind, tuple[str, ...]] = {
+MEDIA_EXTENSIONS: dict[DataKind, tuple[str, ...]] = {
     "images": (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"),
     "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"),
 }
 END_BYTES = 4096
 
 
-def media_of(name: str) -> DataKind | None:
-    return next((kind for kind, endings in ENDINGS.items() if name.lower().endswith(endings)), None)
+def media_kind(name: str) -> DataKind | None:
+    """Return "images" or "audio" by a file's extension, or None for any other file."""
+    return next((kind for kind, endings in MEDIA_EXTENSIONS.items() if name.lower().endswith(endings)), None)
 
 
 def checksum(data: bytes) -> str:
+    """Return the first 16 hex digits of the data's SHA-256."""
     return hashlib.sha256(data).hexdigest()[:16]
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    name: str  # for messages: a path inside the folder, or a line
+    """One sample: a text, a file or a position in arrays, with its answer if it has one."""
+
+    name: str  # for messages: a path inside the folder, or a line number
     answer: str | None = None  # its label or transcript
     text: str | None = None
     file: str | None = None
-    position: int | None = None  # in an archive's arrays
+    position: int | None = None  # in the arrays of an .npz file
     content: str = ""  # a checksum: of its arrays, or of its file once it is drawn
     text_pair: str | None = None
-    embedded: bytes | None = None  # a file that lies inside a table, until it is drawn
+    embedded: bytes | None = None  # the bytes of a file inside a table, kept until the row is drawn
 
     @property
     def identity(self) -> tuple[str | None, ...]:
-        """Equal for drawn rows that give a model the same input."""
+        """Return a key that is equal for drawn rows which give a model the same input."""
         return self.text, self.content, self.text_pair
 
     @property
     def summary(self) -> tuple[str | None, ...]:
-        """What a digest of the data is made of."""
+        """Return the fields that the data's digest is computed from."""
         return self.answer, self.text, self.content, *([self.text_pair] if self.text_pair else [])
 
     @property
     def mark(self) -> str:
-        """A short name that a drawn row has in every run, and from which its content cannot be read."""
+        """Return a short hash that identifies a drawn row in every run without revealing its content."""
         return base64.urlsafe_b64encode(hashlib.sha256(ascii(self.summary).encode()).digest()).decode()[:MARK_LENGTH]
 
     def fingerprint(self) -> int:
-        """Follows its content and not its name or place. A file is known by its size and its two ends."""
+        """Return a 64-bit hash of the row's content, which ignores its name and position.
+
+        Only a file's size and its first and last bytes are hashed, so that large data sets are indexed quickly.
+        """
         hasher = hashlib.blake2b(ascii(self.summary).encode(), digest_size=8)
         if self.embedded is not None:
             hasher.update(b"%d" % len(self.embedded) + self.embedded[:END_BYTES] + self.embedded[-END_BYTES:])
@@ -66,8 +73,8 @@ class Row:
 
 
 @dataclass(frozen=True, slots=True)
-class Stray:
-    """Something that is no sample."""
+class Unusable:
+    """A file or record that cannot be used as a sample, and why."""
 
     name: str
     why: str
@@ -78,29 +85,34 @@ class Record(NamedTuple):
 
     place: str  # such as `line 3`
     values: dict[str, Any]
-    file: Path  # that holds it, and where its relative paths start
+    file: Path  # the file that holds it; its relative paths start from that file's folder
 
     @property
     def where(self) -> str:
+        """Return the record's place and its file's path, for messages."""
         return f"{self.place.removesuffix(f' of {self.file.name}')} of {self.file}"
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table in any file format, before its columns are given roles."""
+
     path: Path
     records: Callable[[], Iterator[Record]]
-    class_names: dict[str, list[str]] = field(default_factory=dict)  # of each column for which the file lists them
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # by column, where the file lists them
     media: dict[str, DataKind] = field(default_factory=dict)  # the columns that it declares to hold images or audio
 
 
 @dataclass(frozen=True)
 class Source:
+    """An opened data set, whose samples can be read any number of times."""
+
     path: Path
     kind: DataKind
-    read: Callable[[], Iterator[Row | Stray]]  # in the same order every time
-    answers: Target | None = None  # what its rows' answers are
+    read: Callable[[], Iterator[Row | Unusable]]  # in the same order every time
+    answers: Target | None = None  # whether the answers are labels or transcripts
     arrays: dict[str, NamedArray] = field(default_factory=dict)
-    columns: Columns = field(default_factory=dict)  # that are used
-    doubts: dict[Role, str] = field(default_factory=dict)  # for a role, a question about a column that is not used
+    columns: Columns = field(default_factory=dict)  # the column that is used for each role
+    doubts: dict[Role, str] = field(default_factory=dict)  # by role, a message about an unused column
     class_order: list[str] = field(default_factory=list)  # its own list of classes, if it has one
     has_class_folders: bool = False

@@ -1,4 +1,7 @@
-"""A seeded draw from a user's data. It follows what the rows hold, so their order and names change nothing."""
+"""Open a user's data, and draw a fixed sample from it.
+
+The draw depends only on what the rows hold, so reordering or renaming them changes nothing.
+"""
 
 import hashlib
 import heapq
@@ -17,50 +20,57 @@ from veribench.core.schema.quality import Columns, DataSet, Target
 from veribench.utils.datasets import tables
 from veribench.utils.datasets.folders import open_folder
 from veribench.utils.datasets.labels import Labels
-from veribench.utils.datasets.parquet import PARQUET_ENDINGS, parquet_table
-from veribench.utils.datasets.rows import Row, Source, Stray, checksum
+from veribench.utils.datasets.parquet import PARQUET_EXTENSIONS, parquet_table
+from veribench.utils.datasets.rows import Row, Source, Unusable, checksum
 
-UNUSED = 0  # stands for the fingerprint of what is no sample
-MOST_LABELS = 100_000
+LEFT_OUT = 0  # the fingerprint of anything that is left out
+MAX_LABELS = 100_000
 
 
 def open_source(name: str, columns: Columns | None = None) -> Source:
     """Open a file, a folder, or the Parquet shards that a pattern matches. `columns` are those that the user named."""
-    path, given = Path(os.path.abspath(os.path.expanduser(name))), columns or {}
+    path, user_columns = Path(os.path.abspath(os.path.expanduser(name))), columns or {}
     check_is_text(str(path), "the path")
-    source = _opened(name, path, given)
-    if idle := [role for role, column in given.items() if column and role not in source.columns]:
-        raise UsageError(f"--columns {idle[0]} does not apply to {name}, which is no table with such a column.")
-    return replace(source, answers=None) if source.answers and given.get(source.answers) == "" else source
+    source = _open_by_format(name, path, user_columns)
+    for role, column in user_columns.items():
+        if column and role not in source.columns:
+            raise UsageError(f"--columns {role} does not apply to {name}, which is not a table with such a column.")
+    return replace(source, answers=None) if source.answers and user_columns.get(source.answers) == "" else source
 
 
-def _opened(name: str, path: Path, given: Columns) -> Source:
+def _open_by_format(name: str, path: Path, user_columns: Columns) -> Source:
     ending = path.suffix.lower()
     if os.path.isdir(path):
-        return open_folder(path, given)
+        return open_folder(path, user_columns)
     if not os.path.isfile(path):
-        if ending in PARQUET_ENDINGS and (shards := sorted(matching(path))):
-            return tables.source_of(parquet_table(path, list(map(Path, shards))), given)
+        if ending in PARQUET_EXTENSIONS and (shards := sorted(matching(path))):
+            return tables.table_source(parquet_table(path, list(map(Path, shards))), user_columns)
         raise UsageError(f"no such file or folder of data: {name}")
     if ending == ".npz":
-        from veribench.utils.datasets.archives import open_archive  # NumPy is slow to import
+        from veribench.utils.datasets.archives import open_npz  # NumPy is slow to import
 
-        return open_archive(path, given)
-    if ending in tables.TABLE_ENDINGS:
-        return tables.source_of(tables.open_table(path, given), given)
-    if ending in tables.TEXT_ENDINGS:
-        return tables.open_text(path, given)
+        return open_npz(path, user_columns)
+    if ending in tables.TABLE_EXTENSIONS:
+        return tables.table_source(tables.open_table(path, user_columns), user_columns)
+    if ending in tables.TEXT_EXTENSIONS:
+        return tables.open_text(path, user_columns)
     raise UsageError(
-        f"{name} is no kind of data that Veribench reads. Give a folder of pictures or audio, or save it as "
+        f"{name} is not in a format that Veribench reads. Give a folder of images or audio, or save it as "
         ".txt, .csv, .tsv, .json, .jsonl, .parquet or .npz."
     )
 
 
 class Index:
-    """Reads the source through once, and keeps 8 bytes of each row."""
+    """A fingerprint of every usable row of a source, from which samples are drawn.
+
+    It reads the source once, and keeps 8 bytes for each row.
+    """
 
     def __init__(self, source: Source, target: Target | None) -> None:
-        """With a `target`, rows that lack their right answer are left out."""
+        """Index the source, or raise UsageError if no row is usable.
+
+        With a `target`, rows that lack that answer are left out.
+        """
         self.source = source
         self.target = target
         self.labels: set[str] = set()
@@ -70,59 +80,62 @@ class Index:
         self.rows = len(self._fingerprints) - self._left_out.total()
         if not self.rows:
             is_unlabelled = f"without a {target}" in self._left_out
-            remedy = f" Use a split that has them, or give --columns {target}= to do without." if is_unlabelled else ""
-            raise UsageError(
-                f"{source.path} has no sample that can be used{self.left_out and ': '}{self.left_out}.{remedy}"
-            )
+            remedy = f" Use a split that has {target}s, or give --columns {target}= to score without them."
+            reasons = f": {self.left_out}" if self.left_out else ""
+            raise UsageError(f"{source.path} has no sample that can be used{reasons}.{remedy if is_unlabelled else ''}")
 
     @property
     def left_out(self) -> str:
+        """Return how many rows were left out for each reason, with examples, or "" if none was."""
         return "; ".join(
             f"{count:,} {why} ({some_of(self._examples[why], count)})" for why, count in self._left_out.items()
         )
 
-    def _fingerprint(self, row: Row | Stray) -> int:
-        if isinstance(row, Stray):
+    def _fingerprint(self, row: Row | Unusable) -> int:
+        """Return a row's fingerprint and note its label, or else count the row as left out."""
+        if isinstance(row, Unusable):
             why = row.why
         elif self.target and row.answer is None:
             why = f"without a {self.target}"
         else:
             try:
-                fingerprint = self._bare(row).fingerprint()
+                fingerprint = self._without_unused_answer(row).fingerprint()
             except OSError as error:
                 why = "missing" if isinstance(error, FileNotFoundError) else "unreadable"
             else:
-                if self.target == "label" and row.answer and len(self.labels) < MOST_LABELS:
+                if self.target == "label" and row.answer and len(self.labels) < MAX_LABELS:
                     self.labels.add(row.answer)
                 return fingerprint
         self._left_out[why] += 1
         self._examples[why] = sorted([*self._examples[why], row.name])[:20]
-        return UNUSED
+        return LEFT_OUT
 
-    def _bare(self, row: Row) -> Row:
+    def _without_unused_answer(self, row: Row) -> Row:
+        """Return the row without its answer if the answers are not used, so that they cannot affect the draw."""
         return row if self.target else replace(row, answer=None)
 
     @property
     def known_labels(self) -> Labels:
+        """Return the labels that occur in the usable rows."""
         return Labels(sorted(self.labels), self.source.class_order, self.source.has_class_folders)
 
     def draw(self, samples: int, held_out: bool = False, unpack_to: Path | None = None) -> tuple[DataSet, list[Row]]:
-        """Return the first of one fixed shuffle, or else the last. A larger draw holds a smaller one.
+        """Return a description of the draw, and up to `samples` rows from the start of one fixed shuffle.
 
-        Files that lie inside a table are written to the folder `unpack_to`, and the rows get their names there.
+        A larger draw therefore contains a smaller one. With `held_out`, the rows come from the end of the shuffle.
+        Files that are embedded in a table are written to the folder `unpack_to`, and the rows get their names there.
         """
-        order = [
-            fingerprint for _, fingerprint in (heapq.nlargest if held_out else heapq.nsmallest)(samples, self._lots())
-        ]
-        wanted, found = Counter(order), defaultdict[int, list[Row]](list)
+        take = heapq.nlargest if held_out else heapq.nsmallest
+        order = [fingerprint for _, fingerprint in take(samples, self._shuffle_keys())]
+        wanted, by_fingerprint = Counter(order), defaultdict[int, list[Row]](list)
         for fingerprint, row in zip(self._fingerprints, self.source.read(), strict=False):
-            if isinstance(row, Row) and len(found.get(fingerprint, ())) < wanted[fingerprint]:
-                found[fingerprint].append(_drawn(self._bare(row), unpack_to))
-        if sum(map(len, found.values())) < len(order):
+            if isinstance(row, Row) and len(by_fingerprint.get(fingerprint, ())) < wanted[fingerprint]:
+                by_fingerprint[fingerprint].append(_with_checksum(self._without_unused_answer(row), unpack_to))
+        if sum(map(len, by_fingerprint.values())) < len(order):
             raise UsageError(f"{self.source.path} changed while it was read.")
-        rows = [found[fingerprint].pop() for fingerprint in order]
+        rows = [by_fingerprint[fingerprint].pop() for fingerprint in order]
         classes = [self.source.class_order] if self.labels and self.source.class_order else []
-        described = DataSet(
+        data_set = DataSet(
             path=str(self.source.path),
             kind=self.source.kind,
             rows=self.rows,
@@ -133,18 +146,19 @@ class Index:
             arrays=self.source.arrays or None,
             has_pairs="text_pair" in self.source.columns or None,
         )
-        return described, rows
+        return data_set, rows
 
-    def _lots(self) -> Iterator[tuple[bytes, int]]:
-        """Each row's place in the shuffle. Copies of a row each get their own."""
+    def _shuffle_keys(self) -> Iterator[tuple[bytes, int]]:
+        """Yield (position in the shuffle, fingerprint) for each usable row. Duplicate rows each get their own."""
         import numpy as np
 
         for fingerprint, copies in itertools.groupby(map(int, np.sort(self._fingerprints))):
-            for copy, _ in enumerate(copies if fingerprint != UNUSED else ()):
+            for copy, _ in enumerate(copies if fingerprint != LEFT_OUT else ()):
                 yield hashlib.blake2b(b"%d %d" % (fingerprint, copy), digest_size=8).digest(), fingerprint
 
 
-def _drawn(row: Row, unpack_to: Path | None) -> Row:
+def _with_checksum(row: Row, unpack_to: Path | None) -> Row:
+    """Return a drawn row with the checksum of its whole file. An embedded file is written to `unpack_to`."""
     if row.embedded is None:
         return replace(row, content=sha256(Path(row.file))[:16]) if row.file else row
     content = checksum(row.embedded)

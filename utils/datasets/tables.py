@@ -1,4 +1,4 @@
-"""Makes samples of a table's records, or of a text file's lines."""
+"""Turn the records of a table, or the lines of a text file, into samples."""
 
 import os
 import re
@@ -8,50 +8,66 @@ from typing import Any
 
 from veribench.core.common.errors import UsageError
 from veribench.core.schema.quality import Columns, Role, Target
-from veribench.utils.datasets.columns import LABELS, Start, choose_columns, is_a_header, plain
-from veribench.utils.datasets.parquet import PARQUET_ENDINGS, parquet_table
-from veribench.utils.datasets.rows import Record, Row, Source, Stray, Table
-from veribench.utils.datasets.text_files import delimited_table, json_table, lines_of
+from veribench.utils.datasets.columns import (
+    LABELS,
+    TablePreview,
+    choose_columns,
+    has_known_column,
+    normalize_column_name,
+)
+from veribench.utils.datasets.csv_and_json import delimited_table, json_table, read_lines
+from veribench.utils.datasets.parquet import PARQUET_EXTENSIONS, parquet_table
+from veribench.utils.datasets.rows import Record, Row, Source, Table, Unusable
 
-DELIMITED_ENDINGS = (".csv", ".tsv", ".tab")
-JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
-TABLE_ENDINGS = (*DELIMITED_ENDINGS, *JSON_ENDINGS, *PARQUET_ENDINGS)
-TEXT_ENDINGS = (".txt", ".text", ".raw", ".tokens", ".md", "")
-RECORDS_TO_CHOOSE_BY = 1000
-MOST_BYTES_TO_CHOOSE_BY = 20_000_000  # of embedded files
+DELIMITED_EXTENSIONS = (".csv", ".tsv", ".tab")
+JSON_EXTENSIONS = (".jsonl", ".ndjson", ".json")
+TABLE_EXTENSIONS = (*DELIMITED_EXTENSIONS, *JSON_EXTENSIONS, *PARQUET_EXTENSIONS)
+TEXT_EXTENSIONS = (".txt", ".text", ".raw", ".tokens", ".md", "")
+PREVIEW_RECORDS = 1000
+MAX_PREVIEW_BYTES = 20_000_000  # of embedded files
 
 
-def open_text(path: Path, given: Columns) -> Source:
-    """Open a file with a sample on each line. A table may be saved as .txt too, which its header shows."""
-    first = next(lines_of(path), "")
-    names = first.split("\t") if "\t" in first else [] if " " in first.strip() else re.split("[,;]", first)
-    if len(names) > 1 and (is_a_header(names, given) or not set(LABELS).isdisjoint(map(plain, names))):
-        return source_of(delimited_table(path, given), given)
+def open_text(path: Path, user_columns: Columns) -> Source:
+    """Open a text file with a sample on each line, or as a table if its first line is a header."""
+    first = next(read_lines(path), "")
+    if "\t" in first:
+        names = first.split("\t")
+    elif " " in first.strip():  # a sentence may hold commas too
+        names = []
+    else:
+        names = re.split("[,;]", first)
+    if len(names) > 1 and (
+        has_known_column(names, user_columns) or not set(LABELS).isdisjoint(map(normalize_column_name, names))
+    ):
+        return table_source(delimited_table(path, user_columns), user_columns)
 
     def rows() -> Iterator[Row]:
-        return (Row(f"line {n}", text=line.strip()) for n, line in enumerate(lines_of(path), 1) if line.strip())
+        return (Row(f"line {n}", text=line.strip()) for n, line in enumerate(read_lines(path), 1) if line.strip())
 
     return Source(path, "text", rows)
 
 
-def open_table(path: Path, given: Columns) -> Table:
-    if (ending := path.suffix.lower()) in PARQUET_ENDINGS:
+def open_table(path: Path, user_columns: Columns) -> Table:
+    """Open a Parquet, JSON or delimited table, according to the file's extension."""
+    ending = path.suffix.lower()
+    if ending in PARQUET_EXTENSIONS:
         return parquet_table(path, [path])
-    return json_table(path) if ending in JSON_ENDINGS else delimited_table(path, given)
+    return json_table(path) if ending in JSON_EXTENSIONS else delimited_table(path, user_columns)
 
 
-def source_of(table: Table, given: Columns) -> Source:
-    choice = choose_columns(table.path, _start_of(table), given)
+def table_source(table: Table, user_columns: Columns) -> Source:
+    """Choose a table's columns, and return a source that makes a sample of each record."""
+    choice = choose_columns(table.path, _preview(table), user_columns)
     columns = choice.columns
     answers: Target = "transcript" if choice.kind == "audio" else "label"
 
-    def row_of(record: Record) -> Row | Stray:
-        answer = _value(record, answers, columns)
+    def row_of(record: Record) -> Row | Unusable:
+        answer = _text_value(record, answers, columns)
         if choice.kind != "text":
-            return _with_a_file(record, columns, answer)
-        text, second = _value(record, "text", columns), _value(record, "text_pair", columns)
+            return _file_row(record, columns, answer)
+        text, second = _text_value(record, "text", columns), _text_value(record, "text_pair", columns)
         if not text or ("text_pair" in columns and not second):
-            return Stray(record.place, "without a second text" if text else "without a text")
+            return Unusable(record.place, "without a second text" if text else "without a text")
         return Row(record.place, answer, text=text, text_pair=second)
 
     return Source(
@@ -65,27 +81,34 @@ def source_of(table: Table, given: Columns) -> Source:
     )
 
 
-def _start_of(table: Table) -> Start:
+def _preview(table: Table) -> TablePreview:
+    """Return the table's first records by column. Raise UsageError if it has none."""
     values: dict[str, list[Any]] = {}
     count = size = 0
     for record in table.records():
         for name, value in record.values.items():
             content = value.get("bytes") if isinstance(value, dict) else value
             size += len(content) if isinstance(content, bytes) else 0
-            values.setdefault(name, []).extend([] if _is_missing(value) else [value])
-        if (count := count + 1) == RECORDS_TO_CHOOSE_BY or size > MOST_BYTES_TO_CHOOSE_BY:
-            return Start(values, False, table.media)
+            column = values.setdefault(name, [])
+            if not _is_missing(value):
+                column.append(value)
+        count += 1
+        if count == PREVIEW_RECORDS or size > MAX_PREVIEW_BYTES:
+            return TablePreview(values, False, table.media)
     if not count:
         raise UsageError(f"{table.path} has no rows.")
-    return Start(values, True, table.media)
+    return TablePreview(values, True, table.media)
 
 
 def _is_missing(value: Any) -> bool:
+    """Return whether a value is None, NaN or blank."""
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
-def _value(record: Record, role: Role, columns: Columns) -> str | None:
-    if role not in columns or _is_missing(value := record.values.get(columns[role])):
+def _text_value(record: Record, role: Role, columns: Columns) -> str | None:
+    """Return a record's value for a role as text, or None if it is missing. Raise UsageError for a list or dict."""
+    value = record.values.get(columns[role]) if role in columns else None
+    if _is_missing(value):
         return None
     if isinstance(value, list | dict):
         remedy = f" To score without it, give --columns {role}=" if role in ("label", "transcript") else ""
@@ -98,14 +121,17 @@ def _value(record: Record, role: Role, columns: Columns) -> str | None:
         raise UsageError(f"the {role} in {record.where} is bytes that are not UTF-8 text.") from error
 
 
-def _with_a_file(record: Record, columns: Columns, answer: str | None) -> Row | Stray:
-    """Hugging Face stores a file as {bytes, path}, where the path counts only if the bytes are missing."""
+def _file_row(record: Record, columns: Columns, answer: str | None) -> Row | Unusable:
+    """Return the sample for a record that names or embeds a file.
+
+    Hugging Face stores a file as {bytes, path}, where the path counts only if the bytes are missing.
+    """
     value = record.values.get(columns["file"])
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, bytes):
         return Row(record.place, answer, embedded=value)
     if not isinstance(value, str) or not (name := value.strip()):
-        return Stray(record.place, "without a file")
+        return Unusable(record.place, "without a file")
     as_written = os.path.join(record.file.parent, os.path.expanduser(name))
     return Row(name, answer, file=as_written if os.path.exists(as_written) else as_written.replace("\\", "/"))
