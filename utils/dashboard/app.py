@@ -1,4 +1,4 @@
-"""The dashboard's frame: its histories, its filters and its pages."""
+"""Draw the dashboard's frame: load the histories, apply the sidebar's filters, and show the chosen page."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,28 +7,25 @@ from pathlib import Path
 from veribench.core.common.files import user_path
 from veribench.core.schema import HistoryEntry
 from veribench.utils.dashboard import widgets
-from veribench.utils.dashboard.fastest_page import fastest
-from veribench.utils.dashboard.index import CHUNK, Index, history_paths, index_of
-from veribench.utils.dashboard.machines_page import machines
-from veribench.utils.dashboard.slower_page import slower
-from veribench.utils.dashboard.trust_page import trust
-from veribench.utils.reports.files import OF_THE_RUN, flat, rows_as_csv
+from veribench.utils.dashboard.fastest_page import show_fastest_page
+from veribench.utils.dashboard.index import CHUNK_ROWS, HistoryIndex, current_index, history_paths
+from veribench.utils.dashboard.machines_page import show_machines_page
+from veribench.utils.dashboard.slower_page import show_slower_page
+from veribench.utils.dashboard.trust_page import show_trust_page
+from veribench.utils.reports.files import RUN_COLUMNS, flat, rows_as_csv
 from veribench.utils.reports.text import one_line
 
 import pandas as pd
 import streamlit as st
 
-# MERGED: The four pages. Each gets the index and the rows that the filters let through.
-
-
+# Each page has a title, and a function that gets the index and the rows that pass the filters.
 PAGES = {
-    "fastest": ("What is fastest?", fastest),
-    "slower": ("Did it get slower?", slower),
-    "machines": ("Which machine?", machines),
-    "trust": ("Can I trust this figure?", trust),
+    "fastest": ("What is fastest?", show_fastest_page),
+    "slower": ("Did it get slower?", show_slower_page),
+    "machines": ("Which machine?", show_machines_page),
+    "trust": ("Can I trust this figure?", show_trust_page),
 }
-
-
+# The label of the sidebar's filter for each column of the index.
 FILTERS = {
     "use_case": "Workload",
     "model": "Model",
@@ -41,68 +38,71 @@ FILTERS = {
 
 
 def show(folders: Sequence[Path]) -> None:
+    """Draw the dashboard for the histories in `folders` and those that the URL adds."""
     st.set_page_config("Veribench", layout="wide")
     widgets.begin_page()
     with st.sidebar:
         st.header("Veribench")
         page = widgets.pick("Question", "page", list(PAGES), lambda name: PAGES[name][0], st.radio)
         filters = st.container()
-        more = [line for line in st.query_params.get_all("more") if line.isprintable()]
-        shown = widgets.bound("more", "\n".join(more), _places_in, pins=False)
-        st.text_area("More histories", placeholder="A folder, history or run file on each line", **shown)
-    index = index_of(paths := history_paths([*folders, *map(user_path, more)]))
-    title, draw = PAGES[page]
+        extra_paths = [line for line in st.query_params.get_all("more") if line.isprintable()]
+        control = widgets.bind_to_url("more", "\n".join(extra_paths), _paths_in, pins=False)
+        st.text_area("More histories", placeholder="A folder, history or run file on each line", **control)
+    paths = history_paths([*folders, *map(user_path, extra_paths)])
+    index = current_index(paths)
+    title, draw_page = PAGES[page]
     st.title(title)
-    absent = [f"There is no {path}." for path in paths if not os.path.isfile(path) and len(paths) > 1]
-    for warning in index.warnings + absent:
-        widgets.say(warning, st.warning)
+    missing = [f"There is no {path}." for path in paths if not os.path.isfile(path) and len(paths) > 1]
+    for warning in index.warnings + missing:
+        widgets.show_text(warning, st.warning)
     if index.rows.empty:
-        widgets.say(f"There are no results in {paths[0]} yet. Make some, then reload this page:", st.info)
+        widgets.show_text(f"There are no results in {paths[0]} yet. Make some, then reload this page:", st.info)
         st.code("veribench --preset quick", "bash")
         return
     with filters:
-        rows, names = _filtered(index.rows), widgets.machine_names(index.rows)
+        rows, names = _apply_filters(index.rows), widgets.machine_names(index.rows)
         label = f"Download {len(rows):,} results as CSV"
         st.download_button(label, lambda: as_csv(index, rows, names), "veribench.csv", "text/csv")
     for column, name in FILTERS.items():
         for value in filter(None, st.query_params.get_all(column)):
             if not (index.rows[column] == value).any():
-                widgets.say(f"No result has the {name.lower()} {value}.", st.warning)
+                widgets.show_text(f"No result has the {name.lower()} {value}.", st.warning)
     if rows.empty:
         st.info("No result matches the filters.")
     else:
-        draw(index, rows)
+        draw_page(index, rows)
 
 
-def _places_in(text: str) -> list[str]:
-    """A path that was copied may come in quotes."""
-    return [place for line in text.splitlines() if (place := line.strip().strip("\"'"))]
+def _paths_in(text: str) -> list[str]:
+    """Return the path on each line, without the quotation marks that a copied path may have."""
+    paths = (line.strip().strip("\"'") for line in text.splitlines())
+    return [path for path in paths if path]
 
 
-def _filtered(rows: pd.DataFrame) -> pd.DataFrame:
+def _apply_filters(rows: pd.DataFrame) -> pd.DataFrame:
+    """Draw the filters, and return the rows that pass them."""
     keep, machines = pd.Series(True, rows.index), widgets.machine_names(rows)
     for column, label in FILTERS.items():
         options = sorted(filter(None, rows[column].unique()))
-        if chosen := widgets.pick_many(
-            label, column, options, machines.__getitem__ if column == "machine" else one_line
-        ):
+        chosen = widgets.pick_many(label, column, options, machines.__getitem__ if column == "machine" else one_line)
+        if chosen:
             keep &= rows[column].isin(chosen)
     if since := widgets.pick_date("From (UTC)", "from"):
         keep &= rows["time"] >= since
     if until := widgets.pick_date("To (UTC)", "to"):
-        keep &= rows["time"] < f"{until}U"  # after the T of any time on that day
+        keep &= rows["time"] < f"{until}U"  # U sorts after the T in any ISO time on that day
     return rows[keep]
 
 
-def as_csv(index: Index, rows: pd.DataFrame, names: Mapping[str, str] | None = None) -> str:
-    """`names` has what each machine is called."""
-    ids = dict(zip(zip(rows["hardware"], rows["given_name"], strict=True), rows["machine"], strict=True))
+def as_csv(index: HistoryIndex, rows: pd.DataFrame, names: Mapping[str, str] | None = None) -> str:
+    """Return the results behind `rows` as CSV. `names` maps machine ids to the names that are shown."""
+    machine_ids = dict(zip(zip(rows["hardware"], rows["given_name"], strict=True), rows["machine"], strict=True))
 
     def row_of(entry: HistoryEntry) -> dict[str, object]:
-        name = (names or {}).get(ids[entry.machine or "", entry.given_name or ""])
-        of_the_run = [entry.time, entry.run_id, entry.tag, entry.commit]
-        machine = [name or entry.given_name or entry.machine_name, entry.machine, entry.machine_name]
-        return dict(zip(OF_THE_RUN, [*of_the_run, *machine], strict=True)) | flat(entry)
+        name = (names or {}).get(machine_ids[entry.machine or "", entry.given_name or ""])
+        run_values = [entry.time, entry.run_id, entry.tag, entry.commit]
+        machine_values = [name or entry.given_name or entry.machine_name, entry.machine, entry.machine_name]
+        return dict(zip(RUN_COLUMNS, [*run_values, *machine_values], strict=True)) | flat(entry)
 
-    parts = (index.entries(rows[start : start + CHUNK]) for start in range(0, len(rows), CHUNK))
-    return rows_as_csv([row_of(entry) for part in parts for entry in part])
+    chunks = (index.entries(rows[start : start + CHUNK_ROWS]) for start in range(0, len(rows), CHUNK_ROWS))
+    return rows_as_csv([row_of(entry) for chunk in chunks for entry in chunk])

@@ -1,4 +1,4 @@
-"""A light index of histories: the fields that filters need, and where each whole line lies."""
+"""Index histories for the dashboard, keeping only the fields that filters need and each line's position."""
 
 import contextlib
 import itertools
@@ -18,8 +18,8 @@ from veribench.utils.store.history_lines import Head, entry_of
 import msgspec
 import pandas as pd
 
-CHUNK = 10_000
-_reading = threading.Lock()
+CHUNK_ROWS = 10_000
+_index_lock = threading.Lock()
 
 
 class _Row(Head, gc=False, kw_only=True):
@@ -38,53 +38,64 @@ class _Row(Head, gc=False, kw_only=True):
 
 
 @dataclass
-class Index:
+class HistoryIndex:
+    """A table with a row for each stored result, from which the whole results are read on demand."""
+
     paths: Sequence[Path]
     rows: pd.DataFrame  # oldest first
     warnings: list[str]
-    run_files: dict[Path, Run] = field(default_factory=dict)  # among the paths. A row's offset is its result's position
+    # These paths are run files and not histories. For their rows, `offset` is the result's position in the run.
+    run_files: dict[Path, Run] = field(default_factory=dict)
 
     def entries(self, rows: pd.DataFrame) -> list[HistoryEntry]:
-        """The whole lines behind some rows, in order of time."""
-        found = []
-        for source, part in rows.groupby("source"):
-            if (path := self.paths[int(source)]) in self.run_files:  # type: ignore[arg-type]
-                lines = _as_history(self.run_files[path], part["offset"])
+        """Return the whole history entries behind `rows`, oldest first."""
+        entries = []
+        for source, source_rows in rows.groupby("source"):
+            path = self.paths[int(source)]  # type: ignore[arg-type]
+            if path in self.run_files:
+                lines = _as_history_lines(self.run_files[path], source_rows["offset"])
             else:
-                lines = lines_at(path, part["offset"])
+                lines = lines_at(path, source_rows["offset"])
             for line in lines:
-                with contextlib.suppress(ValueError):  # damaged in a part that the index does not read
-                    found.append(HistoryEntry.model_validate_json(line))
-        return sorted(found, key=lambda entry: entry.time)
+                with contextlib.suppress(ValueError):  # the line is damaged in a field that is not indexed
+                    entries.append(HistoryEntry.model_validate_json(line))
+        return sorted(entries, key=lambda entry: entry.time)
 
     def run(self, rows: pd.DataFrame) -> tuple[Run, Path | None]:
-        """The run of these rows, and its folder. If its file is gone, what the history holds of it."""
+        """Return the run that `rows` belong to, and its folder.
+
+        If the run file is gone or is another machine's, rebuild the run from the history. The folder is then None.
+        """
         first = rows.iloc[0]
         folder = self.paths[first["source"]].parent
         try:
             stored = self.run_files.get(self.paths[first["source"]]) or read_run(run_path(folder, first["run_id"]))
-            if (stored.system.machine or "", stored.system.given_name or "") == (
-                first["hardware"],
-                first["given_name"],
-            ):
+            machine = (stored.system.machine or "", stored.system.given_name or "")
+            if machine == (first["hardware"], first["given_name"]):
                 return stored, folder
         except UsageError:
             pass
-        everything = self.rows[(self.rows["run_id"] == first["run_id"]) & (self.rows["machine"] == first["machine"])]
-        entries = self.entries(everything)
-        shared = {"system", "tag", "commit", "has_local_changes"}
-        system = entries[0].model_dump(include=shared) | {"started_at": entries[0].time} if entries else {}
-        return Run.model_validate({"run_id": first["run_id"], "results": entries} | system), None
+        run_rows = self.rows[(self.rows["run_id"] == first["run_id"]) & (self.rows["machine"] == first["machine"])]
+        entries = self.entries(run_rows)
+        run_fields = {"system", "tag", "commit", "has_local_changes"}
+        fields = entries[0].model_dump(include=run_fields) | {"started_at": entries[0].time} if entries else {}
+        return Run.model_validate({"run_id": first["run_id"], "results": entries} | fields), None
 
 
-def _as_history(run: Run, positions: Iterable[int]) -> Iterator[bytes]:
+def _as_history_lines(run: Run, positions: Iterable[int]) -> Iterator[bytes]:
+    """Return the run's results at `positions` as lines of a history."""
     time = run.finished_at or run.started_at or ""
     return (entry_of(run.results[position], run, time).to_json().encode() for position in positions)
 
 
-def _read(path: Path, source: int, run: Run | None, warnings: list[str]) -> Iterator[tuple[Any, ...]]:
+def _read_rows(path: Path, source: int, run: Run | None, warnings: list[str]) -> Iterator[tuple[Any, ...]]:
+    """Yield an index row for each line of a history or each result of `run`. Problems are added to `warnings`."""
     decode, torn, newer, whole = msgspec.json.Decoder(_Row).decode, 0, 0, 0
-    lines = enumerate(_as_history(run, range(len(run.results)))) if run else (each[1:] for each in history_lines(path))
+    lines = (
+        enumerate(_as_history_lines(run, range(len(run.results))))
+        if run
+        else (numbered[1:] for numbered in history_lines(path))
+    )
     try:
         for offset, line in lines:
             try:
@@ -107,7 +118,8 @@ def _read(path: Path, source: int, run: Run | None, warnings: list[str]) -> Iter
         warnings.append(f"{newer} line(s) of {path} have a newer format. Upgrade Veribench to see them.")
 
 
-def build_index(paths: Sequence[Path]) -> Index:
+def build_index(paths: Sequence[Path]) -> HistoryIndex:
+    """Return an index of histories and run files. A result that several of them hold is listed once."""
     warnings: list[str] = []
     columns = [*_Row.__struct_fields__, "source", "offset"]
     runs = {}
@@ -117,37 +129,40 @@ def build_index(paths: Sequence[Path]) -> Index:
         except UsageError as error:
             warnings.append(str(error))
     readable = [(source, path) for source, path in enumerate(paths) if path in runs or path.suffix.lower() != ".json"]
-    lines = (row for source, path in readable for row in _read(path, source, runs.get(path), warnings))
-    chunks = iter(lambda: list(itertools.islice(lines, CHUNK)), [])
+    lines = (row for source, path in readable for row in _read_rows(path, source, runs.get(path), warnings))
+    chunks = iter(lambda: list(itertools.islice(lines, CHUNK_ROWS)), [])
     frames = [pd.DataFrame(chunk, columns=columns).fillna("").infer_objects() for chunk in chunks]
     rows = pd.concat(frames) if frames else pd.DataFrame(columns=columns)
     rows = rows.drop_duplicates(["machine", "given_name", "run_id", "id"]).sort_values(
         "time", kind="stable", ignore_index=True
     )
-    return Index(paths, rows.assign(hardware=rows["machine"], machine=_machines(rows)), warnings, runs)
+    return HistoryIndex(paths, rows.assign(hardware=rows["machine"], machine=_machine_ids(rows)), warnings, runs)
 
 
-def _machines(rows: pd.DataFrame) -> pd.Series:
-    """Machines of the same hardware share an id. Where people gave them several names, each gets an id of its own."""
+def _machine_ids(rows: pd.DataFrame) -> pd.Series:
+    """Return each row's machine id.
+
+    Machines with the same hardware share an id, unless users gave them different names: then the name is added to it.
+    """
     names = rows[rows["given_name"] != ""].groupby("machine")["given_name"].nunique()
     is_one_of_several = rows["machine"].isin(names.index[names > 1]) & (rows["given_name"] != "")
     return rows["machine"].mask(is_one_of_several, rows["machine"] + "/" + rows["given_name"])
 
 
-def history_paths(places: Sequence[Path]) -> list[Path]:
-    return list(
-        dict.fromkeys(Path(os.path.realpath(place / HISTORY if os.path.isdir(place) else place)) for place in places)
-    )
+def history_paths(paths: Sequence[Path]) -> list[Path]:
+    """Return the real path of each file, or of each folder's history, without duplicates."""
+    files = (path / HISTORY if os.path.isdir(path) else path for path in paths)
+    return list(dict.fromkeys(Path(os.path.realpath(file)) for file in files))
 
 
-def index_of(paths: Sequence[Path]) -> Index:
-    """Read once for all visitors, and again when a file changes."""
-    with _reading:
-        return _cached(
+def current_index(paths: Sequence[Path]) -> HistoryIndex:
+    """Return the index of the paths that exist. All visitors share it, and it is rebuilt when a file changes."""
+    with _index_lock:
+        return _cached_index(
             tuple((path, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if os.path.isfile(path))
         )
 
 
 @lru_cache(maxsize=1)
-def _cached(stamps: tuple[tuple[Path, int, int], ...]) -> Index:
+def _cached_index(stamps: tuple[tuple[Path, int, int], ...]) -> HistoryIndex:
     return build_index([path for path, *_ in stamps])

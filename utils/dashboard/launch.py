@@ -1,4 +1,4 @@
-"""Starts the dashboard on loopback, with Streamlit's statistics off."""
+"""Start the dashboard's server on the loopback address, with Streamlit's usage statistics off."""
 
 import importlib.util
 import threading
@@ -19,20 +19,21 @@ SETTINGS = {
 
 
 def launch(folders: Sequence[Path], port: int | None = None) -> int:
+    """Serve the dashboard for the results in `folders` until it is stopped, and return the exit code."""
     if not importlib.util.find_spec("streamlit"):
         raise UsageError("the dashboard needs Streamlit. Run `pip install streamlit`.")
     settings = SETTINGS | ({"server.port": str(port)} if port else {})
-    words = ["run", str(SCRIPT), *(f"--{name}={value}" for name, value in settings.items())]
+    arguments = ["run", str(SCRIPT), *(f"--{name}={value}" for name, value in settings.items())]
     from streamlit.web import cli
 
-    # While the server starts and the browser loads Streamlit's own page.
-    threading.Thread(target=_read_ahead, args=[folders], daemon=True).start()
-    cli.main([*words, "--", "--output-dir", *(str(folder.absolute()) for folder in folders)], standalone_mode=False)
+    # Index the histories while the server starts and the browser loads Streamlit's page.
+    threading.Thread(target=_preload, args=[folders], daemon=True).start()
+    cli.main([*arguments, "--", "--output-dir", *(str(folder.absolute()) for folder in folders)], standalone_mode=False)
     return 0
 
 
-def _read_ahead(folders: Sequence[Path]) -> None:
-    from veribench.utils.dashboard.index import history_paths, index_of
+def _preload(folders: Sequence[Path]) -> None:
+    from veribench.utils.dashboard.index import current_index, history_paths
 
-    index_of(history_paths(folders))
+    current_index(history_paths(folders))
     importlib.import_module("veribench.utils.dashboard.app")

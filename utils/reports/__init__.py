@@ -1,1 +1,1 @@
-"""What a run looks like in a terminal and in files."""
+"""Present runs and comparisons in the terminal and as Markdown, HTML, CSV and image files."""

@@ -1,4 +1,4 @@
-"""A comparison, or the history's steps, as text, Markdown, JSON or JUnit."""
+"""Present a comparison of two runs, or the lasting steps in a history, as text, Markdown, JSON or JUnit."""
 
 import json
 from collections import Counter
@@ -15,16 +15,19 @@ from veribench.core.process.credentials import hidden
 from veribench.core.schema import Result, Run
 from veribench.utils.reports import terminal
 from veribench.utils.reports.private_paths import in_every_text, without_paths
-from veribench.utils.reports.tables import Table, build_of, noise_warning, run_name, short_name, table_of
-from veribench.utils.reports.text import markdown, markdown_code, markdown_table, number, one_line
+from veribench.utils.reports.tables import Table, build_label, noise_warning, run_name, short_name, table_of
+from veribench.utils.reports.text import escape_markdown, format_number, markdown_code, markdown_table, one_line
 
 if TYPE_CHECKING:
     from veribench.core.analysis.gate.history_steps import Step
 
+# JUnit shows any other verdict as skipped, unless it fails the gate.
+PASSING_VERDICTS = ("same", "faster", "fixed")
+
 
 @dataclass(frozen=True)
-class Case:
-    """One line of a JUnit report."""
+class JUnitCase:
+    """One test case of a JUnit report."""
 
     name: str
     verdict: str
@@ -34,30 +37,32 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Document:
-    """What every format shows."""
+class ComparisonDocument:
+    """The content of a comparison, from which every output format is rendered."""
 
     title: str
     table: Table
     notes: list[str]
-    commands: list[str]
+    commands: list[str]  # that would settle the inconclusive cells
     summary: str
-    cases: list[Case]
-    data: dict[str, Any]
+    cases: list[JUnitCase]
+    data: dict[str, Any]  # the JSON output
 
 
-def _signed(value: float | None) -> str:
+def _signed_percent(value: float | None) -> str:
     return "" if value is None else f"{value:+,.1f}%"
 
 
-def amount_of(change: Change) -> str:
+def format_change(change: Change) -> str:
+    """Return the size of a change as text: in points for a quality metric, and otherwise as a percentage."""
     if (lost := change.points_lost) is not None:
+        # Adding 0 turns -0.0 into 0.0.
         return f"{round(-lost if change.higher_is_better else lost, 2) + 0:+.2f} points"
-    return "from 0" if change.baseline == 0 and change.candidate else _signed(change.change_percent)
+    return "from 0" if change.baseline == 0 and change.candidate else _signed_percent(change.change_percent)
 
 
-def _figures(change: Change, result: Result | None = None) -> dict[str, str]:
-    """With the cell's result, in the units of its run's table."""
+def _change_columns(change: Change, result: Result | None = None) -> dict[str, str]:
+    """Return the table columns for a change. Given the cell's `result`, they use the units of the run's report."""
     name, scale = change.metric or "", 1.0
     title = f"{name} ({change.unit})" if change.unit else name
     if result and name == result.headline.name:
@@ -67,19 +72,19 @@ def _figures(change: Change, result: Result | None = None) -> dict[str, str]:
         scale = metric.column_scale
     return {
         "Metric": f"{title} by round" if is_a_tail(name) else title,
-        "Before": number(change.baseline and change.baseline * scale),
-        "After": number(change.candidate and change.candidate * scale),
-        "Change": amount_of(change),
-        "Interval": "" if change.baseline == 0 else " to ".join(map(_signed, change.interval_percent or ())),
+        "Before": format_number(change.baseline and change.baseline * scale),
+        "After": format_number(change.candidate and change.candidate * scale),
+        "Change": format_change(change),
+        "Interval": "" if change.baseline == 0 else " to ".join(map(_signed_percent, change.interval_percent or ())),
     }
 
 
-def verdict_in_words(change: Change) -> str:
-    """Memory is not slower, but larger."""
+def _verdict_in_words(change: Change) -> str:
+    """Return the verdict, worded as "larger" or "smaller" for a size such as memory."""
     is_a_size = (change.unit in ("GB", "MB") or change.metric == "parameters") and not change.higher_is_better
-    return (
-        {"slower": "larger", "faster": "smaller"}.get(change.verdict, change.verdict) if is_a_size else change.verdict
-    )
+    if is_a_size:
+        return {"slower": "larger", "faster": "smaller"}.get(change.verdict, change.verdict)
+    return change.verdict
 
 
 def _table(rows: list[dict[str, str]], notes: Sequence[str | None] = ()) -> Table:
@@ -87,42 +92,48 @@ def _table(rows: list[dict[str, str]], notes: Sequence[str | None] = ()) -> Tabl
 
 
 def _detail(change: Change, notes: Sequence[str]) -> str:
-    return "; ".join([*(f"{name.lower()} {text}" for name, text in _figures(change).items() if text), *notes])
+    """Return a change's figures and notes on one line, for a JUnit message."""
+    return "; ".join([*(f"{name.lower()} {text}" for name, text in _change_columns(change).items() if text), *notes])
 
 
 def _readable_names(results: Collection[Result]) -> dict[str, str]:
+    """Map each cell id to its short name, or to itself where two cells would share a name."""
     names = {result.id: short_name(result) for result in results}
     counts = Counter(names.values())
-    return {name: name if counts[readable] > 1 else readable for name, readable in names.items()}
+    return {cell_id: cell_id if counts[name] > 1 else name for cell_id, name in names.items()}
 
 
-def _sides(comparison: Comparison) -> str:
+def _run_names(comparison: Comparison) -> str:
+    """Return "baseline -> candidate", naming the runs by tag and commit if those tell them apart."""
     if not comparison.runs:
         return f"{comparison.baseline} -> {comparison.candidate}"
-    builds = [build_of(run) for run in comparison.runs]
+    builds = [build_label(run) for run in comparison.runs]
     return " -> ".join(builds if all(builds) and len(set(builds)) == 2 else map(run_name, comparison.runs))
 
 
-def _method(cells: Sequence[CellVerdict], runs: Sequence[Run]) -> list[str | None]:
+def _method_notes(cells: Sequence[CellVerdict], runs: Sequence[Run]) -> list[str | None]:
+    """Return the notes that explain how the table's figures are computed, and warn if they are noisy."""
     measured = {name for cell in cells if cell.change_percent is not None for name in (cell.id, cell.baseline_id)}
     if not measured:
         return []
-    in_pairs = (
-        " Change compares neighbouring slices, so it can differ from their ratio."
-        if any(cell.pairs for cell in cells)
-        else ""
-    )
+    method = "Before and After are medians: the geometric mean of each round's median."
+    if any(cell.pairs for cell in cells):
+        method += " Change is computed within each live pair, so it can differ from the ratio of After to Before."
     timed = (result for run in runs for result in run.results if result.id in measured)
-    return [f"Before and After are medians: the geometric mean of each round's median.{in_pairs}", noise_warning(timed)]
+    return [method, noise_warning(timed)]
 
 
 def comparison_document(
-    comparison: Comparison, strict: bool, code: int, readable: bool = False, only: Container[str] | None = None
-) -> Document:
-    """`readable` names cells in words, and not by id. `only` limits the table and its notes to some ids."""
+    comparison: Comparison, strict: bool, exit_code: int, readable: bool = False, only: Container[str] | None = None
+) -> ComparisonDocument:
+    """Return the document for a comparison of two runs, with the worst verdicts first.
 
-    def spelt(change: Change) -> str:
-        return verdict_in_words(change).replace("_", " " if readable else "_")
+    `exit_code` is the gate's. `readable` names cells in words instead of by id. `only` limits the table and its notes
+    to those cell ids; the summary still counts every cell.
+    """
+
+    def verdict_text(change: Change) -> str:
+        return _verdict_in_words(change).replace("_", " " if readable else "_")
 
     results = {result.id: result for run in comparison.runs or () for result in run.results}
     names = _readable_names(results.values()) if readable else {}
@@ -130,99 +141,110 @@ def comparison_document(
     shown = [cell for cell in cells if not cell.skipped_in_both]
     listed = [cell for cell in shown if only is None or cell.id in only]
     rows = [
-        {"Verdict": spelt(change), "Cell": names.get(cell.id, cell.id)}
-        | _figures(change, results.get(cell.id))
+        {"Verdict": verdict_text(change), "Cell": names.get(cell.id, cell.id)}
+        | _change_columns(change, results.get(cell.id))
         | {"Pairs": str(cell.pairs or "")}
         for cell in listed
         for change in cell.metrics or [cell]
     ]
-    notes = [f"{names.get(cell.id, cell.id)}: {note}" for cell in listed for note in _notes(cell, names)]
+    notes = [f"{names.get(cell.id, cell.id)}: {note}" for cell in listed for note in _cell_notes(cell, names)]
     if len(listed) < len(shown):
         notes.append(f"The filters hide {counted(len(shown) - len(listed), 'cell')}, which the gate still counts.")
     if comparison.system_differences:
         notes.append(f"The systems differ: {', '.join(map(str, comparison.system_differences))}.")
-    words = Counter(spelt(cell) for cell in shown)
-    counts = [f"{count} {verdict}" for verdict, count in words.items()]
+    verdict_counts = Counter(verdict_text(cell) for cell in shown)
+    counts = [f"{count} {verdict}" for verdict, count in verdict_counts.items()]
     if len(cells) > len(shown):
         counts.append(f"{len(cells) - len(shown)} never measured")
-    outcome = ["The gate passes", "The gate fails", "Nothing could be compared"][code]
-    if code == 2 and any(change.lacks_direction for cell in cells for change in cell.metrics):
+    outcome = ["The gate passes", "The gate fails", "Nothing could be compared"][exit_code]
+    if exit_code == 2 and any(change.lacks_direction for cell in cells for change in cell.metrics):
         outcome = "A metric could not be judged"
-    return Document(
-        title=f"{_sides(comparison)}, threshold {comparison.threshold_percent:g}%",
-        table=_table(rows, _method(listed, comparison.runs or ())),
+    return ComparisonDocument(
+        title=f"{_run_names(comparison)}, threshold {comparison.threshold_percent:g}%",
+        table=_table(rows, _method_notes(listed, comparison.runs or ())),
         notes=notes + comparison.notes,
         commands=list(dict.fromkeys(cell.settle for cell in listed if cell.settle)),
         summary=f"{outcome}: {', '.join(counts) or 'no cells'}.",
         cases=[
-            Case(
-                cell.id, cell.verdict, _detail(cell, _notes(cell, {})), cell.fails(strict), cell.verdict not in SETTLED
+            JUnitCase(
+                cell.id,
+                cell.verdict,
+                _detail(cell, _cell_notes(cell, {})),
+                cell.fails(strict),
+                cell.verdict not in PASSING_VERDICTS,
             )
             for cell in comparison.cells
         ],
-        data=comparison.model_dump(mode="json") | {"exit_code": code},
+        data=comparison.model_dump(mode="json") | {"exit_code": exit_code},
     )
 
 
-SETTLED = ("same", "faster", "fixed")
+def _cell_notes(cell: CellVerdict, names: dict[str, str]) -> list[str]:
+    baseline_id = cell.baseline_id
+    return [f"paired with {names.get(baseline_id, baseline_id)}", *cell.notes] if baseline_id else cell.notes
 
 
-def _notes(cell: CellVerdict, names: dict[str, str]) -> list[str]:
-    rival = cell.baseline_id
-    return [f"paired with {names.get(rival, rival)}", *cell.notes] if rival else cell.notes
+def describe_step_cause(step: "Step") -> str:
+    """Return what changed in the system or the cell at a step, as one line."""
+    return ", ".join([*map(str, step.system_differences), *step.notes]) or "nothing that is recorded about the system"
 
 
-def cause_of(step: "Step") -> str:
-    return ", ".join([*map(str, step.system_differences), *step.notes]) or "nothing in the fingerprint"
+def steps_document(
+    steps: Sequence["Step"], series: int, too_short: int, strict: bool, exit_code: int
+) -> ComparisonDocument:
+    """Return the document for the lasting steps in a history.
 
-
-def steps_document(steps: Sequence["Step"], series: int, too_short: int, strict: bool, code: int) -> Document:
-    causes = list(map(cause_of, steps))
+    `series` is the number of series that were examined, and `too_short` how many of them had too few runs.
+    """
+    causes = list(map(describe_step_cause, steps))
+    notes = []
+    if too_short:
+        notes.append(f"{too_short:d} of {series} series have under 6 runs, which is too few to show a step.")
     rows = [
-        {"Step": verdict_in_words(step), "Cell": step.id}
+        {"Step": _verdict_in_words(step), "Cell": step.id}
         | {"Machine": step.given_name or step.machine_name or step.machine or "", "Since run": run_name(step)}
-        | _figures(step)
+        | _change_columns(step)
         | {"What changed": cause}
         for step, cause in zip(steps, causes, strict=True)
     ]
-    return Document(
+    return ComparisonDocument(
         title="Lasting steps in the history",
         table=_table(rows, ["Before and After are the medians of the runs on each side of the step."]),
-        notes=[f"Under 6 runs are too few to show a step, as in {too_short:d} of {series} series."]
-        if too_short
-        else [],
+        notes=notes,
         commands=[],
         summary=f"{counted(len(steps), 'lasting step')} in {series} series.",
         cases=[
-            Case(
-                f"{s.id} since {s.run_id}",
-                s.verdict,
-                _detail(s, [cause]),
-                strict and s.latest and s.verdict == "slower",
+            JUnitCase(
+                f"{step.id} since {step.run_id}",
+                step.verdict,
+                _detail(step, [cause]),
+                strict and step.latest and step.verdict == "slower",
             )
-            for s, cause in zip(steps, causes, strict=True)
+            for step, cause in zip(steps, causes, strict=True)
         ],
-        data={"steps": [step.model_dump(mode="json") for step in steps], "series": series, "exit_code": code},
+        data={"steps": [step.model_dump(mode="json") for step in steps], "series": series, "exit_code": exit_code},
     )
 
 
-def show(document: Document, format_name: str) -> None:
+def show(document: ComparisonDocument, format_name: str) -> None:
+    """Print the document as text, markdown, json or junit. Private paths are removed from all but JSON."""
     if format_name == "json":
-        print(_json(document))
+        print(_as_json(document))
         return
     shareable = in_every_text(replace(document, data={}), without_paths)
     if format_name == "text":
-        _print_text(replace(shareable, commands=document.commands))  # a shell leaves a quoted ~ as it is
+        # The commands keep their full paths, since a shell does not expand a quoted ~.
+        _print_text(replace(shareable, commands=document.commands))
     else:
-        print({"markdown": _markdown, "junit": _junit}[format_name](shareable))
+        print({"markdown": _as_markdown, "junit": _as_junit}[format_name](shareable))
 
 
 def show_refusal(cause: str) -> None:
-    """As Markdown, since a pull request's comment must not stay empty."""
-    print(f"## The gate gave no verdict\n\n{markdown(without_paths(hidden(cause)))}")
+    """Print as Markdown why the gate gave no verdict, so that a pull request's comment is not left empty."""
+    print(f"## The gate gave no verdict\n\n{escape_markdown(without_paths(hidden(cause)))}")
 
 
-def _print_text(document: Document) -> None:
+def _print_text(document: ComparisonDocument) -> None:
     console = terminal.make_console()
     terminal.say(console, document.title, "bold")
     if document.table.rows:
@@ -237,23 +259,23 @@ def _print_text(document: Document) -> None:
     terminal.say(console, document.summary, "bold")
 
 
-def _markdown(document: Document) -> str:
+def _as_markdown(document: ComparisonDocument) -> str:
     table = document.table
-    parts = [f"## {markdown(document.summary)}", markdown(document.title)]
+    parts = [f"## {escape_markdown(document.summary)}", escape_markdown(document.title)]
     if table.rows:
-        parts += [markdown_table(table.header, table.rows, table.numeric), *map(markdown, table.notes)]
+        parts += [markdown_table(table.header, table.rows, table.numeric), *map(escape_markdown, table.notes)]
     if document.notes:
-        parts.append("\n".join(f"- {markdown(note)}" for note in document.notes))
+        parts.append("\n".join(f"- {escape_markdown(note)}" for note in document.notes))
     if document.commands:
         parts += ["To settle what is inconclusive:", markdown_code(document.commands)]
     return "\n\n".join(parts)
 
 
-def _json(document: Document) -> str:
+def _as_json(document: ComparisonDocument) -> str:
     return json.dumps(document.data, indent=2, allow_nan=False)
 
 
-def _junit(document: Document) -> str:
+def _as_junit(document: ComparisonDocument) -> str:
     cases = document.cases
     counts = {
         "tests": str(len(cases)),

@@ -1,4 +1,4 @@
-"""Which cell of each model may be exported, and why a faster one may not."""
+"""Choose the cell of each model to export, and explain why a faster one may not be exported."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,16 +13,16 @@ from veribench.utils.reports.quality import what_would_decide
 from veribench.utils.reports.tables import short_name
 
 
-def why_unproven(result: Result) -> str | None:
+def export_refusal(result: Result) -> str | None:
     """Return why a cell must not be exported, with what would decide it. Return None if it may be."""
     quality = result.quality
     if quality and quality.verdict == "lost":
         return told(quality)
     if quality and quality.verdict == "undecided":
         return f"its quality is undecided: {what_would_decide(result, quality)}"
-    if unapplied := result.warning_of(Caution.NO_BUDGET):
-        return f"it is not shown to meet the --budget: {unapplied}"
-    change = _change_of(result)
+    if budget_warning := result.warning_of(Caution.NO_BUDGET):
+        return f"it is not shown to meet the --budget: {budget_warning}"
+    change = _weight_change(result)
     if not quality or not quality.data_digest:
         if change:
             return f"it is {change}, and was not scored on your own samples. Measure it again with --data"
@@ -33,8 +33,8 @@ def why_unproven(result: Result) -> str | None:
     return None
 
 
-def _change_of(result: Result) -> str | None:
-    """Return how the cell's model differs from the one that the user gave, if only data can judge that."""
+def _weight_change(result: Result) -> str | None:
+    """Return how the cell's weights differ from the user's model, if only scoring on data can judge that."""
     spec = result.spec
     is_another_model = spec.reference not in (None, spec.source)
     if result.recipe or (is_another_model and (spec.is_int8 or spec.precision == "native")):
@@ -46,48 +46,55 @@ def _change_of(result: Result) -> str | None:
 
 
 def _why_parity_proves_nothing(result: Result) -> str | None:
+    """Return the warning that a parity check over many rows could not compare the outputs, if any."""
     compared_on_many_rows = "parity_rows" in result.metrics
     return result.warning_of(Caution.NOT_COMPARED) if compared_on_many_rows else None
 
 
 @dataclass
 class ExportChoice:
-    """The cells of one model that are within the latency limit, and why some of them are passed over."""
+    """The cells of one model that are within the latency limit, and why some of them cannot be exported."""
 
     run: Run
     places: list[Place]
-    refusals: dict[str, str] = field(default_factory=dict)  # by the cell's id
+    refusals: dict[str, str] = field(default_factory=dict)  # the reason, by cell id
 
     @classmethod
     def of(cls, run: Run, ranking: Ranking) -> "ExportChoice":
+        """Return the choice among a ranking's cells, with the unproven ones already ruled out."""
         limit = run.config.get("max_latency_ms") or math.inf
         places = [p for p in (*ranking.places, *ranking.rejected) if (typical_latency_ms(p.result) or 0) <= limit]
-        reasons = {place.result.id: why_unproven(place.result) for place in places}
-        return cls(run, places, {name: why for name, why in reasons.items() if why})
+        reasons = {place.result.id: export_refusal(place.result) for place in places}
+        return cls(run, places, {cell_id: reason for cell_id, reason in reasons.items() if reason})
 
     @property
     def winner(self) -> Place | None:
-        """The cell with the best throughput among those that are not passed over."""
-        ranking = self._ranking_of_the_rest()
+        """Return the cell with the best throughput among those that are not ruled out."""
+        ranking = self._ranking_of_remaining()
         leader = ranking.for_throughput[0] if ranking else None
         return next((place for place in self.places if place.result is leader), None)
 
     @property
     def rivals(self) -> list[Result]:
-        """The cells that may be exported too, and are too close to the winner to call."""
-        ranking = self._ranking_of_the_rest()
+        """Return the cells that could be exported too, and are too close to the winner to call."""
+        ranking = self._ranking_of_remaining()
         return ranking.leads[-1].too_close if ranking else []
 
-    def pass_over(self, result: Result, why: str, whole_model: bool) -> None:
-        """Rule out a cell whose export failed, at every batch size. With `whole_model`, rule out all of its model."""
+    def pass_over(self, result: Result, reason: str, whole_model: bool) -> None:
+        """Rule out a cell whose export failed, at every batch size.
+
+        With `whole_model`, also rule out every other cell that has the same model source.
+        """
         for other in (place.result for place in self.places):
-            if configuration(other) == configuration(result) or (
-                whole_model and other.spec.source == result.spec.source
-            ):
-                self.refusals.setdefault(other.id, why)
+            is_same_model = other.spec.source == result.spec.source
+            if configuration(other) == configuration(result) or (whole_model and is_same_model):
+                self.refusals.setdefault(other.id, reason)
 
     def passed_over(self) -> list[str]:
-        """Return a sentence for each way of running the model that would have won, or for each if nothing wins."""
+        """Return a sentence for each ruled-out configuration that is faster than the winner.
+
+        If there is no winner, every ruled-out configuration gets one.
+        """
         winner = self.winner
         refused = [place.result for place in self.places if place.result.id in self.refusals]
         faster = [result for result in refused if not winner or _speed(result) > _speed(winner.result)]
@@ -95,9 +102,9 @@ class ExportChoice:
         for result in sorted(faster, key=_speed, reverse=True):
             fastest.setdefault((configuration(result), self.refusals[result.id]), result)
         verb = "is faster, but was passed over" if winner else "was passed over"
-        return [f"{short_name(result)} {verb}: {why.rstrip('.')}." for (_, why), result in fastest.items()]
+        return [f"{short_name(result)} {verb}: {reason.rstrip('.')}." for (_, reason), result in fastest.items()]
 
-    def _ranking_of_the_rest(self) -> Ranking | None:
+    def _ranking_of_remaining(self) -> Ranking | None:
         rest = [place.result for place in self.places if place.result.id not in self.refusals]
         return next(iter(rankings(rest, even_of_one=True, duels=self.run.duels)), None)
 
@@ -109,12 +116,13 @@ def export_choices(run: Run) -> list[ExportChoice]:
 
 
 def models_without_a_choice(run: Run, choices: list[ExportChoice]) -> list[str]:
-    """Return the models that were measured for an export of their own, and have no cell that could win."""
+    """Return the models that should each get an export, but have no cell that could win."""
     measured = (r for r in run.results if r.status != "SKIP" and r.mode == "inference" and not r.spec.reference)
     placed = {place.result.model for choice in choices for place in choice.places}
     return [model for model in dict.fromkeys(result.model for result in measured) if model not in placed]
 
 
 def _speed(result: Result) -> float:
+    """Return the headline figure, signed so that higher is always better."""
     value = headline_of(result) or 0
     return value if result.headline.higher_is_better else -value

@@ -1,4 +1,4 @@
-"""The CSV, Markdown and HTML files that stand beside a run file."""
+"""Write the CSV, Markdown and HTML reports beside a run file, and flatten results into CSV rows."""
 
 import csv
 import io
@@ -11,30 +11,23 @@ from veribench.core.analysis.ranking.rankings import keeps_its_figures
 from veribench.core.common.files import write_atomically
 from veribench.core.schema import Result, Run
 from veribench.core.schema.axes import MAIN_AXES, OPTIONAL_AXES
-from veribench.utils.reports.input_shapes import inputs_in_full, origins
+from veribench.utils.reports.input_shapes import list_inputs, shape_origins
 from veribench.utils.reports.private_paths import without_paths
 from veribench.utils.reports.tables import evidence_for
-from veribench.utils.reports.text import spreadsheet
+from veribench.utils.reports.text import escape_formula
 
-OF_THE_RUN = (
-    "time",
-    "run_id",
-    "tag",
-    "commit",
-    "machine",
-    "machine_id",
-    "hardware",
-)  # columns that rows from a history begin with
-OF_QUALITY = (
+# The rows of a history's CSV begin with these columns.
+RUN_COLUMNS = ("time", "run_id", "tag", "commit", "machine", "machine_id", "hardware")
+QUALITY_COLUMNS = (
     "quality_verdict", "quality_data", "quality_samples", "quality_points_lost", "quality_points_low",
     "quality_points_high", "calibrated_on",
 )  # fmt: skip
 
 
 def write_reports(run: Run, run_file: Path) -> None:
-    # Their statistics are slow to import.
-    from veribench.utils.reports.html_page import as_html
-    from veribench.utils.reports.markdown_page import as_markdown
+    """Write the run's .html, .csv and .md reports beside `run_file`."""
+    # The statistics behind the pages are slow to import.
+    from veribench.utils.reports.html_page import as_html, as_markdown
 
     write_atomically(run_file.with_suffix(".html"), as_html(run))
     write_atomically(run_file.with_suffix(".csv"), rows_as_csv(list(map(flat, run.results))))
@@ -42,7 +35,11 @@ def write_reports(run: Run, run_file: Path) -> None:
 
 
 def flat(result: Result) -> dict[str, object]:
-    """One row: what was asked for, what ran, and every metric. The timings of a wrong answer are left empty."""
+    """Return a result as one flat row: what was requested, what ran, and every metric.
+
+    Invalid timings, such as those of a wrong answer, are left empty. A metric whose name is already a column gets the
+    prefix `recorded_`.
+    """
     row: dict[str, object] = {
         "id": result.id,
         **{name: getattr(result, name) for name in MAIN_AXES},
@@ -59,20 +56,20 @@ def flat(result: Result) -> dict[str, object]:
         "warnings": "; ".join(result.warnings),
         "precision_evidence": evidence_for(result, "precision"),
         "device_evidence": evidence_for(result, "device"),
-        "inputs": inputs_in_full(result),
-        "inputs_from": origins(result),
-    } | _of_quality(result)
+        "inputs": list_inputs(result),
+        "inputs_from": shape_origins(result),
+    } | _quality_columns(result)
     if result.ran.device_name:
         row["ran_device_name"] = result.ran.device_name
-    counts = keeps_its_figures(result)
-    row["median_headline"] = headline_of(result) if counts else None
-    row["median_latency_ms"] = typical_latency_ms(result) if counts else None
-    taken = {*row, *OPTIONAL_AXES, *OF_THE_RUN, *OF_QUALITY}
+    has_valid_timings = keeps_its_figures(result)
+    row["median_headline"] = headline_of(result) if has_valid_timings else None
+    row["median_latency_ms"] = typical_latency_ms(result) if has_valid_timings else None
+    reserved = {*row, *OPTIONAL_AXES, *RUN_COLUMNS, *QUALITY_COLUMNS}
     for name, value in result.metrics.items():
         column = name
-        while column in taken or (column != name and column in result.metrics):
+        while column in reserved or (column != name and column in result.metrics):
             column = f"recorded_{column}"
-        row[column] = value if counts or not _is_a_timing(result, name) else None
+        row[column] = value if has_valid_timings or not _is_a_timing(result, name) else None
     return row
 
 
@@ -81,23 +78,26 @@ def _is_a_timing(result: Result, name: str) -> bool:
     return name in result.figures or isinstance(METRICS.get(name), Timed | OfSamples) or is_energy
 
 
-def _of_quality(result: Result) -> dict[str, object]:
-    values: list[object] = [None] * (len(OF_QUALITY) - 1)
+def _quality_columns(result: Result) -> dict[str, object]:
+    """Return the quality and calibration columns that have a value for this result."""
+    values: list[object] = [None] * (len(QUALITY_COLUMNS) - 1)
     if quality := result.quality:
         low, high = quality.interval or (None, None)
         values = [quality.verdict, quality.data, quality.samples, quality.loss, low, high]
     values.append(result.recipe and result.recipe.calibrated_on)
-    return {name: value for name, value in zip(OF_QUALITY, values, strict=True) if value is not None}
+    return {name: value for name, value in zip(QUALITY_COLUMNS, values, strict=True) if value is not None}
 
 
-def _field(value: object) -> object:
-    return spreadsheet(without_paths(value)) if isinstance(value, str) else value
+def _csv_field(value: object) -> object:
+    """Return a value that is safe in a shared CSV: it holds no private path, and cannot run as a formula."""
+    return escape_formula(without_paths(value)) if isinstance(value, str) else value
 
 
 def rows_as_csv(rows: list[dict[str, Any]]) -> str:
+    """Return the rows as CSV text, with a column for every key that any row has."""
     columns = list(dict.fromkeys(name for row in rows for name in row)) or ["id"]
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_field, columns))
-    writer.writerows([_field(row.get(name)) for name in columns] for row in rows)
+    writer.writerow(map(_csv_field, columns))
+    writer.writerows([_csv_field(row.get(name)) for name in columns] for row in rows)
     return text.getvalue()

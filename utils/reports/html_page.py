@@ -1,86 +1,67 @@
-"""The HTML report: one file, with no script and nothing to fetch."""
+"""Render a run's report as a Markdown or HTML page. The HTML is one file, with no script and nothing to fetch."""
 
 import math
 from dataclasses import dataclass
 
 from veribench.core.schema import Run
 from veribench.utils.config import DATA
-from veribench.utils.reports import charts
 from veribench.utils.reports.charts import PALETTE, Chart
-from veribench.utils.reports.run_report import run_report
-from veribench.utils.reports.text import number, one_line
+from veribench.utils.reports.run_report import Aside, Block, Note, Notes, Sentences, run_report
+from veribench.utils.reports.tables import Table
+from veribench.utils.reports.text import escape_markdown, format_number, markdown_table, one_line
 
 import jinja2
 
-# MERGED: Where the points of a chart lie in the HTML report, which has no script to draw them.
-
-
+# The edges of a scatter plot's drawing area, in the coordinates of its SVG in data/blocks.html.
 LEFT, RIGHT, TOP, BOTTOM = 44, 470, 10, 220
 
 
-@dataclass(frozen=True)
-class Point:
-    x: float
-    y: float
-    ends: tuple[float, float]  # of its interval
-    key: int  # in the legend
-    colour: str
-    label: str
-
-
-@dataclass(frozen=True)
-class Scatter:
-    points: list[Point]
-    legend: list[tuple[str, str]]  # each group, with its colour
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    limit: float | None
-    lines: list[tuple[str, str]]  # the points of each, and its colour
-
-
-def _ticks(values: list[float]) -> list[float]:
-    low, high = min(0, *values), max(0, *values)
-    rough = (high - low or 1) / 5
-    unit = 10 ** math.floor(math.log10(rough))
-    step = next(each * unit for each in (1, 2, 5, 10) if each * unit >= rough)
-    return [step * n for n in range(math.floor(low / step), math.floor(high / step) + 2)]
-
-
-def scatter(chart: Chart) -> Scatter:
-    across = _ticks([mark.position for mark in chart.marks])
-    up = _ticks([chart.limit or 0, *(end for mark in chart.marks for end in mark.interval or [mark.value])])
-
-    def x(value: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (value - across[0]) / (across[-1] - across[0]), 1)
-
-    def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - up[0]) / (up[-1] - up[0]), 1)
-
-    keys = {group: number for number, group in enumerate(dict.fromkeys(mark.group for mark in chart.marks))}
-    colours = {group: PALETTE[number % len(PALETTE)] for group, number in keys.items()}
-    points = [
-        Point(x(mark.position), y(mark.value), (y(low), y(high)), keys[mark.group] + 1, colours[mark.group], mark.label)
-        for mark in chart.marks
-        for low, high in [mark.interval or (mark.value, mark.value)]
+def as_markdown(run: Run) -> str:
+    """Return the run's report as Markdown, without charts."""
+    report = run_report(run)
+    parts = [
+        f"# {escape_markdown(report.title)}",
+        escape_markdown(". ".join(filter(None, [report.date, report.system]))),
+        report.tally,
     ]
-    x_ticks, y_ticks = [(x(each), f"{each:,g}") for each in across], [(y(each), f"{each:,g}") for each in up]
-    joined = {colour: [f"{p.x},{p.y}" for p in points if p.colour == colour] for colour in colours.values()}
-    lines = [(" ".join(each), colour) for colour, each in joined.items() if chart.kind == "lines"]
-    return Scatter(
-        points, list(colours.items()), x_ticks, y_ticks, None if chart.limit is None else y(chart.limit), lines
-    )
+    for section in report.sections:
+        if not isinstance(section.blocks[0], Table):  # a table brings its own heading
+            parts.append(f"## {section.title}")
+        parts += map(_markdown_block, section.blocks)
+    return "\n\n".join(parts) + "\n"
+
+
+def _markdown_block(block: Block) -> str:
+    match block:
+        case Table(title, header, rows, numeric, notes):
+            return "\n\n".join(
+                [f"## {escape_markdown(title)}", markdown_table(header, rows, numeric), *map(escape_markdown, notes)]
+            )
+        case Sentences(lines):
+            return "\n".join(f"- {escape_markdown(line)}" for line in lines)
+        case Aside(text):
+            return escape_markdown(text)
+        case Notes():
+            return "\n".join(map(_markdown_note, block.notes))
+    raise TypeError(f"Markdown cannot show {type(block).__name__}")
+
+
+def _markdown_note(note: Note) -> str:
+    subject = f" {escape_markdown(note.subject)}" if note.subject else ""
+    return f"- **{note.kind}**{subject}: {escape_markdown(note.text)}"
 
 
 def as_html(run: Run) -> str:
+    """Return the run's report as a whole HTML page, with charts."""
     groups = dict.fromkeys(result.framework for result in run.results) | dict.fromkeys(r.precision for r in run.results)
     return _template("report.html").render(
         report=run_report(run, with_charts=True),
-        colours={group: charts.PALETTE[index % len(charts.PALETTE)] for index, group in enumerate(groups)},
+        colours={group: PALETTE[index % len(PALETTE)] for index, group in enumerate(groups)},
     )
 
 
 def as_fragment(run: Run) -> str:
-    """The tables and notes, for a page that is somebody else's."""
+    """Return the run's report without charts, as HTML to embed in another page such as a notebook."""
     return _template("fragment.html").render(report=run_report(run))
 
 
@@ -92,6 +73,68 @@ def _template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters |= {"number": number, "line": one_line, "kind": lambda block: type(block).__name__}
-    environment.filters["scatter"] = scatter
+    environment.filters |= {"number": format_number, "line": one_line, "kind": lambda block: type(block).__name__}
+    environment.filters["scatter"] = _lay_out_scatter
     return environment.get_template(name)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One point of a scatter plot, in SVG coordinates."""
+
+    x: float
+    y: float
+    ends: tuple[float, float]  # the y coordinates of its interval
+    key: int  # its group's number in the legend
+    colour: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """A point or line chart in SVG coordinates. It is laid out here because the page has no script to do that."""
+
+    points: list[Point]
+    legend: list[tuple[str, str]]  # each group, with its colour
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    limit: float | None
+    lines: list[tuple[str, str]]  # each line's SVG points, with its colour
+
+
+def _ticks(values: list[float]) -> list[float]:
+    """Return about five round tick values that span `values` and include 0."""
+    low, high = min(0, *values), max(0, *values)
+    rough_step = (high - low or 1) / 5
+    magnitude = 10 ** math.floor(math.log10(rough_step))
+    step = next(factor * magnitude for factor in (1, 2, 5, 10) if factor * magnitude >= rough_step)
+    return [step * n for n in range(math.floor(low / step), math.floor(high / step) + 2)]
+
+
+def _lay_out_scatter(chart: Chart) -> Scatter:
+    """Return the chart's points, lines and ticks in SVG coordinates."""
+    x_values = _ticks([mark.position for mark in chart.marks])
+    y_values = _ticks([chart.limit or 0, *(end for mark in chart.marks for end in mark.interval or [mark.value])])
+
+    def x(value: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * (value - x_values[0]) / (x_values[-1] - x_values[0]), 1)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - y_values[0]) / (y_values[-1] - y_values[0]), 1)
+
+    indices = {group: index for index, group in enumerate(dict.fromkeys(mark.group for mark in chart.marks))}
+    colours = {group: PALETTE[index % len(PALETTE)] for group, index in indices.items()}
+    points = []
+    for mark in chart.marks:
+        low, high = mark.interval or (mark.value, mark.value)
+        key, colour = indices[mark.group] + 1, colours[mark.group]
+        points.append(Point(x(mark.position), y(mark.value), (y(low), y(high)), key, colour, mark.label))
+    paths = {colour: " ".join(f"{p.x},{p.y}" for p in points if p.colour == colour) for colour in colours.values()}
+    return Scatter(
+        points=points,
+        legend=list(colours.items()),
+        x_ticks=[(x(value), f"{value:,g}") for value in x_values],
+        y_ticks=[(y(value), f"{value:,g}") for value in y_values],
+        limit=None if chart.limit is None else y(chart.limit),
+        lines=[(path, colour) for colour, path in paths.items()] if chart.kind == "lines" else [],
+    )

@@ -1,4 +1,4 @@
-"""The inputs that a cell was timed on, in a few words."""
+"""Describe the inputs that a cell was timed on."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,50 +6,63 @@ from collections.abc import Sequence
 from veribench.core.schema import Result, TimedInput
 from veribench.utils.reports.text import first_few
 
-MOST_KINDS = 4
-GUESS_NOTE = "(guess) beside an input: nothing told its size, its value or its batch axis, so Veribench chose it."
+MAX_SUMMARIES = 4
+GUESS_NOTE = "(guess) beside an input: its size, its value or its batch axis was unknown, so Veribench chose it."
 
 
-def inputs_in_short(result: Result) -> str:
-    """Inputs that are alike are told once, and a lone one needs no name."""
+def summarize_inputs(result: Result) -> str:
+    """Return the inputs in a few words, for a table cell.
+
+    Inputs with the same description are listed once, and names are left out if all are alike.
+    """
     names: defaultdict[str, list[str]] = defaultdict(list)
-    for each in result.inputs or []:
-        names[_described(each)].append(each.name or "")
-    told = [f"{_named(alike) if len(names) > 1 else ''}{text}".strip() for text, alike in names.items()]
-    return first_few(told, MOST_KINDS)
+    for timed_input in result.inputs or []:
+        names[_describe(timed_input)].append(timed_input.name or "")
+    summaries = [f"{_group_name(alike) if len(names) > 1 else ''}{text}".strip() for text, alike in names.items()]
+    return first_few(summaries, MAX_SUMMARIES)
 
 
-def inputs_in_full(result: Result) -> str:
-    return "; ".join(f"{each.name or ''} {_shape(each)}{_value(each)}".strip() for each in result.inputs or [])
+def list_inputs(result: Result) -> str:
+    """Return the name, the shape and any fixed value of every input."""
+    return "; ".join(
+        f"{item.name or ''} {_shape_text(item)}{_value_text(item)}".strip() for item in result.inputs or []
+    )
 
 
-def origins(result: Result) -> str:
-    return "; ".join(each.shape_from for each in result.inputs or [])
+def shape_origins(result: Result) -> str:
+    """Return where each input's shape came from, in the order of the inputs."""
+    return "; ".join(timed_input.shape_from for timed_input in result.inputs or [])
 
 
-def has_a_guess(results: Sequence[Result]) -> bool:
-    return any(_is_a_guess(each) for result in results for each in result.inputs or [])
+def has_guessed_input(results: Sequence[Result]) -> bool:
+    """Return whether the shape, the values or the batch axis of any input was guessed."""
+    return any(_is_a_guess(timed_input) for result in results for timed_input in result.inputs or [])
 
 
-def _is_a_guess(each: TimedInput) -> bool:
-    return "guess" in (each.shape_from, each.values_from) or bool(each.batch_is_a_guess)
+def _is_a_guess(timed_input: TimedInput) -> bool:
+    return "guess" in (timed_input.shape_from, timed_input.values_from) or bool(timed_input.batch_is_a_guess)
 
 
-def _named(names: list[str]) -> str:
+def _group_name(names: list[str]) -> str:
     return f"{names[0]} and {len(names) - 1} more" if names[0] and len(names) > 1 else names[0]
 
 
-def _shape(each: TimedInput) -> str:
-    return "x".join(map(str, each.shape)) or "scalar"
+def _shape_text(timed_input: TimedInput) -> str:
+    return "x".join(map(str, timed_input.shape)) or "scalar"
 
 
-def _value(each: TimedInput) -> str:
-    if each.value is None:
+def _value_text(timed_input: TimedInput) -> str:
+    if timed_input.value is None:
         return ""
-    return f"={each.value:g}" if isinstance(each.value, float) else f"={each.value}".replace(", ", ",")
+    return (
+        f"={timed_input.value:g}"
+        if isinstance(timed_input.value, float)
+        else f"={timed_input.value}".replace(", ", ",")
+    )
 
 
-def _described(each: TimedInput) -> str:
-    is_a_setting = each.value is not None and len(each.shape) <= 1
-    text = _value(each) if is_a_setting else f" {_shape(each)}"
-    return f"{text} (guess)" if _is_a_guess(each) else text
+def _describe(timed_input: TimedInput) -> str:
+    """Return an input's value if it is a setting, and otherwise its shape. A guess is marked as one."""
+    is_a_setting = timed_input.value is not None and len(timed_input.shape) <= 1
+    text = _value_text(timed_input) if is_a_setting else f" {_shape_text(timed_input)}"
+    return f"{text} (guess)" if _is_a_guess(timed_input) else text

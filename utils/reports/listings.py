@@ -1,4 +1,4 @@
-"""What is printed before anything is measured: a plan, and the catalogue."""
+"""Print what is shown before anything is measured: a run's plan, and the catalogue of workloads and models."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,7 @@ from rich.console import Console
 
 
 def print_outlook(console: Console, plan: Plan) -> None:
+    """Print a summary of the plan: the system, the number of cells, the estimated time and the downloads."""
     print_unused_gpus(console, plan.system)
     say(console, tables.system_line(plan.system), "dim")
     for warning in plan.system.warnings:
@@ -22,27 +23,32 @@ def print_outlook(console: Console, plan: Plan) -> None:
     measured = f"{counted(len(plan.cells) - skipped, 'cell')} to measure"
     parts = [f"{measured}, {skipped:,} skipped" if skipped else measured]
     if plan.estimate_s:
-        known = [cell.has_run_before for cell in plan.cells if not cell.skip]
-        source = "from earlier runs here" if all(known) else "in part a guess" if any(known) else "a guess"
-        then = ", then any live pairs" if plan.config.get("settle") else ""
-        parts.append(f"roughly {duration(plan.estimate_s)} ({source}){then}")
-    total = sum(download.size_gb or 0 for download in plan.downloads)
-    unsized = "at least " if any(download.size_gb is None for download in plan.downloads) else ""
-    parts.append(f"{unsized}{size(total)} to download" if plan.downloads else "nothing to download")
+        live_pairs = ", then any live pairs" if plan.config.get("settle") else ""
+        parts.append(f"roughly {duration(plan.estimate_s)} ({_source_of_estimate(plan)}){live_pairs}")
+    total_gb = sum(download.size_gb or 0 for download in plan.downloads)
+    at_least = "at least " if any(download.size_gb is None for download in plan.downloads) else ""
+    parts.append(f"{at_least}{size(total_gb)} to download" if plan.downloads else "nothing to download")
     say(console, "; ".join(parts) + ".")
-    about_data = dict.fromkeys(note for cell in plan.cells if not cell.skip for note in cell.data_notes)
-    for line in (*about_data, *traffic_outlook(plan.cells)):
+    data_notes = dict.fromkeys(note for cell in plan.cells if not cell.skip for note in cell.data_notes)
+    for line in (*data_notes, *traffic_outlook(plan.cells)):
         say(console, line)
 
 
+def _source_of_estimate(plan: Plan) -> str:
+    has_run_before = [cell.has_run_before for cell in plan.cells if not cell.skip]
+    if all(has_run_before):
+        return "from earlier runs here"
+    return "in part a guess" if any(has_run_before) else "a guess"
+
+
 def print_plan(console: Console, plan: Plan, with_config: bool = False) -> None:
+    """Print the plan's summary, every cell and every download. `with_config` adds the resolved config first."""
     if with_config:
         import yaml
 
         say(console, "# The resolved config", "bold")
-        for line in yaml.safe_dump(plan.config, default_flow_style=None, sort_keys=False, allow_unicode=True).split(
-            "\n"
-        ):
+        config = yaml.safe_dump(plan.config, default_flow_style=None, sort_keys=False, allow_unicode=True)
+        for line in config.split("\n"):
             say(console, line)
     print_outlook(console, plan)
     console.print()
@@ -64,6 +70,7 @@ def print_plan(console: Console, plan: Plan, with_config: bool = False) -> None:
 
 
 def print_catalogue(console: Console) -> None:
+    """Print the workloads, models, groups, presets and variants that can be named, and any broken backends."""
     models = registry().models | {
         entry["model"]: torchvision_models()[entry["model"]]
         for entry in presets()["full"]["models"]

@@ -1,4 +1,4 @@
-"""Machines side by side: how they differ, and the same cells on each."""
+"""Compare machines: how their hardware and software differ, and how fast the same cells run on each."""
 
 import math
 from collections import defaultdict
@@ -8,8 +8,8 @@ from veribench.core.analysis.metrics.readings import figure_of, read
 from veribench.core.analysis.ranking.gaps import between_rounds, signed_logs
 from veribench.core.schema import Result, Run, System
 from veribench.utils.reports.charts import cell_label
-from veribench.utils.reports.tables import STATISTIC, Table, noise_warning, run_name, table_of
-from veribench.utils.reports.text import number, speed_up
+from veribench.utils.reports.tables import MEDIANS_NOTE, Table, noise_warning, run_name, table_of
+from veribench.utils.reports.text import format_number, format_speed_up
 
 
 def _hardware(system: System) -> dict[str, object]:
@@ -29,13 +29,15 @@ def _software(system: System) -> dict[str, object]:
     return {**versions, **system.libraries, **system.environment}
 
 
-def _differing(facts: Sequence[dict[str, object]]) -> dict[str, list[str]]:
-    values = {name: [str(each.get(name) or "none") for each in facts] for one in facts for name in one}
-    return {name: found for name, found in values.items() if len(set(found)) > 1}
+def _differing(systems: Sequence[dict[str, object]]) -> dict[str, list[str]]:
+    """Return the facts that are not the same on every system, with each system's value."""
+    names = dict.fromkeys(name for facts in systems for name in facts)
+    by_name = {name: [str(facts.get(name) or "none") for facts in systems] for name in names}
+    return {name: values for name, values in by_name.items() if len(set(values)) > 1}
 
 
 def mismatch(baseline: Run, candidate: Run) -> str:
-    """Why the gate will not compare two runs."""
+    """Return why the gate refuses to compare two runs that come from different hardware or servers."""
     runs = (baseline, candidate)
     where = "; ".join(f"{run_name(run)} ran on {run.system.title}" for run in runs)
     if any(run.config.get("server") for run in runs):
@@ -46,39 +48,54 @@ def mismatch(baseline: Run, candidate: Run) -> str:
 
 
 def differences_table(systems: Mapping[str, System]) -> Table:
-    facts = _differing([_hardware(each) | {"hardware id": each.machine} | _software(each) for each in systems.values()])
+    """Return a table of the hardware and software that differ between the named machines."""
+    facts = _differing(
+        [_hardware(system) | {"hardware id": system.machine} | _software(system) for system in systems.values()]
+    )
     return Table("How they differ", ["", *systems], [[name, *values] for name, values in facts.items()], set())
 
 
 def ratios_table(results: Mapping[str, Sequence[Result]], against: str) -> Table:
-    """`results` has each machine's passing cells of one model."""
-    lines: defaultdict[tuple[str, str], dict[str, Result]] = defaultdict(dict)
-    for machine, found in results.items():
-        for result in found:
+    """Return a table of each cell's speed on each machine, relative to the machine named `against`.
+
+    `results` maps each machine's name to its passing cells of one model.
+    """
+    by_cell: defaultdict[tuple[str, str], dict[str, Result]] = defaultdict(dict)
+    for machine, machine_results in results.items():
+        for result in machine_results:
             for metric in result.shapes_of(result.headline.name) or [result.headline.name]:
-                lines[result.id, metric][machine] = result
+                by_cell[result.id, metric][machine] = result
     rows = [
-        {"Cell": _name(result, metric), "Machine": machine, result.headline.unit: number(figure_of(result, metric))}
-        | {"Ratio": "" if machine == against else _ratio(result, on.get(against), metric)}
-        for (_, metric), on in sorted(lines.items(), key=lambda line: line[0][0])
-        for machine, result in on.items()
+        {
+            "Cell": _row_name(result, metric),
+            "Machine": machine,
+            result.headline.unit: format_number(figure_of(result, metric)),
+        }
+        | {"Ratio": "" if machine == against else _ratio(result, by_machine.get(against), metric)}
+        for (_, metric), by_machine in sorted(by_cell.items(), key=lambda item: item[0][0])
+        for machine, result in by_machine.items()
     ]
     columns = dict.fromkeys(name for row in rows for name in row)
-    legend = f"The ratio is of the speed to that on {against}, with its 95% interval." if len(results) > 1 else None
-    notes = [legend, STATISTIC, noise_warning(result for found in results.values() for result in found)]
+    legend = f"Ratio is the speed relative to {against}, with its 95% interval." if len(results) > 1 else None
+    notes = [
+        legend,
+        MEDIANS_NOTE,
+        noise_warning(result for machine_results in results.values() for result in machine_results),
+    ]
     return table_of("", [dict.fromkeys(columns, "") | row for row in rows], columns.keys() - {"Cell", "Machine"}, notes)
 
 
-def _name(result: Result, metric: str) -> str:
+def _row_name(result: Result, metric: str) -> str:
     shape = result.shapes_of(result.headline.name).get(metric)
     return f"{shape.series}, {cell_label(result)}" if shape else cell_label(result)
 
 
 def _ratio(result: Result, against: Result | None, metric: str) -> str:
+    """Return the speed of `result` relative to `against` with its interval, if they did the same work."""
     if not against:
         return ""
     if result.workload != against.workload:
-        return "other work"
+        return "different workload"
     gap = between_rounds(signed_logs(read(result, metric)), signed_logs(read(against, metric)))
-    ends = " to ".join(speed_up(math.exp(end)) for end in gap.interval or ())
-    return f"{speed_up(math.exp(gap.change))} ({ends or 'one round'})"
+    interval = " to ".join(format_speed_up(math.exp(bound)) for bound in gap.interval or ())
+    return f"{format_speed_up(math.exp(gap.change))} ({interval or 'one round'})"

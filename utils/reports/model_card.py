@@ -1,4 +1,4 @@
-"""The card that goes with an exported model. It holds no local path."""
+"""Write the model card that goes with an exported model. It holds no local path."""
 
 import re
 from collections.abc import Sequence
@@ -14,84 +14,104 @@ from veribench.utils.models.file_kinds import LIVE_SUFFIX
 from veribench.utils.options.script_args import join
 from veribench.utils.reports import quality
 from veribench.utils.reports.export_choice import ExportChoice
-from veribench.utils.reports.input_shapes import inputs_in_full
+from veribench.utils.reports.input_shapes import list_inputs
 from veribench.utils.reports.private_paths import without_folders
 from veribench.utils.reports.reproduce import flags_of
-from veribench.utils.reports.tables import LEVELS, run_name, short_name, system_line
-from veribench.utils.reports.text import first_few, markdown, markdown_code, markdown_table, number, speed_up
+from veribench.utils.reports.tables import CHECK_LEVEL_NAMES, run_name, short_name, system_line
+from veribench.utils.reports.text import (
+    escape_markdown,
+    first_few,
+    format_number,
+    format_speed_up,
+    markdown_code,
+    markdown_table,
+)
 
 CARD = "README.md"
-NOTICEABLE = 1.05
+NOTICEABLE_SLOWDOWN = 1.05
 
 
-def card(place: Place, choice: ExportChoice, shipment: Shipment, files: Sequence[str]) -> str:
-    """Return the Markdown of the card for a model's winner."""
+def card(place: Place, choice: ExportChoice, exported: Shipment, files: Sequence[str]) -> str:
+    """Return the model card for the winner at `place`, as Markdown. `files` are the names of the exported files."""
     result, run = place.result, choice.run
-    facts = _figures(place) | {
-        "Recipe": result.recipe and quality.recipe_in_words(result.recipe),
+    facts = _speed_and_quality(place) | {
+        "Recipe": result.recipe and quality.describe_recipe(result.recipe),
         "Files": ", ".join(files) or "none: the lines below rebuild it",
-        "Inputs": shipment.axes,
+        "Inputs": exported.axes,
         "Machine": system_line(run.system),
         "Device": result.ran.device_name,
         "Run": run_name(run),
         "Too close to call": first_few(list(map(short_name, choice.rivals)), 5) or None,
     }
     parts = [
-        f"# {markdown(short_name(result))}",
+        f"# {escape_markdown(short_name(result))}",
         markdown_table(
             ["What", "Value"], [[name, text] for name, text in facts.items() if isinstance(text, str)], set()
         ),
     ]
     notes = [*choice.passed_over(), *(f"{text}." for text in result.warnings)]
-    if remarks := [*remarks_on(shipment), *map(without_folders, notes)]:
-        parts.append("\n".join(f"- {markdown(line)}" for line in remarks))
-    if shipment.lines:
-        parts += ["## Running it", "From inside this folder:", markdown_code(shipment.lines).rstrip()]
-    if shipment.checked:
-        parts += ["## Checked in a fresh process", "\n".join(f"- {markdown(line)}" for line in shipment.checked)]
+    if remarks := [*remarks_on(exported), *map(without_folders, notes)]:
+        parts.append("\n".join(f"- {escape_markdown(line)}" for line in remarks))
+    if exported.lines:
+        parts += ["## Running it", "From inside this folder:", markdown_code(exported.lines).rstrip()]
+    if exported.checked:
+        parts += ["## Checked in a fresh process", "\n".join(f"- {escape_markdown(line)}" for line in exported.checked)]
     if not result.spec.source.endswith(LIVE_SUFFIX):
         parts += ["## Measuring it again", markdown_code([command_of(result)])]
     return "\n\n".join(parts) + "\n"
 
 
 def lists_file(text: str, name: str) -> bool:
-    """Return whether `text` is a card that names the file as one of its export. A card counts as naming itself."""
+    """Return whether `text` is a model card that lists the file `name`. A model card counts as listing itself."""
     rows = dict(re.findall(r"^\| (Speed|Timed on|Files|Machine|Run) \| (.*) \|$", text, re.MULTILINE))
-    return len(rows) == 5 and (name == CARD or f", {markdown(name)}, " in f", {rows['Files']}, ")
+    return len(rows) == 5 and (name == CARD or f", {escape_markdown(name)}, " in f", {rows['Files']}, ")
 
 
 def command_of(result: Result) -> str:
+    """Return the command that measures the cell again, without private folders."""
     reference = ["--reference", result.spec.reference] if result.spec.reference else []
     return join(["veribench", *map(without_folders, flags_of(result) + reference)])
 
 
-def _figures(place: Place) -> dict[str, object]:
-    result, judged = place.result, place.result.quality
-    metrics = [f"{name} {quality.figure(name, result.metrics[name])}" for name in OF_QUALITY if name in result.metrics]
+def _speed_and_quality(place: Place) -> dict[str, object]:
+    """Return the model card's rows about speed and quality. A row that does not apply is None."""
+    result, scored = place.result, place.result.quality
+    metrics = [
+        f"{name} {quality.format_quality_metric(name, result.metrics[name])}"
+        for name in OF_QUALITY
+        if name in result.metrics
+    ]
     parity = next((check.detail for check in result.checks if check.name.startswith("parity")), None)
     threads = f", on {counted(result.ran.threads, 'thread')}" if result.ran.threads else ""
-    rate = f"{number(headline_of(result))} {result.headline.unit}"
+    rate = f"{format_number(headline_of(result))} {result.headline.unit}"
+    if scored:
+        verdict = f"{scored.verdict}: {told(scored)}"
+    else:
+        verdict = f"not scored on data; checked by {CHECK_LEVEL_NAMES[result.check_level]}"
     return {
-        "Speed": f"{rate} and {number(typical_latency_ms(result))} ms, from the rounds' medians",
-        "Timed on": f"{inputs_in_full(result) or f'batch {result.batch_size}'}{threads}",
-        "Speed-up": speed_up(place.speed_up),
-        "Quality": f"{judged.verdict}: {told(judged)}"
-        if judged
-        else f"not scored on data; checked by {LEVELS[result.check_level]}",
-        "Scores": ", ".join(metrics) if judged and metrics else None,
+        "Speed": f"{rate} and {format_number(typical_latency_ms(result))} ms, from the rounds' medians",
+        "Timed on": f"{list_inputs(result) or f'batch {result.batch_size}'}{threads}",
+        "Speed-up": format_speed_up(place.speed_up),
+        "Quality": verdict,
+        "Scores": ", ".join(metrics) if scored and metrics else None,
         "Parity": None if result.spec.data else parity,
     }
 
 
-def remarks_on(shipment: Shipment) -> list[str]:
-    """Return what the person who ships it must know."""
-    remarks = list(shipment.notes)
-    if shipment.fixed:
-        remarks.append(f"An open {' or '.join(shipment.fixed)} axis could not be had. It takes {shipment.axes}.")
-    if shipment.shipped_ms and shipment.timed_ms:
-        ratio = shipment.shipped_ms / shipment.timed_ms
-        shipped, timed = number(shipment.shipped_ms), number(shipment.timed_ms)
-        speeds = f"As shipped, a call takes {shipped} ms, against {timed} ms as it was timed"
-        cost = f": open axes and plain loading cost {ratio - 1:.0%}" if ratio > NOTICEABLE else ""
-        remarks.append(f"{speeds}, measured in turn{cost}.")
+def remarks_on(exported: Shipment) -> list[str]:
+    """Return what someone who deploys the export must know: its notes, its fixed axes and its speed."""
+    remarks = list(exported.notes)
+    if exported.fixed:
+        axes = f"{' and '.join(exported.fixed)} {'axes' if len(exported.fixed) > 1 else 'axis'}"
+        remarks.append(f"The {axes} could not be made dynamic. The model takes {exported.axes}.")
+    if exported.shipped_ms and exported.timed_ms:
+        slowdown = exported.shipped_ms / exported.timed_ms
+        exported_ms, benchmarked_ms = format_number(exported.shipped_ms), format_number(exported.timed_ms)
+        remark = (
+            f"The exported model runs at {format_number(1 / slowdown)} times the speed of the benchmarked model "
+            f"({exported_ms} ms a call against {benchmarked_ms} ms, timed alternately)."
+        )
+        if slowdown > NOTICEABLE_SLOWDOWN:
+            remark += f" Dynamic shapes and default loading add {slowdown - 1:.0%} to each call."
+        remarks.append(remark)
     return remarks

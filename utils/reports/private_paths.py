@@ -1,4 +1,4 @@
-"""Keeps home folders and paths into an environment out of what is made for sharing."""
+"""Remove home folders and paths into a Python environment from text that is made for sharing."""
 
 import contextlib
 import dataclasses
@@ -12,70 +12,75 @@ from typing import Any, TypeVar
 
 from veribench.utils.config import DATA
 
-Shown = TypeVar("Shown")
+Value = TypeVar("Value")
 
-STARTS = r"(?<![\w.~/\\-])"
-SEPARATOR = r"[/\\]+"  # doubled in a repr
-# These hold for any machine, since a report may be made again on another.
-INSTALLED = re.compile(
-    rf"""{STARTS}(?:[A-Za-z]:)?[^\s"'=(:,\[]*[/\\](?:site-packages|dist-packages|python3\.\d+t?){SEPARATOR}"""
+PATH_START = r"(?<![\w.~/\\-])"
+SEPARATOR = r"[/\\]+"  # a repr doubles backslashes
+# These patterns match on any machine, since a report may be rebuilt on another one.
+INSTALL_FOLDER = re.compile(
+    rf"""{PATH_START}(?:[A-Za-z]:)?[^\s"'=(:,\[]*[/\\](?:site-packages|dist-packages|python3\.\d+t?){SEPARATOR}"""
 )
 ANY_HOME = re.compile(
-    rf"""{STARTS}(?:/(?:home|Users)/[\w.@-]+|/root\b|[A-Za-z]:{SEPARATOR}Users{SEPARATOR}(?:[^/\\"']+(?=[/\\])|\w+))"""
+    rf"""{PATH_START}(?:/(?:home|Users)/[\w.@-]+|/root\b|[A-Za-z]:{SEPARATOR}Users{SEPARATOR}(?:[^/\\"']+(?=[/\\])|\w+))"""
 )
-SPACED_FOLDER = r"""(?:(?! -)[^/\\"'])+(?<! )[/\\]"""  # which ends before the next flag or path
-FOLDERS = re.compile(rf"""(?<![^\s"'=(])(?:~[/\\]|(?:[A-Za-z]:)?[/\\]{SPACED_FOLDER})(?:{SPACED_FOLDER})*""")
-IN_THE_HUB = re.compile(r".*[/\\]models--(.+?)--([^/\\]+)[/\\]snapshots[/\\]\w+[/\\]")
+FOLDER_NAME = r"""(?:(?! -)[^/\\"'])+(?<! )[/\\]"""  # may hold spaces, but ends before the next flag or path
+LEADING_FOLDERS = re.compile(rf"""(?<![^\s"'=(])(?:~[/\\]|(?:[A-Za-z]:)?[/\\]{FOLDER_NAME})(?:{FOLDER_NAME})*""")
+HUB_SNAPSHOT = re.compile(r".*[/\\]models--(.+?)--([^/\\]+)[/\\]snapshots[/\\]\w+[/\\]")
 
 
 def without_paths(text: str, is_for_here: bool = False) -> str:
-    """A path starts at its package, at the working folder or at `~`. Any other stays as it is.
+    """Return the text with each path made relative to its package, the working folder or `~`.
 
-    `is_for_here` leaves other people's home folders, so that on this machine each path still leads to its file.
+    Other paths stay as they are. `is_for_here` keeps other users' home folders, so that every path still leads to its
+    file on this machine.
     """
     if "/" not in text and "\\" not in text:
         return text
-    for folder, stand_in in _known_folders(_working_folder(), os.path.expanduser("~")):
-        text = folder.sub(stand_in, text)
-    return INSTALLED.sub("", text if is_for_here else ANY_HOME.sub("~", text))
+    for folder, replacement in _known_folders(_working_folder(), os.path.expanduser("~")):
+        text = folder.sub(replacement, text)
+    return INSTALL_FOLDER.sub("", text if is_for_here else ANY_HOME.sub("~", text))
 
 
 def without_folders(text: str) -> str:
-    """For what is kept for long: a path outside the working folder shrinks to its last name."""
-    return FOLDERS.sub("", without_paths(IN_THE_HUB.sub(r"\1/\2/", text)))
+    """Return the text with each path outside the working folder cut down to its last name.
+
+    This suits files that are kept for long, such as baselines and model cards. A path into the Hugging Face cache keeps
+    the model's id.
+    """
+    return LEADING_FOLDERS.sub("", without_paths(HUB_SNAPSHOT.sub(r"\1/\2/", text)))
 
 
 def _working_folder() -> str:
-    with contextlib.suppress(OSError):  # it was deleted
+    with contextlib.suppress(OSError):  # the folder may have been deleted
         return os.getcwd()
     return ""
 
 
 @lru_cache(maxsize=1)
 def _known_folders(working: str, home: str) -> list[tuple[re.Pattern[str], str]]:
-    """The deepest first."""
-    inside = {str(DATA.parent): "veribench/", working: ""}
+    """Return a pattern and its replacement for each of this machine's private folders, the deepest first."""
+    replacements = {str(DATA.parent): "veribench/", working: ""}
     for prefix in {sys.prefix, sys.base_prefix} - {"/usr", "/usr/local"}:
-        inside |= {prefix: "ENV/", str(Path(prefix, "bin")): "", str(Path(prefix, "Scripts")): ""}
-    found = [(folder, SEPARATOR, stand_in) for folder, stand_in in inside.items()]
-    found.append((home, r"(?![\w-])", "~"))
+        replacements |= {prefix: "ENV/", str(Path(prefix, "bin")): "", str(Path(prefix, "Scripts")): ""}
+    folders = [(folder, SEPARATOR, replacement) for folder, replacement in replacements.items()]
+    folders.append((home, r"(?![\w-])", "~"))
     return [
-        (re.compile(STARTS + re.escape(folder).replace("\\\\", SEPARATOR) + ending), stand_in)
-        for folder, ending, stand_in in sorted(found, key=lambda each: -len(each[0]))
+        (re.compile(PATH_START + re.escape(folder).replace("\\\\", SEPARATOR) + ending), replacement)
+        for folder, ending, replacement in sorted(folders, key=lambda entry: -len(entry[0]))
         if len(PureWindowsPath(folder).parts) > 1
     ]
 
 
-def in_every_text(value: Shown, change: Callable[[str], str]) -> Shown:
-    """A copy of nested dataclasses and containers."""
+def in_every_text(value: Value, transform: Callable[[str], str]) -> Value:
+    """Return a copy of `value` with `transform` applied to every string in its dataclasses and containers."""
     old: Any = value
     new = old
     if isinstance(old, str):
-        new = change(old)
+        new = transform(old)
     elif isinstance(old, dict):
-        new = {in_every_text(key, change): in_every_text(each, change) for key, each in old.items()}
+        new = {in_every_text(key, transform): in_every_text(item, transform) for key, item in old.items()}
     elif isinstance(old, list | tuple | set):
-        new = type(old)(in_every_text(each, change) for each in old)
+        new = type(old)(in_every_text(item, transform) for item in old)
     elif dataclasses.is_dataclass(old) and not isinstance(old, type):
-        new = dataclasses.replace(old, **{name: in_every_text(each, change) for name, each in vars(old).items()})
+        new = dataclasses.replace(old, **{name: in_every_text(item, transform) for name, item in vars(old).items()})
     return new  # type: ignore[no-any-return]

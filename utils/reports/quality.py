@@ -1,5 +1,6 @@
-"""Quality on the user's data, and how each int8 model was made, as a table and sentences."""
+"""Report quality on the user's data, and how each int8 model was quantized, as tables and sentences."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,27 +10,26 @@ from veribench.core.common.formatting import counted
 from veribench.core.schema import Result
 from veribench.core.schema.quality import Quality, Recipe
 from veribench.utils.reports.tables import Table, labels_of, name_without_batch, short_name, table_of
-from veribench.utils.reports.text import first_few, number
+from veribench.utils.reports.text import first_few, format_number
 
-LOSS = "Loss (95%)"
+LOSS_COLUMN = "Loss (95%)"
 
 
-def figure(name: str, value: float | None) -> str:
-    """With enough digits to show a point of loss."""
+def format_quality_metric(name: str, value: float | None) -> str:
+    """Format the quality metric `name` with enough digits to show a loss of one point."""
     if value is None:
         return ""
     if name.startswith(("flips", "extra")):
         return f"{value:,.0f}"
-    return (
-        f"{value:.4f}"
-        if "cosine" in name
-        else f"{value:,.2f}"
-        if name.endswith(("_percent", "perplexity"))
-        else number(value)
-    )
+    if "cosine" in name:
+        return f"{value:.4f}"
+    if name.endswith(("_percent", "perplexity")):
+        return f"{value:,.2f}"
+    return format_number(value)
 
 
-def loss_of(quality: Quality | None) -> str:
+def _format_loss(quality: Quality | None) -> str:
+    """Return the points lost with their interval, or "" if there is no interval."""
     if not quality or quality.loss is None or not quality.interval:
         return ""
     if quality.same_outputs:
@@ -38,42 +38,43 @@ def loss_of(quality: Quality | None) -> str:
 
 
 def _verdict_columns(quality: Quality | None) -> dict[str, str]:
-    return {LOSS: loss_of(quality), "Quality": quality.verdict if quality else ""}
+    return {LOSS_COLUMN: _format_loss(quality), "Quality": quality.verdict if quality else ""}
 
 
-def judged_columns(results: Sequence[Result]) -> list[dict[str, str]]:
-    """For each result, the figure that its verdict rests on, and that verdict."""
+def quality_columns(results: Sequence[Result]) -> list[dict[str, str]]:
+    """Return each result's quality columns: the metric that its verdict rests on, its loss and the verdict."""
     measures = dict.fromkeys(result.quality.measure for result in results if result.quality and result.quality.measure)
     titles = {name: title for name in measures if name in OF_QUALITY and (title := OF_QUALITY[name].title)}
     return [
-        {title: figure(name, result.metrics.get(name)) for name, title in titles.items()}
+        {title: format_quality_metric(name, result.metrics.get(name)) for name, title in titles.items()}
         | _verdict_columns(result.quality)
         for result in results
     ]
 
 
-def _one_of_each(results: Iterable[Result]) -> list[Result]:
-    """Return one result for each scoring. Most are of all batch sizes."""
+def _one_per_scoring(results: Iterable[Result]) -> list[Result]:
+    """Return one result for each scoring pass. One pass usually serves every batch size and thread count."""
     by_scoring = {(result.spec.but_for("batch_size", "threads"), _scored_batch(result)): result for result in results}
     return list(by_scoring.values())
 
 
 def _scored_batch(result: Result) -> int | None:
+    """Return the batch size that a result's quality applies to, or None if it applies to all."""
     return result.quality.batch_size if result.quality else None
 
 
-def _name_of_its_scoring(result: Result) -> str:
+def _scoring_name(result: Result) -> str:
     return short_name(result) if _scored_batch(result) else name_without_batch(result)
 
 
 def quality_tables(results: Iterable[Result]) -> list[Table]:
+    """Return a table of quality metrics for each data set and reference."""
     groups: defaultdict[str, list[Result]] = defaultdict(list)
-    for result in _one_of_each(result for result in results if result.quality and result.quality.samples):
+    for result in _one_per_scoring(result for result in results if result.quality and result.quality.samples):
         quality = result.quality
         assert quality
-        groups[
-            f"quality on {counted(quality.samples, quality.unit)} of {quality.data}, against {quality.reference}"
-        ].append(result)
+        title = f"quality on {counted(quality.samples, quality.unit)} of {quality.data}, against {quality.reference}"
+        groups[title].append(result)
     return [_table(title, members) for title, members in groups.items()]
 
 
@@ -82,14 +83,15 @@ def _table(title: str, results: Sequence[Result]) -> Table:
     rows = [
         labels_of(result)
         | {"Batch": str(_scored_batch(result) or "")}
-        | {title: figure(name, result.metrics.get(name)) for title, name in columns.items()}
+        | {title: format_quality_metric(name, result.metrics.get(name)) for title, name in columns.items()}
         | _verdict_columns(result.quality)
         for result in results
     ]
-    return table_of(title, rows, {*columns, "Batch", LOSS})
+    return table_of(title, rows, {*columns, "Batch", LOSS_COLUMN})
 
 
-def recipe_in_words(recipe: Recipe) -> str:
+def describe_recipe(recipe: Recipe) -> str:
+    """Return a phrase that says how a model was quantized."""
     parts = [
         "weights per channel" if recipe.per_channel else "weights per tensor",
         "reduced range" if recipe.reduce_range else "full range",
@@ -101,31 +103,38 @@ def recipe_in_words(recipe: Recipe) -> str:
 
 
 def recipe_lines(results: Iterable[Result]) -> list[str]:
-    made: defaultdict[str, dict[str, None]] = defaultdict(dict)
-    for result in _one_of_each(results):
+    """Return a sentence for each quantization recipe, naming the cells that used it."""
+    names_by_recipe: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for result in _one_per_scoring(results):
         if result.recipe:
-            made[recipe_in_words(result.recipe)][name_without_batch(result)] = None
-    return [f"{first_few(list(names), 3)}: {recipe}." for recipe, names in made.items()]
+            names_by_recipe[describe_recipe(result.recipe)][name_without_batch(result)] = None
+    return [f"{first_few(list(names), 3)}: {recipe}." for recipe, names in names_by_recipe.items()]
 
 
 def undecided_lines(results: Iterable[Result]) -> Iterator[str]:
-    for result in _one_of_each(results):
-        if (quality := result.quality) and quality.verdict == "undecided":
-            yield f"The quality of {_name_of_its_scoring(result)} is undecided: {what_would_decide(result, quality)}."
+    """Yield a sentence for each scoring pass that is undecided or could not be run, with the reason."""
+    for result in _one_per_scoring(results):
+        quality = result.quality
+        if quality and quality.verdict == "undecided":
+            yield f"The quality of {_scoring_name(result)} is undecided: {what_would_decide(result, quality)}."
         elif quality and quality.why_undecided and result.spec.data:
             yield f"{name_without_batch(result)} was not scored: {quality.why_undecided}."
 
 
 def what_would_decide(result: Result, quality: Quality) -> str:
+    """Return why a quality verdict is undecided, or how many samples would decide it and how to get them."""
     data, needed = result.spec.data, quality.samples_needed
     if quality.why_undecided or not data:
         return quality.why_undecided or ""
     if not needed:
-        return f"its loss lies too near the limit of {quality.limit:g} for any number of samples to tell"
+        return f"its loss is too close to the limit of {quality.limit:g} for any number of samples to decide"
     # The verdict counts independent samples or windows, and --max-samples counts the data's rows.
-    evidence = quality.independent_samples or quality.samples
-    rows = needed if (quality.unit, evidence) == ("sample", quality.samples) else -(-needed * data.samples // evidence)
-    kind = f"{'independent ' if quality.independent_samples else ''}{quality.unit}s"
-    held = f"{data.rows:,}" if rows == needed else f"about {evidence * data.rows // data.samples:,}"
-    advice = f"give --max-samples {rows}" if rows <= data.rows else f"{data.name} has {held}"
-    return f"about {needed:,} {kind} would decide it; {advice}"
+    units_scored = quality.independent_samples or quality.samples
+    if quality.unit == "sample" and units_scored == quality.samples:
+        rows_needed = needed
+    else:
+        rows_needed = math.ceil(needed * data.samples / units_scored)
+    units = f"{'independent ' if quality.independent_samples else ''}{quality.unit}s"
+    available = f"{data.rows:,}" if rows_needed == needed else f"about {units_scored * data.rows // data.samples:,}"
+    advice = f"give --max-samples {rows_needed}" if rows_needed <= data.rows else f"{data.name} has {available}"
+    return f"about {needed:,} {units} would decide it; {advice}"

@@ -1,4 +1,4 @@
-"""Command lines that measure a cell again."""
+"""Build the command lines that measure a cell again."""
 
 import json
 import sys
@@ -28,13 +28,14 @@ _FLAGS = {
 
 
 def program(name: str) -> str:
-    """How to call benchmark or compare, in the way that this process was itself called."""
+    """Return the command for "benchmark" or "compare": the installed one if this process was started that way."""
     if Path(sys.argv[0]).name.startswith("veribench"):
         return {"benchmark": "veribench", "compare": "veribench-compare"}[name]
     return f"python {name}.py"
 
 
 def flags_of(result: Result, with_rounds: bool = True) -> list[str]:
+    """Return the command-line arguments that measure the cell of `result` again."""
     spec, defaults = result.spec, Spec()
     words = _what_to_measure(result)
     if with_rounds:
@@ -64,12 +65,13 @@ def flags_of(result: Result, with_rounds: bool = True) -> list[str]:
         settings["runtime_options"] = {spec.options_name or "given": spec.runtime.to_dict()}
     for name, value in settings.items():
         words += ["--set", f"{name}={json.dumps(value)}"]
-    if arguments := _param_words(spec) + spec.script_args:
+    if arguments := _param_arguments(spec) + spec.script_args:
         words += ["--script-args", join(arguments)]
     return words
 
 
 def _what_to_measure(result: Result) -> list[str]:
+    """Return the arguments that select the cell's model or script, framework, precision, device and batch."""
     spec = result.spec
     words = ["--script", spec.script] if spec.script else []
     if spec.source or not spec.script:
@@ -89,30 +91,39 @@ def _what_to_measure(result: Result) -> list[str]:
     return words
 
 
-def _param_words(spec: Spec) -> list[str]:
+def _param_arguments(spec: Spec) -> list[str]:
+    """Return the workload's parameters as the arguments that --script-args takes."""
     words = []
     for name, value in spec.params.items():
         words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
     return words
 
 
+def _flags_without_budget(result: Result) -> list[str]:
+    spec = result.spec.model_copy(update={"budget": None})
+    return flags_of(result.model_copy(update={"spec": spec}), with_rounds=False)
+
+
 def settling_command(
     cell: CellVerdict, before: Result, after: Result, threshold: float, metrics: Sequence[str] = ()
 ) -> str:
-    """Live pairs where the flags tell the two sides apart, or rounds cannot do it. Else more rounds."""
+    """Return a command that would settle an inconclusive comparison of `before` and `after`.
+
+    It takes live pairs if the two sides have different flags, or if no number of rounds would do. Otherwise, and for a
+    capacity search, it takes more rounds.
+    """
     if after.spec.find_capacity:
         words = [*flags_of(after, with_rounds=False), "--rounds", str(2 * after.spec.rounds)]
         return f"{program('benchmark')} {join(words)}  # on each version"
-    old, new = (
-        flags_of(each.model_copy(update={"spec": each.spec.model_copy(update={"budget": None})}), with_rounds=False)
-        for each in (before, after)
-    )
+    old, new = _flags_without_budget(before), _flags_without_budget(after)
     if len(old) == len(new):  # a saved baseline has the same files without their folders
         old = [b if a == without_folders(b) else a for a, b in zip(old, new, strict=True)]
-    chosen = ["--metric", *metrics] if metrics else []
+    metric_flags = ["--metric", *metrics] if metrics else []
     if old == new and cell.rounds_to_settle:
-        then = f"compare with {join(chosen)}" if chosen else "compare"
-        return f"{program('benchmark')} {join(new)} --rounds {cell.rounds_to_settle}  # on each version, then {then}"
-    sides = ["--baseline", join(old), "--candidate", join(new), "--threshold", f"{threshold:g}", *chosen]
+        next_step = f"compare with {join(metric_flags)}" if metric_flags else "compare"
+        return (
+            f"{program('benchmark')} {join(new)} --rounds {cell.rounds_to_settle}  # on each version, then {next_step}"
+        )
+    sides = ["--baseline", join(old), "--candidate", join(new), "--threshold", f"{threshold:g}", *metric_flags]
     advice = "  # add --python OLD_ENV, or the old file, to the baseline" if old == new else ""
     return f"{program('compare')} {join(sides)}{advice}"

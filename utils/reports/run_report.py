@@ -1,6 +1,8 @@
-"""A run's report, as one document. The terminal, Markdown and HTML each only draw it."""
+"""Build a run's report as one document, which the terminal, Markdown and HTML renderers only draw.
 
-from collections.abc import Iterable
+The HTML templates tell the kinds of block apart by their class names.
+"""
+
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,18 +14,22 @@ from veribench.utils.reports.charts import Chart
 from veribench.utils.reports.conclusion import conclusion
 from veribench.utils.reports.private_paths import in_every_text, without_paths
 from veribench.utils.reports.tables import Table
-from veribench.utils.reports.text import utc
+from veribench.utils.reports.text import format_utc
 
-# MERGED: What a report's words mean, for a reader who was not there.
+GPU_SECTION = "GPU not used"
+ANSWER = "Answer"
 
-
-ALWAYS = {
-    "Cell": "One way of running a model: a framework, a precision, a device and a batch size, which b4 is short for.",
+# The HTML report ends with a glossary: the general terms, and those of the columns that it has.
+GENERAL_TERMS = {
+    "Cell": "One way of running a model: a framework, a precision, a device and a batch size (b4 is batch 4).",
     "Round": "One fresh process that loads a cell, checks its answer and times it. Each timed call is a sample.",
-    "PASS, FAIL, SKIP": "Its answer was right; it was wrong, broke or missed a limit; it could not run here.",
+    "PASS, FAIL, SKIP": (
+        "PASS: its answer was right. FAIL: it was wrong, crashed or missed a limit. "
+        "SKIP: it could not run on this machine."
+    ),
     "Latency, throughput": "The time of one call, and the work done in a second. A larger batch may raise both.",
 }
-OF_COLUMNS = {
+COLUMN_TERMS = {
     "Rank": (
         "Among the cells of one batch size. A cell is ahead only if the 95% interval shows it. "
         "A range gives the ranks that it may have."
@@ -36,7 +42,7 @@ OF_COLUMNS = {
     "CV %": "How much the samples vary: their standard deviation over their mean. Over 10 is noisy.",
     "TTFT ms": "The time to the first token.",
     "prefill tokens/s": "How fast the prompt is read.",
-    "Load": "Users who each keep one request going, or requests arriving in a second.",
+    "Load": "The number of users who each keep one request in flight, or of requests that arrive each second.",
     "good/s": "Requests a second that met the budget.",
     "Host MB": "The main memory that loading and running it added.",
     "Allocator MB": "The most GPU memory that PyTorch held.",
@@ -55,33 +61,32 @@ OF_COLUMNS = {
 }
 
 
-def terms_in(tables: Iterable[Table]) -> list[tuple[str, str]]:
-    used = {name for table in tables for name in table.header}
-    return [*ALWAYS.items(), *((name, meaning) for name, meaning in OF_COLUMNS.items() if name in used)]
-
-
-GPU_SECTION = "GPU not used"
-ANSWER = "Answer"
-
-
 @dataclass(frozen=True)
 class Sentences:
+    """A block of sentences, each shown on its own line."""
+
     lines: list[str]
 
 
 @dataclass(frozen=True)
 class Aside:
+    """A remark that is shown in fainter type, such as how a figure is computed."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Log:
+    """The last lines of a cell's log, and where the whole log is."""
+
     tail: str
     path: str  # relative to the output folder
 
 
 @dataclass(frozen=True)
 class Note:
+    """A failure, skip, warning or finding. `kind` is the word that it is shown under."""
+
     kind: str
     subject: str  # the cells that it is about; empty where the text names them
     text: str
@@ -90,17 +95,23 @@ class Note:
 
 @dataclass(frozen=True)
 class Notes:
+    """A block that lists notes."""
+
     notes: list[Note]
 
 
 @dataclass(frozen=True)
 class Charts:
+    """A block with the charts of one model."""
+
     title: str
     charts: list[Chart]
 
 
 @dataclass(frozen=True)
 class Facts:
+    """A block of names and values, shown as a table without a header."""
+
     rows: list[tuple[str, str]]
 
 
@@ -109,12 +120,16 @@ Block = Table | Sentences | Aside | Notes | Charts | Facts
 
 @dataclass(frozen=True)
 class Section:
+    """A titled group of blocks."""
+
     title: str
     blocks: list[Block] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class RunReport:
+    """The whole report of a run: its heading and its sections, in the order in which they are shown."""
+
     title: str
     date: str
     system: str
@@ -123,29 +138,27 @@ class RunReport:
 
 
 def run_report(run: Run, run_file: Path | None = None, with_charts: bool = False) -> RunReport:
-    """A page opens with the answer. With `run_file` it is the terminal's report, which ends with it."""
-    ranked = rankings_of(run)
-    unused = [Note("warning", "", str(gpu)) for gpu in run.system.unused_gpus]
-    first = [Section(GPU_SECTION, [Notes(unused)] if unused else [])]
-    first.append(Section(ANSWER, [Sentences(conclusion(run, ranked, run_file))]))
-    ranking, findings, results, scores, notes = (
-        _ranking(run, ranked),
-        _findings(run),
-        _results(run),
-        _quality(run),
-        _notes(run),
-    )
+    """Return the run's report, without private paths or empty sections.
+
+    A page opens with the answer. Pass `run_file` for the terminal's report, which ends with the answer and may name
+    local files. `with_charts` adds the charts, the glossary and the description of the system.
+    """
+    rankings = rankings_of(run)
+    gpu_notes = [Note("warning", "", str(gpu)) for gpu in run.system.unused_gpus]
+    unused_gpus = Section(GPU_SECTION, [Notes(gpu_notes)] if gpu_notes else [])
+    answer = Section(ANSWER, [Sentences(conclusion(run, rankings, run_file))])
+    ranking, findings = _ranking_section(run, rankings), _findings_section(run)
+    results, scores, notes = _results_section(run), _quality_section(run), _notes_section(run)
     if run_file:
-        sections = [results, scores, ranking, findings, notes, *first[::-1]]
+        sections = [results, scores, ranking, findings, notes, answer, unused_gpus]
     else:
-        sections = [*first, ranking, findings, results, scores, notes]
+        sections = [unused_gpus, answer, ranking, findings, results, scores, notes]
     if with_charts:
-        used = terms_in(block for section in sections for block in section.blocks if isinstance(block, Table))
         system = Section("System", [Facts(tables.system_rows(run.system))])
-        sections += [_charts(run), Section("Terms", [Facts(used)]), system]
+        sections += [_charts_section(run), _glossary_section(sections), system]
     report = RunReport(
         title=f"Veribench run {tables.run_name(run)}",
-        date=utc(run.started_at),
+        date=format_utc(run.started_at),
         system=tables.system_line(run.system),
         tally=tables.tally(run),
         sections=[section for section in sections if section.blocks],
@@ -153,17 +166,24 @@ def run_report(run: Run, run_file: Path | None = None, with_charts: bool = False
     return in_every_text(report, partial(without_paths, is_for_here=bool(run_file)))
 
 
-def _results(run: Run) -> Section:
+def _glossary_section(sections: list[Section]) -> Section:
+    blocks = (block for section in sections for block in section.blocks)
+    columns = {name for block in blocks if isinstance(block, Table) for name in block.header}
+    column_terms = [(name, meaning) for name, meaning in COLUMN_TERMS.items() if name in columns]
+    return Section("Terms", [Facts([*GENERAL_TERMS.items(), *column_terms])])
+
+
+def _results_section(run: Run) -> Section:
     section = Section("Results", list(tables.result_tables(run.results)))
-    for curve in serving.curves(run.results):
-        section.blocks.append(serving.table(curve))
+    for curve in serving.load_curves(run.results):
+        section.blocks.append(serving.load_table(curve))
     if any(map(keeps_its_figures, run.results)):
-        section.blocks.append(Aside(tables.STATISTIC))
+        section.blocks.append(Aside(tables.MEDIANS_NOTE))
     section.blocks.extend(map(Aside, tables.evidence_notes(run.results)))
     return section
 
 
-def _quality(run: Run) -> Section:
+def _quality_section(run: Run) -> Section:
     section = Section("Quality", list(quality.quality_tables(run.results)))
     section.blocks.extend(map(Aside, quality.recipe_lines(run.results)))
     if lines := list(quality.undecided_lines(run.results)):
@@ -171,30 +191,32 @@ def _quality(run: Run) -> Section:
     return section
 
 
-def _ranking(run: Run, ranked: list[Ranking]) -> Section:
-    section = Section("Ranking", [table for each in ranked if (table := ranking_tables.ranking_table(each, run.duels))])
-    for table, lines in ranking_tables.profiles(run.results):
+def _ranking_section(run: Run, rankings: list[Ranking]) -> Section:
+    section = Section("Ranking")
+    section.blocks.extend(filter(None, (ranking_tables.ranking_table(ranking, run.duels) for ranking in rankings)))
+    for table, lines in ranking_tables.profile_reports(run.results):
         if table:
             section.blocks.append(table)
         section.blocks.append(Sentences(lines))
     return section
 
 
-def _findings(run: Run) -> Section:
+def _findings_section(run: Run) -> Section:
     notes = [Note(kind, "", text) for kind, text in ranking_tables.finding_lines(run)]
     return Section("Findings", [Notes(notes)] if notes else [])
 
 
-def _notes(run: Run) -> Section:
+def _notes_section(run: Run) -> Section:
     logs: dict[tuple[str, str], Log] = {
         (r.status, r.reason): Log(r.log_tail, r.log or "") for r in reversed(run.results) if r.log_tail
     }
-    notes = [Note(kind, which, text, logs.get((kind, text))) for kind, which, text in tables.notes(run)]
+    notes = [Note(kind, cells, text, logs.get((kind, text))) for kind, cells, text in tables.run_notes(run)]
     return Section("Notes", [Notes(notes)] if notes else [])
 
 
-def _charts(run: Run) -> Section:
-    drawn = [Charts(*each) for each in charts.charts_by_model(run.results, charts.model_charts).items()]
+def _charts_section(run: Run) -> Section:
+    by_model = charts.charts_by_model(run.results, charts.model_charts)
+    blocks = [Charts(title, model_charts) for title, model_charts in by_model.items()]
     method = Aside("Bars come from each round's median. The line on a bar is its 95% interval.")
-    has_bars = any(chart.kind == "bars" for each in drawn for chart in each.charts)
-    return Section("Charts", [method, *drawn] if has_bars else list(drawn))
+    has_bars = any(chart.kind == "bars" for block in blocks for chart in block.charts)
+    return Section("Charts", [method, *blocks] if has_bars else list(blocks))

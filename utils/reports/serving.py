@@ -1,4 +1,4 @@
-"""A server under load, as a table and sentences, and what will be sent to it."""
+"""Report a server under load as tables and sentences, and announce the traffic that a run will send to it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from veribench.core.schema import SERVING, Cell, Result, Spec
 from veribench.core.schema.axes import LOAD_AXES
 from veribench.utils.config import registry
 from veribench.utils.reports import tables
-from veribench.utils.reports.text import number
+from veribench.utils.reports.text import format_number
 
 COLUMNS = {
     "tokens/s": "output_tokens_per_sec",
@@ -27,129 +27,164 @@ COLUMNS = {
     "Watts": "mean_power_w",
 }
 LEGEND = "Times are in ms. TTFT is the time to the first token, and TPOT the time for each later one."
-TOO_FEW = "* From under 59 requests, too few to support a p95. Raise --rounds or --iterations."
+TOO_FEW_REQUESTS_NOTE = "* From under 59 requests, too few to support a p95. Raise --rounds or --iterations."
 
 
 @dataclass(frozen=True)
-class Point:
-    """One load, from a cell of its own or from a search."""
+class LoadPoint:
+    """The figures at one load, which come from a cell or from one probe of a capacity search."""
 
-    load: str
-    status: str
+    load: str  # such as "4 users" or "10/s"
+    status: str  # the cell's status, or "within" or "past" the budget for a probe
     metrics: dict[str, float]
-    unsupported: list[str]
+    unsupported: list[str]  # the percentiles that rest on too few requests
     result: Result
 
 
-def curves(results: Iterable[Result]) -> list[list[Point]]:
-    """The loads of each model and way of running it, in ascending order."""
+def load_curves(results: Iterable[Result]) -> list[list[LoadPoint]]:
+    """Return a load curve for each model and configuration. Its cells are in order of rising load."""
     groups: defaultdict[str, list[Result]] = defaultdict(list)
-    for result in (each for each in results if is_a_load(each) and each.status != "SKIP"):
-        groups[result.spec.model_dump_json(include={"framework", "model", "device", "threads", "params"})].append(
-            result
-        )
-    ordered = (sorted(each, key=lambda r: (r.spec.rate or 0, r.spec.concurrency or 0)) for each in groups.values())
-    return [[point for result in members for point in _points(result)] for members in ordered]
+    for result in results:
+        if is_a_load(result) and result.status != "SKIP":
+            key = result.spec.model_dump_json(include={"framework", "model", "device", "threads", "params"})
+            groups[key].append(result)
+    ordered = (sorted(group, key=lambda r: (r.spec.rate or 0, r.spec.concurrency or 0)) for group in groups.values())
+    return [[point for result in group for point in _points(result)] for group in ordered]
 
 
-def _points(result: Result) -> Iterator[Point]:
-    spec = result.spec
+def _points(result: Result) -> Iterator[LoadPoint]:
+    """Yield the cell's one point, or a point for each probe if it is a capacity search."""
     if not result.capacity:
-        load = f"{spec.rate:g}/s" if spec.rate else counted(spec.concurrency, "user") if spec.concurrency else "search"
-        yield Point(load, result.status, _figures(result), result.unsupported, result)
+        yield LoadPoint(_load_name(result.spec), result.status, _valid_figures(result), result.unsupported, result)
         return
+    status: str
     for probe in result.capacity.probes:
-        is_the_answer = probe.concurrency == max(1, result.capacity.users)
-        status = result.status if is_the_answer else "past" if probe.broke else "within"
-        figures = (is_the_answer and _figures(result)) or probe.metrics
-        yield Point(counted(probe.concurrency, "user"), status, figures, probe.unsupported, result)
+        if probe.concurrency == max(1, result.capacity.users):  # the load that the search ended on
+            status, figures = result.status, _valid_figures(result) or probe.metrics
+        else:
+            status, figures = "past" if probe.broke else "within", probe.metrics
+        yield LoadPoint(counted(probe.concurrency, "user"), status, figures, probe.unsupported, result)
 
 
-def _figures(result: Result) -> dict[str, float]:
+def _load_name(spec: Spec) -> str:
+    if spec.rate:
+        return f"{spec.rate:g}/s"
+    return counted(spec.concurrency, "user") if spec.concurrency else "search"
+
+
+def _valid_figures(result: Result) -> dict[str, float]:
     return {name: figure_of(result, name) or 0 for name in result.metrics} if keeps_its_figures(result) else {}
 
 
-def name_of(result: Result) -> str:
+def served_model_name(result: Result) -> str:
+    """Return the served model's name and options, without the load."""
     spec = result.spec.model_copy(update=dict.fromkeys([*LOAD_AXES, "find_capacity"]))
-    return tables.label_of_model(result.model, None, spec)
+    return tables.model_with_options(result.model, None, spec)
 
 
-def _figure(point: Point, metric: str) -> str:
-    return number(point.metrics.get(metric)) + ("*" if metric in point.unsupported and metric in point.metrics else "")
+def _format_figure(point: LoadPoint, metric: str) -> str:
+    return format_number(point.metrics.get(metric)) + (
+        "*" if metric in point.unsupported and metric in point.metrics else ""
+    )
 
 
-def table(curve: Sequence[Point]) -> tables.Table:
+def load_table(curve: Sequence[LoadPoint]) -> tables.Table:
+    """Return the table of a load curve. Every metric that a budget limits gets a column."""
     budgeted = {
         name: name for point in curve for name in point.result.spec.budget or () if name not in COLUMNS.values()
     }
     columns = COLUMNS | budgeted
     rows = [
         {"Status": point.status, "Load": point.load}
-        | {title: _figure(point, metric) for title, metric in columns.items()}
+        | {title: _format_figure(point, metric) for title, metric in columns.items()}
         | {"Checked by": tables.checked_by(point.result) if point.status == "PASS" else ""}
         for point in curve
     ]
     first = curve[0].result
-    too_few = TOO_FEW if any(row[title].endswith("*") for row in rows for title in columns) else None
+    too_few = TOO_FEW_REQUESTS_NOTE if any(row[title].endswith("*") for row in rows for title in columns) else None
     return tables.table_of(
-        f"serving: {first.framework} {name_of(first)}", rows, {"Load", *columns}, [*asides(curve), too_few]
+        f"serving: {first.framework} {served_model_name(first)}",
+        rows,
+        {"Load", *columns},
+        [*_table_notes(curve), too_few],
     )
 
 
-def asides(curve: Sequence[Point]) -> list[str]:
-    """What the server is and what it was sent, and how to read the table."""
-    if not (result := next((point.result for point in curve if "prompt_tokens" in point.result.metrics), None)):
+def _table_notes(curve: Sequence[LoadPoint]) -> list[str]:
+    """Return the notes under a load table: what the server is, what it was sent, and how to read the columns."""
+    result = next((point.result for point in curve if "prompt_tokens" in point.result.metrics), None)
+    if not result:
         return []
     ran, metrics, prompt = result.ran, result.metrics, next(iter(result.inputs or ()), None)
     labels = tables.labels_of(result)
     precision, device = (labels[name.title()] if getattr(ran, name) else "unknown" for name in ("precision", "device"))
     source = f" from {result.spec.data.name}" if result.spec.data else ""
-    sizes = f"{prompt and prompt.name}s{source} of {metrics['prompt_tokens']:.0f} tokens"
-    reuse = f", {metrics['cached_prompt_percent']:.0f}% cached" if "cached_prompt_percent" in metrics else ""
+    prompts = f"{prompt and prompt.name}s{source} of {metrics['prompt_tokens']:.0f} tokens"
+    cached = f", {metrics['cached_prompt_percent']:.0f}% cached" if "cached_prompt_percent" in metrics else ""
     served = f"; it answered as {ran.model}" if ran.model else ""
-    told = f"Server {ran.server or 'unknown'}{served}; precision {precision}; device {device}"
-    return [f"{told}; {sizes}{reuse}; replies of {metrics['generated_tokens']:.0f}.", LEGEND]
+    server = f"Server {ran.server or 'unknown'}{served}; precision {precision}; device {device}"
+    return [f"{server}; {prompts}{cached}; replies of {metrics['generated_tokens']:.0f} tokens.", LEGEND]
 
 
-def best_loads(results: Iterable[Result]) -> Iterator[str]:
-    for curve in curves(result for result in results if result.status == "PASS" and not result.capacity):
+def best_load_sentences(results: Iterable[Result]) -> Iterator[str]:
+    """Yield a sentence for each curve that names the passing load with the highest throughput."""
+    for curve in load_curves(result for result in results if result.status == "PASS" and not result.capacity):
         best = max(curve, key=lambda point: point.metrics.get("output_tokens_per_sec", 0))
-        rate, first_token = (number(best.metrics.get(name)) for name in ("output_tokens_per_sec", "ttft_p50_ms"))
-        most = ", the most of the loads that passed" if len(curve) > 1 else ""
-        waits = f" The median first token takes {first_token} ms there." if first_token else ""
-        yield f"{name_of(best.result)} gives {rate} tokens/s at {best.load}{most}.{waits}"
+        rate, first_token = (format_number(best.metrics.get(name)) for name in ("output_tokens_per_sec", "ttft_p50_ms"))
+        among_loads = ", the highest among the loads that passed" if len(curve) > 1 else ""
+        ttft_sentence = f" The median first token takes {first_token} ms there." if first_token else ""
+        yield f"{served_model_name(best.result)} gives {rate} tokens/s at {best.load}{among_loads}.{ttft_sentence}"
 
 
-def answers(results: Iterable[Result]) -> Iterator[str]:
+def capacity_sentences(results: Iterable[Result]) -> Iterator[str]:
+    """Yield a sentence for each capacity search: how many users the server holds, and what broke beyond that."""
     for result in results:
         if not (capacity := result.capacity):
             continue
         budget = " ".join(f"{name}={limit:g}" for name, limit in (result.spec.budget or {}).items())
-        rate = f", at {number(headline_of(result))} tokens/s" if capacity.users else ""
-        holds = f"{name_of(result)} holds {counted(capacity.users, 'user')} within {budget}{rate}"
+        rate = f", at {format_number(headline_of(result))} tokens/s" if capacity.users else ""
+        holds = f"{served_model_name(result)} holds {counted(capacity.users, 'user')} within {budget}{rate}"
         if "capacity_users" not in result.metrics:
-            yield f"The capacity of {name_of(result)} is undecided: {result.reason}."
+            yield f"The capacity of {served_model_name(result)} is undecided: {result.reason}."
         elif probe := capacity.next_probe:
             yield f"{holds}. With {probe.concurrency}, {probe.broke}."
         else:
-            yield f"{holds}, which is the most that was tried. --concurrency raises that."
+            yield f"{holds}, which is the most that was tried. Raise --concurrency to try more."
 
 
 def traffic_outlook(cells: Sequence[Cell], rounds: int | None = None) -> Iterator[str]:
-    """An endpoint may charge for it."""
+    """Yield sentences about the requests and tokens that the cells will send, since an endpoint may charge.
+
+    `rounds` overrides each cell's number of rounds.
+    """
     specs = [cell.spec for cell in cells if cell.spec.is_a_load and not cell.skip]
-    if fixed := [(spec, rounds or spec.rounds) for spec in specs if not spec.find_capacity]:
-        goes_on = ", and more for as long as --min-time lasts" if any(load_size(s).seconds for s, _ in fixed) else ""
-        yield f"It will send {_amount(fixed)}{goes_on}."
+    fixed_loads = [(spec, rounds or spec.rounds) for spec in specs if not spec.find_capacity]
+    if fixed_loads:
+        and_more = (
+            ", and more for as long as --min-time lasts" if any(load_size(s).seconds for s, _ in fixed_loads) else ""
+        )
+        yield f"It will send {_describe_traffic(fixed_loads)}{and_more}."
     for spec in (spec for spec in specs if spec.find_capacity):
-        most = spec.most_users or MOST_USERS
-        least, largest = (_amount([(spec.model_copy(update={"concurrency": n}), 1)]) for n in (1, most))
-        yield f"The search takes rounds until a limit breaks. One of 1 user sends {least}; one of {most}, {largest}."
+        max_users = spec.most_users or MOST_USERS
+        smallest, largest = (
+            _describe_traffic([(spec.model_copy(update={"concurrency": n}), 1)]) for n in (1, max_users)
+        )
+        yield (
+            f"The search runs rounds until a limit is exceeded. A round with 1 user sends {smallest}. "
+            f"A round with {max_users} sends {largest}."
+        )
 
 
-def _amount(rounds: Sequence[tuple[Spec, int]]) -> str:
+def _describe_traffic(rounds: Sequence[tuple[Spec, int]]) -> str:
+    """Describe the most requests and tokens that are sent, given each spec and its number of rounds."""
     defaults = registry().workloads[SERVING].params
     sent = [(load_size(spec).most * count, defaults | spec.params) for spec, count in rounds]
-    prompt, reply = (sum(n * params[name] for n, params in sent) for name in ("prompt_tokens", "max_tokens"))
-    prompts = "a prompt from your data in each" if any(spec.data for spec, _ in rounds) else f"{prompt:,} prompt tokens"
-    return f"up to {sum(n for n, _ in sent):,} requests, with {prompts} and {reply:,} output tokens"
+    prompt_tokens, output_tokens = (
+        sum(n * params[name] for n, params in sent) for name in ("prompt_tokens", "max_tokens")
+    )
+    prompts = (
+        "a prompt from your data in each"
+        if any(spec.data for spec, _ in rounds)
+        else f"{prompt_tokens:,} prompt tokens"
+    )
+    return f"up to {sum(n for n, _ in sent):,} requests, with {prompts} and {output_tokens:,} output tokens"

@@ -1,4 +1,4 @@
-"""Tables, notes and a run's report on the terminal."""
+"""Print tables, notes and a run's report on the terminal."""
 
 import errno
 import itertools
@@ -43,10 +43,12 @@ STYLES = {
         ["SKIP", "limited", "past", "warning", "inconclusive", "undecided", "missing", "not_comparable"], "yellow"
     ),
 }
-TAIL_LINES_SHOWN = 6
-WIDE = 10_000
+LOG_LINES_SHOWN = 6
+UNLIMITED_WIDTH = 10_000
+# On a narrow terminal, these columns move above the table if every row has the same value.
 SHARED_COLUMNS = ("Device", "Checked by", "Precision", "Framework", "Model", "Metric", "Machine")
-LEAST_NEEDED = (
+# If the table is still too wide, these columns are dropped, in this order.
+DROPPABLE_COLUMNS = (
     "What",
     "Compile s",
     "Allocator MB",
@@ -64,38 +66,43 @@ LEAST_NEEDED = (
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))  # Rich would exit with 1, which is a verdict
+        # Rich would exit with 1, which callers would read as a failed cell or gate.
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
 
 
 def make_console(stderr: bool = False) -> Console:
-    """Takes nothing in a string for markup. In a pipe or a log, it wraps no line."""
+    """Return a console that never reads text as markup, and wraps no lines in a pipe or a log."""
     console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = WIDE
+        console.width = UNLIMITED_WIDTH
     return console
 
 
 def say(console: Console, text: str, style: str = "") -> None:
+    """Print the text as one line, with its control characters escaped."""
     console.print(Text(one_line(text), style), soft_wrap=True)
 
 
-def narrowed(table: tables.Table, width: int) -> tuple[tables.Table, list[str]]:
-    """To fit a terminal: what every row shares becomes a remark, and then the least needed columns go."""
+def _fit_to_width(table: tables.Table, width: int) -> tuple[tables.Table, list[str]]:
+    """Return the table narrowed towards `width` characters, and remarks that say what was taken out.
+
+    Columns with a single value become remarks first, then the inputs do, and then the least needed columns are dropped.
+    """
     columns = {name: [row[index] for row in table.rows] for index, name in enumerate(table.header)}
 
-    def too_wide() -> bool:
+    def is_too_wide() -> bool:
         return sum(2 + max(map(len, [name, *cells])) for name, cells in columns.items()) - 2 > width
 
     shared, dropped = [], []
     for name in SHARED_COLUMNS:
-        if too_wide() and len(values := set(columns.get(name, ())) - {""}) == 1:
+        if is_too_wide() and len(values := set(columns.get(name, ())) - {""}) == 1:
             shared.append(f"{name.lower()}: {values.pop()}")
             del columns[name]
-    if too_wide() and "Inputs" in columns:  # never left out, since they say what was timed
+    if is_too_wide() and "Inputs" in columns:  # the inputs say what was timed, so they are never dropped
         models = columns.get("Model", [""] * len(table.rows))
         shared += _inputs_by_model(models, columns.pop("Inputs"))
-    for name in LEAST_NEEDED:
-        if too_wide() and name in columns:
+    for name in DROPPABLE_COLUMNS:
+        if is_too_wide() and name in columns:
             dropped.append(name)
             del columns[name]
     remarks = [*shared, f"no room for {', '.join(dropped)}"] if dropped else shared
@@ -103,34 +110,37 @@ def narrowed(table: tables.Table, width: int) -> tuple[tables.Table, list[str]]:
 
 
 def _inputs_by_model(models: list[str], inputs: list[str]) -> list[str]:
-    found: dict[str, dict[str, None]] = {}
+    """Return the Inputs column as one remark for each model."""
+    by_model: dict[str, dict[str, None]] = {}
     for model, text in zip(models, inputs, strict=True):
         if text:
-            found.setdefault(model if len(set(models)) > 1 else "", {})[text] = None
-    return [f"inputs{' of ' if model else ''}{model}: {' | '.join(texts)}" for model, texts in found.items()]
+            by_model.setdefault(model if len(set(models)) > 1 else "", {})[text] = None
+    return [f"inputs{' of ' if model else ''}{model}: {' | '.join(texts)}" for model, texts in by_model.items()]
 
 
 def print_table(console: Console, table: tables.Table) -> None:
-    table, remarks = narrowed(table, console.width)
-    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    """Print a table with its title and notes, narrowed to fit the console."""
+    table, remarks = _fit_to_width(table, console.width)
+    rich_table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in table.header:
         # On a narrow terminal, names fold and figures stay whole.
         numeric = name in table.numeric
         width = max(len(row[table.header.index(name)]) for row in table.rows) if numeric else None
-        drawn.add_column(Text(name), justify="right" if numeric else "left", overflow="fold", min_width=width)
+        rich_table.add_column(Text(name), justify="right" if numeric else "left", overflow="fold", min_width=width)
     for row in table.rows:
-        drawn.add_row(*(Text(one_line(cell), STYLES.get(cell, "")) for cell in row))
+        rich_table.add_row(*(Text(one_line(cell), STYLES.get(cell, "")) for cell in row))
     console.print()
     if table.title:
         say(console, table.title, "bold")
     if remarks:
         say(console, "; ".join(remarks), "dim")
-    console.print(drawn)
+    console.print(rich_table)
     for note in table.notes:
         say(console, note, "dim")
 
 
 def print_note(console: Console, kind: str, text: str) -> None:
+    """Print one line that starts with `kind`, such as FAIL or warning, in that word's colour."""
     if not (console.is_terminal or console.quiet):  # Rich takes a second over the 10,000 lines of a large plan
         print(kind, one_line(text), file=console.file, flush=True)
         return
@@ -138,51 +148,48 @@ def print_note(console: Console, kind: str, text: str) -> None:
 
 
 def print_run(console: Console, run: Run, run_file: Path, plots: Path | None = None) -> None:
-    from veribench.utils.reports.run_report import (
-        ANSWER,
-        GPU_SECTION,
-        Aside,
-        Notes,
-        Sentences,
-        run_report,
-    )  # slow to import
+    """Print a run's report, where its files were saved, and last of all its answer and any unused GPUs."""
+    # The statistics behind the report are slow to import.
+    from veribench.utils.reports.run_report import ANSWER, GPU_SECTION, Aside, Notes, Sentences, run_report
 
     report = run_report(run, run_file)
     blocks = [
         block for section in report.sections if section.title not in (ANSWER, GPU_SECTION) for block in section.blocks
     ]
-    for before, block in itertools.pairwise([None, *blocks]):
+    for previous, block in itertools.pairwise([None, *blocks]):
         match block:
             case tables.Table():
                 print_table(console, block)
             case Aside(text):
                 say(console, text, "dim")
             case Sentences(lines):
-                if not isinstance(before, tables.Table):
+                if not isinstance(previous, tables.Table):
                     console.print()
                 for line in lines:
                     say(console, line)
             case Notes(notes):
-                if not isinstance(before, Notes):
+                if not isinstance(previous, Notes):
                     console.print()
                 for note in notes:
                     _print_report_note(console, note, run_file.parent)
     console.print()
-    say(console, _here(f"{report.tally}. Saved as {run_file}, with .html, .csv and .md beside it."))
+    say(console, _shorten_paths(f"{report.tally}. Saved as {run_file}, with .html, .csv and .md beside it."))
     if plots:
-        say(console, _here(f"Plots and samples: {plots}"))
+        say(console, _shorten_paths(f"Plots and samples: {plots}"))
     for block in (block for section in report.sections if section.title == ANSWER for block in section.blocks):
-        for line in block.lines if isinstance(block, Sentences) else ():
-            say(console, line, "bold")
+        if isinstance(block, Sentences):
+            for line in block.lines:
+                say(console, line, "bold")
     print_unused_gpus(console, run.system)
 
 
 def print_unused_gpus(console: Console, system: System) -> None:
+    """Print a warning for each GPU that the machine has but the run cannot use."""
     for gpu in system.unused_gpus:
         print_note(console, UNUSED_GPU, str(gpu))
 
 
-def _here(text: str) -> str:
+def _shorten_paths(text: str) -> str:
     return without_paths(text, is_for_here=True)
 
 
@@ -192,6 +199,6 @@ def _print_report_note(console: Console, note: "Note", output_dir: Path) -> None
     else:
         print_note(console, f"{note.kind}:", note.text)
     if note.log:
-        for line in note.log.tail.splitlines()[-TAIL_LINES_SHOWN:]:
+        for line in note.log.tail.splitlines()[-LOG_LINES_SHOWN:]:
             say(console, f"    {line[:200]}", "dim")
-        say(console, _here(f"    Full log: {output_dir / note.log.path}"), "dim")
+        say(console, _shorten_paths(f"    Full log: {output_dir / note.log.path}"), "dim")

@@ -1,4 +1,4 @@
-"""Numbers for reading, and names and reasons that stay text wherever they are shown."""
+"""Format numbers for reading, and escape text so that no terminal, Markdown viewer or spreadsheet acts on it."""
 
 import math
 import re
@@ -8,51 +8,59 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u206
 
 
 def one_line(text: str) -> str:
-    """No line breaks, and no escape sequences for a terminal to act on."""
+    """Return the text with line breaks turned into spaces and other control characters escaped."""
     return _CONTROL.sub(lambda match: " " if match[0].isspace() else ascii(match[0])[1:-1], text)
 
 
-def markdown(text: str) -> str:
+def escape_markdown(text: str) -> str:
+    """Return the text on one line, escaped so that Markdown shows it literally."""
     escaped = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line(text))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def markdown_table(header: list[str], rows: list[list[str]], right: set[str]) -> str:
-    rule = ["---:" if name in right else "---" for name in header]
-    lines = [list(map(markdown, header)), rule, *(list(map(markdown, row)) for row in rows)]
+def markdown_table(header: list[str], rows: list[list[str]], numeric: set[str]) -> str:
+    """Return a Markdown table with escaped text. The columns named in `numeric` are aligned right."""
+    rule = ["---:" if name in numeric else "---" for name in header]
+    lines = [list(map(escape_markdown, header)), rule, *(list(map(escape_markdown, row)) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def markdown_code(lines: list[str]) -> str:
-    """Indented, since no content can end such a block early."""
+    """Return the lines as a Markdown code block. It is indented, not fenced, so no content can end it early."""
     return "\n".join(f"    {one_line(line)}" for line in lines)
 
 
-def spreadsheet(value: object) -> object:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+def escape_formula(value: object) -> object:
+    """Return the value with a leading apostrophe if a spreadsheet would run it as a formula."""
     if not isinstance(value, str):
         return value
     text = one_line(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def number(value: float | None) -> str:
-    """Three significant digits, and every digit before the point."""
+def format_number(value: float | None) -> str:
+    """Format a value with three significant digits, keeping every digit before the point. None gives ""."""
     if value is None:
         return ""
     if value == 0 or abs(value) < 1e-4:
         return f"{value:.2g}"
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(float(f'{value:.3g}')))))}f}"
+    rounded = float(f"{value:.3g}")  # so that 9.996 gets the decimals of 10.0
+    decimals = max(0, 2 - math.floor(math.log10(abs(rounded))))
+    return f"{value:,.{decimals}f}"
 
 
-def speed_up(ratio: float | None) -> str:
-    return "" if not ratio else f"{ratio:.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x"
+def format_speed_up(ratio: float | None) -> str:
+    """Format a ratio of speeds, such as "1.25x". None gives ""."""
+    if not ratio:
+        return ""
+    return f"{ratio:.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x"
 
 
 def first_few(names: Sequence[str], count: int) -> str:
+    """Join the first `count` names with commas, and add "..." if there are more."""
     return ", ".join(names if len(names) <= count else [*names[:count], "..."])
 
 
-def utc(time: str | None) -> str:
-    """A stored time, to the minute."""
+def format_utc(time: str | None) -> str:
+    """Format a stored ISO time to the minute. None gives ""."""
     return f"{time[:16].replace('T', ' ')} UTC" if time else ""
