@@ -69,6 +69,13 @@ def has_known_column(names: Sequence[str], user_columns: Columns) -> bool:
     return not known.isdisjoint(map(normalize_column_name, names))
 
 
+def has_label_column(names: Sequence[str], user_columns: Columns) -> bool:
+    """Return whether any of `names` is the user's name for the column of labels or, without one, a usual name."""
+    label = user_columns.get("label")
+    known = {normalize_column_name(label)} if label else {*LABELS, *LIKELY_LABELS}
+    return not known.isdisjoint(map(normalize_column_name, names))
+
+
 def no_columns_error(path: Path, contents: str) -> UsageError:
     """Return the error for a table with no column of texts or files. `contents` says what it has instead."""
     return UsageError(

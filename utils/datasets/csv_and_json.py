@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 from veribench.core.common.errors import UsageError
 from veribench.core.schema.quality import Columns
-from veribench.utils.datasets.columns import has_known_column, no_columns_error, normalize_column_name
+from veribench.utils.datasets.columns import has_known_column, has_label_column, no_columns_error, normalize_column_name
 from veribench.utils.datasets.rows import Record, Table
 
 DELIMITERS = ",;\t|"
@@ -82,17 +82,24 @@ def _find_header(rows: dict[str, list[list[str]]], user_columns: Columns) -> tup
     return 0, []
 
 
-def _is_the_header(rows: list[list[str]], number: int, user_columns: Columns) -> bool:
-    """Return whether the row at `number` is the header, and not a data row whose label is a word like `text`.
+def _is_the_header(rows: list[list[str]], index: int, user_columns: Columns) -> bool:
+    """Return whether the row at `index` is the header, and not a data row whose label is a word like `text`.
 
-    Such a data row follows a full row, and either holds a sentence or is not the only row with a column's name.
+    The two can be confused only below a full row, which may be a title or a header with unknown names. There, the
+    header holds no sentence, and is the only row that names a known column or the only one that names the labels.
     """
-    row = rows[number]
+    row = rows[index]
     if not has_known_column(row, user_columns):
         return False
-    follows_a_row = number > 0 and len(row) > 1 and len(list(filter(None, rows[number - 1]))) == len(row)
-    recurs = any(other != row and has_known_column(other, user_columns) for other in rows)
-    return not (follows_a_row and (recurs or any(len(name.split()) > MAX_COLUMN_NAME_WORDS for name in row)))
+    follows_a_full_row = index > 0 and len(row) > 1 and len(list(filter(None, rows[index - 1]))) == len(row)
+    if not follows_a_full_row:
+        return True
+    if any(len(name.split()) > MAX_COLUMN_NAME_WORDS for name in row):
+        return False
+    others = [other for other in rows if other != row]
+    if has_label_column(row, user_columns) and not any(has_label_column(other, user_columns) for other in others):
+        return True
+    return not any(has_known_column(other, user_columns) for other in others)
 
 
 def _records_with_lines(path: Path, header_index: int, delimiter: str) -> Iterator[tuple[int, list[str], list[str]]]:
