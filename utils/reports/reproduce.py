@@ -121,9 +121,8 @@ def settling_command(
     metric_flags = ["--metric", *metrics] if metrics else []
     if old == new and cell.rounds_to_settle:
         next_step = f"compare with {join(metric_flags)}" if metric_flags else "compare"
-        return (
-            f"{program('benchmark')} {join(new)} --rounds {cell.rounds_to_settle}  # on each version, then {next_step}"
-        )
+        command = f"{program('benchmark')} {join(new)} --rounds {cell.rounds_to_settle}"
+        return f"{command}  # on each version, then {next_step}"
     sides = ["--baseline", join(old), "--candidate", join(new), "--threshold", f"{threshold:g}", *metric_flags]
     advice = "  # add --python OLD_ENV, or the old file, to the baseline" if old == new else ""
     return f"{program('compare')} {join(sides)}{advice}"

@@ -31,7 +31,7 @@ MEDIANS_NOTE = (
 )
 WEAK_EVIDENCE = {
     "configured": "it is the runtime's setting, since what really ran cannot be observed",
-    "unverified": "it is only what was asked for, since the runtime reports nothing",
+    "unverified": "it is only what was asked for, since nothing could be read back",
 }
 
 
