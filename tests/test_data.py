@@ -82,7 +82,7 @@ def test_every_way_of_saving_a_table_reads_alike(save):
         ("a.tsv", b'text\n"One\nTwo\nThree"\n', "line 2 of .* the lines between look like rows"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),
         ("a.npz", b"PK", "not a whole .npz file"),
-        ("a.xlsx", b"PK", "no kind of data"),
+        ("a.xlsx", b"PK", "not in a format that Veribench reads"),
         ("a.txt", b"\n\n", "no sample that can be used"),
     ],
 )
@@ -258,6 +258,13 @@ def test_a_row_whose_label_is_the_name_of_a_column_is_no_header():
         drawn(save_table("a.csv", rows, ("message", "kind")))
     with pytest.raises(UsageError, match="Did you mean message"):
         drawn("a.csv", columns={"text": "mesage"})
+
+
+@pytest.mark.parametrize(("label", "columns"), [("label", None), ("kind", {"label": "kind"})])
+def test_a_header_under_a_full_title_row_is_found_though_a_label_is_the_name_of_a_column(label, columns):
+    rows = [(f"hello {n}", ("link", "text")[n % 2]) for n in range(6)]
+    save_table("a.csv", [("text", label), *rows], ("Support messages", "March"))
+    assert sorted((row.text, row.answer) for row in open_source("a.csv", columns).read()) == rows
 
 
 def test_a_table_in_a_text_file_is_not_read_as_lines():

@@ -63,8 +63,8 @@ def test_a_batch_that_only_looks_open_stays_fixed_and_the_card_says_so(bench):
     graphs.save("m.onnx", nodes, [tensor("x", [2, 32])], [tensor("y", [2, 32])], w=noise(32, 32))
     bench("--model", "m.onnx", "--export", "ship", *BRIEF).passed()
     assert shapes_of(onnx.load("ship/model.onnx").graph.input) == {"x": [2, 32]}
-    assert "An open batch axis could not be had" in card_of("ship")
-    assert "As shipped, a call takes" in card_of("ship")
+    assert "The batch axis could not be made dynamic" in card_of("ship")
+    assert "times the speed of the benchmarked model" in card_of("ship")
 
 
 @pytest.mark.model
@@ -79,7 +79,7 @@ def test_a_torch_model_is_exported_again_with_open_axes_where_it_allows(bench, p
     }
     assert "At 3x6x16 its" in card_of("ship/mine-Tagger")
     assert_portable("ship/mine-Tagger", private_cache)
-    assert "An open batch axis could not be had" in card_of("ship/mine-Rigid")
+    assert "The batch axis could not be made dynamic" in card_of("ship/mine-Rigid")
 
 
 @pytest.mark.model
