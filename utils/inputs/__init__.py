@@ -1,1 +1,1 @@
-"""Describes a model's inputs, without importing a runtime."""
+"""Works out the shapes, types and values of the inputs of a user's model, without importing a runtime."""

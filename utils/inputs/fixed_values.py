@@ -1,4 +1,7 @@
-"""Inputs that are no data but settings, such as a length or a speed. Noise in those would change the work."""
+"""Gives fixed values to inputs that are settings, such as a length or a speed.
+
+Noise in such an input would change how much work the model does.
+"""
 
 import json
 import math
@@ -6,13 +9,13 @@ import re
 from collections.abc import Iterator, Mapping
 
 from veribench.core.common.notices import Caution, Notice
-from veribench.utils.inputs.batch_axis import NAMES_A_SEQUENCE
+from veribench.utils.inputs.batch_axis import SEQUENCE_NAME
 from veribench.utils.inputs.model_input import ModelInput
 from veribench.utils.options.script_args import join
 
-MOST_SETTINGS = 8  # in one input, for each sample
-MOST_NAMED = 4
-# Each is searched for in a name whose words are set apart by spaces.
+MAX_SETTING_VALUES = 8  # An input with more values for each sample is data, not a setting.
+MAX_INPUTS_NAMED = 4
+# These patterns are searched for in an input's name, once `_words` has split it.
 LENGTH = re.compile(
     r"^(?!.*\b(max|min|past|scale|penalty)\b)(?P<of>.*?) ?\b((seq)?len(gth)?s?|num (frames|samples|tokens))$"
 )
@@ -23,23 +26,24 @@ SETTING = re.compile(r"\b(shapes?|sizes?|scales?|rate|speed|factor|count|num|ste
 
 
 def with_values(inputs: list[ModelInput]) -> list[ModelInput]:
-    """For inputs whose shapes are whole."""
-    return [_with_its_values(each, [other for other in inputs if other is not each]) for each in inputs]
+    """Return the inputs with a value for each that looks like a setting. Their shapes must be fully known."""
+    return [_with_value(input_, [other for other in inputs if other is not input_]) for input_ in inputs]
 
 
-def is_settled_by_us(each: ModelInput) -> bool:
-    return each.value is not None and each.values_from in ("length", "guess")
+def is_settled_by_us(input_: ModelInput) -> bool:
+    """Return whether Veribench, and not the user, chose a fixed value for the input."""
+    return input_.value is not None and input_.values_from in ("length", "guess")
 
 
 def input_warnings(inputs: list[ModelInput]) -> Iterator[Notice]:
-    if invented := [each for each in inputs if each.values_from == "guess"]:
-        told = ", ".join(f"{each.name} is {'noise' if each.value is None else f'{each.value:g}'}" for each in invented)
-        advice = (
-            f"set the real values, as in {_setting('value', {each.name or '': _example(each) for each in invented})}"
-        )
-        yield Caution.INVENTED_VALUES.saying(f"{told}, which may decide how much work is done; {advice}")
-    if guessed := [each for each in inputs if each.batch_is_a_guess]:
-        batched = next((each for each in guessed if each.batch_axis is not None), None)
+    """Yield a warning if any input's values were guessed, and another if the batch axis was."""
+    if invented := [input_ for input_ in inputs if input_.values_from == "guess"]:
+        values = ", ".join(f"{input_.name} is {_value_text(input_)}" for input_ in invented)
+        examples = {input_.name or "": _example_value(input_) for input_ in invented}
+        advice = f"set the real values, as in {_set_flag('value', examples)}"
+        yield Caution.INVENTED_VALUES.saying(f"{values}, which may decide how much work is done; {advice}")
+    if guessed := [input_ for input_ in inputs if input_.batch_is_a_guess]:
+        batched = next((input_ for input_ in guessed if input_.batch_axis is not None), None)
         taken = f"axis {batched.batch_axis} of {batched.name} is" if batched else "no axis is"
         why = f"nothing tells which axis is the batch, so {taken} taken for it"
         if batched and isinstance(batched.used_as_batch, int) and batched.used_as_batch != batched.batch_axis:
@@ -48,77 +52,99 @@ def input_warnings(inputs: list[ModelInput]) -> Iterator[Notice]:
         yield Caution.GUESSED_BATCH.saying(f"{why}; {advice}")
 
 
+def _value_text(input_: ModelInput) -> str:
+    return "noise" if input_.value is None else f"{input_.value:g}"
+
+
 def _words(name: str | None) -> str:
+    """Return a name as lower-case words with spaces between them, as "seq len" for `seqLen`."""
     return " ".join(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name or "").lower()))
 
 
-def _sample_shape(each: ModelInput) -> list[int]:
-    return [int(size) for axis, size in enumerate(each.shape or []) if axis != each.batch_axis]
+def _sample_shape(input_: ModelInput) -> list[int]:
+    """Return the input's shape without its batch axis."""
+    return [int(size) for axis, size in enumerate(input_.shape or []) if axis != input_.batch_axis]
 
 
-def _is_whole_numbers(each: ModelInput) -> bool:
-    return "int" in (each.dtype or "")
+def _is_integer(input_: ModelInput) -> bool:
+    return "int" in (input_.dtype or "")
 
 
-def _with_its_values(each: ModelInput, others: list[ModelInput]) -> ModelInput:
-    if each.file:
-        return each.but(values_from="data")
-    if each.value is not None or each.range:
-        return each.but(values_from="user") if each.values_from == "user" else each
-    words, count = _words(each.name), math.prod(_sample_shape(each))
-    if VOICE.search(words) and "float" in (each.dtype or ""):  # noise makes a voice drawl or gabble
-        return each.but(value=0, values_from="guess")
-    if not 0 < count <= MOST_SETTINGS or each.dtype == "string" or "mask" in words:
-        return each
-    if count == 1 and _is_whole_numbers(each) and (found := _length(each, others)):
-        return each.but(value=found[0], values_from="length" if found[1] else "guess")
+def _with_value(input_: ModelInput, others: list[ModelInput]) -> ModelInput:
+    """Return the input with the source of its values set, and with a value if its name suggests one."""
+    if input_.file:
+        return input_.but(values_from="data")
+    if input_.value is not None or input_.range:
+        return input_.but(values_from="user") if input_.values_from == "user" else input_
+    words, count = _words(input_.name), math.prod(_sample_shape(input_))
+    if VOICE.search(words) and "float" in (input_.dtype or ""):  # A random voice vector changes how long the speech is.
+        return input_.but(value=0, values_from="guess")
+    if not 0 < count <= MAX_SETTING_VALUES or input_.dtype == "string" or "mask" in words:
+        return input_
+    measured = _measured_length(input_, others) if count == 1 and _is_integer(input_) else None
+    if measured:
+        length, is_certain = measured
+        return input_.but(value=length, values_from="length" if is_certain else "guess")
     if SAMPLE_RATE.search(words):
-        return each.but(value=16000, values_from="guess")
-    if FACTOR.search(words) or (LENGTH.search(words) and not _is_whole_numbers(each)):  # a share of the longest
-        return each.but(value=1, values_from="guess")
-    is_a_setting = len(each.shape or []) <= 1 or SETTING.search(words) or (count == 1 and _is_whole_numbers(each))
-    return each.but(values_from="guess") if is_a_setting and not words.endswith(" ids") else each
+        return input_.but(value=16000, values_from="guess")
+    if FACTOR.search(words) or (LENGTH.search(words) and not _is_integer(input_)):  # a relative length
+        return input_.but(value=1, values_from="guess")
+    is_a_setting = len(input_.shape or []) <= 1 or SETTING.search(words) or (count == 1 and _is_integer(input_))
+    return input_.but(values_from="guess") if is_a_setting and not words.endswith(" ids") else input_
 
 
-def _length(each: ModelInput, others: list[ModelInput]) -> tuple[int, bool] | None:
-    """The size of the axis that it measures, and whether that is the only one that it can mean."""
+def _measured_length(input_: ModelInput, others: list[ModelInput]) -> tuple[int, bool] | None:
+    """Return the size of the axis whose length this input gives, and whether that is certain.
+
+    Return None if the input does not seem to be a length.
+    """
     for other in others:
         shape = other.shape or []
-        if each.measures and each.measures[0] == other.name and -len(shape) <= each.measures[1] < len(shape):
-            return int(shape[each.measures[1]]), True
-        if named := [axis for axis in range(len(shape)) if other.name_of(axis) == each.name]:
+        if input_.measures and input_.measures[0] == other.name and -len(shape) <= input_.measures[1] < len(shape):
+            return int(shape[input_.measures[1]]), True
+        if named := [axis for axis in range(len(shape)) if other.name_of(axis) == input_.name]:
             return int(shape[named[0]]), True
-    if not (match := LENGTH.search(_words(each.name))):
+    if not (match := LENGTH.search(_words(input_.name))):
         return None
     data = [other for other in others if math.prod(_sample_shape(other)) > 1 and not LENGTH.search(_words(other.name))]
     data = [other for other in data if len(other.shape or []) > 1] or data
     stem = match["of"].removesuffix("s")
-    namesakes = [other for other in data if stem and _words(other.name).startswith(stem)]
-    candidates, is_of_an_input = namesakes or data, bool(namesakes) or stem in ("", "seq", "sequence", "input")
-    sizes = [int((other.shape or [])[axis]) for other in candidates for axis in _axes_in_time(other)]
-    return (max(sizes), is_of_an_input and len(set(sizes)) == 1) if sizes else None
+    with_same_stem = [other for other in data if stem and _words(other.name).startswith(stem)]
+    candidates, names_an_input = (
+        with_same_stem or data,
+        bool(with_same_stem) or stem in ("", "seq", "sequence", "input"),
+    )
+    sizes = [int((other.shape or [])[axis]) for other in candidates for axis in _sequence_axes(other)]
+    return (max(sizes), names_an_input and len(set(sizes)) == 1) if sizes else None
 
 
-def _axes_in_time(each: ModelInput) -> list[int]:
-    axes = [axis for axis in range(len(each.shape or [])) if axis != each.batch_axis]
-    named = [axis for axis in axes if NAMES_A_SEQUENCE.search(each.name_of(axis))]
-    free = [axis for axis in axes if each.declared and isinstance(each.declared[axis], str)]
+def _sequence_axes(input_: ModelInput) -> list[int]:
+    """Return the axes that are most likely a sequence: named so, or else dynamic, or else all but the batch."""
+    axes = [axis for axis in range(len(input_.shape or [])) if axis != input_.batch_axis]
+    named = [axis for axis in axes if SEQUENCE_NAME.search(input_.name_of(axis))]
+    free = [axis for axis in axes if input_.declared and isinstance(input_.declared[axis], str)]
     return named or free or axes
 
 
 def asking_for_data(inputs: list[ModelInput]) -> str:
-    names = [each.name or "" for each in inputs if not each.file and each.value is None][:MOST_NAMED]
+    """Return advice that shows the flag with which to give these inputs files of real data."""
+    names = [input_.name or "" for input_ in inputs if not input_.file and input_.value is None][:MAX_INPUTS_NAMED]
     files = {name: f"{re.sub(r'[^A-Za-z0-9_]+', '_', name)}.npy" for name in names}
-    return f"give real data, as in {_setting('file', files)}"
+    return f"give real data, as in {_set_flag('file', files)}"
 
 
-def _example(each: ModelInput) -> object:
-    value, shape = int(each.value) if isinstance(each.value, int | float) else 1, _sample_shape(each)
-    return [value] * shape[-1] if shape and 1 < shape[-1] <= MOST_SETTINGS else value
+def _example_value(input_: ModelInput) -> object:
+    """Return a value of the right form for the input, to show in advice."""
+    value = int(input_.value) if isinstance(input_.value, int | float) else 1
+    shape = _sample_shape(input_)
+    return [value] * shape[-1] if shape and 1 < shape[-1] <= MAX_SETTING_VALUES else value
 
 
-def _setting(key: str, values: Mapping[str, object]) -> str:
-    """The flag that sets `key` of each input. A dot in a name would be read as a step of the path."""
+def _set_flag(key: str, values: Mapping[str, object]) -> str:
+    """Return the --set flag that sets `key` of each input.
+
+    It is written as JSON if a name is not a plain word, since a dot would be read as a step of the path.
+    """
 
     def text(value: object) -> str:
         return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

@@ -1,18 +1,18 @@
-"""Follows an input's axes into a graph, as far as the first operator that takes one of them for the batch."""
+"""Follows an input's axes through a graph, up to the first operator that treats one of them as the batch."""
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-MOST_STEPS = 200
+MAX_STEPS = 200
 
-Axes = list[int | None]  # for each axis of a tensor, which of the input's it is; None for one that the graph added
+Axes = list[int | None]  # For each axis of a tensor, the input's axis that it came from; None if the graph added it.
 
 
 @dataclass(frozen=True)
 class Passes:
-    """An operator that hands an operand's axes on to `result`."""
+    """An operator that passes the axes of its operand on to the tensor `result`, possibly rearranged."""
 
     result: str
     rearrange: Callable[[Axes], Axes] = list
@@ -20,21 +20,26 @@ class Passes:
 
 @dataclass(frozen=True)
 class Batches:
-    """An operator that takes `axis` of an operand for the batch."""
+    """An operator that treats `axis` of its operand as the batch."""
 
     axis: int
-    rank: int | None = None  # it tells nothing of an operand of another rank
-    batchless_rank: int | None = None  # but one of this rank is a single sample
-    is_weak: bool = False  # it treats all rows alike, so they may also be steps in time
+    rank: int | None = None  # An operand of any other rank shows nothing,
+    batchless_rank: int | None = None  # except that one of this rank is a single sample.
+    is_weak: bool = False  # It treats all rows alike, so they may also be time steps.
 
 
 Use = Passes | Batches
 
 
 def used_as_batch(name: str, rank: int, uses: Mapping[str, Sequence[Use]]) -> int | Literal["none"] | None:
+    """Return the axis of an input that the graph treats as the batch.
+
+    `uses` lists what is done with each tensor. The result is "none" if the input is a single sample, and None if the
+    graph does not show it.
+    """
     waiting: deque[tuple[str, Axes]] = deque([(name, list(range(rank)))])
-    weakly: list[int | Literal["none"]] = []
-    for _ in range(MOST_STEPS):
+    weak_evidence: list[int | Literal["none"]] = []
+    for _ in range(MAX_STEPS):
         if not waiting:
             break
         tensor, axes = waiting.popleft()
@@ -42,30 +47,35 @@ def used_as_batch(name: str, rank: int, uses: Mapping[str, Sequence[Use]]) -> in
             if isinstance(use, Passes):
                 try:
                     waiting.append((use.result, use.rearrange(axes)))
-                except IndexError:  # broadcasting on the way has changed the rank
+                except IndexError:  # Broadcasting on the way has changed the rank.
                     continue
-            elif 0 not in axes:  # the graph has dropped the first axis, and may take frames for samples
-                return next(iter(weakly), None)
-            elif (told := _told(use, axes)) is not None:
+            elif 0 not in axes:  # The graph has dropped the first axis, and may treat frames as samples.
+                return next(iter(weak_evidence), None)
+            elif (axis := _batch_axis_of(use, axes)) is not None:
                 if not use.is_weak:
-                    return told
-                weakly.append(told)
-    return next(iter(weakly), None)
+                    return axis
+                weak_evidence.append(axis)
+    return next(iter(weak_evidence), None)
 
 
-def _told(use: Batches, axes: Axes) -> int | Literal["none"] | None:
+def _batch_axis_of(use: Batches, axes: Axes) -> int | Literal["none"] | None:
+    """Return the axis of the input that this operator treats as the batch, "none", or None if it shows nothing."""
     if len(axes) == use.batchless_rank:
         return "none"
     if use.rank not in (None, len(axes)) or use.axis >= len(axes):
         return None
-    return "none" if (axis := axes[use.axis]) is None else axis
+    axis = axes[use.axis]
+    return "none" if axis is None else axis
 
 
 def permuted(order: Sequence[int] | None) -> Callable[[Axes], Axes]:
+    """Return the rearrangement that a transpose makes. Without an order, it reverses the axes."""
     return lambda axes: [axes[axis] for axis in order] if order else axes[::-1]
 
 
 def unsqueezed(places: Sequence[int]) -> Callable[[Axes], Axes]:
+    """Return the rearrangement that inserts new axes at these places."""
+
     def rearrange(axes: Axes) -> Axes:
         rank, rest = len(axes) + len(places), list(axes)
         added = {place % rank for place in places}
@@ -75,9 +85,10 @@ def unsqueezed(places: Sequence[int]) -> Callable[[Axes], Axes]:
 
 
 def squeezed(places: Sequence[int]) -> Callable[[Axes], Axes]:
-    return lambda axes: [each for axis, each in enumerate(axes) if not {axis, axis - len(axes)} & set(places)]
+    """Return the rearrangement that removes the axes at these places."""
+    return lambda axes: [source for axis, source in enumerate(axes) if not {axis, axis - len(axes)} & set(places)]
 
 
 def looked_up(axes: Axes) -> Axes:
-    """Indices into a table of vectors."""
+    """Return the axes after an embedding lookup, which adds one at the end."""
     return [*axes, None]

@@ -1,4 +1,4 @@
-"""An input of a user's own model, with all that planning finds out about it."""
+"""`ModelInput` describes one input of a user's model."""
 
 import re
 from typing import Literal, Self
@@ -10,40 +10,45 @@ UNNAMED = re.compile(r"axis \d+ of .*")
 
 
 def unnamed(axis: int, name: str | None) -> str:
-    """What stands for a free size that the graph does not name."""
+    """Return the placeholder name for a dynamic axis that the graph does not name."""
     return f"axis {axis} of {name}"
 
 
 class ModelInput(Input):
-    # What the model's file says.
-    declared: Shape | None = None  # its shape in the graph, with the names of the free sizes
-    used_as_batch: int | Literal["none"] | None = None  # by the first operator that tells; "none": it adds that axis
-    measures: tuple[str, int] | None = None  # it is the length of this input's axis
-    table_rows: int | None = None  # it only looks up rows of a table, as tokens do
+    """An input of a user's model, with what the model's file says of it and what planning works out."""
+
+    # The model's file gives these.
+    declared: Shape | None = None  # its shape in the graph, with the names of its dynamic axes
+    used_as_batch: int | Literal["none"] | None = None  # the axis that the graph treats so; "none" if it adds one
+    measures: tuple[str, int] | None = None  # the other input and the axis whose length it gives
+    table_rows: int | None = None  # the size of the table that it indexes, as token ids do
     shape_like: str | None = None  # another input, whose shape it takes unless it is given one
     is_optional: bool | None = None
 
-    # What planning settles.
-    shape_is_given: bool = False  # in so many words, rather than by its data
+    # Planning works these out.
+    shape_is_given: bool = False  # The user wrote the shape, and it does not come from a file of data.
     shape_from: Origin = "graph"
     batch_axis: int | None = None
     batch_is_a_guess: bool = False
     values_from: ValuesOrigin = "noise"
 
     @classmethod
-    def of(cls, each: Input) -> Self:
-        return cls.model_construct(**dict(each))
+    def from_input(cls, input_: Input) -> Self:
+        """Return a copy of any `Input` as a `ModelInput`, without validating it again."""
+        return cls.model_construct(**dict(input_))
 
     def but(self, **changes: object) -> Self:
+        """Return a copy with these fields changed."""
         return self.model_copy(update=changes)
 
     def name_of(self, axis: int) -> str:
-        """The graph's name for an axis; empty if it has none."""
+        """Return the graph's name for an axis, or an empty string if it has none."""
         declared = self.declared or []
         dim = declared[axis] if len(declared) == len(self.shape or declared) > axis else 0
         return dim if isinstance(dim, str) and not UNNAMED.fullmatch(dim) else ""
 
     def as_timed(self) -> TimedInput:
+        """Return the description that a result stores. A long value is left out."""
         fields = self.model_dump(include=TimedInput.model_fields.keys() - {"value", "batch_is_a_guess"})
         is_short = len(str(self.value)) <= 80
         return TimedInput(

@@ -1,4 +1,4 @@
-"""The names of a model file's classes, as training tools write them beside it or into it."""
+"""Reads the names of a model's classes, which training tools write beside its file or into it."""
 
 import ast
 import json
@@ -11,14 +11,14 @@ from veribench.utils.config import ModelInfo
 from veribench.utils.models.hub_configs import class_names
 
 LABELS = "labels.txt"
-LONGEST_LABELS_BYTES = 10_000_000
+MAX_LABELS_BYTES = 10_000_000
 INDEX_FIRST = re.compile(r"(?P<index>\d{1,9})(?:\s*[:,;=.)]\s*|\s+-\s+|\s+)(?P<name>.+)")
 HEADER = re.compile(r"(\b|_)(id|idx|index|number|name|class|classes|label|labels)(\b|_)", re.IGNORECASE)
 INDEX_LAST = re.compile(r"(?P<name>.*?[^\s:,;=])[\s:,;=]{1,9}(?P<index>\d{1,9})")
 
 
 def classes_of(model: ModelInfo) -> list[str]:
-    """Return the names that are known before the model is loaded. A labels.txt beside its file overrules its own."""
+    """Return the names that are known before the model is loaded. A labels.txt beside its file takes priority."""
     if not model.path or not (file := Path(model.path)).is_file():
         return model.classes
     return classes_in(file.parent) if (file.parent / LABELS).is_file() or not model.classes else model.classes
@@ -27,18 +27,19 @@ def classes_of(model: ModelInfo) -> list[str]:
 def classes_in(folder: Path) -> list[str]:
     """Return the names in a folder's labels.txt, or in the settings that transformers, timm or Ultralytics wrote."""
     if (folder / LABELS).is_file():
-        return listed_classes(read_text(folder / LABELS, LONGEST_LABELS_BYTES))
+        return listed_classes(read_text(folder / LABELS, MAX_LABELS_BYTES))
     if (folder / "metadata.yaml").is_file():
         import yaml
 
         try:
-            return _in_order(yaml.safe_load(read_text(folder / "metadata.yaml", LONGEST_LABELS_BYTES))["names"])
-        except (yaml.YAMLError, KeyError, TypeError):  # it is some other tool's
+            return _names_by_index(yaml.safe_load(read_text(folder / "metadata.yaml", MAX_LABELS_BYTES))["names"])
+        except (yaml.YAMLError, KeyError, TypeError):  # Some other tool wrote this file.
             pass
     return class_names(config_in(folder))
 
 
 def config_in(folder: Path) -> dict[str, Any]:
+    """Return the folder's config.json, or an empty dict if it has none that can be read."""
     try:
         return dict(json.loads((folder / "config.json").read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -48,7 +49,7 @@ def config_in(folder: Path) -> dict[str, Any]:
 def classes_in_literal(text: str) -> list[str]:
     """Return the names in a list or a dict as Python prints it, or none if the text is something else."""
     try:
-        return _in_order(ast.literal_eval(text.strip()))
+        return _names_by_index(ast.literal_eval(text.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return []
 
@@ -59,9 +60,9 @@ def listed_classes(text: str) -> list[str]:
         return names
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     for pattern in (INDEX_FIRST, INDEX_LAST):
-        found = [pattern.fullmatch(line) for line in lines]
-        rows = found[1:] if found[:1] == [None] and HEADER.search(lines[0]) else found
-        indexed = [(int(row["index"]), _bare(row["name"])) for row in rows if row]
+        matches = [pattern.fullmatch(line) for line in lines]
+        rows = matches[1:] if matches[:1] == [None] and HEADER.search(lines[0]) else matches
+        indexed = [(int(row["index"]), _clean_name(row["name"])) for row in rows if row]
         # In `0 stars, 1 star, 2 stars`, the number is part of the name.
         if not 1 < len(indexed) == len(rows) or len({name for _, name in indexed}) <= 0.9 * len(indexed):
             continue
@@ -71,16 +72,16 @@ def listed_classes(text: str) -> list[str]:
         # A label may mean either such a number or the index from 0, so the number stays for matching to notice.
         if pattern is INDEX_FIRST and [index for index, _ in indexed] == list(range(1, len(indexed) + 1)):
             return [f"{index} {name}" for index, name in indexed]
-    return list(map(_bare, lines))
+    return list(map(_clean_name, lines))
 
 
-def _bare(name: str) -> str:
+def _clean_name(name: str) -> str:
     """Return a name without its quotes. A synset before it becomes one of its synonyms."""
     name = re.sub(r"""^(["'])(.*)\1,?$""", r"\2", name)
     return re.sub(r"^(n\d{8})[\s:]+", r"\1, ", name)
 
 
-def _in_order(names: Any) -> list[str]:
+def _names_by_index(names: Any) -> list[str]:
     """Return the names of a list, of a dict from index to name, or of one from name to index."""
     if isinstance(names, dict):
         is_by_name = all(isinstance(value, int) for value in names.values()) and all(isinstance(k, str) for k in names)

@@ -1,4 +1,4 @@
-"""Files that do not come from the hub: the reference photo, and weights from their makers' sites."""
+"""Finds and downloads files that do not come from the hub: the reference photo and clip, and some models' weights."""
 
 import importlib.util
 import os
@@ -6,6 +6,7 @@ import tomllib
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from veribench.core.common.cache import cache_dir
 from veribench.core.common.errors import Skip, Unavailable
@@ -17,7 +18,10 @@ RANDOM_WEIGHTS_HINT = "--weights random measures the architecture without them"
 
 
 def download(url: str, target: Path, digest_prefix: str = "") -> None:
-    """`target` appears only once it is whole and its SHA-256 starts with `digest_prefix`."""
+    """Download a URL to `target`, or raise Skip.
+
+    The file appears only once it is complete and its SHA-256 starts with `digest_prefix`.
+    """
     import requests
 
     partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -30,45 +34,46 @@ def download(url: str, target: Path, digest_prefix: str = "") -> None:
         if not sha256(partial).startswith(digest_prefix):
             raise Skip(f"{url} arrived with the wrong checksum")
         partial.replace(target)
-    except OSError as error:  # requests' exceptions are among these
+    except OSError as error:  # The exceptions of `requests` are OSErrors too.
         raise Skip(f"{url} could not be downloaded ({error.strerror or type(error).__name__})") from error
     finally:
         partial.unlink(missing_ok=True)
 
 
-def search_path(name: str) -> list[Path]:
-    """Where an asset may lie. Downloads go to the last."""
+def _asset_paths(name: str) -> list[Path]:
+    """Return the paths at which an asset may be. A download goes to the last of them."""
     chosen = os.environ.get("VERIBENCH_DATA")
     folders = [user_path(chosen).absolute()] if chosen else []
     return [folder / name for folder in [*folders, DATA, cache_dir() / "assets"]]
 
 
 def torch_checkpoint(name: str) -> Path:
-    """Where torchvision keeps its weights, worked out without importing torch."""
+    """Return the path at which torchvision keeps a weights file, without importing torch."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "torch"
     return user_path(os.environ.get("TORCH_HOME") or default) / "hub" / "checkpoints" / name
 
 
-def refusal(name: str, downloads: Downloads) -> str | None:
-    """Why a file from outside the hub may not be downloaded, if it may not."""
-    return (
-        None if downloads == "all" else f"{name} is not in the cache, and --downloads {downloads} rules out its source"
-    )
+def download_refusal(name: str, downloads: Downloads) -> str | None:
+    """Return why --downloads forbids a file from outside the hub, or None if it is allowed."""
+    if downloads == "all":
+        return None
+    return f"{name} is not in the cache, and --downloads {downloads} rules out its source"
 
 
 def weights_path(model: ModelInfo) -> Path:
-    """Where the file of a model from outside the hub is, or will be."""
+    """Return where the weights of a model from outside the hub are, or will be downloaded to."""
     assert model.file
     if registry().loaders[model.loader].keeps_weights_in_torch_hub:
         return torch_checkpoint(model.file)
-    places = search_path(model.file)
+    places = _asset_paths(model.file)
     return next((path for path in places if path.is_file()), places[-1])
 
 
 def fetch_weights(url: str, path: Path, downloads: Downloads) -> None:
+    """Download the weights unless they are at `path` already. Raise Unavailable if that is not possible."""
     try:
         if not path.is_file():
-            if why := refusal(path.name, downloads):
+            if why := download_refusal(path.name, downloads):
                 raise Skip(why)
             download(url, path)
     except Skip as why:
@@ -77,6 +82,8 @@ def fetch_weights(url: str, path: Path, downloads: Downloads) -> None:
 
 @dataclass(frozen=True)
 class Photo:
+    """A reference photo, with the answers that a correct model gives for it."""
+
     path: Path
     sha256: str
     imagenet_names: list[str]
@@ -90,29 +97,30 @@ def _photo(name: str, path: Path) -> Photo:
 
 
 def reference_clip() -> tuple[Path, str]:
-    """A few seconds of English speech, and its words."""
+    """Return the path of a few seconds of English speech, and its transcript."""
     facts = _manifest()["speech"]
     return DATA / facts["file"], facts["transcript"]
 
 
-def _manifest() -> dict[str, dict]:  # type: ignore[type-arg]
+def _manifest() -> dict[str, dict[str, Any]]:
     return tomllib.loads((DATA / "assets.toml").read_text(encoding="utf-8"))
 
 
-def local_dog() -> Path | None:
-    wanted = _manifest()["dog"]["sha256"]
-    return next((path for path in search_path("dog.jpg") if path.is_file() and sha256(path) == wanted), None)
+def find_dog_photo() -> Path | None:
+    """Return the path of the dog photo, if a copy with the right checksum is on this machine."""
+    checksum = _manifest()["dog"]["sha256"]
+    return next((path for path in _asset_paths("dog.jpg") if path.is_file() and sha256(path) == checksum), None)
 
 
 def reference_photo(downloads: Downloads) -> Photo:
-    """The dog, or else the cat that scikit-image ships."""
-    if downloads == "all" and not local_dog():
+    """Return the dog photo, downloading it if that is allowed, or else the cat photo of scikit-image."""
+    if downloads == "all" and not find_dog_photo():
         dog = _manifest()["dog"]
         try:
-            download(dog["url"], search_path("dog.jpg")[-1], dog["sha256"])
+            download(dog["url"], _asset_paths("dog.jpg")[-1], dog["sha256"])
         except Skip as why:
             print(f"Using the cat photo: {why}")
-    if path := local_dog():
+    if path := find_dog_photo():
         return _photo("dog", path)
     package = importlib.util.find_spec("skimage")
     if not package or not package.origin:

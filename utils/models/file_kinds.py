@@ -1,4 +1,7 @@
-"""What a model file is, from its content and without executing any of it. Each back end knows its own kinds."""
+"""Describes a model file from its content, without executing any of it. Each backend declares its kinds of file.
+
+A file that holds only weights also needs --architecture, which `with_architecture` adds to its description.
+"""
 
 import zipfile
 from collections import Counter
@@ -13,53 +16,31 @@ from veribench.utils.inputs.model_input import ModelInput, unnamed
 from veribench.utils.machine.system import call_in_child
 from veribench.utils.models.user_code import locate_code
 
-# MERGED: What --architecture says of a file of weights, without importing torch.
-
-
-NEEDS_AN_ARCHITECTURE = (
+ARCHITECTURE_HINT = (
     "Add --architecture with a torchvision or timm name, or with my_module:my_function, which builds the model"
 )
-
-
-def with_architecture(model: ModelInfo, name: str | None) -> ModelInfo:
-    if not registry().loaders[model.loader].needs_architecture:
-        return model
-    if not name:
-        raise Unplannable(f"{model.source} is {model.holds}, not a model. {NEEDS_AN_ARCHITECTURE}.")
-    if ":" in name:
-        if not (code := locate_code(name)):
-            raise UsageError(f"cannot find the architecture {name}. Give it as file.py:function or module:function.")
-        if model.use_case != "forward":
-            raise Unplannable(f"{name} tells no preprocessing, so it cannot be measured as {model.use_case}.")
-        return model.model_copy(update={"architecture": code})
-    if name not in torchvision_models():  # the others are known only to their libraries
-        call_in_child(None, "veribench.benchmarks.models.architectures:check_name", name)
-    return model.model_copy(update={"architecture": name, "inputs": [picture(3, 224, 224)]})
-
-
-def picture(*sizes: int) -> ModelInput:
-    return ModelInput(name="input", shape=[BATCH, *sizes], shape_from="preprocessor")
-
-
-LABELS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-
-LIVE_SUFFIX = ".live"  # of a file that the API makes of an object
+PRECISION_BY_DTYPE = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+LIVE_SUFFIX = ".live"  # The API saves an object in memory to a file with this ending.
 
 
 def describe_file(path: Path) -> ModelInfo:
+    """Return what can be known of a model file. Raise UsageError if no backend can read it."""
     try:
         backend, kind = _kind_of(path)
         guesses = {"use_case": "forward", "loader": kind.loader, "parameters_m": path.stat().st_size / 4e6}
         with backend.blamed(UsageError):
             facts = (
-                guesses | _described(backend, kind, path) | {"label": path.name, "source": str(path), "path": str(path)}
+                guesses
+                | _read_fields(backend, kind, path)
+                | {"label": path.name, "source": str(path), "path": str(path)}
             )
             return ModelInfo.model_validate(facts)
     except (OSError, zipfile.BadZipFile) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from error
 
 
-def _described(backend: Declaration, kind: FileKind, path: Path) -> dict[str, Any]:
+def _read_fields(backend: Declaration, kind: FileKind, path: Path) -> dict[str, Any]:
+    """Return the fields of a ModelInfo that the backend reads from the file."""
     if isinstance(kind.describe, str):
         try:
             facts = dict(call_in_child(None, kind.describe, str(path)))
@@ -71,6 +52,7 @@ def _described(backend: Declaration, kind: FileKind, path: Path) -> dict[str, An
 
 
 def _as_input(given: Input | dict[str, Any]) -> Input:
+    """Return a backend's description of an input as an `Input`. In a dict's shape, -1 is a dynamic axis."""
     if isinstance(given, Input):
         return given
     checked = ModelInput.model_validate(given | {"shape": None})
@@ -82,21 +64,23 @@ def _as_input(given: Input | dict[str, Any]) -> Input:
 
 
 def file_endings() -> tuple[str, ...]:
+    """Return the file name endings of every kind of model file."""
     return tuple(ending for _, kind in _kinds() for ending in kind.endings)
 
 
 def loader_by_ending(name: str) -> str:
-    """For a file that cannot be read yet."""
+    """Return the likely loader for a file that has not been downloaded, and so cannot be read."""
     return next((kind.loader for _, kind in _kinds() if name.endswith(kind.endings)), "pickle")
 
 
 def _kinds() -> list[tuple[Declaration, FileKind]]:
-    """Plug-ins come first, since a single byte is all that marks some built-in kinds."""
+    """Return each kind of file with its backend. Plugins come first, since one byte marks some built-in kinds."""
     backends = sorted(registry().backends.values(), key=lambda backend: backend.distribution is None)
     return [(backend, kind) for backend in backends for kind in backend.file_kinds]
 
 
 def _kind_of(path: Path) -> tuple[Declaration, FileKind]:
+    """Return the backend and the kind that the file's first bytes match, or else its ending."""
     with path.open("rb") as file:
         start = file.read(64)
     if not start:
@@ -117,5 +101,32 @@ def _kind_of(path: Path) -> tuple[Declaration, FileKind]:
 
 
 def commonest_precision(elements: Counter[str]) -> str:
-    """From the number of weights of each floating type, named as in NumPy."""
-    return LABELS.get(elements.most_common(1)[0][0], "native") if elements else "fp32"
+    """Return the precision of most weights, given their number for each float type as NumPy names it."""
+    return PRECISION_BY_DTYPE.get(elements.most_common(1)[0][0], "native") if elements else "fp32"
+
+
+def with_architecture(model: ModelInfo, name: str | None) -> ModelInfo:
+    """Return the model with its --architecture, if it is a file of weights alone.
+
+    Raise if that is missing or unknown.
+    """
+    if not registry().loaders[model.loader].needs_architecture:
+        return model
+    if not name:
+        raise Unplannable(f"{model.source} is {model.holds}, not a model. {ARCHITECTURE_HINT}.")
+    if ":" in name:
+        if not (code := locate_code(name)):
+            raise UsageError(f"cannot find the architecture {name}. Give it as file.py:function or module:function.")
+        if model.use_case != "forward":
+            raise Unplannable(
+                f"{name} does not say how its images are preprocessed, so it cannot be measured as {model.use_case}."
+            )
+        return model.model_copy(update={"architecture": code})
+    if name not in torchvision_models():  # Only the libraries themselves know the other names.
+        call_in_child(None, "veribench.benchmarks.models.architectures:check_name", name)
+    return model.model_copy(update={"architecture": name, "inputs": [picture(3, 224, 224)]})
+
+
+def picture(*sizes: int) -> ModelInput:
+    """Return an image input with a batch axis and then these sizes."""
+    return ModelInput(name="input", shape=[BATCH, *sizes], shape_from="preprocessor")

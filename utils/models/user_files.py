@@ -1,4 +1,4 @@
-"""The user's files that a cell rests on, found without running any of them."""
+"""Finds the user's files that a cell depends on, without running any of them."""
 
 import ast
 import contextlib
@@ -11,43 +11,46 @@ from pathlib import Path
 
 from veribench.core.schema import Spec
 from veribench.utils.config import ModelInfo
-from veribench.utils.models import hub
+from veribench.utils.models import hub_files
 from veribench.utils.models.file_kinds import file_endings
 from veribench.utils.models.scripts import MAX_FILES
 
-OTHER_WEIGHTS = (".bin", ".ckpt", ".engine", ".h5", ".keras", ".npy", ".npz", ".ort", ".pkl", ".tflite")
-FOLDER_PIECES = 2
+OTHER_MODEL_ENDINGS = (".bin", ".ckpt", ".engine", ".h5", ".keras", ".npy", ".npz", ".ort", ".pkl", ".tflite")
+MAX_FOLDER_DEPTH = 2  # how many strings may be joined as folders before a file's name
 
 
 @dataclass(frozen=True)
-class OwnFiles:
+class UserFiles:
+    """The user's files that one cell depends on."""
+
     read: list[str]  # the model, the code and the data
-    named: list[str]  # model files that the code or its arguments mention
+    mentioned: list[str]  # model files that the code or its arguments mention
 
 
-def own_files(spec: Spec, model: ModelInfo) -> OwnFiles:
+def user_files_of(spec: Spec, model: ModelInfo) -> UserFiles:
+    """Return the files that a cell reads, and the model files that the user's code or its arguments mention."""
     code: dict[Path, ast.Module] = {}
     if spec.script:
         code |= _with_imports(Path(spec.script), Path(spec.script).parent)
     for source in (spec.variant_source, spec.architecture, None if spec.script or model.path else spec.source):
-        place = (source or "").rpartition(":")[0]
-        if place.endswith(".py"):
-            code |= _with_imports(Path(place), Path(place).parent)
-        elif place:
-            for file in _module_files(Path.cwd(), place.split(".")):
+        location = (source or "").rpartition(":")[0]
+        if location.endswith(".py"):
+            code |= _with_imports(Path(location), Path(location).parent)
+        elif location:
+            for file in _module_files(Path.cwd(), location.split(".")):
                 code |= _with_imports(file, Path.cwd())
-    read = [*_model_files(model), *code, *(Path(each.file) for each in spec.inputs if each.file)]
-    mentioned = [*spec.script_args, *map(str, spec.kwargs.values()), spec.source if spec.script else ""]
-    mentioned += [
+    read = [*_model_files(model), *code, *(Path(input_.file) for input_ in spec.inputs if input_.file)]
+    strings = [*spec.script_args, *map(str, spec.kwargs.values()), spec.source if spec.script else ""]
+    strings += [
         node.value
         for tree in code.values()
         for node in ast.walk(tree)
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     ]
-    homes = [Path.cwd(), *(folder for file in code for folder in file.parents[:2])]
-    named = _models_among(mentioned, homes) if code else []
-    return OwnFiles(
-        list(map(str, dict.fromkeys(read))), [str(file) for file in dict.fromkeys(named) if file not in read]
+    base_folders = [Path.cwd(), *(folder for file in code for folder in file.parents[:2])]
+    mentioned = _mentioned_models(strings, base_folders) if code else []
+    return UserFiles(
+        list(map(str, dict.fromkeys(read))), [str(file) for file in dict.fromkeys(mentioned) if file not in read]
     )
 
 
@@ -56,9 +59,9 @@ def paths_read(specs: Iterable[Spec]) -> Iterator[Path]:
     fields = {"source", "reference", "script", "script_args", "variant_source", "architecture", "inputs", "kwargs"}
     for spec in {spec.model_dump_json(include={*fields, "data", "calibration"}): spec for spec in specs}.values():
         path = spec.source if os.path.isabs(spec.source) and os.path.exists(spec.source) else None
-        files = own_files(spec, ModelInfo(label=spec.model, source=spec.source, use_case="", loader="", path=path))
-        data = [each.path for each in (spec.data, spec.calibration) if each]
-        for name in [path, spec.reference, *data, *files.read, *files.named]:
+        files = user_files_of(spec, ModelInfo(label=spec.model, source=spec.source, use_case="", loader="", path=path))
+        data = [data_set.path for data_set in (spec.data, spec.calibration) if data_set]
+        for name in [path, spec.reference, *data, *files.read, *files.mentioned]:
             if name and os.path.isabs(name):
                 yield Path(name)
 
@@ -68,24 +71,31 @@ def _model_files(model: ModelInfo) -> list[Path]:
         return []
     if not (path := Path(model.path)).is_dir():
         return [path, *map(Path, model.sidecars)]
-    return [*hub.weight_files(path), *path.glob("*config.json"), *path.glob("*/config.json")]
+    return [*hub_files.weight_files(path), *path.glob("*config.json"), *path.glob("*/config.json")]
 
 
-def _models_among(words: Iterable[str], homes: Iterable[Path]) -> list[Path]:
-    """Code builds a path from pieces, as in `HERE / "models" / f"{name}.onnx"`, so the words are tried together."""
-    endings = tuple({*file_endings(), *OTHER_WEIGHTS} - {".json", ".xml"})  # those are as likely to be a report
-    whole = {os.path.expanduser(word.rpartition("=")[2]) for word in words if len(word) < 1000 and word.isprintable()}
-    pieces = sorted(filter(None, whole | {word.strip("/") for word in whole}))
+def _mentioned_models(strings: Iterable[str], base_folders: Iterable[Path]) -> list[Path]:
+    """Return the model files that these strings name, relative to any of the folders.
+
+    Code builds a path from pieces, as in `HERE / "models" / f"{name}.onnx"`, so the strings are also tried in
+    combination.
+    """
+    endings = tuple({*file_endings(), *OTHER_MODEL_ENDINGS} - {".json", ".xml"})  # Those are as likely to be reports.
+    whole = {os.path.expanduser(text.rpartition("=")[2]) for text in strings if len(text) < 1000 and text.isprintable()}
+    pieces = sorted(filter(None, whole | {text.strip("/") for text in whole}))
     names = [piece for piece in pieces if piece.lower().endswith(endings)]
     names += [piece + name for name in names if name in endings for piece in pieces]
-    folders = dict.fromkeys(homes) if names else {}
-    for _ in range(FOLDER_PIECES):
-        folders |= dict.fromkeys(map(Path, _existing(folders, pieces, os.path.isdir)))
-    return list(map(Path, _existing(folders, names, os.path.isfile)))
+    folders = dict.fromkeys(base_folders) if names else {}
+    for _ in range(MAX_FOLDER_DEPTH):
+        folders |= dict.fromkeys(map(Path, _existing_paths(folders, pieces, os.path.isdir)))
+    return list(map(Path, _existing_paths(folders, names, os.path.isfile)))
 
 
-def _existing(folders: Iterable[Path], names: list[str], exists: Callable[[str], bool]) -> Iterator[str]:
-    """Large code has thousands of strings, so only those that begin with one of a folder's entries are tried."""
+def _existing_paths(folders: Iterable[Path], names: list[str], exists: Callable[[str], bool]) -> Iterator[str]:
+    """Yield each path of a folder and a name for which `exists` is true.
+
+    Large code has thousands of strings, so only names that begin with one of the folder's entries are tried.
+    """
     by_start = defaultdict(list)
     for name in names:
         by_start["" if os.path.isabs(name) else re.split(r"[/\\]", name)[0]].append(name)
@@ -96,16 +106,16 @@ def _existing(folders: Iterable[Path], names: list[str], exists: Callable[[str],
 
 
 def _with_imports(file: Path, root: Path) -> dict[Path, ast.Module]:
-    """The file, and whatever it imports from under `root`."""
+    """Return the syntax trees of a file and of whatever it imports from under `root`."""
     trees: dict[Path, ast.Module] = {}
-    wanted = [file]
-    while wanted and len(trees) < MAX_FILES:
-        if (current := wanted.pop()) not in trees:
+    pending = [file]
+    while pending and len(trees) < MAX_FILES:
+        if (current := pending.pop()) not in trees:
             try:
                 trees[current] = ast.parse(current.read_bytes())
             except (OSError, SyntaxError, ValueError):
-                continue  # the worker will report it, with a traceback
-            wanted += _imported_files(trees[current], current, root)
+                continue  # The worker will report it, with a traceback.
+            pending += _imported_files(trees[current], current, root)
     return trees
 
 
@@ -121,7 +131,7 @@ def _imported_files(tree: ast.Module, file: Path, root: Path) -> Iterator[Path]:
 
 
 def _module_files(folder: Path, parts: list[str]) -> Iterator[Path]:
-    """Those of a dotted name, and of the packages on the way to it."""
+    """Yield the file of a dotted module name, and those of the packages on the way to it."""
     for part in parts:
         yield from filter(os.path.isfile, [folder / f"{part}.py", folder / part / "__init__.py"])
         folder /= part
