@@ -1,33 +1,44 @@
-"""What the planner asks of a back end. Each built-in one answers in benchmarks/<framework>/backend.py."""
+"""The questions that planning asks a backend. Each built-in one answers them in benchmarks/<framework>/backend.py."""
 
 import re
 from collections.abc import Iterator
 
-from veribench.core.common.errors import UsageError
+from veribench.core.common.errors import Failure, Skip, UsageError
 from veribench.core.schema import Download, RuntimeOptions, Spec, System
 from veribench.core.schema.replies import Diagnosis, Untried
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import Declaration
-from veribench.utils.machine.system import call_in_child
+from veribench.utils.machine.system import ChildError, call_in_child
 from veribench.utils.models.weights import downloads_for
+
+SERVER_BACKEND = "openai"  # the name of the backend that --server uses, and of its loader
+# The messages of these errors are written for the user, so they are shown without the error's type.
+SELF_EXPLAINING_ERRORS = (Skip.__name__, Failure.__name__, Untried.__name__)
 
 
 class Backend(Declaration):
-    """Runs in the parent, so it must not import its runtime. Most back ends need only their declarations."""
+    """A backend tells planning what its runtime can do. Most need only the attributes of `Declaration`.
+
+    It runs in the parent process, so it must not import its runtime.
+    """
 
     def axes_for(self, model: ModelInfo) -> frozenset[str]:
-        """The axes and options that mean something for this model."""
+        """Return the axes and options that apply to this model."""
         return self.axes
 
     def begin_plan(self) -> None:
         """Forget whatever was looked up for an earlier plan."""
 
     def downloads(self, spec: Spec, model: ModelInfo) -> list[Download]:
-        """Raises Skip where the weights cannot be had."""
+        """Return what the cell must download. Raise Skip if its weights are not available."""
         return downloads_for(spec, model)
 
     def adapt(self, spec: Spec, model: ModelInfo, system: System, device_named: bool) -> Spec:
-        """The spec with whatever this framework decides for itself. This parts a provider from its options."""
+        """Return the spec with whatever this backend decides for itself.
+
+        `device_named` is whether the user chose the device. The base method splits `NAME:option=value` into the
+        provider and its options.
+        """
         # The colon of a Windows drive is part of a library's path.
         match = re.fullmatch(r"((?:[A-Za-z]:[\\/])?+[^:]*):(.*)", spec.provider or "")
         if not match:
@@ -42,41 +53,57 @@ class Backend(Declaration):
         return spec.model_copy(update={"provider": match[1], "runtime": runtime})
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
-        """Beyond what its declarations rule out. It may also raise Skip."""
+        """Return why the cell cannot run, or None if it can. Raising Skip does the same.
+
+        Planning itself checks whatever the backend's attributes rule out.
+        """
         return None
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
-        """What a template should load. A module's `prove_fork(device)` vouches for forking."""
+        """Return the modules that the fork template imports for this cell, given those that its model's loader needs.
+
+        A module among them may define `prove_fork(device)`, which shows that forking is safe.
+        """
         return loader_imports
 
     def models_at(self, server: str) -> list[str]:
-        """For the back end of --server: the models that it lists."""
+        """Return the models that a server lists. Only the backend of --server is asked."""
         return []
 
     def identify(self, server: str) -> str:
-        """For the same: equal for all the spellings of one server's address."""
+        """Return one address for all the spellings of a server's URL. Only the backend of --server is asked."""
         return server
 
     def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
-        """For --doctor, which has found its `packages`. It must download nothing. `server` is its `server_option`."""
-        for device in call_in_child(python, self.device_probe) if self.device_probe else self.devices:
+        """Yield a line of --doctor for each device, without downloading anything.
+
+        The backend's `packages` are known to be installed. `server` is the value of its `server_option`.
+        """
+        devices = call_in_child(python, self.device_probe) if self.device_probe else self.devices
+        for device in devices:
             if self.device_trial:
-                yield self.tried(device, python, self.device_trial, device)
+                yield self.try_device(device, python, self.device_trial, device)
             else:
                 yield Diagnosis(
                     runtime=self.title, device=device, state="untried", detail="it has no trial; run a model"
                 )
 
-    def tried(self, device: str, python: str | None, function: str, *arguments: str) -> Diagnosis:
-        """`function` runs in a child. It raises unless it computed, and may return the device's name."""
-        found = Diagnosis(runtime=self.title, device=device, state="computes")
+    def try_device(self, device: str, python: str | None, function: str, *arguments: str) -> Diagnosis:
+        """Call a `module:function` in a child process, and return whether it could compute on the device.
+
+        The function raises if it could not. It may return the device's name.
+        """
+        diagnosis = Diagnosis(runtime=self.title, device=device, state="computes")
         try:
-            found.detail = call_in_child(python, function, *arguments)
-        except UsageError as error:
-            found.state = "untried" if str(error).startswith(Untried.__name__) else "fails"
-            found.detail = re.sub(r"^(Skip|Failure|Untried): ", "", str(error))
-        return found
+            diagnosis.detail = call_in_child(python, function, *arguments)
+        except ChildError as error:
+            diagnosis.state = "untried" if error.kind == Untried.__name__ else "fails"
+            diagnosis.detail = error.message if error.kind in SELF_EXPLAINING_ERRORS else str(error)
+        except UsageError as error:  # the child gave no answer
+            diagnosis.state, diagnosis.detail = "fails", str(error)
+        return diagnosis
 
 
 def installed_backends() -> dict[str, Backend]:
+    """Return the built-in backends and those of installed plugins, by name."""
     return {name: backend for name, backend in registry().backends.items() if isinstance(backend, Backend)}

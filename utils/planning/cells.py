@@ -1,191 +1,310 @@
-"""Decides for one cell whether it runs or is a SKIP, before anything is downloaded."""
+"""Stage 3 of planning expands each model's axes into the specs of its cells."""
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from veribench.core.common.errors import Skip, Unplannable, UsageError
-from veribench.core.common.files import check_is_text
-from veribench.core.common.notices import Caution
-from veribench.core.scheduler.file_watch import digests
-from veribench.core.schema import Cell, Spec, System
-from veribench.core.schema.cell_id import cell_id
-from veribench.utils.config import ModelInfo, Variant, registry, workload_name
-from veribench.utils.declaration import TORCH_DEVICES, Declaration
-from veribench.utils.inputs.data_inputs import check_scale_is_known, filled_by, with_data
-from veribench.utils.inputs.fixed_values import input_warnings
-from veribench.utils.inputs.shapes import concrete_inputs
-from veribench.utils.machine.system import call_in_child
+from veribench.core.common.errors import Unplannable, UsageError
+from veribench.core.common.precision import PRECISIONS
+from veribench.core.process.environment import asks_for_hub_kernels
+from veribench.core.schema import RECIPE_KEYS, SERVING, Input, Spec, System
+from veribench.core.schema.axes import AXIS_FLAGS, LOAD_AXES, OPTIONAL_AXES, kind_of_device
+from veribench.utils.config import ModelInfo, Workload, registry
+from veribench.utils.inputs.data_inputs import with_data
+from veribench.utils.inputs.shapes import fixed_batch, input_sets
+from veribench.utils.models.hub_configs import UNKNOWN
 from veribench.utils.models.scripts import Script
-from veribench.utils.models.user_files import OwnFiles, own_files
-from veribench.utils.planning import refusals
+from veribench.utils.models.user_code import locate_code
+from veribench.utils.options.request import Entry, Request
+from veribench.utils.options.script_args import parse_params
 from veribench.utils.planning.backend import Backend
-from veribench.utils.planning.blocks import Block
-from veribench.utils.planning.budget import (
-    MemoryBudget,
-    building_seconds,
-    loop_seconds,
-    patience_refusal,
-    round_seconds,
-)
-from veribench.utils.planning.recipes import without_idle_recipe
-from veribench.utils.planning.serving import ATTACHED
+from veribench.utils.planning.models import PlannedModel, Setup
+from veribench.utils.planning.samples import Samples
 
-SCRIPT_STEP_S = 0.03  # a guess, until it has run
+MAX_CELLS = 100_000
+POWER_MIN_TIME_S = 3  # Energy counters tick about ten times a second.
+# These fields of the request go into every spec under the same name.
+COPIED_FIELDS = ("warmup", "iterations", "parity_bound", "isolation", "python", "downloads", "power", "trust_code")
+# Each value of these axes sets the spec's field of that name, and nothing else.
+PLAIN_AXES = ("precision", *(name for name in OPTIONAL_AXES if name in AXIS_FLAGS and name not in LOAD_AXES))
+SCRIPT_OPTIONS = frozenset({"precision", "batch_size", "threads", "weights", "profile", "kernels_from"})
 
-
-def gpu_locator(spec: Spec, system: System) -> str | None:
-    """A server that picks its own device can be watched only where there is one GPU to pick."""
-    if spec.framework == ATTACHED:
-        return None
-    gpus = [gpu for gpu in system.gpus if spec.device in (gpu.device, "auto")]
-    return gpus[0].locator if len(gpus) == 1 else None
+Fields = dict[str, Any]  # some of the fields of a Spec
 
 
 @dataclass(frozen=True)
-class CellPlanner:
-    backends: Mapping[str, Backend]
-    system: System
-    budget: MemoryBudget
-    dry_run: bool = False
-    errors: list[Unplannable] = field(default_factory=list)  # that have become SKIPs
-    _files: dict[str, OwnFiles] = field(default_factory=dict)
-    _devices: dict[str, list[str] | UsageError] = field(default_factory=dict)
+class Grid:
+    """A grid holds the cells of one model on one backend and device: one for each combination of its `axes`."""
 
-    def cell(self, spec: Spec, block: Block) -> Cell:
-        for path in (spec.source, spec.script, spec.variant_source, spec.python, *(each.file for each in spec.inputs)):
-            check_is_text(path or "", "the path")
-        spec = without_idle_recipe(spec, block.model)
-        cell = Cell(id=cell_id(spec), spec=spec, data_notes=block.data_notes)
-        for warning in block.warnings:
-            if spec.calibration or warning.kind != Caution.CALIBRATED_ON_SCORED_DATA:
-                cell.warn(warning)
-        # ROCm starts its runtime when it is merely asked about devices.
-        cell.forkable = not any(gpu.backend == "rocm" for gpu in self.system.gpus)
-        try:
-            if block.error:
-                raise block.error
-            if spec.kernels_from == "hub" and spec.downloads == "none":
-                raise Skip("kernels from the hub must be downloaded, which --downloads none rules out")
-            if block.script:
-                self._script(cell, block, block.script)
-            else:
-                with registry().backends[spec.framework].blamed(Skip):
-                    self._describe(cell, block)
-                    self._check_it_can_run(cell, block, asked_device=spec.device)
-                    self._check_it_fits(cell, block)
-        except Skip as why:
-            cell.skip = str(why)
-        except Unplannable as error:
-            cell.skip = str(error).removesuffix(".")
-            self.errors.append(error if block.error else Unplannable(f"{spec.model}: {error}"))
-        if not cell.skip and not self.dry_run:
-            self._note_its_files(cell, block)
-        cell.gpu_locator = gpu_locator(cell.spec, self.system)
-        return cell
+    model: ModelInfo
+    fixed: Fields  # the same in all its cells
+    axes: list[list[Fields]] = field(default_factory=list)  # each point on an axis sets some more fields
+    script: Script | None = None
+    samples: Samples = field(default_factory=Samples)
+    from_preset: bool = False  # the user did not name the model
+    device_named: bool = False  # the user chose the device
+    error: Unplannable | None = None  # why the model has only this one cell, which is a SKIP
 
-    def _note_its_files(self, cell: Cell, block: Block) -> None:
-        key = cell.spec.model_dump_json(
-            include={"source", "script", "script_args", "variant_source", "architecture", "inputs", "kwargs"}
+    @property
+    def size(self) -> int:
+        """Return the number of cells, without building their specs."""
+        return math.prod(map(len, self.axes))
+
+    def specs(self) -> Iterator[Spec]:
+        """Yield the spec of each cell."""
+        for points in itertools.product(*self.axes):
+            spec = Spec(**self.fixed | {name: value for point in points for name, value in point.items()})
+            yield _without_unused_int8_options(spec, self.model)
+
+
+def expand_cells(
+    request: Request, models: Sequence[PlannedModel], system: System, backends: Mapping[str, Backend]
+) -> list[Grid]:
+    """Return the grids of all the models. Raise UsageError if no model has a cell, or if there are too many cells."""
+    reference = next((model.info.source for model in models if model.is_reference), None)
+    input_names = {model_input.name for model in models for model_input in model.info.inputs}
+    expander = _Expander(request, system, backends, reference, input_names)
+    grids = [grid for model in models for grid in expander.grids(model)]
+    if not grids:
+        raise UsageError(
+            "no built-in model matches these flags together. Name one with --model; see --list-benchmarks."
         )
-        if key not in self._files:
-            self._files[key] = own_files(cell.spec, block.model)
-            for path in (*self._files[key].read, *self._files[key].named):
-                check_is_text(path, "the path")
-        cell.files, cell.named_files = digests(self._files[key].read), self._files[key].named
+    if grids[0].error and all(grid.error for grid in grids):
+        raise grids[0].error
+    total = sum(grid.size for grid in grids)
+    if total > MAX_CELLS:
+        raise UsageError(f"the matrix has {total:,} cells, and the limit is {MAX_CELLS:,}. Shorten an axis.")
+    return grids
 
-    def _script(self, cell: Cell, block: Block, script: Script) -> None:
-        cell.imports = list(script.imports)
-        if {"torch", "torchvision", "timm"} & set(script.imports):
-            cell.imports += ["veribench.core.worker.torch_runtime", "torch._dynamo"]
-        cell.round_estimate_s = 0.5 + loop_seconds(cell.spec, SCRIPT_STEP_S)
-        cell.prepares, cell.script_digest = script.prepares, script.digest
-        _refuse(refusals.missing_packages(refusals.WORKER_PACKAGES, cell.spec, self.system))
-        _refuse(refusals.hardware_refusal(cell.spec, self.system))
-        self._check_emulation(cell, block)
 
-    def _describe(self, cell: Cell, block: Block) -> None:
-        model, backend = block.model, self.backends[cell.spec.framework]
-        spec = backend.adapt(cell.spec, model, self.system, block.device_named)
-        if spec is not cell.spec:
-            cell.id, cell.spec = cell_id(spec), spec
-        declared, loader = registry().backends[spec.framework], registry().loaders[model.loader]
-        workload = registry().workload(spec.use_case, spec.mode)
-        cell.module = declared.workloads.get(workload_name(spec.use_case, spec.mode)) or declared.workloads["forward"]
-        cell.imports = [*backend.imports(spec, loader.imports), cell.module]
-        cell.forkable &= declared.forkable
-        cell.headline = model.headline or workload.headline
-        cell.prepares = loader.prepares
-        cell.round_estimate_s = round_seconds(spec, model, workload)
-        cell.prepare_estimate_s = building_seconds(spec, model, workload)
+@dataclass(frozen=True)
+class _Expander:
+    """Builds the grids of one model at a time, and holds what all the models of a request share."""
 
-    def _check_it_can_run(self, cell: Cell, block: Block, asked_device: str) -> None:
-        spec, model = cell.spec, block.model
-        declared, loader = registry().backends[spec.framework], registry().loaders[model.loader]
-        workload = registry().workload(spec.use_case, spec.mode)
-        _refuse(refusals.device_refusal(declared, asked_device))
-        _refuse(refusals.derivation_refusal(spec, model, workload))
-        self._check_device_is_present(declared, spec)
-        _refuse(self.backends[spec.framework].skip_reason(spec, model, self.system))
-        _refuse(refusals.precision_refusal(declared, spec, model))
-        variant = registry().variants.get(spec.variant, Variant())
-        packages = [*refusals.WORKER_PACKAGES, *refusals.PREPARING_PACKAGES, *loader.requires, *variant.requires]
-        _refuse(refusals.missing_packages([*declared.packages, *packages], spec, self.system))
-        if declared.emulates_half:
-            self._check_emulation(cell, block)
-        if workload.own_models and not (model.unavailable or model.other_files or model.is_unread):
-            self._check_its_inputs(cell, model)
+    request: Request
+    system: System
+    backends: Mapping[str, Backend]
+    reference: str | None  # the source of the --reference model
+    input_names: set[str | None]  # of all the models
 
-    def _check_its_inputs(self, cell: Cell, model: ModelInfo) -> None:
-        spec, loader = cell.spec, registry().loaders[model.loader]
-        given = with_data(model.inputs, spec.inputs, spec.data or spec.calibration, spec.batch_axis)
-        inputs, _ = concrete_inputs(model.inputs, given, spec.batch_size or 1, loader.has_graph, spec.batch_axis)
-        _refuse(refusals.input_refusal(registry().backends[spec.framework], loader, inputs))
-        for data in (spec.data, spec.calibration):
-            check_scale_is_known(data, inputs)
-        for warning in input_warnings(filled_by(spec.data or spec.calibration, inputs)):
-            cell.warn(warning)
-        if model.real_use_case and not spec.data:
-            advice = "" if model.real_use_case == "unknown" else f"; --use-case {model.real_use_case} measures that"
-            cell.warn(
-                Caution.ONE_FORWARD_PASS.saying(f"this times one call on noise, not the model's whole job{advice}")
+    def grids(self, model: PlannedModel) -> list[Grid]:
+        """Return the model's grids, or one grid with an error if it cannot be measured."""
+        if model.script:
+            return list(self._script_grids(model, model.script))
+        if model.error:
+            return [self._refused_grid(model, model.error)]
+        try:
+            return [grid for setup in model.setups for grid in self._setup_grids(model, setup)]
+        except Unplannable as error:
+            if model.is_reference:
+                raise
+            return [self._refused_grid(model, error)]
+
+    def _script_grids(self, model: PlannedModel, script: Script) -> Iterator[Grid]:
+        entry = model.entry
+        axes = [_axis(name, getattr(entry, name)) for name in PLAIN_AXES if name in SCRIPT_OPTIONS]
+        axes.append(_axis("batch_size", sorted(entry.batch_size) or [1]))
+        possible = script.frameworks or [*entry.framework, "python"]
+        framework = next((name for name in entry.framework if name in possible), possible[0])
+        fixed = _model_fields(self.request, model) | {
+            "framework": framework,
+            "mode": (entry.mode or [script.mode])[0],
+            "script": str(script.path),
+            "script_args": entry.script_args,
+            "profile": self.request.profile,
+        }
+        # Only a script that imports torch is given its device, through `self.device`.
+        takes_a_device = framework == "pytorch" and framework in script.frameworks
+        for device in entry.device or [_best_device(self.system) if takes_a_device else "cpu"]:
+            yield Grid(model.info, fixed | {"device": device}, axes, script, device_named=bool(entry.device))
+
+    def _refused_grid(self, model: PlannedModel, error: Unplannable) -> Grid:
+        fixed = _model_fields(self.request, model) | {"mode": next(iter(model.entry.mode), "inference")}
+        fixed |= {"framework": next(iter(model.entry.framework), UNKNOWN), "precision": "native"}
+        return Grid(model.info, fixed, error=error)
+
+    def _setup_grids(self, model: PlannedModel, setup: Setup) -> Iterator[Grid]:
+        """Yield a grid for each device."""
+        fixed, inputs = self._setup_fields(model, setup), self._input_sets(model, setup)
+        best, kinds = _best_device(self.system), registry().backends[setup.framework].devices
+        for device in model.entry.device or [best if kind_of_device(best) in kinds else kinds[0]]:
+            yield Grid(
+                model.info,
+                fixed | {"device": device},
+                self._axes(model, setup, device, inputs),
+                samples=setup.samples,
+                from_preset=not (self.request.model or self.request.models),
+                device_named=bool(model.entry.device),
             )
 
-    def _check_it_fits(self, cell: Cell, block: Block) -> None:
-        spec, model = cell.spec, block.model
-        workload = registry().workload(spec.use_case, spec.mode)
-        _refuse(self.budget.memory_refusal(spec, model, workload))
-        if not block.named:
-            _refuse(patience_refusal(spec, model, workload))
-        cell.downloads = self.backends[spec.framework].downloads(spec, model)
-        _refuse(self.budget.disk_refusal(cell.downloads))
+    def _setup_fields(self, model: PlannedModel, setup: Setup) -> Fields:
+        """Return the fields that are the same in all the cells of a setup."""
+        request, entry, backend = self.request, model.entry, self.backends[setup.framework]
+        fixed = _model_fields(request, model, setup.workload) | {"framework": setup.framework, "mode": setup.mode}
+        fixed["params"] = parse_params(entry.script_args, setup.workload.params_on(setup.framework))[0]
+        fixed |= {name: getattr(request, name) for name in ("pull", "profile") if name in setup.options}
+        if backend.server_option:
+            fixed["server"] = getattr(request, backend.server_option)
+        fixed |= {name: getattr(entry, name) for name in ("kwargs", "batch_axis") if name in setup.options}
+        if "architecture" in setup.options:
+            fixed["architecture"] = model.info.architecture
+        fixed |= {"data": setup.samples.data, "calibration": setup.samples.calibration}
+        if model.info.use_case == SERVING:
+            fixed |= _load_fields(request)
+        if setup.samples.data and setup.workload.is_scored:
+            fixed["max_quality_loss"] = request.max_quality_loss
+        if self.reference:
+            fixed["reference"] = self.reference
+        return fixed
 
-    def _check_device_is_present(self, backend: Declaration, spec: Spec) -> None:
-        if spec.device == "cpu":
-            return
-        if not backend.device_probe:
-            # The built-in back ends check for themselves, since a server's card may be another machine's.
-            if backend.distribution and spec.device_kind in TORCH_DEVICES:
-                _refuse(refusals.hardware_refusal(spec, self.system))
-            return
-        _refuse(refusals.missing_packages(backend.packages, spec, self.system))
-        if backend.name not in self._devices:
-            try:
-                self._devices[backend.name] = call_in_child(spec.python, backend.device_probe)
-            except UsageError as error:
-                self._devices[backend.name] = error
-        found = self._devices[backend.name]
-        if isinstance(found, UsageError):
-            raise Skip(f"{backend.title} cannot list its devices: {found}")
-        if spec.device not in found:
-            raise Skip(f"{backend.title} finds no device {spec.device} here (found: {', '.join(found)})")
+    def _input_sets(self, model: PlannedModel, setup: Setup) -> list[list[Input]]:
+        """Return each set of inputs that the user described, without the inputs that only other models have."""
+        if "inputs" not in setup.options:
+            return [[]]
+        names = {model_input.name for model_input in model.info.inputs}
+        other_names = self.input_names - names if names else set()
+        return [[given for given in inputs if given.name not in other_names] for inputs in input_sets(model.entry)]
 
-    def _check_emulation(self, cell: Cell, block: Block) -> None:
-        if slow := refusals.emulation(cell.spec, self.system):
-            if not block.device_named and cell.spec.precision != block.model.precision:
-                raise Skip(f"{slow}, and emulating it is far slower than fp32. Add --device cpu to run it anyway")
-            cell.warn(Caution.EMULATED_PRECISION.saying(f"{slow}, so expect it to be far slower than fp32"))
+    def _axes(self, model: PlannedModel, setup: Setup, device: str, inputs: list[list[Input]]) -> list[list[Fields]]:
+        entry, backend = model.entry, self.backends[setup.framework]
+        values = {name: getattr(entry, name) for name in PLAIN_AXES if name in setup.options}
+        if "kernels_from" in setup.options and not entry.kernels_from and asks_for_hub_kernels():
+            values["kernels_from"] = ["hub"]
+        if "precision" in setup.options and not entry.precision:
+            values["precision"] = self._default_precisions(model.info, backend, setup.workload, device)
+        axes = [_axis(name, axis_values) for name, axis_values in values.items()]
+        batch_axis = _inputs_and_batch_sizes(model, setup, device, inputs)
+        axes += [self._variant_axis(entry, setup.options), batch_axis]
+        if model.info.use_case == SERVING:
+            if entry.device and "device" not in setup.options:
+                raise UsageError(f"--device does not apply to a load on {backend.title}, which chooses its own.")
+            axes.append(_load_axis(self.request, entry))
+        return axes
+
+    def _default_precisions(self, model: ModelInfo, backend: Backend, workload: Workload, device: str) -> list[str]:
+        if model.precision:
+            return [model.precision]
+        defaults = workload.cpu if device == "cpu" else workload.gpu
+        usual = (device != "cpu" and model.gpu_precisions) or defaults.precisions
+        gpu = next((gpu for gpu in self.system.gpus if gpu.device == device), None)
+        if defaults.otherwise and gpu and not set(usual) & set(gpu.precisions):
+            return [defaults.otherwise]
+        return [name for name in usual if name in backend.precisions and name in (model.only_precisions or PRECISIONS)]
+
+    def _variant_axis(self, entry: Entry, options: frozenset[str]) -> list[Fields]:
+        """Return each variant with each set of runtime options. A set of compile arguments is itself a variant."""
+        variants = list(map(self._variant_fields, dict.fromkeys(entry.variant))) if "variant" in options else []
+        option_sets = list(_runtime_option_sets(entry, options))
+        compiled = [point for point in option_sets if "variant" in point]
+        plain = [point for point in option_sets if "variant" not in point]
+        if compiled:
+            variants = [point for point in variants if point["variant"] != "compile"]
+            if not variants and not plain:
+                return compiled
+        return compiled + [variant | option_set for variant in variants or [{}] for option_set in plain or [{}]]
+
+    def _variant_fields(self, name: str) -> Fields:
+        source = self.request.variants.get(name, name)
+        if source in registry().variants:
+            return {"variant": source}
+        located = locate_code(source)
+        if not located:
+            raise UsageError(f"cannot find the variant {source}. Give it as file.py:Class or module:Class.")
+        return {"variant": name.rpartition(":")[2], "variant_source": located}
 
 
-def _refuse(reason: str | None) -> None:
-    if reason:
-        raise Skip(reason)
+def _axis(name: str, values: Iterable[Any]) -> list[Fields]:
+    """Return a point for each distinct value. Without values, one empty point leaves the spec's default."""
+    return [{name: value} for value in dict.fromkeys(values)] or [{}]
+
+
+def _best_device(system: System) -> str:
+    """Return the GPU with the most memory, or else the CPU. Integrated GPUs come last: they count the host's memory."""
+    best = max(system.gpus, key=lambda gpu: (not gpu.is_integrated, gpu.memory_gb or 0), default=None)
+    return best.device if best else "cpu"
+
+
+def _model_fields(request: Request, model: PlannedModel, workload: Workload | None = None) -> Fields:
+    """Return the fields that are the same in all the cells of a model."""
+    fields = {name: getattr(request, name) for name in COPIED_FIELDS} | {
+        "use_case": model.info.use_case,
+        "model": model.info.label,
+        "source": model.info.source,
+        "trust_code": request.trust_code or model.info.path in request.trusted_files,
+        "rates": model.entry.rates,
+        "budget": model.entry.budget or None,
+        "rounds": request.rounds or (workload and workload.rounds),
+        "timeout_s": request.timeout or (workload and workload.timeout_s),
+        "min_time_s": request.min_time or (POWER_MIN_TIME_S if request.power else None),
+        "prepare_timeout_s": request.prepare_timeout,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _runtime_option_sets(entry: Entry, options: frozenset[str]) -> Iterator[Fields]:
+    """Yield a point for each set of `runtime_options` whose keys the backend all understands."""
+    for name, runtime in entry.runtime_options.items():
+        if runtime.model_fields_set <= options:
+            point = {"options_name": name, "runtime": runtime}
+            if runtime.compile is not None:
+                point["variant"] = "compile"
+            yield point | runtime.model_dump(include=set(PLAIN_AXES), exclude_none=True)
+
+
+def _inputs_and_batch_sizes(model: PlannedModel, setup: Setup, device: str, sets: list[list[Input]]) -> list[Fields]:
+    """Return each set of inputs at each batch size.
+
+    The sizes ascend, so that the larger ones can be skipped once one runs out of memory.
+    """
+    entry, workload, model_inputs = model.entry, setup.workload, model.info.inputs
+    data = setup.samples.data or setup.samples.calibration
+    requested, defaults = sorted(set(entry.batch_size)), (workload.cpu if device == "cpu" else workload.gpu).batch_sizes
+    if "batch_size" not in setup.options:
+        requested, defaults = [], defaults[:1]
+
+    def size_fixed_by(inputs: list[Input]) -> list[int]:
+        given = with_data(model_inputs, inputs, data, entry.batch_axis) if workload.own_models else inputs
+        return fixed_batch(model_inputs, given, entry.batch_axis)
+
+    points: list[Fields] = []
+    for inputs in sets:
+        points += [{"inputs": inputs, "batch_size": size} for size in requested or size_fixed_by(inputs) or defaults]
+    return points or [{}]
+
+
+def _load_fields(request: Request) -> Fields:
+    """Return the fields that only a load of requests has."""
+    if request.export or request.reference:
+        raise UsageError(f"--{'export' if request.export else 'reference'} does not apply to a load of requests.")
+    return {
+        "max_error_percent": request.max_error_percent,
+        "request_timeout_s": request.request_timeout,
+        "no_known_answers": request.no_known_answers or None,
+    }
+
+
+def _load_axis(request: Request, entry: Entry) -> list[Fields]:
+    """Return the loads to try. They form one axis, since a cell has either a concurrency or a rate."""
+    if request.find_capacity:
+        if entry.rate or len(entry.concurrency) > 1:
+            raise UsageError("--find-capacity chooses the load. It takes no --rate, and one --concurrency as its most.")
+        return [{"find_capacity": True, "most_users": next(iter(entry.concurrency), None)}]
+    return [{name: value} for name in LOAD_AXES for value in sorted(set(getattr(entry, name)))] or [{"concurrency": 1}]
+
+
+def _without_unused_int8_options(spec: Spec, model: ModelInfo) -> Spec:
+    """Return the spec without the int8 recipe and the calibration data, unless its cell is quantized with them.
+
+    A cell that is left with an empty set of options is the plain cell, and has its id.
+    """
+    quantizes = spec.is_int8 and spec.precision != model.precision
+    if quantizes and spec.precision == "int8":
+        return spec
+    update: dict[str, object] = {"calibration": None} if spec.calibration else {}
+    unused = ["calibration_method"] if quantizes else RECIPE_KEYS
+    if spec.runtime and any(getattr(spec.runtime, name) is not None for name in unused):
+        runtime = spec.runtime.model_copy(update=dict.fromkeys(unused))
+        update |= {"runtime": runtime} if runtime.to_dict() else {"runtime": None, "options_name": None}
+    return spec.model_copy(update=update) if update else spec

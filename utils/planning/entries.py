@@ -1,63 +1,92 @@
-"""Which models a request names, each with the axes that hold for it."""
+"""Stage 1 of planning lists the models that a request asks for, each as an `Entry` with its own axes."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from veribench.core.common.arguments import device_name
 from veribench.core.common.errors import UsageError, unknown
 from veribench.core.common.precision import PRECISIONS
 from veribench.utils.config import presets, registry
 from veribench.utils.options.request import Choices, Entry, Request
+from veribench.utils.planning.backend import SERVER_BACKEND, Backend
+
+MAX_MODELS_LISTED = 10
+
+
+def with_server_model(request: Request, backends: Mapping[str, Backend]) -> Request:
+    """Return the request with the server's only model, if it has --server and names no model."""
+    if not request.server:
+        if SERVER_BACKEND in request.framework:
+            raise UsageError(f"--framework {SERVER_BACKEND} needs --server URL.")
+        return request
+    for name in ("script", "preset", "reference", "export"):
+        if getattr(request, name):
+            raise UsageError(f"--{name} does not apply beside --server.")
+    if request.model or request.models:
+        return request
+    names = backends[SERVER_BACKEND].models_at(request.server)
+    if not names:
+        raise UsageError(f"the server at {request.server} lists no model. Name one with --model.")
+    if len(names) > 1:
+        listed = ", ".join(names[:MAX_MODELS_LISTED]) + (", ..." if len(names) > MAX_MODELS_LISTED else "")
+        raise UsageError(f"the server at {request.server} has {listed}. Name one with --model.")
+    return request.model_copy(update={"model": names})
 
 
 def entries_of(request: Request, has_gpu: bool, frameworks: Iterable[str]) -> list[Entry]:
-    """Flags replace an entry's axes, except that --mode picks among a preset's."""
+    """Return an entry for each model or script that the request asks for. The --reference model comes first.
+
+    A flag replaces that axis in every entry, except that --mode selects among a preset's entries.
+    """
     if request.preset and request.preset not in presets():
         raise unknown("preset", request.preset, presets())
-    flags = {axis: values for axis in Choices.model_fields if (values := getattr(request, axis)) or values == 0}
+    given = {axis: getattr(request, axis) for axis in Choices.model_fields}
+    flags = {axis: values for axis, values in given.items() if values or values == 0}
     if request.script:
         if request.preset or request.models:
             raise UsageError(
                 "--preset and a config's `models` choose built-in workloads, so they do not apply to --script. "
                 "An entry of `models` may have a `script` of its own."
             )
-        listed = [Entry(model=name) for name in request.model or [""]]
+        entries = [Entry(model=name) for name in request.model or [""]]
     elif request.model or request.models:
-        listed = _named(request)
+        entries = _named_entries(request)
     else:
-        listed = _from_preset(request)
+        entries = _preset_entries(request)
         if request.preset != "quick":
             flags.pop("mode", None)
-    entries = [_checked(entry.model_copy(update=flags), request, list(frameworks)) for entry in listed]
-    return [
-        e for e in entries if e.when in (None, "gpu" if (set(e.device) - {"cpu"} if e.device else has_gpu) else "cpu")
-    ]
+    entries = [_validate(entry.model_copy(update=flags), request, list(frameworks)) for entry in entries]
+    return _with_reference_first([entry for entry in entries if _meets_its_condition(entry, has_gpu)], request)
 
 
-def _named(request: Request) -> list[Entry]:
-    """--model picks among a config's models, or adds to them. `quick` lends its axes."""
-    lent = presets()[request.preset]["models"] if request.preset else [{}]
-    if len(lent) > 1:
+def _named_entries(request: Request) -> list[Entry]:
+    """Return the entries that --model names, or else all of a config's.
+
+    A name that the config does not have gets a new entry, with the axes of a one-model preset such as `quick`.
+    """
+    preset_entries = presets()[request.preset]["models"] if request.preset else [{}]
+    if len(preset_entries) > 1:
         raise UsageError(f"--preset {request.preset} only chooses models, so it does not apply beside --model.")
-    return [
-        entry
-        for name in dict.fromkeys(request.model)
-        for entry in [e for e in request.models if e.is_named(name)] or [Entry(**lent[0] | {"model": name})]
-    ] or request.models
+    entries = []
+    for name in dict.fromkeys(request.model):
+        in_config = [entry for entry in request.models if entry.is_named(name)]
+        entries += in_config or [Entry(**preset_entries[0] | {"model": name})]
+    return entries or request.models
 
 
-def _from_preset(request: Request) -> list[Entry]:
+def _preset_entries(request: Request) -> list[Entry]:
     name = request.preset or "default"
-    listed = [Entry(**entry) for entry in presets()[name]["models"]]
-    if name == "default":  # what it leaves out can be asked for by mode or by framework
-        extra = [Entry(**entry) for entry in presets()["full"]["models"][len(listed) :]]
-        listed += [e for e in extra if {*e.mode, *e.framework} & {*request.mode, *request.framework}]
+    entries = [Entry(**entry) for entry in presets()[name]["models"]]
+    if name == "default":  # --mode and --framework can ask for the entries that only `full` has
+        extra = [Entry(**entry) for entry in presets()["full"]["models"][len(entries) :]]
+        entries += [entry for entry in extra if {*entry.mode, *entry.framework} & {*request.mode, *request.framework}]
     if request.mode and name != "quick":
-        return [entry for entry in listed if set(entry.mode or ["inference"]) <= set(request.mode)]
-    return listed
+        return [entry for entry in entries if set(entry.mode or ["inference"]) <= set(request.mode)]
+    return entries
 
 
-def _checked(entry: Entry, request: Request, frameworks: list[str]) -> Entry:
+def _validate(entry: Entry, request: Request, frameworks: list[str]) -> Entry:
+    """Return the entry with its device names normalized. Raise UsageError if an axis has an unknown value."""
     known = {
         "framework": frameworks,
         "use_case": entry.use_case if request.script or entry.script else registry().use_cases,
@@ -75,3 +104,28 @@ def _checked(entry: Entry, request: Request, frameworks: list[str]) -> Entry:
         return entry.model_copy(update={"device": list(dict.fromkeys(devices))})
     except argparse.ArgumentTypeError as error:
         raise UsageError(str(error)) from error
+
+
+def _meets_its_condition(entry: Entry, has_gpu: bool) -> bool:
+    """Return whether the entry's `when: gpu` or `when: cpu` holds, if it has one."""
+    runs_on_gpu = bool(set(entry.device) - {"cpu"}) if entry.device else has_gpu
+    return entry.when in (None, "gpu" if runs_on_gpu else "cpu")
+
+
+def _with_reference_first(entries: list[Entry], request: Request) -> list[Entry]:
+    """Return the entries with the --reference model first.
+
+    A reference that is not among them is timed unoptimized, with the first entry's inputs, data and devices.
+    """
+    if not request.reference:
+        return entries
+    if request.script or not (request.model or request.models):
+        raise UsageError("--reference needs --model, which names the models to rank against it. It takes no --script.")
+    references = [entry for entry in entries if entry.is_named(request.reference)]
+    if references or not entries:
+        return references + [entry for entry in entries if not entry.is_named(request.reference)]
+    axes = entries[0].model_dump(
+        include={"batch_size", "threads", "device", "use_case", "script_args", "data", "columns"}
+    )
+    inputs = {name: getattr(entries[0], name) for name in ("shape", "inputs", "batch_axis", "architecture")}
+    return [Entry(model=request.reference, **axes, **inputs), *entries]

@@ -1,4 +1,4 @@
-"""How long a plan will take: from what its cells took on this machine before, and otherwise from guesses."""
+"""Estimates how long cells take: from their sizes at first, and from the history if they ran on this machine before."""
 
 import contextlib
 from collections import defaultdict
@@ -7,75 +7,160 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING
 
+from veribench.core.analysis.metrics.load import load_size
 from veribench.core.common.cache import cache_dir
+from veribench.core.common.formatting import duration
+from veribench.core.process.environment import thread_count
 from veribench.core.scheduler.orchestrator import by_model
-from veribench.core.schema import Cell, Spec
+from veribench.core.schema import SERVING, Cell, Spec
 from veribench.core.schema.cell_id import cell_id
-from veribench.utils.planning.budget import loop_seconds
+from veribench.utils.config import ModelInfo, Variant, Workload, registry
 from veribench.utils.results import HISTORY
 
 if TYPE_CHECKING:
     from veribench.utils.store.history_queries import Past
 
-IMPORTING_S = 4  # of a runtime, by the template that workers fork from
+# These are billions of multiply-adds a second, for a modest machine.
+GMACS_PER_CORE = 25
+GMACS_ON_A_GPU = {"fp32": 5_000, "half": 25_000}
+MAX_PRESET_CPU_ROUND_S = 120
+EXPORTER_START_S = 9  # whatever the model
+RUNTIME_IMPORT_S = 4  # in the template that workers fork from
+SCRIPT_STEP_S = 0.03  # a guess, until the script has run
+LOSSY_CELL_CALLS = 150  # to calibrate a lossy cell and to check it, counting the reference's calls
+
+
+def round_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:
+    """Return a rough estimate of one round, including the loading of the model."""
+    if spec.use_case == SERVING:  # This assumes 50 tokens a second for each user.
+        size = load_size(spec)
+        reply_s = (workload.params | spec.params)["max_tokens"] / 50
+        return 2 * reply_s + (size.steady / spec.rate if spec.rate else reply_s * size.steady / (spec.concurrency or 1))
+    step_s = _step_seconds(spec, model, workload)
+    return 0.5 + (model.parameters_m or 0) / 300 + (model.working_gb or 0) / 2 + _loop_seconds(spec, step_s)
+
+
+def script_round_seconds(spec: Spec) -> float:
+    """Return a guess at one round of a user's script, whose work is not known."""
+    return 0.5 + _loop_seconds(spec, SCRIPT_STEP_S)
+
+
+def build_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:
+    """Return a rough estimate of converting, compiling and scoring the model when the cache is empty."""
+    loader, millions = registry().loaders[model.loader], model.parameters_m or 0
+    if not loader.prepares or not workload.optimisable:
+        return 0
+    row_s = _step_seconds(spec, model, workload) / (spec.batch_size or 1)
+    seconds = 0.5 + registry().variants.get(spec.variant, Variant()).building_s
+    if spec.framework != loader.home:
+        seconds += EXPORTER_START_S + millions / 10 if loader.is_torch else 1 + millions / 100
+    if spec.precision != (model.precision or "fp32"):
+        seconds += 2 + millions / 5 + LOSSY_CELL_CALLS * row_s
+    return seconds + (spec.data.samples * (row_s + 0.002) if spec.data else 0)
+
+
+def slow_cpu_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str | None:
+    """Return why a preset's model is too slow to run on the CPU, or None if it is not.
+
+    A long loop that the user asked for does not count against it.
+    """
+    if spec.device != "cpu":
+        return None
+    default_loop = spec.model_copy(update={"warmup": None, "iterations": None, "min_time_s": 1})
+    seconds = round_seconds(default_loop, model, workload)
+    if seconds <= MAX_PRESET_CPU_ROUND_S and not workload.presets_need_gpu:
+        return None
+    return (
+        f"no GPU, and a round would take about {duration(seconds)} on this CPU; name it with --model to run it anyway"
+    )
+
+
+def _loop_seconds(spec: Spec, step_s: float) -> float:
+    """Return the time of all the calls in a round, each of which takes `step_s`."""
+    warmup_s = step_s * spec.warmup if spec.warmup is not None else max(step_s, min(2, 6 * step_s))
+    timed_s = step_s * spec.iterations if spec.iterations else max(spec.min_time_s, 5 * step_s)
+    return 2 * step_s + warmup_s + timed_s
+
+
+def _step_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:
+    """Return the time of one call, from the model's multiply-adds."""
+    gmacs = model.gmacs or (model.parameters_m or 0) * workload.gmacs_per_million_parameters
+    if "max_tokens" in workload.params:  # Decoding a token costs about as much as prefilling ten.
+        tokens = workload.params | spec.params
+        gmacs = (model.parameters_m or 0) / 1000 * (tokens["prompt_tokens"] + 10 * tokens["max_tokens"])
+    gmacs *= (spec.batch_size or 1) * (3 if spec.mode == "training" else 1)
+    if spec.device == "cpu":
+        return gmacs / (GMACS_PER_CORE * min(thread_count(spec.threads), 16))
+    return gmacs / GMACS_ON_A_GPU["fp32" if spec.precision == "fp32" else "half"]
 
 
 def count_shared_work_once(cells: Sequence[Cell]) -> None:
-    """What is built serves every batch size, and libraries are imported once for the cells that share them."""
+    """Correct each cell's `prepare_estimate_s` for the work that cells share.
+
+    A model is built once for all its batch sizes, and libraries are imported once for each fork template.
+    """
     built = set()
-    imported: set[tuple[object, ...]] = set()
+    templates: set[tuple[object, ...]] = set()
     for group in by_model(cells):
-        still_there, imported = imported, set()
+        previous_templates, templates = templates, set()
         for cell in group:
             spec = cell.spec
-            if (key := (spec.source, spec.mode, spec.framework, spec.precision, spec.variant)) in built:
+            build = (spec.source, spec.mode, spec.framework, spec.precision, spec.variant)
+            if build in built:
                 cell.prepare_estimate_s = 0
-            built.add(key)
+            built.add(build)
             template = (spec.device, spec.threads, *cell.imports)
-            if any(name.startswith(("torch", "veribench")) for name in cell.imports):
-                cell.prepare_estimate_s += 0 if template in imported | still_there else IMPORTING_S
-            imported.add(template)
+            imports_a_runtime = any(name.startswith(("torch", "veribench")) for name in cell.imports)
+            if imports_a_runtime and template not in templates | previous_templates:
+                cell.prepare_estimate_s += RUNTIME_IMPORT_S
+            templates.add(template)
 
 
 def learn_from_the_history(cells: Sequence[Cell], machine: str | None, output_dir: Path) -> None:
+    """Replace each cell's estimates by what it took on this machine before, at the same or another batch size."""
     from veribench.utils.store.history_queries import recent_results
 
-    wanted = {cell.spec.model for cell in cells}
-    alike: defaultdict[str, list[tuple[Spec, Past]]] = defaultdict(list)
+    models = {cell.spec.model for cell in cells}
+    history: defaultdict[str, list[tuple[Spec, Past]]] = defaultdict(list)
     for past in recent_results(output_dir / HISTORY, machine):
         with contextlib.suppress(ValueError):
-            if past.spec.get("model") in wanted:
+            if past.spec.get("model") in models:
                 spec = Spec.model_validate(past.spec)
-                alike[_but_for_batch(spec)].append((spec, past))
-    for cell in cells if alike else ():
-        if not cell.skip and (earlier := alike.get(_but_for_batch(cell.spec))):
-            same = [(spec, past) for spec, past in earlier if past.id == cell.id]
-            _learn_its_rounds(cell, *(same or earlier)[-1])
-            _learn_its_preparation(cell, [past for _, past in same])
+                history[_id_without_batch(spec)].append((spec, past))
+    if not history:
+        return
+    for cell in cells:
+        similar = None if cell.skip else history.get(_id_without_batch(cell.spec))
+        if similar:
+            same = [(spec, past) for spec, past in similar if past.id == cell.id]
+            _update_round_estimate(cell, *(same or similar)[-1])
+            _update_prepare_estimate(cell, [past for _, past in same])
 
 
-def _but_for_batch(spec: Spec) -> str:
+def _id_without_batch(spec: Spec) -> str:
     return cell_id(spec.model_copy(update={"batch_size": None}))
 
 
-def _learn_its_rounds(cell: Cell, spec: Spec, past: "Past") -> None:
-    step = median(each.median_ms or 0 for each in past.rounds) / 1000
-    walls = [each.wall_s for each in past.rounds if each.wall_s]
-    if spec.is_a_load:
-        if walls and (spec.iterations, spec.min_time_s) == (cell.spec.iterations, cell.spec.min_time_s):
-            cell.round_estimate_s, cell.has_run_before = median(walls), not spec.find_capacity
+def _update_round_estimate(cell: Cell, past_spec: Spec, past: "Past") -> None:
+    step_s = median(round_.median_ms or 0 for round_ in past.rounds) / 1000
+    wall_times = [round_.wall_s for round_ in past.rounds if round_.wall_s]
+    if past_spec.is_a_load:
+        if wall_times and (past_spec.iterations, past_spec.min_time_s) == (cell.spec.iterations, cell.spec.min_time_s):
+            cell.round_estimate_s, cell.has_run_before = median(wall_times), not past_spec.find_capacity
         return
-    loading = 0.5 + median(each.load_s + each.compile_s for each in past.rounds)
-    outside_the_loop = max(0, median(walls) - loop_seconds(spec, step)) if walls else loading
-    step *= (cell.spec.batch_size or 1) / (spec.batch_size or 1)
-    cell.round_estimate_s, cell.has_run_before = outside_the_loop + loop_seconds(cell.spec, step), True
+    loading_s = 0.5 + median(round_.load_s + round_.compile_s for round_ in past.rounds)
+    outside_loop_s = max(0, median(wall_times) - _loop_seconds(past_spec, step_s)) if wall_times else loading_s
+    step_s *= (cell.spec.batch_size or 1) / (past_spec.batch_size or 1)
+    cell.round_estimate_s, cell.has_run_before = outside_loop_s + _loop_seconds(cell.spec, step_s), True
 
 
-def _learn_its_preparation(cell: Cell, earlier: list["Past"]) -> None:
-    if not (known := [past.preparation for past in earlier if past.preparation]):
+def _update_prepare_estimate(cell: Cell, earlier: list["Past"]) -> None:
+    preparations = [past.preparation for past in earlier if past.preparation]
+    if not preparations:
         return
-    warm = known[-1].seconds - known[-1].building_s
-    if all((cache_dir() / name).is_dir() for name in known[-1].folders):
-        cell.prepare_estimate_s = warm
-    elif building := max(each.building_s for each in known):
-        cell.prepare_estimate_s = warm + building
+    latest = preparations[-1]
+    warm_cache_s = latest.seconds - latest.building_s
+    if all((cache_dir() / name).is_dir() for name in latest.folders):
+        cell.prepare_estimate_s = warm_cache_s
+    elif building_s := max(preparation.building_s for preparation in preparations):
+        cell.prepare_estimate_s = warm_cache_s + building_s

@@ -1,43 +1,45 @@
-"""A plan: the system, and every cell that a request asks for."""
+"""`make_plan` runs the stages of planning in order, and returns a `Plan`."""
 
-import math
 import os
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from veribench.core.common.cache import cache_dir
-from veribench.core.common.errors import UsageError
-from veribench.core.common.files import check_is_text
-from veribench.core.schema import Cell, Download, System
-from veribench.utils.machine.system import find_python, fingerprint
-from veribench.utils.models import weights
+from veribench.core.common.files import check_is_text, digest
+from veribench.core.schema import Cell, Download, Spec, System
+from veribench.utils.config import ModelInfo
+from veribench.utils.machine.system import find_python, fingerprint, is_local
 from veribench.utils.options.request import Request
-from veribench.utils.planning.backend import Backend
+from veribench.utils.planning.backend import SERVER_BACKEND, Backend
 from veribench.utils.planning.budget import MemoryBudget
-from veribench.utils.planning.cells import CellPlanner
-from veribench.utils.planning.limits import apply_budgets
-from veribench.utils.planning.matrix import expand
+from veribench.utils.planning.budgets import apply_budgets
+from veribench.utils.planning.cells import Grid, expand_cells
+from veribench.utils.planning.entries import entries_of, with_server_model
+from veribench.utils.planning.models import find_models
 from veribench.utils.planning.outlook import count_shared_work_once
-from veribench.utils.planning.references import References
-from veribench.utils.planning.serving import system_of_the_server, with_the_servers_model
+from veribench.utils.planning.skips import CellChecker, decide_skips
+from veribench.utils.planning.unused import refuse_unused_options
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan holds every cell that a request asks for, and the system that they are measured on."""
+
     system: System
     cells: list[Cell]
     config: dict[str, Any]  # the resolved request
 
     @property
     def downloads(self) -> list[Download]:
-        wanted = (download for cell in self.cells if not cell.skip for download in cell.downloads)
-        return list({download.name: download for download in wanted}.values())
+        """Return what the cells that will run must download, each download once."""
+        downloads = (download for cell in self.cells if not cell.skip for download in cell.downloads)
+        return list({download.name: download for download in downloads}.values())
 
     @property
     def estimate_s(self) -> float:
-        """Without downloads, and without live pairs."""
+        """Return how long the run is expected to take, not counting downloads and live pairs."""
         cells = (cell for cell in self.cells if not cell.skip)
         return sum(cell.prepare_estimate_s + cell.round_estimate_s * cell.spec.rounds for cell in cells)
 
@@ -47,41 +49,66 @@ def make_plan(
     backends: Mapping[str, Backend],
     system: System | None = None,
     dry_run: bool = False,
-    room: MemoryBudget | None = None,
+    memory_budget: MemoryBudget | None = None,
 ) -> Plan:
+    """Return the plan for a request, or raise UsageError if the request is wrong.
+
+    `system` and `memory_budget` default to this machine's. A dry run downloads nothing.
+    """
     check_is_text(str(cache_dir()), "the cache folder")
     request = request.model_copy(update={"python": find_python(request.python)})
     system = system or fingerprint(request.python, remember=not dry_run)
-    blocks = expand(with_the_servers_model(request, backends), system, backends, dry_run)
-    if request.skip_vram_check:
-        room = MemoryBudget({}, math.inf)
-    planner = CellPlanner(backends, system, room or MemoryBudget.here(system), dry_run)
-    weights.forget()
-    for backend in (backends[name] for name in {block.fixed["framework"] for block in blocks} & backends.keys()):
-        with backend.blamed(UsageError):
-            backend.begin_plan()
-    cells: dict[str, Cell] = {}
-    references = References(planner, blocks[0] if request.reference else None)
-    for block in blocks:
-        for spec in block.specs():
-            cell = planner.cell(spec, block)
-            references.add_to(cell, block)
-            cells.setdefault(cell.spec.model_dump_json(), cell)  # a model may be named twice, as by its group
-    if planner.errors and all(cell.skip for cell in cells.values()):
-        raise planner.errors[0]
-    seen: Counter[str] = Counter()
-    for cell in cells.values():
-        seen[cell.id] += 1
-        if seen[cell.id] > 1:
-            cell.ordinal = seen[cell.id]
-            cell.id += f"#{cell.ordinal}"
-    apply_budgets(list(cells.values()))
-    count_shared_work_once(list(cells.values()))
+    config = request.resolved()
+
+    request = with_server_model(request, backends)
+    entries = entries_of(request, bool(system.gpus), backends)
+    models = find_models(request, entries, backends, dry_run)
+    grids = expand_cells(request, models, system, backends)
+    refuse_unused_options(request, entries, models, grids)
+    cells = decide_skips(request, grids, system, backends, dry_run, memory_budget)
+
+    apply_budgets(cells)
+    count_shared_work_once(cells)
+    return Plan(_system_to_record(request, system, backends), cells, config)
+
+
+def replan_cell(spec: Spec, model: ModelInfo, backends: Mapping[str, Backend], system: System) -> Cell:
+    """Return the cell for the spec of a stored result, so that its model can be exported. Memory is not checked."""
+    backend = backends[spec.framework]
+    backend.begin_plan()
+    # A provider may have set a device that nobody can ask for by name. It will set that device again.
+    provider_set_device = bool(spec.provider) and spec.device_kind not in backend.devices
+    if provider_set_device:
+        spec = spec.model_copy(update={"device": "cpu"})
+    grid = Grid(model, fixed={}, device_named=not provider_set_device)
+    return CellChecker(backends, system, MemoryBudget.unlimited()).check(spec, grid)
+
+
+def _system_to_record(request: Request, system: System, backends: Mapping[str, Backend]) -> System:
+    """Return the system that the run file describes, with the name that the user gave it."""
     if request.server:
-        system = system_of_the_server(request.server, system, backends)
-    # The variable names this machine, which a server or a node is not.
-    is_here = request.executor == "local" and not request.server
-    if name := request.machine_name or (os.environ.get("VERIBENCH_MACHINE_NAME") if is_here else None):
-        check_is_text(name, "the machine's name")
-        system = system.model_copy(update={"given_name": name})
-    return Plan(system, list(cells.values()), request.resolved())
+        system = server_system(request.server, system, backends)
+    name = request.machine_name
+    # The variable names this machine, so it does not apply to a server or a Slurm node.
+    if not name and request.executor == "local" and not request.server:
+        name = os.environ.get("VERIBENCH_MACHINE_NAME")
+    if not name:
+        return system
+    check_is_text(name, "the machine's name")
+    return system.model_copy(update={"given_name": name})
+
+
+def server_system(url: str, client: System, backends: Mapping[str, Backend]) -> System:
+    """Return the system that stands for a --server, so that each server has its own series in the history.
+
+    It holds none of the client's hardware, since even a loopback address may be a tunnel to another machine.
+    """
+    address = backends[SERVER_BACKEND].identify(url)
+    parts = urlsplit(address)
+    fragment = f"#{parts.fragment}" if parts.fragment else ""
+    return System(
+        machine=digest(address, client.machine if is_local(url) else None, length=12),
+        machine_name=f"The server at {parts.netloc}{parts.path.removesuffix('/v1')}{fragment}",
+        libraries={name: client.libraries[name] for name in ("aiohttp", "veribench") if name in client.libraries},
+        warnings=client.warnings,
+    )

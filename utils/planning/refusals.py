@@ -1,4 +1,4 @@
-"""Reasons why a cell cannot run, from what the back ends and loaders declare. Each is None where it can."""
+"""Reasons why a cell cannot run, from what backends and loaders declare. Each function returns None if it can."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,12 +9,13 @@ from veribench.utils.config import Loader, ModelInfo, Variant, Workload, registr
 from veribench.utils.declaration import OWN_VARIANTS, Declaration
 from veribench.utils.machine.cpu import has_native
 
-# What a worker itself imports, and so what an environment named by --python must have.
+# A worker itself imports these, so an environment named by --python must have them.
 WORKER_PACKAGES = ("numpy", "pydantic", "psutil", "platformdirs")
 PREPARING_PACKAGES = ("filelock", "huggingface-hub", "requests", "pillow", "safetensors")
 
 
 def missing_packages(packages: Iterable[str], spec: Spec, system: System) -> str | None:
+    """Return a message that names the packages that are not installed, and how to install them."""
     missing = [package for package in packages if package not in system.libraries]
     if not missing:
         return None
@@ -23,19 +24,19 @@ def missing_packages(packages: Iterable[str], spec: Spec, system: System) -> str
 
 
 def hardware_refusal(spec: Spec, system: System) -> str | None:
-    """Why the device is absent or cannot do the precision. A CPU can always emulate half types."""
+    """Return why the device is absent or lacks the precision. A CPU can always emulate fp16 and bf16."""
     compute = meaning(spec.precision).compute
     if spec.device == "cpu":
         return "tf32 needs an NVIDIA GPU from Ampere on, or an AMD MI300" if compute == "tf32" else None
     gpu = next((gpu for gpu in system.gpus if gpu.device == spec.device), None)
     if gpu is None:
-        unused = "".join(f". {each}".removesuffix(".") for each in system.unused_gpus[:1])
+        unused = "".join(f". {unused_gpu}".removesuffix(".") for unused_gpu in system.unused_gpus[:1])
         return f"no device {spec.device} here (found: {', '.join([*(g.device for g in system.gpus), 'cpu'])}){unused}"
     return None if compute in (*gpu.precisions, "int8") else f"{gpu.name} has no native {compute}"
 
 
 def emulation(spec: Spec, system: System) -> str | None:
-    """Says so if the CPU would have to emulate the cell's type."""
+    """Return a message if the CPU would have to emulate the cell's precision."""
     if spec.device != "cpu" or spec.precision not in PRECISIONS:
         return None
     compute = meaning(spec.precision).compute
@@ -43,12 +44,14 @@ def emulation(spec: Spec, system: System) -> str | None:
 
 
 def device_refusal(backend: Declaration, device: str) -> str | None:
+    """Return a message if the backend does not run on this kind of device."""
     if kind_of_device(device) in backend.devices:
         return None
     return f"{backend.title} has no device {device}; it runs on {', '.join(backend.devices)}"
 
 
 def precision_refusal(backend: Declaration, spec: Spec, model: ModelInfo) -> str | None:
+    """Return why the backend cannot run the model in the cell's precision."""
     if "precision" not in backend.axes or spec.precision in (*backend.precisions, model.precision):
         return None
     if not backend.precisions:
@@ -58,25 +61,26 @@ def precision_refusal(backend: Declaration, spec: Spec, model: ModelInfo) -> str
 
 
 def input_refusal(backend: Declaration, loader: Loader, inputs: Iterable[Input]) -> str | None:
-    for each in inputs:
-        if each.dtype == "string" and (loader.is_torch or not backend.takes_text):
-            return f"input {each.name} is text, which {backend.title} is not given here. Wrap the model in a --script"
-        if each.as_list and not loader.is_torch and not backend.takes_lists:
-            return f"input {each.name} is a list of tensors, which {backend.title} does not take"
+    """Return a message if an input is text or a list of tensors, and the backend takes no such input."""
+    for input_ in inputs:
+        if input_.dtype == "string" and (loader.is_torch or not backend.takes_text):
+            return f"input {input_.name} is text, which {backend.title} is not given here. Wrap the model in a --script"
+        if input_.as_list and not loader.is_torch and not backend.takes_lists:
+            return f"input {input_.name} is a list of tensors, which {backend.title} does not take"
     return None
 
 
-def derivation_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str | None:
-    """Why the cell's variant or precision cannot be made from the model as it is held."""
-    own = model.precision or "fp32"
+def conversion_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str | None:
+    """Return why the model, in the form it was given, cannot get the cell's variant or precision."""
+    stored = model.precision or "fp32"
     if model.only_precisions and spec.precision not in model.only_precisions:
         return f"{spec.precision} would not change what {model.label} computes in, so it would be a wrong label"
     if spec.is_int8 and not workload.optimisable:
         return f"{spec.precision} is not offered for {workload_name(spec.use_case, spec.mode)}"
     if spec.variant != "eager" and (refusal := _variant_refusal(spec, model)):
         return refusal
-    if own not in ("fp32", spec.precision):
-        kind = "compiled or of mixed types" if own == "native" else own
+    if stored not in ("fp32", spec.precision):
+        kind = "compiled or of mixed types" if stored == "native" else stored
         return f"the file is {kind}, and only fp32 can be converted; leave out --precision"
     return None
 
@@ -94,4 +98,5 @@ def _variant_refusal(spec: Spec, model: ModelInfo) -> str | None:
 
 
 def _titles(offers: Callable[[Declaration], bool]) -> str:
+    """Return the titles of the backends for which `offers` is true, joined by "and"."""
     return " and ".join(backend.title for backend in registry().backends.values() if offers(backend))

@@ -1,30 +1,21 @@
-"""An option that means nothing for any cell is a mistake, never passed over in silence."""
+"""Refuses an option that applies to no cell. It is the user's mistake, and must not be ignored in silence."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 
 from veribench.core.common.errors import UsageError, suggestion
+from veribench.core.schema import RECIPE_KEYS
 from veribench.core.schema.axes import AXIS_FLAGS, DEFAULTS, LOAD_AXES
 from veribench.utils.config import registry
 from veribench.utils.options.request import Entry, Request
 from veribench.utils.options.script_args import parse_params
-from veribench.utils.planning.blocks import PLAIN_AXES, Block, Fields
+from veribench.utils.planning.cells import PLAIN_AXES, SCRIPT_OPTIONS, Grid
+from veribench.utils.planning.models import SELECTING_AXES, PlannedModel, Setup, needs_calibration
 
-# These mean something only for some cells.
-OF_AN_ENTRY = (
-    "variant",
-    *PLAIN_AXES,
-    *LOAD_AXES,
-    "batch_size",
-    "shape",
-    "inputs",
-    "batch_axis",
-    "architecture",
-    "kwargs",
-    "data",
-    "calibration",
-    "columns",
-)
-OF_THE_REQUEST = (
+# A refused model counts as using these, so that its own error is the one that the user sees.
+MODEL_OPTIONS = ("shape", "inputs", "batch_axis", "architecture", "kwargs", "data", "calibration", "columns")
+# These fields of an entry and of the request apply only to some cells.
+ENTRY_OPTIONS = ("variant", *PLAIN_AXES, *LOAD_AXES, "batch_size", *MODEL_OPTIONS)
+REQUEST_OPTIONS = (
     "pull",
     "llama_server",
     "comfyui",
@@ -34,69 +25,97 @@ OF_THE_REQUEST = (
     "request_timeout",
     "no_known_answers",
 )
-CHOOSING_MODELS = ("framework", "use_case", "mode")
 
 
 def flag_of(name: str) -> str:
-    if name in ("inputs", "kwargs"):  # only a config has these
+    """Return the command-line flag of an option, or its config key if it has no flag."""
+    if name in ("inputs", "kwargs"):
         return name
     return AXIS_FLAGS.get(name) or f"--{name.replace('_', '-')}"
 
 
-class OptionsInUse:
-    """Told of each option that applies to a cell, as the matrix is expanded."""
-
-    def __init__(self) -> None:
-        self._used: set[str] = set()
-        self._unused_words: dict[tuple[str, ...], list[str]] = {}
-        self._known_params: set[str] = set()
-
-    def add(self, names: Iterable[str]) -> None:
-        self._used.update(names)
-
-    def add_params(self, words: list[str], known: Fields) -> None:
-        """A workload that takes the parameters `known` has been offered these --script-args."""
-        self._known_params |= known.keys()
-        self._unused_words[tuple(words)] = parse_params(self._unused_words.get(tuple(words), words), known)[1]
-
-    def refuse_the_rest(self, request: Request, entries: list[Entry], blocks: list[Block]) -> None:
-        idle = [
-            f"{flag_of(axis)} {value}"
-            for axis in CHOOSING_MODELS
-            for value in set(getattr(request, axis)) - {block.fixed[axis] for block in blocks}
-        ]
-        given = {name for name in OF_THE_REQUEST if getattr(request, name) not in (None, False)}
-        given |= {name for entry in entries for name in OF_AN_ENTRY if _asks_for_something(entry, name)}
-        idle += map(flag_of, sorted(given - self._used))
-        _check_options_of_quality(request, blocks)
-        sets = {f"runtime_options.{name}" for entry in entries for name in entry.runtime_options}
-        if idle := idle + sorted(sets - self._used):
-            is_a_load = idle[0] in ("--concurrency", "--rate", "--find-capacity")
-            advice = " It needs --server, a GGUF file or an Ollama model." if is_a_load else ""
-            raise UsageError(f"{idle[0]} applies to no cell of this matrix.{advice}")
-        for words in filter(None, self._unused_words.values()):
-            word, flags = words[0].partition("=")[0], sorted(f"--{name}" for name in self._known_params)
-            takers = [
-                name for name, workload in registry().workloads.items() if word.removeprefix("--") in workload.params
-            ]
-            if takers:
-                raise UsageError(
-                    f"{word} applies to no workload of this matrix. It is for --use-case {' or '.join(takers)}."
-                )
-            hint = suggestion(word, flags) or (f" They take: {', '.join(flags)}." if flags else "")
-            raise UsageError(f"--script-args {word} applies to no workload of this matrix.{hint}")
+def refuse_unused_options(
+    request: Request, entries: Sequence[Entry], models: Sequence[PlannedModel], grids: Sequence[Grid]
+) -> None:
+    """Raise UsageError if the user gave an option, or a word of --script-args, that no cell uses."""
+    _check_quality_options(request, grids)
+    used = _used_options(models, grids)
+    given = {name for name in REQUEST_OPTIONS if getattr(request, name) not in (None, False)}
+    given |= {name for entry in entries for name in ENTRY_OPTIONS if _is_given(entry, name)}
+    option_sets = {f"runtime_options.{name}" for entry in entries for name in entry.runtime_options}
+    unused = [
+        f"{flag_of(axis)} {value}"
+        for axis in SELECTING_AXES
+        for value in set(getattr(request, axis)) - {grid.fixed[axis] for grid in grids}
+    ]
+    unused += [*map(flag_of, sorted(given - used)), *sorted(option_sets - used)]
+    if unused:
+        needs_a_server = unused[0] in ("--concurrency", "--rate", "--find-capacity")
+        advice = " It needs --server, a GGUF file or an Ollama model." if needs_a_server else ""
+        raise UsageError(f"{unused[0]} applies to no cell of this matrix.{advice}")
+    _check_script_args(models)
 
 
-def _check_options_of_quality(request: Request, blocks: list[Block]) -> None:
-    has_data = [bool(block.fixed.get("data")) for block in blocks if not block.error]
+def _is_given(entry: Entry, name: str) -> bool:
+    """Return whether the entry sets an option to more than its default.
+
+    A default such as `eager` is true of every cell. Any precision counts, since fp32 is not true of a server.
+    """
+    values = getattr(entry, name)
+    return (bool(values) or values == 0) and (name == "precision" or values != [DEFAULTS.get(name)])
+
+
+def _used_options(models: Sequence[PlannedModel], grids: Sequence[Grid]) -> set[str]:
+    used = {name for model in models for setup in model.setups for name in _options_of_setup(model, setup)}
+    if any(model.script for model in models):
+        used |= SCRIPT_OPTIONS
+    if any(grid.error for grid in grids):
+        used.update(MODEL_OPTIONS)
+    return used
+
+
+def _options_of_setup(model: PlannedModel, setup: Setup) -> Iterator[str]:
+    entry = model.entry
+    yield from setup.options
+    if set(entry.batch_size) == set(setup.workload.cpu.batch_sizes[:1]):
+        yield "batch_size"  # A backend without that axis runs at this one size.
+    if setup.workload.data and (entry.data or entry.calibration):
+        yield from ("data", "columns")
+        if needs_calibration(model):
+            yield "calibration"
+    for name, runtime in entry.runtime_options.items():
+        keys = runtime.model_fields_set
+        is_a_recipe = keys and keys <= set(RECIPE_KEYS)
+        if keys <= setup.options and (not is_a_recipe or {"int8", "int8_dynamic"} & set(entry.precision)):
+            yield f"runtime_options.{name}"
+
+
+def _check_quality_options(request: Request, grids: Sequence[Grid]) -> None:
+    has_data = [bool(grid.fixed.get("data")) for grid in grids if not grid.error]
     for name in ("max_samples", "max_quality_loss"):
-        if getattr(request, name) is not None and not any(has_data) and not any(block.error for block in blocks):
+        if getattr(request, name) is not None and not any(has_data) and not any(grid.error for grid in grids):
             raise UsageError(f"{flag_of(name)} applies only with --data, and to a workload that is scored.")
     if request.parity_bound and all(has_data):
         raise UsageError("--parity-bound does not apply beside --data. There, --max-quality-loss takes its place.")
 
 
-def _asks_for_something(entry: Entry, name: str) -> bool:
-    """`eager` and `pretrained` are true of every cell. `fp32` is not true of a server's."""
-    values = getattr(entry, name)
-    return (bool(values) or values == 0) and (name == "precision" or values != [DEFAULTS.get(name)])
+def _check_script_args(models: Sequence[PlannedModel]) -> None:
+    """Raise UsageError if a word of --script-args is taken by none of the workloads that it was given to."""
+    leftovers: dict[tuple[str, ...], list[str]] = {}
+    known_flags: set[str] = set()
+    for model in models:
+        for setup in model.setups:
+            params, words = setup.workload.params_on(setup.framework), model.entry.script_args
+            known_flags |= {f"--{name}" for name in params}
+            leftovers[tuple(words)] = parse_params(leftovers.get(tuple(words), words), params)[1]
+    leftover = next((words[0] for words in leftovers.values() if words), None)
+    if leftover is None:
+        return
+    flag, flags = leftover.partition("=")[0], sorted(known_flags)
+    use_cases = [name for name, workload in registry().workloads.items() if flag.removeprefix("--") in workload.params]
+    if use_cases:
+        raise UsageError(
+            f"{flag} applies to no workload of this matrix. It is for --use-case {' or '.join(use_cases)}."
+        )
+    hint = suggestion(flag, flags) or (f" They take: {', '.join(flags)}." if flags else "")
+    raise UsageError(f"--script-args {flag} applies to no workload of this matrix.{hint}")

@@ -1,4 +1,4 @@
-"""The samples that each model is scored and calibrated on. Bad data is refused before anything is downloaded."""
+"""Picks the samples that each model is scored and calibrated on. Bad data is refused before any download."""
 
 import contextlib
 import os
@@ -10,101 +10,101 @@ from veribench.core.common.errors import Unplannable, UsageError
 from veribench.core.common.formatting import counted, some_of
 from veribench.core.common.notices import Caution, Notice
 from veribench.core.schema.quality import DEFAULT_SAMPLES, Columns, DataKind, DataSet, Role, Target
-from veribench.utils.config import ModelInfo, Workload, registry
+from veribench.utils.config import ModelInfo, Workload
 from veribench.utils.datasets.labels import SYNSET, ways_to_match
 from veribench.utils.datasets.rows import Row, Source
 from veribench.utils.datasets.sampling import Index, open_source
 from veribench.utils.models.class_names import classes_of
-from veribench.utils.models.lookup import is_a_sentence_model
-from veribench.utils.options.request import Entry, Request
+from veribench.utils.options.request import Entry
 from veribench.utils.options.script_args import join
 
-MOST_HELD_OUT = 64
-MOST_GIVEN_TO_CALIBRATE = 256
-FEWEST_DISTINCT = 0.8  # of the samples. Fewer would widen an interval by over a tenth
-IN_WORDS: dict[DataKind, str] = {"images": "pictures", "audio": "audio", "text": "text", "arrays": "an .npz of inputs"}
+MAX_HELD_OUT_SAMPLES = 64  # of --data, for calibration
+MAX_CALIBRATION_SAMPLES = 256  # of --calibration
+MIN_DISTINCT_SHARE = 0.8  # With fewer distinct samples, an interval should be wider by over a tenth.
+KIND_NAMES: dict[DataKind, str] = {"images": "images", "audio": "audio", "text": "text", "arrays": "an .npz of inputs"}
 
 
 @dataclass(frozen=True)
 class Samples:
+    """The samples that a model is scored on, and those that calibrate its int8 cells."""
+
     data: DataSet | None = None
     calibration: DataSet | None = None
     warnings: list[Notice] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # for the plan: what was found, and how it is read
+    notes: list[str] = field(default_factory=list)  # shown in the plan: what was found, and how it is read
 
 
-def held_out_of(rows: int) -> int:
-    """A tenth, but enough to calibrate on where the data is small."""
-    return min(MOST_HELD_OUT, max(rows // 10, min(8, rows // 2)))
+class SamplePicker:
+    """Picks samples for every model of a plan, reading each file or folder once."""
 
-
-class DataPlanner:
-    """Reads each file or folder once for the whole plan."""
-
-    def __init__(self, request: Request) -> None:
-        self._request = request
-        self._most = request.max_samples or DEFAULT_SAMPLES
+    def __init__(self, max_samples: int | None) -> None:
+        self._max_samples = max_samples or DEFAULT_SAMPLES
         self._sources: dict[tuple[str, frozenset[tuple[Role, str]]], Source] = {}
         self._indexes: dict[tuple[int, Target | None], Index] = {}
         self._draws: dict[tuple[Index, int, bool], tuple[DataSet, list[Row]]] = {}
 
-    def use_case_for(self, entry: Entry, model: ModelInfo) -> str | None:
-        """Return the job that the data or the export is for, where the model would otherwise get a forward pass."""
-        if entry.use_case or model.use_case != "forward":
-            return None
-        if not entry.data:
-            may_be_shipped = self._request.export and model.real_use_case == "embedding"
-            return "embedding" if may_be_shipped and is_a_sentence_model(model, self._request.downloads) else None
-        is_named = registry().loaders[model.loader].needs_architecture and ":" not in (entry.architecture or "")
-        real = registry().workloads.get(name := "classification" if is_named else model.real_use_case or "")
-        return name if real and self._source(entry.data, entry.columns).kind == real.data[0] else None
+    def pick(self, entry: Entry, model: ModelInfo, workload: Workload, hold_out: bool) -> Samples:
+        """Return the model's samples. Raise Unplannable if the data does not suit the model.
 
-    def samples(self, entry: Entry, model: ModelInfo, workload: Workload, calibrates: bool) -> Samples:
-        """`calibrates`: some cell that is scored on the same data is static int8."""
-        data, rows, warnings = None, list[Row](), list[Notice]()
-        calibration, calibrated_on, spared = None, list[Row](), 0
-        notes = []
+        With `hold_out`, an entry without --calibration keeps some of its data apart to calibrate int8.
+        """
+        if not workload.data:
+            return Samples()
+        data, calibration, calibration_rows = None, None, list[Row]()
+        warnings, notes = list[Notice](), list[str]()
         if entry.calibration and workload.optimisable:
-            columns = self._columns_to_calibrate_on(entry.calibration, entry)
-            given = self._index(entry.calibration, columns, model, workload, with_answers=False)
-            calibration, calibrated_on = self._draw(given, columns, MOST_GIVEN_TO_CALIBRATE)
-            notes.append(f"{_found_in(given)} {len(calibrated_on):,} calibrate int8.")
+            columns = self._calibration_columns(entry.calibration, entry)
+            index = self._index(entry.calibration, columns, model, workload, with_answers=False)
+            calibration, calibration_rows = self._draw(index, columns, MAX_CALIBRATION_SAMPLES)
+            notes.append(f"{_describe_source(index)} {len(calibration_rows):,} calibrate int8.")
             if entry.calibration != entry.data:
-                warnings += _left_out(given)
+                warnings += _left_out_warnings(index)
         if entry.data:
             index = self._index(entry.data, entry.columns, model, workload, with_answers=True)
-            if calibrates and not entry.calibration:
-                if not (spared := held_out_of(index.rows)):
+            held_out = 0
+            if hold_out and not entry.calibration:
+                held_out = _held_out_count(index.rows)
+                if not held_out:
                     raise UsageError(f"{entry.data} has one sample, and int8 needs others too. Give --calibration.")
-                calibration, calibrated_on = self._draw(index, entry.columns, spared, held_out=True)
-            data, rows = self._draw(index, entry.columns, min(self._most, index.rows - spared))
+                calibration, calibration_rows = self._draw(index, entry.columns, held_out, held_out=True)
+            data, rows = self._draw(index, entry.columns, min(self._max_samples, index.rows - held_out))
             if calibration and calibration.kind == data.kind and calibration.has_pairs != data.has_pairs:
                 raise UsageError(f"only one of {data.name} and {calibration.name} holds pairs of texts. Both must.")
-            others = f", and {spared:,} others calibrate int8" if spared else ""
-            notes += [f"{_found_in(index)} {len(rows):,} are used{others}.", *_how_labels_match(index, model)]
-            warnings += [*_left_out(index), *_overlap(rows, calibrated_on), *_repeats(rows)]
+            others = f", and {held_out:,} others calibrate int8" if held_out else ""
+            notes += [f"{_describe_source(index)} {len(rows):,} are used{others}.", *_label_notes(index, model)]
+            warnings += [
+                *_left_out_warnings(index),
+                *_overlap_warnings(rows, calibration_rows),
+                *_repeat_warnings(rows),
+            ]
         return Samples(data, calibration, list(dict.fromkeys(warnings)), notes)
 
-    def _source(self, path: str, columns: Columns) -> Source:
-        if (key := (path, frozenset(columns.items()))) not in self._sources:
+    def open(self, path: str, columns: Columns) -> Source:
+        """Return the data at a path, opening it only the first time."""
+        key = path, frozenset(columns.items())
+        if key not in self._sources:
             self._sources[key] = open_source(path, columns)
         return self._sources[key]
 
-    def _columns_to_calibrate_on(self, path: str, entry: Entry) -> Columns:
-        """Calibration needs no answers. Beside --data, it may also be a plain file or have the usual names."""
+    def _calibration_columns(self, path: str, entry: Entry) -> Columns:
+        """Return the columns to read from the calibration data.
+
+        It needs no answer columns. If --data is given too, it may also be a plain file or use the default names.
+        """
         inputs: Columns = {role: name for role, name in entry.columns.items() if role not in get_args(Target)}
         for columns in (entry.columns, inputs):
             with contextlib.suppress(UsageError):
-                self._source(path, columns)
+                self.open(path, columns)
                 return columns
         return {} if entry.data else inputs
 
     def _index(self, path: str, columns: Columns, model: ModelInfo, workload: Workload, with_answers: bool) -> Index:
-        source = self._source(path, columns)
+        """Return the index of the data's usable rows, after checking that the workload takes such data."""
+        source = self.open(path, columns)
         if source.kind not in workload.data:
-            takes = " or ".join(IN_WORDS[kind] for kind in workload.data)
+            takes = " or ".join(KIND_NAMES[kind] for kind in workload.data)
             remedy = " --columns names other columns of a table." if source.columns and not source.arrays else ""
-            raise Unplannable(f"{path} is {IN_WORDS[source.kind]}, and {model.label} is scored on {takes}.{remedy}")
+            raise Unplannable(f"{path} is {KIND_NAMES[source.kind]}, and {model.label} is scored on {takes}.{remedy}")
         if "text_pair" in source.columns and not workload.takes_pairs:
             words = join([f"text={source.columns['text']}", "text_pair="])
             raise Unplannable(
@@ -115,19 +115,26 @@ class DataPlanner:
             raise UsageError(source.doubts["text_pair"])
         if with_answers and workload.answers and workload.answers in source.doubts:
             raise UsageError(source.doubts[workload.answers])
-        key = id(source), source.answers if with_answers and source.answers == workload.answers else None
+        target = source.answers if with_answers and source.answers == workload.answers else None
+        key = id(source), target
         if key not in self._indexes:
-            self._indexes[key] = Index(source, key[1])
+            self._indexes[key] = Index(source, target)
         return self._indexes[key]
 
-    def _draw(self, index: Index, columns: Columns, samples: int, held_out: bool = False) -> tuple[DataSet, list[Row]]:
-        if (key := (index, samples, held_out)) not in self._draws:
-            data, rows = index.draw(samples, held_out)
+    def _draw(self, index: Index, columns: Columns, count: int, held_out: bool = False) -> tuple[DataSet, list[Row]]:
+        key = index, count, held_out
+        if key not in self._draws:
+            data, rows = index.draw(count, held_out)
             self._draws[key] = data.model_copy(update={"columns": columns or None}), rows
         return self._draws[key]
 
 
-def _found_in(index: Index) -> str:
+def _held_out_count(rows: int) -> int:
+    """Return how many rows to keep for calibration: a tenth, but enough to calibrate on where the data is small."""
+    return min(MAX_HELD_OUT_SAMPLES, max(rows // 10, min(8, rows // 2)))
+
+
+def _describe_source(index: Index) -> str:
     source = index.source
     used = {role: name for role, name in source.columns.items() if role not in get_args(Target) or role == index.target}
     columns = f", with the columns {join([f'{role}={name}' for role, name in used.items()])}" if used else ""
@@ -135,8 +142,11 @@ def _found_in(index: Index) -> str:
     return f"{source.path.name} has {counted(index.rows, 'row')} of {source.kind}{columns}{folders}."
 
 
-def _how_labels_match(index: Index, model: ModelInfo) -> list[str]:
-    """Raise Unplannable if they cannot. Whether a bare file chooses a class at all, only running it shows."""
+def _label_notes(index: Index, model: ModelInfo) -> list[str]:
+    """Return a note on how the labels map to the model's classes. Raise Unplannable if they cannot be mapped.
+
+    A model file is never refused here, since only running it shows whether it is a classifier at all.
+    """
     if not index.labels:
         return []
     labels, classes = index.known_labels, classes_of(model)
@@ -154,19 +164,20 @@ def _how_labels_match(index: Index, model: ModelInfo) -> list[str]:
     return [f"The labels map to the classes of {model.label} so: {some_of(pairs)}.{doubt}"]
 
 
-def _left_out(index: Index) -> Iterator[Notice]:
+def _left_out_warnings(index: Index) -> Iterator[Notice]:
     if index.left_out:
         yield Caution.LEFT_OUT.saying(f"in {index.source.path.name}, {index.left_out}")
 
 
-def _overlap(scored: list[Row], calibrated_on: list[Row]) -> Iterator[Notice]:
-    seen = {row.identity for row in calibrated_on}
+def _overlap_warnings(scored: list[Row], calibration_rows: list[Row]) -> Iterator[Notice]:
+    seen = {row.identity for row in calibration_rows}
     if shared := sum(row.identity in seen for row in scored):
         detail = f"{counted(shared, 'scored sample')} also calibrated it, and so add no evidence to its verdict"
         yield Caution.CALIBRATED_ON_SCORED_DATA.saying(detail)
 
 
-def _repeats(scored: list[Row]) -> Iterator[Notice]:
-    if (distinct := len({row.identity for row in scored})) < FEWEST_DISTINCT * len(scored):
+def _repeat_warnings(scored: list[Row]) -> Iterator[Notice]:
+    distinct = len({row.identity for row in scored})
+    if distinct < MIN_DISTINCT_SHARE * len(scored):
         detail = f"only {distinct:,} of {len(scored):,} differ, and copies add no evidence to a verdict on quality"
         yield Caution.REPEATED_SAMPLES.saying(detail)
