@@ -1,6 +1,5 @@
 """Finds and downloads files that do not come from the hub: the reference photo and clip, and some models' weights."""
 
-import importlib.util
 import os
 import tomllib
 import uuid
@@ -113,7 +112,7 @@ def find_dog_photo() -> Path | None:
 
 
 def reference_photo(downloads: Downloads) -> Photo:
-    """Return the dog photo, downloading it if that is allowed, or else the cat photo of scikit-image."""
+    """Return the dog photo, downloading it if that is allowed, or else the cat photo that Veribench includes."""
     if downloads == "all" and not find_dog_photo():
         dog = _manifest()["dog"]
         try:
@@ -122,7 +121,4 @@ def reference_photo(downloads: Downloads) -> Photo:
             print(f"Using the cat photo: {why}")
     if path := find_dog_photo():
         return _photo("dog", path)
-    package = importlib.util.find_spec("skimage")
-    if not package or not package.origin:
-        raise Skip("no reference photo: put dog.jpg in VERIBENCH_DATA, or run `pip install scikit-image`")
-    return _photo("cat", Path(package.origin).parent / "data" / "chelsea.png")
+    return _photo("cat", DATA / _manifest()["cat"]["file"])
