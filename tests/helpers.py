@@ -212,4 +212,4 @@ def plan(command, system=None, disk_gb=1000):
     request = flags.request_from(flags.build_parser().parse_args(words))
     system = system or made_up_system()
     room = MemoryBudget({"cpu": system.memory_gb} | {gpu.device: gpu.memory_gb for gpu in system.gpus}, disk_gb)
-    return make_plan(request, BACKENDS, system, dry_run=True, room=room)
+    return make_plan(request, BACKENDS, system, dry_run=True, memory_budget=room)

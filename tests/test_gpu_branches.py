@@ -220,7 +220,7 @@ def test_loading_needs_room_on_the_host():
 def test_apples_gpu_has_no_more_than_the_host_has_free(monkeypatch):
     gpu = card(memory_gb=48).model_copy(update={"device": "mps", "is_integrated": True})
     monkeypatch.setattr(budget, "available_memory", lambda: 10e9)
-    assert budget.MemoryBudget.here(made_up_system(gpu)).memory["mps"] == 10
+    assert budget.MemoryBudget.free_now(made_up_system(gpu)).memory["mps"] == 10
 
 
 def test_a_dead_workers_pipe_on_windows():

@@ -205,19 +205,19 @@ def test_made_up_values(fields, values):
 
 def test_real_data_gives_the_shape_and_fills_the_batch(tmp_path):
     np.savez(file := tmp_path / "data.npz", ids=np.arange(6).reshape(3, 2), other=np.zeros(1))
-    (resolved,), _ = concrete_inputs([], [Input(name="ids", file=str(file))], 4, binding=False)
+    (resolved,), _ = concrete_inputs([], [Input(name="ids", file=str(file))], 4, has_graph=False)
     assert make_array(resolved, 0).tolist() == [[0, 1], [2, 3], [4, 5], [0, 1]]
     with pytest.raises(UsageError, match="holds ids, other"):
-        concrete_inputs([], [Input(name="x", file=str(file))], 4, binding=False)
+        concrete_inputs([], [Input(name="x", file=str(file))], 4, has_graph=False)
     with pytest.raises(Skip, match="write B for the batch"):
-        concrete_inputs([], [Input(shape="1,3")], 4, binding=False)
+        concrete_inputs([], [Input(shape="1,3")], 4, has_graph=False)
 
 
 def test_given_inputs_replace_guesses_and_the_batch_may_come_second():
     (ids,), _ = concrete_inputs([Input(name="ids", shape="B,4", range=(0, 9))], [Input(name="ids", value=0)], 1, False)
     assert (ids.range, ids.value) == (None, 0)
     graph = [Input.model_construct(name="x", shape=[10, "batch", 8])]
-    assert concrete_inputs(graph, [Input(shape="10,B,8")], 2, binding=True)[1] == {"batch": 2}
+    assert concrete_inputs(graph, [Input(shape="10,B,8")], 2, has_graph=True)[1] == {"batch": 2}
 
 
 @model

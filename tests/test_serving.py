@@ -17,7 +17,7 @@ from veribench.core.process.credentials import headers_for, query_for, without_s
 from veribench.core.scheduler.capacity import CapacitySearch
 from veribench.core.schema import Cell, Check, Report, Round, Spec
 from veribench.core.schema.serving import Request, Tally
-from veribench.utils.planning.serving import system_of_the_server
+from veribench.utils.planning.plan import server_system
 from veribench.utils.results import read_history
 
 import pytest
@@ -144,7 +144,7 @@ def test_urls_that_differ_only_in_their_query_are_two_servers():
     old, new = (without_secrets(f"http://host/v1?deployment={name}") for name in ("first", "second"))
     assert [query_for(url) for url in (old, new)] == [{"deployment": "first"}, {"deployment": "second"}]
     assert (without_secrets(old), "first" in old) == (old, False)
-    assert len({system_of_the_server(url, made_up_system(), BACKENDS).machine for url in (old, new)}) == 2
+    assert len({server_system(url, made_up_system(), BACKENDS).machine for url in (old, new)}) == 2
     with pytest.raises(Skip, match="which was not stored"):
         headers_for("http://other/v1#3fa2")
 

@@ -44,6 +44,11 @@ class Workload(Strict):
     loads_on_the_host: Literal["as it runs", "in fp32", "nothing"] = "in fp32"  # before it moves to a GPU
     optimisable: bool = False  # it takes variants and int8
     own_models: bool = False
+    can_train: bool = False  # its models have a training step, for --mode training
+    has_throughput: bool = True  # it reports samples a second
+    has_metrics_per_shape: bool = False  # it reports METRIC[SHAPE] for each of its shapes
+    presets_need_gpu: bool = False  # without a GPU, its models run only if the user names them
+    uses_reference_photo: bool = False  # its answer check does, so the plan lists that download
     rounds: int = 3
     timeout_s: float = 600.0
 

@@ -7,7 +7,7 @@ from veribench.core.common.cache import content_digest
 from veribench.core.common.errors import Skip, Unavailable
 from veribench.core.schema import Spec
 from veribench.utils.config import ModelInfo
-from veribench.utils.models import hub
+from veribench.utils.models import hub, hub_files
 from veribench.utils.models.downloads import RANDOM_WEIGHTS_HINT
 from veribench.utils.models.hub_files import loading_options
 
@@ -40,7 +40,7 @@ def describe_folder(folder: Path, spec: Spec) -> State:
     facts: State = {"folder": str(folder), "settings_digest": settings_digest(folder)}
     if spec.weights == "random":
         return facts
-    files = hub.weight_files(folder)
+    files = hub_files.weight_files(folder)
     if not files:
         raise Skip(f"{folder} holds no weights. {RANDOM_WEIGHTS_HINT}")
     if variant := loading_options(folder).get("variant"):

@@ -50,7 +50,7 @@ class LlamaCppBackend(ServedBackend):
                 remedy="Run `pip install gguf`",
             )
             return
-        found = self.tried("", python, "veribench.benchmarks.llamacpp.trial:compute_with", program)
+        found = self.try_device("", python, "veribench.benchmarks.llamacpp.trial:compute_with", program)
         yield (
             self.placed(found.detail or "", system, "Install a build of llama.cpp for your GPU")
             if found.state == "computes"

@@ -12,7 +12,7 @@ from veribench.core.common.errors import Skip
 from veribench.core.common.files import digest
 from veribench.core.schema import Spec
 from veribench.utils.config import ModelInfo
-from veribench.utils.models import hub
+from veribench.utils.models import hub_files
 from veribench.utils.models.downloads import fetch_weights, torch_checkpoint
 
 RESAMPLING = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}  # PIL's numbers
@@ -102,7 +102,7 @@ class Torchvision(Classifier):
 
         own = {}
         if "folder" in self.state:
-            config = hub.config_in(Path(self.state["folder"]))["pretrained_cfg"]
+            config = hub_files.config_in(Path(self.state["folder"]))["pretrained_cfg"]
             side = config["input_size"][-1]
             own = {"crop_size": side, "resize_size": int(side / config["crop_pct"])}
             own |= {"mean": config["mean"], "std": config["std"]}
@@ -165,7 +165,7 @@ class Transformers(Classifier):
         from transformers import AutoImageProcessor
 
         processor = AutoImageProcessor.from_pretrained(self.state["folder"])
-        channels = hub.config_in(Path(self.state["folder"])).get("num_channels", 3)
+        channels = hub_files.config_in(Path(self.state["folder"])).get("num_channels", 3)
         return lambda picture: processed(processor, picture, channels)
 
     def labels(self, module: Any) -> list[str]:

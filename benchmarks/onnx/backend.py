@@ -128,5 +128,7 @@ class OnnxBackend(OnnxBasedBackend):
                 yield Diagnosis(runtime=runtime, state="absent", detail="there is no GPU that it could use")
             elif provider != "AzureExecutionProvider":  # which only calls a remote service
                 for device in devices or [providers.device_of(provider)]:
-                    found = self.tried(device, python, "veribench.benchmarks.onnx.session:compute_on", provider, device)
+                    found = self.try_device(
+                        device, python, "veribench.benchmarks.onnx.session:compute_on", provider, device
+                    )
                     yield found.model_copy(update={"runtime": runtime})

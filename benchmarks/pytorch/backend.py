@@ -73,7 +73,7 @@ class PyTorchBackend(Backend):
 
     def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
         for device in ["cpu", *(gpu.device for gpu in system.gpus)]:
-            yield self.tried(device, python, "veribench.utils.machine.torch_gpus:compute_on", device)
+            yield self.try_device(device, python, "veribench.utils.machine.torch_gpus:compute_on", device)
             for variant in ("compile", "aot"):
                 if refusal := compiling_refusal(Spec(device=device, variant=variant), system):
                     cause, _, remedy = refusal.partition(". ")

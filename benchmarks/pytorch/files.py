@@ -13,7 +13,7 @@ from veribench.utils.declaration import FileKind
 from veribench.utils.inputs import graph_axes
 from veribench.utils.inputs.graph_axes import Axes, Batches, Passes, Use, used_as_batch
 from veribench.utils.inputs.model_input import ModelInput, unnamed
-from veribench.utils.models import hub
+from veribench.utils.models import hub_files
 from veribench.utils.models.file_kinds import LIVE_SUFFIX, commonest_precision
 
 # MERGED: What an exported program does with the axes of its tensors, read from the archive's JSON.
@@ -76,7 +76,7 @@ def _archive(path: Path) -> dict[str, Any]:
 
 
 def _safetensors(path: Path) -> dict[str, Any]:
-    if not hub.is_as_long_as_it_says(path):
+    if not hub_files.is_as_long_as_it_says(path):
         raise UsageError(f"{path} is truncated. Copy or download it again.")
     return {"loader": "state_dict", "holds": "a safetensors state_dict: weights without an architecture"}
 

@@ -14,7 +14,7 @@ from veribench.core.schema import Ran
 from veribench.core.schema.replies import Shipment
 from veribench.core.worker.arrays import to_numpy
 from veribench.core.worker.torch_counter import WorkCounter
-from veribench.utils.models import hub
+from veribench.utils.models import hub_files
 from veribench.utils.models.hub_files import loading_options
 
 import torch
@@ -34,7 +34,9 @@ class ImageGeneration(ImageHarness):
     def load_model(self) -> Any:
         folder = Path(self.prepared["folder"])
         parts = _random_parts(folder, self.dtype) if self.spec.weights == "random" else {}
-        if "safety_checker" in hub.config_in(folder):  # it swaps images for black ones, and is no part of the model
+        if "safety_checker" in hub_files.config_in(
+            folder
+        ):  # it swaps images for black ones, and is no part of the model
             parts |= {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
         pipeline = DiffusionPipeline.from_pretrained(folder, torch_dtype=self.dtype, **loading_options(folder), **parts)
         pipeline.set_progress_bar_config(disable=True)
@@ -91,7 +93,7 @@ class ImageGeneration(ImageHarness):
 
 def _random_parts(folder: Path, dtype: torch.dtype) -> dict[str, Any]:
     parts = {}
-    for name, (library, class_name) in hub.pipeline_parts(hub.config_in(folder)).items():
+    for name, (library, class_name) in hub_files.pipeline_parts(hub_files.config_in(folder)).items():
         kind = (
             getattr(importlib.import_module(library), class_name) if library in ("diffusers", "transformers") else None
         )

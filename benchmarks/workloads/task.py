@@ -25,7 +25,7 @@ from veribench.core.schema.scores import ScoreKind, read_rows
 from veribench.core.worker.checks import ROW_ALLOWANCE
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.inputs.data_inputs import TOKENS
-from veribench.utils.models import hub
+from veribench.utils.models import hub_files
 
 import numpy as np
 
@@ -129,7 +129,7 @@ class Task:
         """False for a model that gives several labels or several quantities at once."""
         if self.state["loader"] != "transformers":
             return True
-        kind = hub.config_in(Path(self.state["folder"])).get("problem_type")
+        kind = hub_files.config_in(Path(self.state["folder"])).get("problem_type")
         return kind in (None, "single_label_classification") or len(self.classes()) == 1
 
     @property

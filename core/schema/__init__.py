@@ -261,7 +261,7 @@ class Cell(_Warned, _Named):
 
     spec: Spec
     headline: Headline = Field(default_factory=Headline)
-    module: str | None = None  # the built-in workload; a user's own is `spec.script`
+    module: str | None = None  # what its workers run, unless `spec.script`. Found again from the spec on resume
     script_digest: str | None = None
     files: dict[str, str] = {}  # the user's model, code and data, each with its digest when it was planned
     named_files: list[str] = []  # model files that the code mentions, and may read or write

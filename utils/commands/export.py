@@ -1,6 +1,5 @@
 """Writes each model's winner out, with its card."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -19,9 +18,7 @@ from veribench.utils.machine.system import fingerprint
 from veribench.utils.models.file_kinds import LIVE_SUFFIX, with_architecture
 from veribench.utils.models.lookup import is_a_sentence_model, resolve
 from veribench.utils.planning.backend import Backend
-from veribench.utils.planning.blocks import Block
-from veribench.utils.planning.budget import MemoryBudget
-from veribench.utils.planning.cells import CellPlanner
+from veribench.utils.planning.plan import replan_cell
 from veribench.utils.reports.export_choice import ExportChoice, export_choices, models_without_a_choice
 from veribench.utils.reports.model_card import CARD, card, remarks_on
 from veribench.utils.reports.tables import short_name
@@ -151,11 +148,7 @@ def _cell_of(result: Result, run: Run, backends: Mapping[str, Backend]) -> Cell:
     )
     if result.warning_of(Caution.ONE_FORWARD_PASS) and is_a_sentence_model(model, spec.downloads):
         raise CellEnded("SKIP", "only its network was measured, without its pooling. Measure it with --export", True)
-    backends[spec.framework].begin_plan()
-    is_the_providers = bool(spec.provider) and spec.device_kind not in backends[spec.framework].devices
-    asked = spec.model_copy(update={"device": "cpu"}) if is_the_providers else spec
-    block = Block(model, None, True, not is_the_providers, {}, [])
-    cell = CellPlanner(backends, system, MemoryBudget({}, math.inf)).cell(asked, block)
+    cell = replan_cell(spec, model, backends, system)
     if cell.skip:
         raise UsageError(f"{short_name(result)} cannot be exported: {cell.skip}.")
     return cell

@@ -22,6 +22,7 @@ from veribench.core.schema import Cell, Report, Result, Run
 from veribench.utils.machine.system import commit_of, working_commit
 from veribench.utils.models.file_kinds import LIVE_SUFFIX
 from veribench.utils.planning.plan import Plan
+from veribench.utils.planning.workers import refresh_workers
 from veribench.utils.reports.files import write_reports
 from veribench.utils.reports.private_paths import in_every_text, without_paths
 from veribench.utils.results import HISTORY, history_lock, journal, journal_path, read_run, run_lock, run_path
@@ -130,6 +131,7 @@ class RunStore:
         check_writable(path.parent)
         store = cls(path, read_run(path))
         run = store.run
+        refresh_workers([*run.pending, *run.contenders])
         run.config, run.export_pending = config, bool(config.get("export")) or None
         for entry in journal(path.parent, run.run_id):
             store._order = entry.get("order", store._order)

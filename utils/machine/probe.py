@@ -32,7 +32,7 @@ def main(parent: Connection) -> None:
         try:
             send(parent, {"value": pkgutil.resolve_name(request["call"])(*request["arguments"])})
         except Exception as error:
-            send(parent, {"error": f"{type(error).__name__}: {error}"})
+            send(parent, {"error": str(error), "kind": type(error).__name__})
     else:
         folders = [folder for folder in sys.path if os.path.isdir(folder)]
         headers = sysconfig.get_path("include")

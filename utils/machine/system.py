@@ -174,11 +174,22 @@ def _probe(python: str, remember: bool) -> dict[str, Any]:
     return answer
 
 
+class ChildError(UsageError):
+    """The function that `call_in_child` ran raised an exception. `kind` is the name of its class."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message)  # Both are its arguments, so that a Slurm job can pickle it.
+        self.kind, self.message = kind, message
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"
+
+
 def call_in_child(python: str | None, function: str, *arguments: str) -> Any:
     """The value of a `module:function` that imports a runtime, which this process must not."""
     answer = _ask(python or sys.executable, {"call": function, "arguments": arguments})
     if "error" in answer:
-        raise UsageError(answer["error"])
+        raise ChildError(answer["kind"], answer["error"])
     return answer["value"]
 
 

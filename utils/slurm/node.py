@@ -15,7 +15,7 @@ from veribench.core.scheduler.launcher import Launcher
 from veribench.core.scheduler.orchestrator import Orchestrator, Progress
 from veribench.core.schema import Cell, Report, Result, System
 from veribench.utils.machine.system import fingerprint
-from veribench.utils.planning.cells import gpu_locator
+from veribench.utils.planning.workers import gpu_locator
 
 
 class _Spool:

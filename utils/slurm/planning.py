@@ -65,7 +65,7 @@ def plan_on_nodes(
         jobs.cancel(jobs.still_queued(job.job_id for job in submitted))
     if not to_prepare:
         return answers
-    unlimited = MemoryBudget({}, math.inf)
+    unlimited = MemoryBudget.unlimited()
     return [
         make_plan(each, backends, system, dry_run, unlimited) for each, system in zip(requests, answers, strict=True)
     ]
