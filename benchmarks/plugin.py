@@ -1,15 +1,20 @@
-"""All that a plug-in's declaration imports. Its workers import `veribench.benchmarks.array_harness`."""
+"""Everything that a package needs to declare a backend or a workload.
+
+The parent process imports a declaration, so this module imports no runtime. A backend's worker imports
+`veribench.benchmarks.array_harness`.
+"""
 
 from veribench.benchmarks.onnx.backend import OnnxBasedBackend
 from veribench.core.common.errors import Skip, UsageError
 from veribench.core.schema import BATCH, Input, Spec, System
-from veribench.utils.config import ModelInfo
+from veribench.utils.config import Defaults, ModelInfo, Workload
 from veribench.utils.declaration import FileKind
 from veribench.utils.planning.backend import Backend
 
 __all__ = [
     "BATCH",
     "Backend",
+    "Defaults",
     "FileKind",
     "Input",
     "ModelInfo",
@@ -18,4 +23,5 @@ __all__ = [
     "Spec",
     "System",
     "UsageError",
+    "Workload",
 ]

@@ -1,58 +1,81 @@
-"""The part of a task's harness that is the same on every runtime."""
+"""The adapter between a task and a runtime. Any workload that has a task runs on any runtime through it.
 
+The task knows the model, its inputs and the right answer. A runtime's subclass knows how to load, call, observe and
+convert a model. Everything between the two is here: finding the task, checking outputs, scoring, profiling, exporting
+and running alone.
+"""
+
+import argparse
+import pkgutil
+import sys
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from veribench.benchmarks.base import int8_recipes
-from veribench.benchmarks.base.built_in import BuiltIn, model_info
+from veribench.benchmarks.base.built_in import REGISTRY, BuiltIn, model_info
 from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.quality.passes import Tell
 from veribench.benchmarks.quality.task_scoring import score_task
-from veribench.benchmarks.workloads.task import Task
+from veribench.benchmarks.workloads.task import Postprocess, Task
+from veribench.core.common.errors import Failure, UsageError, unknown
 from veribench.core.common.notices import Caution
 from veribench.core.harness import Validator
-from veribench.core.schema import TimedInput
+from veribench.core.schema import Profile, Spec, TimedInput
 from veribench.core.schema.quality import Recipe
 from veribench.core.schema.replies import Shipment
 from veribench.core.schema.scores import Scores
 from veribench.core.worker.arrays import arrays
-from veribench.utils.config import registry, torchvision_models
+from veribench.core.worker.runtime import costliest, median_ms
+from veribench.utils.config import ModelInfo, torchvision_models
+from veribench.utils.declaration import TASK_LOADER
 from veribench.utils.inputs.data_inputs import TOKENS
+from veribench.utils.models.lookup import resolve
+from veribench.utils.planning.refusals import precision_refusal
 
 import numpy as np
 
 
 class TaskHarness(BuiltIn):
-    task_class: ClassVar[type[Task]]
+    """Runs the task of the cell's workload. A runtime sets `framework`, and writes `load`, `feed` and `run_step`."""
 
-    @cached_property
-    def task(self) -> Task:
-        return self.task_class(self.spec, self.params, self.prepared)
+    def __init__(self, spec: Spec, args: argparse.Namespace, prepared: dict[str, Any] | None = None) -> None:
+        super().__init__(spec, args, prepared)
+        self.use_case = spec.use_case
+        # Made before the round starts, so that what it imports counts towards neither the load time nor the memory.
+        self.postprocess = self._make_postprocessor() if self.prepared else None
 
-    def prepare(self) -> dict[str, Any]:
-        return dict(self.task.prepare(model_info(self.spec)))
+    # What a runtime must write, besides `run_step`, which also calls `self.postprocess` if the task has one.
 
     def load(self) -> Any:
-        raise NotImplementedError
+        """Return the model, ready to be called on the cell's device."""
+        raise NotImplementedError(f"{type(self).__name__} must define load()")
 
     def feed(self, model: Any, rows: Arrays) -> Any:
-        """The inputs on the device, as `run_step` takes them."""
-        raise NotImplementedError
+        """Return the named arrays on the device, in the form that `run_step` takes. This is not timed."""
+        raise NotImplementedError(f"{type(self).__name__} must define feed(model, rows)")
+
+    # What a runtime may override.
+
+    def prepare_model(self) -> None:
+        """Convert the model for this runtime, once for the cell, and note the result in `self.task.state`."""
 
     def to_arrays(self, output: Any) -> list[np.ndarray]:
+        """Return what `run_step` returned as NumPy arrays on the host."""
         return arrays(output)
 
     def load_for_any_length(self) -> Any:
-        """The model, if it can take samples of any length or size as they come. Otherwise None."""
+        """Return the model in a form that takes samples of any length or size, or None if there is no such form."""
         return None
 
     def inference(self, model: Any) -> Infer:
-        """For scoring, which feeds every batch once."""
+        """Return a function from input arrays to output arrays. Scoring and exports call it once for each batch."""
         return lambda rows: self.to_arrays(self.run_step(model, self.feed(model, rows)))
 
     def at_batch(self, batch_size: int) -> Self:
+        """Return a harness of the same cell at another batch size."""
         return type(self)(self.spec.model_copy(update={"batch_size": batch_size}), self.args, self.prepared)
 
     def for_inputs(self, rows: Arrays) -> Self:
@@ -61,17 +84,49 @@ class TaskHarness(BuiltIn):
         other.task.given_inputs = rows
         return other
 
-    def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
-        return score_task(self, tell, files, reference)
-
-    def ways_to_ship(self) -> list[Write]:
-        """The best first. Each writes the model into a folder."""
+    def export_writers(self) -> list[Write]:
+        """Return functions that write the model into a folder, best first. The first whose checks pass is used."""
         return []
 
-    def ship(self, folder: Path) -> Shipment:
-        from veribench.benchmarks.export.task_export import ship_task
+    # What a runtime may use.
 
-        return ship_task(self, ways, folder) if (ways := self.ways_to_ship()) else super().ship(folder)
+    @cached_property
+    def task(self) -> Task:
+        """The task that the registry names for the cell's workload."""
+        workload = REGISTRY.workloads.get(self.use_case)
+        if not workload or not workload.task:
+            raise Failure(f"this environment has no task for {self.use_case}: install the package that declares it")
+        task: Task = pkgutil.resolve_name(workload.task)(self.spec, self.params, self.prepared)
+        return task
+
+    def profile_of(self, model: Any, inputs: Any, operator_times: Iterable[tuple[str, float]]) -> Profile:
+        """Return a profile from each executed operator's type and milliseconds, and a timing of the whole call."""
+        copy_ms = 0 if self.spec.device == "cpu" else None  # on another device, only the runtime can time its copies
+        return Profile(
+            operators=costliest((name, ms, 1) for name, ms in operator_times),
+            compute_ms=median_ms(self.clock, lambda: self.run_step(model, inputs)),
+            copy_in_ms=copy_ms,
+            copy_out_ms=copy_ms,
+        )
+
+    # The steps of a cell.
+
+    def prepare(self) -> dict[str, Any]:
+        state = self.task.prepare(model_info(self.spec))
+        if state["loader"] == TASK_LOADER and not (state.get("architecture") or state.get("weights_digest")):
+            raise Failure(
+                f"{type(self.task).__name__}.fetch must return `architecture` or `weights_digest`, "
+                "or the cache cannot tell its models apart"
+            )
+        self.prepare_model()
+        return dict(self.task.state)
+
+    def _make_postprocessor(self) -> Postprocess | None:
+        postprocess = self.task.postprocessor()
+        if postprocess and self.framework != "pytorch" and "torch" in sys.modules:
+            # Work such as NMS is too small to share out, and torch's thread pool would fight the runtime's.
+            sys.modules["torch"].set_num_threads(1)
+        return postprocess
 
     def load_model(self) -> Any:
         self._model = self.load()
@@ -91,7 +146,7 @@ class TaskHarness(BuiltIn):
             self.warnings.append(Caution.UNUSED_WEIGHTS.saying(state["left_out"]))
         if "recipe" in state:
             self.int8_recipe = Recipe.model_validate(state["recipe"])
-        if "calibration" in state and self.spec.source not in registry().models | torchvision_models():
+        if "calibration" in state and self.spec.source not in REGISTRY.models | torchvision_models():
             detail = f"{self.task.stand_ins}, not your data, so it is timed but never exported. Give --data"
             self.warnings.append(Caution.CALIBRATED_ON_STAND_INS.saying(detail))
         sizes = {
@@ -104,19 +159,56 @@ class TaskHarness(BuiltIn):
                 v.record(name, size)
 
     def workload(self, inputs: Any) -> Any:
-        inputs = [rows for name, rows in self.task.inputs(1).items() if not self._adds_no_work(name)]
-        shapes = [rows.shape[1:] if self.task.by_rows else rows.shape for rows in inputs]
-        recipe = (
-            int8_recipes.in_the_workload(self.spec, self.int8_recipe)
-            if self.spec.is_int8 and self.task.converts
-            else []
-        )
+        one_row = [rows for name, rows in self.task.inputs(1).items() if not self._adds_no_work(name)]
+        shapes = [rows.shape[1:] if self.task.by_rows else rows.shape for rows in one_row]
+        recipe = []
+        if self.spec.is_int8 and self.task.converts:
+            recipe = int8_recipes.in_the_workload(self.spec, self.int8_recipe)
         return [self.task.version, self.params, shapes, *self.task.settings(), *recipe]
 
     def _adds_no_work(self, name: str) -> bool:
-        """A model of transformers looks up token types of 0 if it is given none."""
-        is_ours = self.task.state["loader"] == "transformers" and all(each.name != name for each in self.spec.inputs)
-        return name == TOKENS[2] and is_ours
+        """Return whether the input is token types that we added. Without them, transformers looks up zeros itself."""
+        is_given_by_user = any(given.name == name for given in self.spec.inputs)
+        return name == TOKENS[2] and self.task.state["loader"] == "transformers" and not is_given_by_user
 
     def timed_inputs(self, inputs: Any) -> list[TimedInput]:
         return self.task.timed_inputs()
+
+    def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
+        return score_task(self, tell, files, reference)
+
+    def ship(self, folder: Path) -> Shipment:
+        from veribench.benchmarks.export.task_export import ship_task
+
+        writers = self.export_writers()
+        return ship_task(self, writers, folder) if writers else super().ship(folder)
+
+    # Running alone, with no planner.
+
+    @classmethod
+    def complete(cls, spec: Spec, script_args: list[str]) -> Spec:
+        """Fill in the spec. The workload is the subclass's `use_case`, else --use-case, else the model's own."""
+        if cls.use_case not in REGISTRY.workloads:
+            parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+            parser.add_argument("--use-case", default="")
+            chosen, script_args = parser.parse_known_args(script_args)
+            spec = spec.model_copy(update={"use_case": chosen.use_case})
+        return super().complete(spec, script_args)
+
+    @classmethod
+    def _model_to_run_alone(cls, spec: Spec) -> ModelInfo:
+        backend, use_case = REGISTRY.backends[cls.framework], spec.use_case or None
+        runnable = [name for name in backend.workloads if REGISTRY.workloads[name].task]
+        if use_case and use_case not in runnable:
+            raise unknown("use case", use_case, runnable)
+        name = spec.source or (use_case and REGISTRY.workloads[use_case].default_model)
+        if not name:
+            raise UsageError("give --model, or --use-case for that workload's default model.")
+        model, *others = resolve(name, use_case, spec.downloads, [cls.framework])
+        if use_case and (others or model.use_case != use_case):
+            raise UsageError(f"{name} is not one {use_case} model for {cls.framework}.")
+        if model.use_case not in runnable or cls.framework not in REGISTRY.loaders[model.loader].frameworks:
+            raise UsageError(f"this script cannot run {name}, a {model.use_case} model, on {backend.title}.")
+        if spec.precision != "fp32" and (refusal := precision_refusal(backend, spec, model)):
+            raise UsageError(f"{refusal}.")
+        return model

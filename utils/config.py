@@ -2,7 +2,9 @@
 
 import importlib.util
 import tomllib
+from collections.abc import Collection, Iterable
 from functools import cache
+from importlib.metadata import EntryPoint
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,46 +13,91 @@ from veribench.core.common.errors import unknown
 from veribench.core.common.precision import PRECISIONS
 from veribench.core.schema import Headline, Input, Mode, Strict
 from veribench.core.schema.quality import DataKind, Target
-from veribench.utils.declaration import OWN_VARIANTS, Declaration, FileKind, find_backends
+from veribench.utils.declaration import (
+    OWN_VARIANTS,
+    TASK_LOADER,
+    Declaration,
+    distribution_of,
+    load_backend,
+    load_plugins,
+)
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
 DATA = Path(__file__).parent.parent / "data"
-PARAM_TYPES = ("int", "count", "float", "str")  # "count" may be 0
+PARAM_TYPES = ("int", "count", "float", "str")  # an "int" is positive, and a "count" may also be 0
+BACKEND_ENTRY_POINTS = "veribench.backends"
+WORKLOAD_ENTRY_POINTS = "veribench.workloads"
 
-NamedHeadline = Annotated[Headline, BeforeValidator(lambda each: headline_for(each) if isinstance(each, str) else each)]
+NamedHeadline = Annotated[Headline, BeforeValidator(lambda name: headline_for(name) if isinstance(name, str) else name)]
 
 
 class Defaults(Strict):
+    """The precisions and batch sizes that a workload runs at on one kind of device, unless the user gives others."""
+
     precisions: list[str]
-    otherwise: str | None = None  # for a GPU that has none of those precisions
-    batch_sizes: list[int] = []  # none: the workload has no batch
+    otherwise: str | None = None  # the precision for a GPU that has none of those
+    batch_sizes: list[int] = []  # empty if the workload has no batch
+
+
+def _fp32_at_batch_one() -> Defaults:
+    return Defaults(precisions=["fp32"], batch_sizes=[1])
 
 
 class Workload(Strict):
-    summary: str
-    frameworks: list[str] = []  # here and below, filled in from what the back ends declare
-    gpu: Defaults
-    cpu: Defaults
+    """What the planner knows about a workload, such as classification.
+
+    A built-in one is a table in data/registry.toml. An installed package adds one with an entry point in the group
+    `veribench.workloads`, which has the workload's name and points to an object of this class.
+    """
+
+    summary: str  # one line for --list-benchmarks
+    # The `module:Class` of its Task, which only workers import. With one, it runs on every backend that has a `worker`.
+    task: str | None = None
+    imports: list[str] = []  # other modules that its timed step needs, which the fork template imports once
+    # Its own models, which `--use-case NAME` runs. Each has fields of a ModelInfo, and by default the task builds it.
+    models: dict[str, dict[str, Any]] = {}
+    default_model: str | None = None  # for a worker that runs alone without --model; by default the first of `models`
+    gpu: Defaults = Field(default_factory=_fp32_at_batch_one)
+    cpu: Defaults = Field(default_factory=_fp32_at_batch_one)
     headline: NamedHeadline = Field(default_factory=Headline)
-    params: dict[str, Any] = {}  # what --script-args may set: its default, or its type if it has none
-    framework_params: dict[str, dict[str, Any]] = {}
-    sample_mb: float = 0  # working memory for each row of the batch, in fp32
-    gmacs_per_million_parameters: float = 0.2  # for a model whose work is not known
-    data: list[DataKind] = []  # what --data may be
-    is_scored: bool = True  # on that data. If not, the data is only its inputs
-    takes_pairs: bool = False  # of texts
-    answers: Target | None = None  # what it is scored against, where the data has that
-    loads_on_the_host: Literal["as it runs", "in fp32", "nothing"] = "in fp32"  # before it moves to a GPU
-    optimisable: bool = False  # it takes variants and int8
-    own_models: bool = False
+    params: dict[str, Any] = {}  # what --script-args may set: each one's default, or one of PARAM_TYPES if it has none
+    optimisable: bool = False  # whether variants and int8 apply to it
+    own_models: bool = False  # whether it runs any model of the user's, on inputs that the user may describe
     rounds: int = 3
     timeout_s: float = 600.0
 
+    # The user's data.
+    data: list[DataKind] = []  # the kinds that --data may be
+    is_scored: bool = True  # whether quality is measured on that data. If not, the data only supplies inputs
+    takes_pairs: bool = False  # whether a sample may be a pair of texts
+    answers: Target | None = None  # what it is scored against, if the data has that
+
+    # Estimates of memory and time, for planning.
+    sample_mb: float = 0  # working memory for each row of the batch, in fp32
+    gmacs_per_million_parameters: float = 0.2  # for a model whose multiply-adds are not known
+    loads_on_the_host: Literal["as it runs", "in fp32", "nothing"] = "in fp32"  # before the model moves to a GPU
+
+    # The code in an export of a transformers model for PyTorch.
+    transformers_class: str | None = None  # the class that loads it; by default the model's own class
+    transformers_call: str = "model(**tensors).to_tuple()"  # the expression that gives its outputs
+
+    # The registry fills these in.
+    distribution: str | None = None  # the installed package that it came from
+    frameworks: list[str] = []  # the backends that run it
+    framework_params: dict[str, dict[str, Any]] = {}  # the parameters that each backend adds to `params`
+
+    @property
+    def worker_imports(self) -> list[str]:
+        """The modules that a worker needs for this workload, whichever backend runs it."""
+        return [self.task.partition(":")[0], *self.imports] if self.task else self.imports
+
     def params_on(self, framework: str) -> dict[str, Any]:
+        """Return all the parameters that it has on a backend, each with its default or its type."""
         return self.params | self.framework_params.get(framework, {})
 
     def defaults_on(self, framework: str) -> dict[str, Any]:
+        """Return the parameters that have a default on a backend, each with that default."""
         return {name: value for name, value in self.params_on(framework).items() if value not in PARAM_TYPES}
 
 
@@ -128,13 +175,14 @@ class ModelInfo(Strict):
 class Registry(Strict):
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
-    workloads: dict[str, Workload]
+    workloads: dict[str, Workload] = {}
     loaders: dict[str, Loader]
     models: dict[str, ModelInfo]
     variants: dict[str, Variant]
     groups: dict[str, list[str]]
     backends: dict[str, Declaration] = {}
-    broken_backends: dict[str, str] = {}  # plug-ins that could not be used, each with the cause
+    # A message for each plugin that could not be used. The key is a backend's name, or `workload:NAME`.
+    broken_backends: dict[str, str] = {}
 
     @property
     def use_cases(self) -> list[str]:
@@ -148,28 +196,53 @@ class Registry(Strict):
         """A hub model whose config could not be read has no known use case, and is planned as a forward pass."""
         return self.workloads.get(workload_name(use_case, mode), self.workloads["forward"])
 
-    def _check(self, backend: Declaration) -> None:
-        if not backend.workloads or not (backend.loaders or backend.file_kinds):
-            raise ValueError("it must declare `workloads`, and `loaders` or `file_kinds`")
-        for field in ("packages", "devices", "file_kinds"):
-            if not isinstance(getattr(backend, field), tuple | list):
-                raise TypeError(f"`{field}` must be a tuple")
-        if not all(isinstance(kind, FileKind) for kind in backend.file_kinds):
-            raise TypeError("`file_kinds` must hold FileKind objects")
-        for module in backend.workloads.values() if backend.distribution else ():
-            if not importlib.util.find_spec(module):
-                raise ValueError(f"it has no module {module}")
-        for kind, declared, known in [
-            ("workload", [*backend.workloads.keys(), *backend.params], list(self.workloads)),
-            ("loader", backend.loaders, list(self.loaders)),
-            ("precision", backend.precisions, list(PRECISIONS)),
-            ("variant", backend.variants, [*self.variants, OWN_VARIANTS]),
-        ]:
-            for name in declared:
-                if name not in known:
-                    raise unknown(kind, name, known)
+    def _add_installed_workload(self, entry: EntryPoint) -> None:
+        if entry.name in self.workloads:
+            raise ValueError("another workload has that name")
+        declared = entry.load()
+        if not isinstance(declared, Workload):
+            raise TypeError(f"{entry.value} is no Workload object")
+        module, _, class_name = (declared.task or "").partition(":")
+        if not (module and class_name and declared.models):
+            raise ValueError('it must declare `task`, as "module:Class", and `models`')
+        _check_modules_exist(declared.worker_imports)
+        _check_known("precision", [*declared.cpu.precisions, *declared.gpu.precisions], PRECISIONS)
+        filled_in: dict[str, Any] = {"distribution": distribution_of(entry), "frameworks": [], "framework_params": {}}
+        self._add_workload(entry.name, declared.model_copy(update=filled_in))
 
-    def _add(self, backend: Declaration) -> None:
+    def _add_workload(self, name: str, workload: Workload) -> None:
+        """Add the workload and its own models. Nothing is added if one of those is declared wrongly."""
+        models = {}
+        for label, fields in workload.models.items():
+            if label in self.models or label in self.groups or label in torchvision_models():
+                raise ValueError(f"another model has the name {label}")
+            names = {"label": label, "source": label, "use_case": name}
+            models[label] = ModelInfo.model_validate({"loader": TASK_LOADER} | fields | names)
+            _check_known("loader", [models[label].loader], self.loaders)
+        workload.default_model = workload.default_model or next(iter(models), None)
+        self.workloads[name] = workload
+        self.models |= models
+
+    def _check_backend(self, backend: Declaration) -> None:
+        """Raise an error that says what is wrong, if the backend declares too little or names what does not exist."""
+        if not (backend.worker or backend.workloads) or not (backend.loaders or backend.file_kinds):
+            raise ValueError("it must declare `worker` or `workloads`, and `loaders` or `file_kinds`")
+        if backend.distribution:
+            _check_modules_exist(filter(None, [backend.worker, *backend.workloads.values()]))
+        _check_known("workload", [*backend.workloads.keys(), *backend.params], self.workloads)
+        _check_known("loader", backend.loaders, self.loaders)
+        _check_known("precision", backend.precisions, PRECISIONS)
+        _check_known("variant", backend.variants, [*self.variants, OWN_VARIANTS])
+
+    def _add_backend(self, entry: EntryPoint) -> None:
+        """Add a backend, and list it with the workloads, loaders and variants that it declares."""
+        if entry.name in self.backends:
+            raise ValueError("another back end has that name")
+        backend = load_backend(entry)
+        self._check_backend(backend)
+        if backend.worker:
+            with_a_task = [name for name, workload in self.workloads.items() if workload.task]
+            backend.workloads = dict.fromkeys(with_a_task, backend.worker) | dict(backend.workloads)
         self.backends[backend.name] = backend
         for kind in backend.file_kinds:
             graph = Loader(has_weights=False, has_graph=True, is_torch=False)
@@ -185,6 +258,18 @@ class Registry(Strict):
                 variant.frameworks.append(backend.name)
 
 
+def _check_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise unknown(kind, name, list(known))
+
+
+def _check_modules_exist(modules: Iterable[str]) -> None:
+    for module in modules:
+        if not importlib.util.find_spec(module):
+            raise ValueError(f"it has no module {module}")
+
+
 def workload_name(use_case: str, mode: Mode) -> str:
     return "training" if mode == "training" else use_case
 
@@ -195,16 +280,22 @@ def _read(name: str) -> dict[str, Any]:
 
 @cache
 def registry() -> Registry:
+    """Return the registry: data/registry.toml, with the workloads and backends that installed packages add."""
     fields = _read("registry.toml")
     for name, model in fields["models"].items():
         model |= {"label": name, "source": name}
     for variant in fields["variants"].values():
         variant["frameworks"] = []
-    built_in = fields.pop("backends")
+    workloads, backends = fields.pop("workloads"), fields.pop("backends")
     known = Registry.model_validate(fields)
-    backends, known.broken_backends = find_backends(built_in, known._check)
-    for backend in backends.values():
-        known._add(backend)
+    # Workloads come first, since a backend is listed with those that exist when it is added.
+    for name, workload in workloads.items():
+        known._add_workload(name, Workload.model_validate(workload))
+    for name, message in load_plugins(WORKLOAD_ENTRY_POINTS, known._add_installed_workload).items():
+        known.broken_backends[f"workload:{name}"] = message
+    for name, target in backends.items():
+        known._add_backend(EntryPoint(name, target, BACKEND_ENTRY_POINTS))
+    known.broken_backends |= load_plugins(BACKEND_ENTRY_POINTS, known._add_backend)
     return known
 
 

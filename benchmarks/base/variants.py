@@ -180,3 +180,18 @@ def apply(variant: Any, model: Any, inputs: list[torch.Tensor], identity: Any = 
     if not callable(prepared := variant.prepare(model)):
         raise Failure(f"{type(variant).__name__}.prepare(model) must return the model to run")
     return prepared
+
+
+def apply_to_users_module(variant: Any, model: Any, inputs: list[torch.Tensor], identity: Any = None) -> Any:
+    """Apply the variant to the user's own module, even if `model` is a wrapper through which Veribench calls that.
+
+    A wrapper's class names the attribute that holds the module in `WRAPS`.
+    """
+    if not hasattr(type(model), "WRAPS"):
+        return apply(variant, model, inputs, identity)
+    prepared = apply(variant, getattr(model, model.WRAPS), inputs, identity)
+    if model.only_passes_on:
+        return prepared
+    delattr(model, model.WRAPS)  # torch lets only a module take a module's place
+    setattr(model, model.WRAPS, prepared)
+    return model

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 from veribench.benchmarks.onnx.files import ORT_SIGNATURE, describe_onnx
-from veribench.benchmarks.pytorch.backend import EXPORTABLE, TASK_WORKLOADS
 from veribench.core.common import providers
 from veribench.core.common.errors import suggestion
 from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.core.schema.axes import kind_of_device
 from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo, registry
-from veribench.utils.declaration import TORCH_DEVICES, FileKind
+from veribench.utils.declaration import EXPORTABLE_LOADERS, TORCH_DEVICES, FileKind
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.refusals import emulation, hardware_refusal, missing_packages, precision_refusal
 
@@ -20,7 +19,7 @@ WHEELS = providers.WHEELS
 class OnnxBasedBackend(Backend):
     """For a runtime that reads ONNX: it gets the user's ONNX files, and an export of any torch model."""
 
-    loaders: tuple[str, ...] = (*EXPORTABLE, "onnx")
+    loaders: tuple[str, ...] = (*EXPORTABLE_LOADERS, "onnx")
     variants: tuple[str, ...] = ("eager", "pruned", "pruned_structured")
     precisions: tuple[str, ...] = ("fp32",)
 
@@ -48,7 +47,7 @@ def _default_provider(device: str, system: System) -> str:
 class OnnxBackend(OnnxBasedBackend):
     title = "ONNX Runtime"
     wheels = WHEELS
-    workloads = {name: f"veribench.benchmarks.onnx.{name}" for name in TASK_WORKLOADS}
+    worker = "veribench.benchmarks.onnx.harness"
     file_kinds = (
         FileKind("ort", (".ort",), ORT_SIGNATURE, "veribench.benchmarks.onnx.ort_format:describe_ort"),
         FileKind("onnx", (".onnx",), b"\x08", describe_onnx, by_ending=True),

@@ -18,10 +18,10 @@ from veribench.benchmarks.base.int8_recipes import (
     transformer_glue,
 )
 from veribench.benchmarks.base.state import Arrays
+from veribench.benchmarks.converted_models import is_torch_model
 from veribench.benchmarks.onnx.files import load_whole
 from veribench.benchmarks.workloads.task import Task
 from veribench.core.schema.quality import Recipe
-from veribench.utils.config import registry
 from veribench.utils.machine.cpu import int8_saturates
 
 PER_CHANNEL_OPSET = 13
@@ -43,7 +43,7 @@ def _to_fp16(source: Path, target: Path, task: Task) -> None:
     from onnxruntime.transformers.onnx_model import OnnxModel
 
     # torch's exporter has already recorded every tensor's type, and inferring again fails above 2 GB.
-    typed = registry().loaders[task.state["loader"]].is_torch
+    typed = is_torch_model(task)
     model = OnnxModel(convert_float_to_float16(load_whole(source), disable_shape_infer=typed, max_finite_val=65504.0))
     model.topological_sort()  # the converter appends its casts at the end
     onnx.save(model.model, target, save_as_external_data=True, location=f"{target.name}.data")

@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.converted_models import has_fixed_export, with_open_axes
 from veribench.benchmarks.export.usage_code import Way, Write
 from veribench.benchmarks.onnx import vitis
 from veribench.benchmarks.onnx.files import LARGEST_FILE_BYTES, is_ort_format, load_whole, onnx_files
-from veribench.benchmarks.onnx.model_cache import BATCH, MODEL, model_for, with_open_axes
+from veribench.benchmarks.onnx.model_cache import BATCH, MODEL, model_for
 from veribench.benchmarks.onnx.plugin_providers import library_for, position_of_its_device
 from veribench.benchmarks.onnx.session import TENSORRT, open_session, plain_feed, provider_chain, provider_for
 from veribench.benchmarks.workloads.task import Task
@@ -19,16 +20,15 @@ from veribench.core.common.errors import Failure
 from veribench.core.common.providers import PLUGIN_MODULES
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import RuntimeOptions, Spec
-from veribench.utils.config import registry
 
 LOCAL_PATH = re.compile(r"""(^|[\s"'=(])(/[\w.-]+/|[A-Za-z]:\\)""")
 
 
-def ways_to_ship(task: Task) -> list[Write]:
+def export_writers(task: Task) -> list[Write]:
     timed = Path(task.state["onnx"])
     if task.by_rows or is_ort_format(timed):
         return [partial(_write, task, timed)]
-    if registry().loaders[task.state["loader"]].is_torch:
+    if has_fixed_export(task):
         return [
             lambda folder: _write(task, Path(model_for(with_open_axes(task))["onnx"]), folder),
             partial(_write, task, timed),

@@ -1,4 +1,4 @@
-"""A task on ONNX Runtime."""
+"""Runs any workload that has a task on ONNX Runtime. To run one alone, give --model or --use-case."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -6,15 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from veribench.benchmarks.base.built_in import model_info
 from veribench.benchmarks.base.state import Arrays, Infer, State
 from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.onnx import vitis
-from veribench.benchmarks.onnx.backend import OnnxBackend
 from veribench.benchmarks.onnx.model_cache import BATCH, model_for, sizes_of_free_axes
 from veribench.benchmarks.onnx.plugin_providers import device_name, is_in_software
 from veribench.benchmarks.onnx.session import (
     CUDA,
+    bind_outputs_to_torch,
     call,
     feed,
     memory_of,
@@ -30,13 +29,13 @@ from veribench.benchmarks.onnx.session import (
 from veribench.benchmarks.onnx.what_ran import executed_nodes, summary
 from veribench.benchmarks.task_harness import TaskHarness
 from veribench.core.common import providers
-from veribench.core.common.errors import Skip, UsageError
+from veribench.core.common.errors import Skip
 from veribench.core.common.notices import Caution
 from veribench.core.common.precision import shares
-from veribench.core.harness import Validator
+from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Profile, Ran, Spec
 from veribench.core.worker.arrays import arrays, shapes
-from veribench.core.worker.runtime import Clock, Runtime, costliest, median_ms
+from veribench.core.worker.runtime import Clock, Runtime, SynchronisedClock, median_ms
 
 
 class OnnxRuntime(Runtime):
@@ -90,21 +89,15 @@ class _BlockingClock(Clock):
 class OnnxHarness(TaskHarness):
     framework = "onnx"
 
-    @classmethod
-    def complete(cls, spec: Spec, script_args: list[str]) -> Spec:
-        if spec.precision not in OnnxBackend.precisions:
-            raise UsageError(f"ONNX Runtime runs {', '.join(OnnxBackend.precisions)}, not {spec.precision}.")
-        return super().complete(spec, script_args)
-
     @cached_property
     def runtime(self) -> Runtime:
         return OnnxRuntime(self.spec, self.task.state)
 
-    def prepare(self) -> dict[str, Any]:
-        state = self.task.prepare(model_info(self.spec)) | model_for(self.task)
+    def prepare_model(self) -> None:
+        self.task.state |= model_for(self.task)
+        state = self.task.state
         state["work"] = summary(executed_nodes(state["onnx"], self.spec, self.task.inputs(), state["sizes"]), self.spec)
         state["work"]["follows_the_noise"] = self._how_it_follows_the_noise(state)
-        return dict(state)
 
     def _how_it_follows_the_noise(self, state: State) -> str | None:
         """If other noise gives outputs of another size, it probably takes other work."""
@@ -142,22 +135,36 @@ class OnnxHarness(TaskHarness):
         return None if isinstance(shapes[self.task.input_of_any_length][-1], int) else session
 
     def inference(self, model: Any) -> Infer:
-        postprocess = self.task.postprocessor() or list
+        postprocess = self.postprocess or list
         return lambda rows: arrays(postprocess(model.run(None, plain_feed(model, rows))))
 
-    def ways_to_ship(self) -> list[Write]:
-        from veribench.benchmarks.onnx.export import ways_to_ship
+    def export_writers(self) -> list[Write]:
+        from veribench.benchmarks.onnx.export import export_writers
 
-        return ways_to_ship(self.task)
+        return export_writers(self.task)
 
     def feed(self, model: Any, rows: Arrays) -> Any:
-        return feed(model, rows, self.spec)
+        fed = feed(model, rows, self.spec)
+        return (fed, bind_outputs_to_torch(model, fed, self.spec)) if self.postprocess else fed
+
+    def make_clock(self) -> Clock:
+        memory, index = memory_of(self.spec)
+        if not self.postprocess or memory != "cuda":
+            return super().make_clock()
+        import torch
+
+        # The postprocessor runs on torch's stream, which ONNX Runtime does not wait for.
+        return SynchronisedClock(lambda: torch.cuda.synchronize(index))
 
     def to_arrays(self, output: Any) -> Any:
-        return outputs_of(output)
+        return arrays(output) if self.postprocess else outputs_of(output)
 
     def run_step(self, model: Any, inputs: Any) -> Any:
-        return call(model, inputs)
+        if not self.postprocess:
+            return call(model, inputs)
+        binding, outputs = inputs
+        model.run_with_iobinding(binding)
+        return self.postprocess(list(outputs))
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
         super().validate_result(model, inputs, output, v)
@@ -180,13 +187,14 @@ class OnnxHarness(TaskHarness):
     def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
         rows = self.task.inputs()
         nodes = executed_nodes(self.task.state["onnx"], self.spec, rows, self.task.state["sizes"], trace)
-        found = Profile(operators=costliest((node["operator"], node["ms"], 1) for node in nodes))
-        found.times_launches = self._works_behind_the_host or None
         output = self.run_step(model, inputs)
-        found.compute_ms = median_ms(self.clock, lambda: self.run_step(model, inputs))
+        profile = self.profile_of(model, inputs, ((node["operator"], node["ms"]) for node in nodes))
+        profile.times_launches = self._works_behind_the_host or None
         if memory_of(self.spec)[0] != "cpu":
-            found.copy_in_ms = median_ms(self.clock, lambda: feed(model, rows, self.spec))
-            found.copy_out_ms = median_ms(self.clock, lambda: self.to_arrays(output))
-        elif self.spec.device == "cpu":
-            found.copy_in_ms = found.copy_out_ms = 0
-        return found
+            profile.copy_in_ms = median_ms(self.clock, lambda: feed(model, rows, self.spec))
+            profile.copy_out_ms = median_ms(self.clock, lambda: self.to_arrays(output))
+        return profile
+
+
+if __name__ == "__main__":
+    run_main(OnnxHarness, build_base_parser(__doc__))

@@ -7,6 +7,7 @@ from typing import Any
 
 from veribench.benchmarks.base import int8_recipes
 from veribench.benchmarks.base.state import FACTS, Arrays, State, read_facts
+from veribench.benchmarks.converted_models import cached_conversion, is_torch_model, sizes_on_disk
 from veribench.benchmarks.onnx.conversions import CONVERSIONS
 from veribench.benchmarks.onnx.files import LARGEST_FILE_BYTES, is_ort_format, load_whole, onnx_files
 from veribench.benchmarks.onnx.skeleton import load_skeleton
@@ -15,7 +16,6 @@ from veribench.core.common.cache import cached_folder, content_digest, versions
 from veribench.core.common.errors import Failure
 from veribench.core.common.providers import default_provider
 from veribench.core.worker.faults import real_cause
-from veribench.utils.config import registry
 from veribench.utils.machine.cpu import int8_saturates
 
 import numpy as np
@@ -68,10 +68,7 @@ def _in_one_file(path: Path) -> Path:
 
 def _in_its_precision(task: Task) -> State:
     spec = task.spec
-    if registry().loaders[task.state["loader"]].is_torch:
-        state = exported(task)
-    else:
-        state = _described(Path(spec.source)) | {"sizes": task.state["sizes"]}
+    state = exported(task) if is_torch_model(task) else _users_file(task)
     if not task.converts or spec.precision not in CONVERSIONS:
         return state
     source, convert = Path(state["onnx"]), CONVERSIONS[spec.precision]
@@ -80,18 +77,12 @@ def _in_its_precision(task: Task) -> State:
         key += [int8_saturates(), int8_recipes.chosen(spec)]
     if spec.precision == "int8":
         key += [task.state.get("inputs_digest"), spec.provider]
-
-    def build(folder: Path) -> None:
-        recipe = convert(source, folder / MODEL, task)
-        (folder / FACTS).write_text(json.dumps({"recipe": recipe.to_dict()} if recipe else {}))
-
-    folder = cached_folder("onnx", key, build)
-    return state | read_facts(folder) | _described(folder / MODEL)
+    path, facts = cached_conversion("onnx", key, MODEL, lambda target: convert(source, target, task))
+    return state | facts | _described(path)
 
 
-def with_open_axes(task: Task) -> Task:
-    """The same task, whose export is for shipping."""
-    return type(task)(task.spec, task.params, task.state | {"opens_its_axes": True})
+def _users_file(task: Task) -> State:
+    return _described(Path(task.spec.source)) | {"sizes": task.state["sizes"]}
 
 
 def _key(task: Task) -> list[Any]:
@@ -100,8 +91,7 @@ def _key(task: Task) -> list[Any]:
 
 
 def _described(path: Path) -> State:
-    sizes = [file.stat().st_size / 1e9 for file in onnx_files(path)]
-    return {"onnx": str(path), "disk_gb": sum(sizes), "weights_gb": sum(sizes[1:]) or None}
+    return sizes_on_disk(onnx_files(path)) | {"onnx": str(path)}
 
 
 def _export(task: Task, folder: Path) -> None:

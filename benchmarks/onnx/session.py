@@ -194,6 +194,19 @@ def bind(session: Any, inputs: Mapping[str, np.ndarray], spec: Spec) -> Any:
     return binding
 
 
+def bind_outputs_to_torch(session: Any, binding: Any, spec: Spec) -> list[Any]:
+    """Return torch tensors that the model writes its outputs into, so that postprocessing can stay on the device."""
+    import torch
+
+    memory, index = memory_of(spec)
+    session.run_with_iobinding(binding)  # to learn the outputs' shapes and types
+    tensors = []
+    for output, example in zip(session.get_outputs(), binding.copy_outputs_to_cpu(), strict=True):
+        tensors.append(torch.from_numpy(example).to(torch.device(memory, index), copy=True))
+        binding.bind_output(output.name, memory, index, example.dtype.type, example.shape, tensors[-1].data_ptr())
+    return tensors
+
+
 def feed(session: Any, inputs: Mapping[str, np.ndarray], spec: Spec) -> Any:
     """What `call` takes. Strings and sequences cannot be bound, so a model with those gets a plain feed."""
     if not all(BINDABLE.fullmatch(each.type) for each in (*session.get_inputs(), *session.get_outputs())):

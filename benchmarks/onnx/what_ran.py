@@ -8,11 +8,12 @@ import json
 import math
 import shutil
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.converted_models import work_by_type
 from veribench.benchmarks.onnx.files import is_ort_format
 from veribench.benchmarks.onnx.session import CUDA, call, feed, open_session, provider_for
 from veribench.core.common.providers import CPU
@@ -24,6 +25,7 @@ TYPES = {"float": "fp32", "float16": "fp16", "MLFloat16": "fp16", "bfloat16": "b
 CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast")
 PACKED = "MatMulNBits"
 INT8_ACCURACY = 4  # its `accuracy_level` that quantizes the activations. The others compute in the input's type
+INDEX_TYPES = ("", "int64", "int32", "bool")  # operators on these compute shapes and masks, not the model's values
 SIZED_BY_VALUES = ("NonZero", "NonMaxSuppression", "Compress", "Unique", "Range", "Loop")
 
 Node = dict[str, Any]
@@ -129,12 +131,9 @@ def _label_packed_products(nodes: list[Node], graph: Any) -> None:
 
 
 def summary(nodes: list[Node], spec: Spec) -> dict[str, Any]:
-    by_type: defaultdict[str, float] = defaultdict(float)
-    for node in nodes:
-        by_type[node["type"]] += node["work"]
-    if not any(by_type.values()):  # no product that we can count: the elements computed stand in
-        for node in nodes:
-            by_type[node["type"]] += node["spots"] if node["type"] not in ("", "int64", "int32", "bool") else 0
+    by_type = work_by_type(
+        (node["type"], node["work"], 0 if node["type"] in INDEX_TYPES else node["spots"]) for node in nodes
+    )
     by_weights: Counter[str] = Counter()
     for node in nodes:
         if "weights" in node:
@@ -143,7 +142,7 @@ def summary(nodes: list[Node], spec: Spec) -> dict[str, Any]:
     provider, total_ms = provider_for(spec), sum(node["ms"] for node in nodes) or 1
     computing = [node for node in nodes if not node["operator"].startswith("Memcpy")]
     return {
-        "by_type": {kind: work for kind, work in by_type.items() if work},
+        "by_type": by_type,
         "nodes": Counter(node["provider"] for node in computing),
         # A compiled partition's operator is named after its provider and a hash.
         "opaque": any(n["operator"] == "EPContext" or any(map(str.isdecimal, n["operator"].split("_"))) for n in nodes),

@@ -2,7 +2,6 @@
 
 from veribench.benchmarks.onnx.backend import OnnxBasedBackend
 from veribench.benchmarks.openvino.files import describe_ir
-from veribench.benchmarks.pytorch.backend import TASK_WORKLOADS
 from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.utils.config import ModelInfo
 from veribench.utils.declaration import FileKind
@@ -15,7 +14,7 @@ LACKING = {"gpu": ("bf16",), "npu": ("fp32", "bf16")}
 class OpenVinoBackend(OnnxBasedBackend):
     title = "OpenVINO"
     packages = ("openvino",)
-    workloads = dict.fromkeys(TASK_WORKLOADS, "veribench.benchmarks.openvino.harness")
+    worker = "veribench.benchmarks.openvino.harness"
     file_kinds = (FileKind("openvino_ir", (".xml",), rb"(<\?xml[^>]*>)?\s*<net\b", describe_ir, by_ending=True),)
     axes = OnnxBasedBackend.axes | set(RECIPE_KEYS)
     precisions = ("fp32", "fp16", "bf16", "int8")
@@ -34,5 +33,4 @@ class OpenVinoBackend(OnnxBasedBackend):
         return super().skip_reason(spec, model, system)
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
-        for_nms = ["veribench.benchmarks.models.yolo"] if spec.use_case == "detection" else []
-        return ["veribench.benchmarks.openvino.compiled", *for_nms]
+        return ["veribench.benchmarks.openvino.compiled"]

@@ -1,15 +1,14 @@
 """The IR for a cell. One fp32 file serves fp32, fp16 and bf16, which OpenVINO converts to as it compiles."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.base import int8_recipes
 from veribench.benchmarks.base.int8_recipes import HEAD, Operator, Role, head_arithmetic
-from veribench.benchmarks.base.state import FACTS, read_facts
+from veribench.benchmarks.converted_models import cached_conversion
 from veribench.benchmarks.openvino.compiled import by_port, read, refusal_is_a_skip
 from veribench.benchmarks.workloads.task import Task
-from veribench.core.common.cache import cached_folder, versions
+from veribench.core.common.cache import versions
 from veribench.core.common.errors import Skip
 from veribench.core.schema.quality import Recipe
 from veribench.utils.config import registry
@@ -45,19 +44,18 @@ def ir_for(task: Task, source: Path) -> Path:
             int8_recipes.chosen(spec),
         ]
 
-    def build(folder: Path) -> None:
-        model, facts = read(source), {}
+    def convert(target: Path) -> Recipe | None:
+        model, recipe = read(source), None
         if quantizes:
             recipe = int8_recipes.recipe_for(task, reduce_range=spec.device == "cpu" and int8_saturates())
             with refusal_is_a_skip("NNCF cannot quantize this graph"):
                 model = _quantized(model, task, recipe)
-            facts = {"recipe": recipe.to_dict()}
-        ov.save_model(model, folder / MODEL, compress_to_fp16=False)  # the default would round every weight
-        (folder / FACTS).write_text(json.dumps(facts))
+        ov.save_model(model, target, compress_to_fp16=False)  # the default would round every weight
+        return recipe
 
-    folder = cached_folder("openvino", key, build)
-    task.state |= read_facts(folder)
-    return folder / MODEL
+    path, facts = cached_conversion("openvino", key, MODEL, convert)
+    task.state |= facts
+    return path
 
 
 def _quantized(model: Any, task: Task, recipe: Recipe) -> Any:

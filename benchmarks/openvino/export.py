@@ -4,21 +4,21 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+from veribench.benchmarks.converted_models import has_fixed_export, with_open_axes
 from veribench.benchmarks.export.usage_code import Way, Write
-from veribench.benchmarks.onnx.model_cache import exported, with_open_axes
+from veribench.benchmarks.onnx.model_cache import exported
 from veribench.benchmarks.openvino.compiled import its_name, read, settings_for
 from veribench.benchmarks.openvino.conversions import MODEL, ir_for
 from veribench.benchmarks.workloads.task import Task
-from veribench.utils.config import registry
 
 
-def ways_to_ship(task: Task, timed: Path) -> list[Write]:
+def export_writers(task: Task, timed: Path) -> list[Write]:
     def reopened(folder: Path) -> Way:
         other = with_open_axes(task)
         return _write(task, ir_for(other, Path(exported(other)["onnx"])), folder)
 
-    is_a_fixed_export = not task.by_rows and registry().loaders[task.state["loader"]].is_torch
-    return [*([reopened] if is_a_fixed_export else []), partial(_write, task, timed)]
+    as_timed = partial(_write, task, timed)
+    return [reopened, as_timed] if has_fixed_export(task) else [as_timed]
 
 
 def _write(task: Task, source: Path, folder: Path) -> Way:

@@ -1,4 +1,4 @@
-"""Classification, detection, text classification or your own model, on OpenVINO."""
+"""Runs any workload that has a task on OpenVINO. To run one alone, give --model or --use-case."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from veribench.benchmarks.array_harness import ArrayHarness, Arrays, build_base_parser, run_main
 from veribench.benchmarks.base.state import Infer
+from veribench.benchmarks.converted_models import sizes_on_disk
 from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.openvino.compiled import compile_for, read, request_for, set_inputs
 from veribench.benchmarks.openvino.conversions import ir_for
@@ -13,24 +14,20 @@ from veribench.benchmarks.openvino.what_ran import conversion_time_percent, time
 from veribench.core.harness import Validator
 from veribench.core.schema import Profile, Ran
 from veribench.core.worker.arrays import arrays
-from veribench.core.worker.runtime import costliest, median_ms
 
 
 class OpenVinoHarness(ArrayHarness):
     framework = "openvino"
-    default_model = "resnet50"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.runtime.trace_suffix = ".json"
 
     def convert(self) -> Path:
-        path, state = ir_for(self.task, self.model_path), self.task.state
-        weights = path.with_suffix(".bin")
-        weights_gb = weights.stat().st_size / 1e9 if weights.is_file() else 0
-        state["disk_gb"], state["weights_gb"] = path.stat().st_size / 1e9 + weights_gb, weights_gb or None
+        path = ir_for(self.task, self.model_path)
+        self.task.state |= sizes_on_disk([file for file in (path, path.with_suffix(".bin")) if file.is_file()])
         if self.spec.is_int8:
-            state["work"] = {"conversion_time_percent": conversion_time_percent(self._timed_layers(path))}
+            self.task.state["work"] = {"conversion_time_percent": conversion_time_percent(self._timed_layers(path))}
         return path
 
     def load(self) -> Any:
@@ -51,10 +48,10 @@ class OpenVinoHarness(ArrayHarness):
 
         return infer
 
-    def ways_to_ship(self) -> list[Write]:
-        from veribench.benchmarks.openvino.export import ways_to_ship
+    def export_writers(self) -> list[Write]:
+        from veribench.benchmarks.openvino.export import export_writers
 
-        return ways_to_ship(self.task, self.model_path)
+        return export_writers(self.task, self.model_path)
 
     def feed(self, model: Any, rows: Arrays) -> Any:
         request = request_for(model, rows)
@@ -78,11 +75,9 @@ class OpenVinoHarness(ArrayHarness):
         layers = self._timed_layers(self.model_path)
         if trace:
             trace.write_text(json.dumps(_chrome_trace(layers)))
-        calls = ((layer.node_type, 1000 * layer.real_time.total_seconds(), 1) for layer in layers)
         # A GPU's and an NPU's copies happen inside the call, and cannot be timed apart.
-        copy_ms = 0 if self.spec.device == "cpu" else None
-        compute_ms = median_ms(self.clock, lambda: self.run_step(model, inputs))
-        return Profile(operators=costliest(calls), copy_in_ms=copy_ms, compute_ms=compute_ms, copy_out_ms=copy_ms)
+        times = ((layer.node_type, 1000 * layer.real_time.total_seconds()) for layer in layers)
+        return self.profile_of(model, inputs, times)
 
     def _timed_layers(self, path: Path) -> list[Any]:
         rows = self.task.inputs()

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+from veribench.benchmarks.converted_models import work_by_type
 from veribench.benchmarks.openvino.compiled import core, our_name
 from veribench.core.common.precision import shares
 from veribench.core.schema import Ran, Spec
@@ -62,12 +63,7 @@ def _layers(compiled: Any) -> list[_Layer]:
 
 
 def _work_by_type(layers: list[_Layer]) -> dict[str, float]:
-    """Multiply-adds. Where there are none, the elements computed stand in."""
-    has_products = any(layer.multiply_adds for layer in layers)
-    work: defaultdict[str, float] = defaultdict(float)
-    for layer in layers:
-        work[layer.computes_in] += layer.multiply_adds if has_products else layer.elements
-    return work
+    return work_by_type((layer.computes_in, layer.multiply_adds, layer.elements) for layer in layers)
 
 
 def _narrower_weights(layers: list[_Layer]) -> str | None:

@@ -7,41 +7,23 @@ from veribench.core.common.precision import meaning
 from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo, registry
-from veribench.utils.declaration import OWN_VARIANTS, TORCH_DEVICES
+from veribench.utils.declaration import EXPORTABLE_LOADERS, OWN_VARIANTS, TORCH_DEVICES
 from veribench.utils.machine.toolchain import compiling_refusal
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.refusals import hardware_refusal, missing_packages
-
-TASK_WORKLOADS = ("classification", "detection", "text_classification", "embedding", "forward")
-EXPORTABLE = (
-    "torchvision",
-    "timm",
-    "transformers",
-    "ultralytics",
-    "pickle",
-    "live",
-    "state_dict",
-    "callable",
-    "exported",
-)
 
 
 class PyTorchBackend(Backend):
     title = "PyTorch"
     packages = ("torch",)
+    worker = "veribench.benchmarks.pytorch.harness"
+    # These have no task, and their code for PyTorch is a module of their own.
     workloads = {
         name: f"veribench.benchmarks.pytorch.{name}"
-        for name in (
-            *TASK_WORKLOADS,
-            "text_generation",
-            "speech_recognition",
-            "image_generation",
-            "training",
-            "kernels",
-        )
+        for name in ("text_generation", "speech_recognition", "image_generation", "training", "kernels")
     }
     params = {"image_generation": {"cpu_offload": False}, "kernels": {"peer": "count"}}
-    loaders = (*EXPORTABLE, "torchscript", "aoti", "diffusers", "kernels")
+    loaders = (*EXPORTABLE_LOADERS, "torchscript", "aoti", "diffusers", "kernels")
     file_kinds = FILE_KINDS
     axes = Backend.axes | {"compile", "kernels_from", *RECIPE_KEYS}
     variants = ("eager", "channels_last", "compile", "aot", "cuda_graph", "pruned", "pruned_structured", OWN_VARIANTS)

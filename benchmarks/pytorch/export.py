@@ -8,14 +8,15 @@ from typing import Any
 from veribench.benchmarks.base.built_in import model_info
 from veribench.benchmarks.base.int8_recipes import chosen
 from veribench.benchmarks.base.variants import Flat
+from veribench.benchmarks.converted_models import with_open_axes
 from veribench.benchmarks.export.pipelines import TYPES, variant_argument
 from veribench.benchmarks.export.usage_code import NotThisWay, Way, Write
-from veribench.benchmarks.onnx.model_cache import with_open_axes
 from veribench.benchmarks.pytorch.quantize import usual_recipe
 from veribench.benchmarks.workloads.task import Task
 from veribench.core.common.precision import meaning
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import Spec
+from veribench.utils.config import registry
 from veribench.utils.models.hub_files import loading_options
 
 import torch
@@ -27,14 +28,10 @@ FROM_THE_SOURCE = {
     "exported": "torch.export.load(SOURCE).module()",
     "aoti": "torch._inductor.aoti_load_package(SOURCE)",
 }
-AUTO_CLASSES = {
-    "classification": "AutoModelForImageClassification",
-    "text_classification": "AutoModelForSequenceClassification",
-}
 VARIANTS = ("eager", "channels_last", "cuda_graph", "compile")  # that lines can apply
 
 
-def ways_to_ship(task: Task, timed: Any, example: Any) -> list[Write]:
+def export_writers(task: Task, timed: Any, example: Any) -> list[Write]:
     """`timed` and `example` give the model as it is timed, and its arguments."""
 
     def packaged(folder: Path) -> Way:
@@ -131,28 +128,34 @@ def _loading(task: Task, folder: Path) -> tuple[list[str], str]:
         torch.save(task.module().state_dict(), folder / "weights.pt")
         made = f"model = torchvision.models.get_model({task.state['architecture']!r})"
         return ["import torchvision", made, 'model.load_state_dict(torch.load("weights.pt"))'], BY_POSITION
-    if loader == "transformers" and spec.use_case == "embedding":
-        options = {"dtype": "float32", **loading_options(task.state["folder"])}
-        made = f'model = SentenceTransformer(SOURCE, device="cpu", model_kwargs={options})'
-        prompt_tokens = task.state["text"]["prompt_tokens"]
-        features = f'tensors | {{"prompt_length": {prompt_tokens}}}' if prompt_tokens else "tensors"
-        call = f'model({features})["sentence_embedding"][:, : model.truncate_dim]'
-        return ["from sentence_transformers import SentenceTransformer", *source, made], call
     if loader == "transformers":
-        kind = AUTO_CLASSES.get(spec.use_case) or type(task.shared_module().model).__name__
-        call = "model(*tensors.values()).logits" if spec.use_case == "classification" else "model(**tensors).to_tuple()"
-        arguments = f"dtype=torch.float32{variant_argument(task.state['folder'])}"
-        if text := task.state.get("text"):
-            arguments += f", pad_token_id={text['pad_token_id']}"
-            activation = text["cross_encoder_activation"]
-            call = (
-                "model(**tensors).logits"
-                if activation in (None, "Identity")
-                else f"torch.nn.{activation}()(model(**tensors).logits)"
-            )
-        made = f"model = {kind}.from_pretrained(SOURCE, {arguments})"
-        return [f"from transformers import {kind}", *source, made], call
+        return _transformers_lines(task, source)
     raise NotThisWay
+
+
+def _transformers_lines(task: Task, source: list[str]) -> tuple[list[str], str]:
+    """Return the lines that load a transformers model as its workload declares, and the call that gives its outputs."""
+    workload = registry().workloads[task.spec.use_case]
+    if workload.transformers_class == "SentenceTransformer":
+        return _sentence_transformers_lines(task, source)
+    class_name = workload.transformers_class or type(task.shared_module().model).__name__
+    arguments, call = f"dtype=torch.float32{variant_argument(task.state['folder'])}", workload.transformers_call
+    if text := task.state.get("text"):
+        arguments += f", pad_token_id={text['pad_token_id']}"
+        call, activation = "model(**tensors).logits", text["cross_encoder_activation"]
+        if activation not in (None, "Identity"):
+            call = f"torch.nn.{activation}()({call})"
+    load = f"model = {class_name}.from_pretrained(SOURCE, {arguments})"
+    return [f"from transformers import {class_name}", *source, load], call
+
+
+def _sentence_transformers_lines(task: Task, source: list[str]) -> tuple[list[str], str]:
+    options = {"dtype": "float32", **loading_options(task.state["folder"])}
+    load = f'model = SentenceTransformer(SOURCE, device="cpu", model_kwargs={options})'
+    prompt_tokens = task.state["text"]["prompt_tokens"]
+    features = f'tensors | {{"prompt_length": {prompt_tokens}}}' if prompt_tokens else "tensors"
+    call = f'model({features})["sentence_embedding"][:, : model.truncate_dim]'
+    return ["from sentence_transformers import SentenceTransformer", *source, load], call
 
 
 def _around(spec: Spec, loading: list[str], call: str = BY_POSITION) -> list[str]:

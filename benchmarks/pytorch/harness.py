@@ -1,8 +1,6 @@
-"""A task on PyTorch."""
+"""Runs any workload that has a task on PyTorch. To run one alone, give --model or --use-case."""
 
-import contextlib
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from veribench.benchmarks.base import variants
@@ -10,10 +8,9 @@ from veribench.benchmarks.base.int8_recipes import recipe_for
 from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.pytorch.quantize import quantized, usual_recipe
-from veribench.benchmarks.pytorch.user_variants import is_ambiguous, is_refusal, to_the_whole, ways_to_apply
 from veribench.benchmarks.task_harness import TaskHarness
 from veribench.core.common.notices import Caution
-from veribench.core.harness import Validator
+from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
 
 import torch
@@ -51,46 +48,16 @@ class TorchHarness(TaskHarness):
     def transform(self, model: Any, inputs: Any) -> Any:
         if self.spec.variant == "eager" and not self._quantizes:
             return None
-        self._example = inputs
-        if self.spec.variant_source:
-            model = self._with_own_variant(model, inputs)
-        else:
-            model = self._transformed(model, inputs, self._apply_variant)
-        self._model, self.model_file = model, getattr(model, "file", None)
-        return model
-
-    def _apply_variant(self, model: Any) -> Any:
-        return variants.apply(self._variant, model, self._example, [self.task.identity(), self.spec.precision])
-
-    def _with_own_variant(self, model: Any, inputs: Any) -> Any:
-        first, *others = ways_to_apply(self._variant, model)
-        is_a_guess = first is to_the_whole and is_ambiguous(model)
-        try:
-            model = self._transformed(model, inputs, partial(first, self._apply_variant))
-        except Exception as error:
-            for way in [] if is_refusal(self._variant, error) else others:
-                with contextlib.suppress(Exception):  # on a fresh model, since the first try may have changed it
-                    model = self._transformed(self.load(), inputs, partial(way, self._apply_variant))
-                    if way is to_the_whole:
-                        self._warn_of_the_wrapper(f"it fails on the module itself ({type(error).__name__}: {error})")
-                    return model
-            raise
-        if is_a_guess:
-            self._warn_of_the_wrapper("its code reaches for `.model`")
-        return model
-
-    def _warn_of_the_wrapper(self, why: str) -> None:
-        detail = f"the variant got a wrapper that holds your module, since {why}"
-        self.warnings.append(Caution.WRAPPED_MODULE.saying(detail))
-
-    def _transformed(self, model: Any, inputs: Any, apply_variant: Callable[[Any], Any]) -> Any:
-        steps = [apply_variant]
-        if self._quantizes:  # after any pruning, and before any compiling
-            steps.insert(1 if self.task.changes_weights else 0, self._quantized)
-        for step in steps:
-            model = step(model)
+        # Quantizing comes after a variant that prunes, and before one that compiles.
+        if self._quantizes and not self.task.changes_weights:
+            model = self._quantized(model)
+        apply = variants.apply_to_users_module if self.spec.variant_source else variants.apply
+        model = apply(self._variant, model, inputs, [self.task.identity(), self.spec.precision])
+        if self._quantizes and self.task.changes_weights:
+            model = self._quantized(model)
         with self.runtime.context():
             self.run_step(model, inputs)  # compilers do their work at the first call
+        self._model, self.model_file = model, getattr(model, "file", None)
         return model
 
     def _quantized(self, model: Any) -> Any:
@@ -106,13 +73,16 @@ class TorchHarness(TaskHarness):
     def load_for_any_length(self) -> Any:
         return self.load_model() if self.spec.variant in TAKE_ANY_LENGTH else None
 
-    def ways_to_ship(self) -> list[Write]:
-        from veribench.benchmarks.pytorch.export import ways_to_ship
+    def export_writers(self) -> list[Write]:
+        from veribench.benchmarks.pytorch.export import export_writers
 
-        return ways_to_ship(self.task, lambda: self._model, self.prepare_inputs)
+        return export_writers(self.task, lambda: self._model, self.prepare_inputs)
 
     def run_step(self, model: Any, inputs: Any) -> Any:
-        return model(*inputs)
+        outputs = model(*inputs)
+        if not self.postprocess:
+            return outputs
+        return self.postprocess([outputs] if isinstance(outputs, torch.Tensor) else list(outputs))
 
     def observe(self, model: Any, inputs: Any) -> Ran:
         if not isinstance(model, variants.Opaque):
@@ -131,3 +101,7 @@ class TorchHarness(TaskHarness):
             v.metrics.pop("disk_gb", None)  # the file on disk is the original's
         if self.task.changes_weights:
             v.metrics.pop("parameters", None)  # counted from the model itself instead
+
+
+if __name__ == "__main__":
+    run_main(TorchHarness, build_base_parser(__doc__))

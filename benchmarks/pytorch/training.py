@@ -3,7 +3,6 @@
 from typing import Any
 
 from veribench.benchmarks.pytorch.harness import TorchHarness
-from veribench.benchmarks.workloads.classification import Classification
 from veribench.core.harness import TrainingHarness, Validator, build_base_parser, run_main
 from veribench.core.worker.arrays import leaves
 
@@ -12,8 +11,6 @@ import torch
 
 class Training(TrainingHarness, TorchHarness):
     use_case = "classification"
-    task_class = Classification
-    default_model = "resnet50"
 
     def load_model(self) -> Any:
         model = super().load_model().train()

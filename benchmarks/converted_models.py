@@ -1,0 +1,64 @@
+"""What is common to runtimes that run a converted graph: caching conversions, and adding up the work by type."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from veribench.benchmarks.base.state import FACTS, State, read_facts
+from veribench.benchmarks.workloads.task import Task
+from veribench.core.common.cache import cached_folder
+from veribench.core.schema.quality import Recipe
+from veribench.utils.config import registry
+
+
+def is_torch_model(task: Task) -> bool:
+    """Return whether the task's model is a torch module, which other runtimes get as an export to ONNX."""
+    return registry().loaders[task.state["loader"]].is_torch
+
+
+def has_fixed_export(task: Task) -> bool:
+    """Return whether the timed graph was exported from torch with fixed shapes, so a more general one may exist."""
+    return is_torch_model(task) and not task.by_rows
+
+
+def with_open_axes(task: Task) -> Task:
+    """Return a copy of the task whose export to ONNX leaves as many axes dynamic as the model allows."""
+    return type(task)(task.spec, task.params, task.state | {"opens_its_axes": True})
+
+
+def cached_conversion(
+    kind: str, key: list[Any], file_name: str, convert: Callable[[Path], Recipe | None]
+) -> tuple[Path, State]:
+    """Return a converted model's path and its entries for the task's state. It is converted only if not cached.
+
+    `kind` is the folder of the cache, and `key` holds everything that decides the result. `convert` writes the model
+    to the path that it gets, and returns the int8 recipe if it quantized.
+    """
+
+    def build(folder: Path) -> None:
+        recipe = convert(folder / file_name)
+        (folder / FACTS).write_text(json.dumps({"recipe": recipe.to_dict()} if recipe else {}))
+
+    folder = cached_folder(kind, key, build)
+    return folder / file_name, read_facts(folder)
+
+
+def sizes_on_disk(files: list[Path]) -> State:
+    """Return the size of a whole model and of its weights. `files` is the graph, and then any files of weights."""
+    sizes_gb = [file.stat().st_size / 1e9 for file in files]
+    return {"disk_gb": sum(sizes_gb), "weights_gb": sum(sizes_gb[1:]) or None}
+
+
+def work_by_type(operators: Iterable[tuple[str, float, float]]) -> dict[str, float]:
+    """Return the multiply-adds done in each type, from each operator's type, multiply-adds and output elements.
+
+    If no operator has multiply-adds that can be counted, the output elements are added up instead.
+    """
+    operators = list(operators)
+    has_multiply_adds = any(multiply_adds for _, multiply_adds, _ in operators)
+    totals: defaultdict[str, float] = defaultdict(float)
+    for dtype, multiply_adds, elements in operators:
+        totals[dtype] += multiply_adds if has_multiply_adds else elements
+    return {dtype: total for dtype, total in totals.items() if total}
