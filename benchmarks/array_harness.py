@@ -11,7 +11,7 @@ from veribench.benchmarks.base.built_in import REGISTRY, model_info
 from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.converted_models import is_torch_model
 from veribench.benchmarks.onnx.files import onnx_files
-from veribench.benchmarks.onnx.model_cache import exported
+from veribench.benchmarks.onnx.model_cache import export_to_onnx
 from veribench.benchmarks.task_harness import TaskHarness
 from veribench.core.common.arguments import device_name
 from veribench.core.common.errors import Failure, Skip
@@ -93,9 +93,9 @@ class ArrayHarness(TaskHarness):
         with self._running_the_original():
             return super().prepare()
 
-    def prepare_model(self) -> None:
+    def prepare_for_runtime(self) -> None:
         if is_torch_model(self.task):
-            self.task.state |= exported(self.task)
+            self.task.state |= export_to_onnx(self.task)
         if file := self.convert():
             self.task.state["converted"] = str(file)
 
@@ -105,7 +105,7 @@ class ArrayHarness(TaskHarness):
 
     def run_step(self, model: Any, inputs: Any) -> Any:
         outputs = self.infer(model, inputs)
-        return self.postprocess(outputs) if self.postprocess else outputs
+        return self._postprocess(outputs) if self._postprocess else outputs
 
     def ship(self, folder: Path) -> Shipment:
         with self._running_the_original():

@@ -1,4 +1,4 @@
-"""The back ends that the planner knows: those of data/registry.toml, and installed plug-ins."""
+"""The backends that the planner can use: those of data/registry.toml, and installed plugins."""
 
 from veribench.utils.planning.backend import Backend, installed_backends
 

@@ -45,9 +45,9 @@ class TaskHarness(BuiltIn):
         super().__init__(spec, args, prepared)
         self.use_case = spec.use_case
         # Made before the round starts, so that what it imports counts towards neither the load time nor the memory.
-        self.postprocess = self._make_postprocessor() if self.prepared else None
+        self._postprocess = self._make_postprocessor() if self.prepared else None
 
-    # What a runtime must write, besides `run_step`, which also calls `self.postprocess` if the task has one.
+    # What a runtime must write, besides `run_step`, which also calls `self._postprocess` if the task has one.
 
     def load(self) -> Any:
         """Return the model, ready to be called on the cell's device."""
@@ -59,7 +59,7 @@ class TaskHarness(BuiltIn):
 
     # What a runtime may override.
 
-    def prepare_model(self) -> None:
+    def prepare_for_runtime(self) -> None:
         """Convert the model for this runtime, once for the cell, and note the result in `self.task.state`."""
 
     def to_arrays(self, output: Any) -> list[np.ndarray]:
@@ -118,7 +118,7 @@ class TaskHarness(BuiltIn):
                 f"{type(self.task).__name__}.fetch must return `architecture` or `weights_digest`, "
                 "or the cache cannot tell its models apart"
             )
-        self.prepare_model()
+        self.prepare_for_runtime()
         return dict(self.task.state)
 
     def _make_postprocessor(self) -> Postprocess | None:

@@ -1,4 +1,4 @@
-"""What Veribench knows before it is asked anything: the registry, with the back ends, and the presets."""
+"""The registry of workloads, loaders, models, variants and backends, and the presets and texts in data/."""
 
 import importlib.util
 import tomllib
@@ -102,77 +102,81 @@ class Workload(Strict):
 
 
 class Loader(Strict):
-    """A way of holding a model, and what can be done with one that is held so."""
+    """A form in which a model can come, such as a torchvision name or an ONNX file, and what can be done with it."""
 
-    frameworks: list[str] = []
-    requires: list[str] = []
-    imports: list[str] = []
+    frameworks: list[str] = []  # the backends that run it, which the registry fills in
+    requires: list[str] = []  # packages
+    imports: list[str] = []  # modules that the fork template imports once
     has_weights: bool = True  # whether --weights means anything
-    prepares: bool = True
+    prepares: bool = True  # whether a cell has work to do once, before its rounds
     has_graph: bool = False  # the file itself says what its inputs are
-    is_sealed: bool = False  # compiled, so nothing can be derived from it
+    is_sealed: bool = False  # it is compiled, so no variant or other precision can be made from it
     is_torch: bool = True  # it gives a torch module, which can take a variant and be exported
-    is_traced: bool = False  # a graph of torch operators, without the layers that quantizing replaces
+    is_traced: bool = False  # it is a graph of torch operators, without the layers that quantizing replaces
     refuses_variants: list[str] = []
-    takes_kwargs: bool = False
-    needs_architecture: bool = False
-    builds_from_code: bool = False  # random weights need nothing to be downloaded
-    random_weights_need: str | None = None  # what they need otherwise, where the user can supply it
+    takes_kwargs: bool = False  # whether --kwargs applies
+    needs_architecture: bool = False  # the file holds only weights, so --architecture must say what they are for
+    builds_from_code: bool = False  # with random weights, nothing has to be downloaded
+    random_weights_need: str | None = None  # otherwise, what the user can supply to get random weights
     borrows_weights: bool = False  # a model's `repo` is another library's, and gives only the weights
     keeps_weights_in_torch_hub: bool = False
     original: str | None = None  # the `module:Class`, an Original, that runs such a model as it was given
 
     @property
     def home(self) -> str:
-        """The framework that runs such a model as it is."""
+        """The backend that runs such a model as it is, without converting it."""
         return self.frameworks[0]
 
 
 class Variant(Strict):
+    """What the planner knows about a built-in variant, whose code is in benchmarks/base/variants.py."""
+
     frameworks: list[str] = ["pytorch"]
     requires: list[str] = []
-    device: str | None = None
-    building_s: float = 0  # a guess of how long it takes to make
+    device: str | None = None  # the only kind of device that it works on
+    building_s: float = 0  # an estimate of how long it takes to compile
 
 
 class ModelInfo(Strict):
-    """What can be known of a model without loading it."""
+    """What can be known about a model without loading it."""
 
-    label: str = ""
-    source: str = ""
+    label: str = ""  # its name in reports
+    source: str = ""  # what a worker looks it up by
     use_case: str
     loader: str
-    repo: str | None = None
-    path: str | None = None
+    repo: str | None = None  # its id on the Hugging Face hub
+    path: str | None = None  # a local file or folder
     sidecars: list[str] = []  # files beside `path` that are part of the model
     file: str | None = None  # a weights file that comes from elsewhere than the hub
-    gated: bool = False
+    gated: bool = False  # the hub gives it only to those who have accepted its licence
     download_mb: float | None = None
-    parameters_m: float | None = None
-    largest_part_m: float | None = None  # of a pipeline's parameters
+    parameters_m: float | None = None  # in millions
+    largest_part_m: float | None = None  # the parameters of a pipeline's largest model, in millions
     gmacs: float | None = None  # billions of multiply-adds for one sample
-    sample_mb: float | None = None  # in place of its workload's, as is the next for training
-    training_mb: float | None = None
-    token_mb: float | None = None  # of a language model's key-value cache, in fp32
+    sample_mb: float | None = None  # working memory for each row of the batch, in place of its workload's
+    training_mb: float | None = None  # the same, for training
+    token_mb: float | None = None  # a language model's key-value cache for each token, in fp32
     working_gb: float | None = None  # a kernel's tensors, in fp32 on a GPU
     headline: NamedHeadline | None = None
-    precision: str | None = None  # a file's own
+    precision: str | None = None  # the precision that a file already has
     inputs: list[Input] = []
-    sample_outputs: list[str] = []  # files of what its makers got for the sample data of its inputs
-    training_operators: list[str] = []  # in its graph
-    classes: list[str] = []  # their names, where its config tells them
-    real_use_case: str | None = None  # the one that does its job, where a forward pass was not asked for by name
-    architecture: str | None = None  # for a file of weights alone
-    holds: str | None = None  # what kind of such file it is, in words
-    is_unread: bool = False  # a file on the hub, which a dry run does not download
-    other_files: list[str] = []  # the models in a repository that has no weights for torch
-    gpu_precisions: list[str] = []  # its own defaults
-    only_precisions: list[str] = []  # any other would be a wrong label
-    params: dict[str, Any] = {}
-    unavailable: str | None = None  # why it cannot be had
+    sample_outputs: list[str] = []  # files of the outputs that its authors got for their sample inputs
+    training_operators: list[str] = []  # the operators of its graph that are in training mode
+    classes: list[str] = []  # their names, if its config gives them
+    real_use_case: str | None = None  # for a model that defaults to a forward pass, the one that does its whole job
+    architecture: str | None = None  # for a file that holds only weights
+    holds: str | None = None  # what such a file holds, in words for a message
+    is_unread: bool = False  # it is a file on the hub, which a dry run does not download
+    other_files: list[str] = []  # the model files in a repository that has no weights for torch
+    gpu_precisions: list[str] = []  # its default precisions on a GPU, in place of its workload's
+    only_precisions: list[str] = []  # if given, any other precision would be a wrong label
+    params: dict[str, Any] = {}  # its own values for its workload's parameters
+    unavailable: str | None = None  # why it cannot be downloaded or loaded
 
 
 class Registry(Strict):
+    """Everything that can be named in a request. Get it from `registry()`."""
+
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     workloads: dict[str, Workload] = {}
@@ -186,14 +190,19 @@ class Registry(Strict):
 
     @property
     def use_cases(self) -> list[str]:
+        """The names that --use-case takes. Training is left out, since --mode chooses it."""
         return [name for name in self.workloads if name != "training"]
 
     @property
     def devices(self) -> list[str]:
+        """The kinds of device that at least one backend runs on."""
         return list(dict.fromkeys(kind for backend in self.backends.values() for kind in backend.devices))
 
     def workload(self, use_case: str, mode: Mode) -> Workload:
-        """A hub model whose config could not be read has no known use case, and is planned as a forward pass."""
+        """Return the workload that a cell runs.
+
+        A hub model whose config could not be read has no known use case, and is planned as a forward pass.
+        """
         return self.workloads.get(workload_name(use_case, mode), self.workloads["forward"])
 
     def _add_installed_workload(self, entry: EntryPoint) -> None:
@@ -271,6 +280,7 @@ def _check_modules_exist(modules: Iterable[str]) -> None:
 
 
 def workload_name(use_case: str, mode: Mode) -> str:
+    """Return the name of the workload that runs a use case in a mode."""
     return "training" if mode == "training" else use_case
 
 
@@ -301,6 +311,7 @@ def registry() -> Registry:
 
 @cache
 def torchvision_models() -> dict[str, ModelInfo]:
+    """Return torchvision's classifiers by name, without importing torchvision."""
     return {
         name: ModelInfo(label=name, source=name, use_case="classification", loader="torchvision", **facts)
         for name, facts in _read("torchvision.toml").items()
@@ -309,14 +320,15 @@ def torchvision_models() -> dict[str, ModelInfo]:
 
 @cache
 def presets() -> dict[str, dict[str, Any]]:
-    """Each preset's summary and model entries, with those of the preset that it extends."""
-    found = _read("presets.toml")
-    for preset in found.values():
+    """Return each preset's summary and model entries, including the entries of the preset that it extends."""
+    by_name = _read("presets.toml")
+    for preset in by_name.values():
         if base := preset.pop("extends", None):
-            preset["models"] = found[base]["models"] + preset["models"]
-    return found
+            preset["models"] = by_name[base]["models"] + preset["models"]
+    return by_name
 
 
 @cache
 def texts() -> dict[str, Any]:
+    """Return the built-in prompts and sample texts of data/texts.toml."""
     return _read("texts.toml")

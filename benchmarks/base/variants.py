@@ -1,6 +1,7 @@
-"""Ways of optimising a torch module. A variant is any class with a `prepare(model)` method.
+"""The built-in variants, which are ways of optimising a torch module, and the code that applies any variant.
 
-Before `prepare` is called, the instance gets `inputs` (example arguments, on the device) and `options`.
+A variant is any class with a `prepare(model)` method. Before that is called, the instance gets `inputs` (example
+arguments, on the device) and `options`.
 """
 
 from pathlib import Path
@@ -18,34 +19,42 @@ from torch import nn
 from torch.nn.utils import prune
 
 PRUNED_SHARE = 0.3
-WEIGHTED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
+PRUNABLE_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 
 class Eager:
+    """Runs the module as it is. It is also the base class of the other built-in variants."""
+
     inputs: list[torch.Tensor]
     options: dict[str, Any]
-    identity: Any  # all that decides what the module computes, for keying a cache
+    identity: Any  # everything that decides what the module computes, for the key of a cache
 
     def prepare(self, model: Any) -> Any:
+        """Return what is to be called in place of the model."""
         return model
 
 
 class ChannelsLast(Eager):
+    """Keeps weights and 4D inputs in the channels-last memory format."""
+
     def prepare(self, model: Any) -> Any:
         return model.to(memory_format=torch.channels_last)
 
     def prepare_input(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return an input as the prepared model should get it."""
         return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 
 
 class Compile(Eager):
+    """Compiles the module with `torch.compile`, for static shapes unless the options say otherwise."""
+
     def prepare(self, model: Any) -> Any:
         arguments: dict[str, Any] = {"dynamic": False} | self.options
         return torch.compile(model, **arguments)
 
 
-class Opaque(nn.Module):
-    """Runs `call`, whose inside cannot be watched. `eager` computes the same in the open."""
+class OpaqueModule(nn.Module):
+    """Runs `call`, whose operators cannot be observed. `eager` computes the same, and is observed in its place."""
 
     def __init__(self, eager: nn.Module, call: Any, file: Path | None = None) -> None:
         super().__init__()
@@ -55,26 +64,24 @@ class Opaque(nn.Module):
 
 
 class Aot(Eager):
+    """Compiles the module ahead of time with AOTInductor. The package is cached."""
+
     def prepare(self, model: Any) -> Any:
         def build(folder: Path) -> None:
             with torch.no_grad():
-                program = torch.export.export(Flat(model), tuple(self.inputs))
+                program = torch.export.export(FlatOutputs(model), tuple(self.inputs))
                 torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"))
 
         device = self.inputs[0].device
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else describe_cpu().to_dict()
         arguments = [(t.shape, t.dtype, t.device) for t in self.inputs]
-        file = (
-            cached_folder(
-                "aot", [self.identity, arguments, hardware, torch.get_num_threads(), versions("torch")], build
-            )
-            / "model.pt2"
-        )
-        return Opaque(model, torch._inductor.aoti_load_package(str(file)), file)
+        key = [self.identity, arguments, hardware, torch.get_num_threads(), versions("torch")]
+        file = cached_folder("aot", key, build) / "model.pt2"
+        return OpaqueModule(model, torch._inductor.aoti_load_package(str(file)), file)
 
 
-class Flat(nn.Module):
-    """Gives the outputs as one tuple, for a trace or an export."""
+class FlatOutputs(nn.Module):
+    """Wraps a module so that it returns one flat tuple of outputs, as tracing and exporting need."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -85,46 +92,49 @@ class Flat(nn.Module):
 
 
 class CudaGraph(Eager):
-    """Captured at the first call, which is made in inference mode and under any autocast."""
+    """Replays the module as a CUDA graph.
+
+    The graph is captured at the first call, since that is made in inference mode and under any autocast.
+    """
 
     _graph: Any = None
 
     def prepare(self, model: Any) -> Any:
         self._model = model
-        return Opaque(model, self._replay)
+        return OpaqueModule(model, self._replay)
 
     def _replay(self, *inputs: torch.Tensor) -> Any:
         if self._graph is None:
-            # Copies, or a check that feeds other rows would write them over the timed inputs.
-            self._buffers, self._held = [tensor.clone() for tensor in inputs], inputs
+            # The buffers are copies, or a check that feeds other rows would overwrite the timed inputs.
+            self._buffers, self._last_inputs = [tensor.clone() for tensor in inputs], inputs
             self._capture()
-        for buffer, held, given in zip(self._buffers, self._held, inputs, strict=True):
-            if held is not given:  # so the timed loop copies nothing
+        for buffer, last, given in zip(self._buffers, self._last_inputs, inputs, strict=True):
+            if last is not given:  # the timed loop passes the same tensors each time, and so copies nothing
                 buffer.copy_(given)
-        self._held = inputs
+        self._last_inputs = inputs
         self._graph.replay()
         return self._output
 
     def _capture(self) -> None:
         torch.set_autocast_cache_enabled(False)  # the graph would point at casts that autocast later frees
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
+        side_stream = torch.cuda.Stream()
+        side_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side_stream):
             for _ in range(3):  # cuDNN chooses its algorithms, which it cannot do while being captured
                 self._model(*self._buffers)
-        torch.cuda.current_stream().wait_stream(side)
+        torch.cuda.current_stream().wait_stream(side_stream)
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
             self._output = self._model(*self._buffers)
 
 
 class Pruned(Eager):
-    """Zeroes the smallest weights of the whole model. No shape changes."""
+    """Zeroes the smallest weights across the whole model. No shape changes."""
 
     changes_weights = True
 
     def prepare(self, model: Any) -> Any:
-        weights = [(layer, "weight") for layer in model.modules() if isinstance(layer, WEIGHTED)]
+        weights = [(layer, "weight") for layer in model.modules() if isinstance(layer, PRUNABLE_LAYERS)]
         if not weights:
             raise Failure("the model has no convolution or linear layer to prune")
         prune.global_unstructured(weights, prune.L1Unstructured, amount=PRUNED_SHARE)
@@ -142,7 +152,7 @@ class PrunedStructured(Eager):
         import torch_pruning
 
         called: list[nn.Module] = []
-        layers = [layer for layer in model.modules() if isinstance(layer, WEIGHTED)]
+        layers = [layer for layer in model.modules() if isinstance(layer, PRUNABLE_LAYERS)]
         hooks = [layer.register_forward_hook(lambda layer, *_: called.append(layer)) for layer in layers]
         with torch.no_grad():
             model(*self.inputs)
@@ -151,7 +161,7 @@ class PrunedStructured(Eager):
         before = sum(parameter.numel() for parameter in model.parameters())
         importance = torch_pruning.importance.GroupMagnitudeImportance(p=1)
         settings = {"pruning_ratio": PRUNED_SHARE, "ignored_layers": called[-1:], "round_to": 8}
-        # It finds which layers depend on which by following gradients.
+        # The pruner finds which layers depend on which by following gradients.
         torch_pruning.pruner.BasePruner(model.requires_grad_(), tuple(self.inputs), importance, **settings).step()
         if sum(parameter.numel() for parameter in model.parameters()) == before:
             raise Failure("no channel of this model could be removed")
@@ -170,12 +180,14 @@ BUILT_IN: dict[str, type[Eager]] = {
 
 
 def variant_of(spec: Spec) -> Any:
+    """Return an instance of the cell's variant, built in or the user's, with its `options` set."""
     variant = import_seeded(spec.variant_source)() if spec.variant_source else BUILT_IN[spec.variant]()
     variant.options = (spec.runtime and spec.runtime.compile) or {}
     return variant
 
 
 def apply(variant: Any, model: Any, inputs: list[torch.Tensor], identity: Any = None) -> Any:
+    """Call the variant's `prepare` on the model, and return the result. Raise Failure if that cannot be called."""
     variant.inputs, variant.identity = inputs, identity
     if not callable(prepared := variant.prepare(model)):
         raise Failure(f"{type(variant).__name__}.prepare(model) must return the model to run")

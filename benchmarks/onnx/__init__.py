@@ -1,1 +1,1 @@
-"""Workloads on ONNX Runtime."""
+"""The ONNX Runtime backend, and the handling of ONNX files that other runtimes share."""

@@ -1,4 +1,4 @@
-"""Planning for ONNX Runtime."""
+"""The declaration of the ONNX Runtime backend, and the base class for other runtimes that read ONNX."""
 
 from collections.abc import Iterator
 
@@ -13,11 +13,9 @@ from veribench.utils.declaration import EXPORTABLE_LOADERS, TORCH_DEVICES, FileK
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.refusals import emulation, hardware_refusal, missing_packages, precision_refusal
 
-WHEELS = providers.WHEELS
-
 
 class OnnxBasedBackend(Backend):
-    """For a runtime that reads ONNX: it gets the user's ONNX files, and an export of any torch model."""
+    """The base class for a runtime that reads ONNX. It gets the user's ONNX files, and an export of any torch model."""
 
     loaders: tuple[str, ...] = (*EXPORTABLE_LOADERS, "onnx")
     variants: tuple[str, ...] = ("eager", "pruned", "pruned_structured")
@@ -29,24 +27,39 @@ class OnnxBasedBackend(Backend):
         if model.loader not in OnnxBasedBackend.loaders:
             return None
         # ONNX Runtime gives the outputs that another runtime must match.
-        wheel = [] if _has_a_wheel(system) else ["onnxruntime"]
+        wheel = [] if _has_onnxruntime(system) else ["onnxruntime"]
         return missing_packages([*self.packages, "onnx", *wheel], spec, system)
 
 
-def _has_a_wheel(system: System) -> bool:
-    return any(providers.is_a_wheel(*each) for each in system.libraries.items())
+def _has_onnxruntime(system: System) -> bool:
+    """Return whether ONNX Runtime is installed, under any of its package names."""
+    return any(providers.is_a_wheel(name, version) for name, version in system.libraries.items())
 
 
 def _default_provider(device: str, system: System) -> str:
+    """Return the execution provider for a device when --provider is not given. It may not be installed."""
     is_amd = any(gpu.device == device and gpu.backend == "rocm" for gpu in system.gpus)
     if is_amd and not {providers.MIGRAPHX, "ROCMExecutionProvider"} & set(system.providers):
-        return providers.MIGRAPHX  # though a wheel for NVIDIA's cards lists CUDA
+        return providers.MIGRAPHX  # not CUDA, which a wheel for NVIDIA's GPUs would list even here
     return providers.default_provider(kind_of_device(device), system.providers)
 
 
+def _missing_provider_message(provider: str, system: System) -> str:
+    """Return why the provider cannot be used, with how to install it or a likely correct spelling."""
+    short_names = [name.removesuffix(providers.SUFFIX) for name in (*system.providers, *providers.KNOWN)]
+    asked, hint = provider.removesuffix(providers.SUFFIX), ""
+    if remedy := providers.how_to_get(provider, system.libraries):
+        hint = f" {remedy}"
+    elif asked not in short_names:
+        hint = suggestion(asked, short_names)
+    return f"this ONNX Runtime has no {provider} (it has {', '.join(system.providers) or 'none'}).{hint}"
+
+
 class OnnxBackend(OnnxBasedBackend):
+    """Declares what ONNX Runtime can run, and matches each cell's execution provider with its device."""
+
     title = "ONNX Runtime"
-    wheels = WHEELS
+    wheels = providers.WHEELS
     worker = "veribench.benchmarks.onnx.harness"
     file_kinds = (
         FileKind("ort", (".ort",), ORT_SIGNATURE, "veribench.benchmarks.onnx.ort_format:describe_ort"),
@@ -78,18 +91,14 @@ class OnnxBackend(OnnxBasedBackend):
         return spec.model_copy(update={"provider": provider, "device": device})
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
-        if not _has_a_wheel(system):
+        if not _has_onnxruntime(system):
             wheel = "onnxruntime-gpu" if spec.device_kind == "cuda" else "onnxruntime"
             return missing_packages([wheel, "onnx", "onnxscript"], spec, system)
         if refusal := precision_refusal(self, spec, model):
             return refusal
         provider = spec.provider or _default_provider(spec.device, system)
         if provider not in system.providers and not (spec.runtime and spec.runtime.provider_library):
-            short = [name.removesuffix(providers.SUFFIX) for name in (*system.providers, *providers.KNOWN)]
-            asked = provider.removesuffix(providers.SUFFIX)
-            remedy = providers.how_to_get(provider, system.libraries)
-            hint = f" {remedy}" if remedy else "" if asked in short else suggestion(asked, short)
-            return f"this ONNX Runtime has no {provider} (it has {', '.join(system.providers) or 'none'}).{hint}"
+            return _missing_provider_message(provider, system)
         on_the_cpu = provider == providers.OPENVINO and spec.provider_settings().get("device_type", "CPU") == "CPU"
         if on_the_cpu and (slow := emulation(spec.model_copy(update={"device": "cpu"}), system)):
             return f"{slow}, so OpenVINO would compute in fp32"
@@ -98,14 +107,15 @@ class OnnxBackend(OnnxBasedBackend):
             return f"{provider} does not run on {spec.device}; leave out --device"
         if spec.precision == "tf32" and provider != "CUDAExecutionProvider":
             return "tf32 needs the CUDA provider and a GPU from Ampere on"
-        refusal = hardware_refusal(spec, system) if kind else None
-        return (refusal and f"{provider}: {refusal}") or super().skip_reason(spec, model, system)
+        if kind and (refusal := hardware_refusal(spec, system)):
+            return f"{provider}: {refusal}"
+        return super().skip_reason(spec, model, system)
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
         return ["veribench.benchmarks.onnx.session"]
 
     def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
-        if not _has_a_wheel(system):
+        if not _has_onnxruntime(system):
             wheel = "onnxruntime-gpu" if any(gpu.backend == "cuda" for gpu in system.gpus) else "onnxruntime"
             yield Diagnosis(
                 runtime=self.title,
@@ -114,8 +124,8 @@ class OnnxBackend(OnnxBasedBackend):
                 remedy=f"Run `pip install {wheel} onnx onnxscript`",
             )
             return
-        wanted = [_default_provider(gpu.device, system) for gpu in system.gpus]
-        for provider in dict.fromkeys([providers.CPU, *wanted, *system.providers]):
+        gpu_providers = [_default_provider(gpu.device, system) for gpu in system.gpus]
+        for provider in dict.fromkeys([providers.CPU, *gpu_providers, *system.providers]):
             kind, runtime = providers.device_kind(provider), f"{self.title}, {provider.removesuffix(providers.SUFFIX)}"
             devices = [gpu.device for gpu in system.gpus if kind_of_device(gpu.device) == kind]
             if provider not in system.providers:
@@ -127,5 +137,7 @@ class OnnxBackend(OnnxBasedBackend):
                 yield Diagnosis(runtime=runtime, state="absent", detail="there is no GPU that it could use")
             elif provider != "AzureExecutionProvider":  # which only calls a remote service
                 for device in devices or [providers.device_of(provider)]:
-                    found = self.tried(device, python, "veribench.benchmarks.onnx.session:compute_on", provider, device)
-                    yield found.model_copy(update={"runtime": runtime})
+                    diagnosis = self.tried(
+                        device, python, "veribench.benchmarks.onnx.session:compute_on", provider, device
+                    )
+                    yield diagnosis.model_copy(update={"runtime": runtime})

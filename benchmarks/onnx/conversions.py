@@ -1,4 +1,4 @@
-"""An fp32 ONNX file in another precision."""
+"""Converts an fp32 ONNX file to fp16, static int8 or dynamic int8."""
 
 import itertools
 import math
@@ -19,13 +19,13 @@ from veribench.benchmarks.base.int8_recipes import (
 )
 from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.converted_models import is_torch_model
-from veribench.benchmarks.onnx.files import load_whole
+from veribench.benchmarks.onnx.files import load_with_weights
 from veribench.benchmarks.workloads.task import Task
 from veribench.core.schema.quality import Recipe
 from veribench.utils.machine.cpu import int8_saturates
 
 PER_CHANNEL_OPSET = 13
-FEW_CONVOLUTIONS = 0.05  # as a share of the layers' weights. A vision transformer's only makes its patches
+FEW_CONVOLUTIONS = 0.05  # as a share of the layers' weights. A vision transformer has one, to make its patches
 PRODUCTS = ["MatMul", "Gemm"]
 ROLES: dict[str, Role] = {
     **dict.fromkeys(["Conv", "ConvTranspose"], "convolution"),
@@ -34,7 +34,7 @@ ROLES: dict[str, Role] = {
     **dict.fromkeys(["LayerNormalization", "RMSNormalization"], "norm"),
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Exp", "Pow", "Concat"], "arithmetic"),
 }
-METHODS = {"minmax": "MinMax", "percentile": "Percentile", "entropy": "Entropy"}
+CALIBRATION_METHODS = {"minmax": "MinMax", "percentile": "Percentile", "entropy": "Entropy"}
 
 
 def _to_fp16(source: Path, target: Path, task: Task) -> None:
@@ -43,30 +43,33 @@ def _to_fp16(source: Path, target: Path, task: Task) -> None:
     from onnxruntime.transformers.onnx_model import OnnxModel
 
     # torch's exporter has already recorded every tensor's type, and inferring again fails above 2 GB.
-    typed = is_torch_model(task)
-    model = OnnxModel(convert_float_to_float16(load_whole(source), disable_shape_infer=typed, max_finite_val=65504.0))
+    has_types = is_torch_model(task)
+    model = OnnxModel(
+        convert_float_to_float16(load_with_weights(source), disable_shape_infer=has_types, max_finite_val=65504.0)
+    )
     model.topological_sort()  # the converter appends its casts at the end
     onnx.save(model.model, target, save_as_external_data=True, location=f"{target.name}.data")
 
 
-def _for_quantizing(source: Path) -> Any:
-    """Loaded, so that the quantizer's scratch files do not land beside the user's model."""
-    model = load_whole(source)
+def _load_for_quantizing(source: Path) -> Any:
+    """Return the model in memory. Given a path, the quantizer would write scratch files beside the user's model."""
+    model = load_with_weights(source)
     del model.graph.value_info[:]  # the quantizer transposes some weights, and then trips over their old shapes
     return model
 
 
 def _to_int8(source: Path, target: Path, task: Task) -> Recipe:
+    """Quantize weights and activations, calibrated on the task's batches. Return the recipe that was used."""
     from onnxruntime import quantization
 
-    model, recipe = _for_quantizing(source), recipe_for(task, int8_saturates())
+    model, recipe = _load_for_quantizing(source), recipe_for(task, int8_saturates())
     if recipe.per_channel:
-        model = _with_channel_scales(model)
+        model = _with_per_channel_opset(model)
         recipe.per_channel = _opset(model) >= PER_CHANNEL_OPSET
     names, count = {value.name for value in model.graph.input}, sum(1 for _ in task.calibration())
 
     class Reader(quantization.CalibrationDataReader):
-        """It hands out one batch at a time. A histogram would otherwise hold the activations of them all."""
+        """Hands out one batch at a time. A histogram would otherwise hold the activations of all the batches."""
 
         batches: Iterator[Arrays] = task.calibration()
         allowed: Iterator[Arrays] = batches
@@ -81,18 +84,18 @@ def _to_int8(source: Path, target: Path, task: Task) -> Recipe:
         def set_range(self, start_index: int, end_index: int) -> None:
             self.allowed = itertools.islice(self.batches, end_index - start_index)
 
-    left_out, operators = _excluded(model, recipe), _operators(model)
+    user_excluded, operators = _excluded_nodes(model, recipe), _operators(model)
     has_convolutions = any(node.op_type == "Conv" for node in model.graph.node)  # or else only products are quantized
     glue, head = transformer_glue(operators), head_arithmetic(operators) if has_convolutions else []
     recipe.left_in_float = [what for what, names in [(TRANSFORMER_BLOCKS, glue), (HEAD, head)] if names] or None
-    symmetric = task.spec.provider == "TensorrtExecutionProvider"  # it takes nothing else
+    symmetric = task.spec.provider == "TensorrtExecutionProvider"  # TensorRT takes only symmetric int8
     quantization.quantize_static(
         model,
         target,
         Reader(),
         op_types_to_quantize=None if has_convolutions else PRODUCTS,
-        nodes_to_exclude=[*left_out, *glue, *head],
-        calibrate_method=quantization.CalibrationMethod[METHODS[recipe.calibration_method or "minmax"]],
+        nodes_to_exclude=[*user_excluded, *glue, *head],
+        calibrate_method=quantization.CalibrationMethod[CALIBRATION_METHODS[recipe.calibration_method or "minmax"]],
         per_channel=recipe.per_channel,
         reduce_range=recipe.reduce_range,
         activation_type=quantization.QuantType.QInt8 if symmetric else quantization.QuantType.QUInt8,
@@ -109,23 +112,25 @@ def _to_int8(source: Path, target: Path, task: Task) -> Recipe:
 
 
 def _to_int8_dynamic(source: Path, target: Path, task: Task) -> Recipe:
+    """Quantize the weights, and leave activations to be quantized at each call. Return the recipe that was used."""
     from onnxruntime import quantization
 
-    model = _for_quantizing(source)
-    # ConvInteger takes only unsigned weights, with one scale. A few convolutions are not worth that to all the rest.
+    model = _load_for_quantizing(source)
+    # ConvInteger takes only unsigned weights with one scale for each tensor, which would then apply to every layer.
+    # So a model with few convolutions keeps them in floating point instead.
     signed = _share_of_weights_in_convolutions(model) < FEW_CONVOLUTIONS
     recipe = recipe_for(task, signed and int8_saturates())
     recipe.per_channel &= signed
-    left_out = _excluded(model, recipe)
+    excluded_nodes = _excluded_nodes(model, recipe)
     if signed and (convolutions := [node.name for node in model.graph.node if node.op_type == "Conv"]):
-        left_out, recipe.left_in_float = [*left_out, *convolutions], ["its few convolutions"]
+        excluded_nodes, recipe.left_in_float = [*excluded_nodes, *convolutions], ["its few convolutions"]
     quantization.quantize_dynamic(
         model,
         target,
         weight_type=quantization.QuantType.QInt8 if signed else quantization.QuantType.QUInt8,
         per_channel=recipe.per_channel,
         reduce_range=recipe.reduce_range,
-        nodes_to_exclude=left_out,
+        nodes_to_exclude=excluded_nodes,
         use_external_data_format=True,
     )
     return recipe
@@ -141,20 +146,22 @@ def _share_of_weights_in_convolutions(model: Any) -> float:
 
 
 def _operators(model: Any) -> list[Operator]:
-    """The nodes must have their names by now."""
-    makers = {output: node.name for node in model.graph.node for output in node.output}
+    """Return the graph in the form that the int8 recipes analyse. Call `_excluded_nodes` first, to name every node."""
+    producers = {output: node.name for node in model.graph.node for output in node.output}
     return [
-        Operator(node.name, ROLES.get(node.op_type, "other"), [makers[name] for name in node.input if name in makers])
+        Operator(
+            node.name, ROLES.get(node.op_type, "other"), [producers[name] for name in node.input if name in producers]
+        )
         for node in model.graph.node
     ]
 
 
 def _opset(model: Any) -> int:
-    return int(next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx")))
+    return int(next(opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")))
 
 
-def _with_channel_scales(model: Any) -> Any:
-    """Older operator sets have one scale for a tensor."""
+def _with_per_channel_opset(model: Any) -> Any:
+    """Return the model upgraded, if it can be, to an opset that has a scale for each channel."""
     import onnx
 
     if _opset(model) >= PER_CHANNEL_OPSET:
@@ -162,17 +169,19 @@ def _with_channel_scales(model: Any) -> Any:
     try:
         return onnx.version_converter.convert_version(model, PER_CHANNEL_OPSET)
     except (RuntimeError, ValueError, onnx.version_converter.ConvertError) as error:
-        print(f"It keeps its operator set, and so one scale for each tensor: {error}")
+        print(f"The opset could not be upgraded, so weights are quantized per tensor, not per channel: {error}")
         return model
 
 
-def _excluded(model: Any, recipe: Recipe) -> list[str]:
+def _excluded_nodes(model: Any, recipe: Recipe) -> list[str]:
+    """Return the names of the nodes that the recipe keeps in floating point. Nodes without a name are given one."""
     for number, node in enumerate(model.graph.node):
         node.name = node.name or f"{node.op_type}_{number}"
     names = excluded(recipe, ((node.name, node.op_type) for node in model.graph.node))
     return [*names, *(f"{name}_MatMul" for name in names)]  # the dynamic quantizer splits a Gemm, and names it so
 
 
+# For each precision, a function that writes the converted model to its second path, and returns any int8 recipe.
 CONVERSIONS: dict[str, Callable[[Path, Path, Task], Recipe | None]] = {
     "fp16": _to_fp16,
     "int8": _to_int8,

@@ -1,4 +1,4 @@
-"""An ONNX file that works elsewhere."""
+"""Exports an ONNX Runtime cell as a model file, with the code that runs it."""
 
 import importlib.util
 import re
@@ -11,9 +11,9 @@ from typing import Any
 from veribench.benchmarks.converted_models import has_fixed_export, with_open_axes
 from veribench.benchmarks.export.usage_code import Way, Write
 from veribench.benchmarks.onnx import vitis
-from veribench.benchmarks.onnx.files import LARGEST_FILE_BYTES, is_ort_format, load_whole, onnx_files
+from veribench.benchmarks.onnx.files import MAX_FILE_BYTES, is_ort_format, load_with_weights, onnx_files
 from veribench.benchmarks.onnx.model_cache import BATCH, MODEL, model_for
-from veribench.benchmarks.onnx.plugin_providers import library_for, position_of_its_device
+from veribench.benchmarks.onnx.plugin_providers import chosen_device_index, library_for
 from veribench.benchmarks.onnx.session import TENSORRT, open_session, plain_feed, provider_chain, provider_for
 from veribench.benchmarks.workloads.task import Task
 from veribench.core.common.errors import Failure
@@ -25,6 +25,7 @@ LOCAL_PATH = re.compile(r"""(^|[\s"'=(])(/[\w.-]+/|[A-Za-z]:\\)""")
 
 
 def export_writers(task: Task) -> list[Write]:
+    """Return the functions that can export the cell: with dynamic axes if they may work, and else as it was timed."""
     timed = Path(task.state["onnx"])
     if task.by_rows or is_ort_format(timed):
         return [partial(_write, task, timed)]
@@ -33,64 +34,74 @@ def export_writers(task: Task) -> list[Write]:
             lambda folder: _write(task, Path(model_for(with_open_axes(task))["onnx"]), folder),
             partial(_write, task, timed),
         ]
-    return [partial(_write, task, timed, opens_the_batch=True), partial(_write, task, timed)]
+    return [partial(_write, task, timed, make_batch_dynamic=True), partial(_write, task, timed)]
 
 
-def _write(task: Task, source: Path, folder: Path, opens_the_batch: bool = False) -> Way:
+def _write(task: Task, source: Path, folder: Path, make_batch_dynamic: bool = False) -> Way:
+    """Write the model at `source` into the folder, and return its code and the axes that ONNX Runtime finds dynamic."""
     was_fixed, target = False, folder / ("model.ort" if is_ort_format(source) else MODEL)
     if is_ort_format(source):
         shutil.copyfile(source, target)
     else:
-        model = load_whole(source)
+        model = load_with_weights(source)
         if task.keeps_its_batch_size:
             for dim in _batch_dims(model, task):
                 dim.dim_value = task.batch_size
         else:
-            was_fixed = opens_the_batch and _open_the_batch(model, task)
-        save_whole(model, target, sum(file.stat().st_size for file in onnx_files(source)))
+            was_fixed = make_batch_dynamic and _make_batch_dynamic(model, task)
+        _save_without_local_paths(model, target, sum(file.stat().st_size for file in onnx_files(source)))
     session = open_session(str(target), task.spec)
     open_axes = {
-        each.name: [axis for axis, size in enumerate(each.shape) if not isinstance(size, int)]
-        for each in session.get_inputs()
+        arg.name: [axis for axis, size in enumerate(arg.shape) if not isinstance(size, int)]
+        for arg in session.get_inputs()
     }
-    lines = _lines(task.spec, target.name, any(each.type == "tensor(float16)" for each in session.get_inputs()))
+    lines = _usage_lines(task.spec, target.name, any(arg.type == "tensor(float16)" for arg in session.get_inputs()))
     return Way(lines, open_axes, partial(plain_feed, session), was_fixed)
 
 
-def save_whole(model: Any, target: Path, size_bytes: int) -> None:
+def _save_without_local_paths(model: Any, target: Path, size_bytes: int) -> None:
+    """Save the model without its doc strings, and without any metadata but the model's own that holds no path."""
     import onnx
 
-    for part in _parts(model):  # exporters note there where the model's code lay
+    for part in _parts_with_metadata(model):  # exporters record the paths of the model's code in these
         part.ClearField("doc_string")
-        kept = [each for each in part.metadata_props if part is model and not LOCAL_PATH.search(each.value)]
+        kept = [entry for entry in part.metadata_props if part is model and not LOCAL_PATH.search(entry.value)]
         part.ClearField("metadata_props")
         part.metadata_props.extend(kept)
-    if size_bytes < LARGEST_FILE_BYTES:
+    if size_bytes < MAX_FILE_BYTES:
         onnx.save(model, target)
     else:
         onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
-        shutil.copymode(target, target.with_name(f"{target.name}.data"))  # it is made private
+        shutil.copymode(target, target.with_name(f"{target.name}.data"))  # onnx creates it private
 
 
-def _parts(message: Any) -> Iterator[Any]:
-    """Everything in a model that can hold notes."""
+def _parts_with_metadata(message: Any) -> Iterator[Any]:
+    """Yield every part of a model that can hold metadata."""
     fields = message.DESCRIPTOR.fields_by_name
     if "metadata_props" in fields:
         yield message
     for name, field in fields.items():
         if field.message_type and not field.message_type.name.startswith(("TypeProto", "StringString")):
             value = getattr(message, name)
-            for each in ([value] if message.HasField(name) else []) if hasattr(value, "DESCRIPTOR") else value:
-                yield from _parts(each)
+            if not hasattr(value, "DESCRIPTOR"):  # a repeated field
+                for child in value:
+                    yield from _parts_with_metadata(child)
+            elif message.HasField(name):
+                yield from _parts_with_metadata(value)
 
 
 def _batch_dims(model: Any, task: Task) -> list[Any]:
-    axes = {each.name: each.batch_axis for each in task.timed_inputs() if each.batch_axis is not None}
+    """Return the batch dimension of each of the graph's inputs that has one."""
+    axes = {timed.name: timed.batch_axis for timed in task.timed_inputs() if timed.batch_axis is not None}
     return [value.type.tensor_type.shape.dim[axes[value.name]] for value in model.graph.input if value.name in axes]
 
 
-def _open_the_batch(model: Any, task: Task) -> bool:
-    """Many a graph has its batch size only in these labels. Whether this one does is for the check to show."""
+def _make_batch_dynamic(model: Any, task: Task) -> bool:
+    """Relabel a fixed batch axis as dynamic, and return whether there was one.
+
+    Many graphs fix the batch size only in the shapes of their inputs and outputs. The export's checks show whether this
+    one does.
+    """
     dims = _batch_dims(model, task)
     if not any(dim.dim_value for dim in dims):
         return False
@@ -105,8 +116,9 @@ def _open_the_batch(model: Any, task: Task) -> bool:
     return True
 
 
-def _lines(spec: Spec, file: str, takes_half: bool) -> list[str]:
-    asked, provider = spec.runtime or RuntimeOptions(), provider_for(spec)
+def _usage_lines(spec: Spec, file: str, takes_fp16: bool) -> list[str]:
+    """Return code that opens the file with the cell's provider and options, and defines `run(inputs)`."""
+    options, provider = spec.runtime or RuntimeOptions(), provider_for(spec)
     # The Vitis provider's own options are paths on this machine.
     chain = [(provider, {})] if provider == vitis.PROVIDER else provider_chain(spec, file)
     lines = [
@@ -114,12 +126,12 @@ def _lines(spec: Spec, file: str, takes_half: bool) -> list[str]:
         "options = ort.SessionOptions()",
         f"options.intra_op_num_threads = {thread_count(spec.threads)}",
     ]
-    if asked.inter_op_threads:
+    if options.inter_op_threads:
         lines += [
-            f"options.inter_op_num_threads = {asked.inter_op_threads}",
+            f"options.inter_op_num_threads = {options.inter_op_threads}",
             "options.execution_mode = ort.ExecutionMode.ORT_PARALLEL",
         ]
-    if level := asked.optimization_level:
+    if level := options.optimization_level:
         name = "ORT_DISABLE_ALL" if level == "disable" else f"ORT_ENABLE_{level.upper()}"
         lines.append(f"options.graph_optimization_level = ort.GraphOptimizationLevel.{name}")
     if provider.startswith(("CUDA", "Tensorrt")):
@@ -128,21 +140,22 @@ def _lines(spec: Spec, file: str, takes_half: bool) -> list[str]:
         lines.append("import tensorrt_libs  # which loads them")
     providers = [(name, settings) if settings else name for name, settings in chain]
     if library := library_for(provider, spec):
-        lines += [*_for_a_plugin(library, *chain[0]), f'session = ort.InferenceSession("{file}", options)']
+        lines += [*_plugin_provider_lines(library, *chain[0]), f'session = ort.InferenceSession("{file}", options)']
     else:
         lines.append(f'session = ort.InferenceSession("{file}", options, providers={providers})')
     lines.append("def run(inputs):")
-    if takes_half:
+    if takes_fp16:
         lines.append(
             '    inputs = {name: a.astype("float16") if a.dtype.kind == "f" else a for name, a in inputs.items()}'
         )
     return [*lines, "    return session.run(None, inputs)"]
 
 
-def _for_a_plugin(library: str, provider: str, settings: dict[str, str]) -> list[str]:
+def _plugin_provider_lines(library: str, provider: str, settings: dict[str, str]) -> list[str]:
+    """Return code that registers a plugin provider from its package, and selects the device that was timed."""
     if not (package := next((part for part in Path(library).parts if re.fullmatch(PLUGIN_MODULES, part)), None)):
-        raise Failure(f"a card cannot name the path of {Path(library).name}. Install the plugin as a package")
-    position = position_of_its_device(provider, library, settings)
+        raise Failure(f"exported code cannot name the path of {Path(library).name}. Install the plugin as a package")
+    position = chosen_device_index(provider, library, settings)
     return [
         f"import {package} as plugin",
         f'if not any(each.ep_name == "{provider}" for each in ort.get_ep_devices()):',

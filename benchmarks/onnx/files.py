@@ -1,4 +1,4 @@
-"""What an ONNX file holds, read without a runtime."""
+"""Describes and loads ONNX files, without ONNX Runtime."""
 
 import math
 import re
@@ -13,11 +13,12 @@ from veribench.utils.models.class_names import classes_in_literal
 from veribench.utils.models.file_kinds import commonest_precision
 
 SAMPLE_DATA = "test_data_set_0"  # beside a model, in the layout of ONNX's tests and model zoo
-LARGEST_FILE_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph
+MAX_FILE_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph
 ORT_SIGNATURE = b".{4}ORTM"
 
 
 def describe_onnx(path: Path) -> dict[str, Any]:
+    """Return the fields of a ModelInfo for an ONNX file. Raise UsageError if it is damaged or incomplete."""
     try:
         from veribench.benchmarks.onnx.input_roles import Graph
         from veribench.benchmarks.onnx.skeleton import load_skeleton
@@ -42,30 +43,35 @@ def describe_onnx(path: Path) -> dict[str, Any]:
     for tensor in graph.initializer:
         if "float" in (name := onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name):
             weights[name] += math.prod(tensor.dims)
-    precision = _quantization({node.op_type for node in graph.node}) or commonest_precision(weights)
-    names = next((each.value for each in model.metadata_props if each.key == "names"), "")  # as Ultralytics writes them
+    precision = _quantized_precision({node.op_type for node in graph.node}) or commonest_precision(weights)
+    names = next(
+        (entry.value for entry in model.metadata_props if entry.key == "names"), ""
+    )  # as Ultralytics writes them
     facts = {"precision": precision, "sidecars": list(map(str, sidecars)), "classes": classes_in_literal(names)}
     return facts | {"inputs": inputs, "training_operators": roles.training_operators()} | _sample_data(path, inputs)
 
 
 def _sample_data(path: Path, inputs: list[ModelInput]) -> dict[str, Any]:
+    """Return the fields that point to the sample inputs and outputs beside the model, if it has any."""
     folder = path.parent / SAMPLE_DATA
     files = [folder / f"input_{position}.pb" for position in range(len(inputs))]
-    # Beside several models, nothing tells whose it is.
+    # If the folder holds several models, nothing says which of them the data is for.
     if set(folder.glob("input_*.pb")) != set(files) or not files or len(list(path.parent.glob("*.onnx"))) > 1:
         return {}
     return {
-        "inputs": [each.but(file=str(file)) for each, file in zip(inputs, files, strict=True)],
+        "inputs": [given.but(file=str(file)) for given, file in zip(inputs, files, strict=True)],
         "sample_outputs": [str(file) for file in sorted(folder.glob("output_*.pb"), key=lambda f: (len(f.name), f))],
     }
 
 
-def _quantization(operators: set[str]) -> str | None:
+def _quantized_precision(operators: set[str]) -> str | None:
+    """Return the precision of a graph with these operator types, or None if it is not quantized."""
     marks = {"native": "NBits", "int8_dynamic": "DynamicQuantize", "int8": "QLinear|uantizeLinear|Integer"}
     return next((label for label, mark in marks.items() if re.search(mark, " ".join(operators))), None)
 
 
 def _onnx_input(value: Any) -> ModelInput:
+    """Return the description of one of the graph's inputs. Raise UsageError if we cannot make a value of its type."""
     import onnx
 
     kind = value.type
@@ -74,12 +80,12 @@ def _onnx_input(value: Any) -> ModelInput:
     if as_list := kind.HasField("sequence_type"):
         kind = kind.sequence_type.elem_type
     if not kind.HasField("tensor_type") or not kind.tensor_type.elem_type:
-        held = (kind.WhichOneof("value") or "unknown_type").removesuffix("_type").replace("_", " ")
-        raise _cannot_be_fed(value.name, f"sequence of {held}s" if as_list else held)
+        type_name = (kind.WhichOneof("value") or "unknown_type").removesuffix("_type").replace("_", " ")
+        raise _unsupported_input(value.name, f"sequence of {type_name}s" if as_list else type_name)
     tensor = kind.tensor_type
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name.replace("object", "string")
     if dtype not in get_args(TypeName) or dtype == "bfloat16":
-        raise _cannot_be_fed(value.name, dtype)
+        raise _unsupported_input(value.name, dtype)
     dims = [dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in tensor.shape.dim]
     shape = [dim or unnamed(axis, value.name) for axis, dim in enumerate(["", *dims] if as_list else dims)]
     return ModelInput.model_construct(
@@ -91,17 +97,18 @@ def _onnx_input(value: Any) -> ModelInput:
     )
 
 
-def _cannot_be_fed(name: str, kind: str) -> UsageError:
+def _unsupported_input(name: str, kind: str) -> UsageError:
     return UsageError(f"input {name} is of the type {kind}, which Veribench cannot make. Wrap the model in a --script.")
 
 
 def is_ort_format(path: Path) -> bool:
+    """Return whether the file is in ONNX Runtime's own format, whatever its name."""
     with path.open("rb") as file:
         return re.match(ORT_SIGNATURE, file.read(8), re.DOTALL) is not None
 
 
 def onnx_files(path: Path, graph: Any = None) -> list[Path]:
-    """The model, and then the sidecars that hold its weights."""
+    """Return the model's path, followed by the files that hold its weights. Pass `graph` if it is already loaded."""
     from veribench.benchmarks.onnx.skeleton import load_skeleton, tensors_in
 
     if graph is None and is_ort_format(path):
@@ -111,8 +118,11 @@ def onnx_files(path: Path, graph: Any = None) -> list[Path]:
     return [path, *(path.parent / name for name in sorted(sidecars))]
 
 
-def load_whole(path: Path) -> Any:
-    """The onnx package refuses weights behind a symbolic link, which is how the hub's cache holds them."""
+def load_with_weights(path: Path) -> Any:
+    """Load the model with all its weights.
+
+    The onnx package alone refuses weights behind a symbolic link, which is how the hub's cache holds them.
+    """
     from veribench.benchmarks.onnx.skeleton import tensors_in
 
     import onnx

@@ -10,21 +10,21 @@ from veribench.benchmarks.base.state import Arrays, Infer, State
 from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.onnx import vitis
 from veribench.benchmarks.onnx.model_cache import BATCH, model_for, sizes_of_free_axes
-from veribench.benchmarks.onnx.plugin_providers import device_name, is_in_software
+from veribench.benchmarks.onnx.plugin_providers import device_name, fell_back_to_cpu
 from veribench.benchmarks.onnx.session import (
     CUDA,
     bind_outputs_to_torch,
     call,
     feed,
-    memory_of,
+    io_memory,
+    nodes_by_provider,
     open_session,
     outputs_of,
-    placement,
     plain_feed,
     provider_chain,
     provider_for,
+    session_threads,
     start_device,
-    threads_of,
 )
 from veribench.benchmarks.onnx.what_ran import executed_nodes, summary
 from veribench.benchmarks.task_harness import TaskHarness
@@ -39,6 +39,8 @@ from veribench.core.worker.runtime import Clock, Runtime, SynchronisedClock, med
 
 
 class OnnxRuntime(Runtime):
+    """Gives a round its clock, and reads back which provider and types ONNX Runtime really used."""
+
     trace_suffix = ".json"
 
     def __init__(self, spec: Spec, prepared: State) -> None:
@@ -51,7 +53,7 @@ class OnnxRuntime(Runtime):
 
     def observe(self, model: Any, step: Callable[[], object]) -> Ran:
         provider, work = provider_for(self.spec), self._prepared["work"]
-        nodes = placement(model) or work["nodes"]
+        nodes = nodes_by_provider(model) or work["nodes"]
         if not nodes.get(provider):
             raise Skip(f"{provider} took none of the graph's nodes; they all ran on {', '.join(nodes)}")
         by_device: dict[str, float] = defaultdict(float)
@@ -59,13 +61,13 @@ class OnnxRuntime(Runtime):
             by_device["cpu" if name == providers.CPU else self.spec.device] += count
         if provider == vitis.PROVIDER:
             by_device = vitis.nodes_by_device(provider_chain(self.spec, self._prepared["onnx"])[0][1]) or by_device
-        is_narrowed = self.spec.precision_computed != self.spec.precision  # which the profile's types do not show
-        hidden = work["opaque"] or not work["by_type"] or is_narrowed
-        is_mostly_on_the_cpu = not hidden and work.get("share_on_the_cpu", 0) > 0.5  # of the multiply-adds
+        is_narrowed = self.spec.precision_computed != self.spec.precision  # the profile does not show this
+        is_hidden = work["opaque"] or not work["by_type"] or is_narrowed
+        is_mostly_on_the_cpu = not is_hidden and work.get("share_on_the_cpu", 0) > 0.5  # of the multiply-adds
         # Where the work cannot be seen, the label is that of the graph handed over, or what its provider makes of that.
         return Ran(
-            precision=self.spec.precision_computed if hidden else None,
-            precision_shares=None if hidden else shares(work["by_type"]),
+            precision=self.spec.precision_computed if is_hidden else None,
+            precision_shares=None if is_hidden else shares(work["by_type"]),
             weights=work.get("weights"),
             training_operators=self._prepared.get("training_operators") or None,
             device="cpu" if is_mostly_on_the_cpu else max(by_device, key=lambda name: by_device[name]),
@@ -75,43 +77,53 @@ class OnnxRuntime(Runtime):
             provider_shares=shares(nodes),
             partitions=work["partitions"],
             cpu_operators=work["cpu_operators"] or None,
-            threads=threads_of(model, self.spec, self._prepared["onnx"]),
-            evidence="configured" if hidden or "tf32" in work["by_type"] or work.get("packs_weights") else "observed",
+            threads=session_threads(model, self.spec, self._prepared["onnx"]),
+            evidence="configured"
+            if is_hidden or "tf32" in work["by_type"] or work.get("packs_weights")
+            else "observed",
         )
 
 
 class _BlockingClock(Clock):
-    """Torch's events do not bracket ONNX Runtime's stream, but its `run` waits for the device."""
+    """The host's clock. Torch's events do not bracket ONNX Runtime's stream, but its `run` waits for the device."""
 
     name = "synchronised"
 
 
 class OnnxHarness(TaskHarness):
+    """Converts a task's model to an ONNX file in the cell's precision, and calls it through a session."""
+
     framework = "onnx"
 
     @cached_property
     def runtime(self) -> Runtime:
         return OnnxRuntime(self.spec, self.task.state)
 
-    def prepare_model(self) -> None:
+    def prepare_for_runtime(self) -> None:
         self.task.state |= model_for(self.task)
         state = self.task.state
         state["work"] = summary(executed_nodes(state["onnx"], self.spec, self.task.inputs(), state["sizes"]), self.spec)
-        state["work"]["follows_the_noise"] = self._how_it_follows_the_noise(state)
+        state["work"]["follows_the_noise"] = self._dependence_on_values(state)
 
-    def _how_it_follows_the_noise(self, state: State) -> str | None:
-        """If other noise gives outputs of another size, it probably takes other work."""
-        if not state["work"]["sizes_may_follow_values"] or not (other := self.task.other_noise()):
+    def _dependence_on_values(self, state: State) -> str | None:
+        """Return evidence, in words, that the model's work depends on the values of its random inputs, or None.
+
+        If other random inputs give outputs of another size, they probably take a different amount of work.
+        """
+        other_inputs = self.task.other_noise() if state["work"]["sizes_may_follow_values"] else None
+        if not other_inputs:
             return None
         session = open_session(state["onnx"], self.spec, state["sizes"])
         try:
-            first, second = (
-                shapes(session.run(None, plain_feed(session, rows))) for rows in (self.task.inputs(), other)
-            )
-        except Exception:  # the cell's own noise has just run, so the values matter
+            timed_shapes = shapes(session.run(None, plain_feed(session, self.task.inputs())))
+            other_shapes = shapes(session.run(None, plain_feed(session, other_inputs)))
+        except Exception:  # the cell's own inputs have just run, so the values matter
             return "other noise makes it fail"
-        sizes = (["x".join(map(str, shape)) for shape in pair] for pair in zip(first, second, strict=False))
-        return next((f"an output is {a} for this noise and {b} for other noise" for a, b in sizes if a != b), None)
+        for timed, other in zip(timed_shapes, other_shapes, strict=False):
+            if timed != other:
+                first, second = "x".join(map(str, timed)), "x".join(map(str, other))
+                return f"an output is {first} for this noise and {second} for other noise"
+        return None
 
     def load(self) -> Any:
         self.model_file = Path(self.task.state["onnx"])
@@ -131,11 +143,11 @@ class OnnxHarness(TaskHarness):
         if provider_for(self.spec) not in (providers.CPU, CUDA):  # others compile the graph for each shape
             return None
         session = open_session(self.task.state["onnx"], self.spec)
-        shapes = {each.name: each.shape for each in session.get_inputs()}
-        return None if isinstance(shapes[self.task.input_of_any_length][-1], int) else session
+        input_shapes = {arg.name: arg.shape for arg in session.get_inputs()}
+        return None if isinstance(input_shapes[self.task.input_of_any_length][-1], int) else session
 
     def inference(self, model: Any) -> Infer:
-        postprocess = self.postprocess or list
+        postprocess = self._postprocess or list
         return lambda rows: arrays(postprocess(model.run(None, plain_feed(model, rows))))
 
     def export_writers(self) -> list[Write]:
@@ -145,11 +157,11 @@ class OnnxHarness(TaskHarness):
 
     def feed(self, model: Any, rows: Arrays) -> Any:
         fed = feed(model, rows, self.spec)
-        return (fed, bind_outputs_to_torch(model, fed, self.spec)) if self.postprocess else fed
+        return (fed, bind_outputs_to_torch(model, fed, self.spec)) if self._postprocess else fed
 
     def make_clock(self) -> Clock:
-        memory, index = memory_of(self.spec)
-        if not self.postprocess or memory != "cuda":
+        memory, index = io_memory(self.spec)
+        if not self._postprocess or memory != "cuda":
             return super().make_clock()
         import torch
 
@@ -157,31 +169,34 @@ class OnnxHarness(TaskHarness):
         return SynchronisedClock(lambda: torch.cuda.synchronize(index))
 
     def to_arrays(self, output: Any) -> Any:
-        return arrays(output) if self.postprocess else outputs_of(output)
+        return arrays(output) if self._postprocess else outputs_of(output)
 
     def run_step(self, model: Any, inputs: Any) -> Any:
-        if not self.postprocess:
+        if not self._postprocess:
             return call(model, inputs)
         binding, outputs = inputs
         model.run_with_iobinding(binding)
-        return self.postprocess(list(outputs))
+        return self._postprocess(list(outputs))
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
         super().validate_result(model, inputs, output, v)
-        if how := self.task.state["work"].get("follows_the_noise"):
-            detail = f"{how}, so this figure may not hold for real inputs"
+        if dependence := self.task.state["work"].get("follows_the_noise"):
+            detail = f"{dependence}, so this figure may not hold for real inputs"
             self.warnings.append(Caution.WORK_FOLLOWS_DATA.saying(f"{detail}; {self.task.asking_for_data()}"))
         if (computed := self.spec.precision_computed) != self.spec.precision:
             detail = f"{provider_for(self.spec)} computes an fp32 model in {computed}; this is a figure for {computed}"
             self.warnings.append(Caution.OTHER_PRECISION.saying(detail))
-        if is_in_software(self.spec):
+        if fell_back_to_cpu(self.spec):
             self.warnings.append(Caution.CPU_ONLY.saying(f"{provider_for(self.spec)} found no device but the CPU"))
-        if self.spec.is_int8 and not self.task.state["work"]["opaque"] and not self._works_behind_the_host:
+        if self.spec.is_int8 and not self.task.state["work"]["opaque"] and not self._runs_asynchronously:
             v.record("conversion_time_percent", self.task.state["work"]["conversion_time_percent"])
 
     @property
-    def _works_behind_the_host(self) -> bool:
-        """The profile then has the time to launch each operator. A compiled partition waits for its result."""
+    def _runs_asynchronously(self) -> bool:
+        """Whether the device computes after each operator's call has returned.
+
+        The profile then holds only the time to launch each operator. A compiled partition waits for its result.
+        """
         return self.spec.device != "cpu" and not self.task.state["work"]["opaque"]
 
     def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
@@ -189,8 +204,8 @@ class OnnxHarness(TaskHarness):
         nodes = executed_nodes(self.task.state["onnx"], self.spec, rows, self.task.state["sizes"], trace)
         output = self.run_step(model, inputs)
         profile = self.profile_of(model, inputs, ((node["operator"], node["ms"]) for node in nodes))
-        profile.times_launches = self._works_behind_the_host or None
-        if memory_of(self.spec)[0] != "cpu":
+        profile.times_launches = self._runs_asynchronously or None
+        if io_memory(self.spec)[0] != "cpu":
             profile.copy_in_ms = median_ms(self.clock, lambda: feed(model, rows, self.spec))
             profile.copy_out_ms = median_ms(self.clock, lambda: self.to_arrays(output))
         return profile

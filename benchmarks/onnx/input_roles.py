@@ -1,4 +1,4 @@
-"""What an ONNX graph does with its inputs: which axis it takes for the batch, and which input is a length."""
+"""Infers the roles of an ONNX graph's inputs: which axis is the batch, and which inputs are lengths or indices."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,24 +17,29 @@ BATCH_FIRST = (
     *("BatchNormalization", "InstanceNormalization", "GroupNormalization", "EmbedLayerNormalization"),
     *("Attention", "MultiHeadAttention", "GroupQueryAttention"),
 )
-BY_ROWS = (
+TABULAR = (
     *("LinearClassifier", "LinearRegressor", "SVMClassifier", "SVMRegressor", "Scaler", "Normalizer", "Imputer"),
     *("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
 )
-KEEP_THE_AXES = (
+KEEP_AXES = (
     *("Identity", "Cast", "Relu", "Sigmoid", "Tanh", "Clip", "Log", "Abs", "Neg", "Pad", "Resize", "Slice", "Dropout"),
     *("LayerNormalization", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
 )
-OF_SEVERAL = ("Add", "Sub", "Mul", "Div", "Concat")
+COMBINING = ("Add", "Sub", "Mul", "Div", "Concat")
 
 
 def attributes_of(node: Any) -> dict[str, Any]:
-    plain = (onnx.AttributeProto.INT, onnx.AttributeProto.INTS)
-    return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute if each.type in plain}
+    """Return a node's integer attributes by name."""
+    integer_types = (onnx.AttributeProto.INT, onnx.AttributeProto.INTS)
+    return {
+        attribute.name: onnx.helper.get_attribute_value(attribute)
+        for attribute in node.attribute
+        if attribute.type in integer_types
+    }
 
 
 def nodes_in(graph: Any) -> Iterator[Any]:
-    """Those of its branches and loops too."""
+    """Yield all the nodes of a graph, including those in its branches and loops."""
     for node in graph.node:
         yield node
         for attribute in node.attribute:
@@ -43,6 +48,8 @@ def nodes_in(graph: Any) -> Iterator[Any]:
 
 
 class Graph:
+    """An index of an ONNX graph, for following each input to the operators that read it."""
+
     def __init__(self, graph: Any) -> None:
         self._nodes = graph.node
         self._constants = {tensor.name: tensor for tensor in graph.initializer} | {
@@ -58,31 +65,35 @@ class Graph:
                 self._uses[operand].append(use)
 
     def with_roles(self, inputs: list[ModelInput]) -> list[ModelInput]:
-        lengths = {length: measured for length, measured in self._lengths() if measured[0] in [e.name for e in inputs]}
-        return [
-            each.but(
-                used_as_batch=graph_axes.used_as_batch(each.name or "", len(each.shape), self._uses)
-                if each.shape
-                else None,
-                measures=lengths.get(each.name or ""),
-                table_rows=self._table_rows(each.name or ""),
+        """Return the inputs, with what the graph shows of each: its batch axis, and any use as a length or index."""
+        names = [given.name for given in inputs]
+        lengths = {length: measured for length, measured in self._length_inputs() if measured[0] in names}
+        described = []
+        for given in inputs:
+            name = given.name or ""
+            batch = graph_axes.used_as_batch(name, len(given.shape), self._uses) if given.shape else None
+            described.append(
+                given.but(used_as_batch=batch, measures=lengths.get(name), table_rows=self._table_rows(name))
             )
-            for each in inputs
-        ]
+        return described
 
     def training_operators(self) -> list[str]:
-        found = (
+        """Return the types of the operators that were exported in training mode."""
+        operators = (
             node.op_type
             for node in self._nodes
-            if (node.op_type == "Dropout" and any(self._numbers(node, 2) or []))
+            if (node.op_type == "Dropout" and any(self._constant_operand(node, 2) or []))
             or (node.op_type == "BatchNormalization" and attributes_of(node).get("training_mode"))
         )
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(operators))
 
     def _table_rows(self, name: str) -> int | None:
-        """Of the smallest table that the tensor indexes. None if it is also computed with, and so may be shifted."""
-        rows, waiting = [], [name]
-        for tensor in waiting:
+        """Return the rows of the smallest table that the tensor indexes.
+
+        Return None if it indexes none, or is also used in arithmetic, which may shift its values.
+        """
+        rows, to_visit = [], [name]
+        for tensor in to_visit:
             for node in self._readers[tensor]:
                 if (
                     node.op_type == "Gather"
@@ -91,19 +102,20 @@ class Graph:
                 ):
                     rows += self._constants[node.input[0]].dims[:1]
                 elif node.op_type in ("Reshape", "Identity", "Unsqueeze", "Squeeze", "Transpose", "Flatten"):
-                    waiting.append(node.output[0])
+                    to_visit.append(node.output[0])
                 elif node.op_type not in ("Shape", "Size", "Equal"):
                     return None
         return min(rows, default=None)
 
-    def _numbers(self, node: Any, position: int) -> list[int] | None:
-        """Those of an operand that is a small constant."""
+    def _constant_operand(self, node: Any, position: int) -> list[int] | None:
+        """Return the values of a node's operand if it is a small constant, or else None."""
         tensor = self._constants.get(node.input[position]) if position < len(node.input) else None
         if tensor is None or not (tensor.raw_data or tensor.int64_data or tensor.int32_data):
             return None
         return list(onnx.numpy_helper.to_array(tensor).reshape(-1).tolist())
 
     def _uses_in(self, node: Any) -> Iterator[tuple[str, Use]]:
+        """Yield what a node shows about each operand: which axis is the batch, or how its axes pass on."""
         operator, first, result = node.op_type, node.input[0], node.output[0]
         if operator in BATCH_FIRST:
             yield first, Batches(0)
@@ -111,14 +123,14 @@ class Graph:
             axis = 0 if attributes_of(node).get("layout") else 1
             yield from ((operand, Batches(axis, 3)) for operand in (first, *node.input[5:7]))
             yield from ((operand, Batches(0, 1)) for operand in node.input[4:5])
-        elif operator in BY_ROWS:
+        elif operator in TABULAR:
             yield first, Batches(0, 2, batchless_rank=1)
         elif operator in ("Gemm", "MatMul", "MatMulNBits", "MatMulInteger") and node.input[1] in self._constants:
             yield first, Batches(attributes_of(node).get("transA", 0), 2, batchless_rank=1, is_weak=True)
             yield first, Passes(result)
-        elif operator in KEEP_THE_AXES:
+        elif operator in KEEP_AXES:
             yield first, Passes(result)
-        elif operator in OF_SEVERAL:  # of two that are computed, the smaller may be broadcast
+        elif operator in COMBINING:  # only the first computed operand counts, since another may be broadcast
             computed = [operand for operand in node.input if operand not in self._constants]
             yield from ((operand, Passes(result)) for operand in (computed if operator == "Concat" else computed[:1]))
         elif operator == "Transpose":
@@ -126,13 +138,14 @@ class Graph:
         elif operator == "Gather" and first in self._constants and len(self._constants[first].dims) == 2:
             yield node.input[1], Passes(result, graph_axes.looked_up)
         elif operator in ("Unsqueeze", "Squeeze") and (
-            axes := attributes_of(node).get("axes") or self._numbers(node, 1)
+            axes := attributes_of(node).get("axes") or self._constant_operand(node, 1)
         ):
             yield first, Passes(result, (graph_axes.squeezed if operator == "Squeeze" else graph_axes.unsqueezed)(axes))
 
-    def _lengths(self) -> Iterator[tuple[str, tuple[str, int]]]:
+    def _length_inputs(self) -> Iterator[tuple[str, tuple[str, int]]]:
+        """Yield each tensor that is used as a length, with the tensor and the axis that it is the length of."""
         for node in self._nodes:
             if node.op_type in RECURRENT and len(node.input) > 4:
                 yield node.input[4], (node.input[0], 1 if attributes_of(node).get("layout") else 0)
-            elif node.op_type == "Slice" and len(axes := self._numbers(node, 3) or []) == 1:
+            elif node.op_type == "Slice" and len(axes := self._constant_operand(node, 3) or []) == 1:
                 yield node.input[2], (node.input[0], axes[0])

@@ -1,4 +1,4 @@
-"""The ONNX file for a cell: exported from torch where need be, then converted to its precision."""
+"""Makes and caches a cell's ONNX file: exported from torch if need be, and then converted to the cell's precision."""
 
 import copy
 import json
@@ -9,7 +9,7 @@ from veribench.benchmarks.base import int8_recipes
 from veribench.benchmarks.base.state import FACTS, Arrays, State, read_facts
 from veribench.benchmarks.converted_models import cached_conversion, is_torch_model, sizes_on_disk
 from veribench.benchmarks.onnx.conversions import CONVERSIONS
-from veribench.benchmarks.onnx.files import LARGEST_FILE_BYTES, is_ort_format, load_whole, onnx_files
+from veribench.benchmarks.onnx.files import MAX_FILE_BYTES, is_ort_format, load_with_weights, onnx_files
 from veribench.benchmarks.onnx.skeleton import load_skeleton
 from veribench.benchmarks.workloads.task import FreeAxes, Task
 from veribench.core.common.cache import cached_folder, content_digest, versions
@@ -24,14 +24,14 @@ MODEL = "model.onnx"
 BATCH = "batch"
 
 
-def exported(task: Task) -> State:
-    """The fp32 export of a torch model."""
-    path = cached_folder("onnx", _key(task), lambda folder: _export(task, folder)) / MODEL
-    return read_facts(path.parent) | _described(path) | {"sizes": _sizes(task, path)}
+def export_to_onnx(task: Task) -> State:
+    """Export the task's torch model to ONNX in fp32, unless that is cached. Return its entries for the task's state."""
+    path = cached_folder("onnx", _export_key(task), lambda folder: _export(task, folder)) / MODEL
+    return read_facts(path.parent) | _file_facts(path) | {"sizes": _dynamic_sizes(task, path)}
 
 
-def _sizes(task: Task, path: Path) -> dict[str, int]:
-    """Of the axes that the export has left free, in this cell."""
+def _dynamic_sizes(task: Task, path: Path) -> dict[str, int]:
+    """Return the size, in this cell, of each axis that the export has left dynamic."""
     if not (task.by_rows or task.state.get("opens_its_axes")):
         return {}
     return sizes_of_free_axes(path, task.inputs())
@@ -50,7 +50,10 @@ def sizes_of_free_axes(path: Path, inputs: Arrays) -> dict[str, int]:
 
 
 def model_for(task: Task) -> State:
-    """The file in the cell's precision, the sizes of its named dimensions, and what is known of its size."""
+    """Make the file that ONNX Runtime runs for the cell, and return its entries for the task's state.
+
+    They hold its path, its size on disk, the sizes of its named axes and any int8 recipe.
+    """
     state = _in_its_precision(task)
     if (task.spec.provider or default_provider(task.spec.device_kind, ())) == "CoreMLExecutionProvider":
         state["onnx"] = str(_in_one_file(Path(state["onnx"])))
@@ -58,65 +61,70 @@ def model_for(task: Task) -> State:
 
 
 def _in_one_file(path: Path) -> Path:
-    """CoreML's provider crashes on weights that lie beside the graph."""
+    """Return a copy of the model with its weights inside, if it fits. CoreML crashes on weights in another file."""
     import onnx
 
-    if len(files := onnx_files(path)) == 1 or sum(file.stat().st_size for file in files) >= LARGEST_FILE_BYTES:
+    if len(files := onnx_files(path)) == 1 or sum(file.stat().st_size for file in files) >= MAX_FILE_BYTES:
         return path
-    return cached_folder("onnx", content_digest(files), lambda to: onnx.save(load_whole(path), to / MODEL)) / MODEL
+    return (
+        cached_folder("onnx", content_digest(files), lambda to: onnx.save(load_with_weights(path), to / MODEL)) / MODEL
+    )
 
 
 def _in_its_precision(task: Task) -> State:
+    """Return the state's entries for the model in the cell's precision, converting it unless that is cached."""
     spec = task.spec
-    state = exported(task) if is_torch_model(task) else _users_file(task)
+    state = export_to_onnx(task) if is_torch_model(task) else _users_file(task)
     if not task.converts or spec.precision not in CONVERSIONS:
         return state
     source, convert = Path(state["onnx"]), CONVERSIONS[spec.precision]
-    key = [*_key(task), spec.precision, versions("onnxruntime", "onnxruntime-gpu")]
+    key = [*_export_key(task), spec.precision, versions("onnxruntime", "onnxruntime-gpu")]
     if spec.is_int8:
         key += [int8_saturates(), int8_recipes.chosen(spec)]
     if spec.precision == "int8":
         key += [task.state.get("inputs_digest"), spec.provider]
     path, facts = cached_conversion("onnx", key, MODEL, lambda target: convert(source, target, task))
-    return state | facts | _described(path)
+    return state | facts | _file_facts(path)
 
 
 def _users_file(task: Task) -> State:
-    return _described(Path(task.spec.source)) | {"sizes": task.state["sizes"]}
+    return _file_facts(Path(task.spec.source)) | {"sizes": task.state["sizes"]}
 
 
-def _key(task: Task) -> list[Any]:
+def _export_key(task: Task) -> list[Any]:
+    """Return everything that decides the fp32 export, for the key of the cache."""
     key = [task.identity(), task.spec.variant, versions("onnx", "onnxscript"), task.open_axes]
     return key if task.by_rows else [*key, task.state["inputs"], task.state.get("opens_its_axes")]
 
 
-def _described(path: Path) -> State:
+def _file_facts(path: Path) -> State:
     return sizes_on_disk(onnx_files(path)) | {"onnx": str(path)}
 
 
 def _export(task: Task, folder: Path) -> None:
+    """Export the module into the folder, with the most dynamic axes that the exporter accepts."""
     from veribench.benchmarks.base import variants
 
     import torch
 
-    module, (*hopes, last) = task.shared_module(), task.free_axes()
+    module, (*preferred_axes, fallback_axes) = task.shared_module(), task.free_axes()
     if task.spec.variant != "eager":
-        example = list(map(torch.from_numpy, _example(task, last).values()))
+        example = list(map(torch.from_numpy, _example_inputs(task, fallback_axes).values()))
         module = variants.apply(variants.variant_of(task.spec), copy.deepcopy(module), example)
-    for axes in hopes:
+    for axes in preferred_axes:
         try:
-            program = _program(task, module, _example(task, axes), axes)
+            program = _export_program(task, module, _example_inputs(task, axes), axes)
             break
         except Failure as error:
             print(f"With the free axes {axes}, {error}")
     else:
-        program = _program(task, module, _example(task, last), last)
+        program = _export_program(task, module, _example_inputs(task, fallback_axes), fallback_axes)
     program.save(folder / MODEL, external_data=True)
     (folder / FACTS).write_text(json.dumps({"parameters": sum(p.numel() for p in module.parameters())}))
 
 
-def _example(task: Task, free: FreeAxes) -> Arrays:
-    """Torch takes a size of 1 for a constant."""
+def _example_inputs(task: Task, free: FreeAxes) -> Arrays:
+    """Return inputs to export with. Their batch has at least two rows, since torch takes a size of 1 as fixed."""
     if task.by_rows or task.batch_size > 1:
         return task.inputs(batch_size=2)
     batch_axes = [next((axis for axis, name in axes.items() if name == BATCH), None) for axes in free]
@@ -124,12 +132,13 @@ def _example(task: Task, free: FreeAxes) -> Arrays:
     return {name: rows if axis is None else np.repeat(rows, 2, axis) for (name, rows), axis in pairs}
 
 
-def _program(task: Task, module: Any, inputs: Arrays, axes: FreeAxes) -> Any:
+def _export_program(task: Task, module: Any, inputs: Arrays, axes: FreeAxes) -> Any:
+    """Return the module's export to ONNX with these dynamic axes. Raise Failure if the exporter fails."""
     import torch
 
     example, shapes = tuple(map(torch.from_numpy, inputs.values())), torch.export.ShapesCollection()
     for tensor, free in zip(example, axes, strict=True):
-        # The batch must be free. Any other axis is left so only if the model allows it.
+        # The batch must be dynamic. Any other axis is dynamic only if the model allows it.
         shapes[tensor] = {
             n: torch.export.Dim.DYNAMIC if name == BATCH else torch.export.Dim.AUTO for n, name in free.items()
         }
@@ -141,12 +150,12 @@ def _program(task: Task, module: Any, inputs: Arrays, axes: FreeAxes) -> Any:
     except torch.onnx.errors.OnnxExporterError as error:
         raise Failure(f"the export to ONNX failed: {real_cause(error)}") from error
     assert program is not None
-    _name_things(program.model.graph, axes, task.names_of_outputs(len(program.model.graph.outputs)))
+    _name_axes_and_outputs(program.model.graph, axes, task.names_of_outputs(len(program.model.graph.outputs)))
     return program
 
 
-def _name_things(graph: Any, axes: FreeAxes, outputs: list[str]) -> None:
-    """Torch names a size s77, and an output for the last operator."""
+def _name_axes_and_outputs(graph: Any, axes: FreeAxes, outputs: list[str]) -> None:
+    """Give readable names to axes and outputs. Torch calls an axis s77, and names an output for its last operator."""
     names = {
         str(value.shape[axis]): name
         for value, free in zip(graph.inputs, axes, strict=True)
@@ -162,4 +171,4 @@ def _name_things(graph: Any, axes: FreeAxes, outputs: list[str]) -> None:
         if value.producer() and value.name != name:
             for namesake in (other for other in values if other.name == name and other.producer()):
                 namesake.name = f"{name}_inner"
-            value.name = f"{name}_out" if any(each.name == name for each in graph.inputs) else name
+            value.name = f"{name}_out" if any(graph_input.name == name for graph_input in graph.inputs) else name

@@ -1,4 +1,4 @@
-"""A user's ONNX file, as plain ONNX Runtime runs it on the CPU."""
+"""The reference for a user's ONNX file, whose outputs every cell of that file must match."""
 
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,8 @@ from veribench.core.worker.arrays import arrays
 
 
 class OnnxFile(Original):
+    """Runs the file on ONNX Runtime's CPU provider, with default options."""
+
     def reference(self, task: Task, inputs: Arrays) -> Reference:
         from veribench.benchmarks.onnx.session import plain_feed
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's own format, which only that runtime reads. So this runs in a child."""
+"""Describes a file in ONNX Runtime's own format. Only that runtime can read one, so this runs in a child process."""
 
 import re
 from typing import Any
@@ -9,6 +9,7 @@ TYPES = {"float": "float32", "double": "float64"}
 
 
 def describe_ort(path: str) -> dict[str, Any]:
+    """Return the fields of a ModelInfo for an .ort file."""
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.load_model_format", "ORT")
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

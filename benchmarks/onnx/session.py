@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions that use the provider asked for, or say that they cannot."""
+"""Opens and calls ONNX Runtime sessions. A session uses the provider that was asked for, or the cell is a SKIP."""
 
 import contextlib
 import os
@@ -24,47 +24,59 @@ FLOATS = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 BINDABLE = re.compile(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)")
 CUDA = "CUDAExecutionProvider"
 TENSORRT = tensorrt.PROVIDER
-# These compute in a pool of their own, each with the option that sizes it.
-OWN_THREADS = {providers.OPENVINO: "num_of_threads", "XnnpackExecutionProvider": "intra_op_num_threads"}
+# The providers that have a thread pool of their own, each with the option that sets its size.
+THREAD_OPTIONS = {providers.OPENVINO: "num_of_threads", "XnnpackExecutionProvider": "intra_op_num_threads"}
 
 
 def prove_fork(device: str) -> None:
+    """Run a tiny model, which shows that ONNX Runtime works in a forked process."""
+    _run_example(Spec(device=device if device.startswith("cuda") else "cpu"))
+
+
+def _run_example(spec: Spec) -> tuple[Any, bool]:
+    """Run ONNX Runtime's example model, a sigmoid. Return its session, and whether its answer is right."""
     from onnxruntime.datasets import get_example
 
-    session = open_session(get_example("sigmoid.onnx"), Spec(device=device if device.startswith("cuda") else "cpu"))
-    session.run(None, {"x": np.zeros((3, 4, 5), np.float32)})
+    session = open_session(get_example("sigmoid.onnx"), spec)
+    rows = np.linspace(-3, 3, 60, dtype=np.float32).reshape(3, 4, 5)
+    return session, np.allclose(session.run(None, {"x": rows})[0], 1 / (1 + np.exp(-rows)), atol=0.01)
 
 
 def provider_for(spec: Spec) -> str:
+    """Return the cell's execution provider: the one that was asked for, or the default for its device."""
     return spec.provider or providers.default_provider(spec.device_kind, ort.get_available_providers())
 
 
 def provider_chain(spec: Spec, path: str) -> list[tuple[str, dict[str, str]]]:
-    """The provider with its options, the user's on top of ours, and the one that backs it up."""
+    """Return the cell's provider and any fallback for it, each with its options. The user's options override ours."""
     provider, on_device = provider_for(spec), {"device_id": str(spec.device_index)}
-    theirs = spec.provider_settings()
-    cuda = on_device | {"use_tf32": str(int(spec.precision == "tf32"))}  # it defaults to on
-    ours = on_device if providers.device_kind(provider) == "cuda" else {}
+    user_options = spec.provider_settings()
+    cuda_options = on_device | {"use_tf32": str(int(spec.precision == "tf32"))}  # TF32 is on by default
+    defaults = on_device if providers.device_kind(provider) == "cuda" else {}
     if provider == CUDA:
-        ours = cuda
+        defaults = cuda_options
     elif provider == TENSORRT:
-        ours |= {"trt_fp16_enable": str(spec.precision == "fp16"), "trt_int8_enable": str(spec.precision == "int8")}
+        defaults |= {"trt_fp16_enable": str(spec.precision == "fp16"), "trt_int8_enable": str(spec.precision == "int8")}
         if spec.precision != "tf32":
             os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # TensorRT allows TF32, and the provider has no option for it
     elif provider == "CoreMLExecutionProvider":  # left alone, it may choose fp16 on the Neural Engine
-        ours = {"ModelFormat": "MLProgram", "MLComputeUnits": "CPUAndGPU"}
+        defaults = {"ModelFormat": "MLProgram", "MLComputeUnits": "CPUAndGPU"}
     elif provider == vitis.PROVIDER:
-        ours = vitis.options_for(path)
-    elif provider == "DmlExecutionProvider" and "device_id" not in theirs:  # the first adapter is often integrated
-        ours = {"performance_preference": "high_performance"}
+        defaults = vitis.options_for(path)
     elif (
-        provider == providers.OPENVINO and theirs.get("device_type", "").startswith("GPU") and spec.precision == "fp32"
+        provider == "DmlExecutionProvider" and "device_id" not in user_options
+    ):  # the first adapter is often integrated
+        defaults = {"performance_preference": "high_performance"}
+    elif (
+        provider == providers.OPENVINO
+        and user_options.get("device_type", "").startswith("GPU")
+        and spec.precision == "fp32"
     ):
-        ours = {"precision": "FP32"}  # there it would choose fp16
-    if (option := OWN_THREADS.get(provider)) and not plugin_providers.library_for(provider, spec):
-        ours[option] = str(thread_count(spec.threads))
-    backup = [(CUDA, cuda)] if provider == TENSORRT else []
-    return [(provider, ours | theirs), *backup]
+        defaults = {"precision": "FP32"}  # there it would choose fp16
+    if (option := THREAD_OPTIONS.get(provider)) and not plugin_providers.library_for(provider, spec):
+        defaults[option] = str(thread_count(spec.threads))
+    fallback = [(CUDA, cuda_options)] if provider == TENSORRT else []
+    return [(provider, defaults | user_options), *fallback]
 
 
 def _session_options(spec: Spec) -> Any:
@@ -81,35 +93,32 @@ def _session_options(spec: Spec) -> Any:
 
 
 def start_device(spec: Spec) -> None:
-    """Loads the provider's libraries and starts its device, which are no part of a model's load time or memory."""
-    from onnxruntime.datasets import get_example
-
-    if (provider := provider_for(spec)) == TENSORRT:
+    """Load the provider's libraries and start its device, so that neither counts as the model's load time or memory."""
+    provider = provider_for(spec)
+    if provider == TENSORRT:
         _preload(provider)
         spec = Spec(device=spec.device, provider=CUDA)
-    elif provider in (providers.CPU, vitis.PROVIDER):  # which would compile it, and overwrite its report
+    elif provider in (providers.CPU, vitis.PROVIDER):  # Vitis would compile the example, and overwrite its report
         return
-    with contextlib.suppress(Exception):  # the cell's own session tells what is wrong
-        open_session(get_example("sigmoid.onnx"), spec).run(None, {"x": np.zeros((3, 4, 5), np.float32)})
+    with contextlib.suppress(Exception):  # the cell's own session reports what is wrong
+        _run_example(spec)
 
 
-def threads_of(session: Any, spec: Spec, path: str) -> int | None:
-    """None for a plugin, whose pool is its own affair."""
+def session_threads(session: Any, spec: Spec, path: str) -> int | None:
+    """Return how many threads the session computes with, or None for a plugin provider, which does not say."""
     provider, options = provider_chain(spec, path)[0]
     if plugin_providers.library_for(provider, spec):
         return None
-    return int(options.get(OWN_THREADS.get(provider, "")) or session.get_session_options().intra_op_num_threads)
+    return int(options.get(THREAD_OPTIONS.get(provider, "")) or session.get_session_options().intra_op_num_threads)
 
 
 def compute_on(provider: str, device: str) -> str | None:
-    """Raises unless the provider takes a small graph and gets it right. Returns its device's name, if it tells."""
-    from onnxruntime.datasets import get_example
-
-    spec, rows = Spec(device=device, provider=provider), np.linspace(-3, 3, 60, dtype=np.float32).reshape(3, 4, 5)
-    session = open_session(get_example("sigmoid.onnx"), spec)
-    if not np.allclose(session.run(None, {"x": rows})[0], 1 / (1 + np.exp(-rows)), atol=0.01):
+    """Raise unless the provider takes a small graph and gets it right. Return the device's name, if it is known."""
+    spec = Spec(device=device, provider=provider)
+    session, is_right = _run_example(spec)
+    if not is_right:
         raise Failure("its answer is wrong")
-    if provider not in (placement(session) or [provider]):
+    if provider not in (nodes_by_provider(session) or [provider]):
         raise Untried("it starts, but leaves a small graph to the CPU. Try it on your model")
     return plugin_providers.device_name(spec)
 
@@ -124,7 +133,11 @@ def _preload(provider: str) -> None:
 def open_session(
     path: str, spec: Spec, sizes: Mapping[str, int] | None = None, profile: str | None = None, save_as: str = ""
 ) -> Any:
-    """`sizes` fixes named dimensions, which lets the optimiser treat the graph as static."""
+    """Return a session for the model on the cell's provider. Raise Skip if that provider cannot be used.
+
+    `sizes` fixes named axes, which lets the optimiser treat the graph as static. `profile` turns on profiling, and is
+    the start of its file's path. `save_as` is where to save the optimised graph.
+    """
     provider, options, chain = provider_for(spec), _session_options(spec), provider_chain(spec, path)
     if library := plugin_providers.library_for(provider, spec):
         options.add_provider_for_devices([plugin_providers.device_for(provider, library, chain[0][1])], chain[0][1])
@@ -146,16 +159,17 @@ def open_session(
     except RuntimeError as error:  # faults of the model have classes of their own
         if provider == providers.CPU or OUT_OF_MEMORY.search(str(error)):
             raise
-        raise Skip(f"{provider} is listed but cannot start: {str(error)[-300:].strip()}{_advice(provider)}") from error
+        raise Skip(
+            f"{provider} is listed but cannot start: {str(error)[-300:].strip()}{_loading_advice(provider)}"
+        ) from error
     session.disable_fallback()
     if provider not in session.get_providers():
-        raise Skip(
-            f"{provider} is listed but did not load, and ONNX Runtime would have used the CPU{_advice(provider)}"
-        )
+        advice = _loading_advice(provider)
+        raise Skip(f"{provider} is listed but did not load, and ONNX Runtime would have used the CPU{advice}")
     return session
 
 
-def _advice(provider: str) -> str:
+def _loading_advice(provider: str) -> str:
     if provider not in (CUDA, TENSORRT):
         return ". The cause is in the cell's file under logs/"
     cuda = getattr(ort, "cuda_version", "")
@@ -164,8 +178,8 @@ def _advice(provider: str) -> str:
     return f". It needs a driver for CUDA {cuda}, and {libraries}{older}"
 
 
-def placement(session: Any) -> dict[str, int] | None:
-    """How many nodes each provider took. None on wheels too old to tell."""
+def nodes_by_provider(session: Any) -> dict[str, int] | None:
+    """Return how many nodes each provider took, or None if this ONNX Runtime is too old to say."""
     if not hasattr(session, "get_provider_graph_assignment_info"):
         return None
     nodes: dict[str, int] = {}
@@ -174,22 +188,25 @@ def placement(session: Any) -> dict[str, int] | None:
     return nodes or None
 
 
-def memory_of(spec: Spec) -> tuple[str, int]:
-    """Where inputs and outputs live. Other providers take them from the host, and their copies are timed."""
+def io_memory(spec: Spec) -> tuple[str, int]:
+    """Return the kind and index of the device that holds the inputs and outputs.
+
+    Providers other than CUDA and TensorRT take them from the host, so their copies are timed.
+    """
     return ("cuda", spec.device_index) if provider_for(spec) in (CUDA, TENSORRT) else ("cpu", 0)
 
 
-def bind(session: Any, inputs: Mapping[str, np.ndarray], spec: Spec) -> Any:
-    """Inputs and outputs stay on the device, so that no copy is timed."""
-    where = memory_of(spec)
+def _bind_inputs(session: Any, inputs: Mapping[str, np.ndarray], spec: Spec) -> Any:
+    """Return an IO binding that keeps inputs and outputs on the device, so that no copy is timed."""
+    memory = io_memory(spec)
     binding = session.io_binding()
     binding.kept_alive = []  # the binding holds only pointers
     for expected in session.get_inputs():
         rows = inputs[expected.name].astype(FLOATS.get(expected.type, inputs[expected.name].dtype))
-        binding.kept_alive.append(ort.OrtValue.ortvalue_from_numpy(rows, *where))
+        binding.kept_alive.append(ort.OrtValue.ortvalue_from_numpy(rows, *memory))
         binding.bind_ortvalue_input(expected.name, binding.kept_alive[-1])
     for output in session.get_outputs():
-        binding.bind_output(output.name, *where)
+        binding.bind_output(output.name, *memory)
     binding.synchronize_inputs()
     return binding
 
@@ -198,7 +215,7 @@ def bind_outputs_to_torch(session: Any, binding: Any, spec: Spec) -> list[Any]:
     """Return torch tensors that the model writes its outputs into, so that postprocessing can stay on the device."""
     import torch
 
-    memory, index = memory_of(spec)
+    memory, index = io_memory(spec)
     session.run_with_iobinding(binding)  # to learn the outputs' shapes and types
     tensors = []
     for output, example in zip(session.get_outputs(), binding.copy_outputs_to_cpu(), strict=True):
@@ -208,17 +225,19 @@ def bind_outputs_to_torch(session: Any, binding: Any, spec: Spec) -> list[Any]:
 
 
 def feed(session: Any, inputs: Mapping[str, np.ndarray], spec: Spec) -> Any:
-    """What `call` takes. Strings and sequences cannot be bound, so a model with those gets a plain feed."""
-    if not all(BINDABLE.fullmatch(each.type) for each in (*session.get_inputs(), *session.get_outputs())):
+    """Return the inputs as `call` takes them: an IO binding, or a plain dict if strings or sequences rule that out."""
+    if not all(BINDABLE.fullmatch(arg.type) for arg in (*session.get_inputs(), *session.get_outputs())):
         return plain_feed(session, inputs)
-    binding = bind(session, inputs, spec)
+    binding = _bind_inputs(session, inputs, spec)
     # A binding keeps its first output buffers, which an output of another size would not fit.
     is_static = all(isinstance(size, int) for output in session.get_outputs() for size in output.shape or [None])
-    binding.rebinds = [] if is_static else [(output.name, *memory_of(spec)) for output in session.get_outputs()]
+    binding.rebinds = [] if is_static else [(output.name, *io_memory(spec)) for output in session.get_outputs()]
     return binding
 
 
 def plain_feed(session: Any, inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Return the inputs as `session.run` takes them, in the types that the graph expects."""
+
     def value(expected: Any, rows: np.ndarray) -> Any:
         if "seq(" in expected.type and rows.ndim:
             return [np.asarray(row) for row in rows]
@@ -228,6 +247,7 @@ def plain_feed(session: Any, inputs: Mapping[str, np.ndarray]) -> dict[str, Any]
 
 
 def call(session: Any, fed: Any) -> Any:
+    """Run the session on what `feed` returned. This is the timed call. Give its result to `outputs_of`."""
     if isinstance(fed, dict):
         return session.run(None, fed)
     for output in getattr(fed, "rebinds", ()):
@@ -236,5 +256,6 @@ def call(session: Any, fed: Any) -> Any:
     return fed
 
 
-def outputs_of(called: Any) -> list[np.ndarray]:
-    return arrays(called if isinstance(called, list) else called.copy_outputs_to_cpu())
+def outputs_of(result: Any) -> list[np.ndarray]:
+    """Return the result of `call` as NumPy arrays on the host."""
+    return arrays(result if isinstance(result, list) else result.copy_outputs_to_cpu())

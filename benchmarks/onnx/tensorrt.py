@@ -1,4 +1,4 @@
-"""TensorRT from its pip package, and a cache of its engines, which take minutes to build."""
+"""Loads TensorRT from its pip package, and caches its engines, which take minutes to build."""
 
 import contextlib
 import ctypes
@@ -17,21 +17,25 @@ import onnxruntime as ort
 
 PROVIDER = "TensorrtExecutionProvider"
 PACKAGES = ("tensorrt", "tensorrt-cu12-libs", "tensorrt-cu13-libs", "onnxruntime-gpu")
-LINKED = re.compile(rb"libnvinfer\.so\.(\d+)|nvinfer_(\d+)\.dll")
+LINKED_LIBRARY = re.compile(rb"libnvinfer\.so\.(\d+)|nvinfer_(\d+)\.dll")
 
 
 @cache
 def preload() -> None:
-    """The package keeps its libraries where the system's loader does not look. Importing it loads them."""
+    """Load TensorRT's libraries. Raise Skip if the version that ONNX Runtime was built for is missing.
+
+    The pip package keeps them where the system's loader does not look, and importing it loads them.
+    """
     with contextlib.suppress(ImportError, OSError):
         importlib.import_module("tensorrt_libs")
-    own = next(Path(ort.__file__).parent.glob("capi/*onnxruntime_providers_tensorrt.*"), None)
-    if not (wanted := own and LINKED.search(own.read_bytes())):
+    provider_library = next(Path(ort.__file__).parent.glob("capi/*onnxruntime_providers_tensorrt.*"), None)
+    linked = LINKED_LIBRARY.search(provider_library.read_bytes()) if provider_library else None
+    if not linked:
         return
     try:
-        ctypes.CDLL(wanted[0].decode(), winmode=0)
+        ctypes.CDLL(linked[0].decode(), winmode=0)
     except OSError as error:
-        major = (wanted[1] or wanted[2]).decode()
+        major = (linked[1] or linked[2]).decode()
         cuda = getattr(ort, "cuda_version", "").partition(".")[0]
         package = f"tensorrt-cu{cuda}" if cuda else "tensorrt"
         raise Skip(
@@ -40,7 +44,10 @@ def preload() -> None:
 
 
 def cache_options(model: str, settings: Mapping[str, object]) -> dict[str, str]:
-    """It names an engine for the graph's nodes, so other weights would find a stale one. `settings` shape it too."""
+    """Return the provider options that cache engines in a folder for this model's content and these settings.
+
+    TensorRT names an engine for the graph's nodes alone, so in a shared folder other weights would find a stale one.
+    """
     folder = (
         cache_dir() / "tensorrt" / digest(content_digest(onnx_files(Path(model))), dict(settings), versions(*PACKAGES))
     )

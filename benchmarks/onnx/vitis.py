@@ -1,4 +1,4 @@
-"""VitisAI shows ONNX Runtime one fused node. Only its own report says how much of that the NPU took."""
+"""The VitisAI provider. ONNX Runtime sees one fused node, so only VitisAI's report says how much the NPU took."""
 
 import json
 import os
@@ -12,13 +12,17 @@ REPORT = "vitisai_ep_report.json"
 
 
 def options_for(model: str) -> dict[str, str]:
-    """Its cache goes stale unless the key follows the content, and it reports only to a cache on disk."""
+    """Return the provider's options for a model, and ask it for its report.
+
+    Its cache goes stale unless the key follows the model's content, and it writes the report only to a cache on disk.
+    """
     os.environ["XLNX_ONNX_EP_REPORT_FILE"] = REPORT
     key = content_digest(onnx_files(Path(model)))
     return {"cache_dir": str(cache_dir() / "vitisai"), "cache_key": key, "enable_cache_file_io_in_mem": "0"}
 
 
 def nodes_by_device(options: dict[str, str]) -> dict[str, float] | None:
+    """Return how many nodes ran on the NPU and on the CPU, or None if there is no readable report."""
     try:
         rows = json.loads((Path(options["cache_dir"]) / options["cache_key"] / REPORT).read_bytes())["deviceStat"]
     except (OSError, ValueError, KeyError):

@@ -1,6 +1,6 @@
-"""What ONNX Runtime really executes, from the profile of an untimed session.
+"""Finds what ONNX Runtime really executes, from the profile of an untimed session.
 
-The graph on disk does not tell: the CPU provider runs most of an fp16 graph in fp32.
+The graph on disk does not show it: the CPU provider runs most of an fp16 graph in fp32.
 """
 
 import itertools
@@ -23,19 +23,23 @@ import numpy as np
 
 TYPES = {"float": "fp32", "float16": "fp16", "MLFloat16": "fp16", "bfloat16": "bf16", "double": "fp64", "uint8": "int8"}
 CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast")
-PACKED = "MatMulNBits"
-INT8_ACCURACY = 4  # its `accuracy_level` that quantizes the activations. The others compute in the input's type
+PACKED_MATMUL = "MatMulNBits"
+INT8_ACCURACY = 4  # this `accuracy_level` of MatMulNBits quantizes activations. The others keep the input's type
 INDEX_TYPES = ("", "int64", "int32", "bool")  # operators on these compute shapes and masks, not the model's values
+# Operators whose output size depends on the values of their inputs.
 SIZED_BY_VALUES = ("NonZero", "NonMaxSuppression", "Compress", "Unique", "Range", "Loop")
 
-Node = dict[str, Any]
-Tensors = list[tuple[str, list[int]]]
+Node = dict[str, Any]  # as `_node_from_event` makes it
+Tensors = list[tuple[str, list[int]]]  # each one's type and shape
 
 
 def executed_nodes(
     path: str, spec: Spec, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int], trace: Path | None = None
 ) -> list[Node]:
-    """In order, from the second of two runs. Each has its operator, provider, type, work and time."""
+    """Profile two runs of the model, and return the nodes that the second executed, in order.
+
+    Each has its operator, provider, type, multiply-adds (`work`) and time. The raw profile is copied to `trace`.
+    """
     with tempfile.TemporaryDirectory() as folder:
         session = open_session(path, spec, sizes, profile=str(Path(folder) / "profile"))
         fed = feed(session, inputs, spec)
@@ -45,23 +49,25 @@ def executed_nodes(
         events = json.loads(profile.read_bytes())
         if trace:
             shutil.copy(profile, trace)
-    began = max(event["ts"] for event in events if event.get("name") == "model_run")
-    kernels = [event for event in events if event.get("name", "").endswith("_kernel_time") and event["ts"] >= began]
+    last_run_start = max(event["ts"] for event in events if event.get("name") == "model_run")
+    kernels = [
+        event for event in events if event.get("name", "").endswith("_kernel_time") and event["ts"] >= last_run_start
+    ]
     tf32 = session.get_provider_options().get(CUDA, {}).get("use_tf32") == "1"
     del session, fed
-    nodes = [_node(event, tf32) for event in kernels]
-    unweighed = [node for node in nodes if node["work"] is None]
-    packed = [node for node in nodes if node["operator"] == PACKED]
-    if unweighed or packed:
+    nodes = [_node_from_event(event, tf32) for event in kernels]
+    uncounted = [node for node in nodes if node["work"] is None]
+    packed = [node for node in nodes if node["operator"] == PACKED_MATMUL]
+    if uncounted or packed:
         graph = _optimised_graph(path, spec, sizes)
         filters = _filter_sizes(graph)
-        for node in unweighed:
-            node["work"] = node["spots"] * filters.get(node["name"], 1)
+        for node in uncounted:
+            node["work"] = node["elements"] * filters.get(node["name"], 1)
         _label_packed_products(packed, graph)
     return nodes
 
 
-def _node(event: dict[str, Any], tf32: bool) -> Node:
+def _node_from_event(event: dict[str, Any], tf32: bool) -> Node:
     args = event["args"]
     operator = args["op_name"]
     operands, results = (
@@ -77,12 +83,12 @@ def _node(event: dict[str, Any], tf32: bool) -> Node:
         "ms": event["dur"] / 1000,
         "type": "tf32" if kind == "fp32" and tf32 and args["provider"] == CUDA else kind,
         "work": multiply_adds(operator, operands, results[0][1]) if operands and results else 0,
-        "spots": math.prod(results[0][1]) if results else 0,
+        "elements": math.prod(results[0][1]) if results else 0,
     }
 
 
 def multiply_adds(operator: str, operands: Tensors, result: list[int]) -> float | None:
-    """None for a convolution whose filters were packed away, and so are not in the profile."""
+    """Return a node's multiply-adds, or None for a convolution whose prepacked filters are not in the profile."""
     first = operands[0][1]
     if "Conv" in operator:
         filters = next((shape for _, shape in operands[1:] if len(shape) > 2), None)
@@ -97,7 +103,7 @@ def multiply_adds(operator: str, operands: Tensors, result: list[int]) -> float 
 
 
 def _optimised_graph(path: str, spec: Spec, sizes: Mapping[str, int]) -> Any:
-    """Without its weights."""
+    """Return the graph as ONNX Runtime optimised it, without weights, or the file's own if that cannot be saved."""
     from veribench.benchmarks.onnx.skeleton import load_skeleton
 
     import onnx
@@ -112,18 +118,24 @@ def _optimised_graph(path: str, spec: Spec, sizes: Mapping[str, int]) -> Any:
 
 
 def _filter_sizes(graph: Any) -> dict[str, int]:
-    """Multiply-adds for each output of each convolution."""
+    """Return, for each convolution, the multiply-adds that one output element takes."""
     filters = {tensor.name: math.prod(tensor.dims[1:]) for tensor in graph.initializer if len(tensor.dims) > 2}
     return {node.name: filters[name] for node in graph.node for name in node.input if name in filters}
 
 
 def _label_packed_products(nodes: list[Node], graph: Any) -> None:
-    """The profile has no attributes, and makes up names for nodes that have none."""
+    """Set the weights' type and the compute type of each MatMulNBits node, from its attributes in the graph.
+
+    The profile has no attributes, and makes up names for nodes that have none, so those are matched in order.
+    """
     from veribench.benchmarks.onnx.input_roles import attributes_of, nodes_in
 
-    packed = [each for each in nodes_in(graph) if each.op_type == PACKED]
-    named, in_order = {each.name: each for each in packed}, itertools.cycle([e for e in packed if not e.name] or packed)
-    for node in nodes if packed else []:
+    packed = [node for node in nodes_in(graph) if node.op_type == PACKED_MATMUL]
+    if not packed:
+        return
+    named = {node.name: node for node in packed}
+    in_order = itertools.cycle([node for node in packed if not node.name] or packed)
+    for node in nodes:
         attributes = attributes_of(named.get(node["name"]) or next(in_order))
         node["weights"] = f"int{attributes.get('bits', 4)}"
         if attributes.get("accuracy_level") == INT8_ACCURACY and node["provider"] == CPU:
@@ -131,8 +143,9 @@ def _label_packed_products(nodes: list[Node], graph: Any) -> None:
 
 
 def summary(nodes: list[Node], spec: Spec) -> dict[str, Any]:
+    """Return what the executed nodes show: the work in each type, where it ran, and the time spent converting types."""
     by_type = work_by_type(
-        (node["type"], node["work"], 0 if node["type"] in INDEX_TYPES else node["spots"]) for node in nodes
+        (node["type"], node["work"], 0 if node["type"] in INDEX_TYPES else node["elements"]) for node in nodes
     )
     by_weights: Counter[str] = Counter()
     for node in nodes:
@@ -141,6 +154,7 @@ def summary(nodes: list[Node], spec: Spec) -> dict[str, Any]:
     weights = by_weights.most_common(1)[0][0] if by_weights.total() > sum(by_type.values()) / 2 else None
     provider, total_ms = provider_for(spec), sum(node["ms"] for node in nodes) or 1
     computing = [node for node in nodes if not node["operator"].startswith("Memcpy")]
+    cpu_work = sum(node["work"] for node in nodes if node["provider"] == CPU)
     return {
         "by_type": by_type,
         "nodes": Counter(node["provider"] for node in computing),
@@ -148,8 +162,7 @@ def summary(nodes: list[Node], spec: Spec) -> dict[str, Any]:
         "opaque": any(n["operator"] == "EPContext" or any(map(str.isdecimal, n["operator"].split("_"))) for n in nodes),
         "partitions": sum(name == provider for name, _ in itertools.groupby(node["provider"] for node in computing)),
         "cpu_operators": Counter(node["operator"] for node in computing if node["provider"] == CPU != provider),
-        "share_on_the_cpu": sum(n["work"] for n in nodes if n["provider"] == CPU)
-        / (sum(n["work"] for n in nodes) or 1),
+        "share_on_the_cpu": cpu_work / (sum(node["work"] for node in nodes) or 1),
         "packs_weights": bool(by_weights),
         "weights": weights if weights != max(by_type, key=by_type.__getitem__, default=None) else None,
         "sizes_may_follow_values": any(node["operator"] in SIZED_BY_VALUES for node in nodes),

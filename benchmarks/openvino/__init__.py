@@ -1,1 +1,1 @@
-"""Workloads on OpenVINO."""
+"""The OpenVINO backend."""

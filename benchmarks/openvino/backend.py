@@ -1,4 +1,4 @@
-"""Planning for OpenVINO."""
+"""The declaration of the OpenVINO backend, which the planner reads without importing OpenVINO."""
 
 from veribench.benchmarks.onnx.backend import OnnxBasedBackend
 from veribench.benchmarks.openvino.files import describe_ir
@@ -7,11 +7,13 @@ from veribench.utils.config import ModelInfo
 from veribench.utils.declaration import FileKind
 from veribench.utils.planning.refusals import missing_packages
 
-# What the makers' plug-ins take as a precision hint. A CPU takes any, and computes in fp32 if it lacks it.
-LACKING = {"gpu": ("bf16",), "npu": ("fp32", "bf16")}
+# The precision hints that each kind of device refuses. A CPU takes any, and computes in fp32 if it lacks the type.
+UNSUPPORTED_PRECISIONS = {"gpu": ("bf16",), "npu": ("fp32", "bf16")}
 
 
 class OpenVinoBackend(OnnxBasedBackend):
+    """Declares that OpenVINO runs its own IR files, and on request whatever ONNX Runtime runs."""
+
     title = "OpenVINO"
     packages = ("openvino",)
     worker = "veribench.benchmarks.openvino.harness"
@@ -25,7 +27,7 @@ class OpenVinoBackend(OnnxBasedBackend):
     forkable = True
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
-        if spec.precision in LACKING.get(spec.device_kind, ()):
+        if spec.precision in UNSUPPORTED_PRECISIONS.get(spec.device_kind, ()):
             return f"OpenVINO's {spec.device_kind} does not compute in {spec.precision}; give --precision fp16 or int8"
         quantizes = spec.precision == "int8" and model.precision != "int8"
         if quantizes and (missing := missing_packages([*self.packages, "nncf"], spec, system)):

@@ -1,4 +1,4 @@
-"""OpenVINO models, compiled for the one device that was asked for."""
+"""Reads and compiles OpenVINO models, always for the one device that was asked for."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,45 +20,55 @@ HINTS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 
 @cache
 def core() -> Any:
+    """Return the process's one OpenVINO `Core`."""
     return ov.Core()
 
 
-def our_name(device: str) -> str:
-    """`GPU.1` is `gpu:1`."""
+def veribench_device_name(device: str) -> str:
+    """Return Veribench's name for an OpenVINO device: `GPU.1` becomes `gpu:1`."""
     return device.lower().replace(".", ":")
 
 
-def its_name(device: str) -> str:
+def openvino_device_name(device: str) -> str:
+    """Return OpenVINO's name for a device: `gpu:1` becomes `GPU.1`."""
     return device.upper().replace(":", ".")
 
 
 def devices_present() -> list[str]:
-    """The first device of a kind goes by both `gpu` and `gpu:0`."""
-    names = list(map(our_name, core().available_devices))
+    """Return the names of the devices that OpenVINO finds. The first of a kind is listed as both `gpu` and `gpu:0`."""
+    names = list(map(veribench_device_name, core().available_devices))
     first = [name.removesuffix(":0") for name in names if name.endswith(":0")]
     return sorted({*names, *first, *(f"{name}:0" for name in names if ":" not in name and name != "cpu")})
 
 
 def prove_fork(device: str) -> None:
+    """Run a tiny model on the CPU, which shows that OpenVINO works in a forked process."""
     compute_on("cpu")
 
 
 def compute_on(device: str) -> None:
+    """Raise unless the device compiles a small matrix product and gets it right."""
     ones = ov.opset13.parameter([64, 64], np.float32)
-    with refusal_is_a_skip("OpenVINO cannot compile for it"):
-        compiled = core().compile_model(ov.Model(ov.opset13.matmul(ones, ones, False, False), [ones]), its_name(device))
+    with skip_on_error("OpenVINO cannot compile for it"):
+        compiled = core().compile_model(
+            ov.Model(ov.opset13.matmul(ones, ones, False, False), [ones]), openvino_device_name(device)
+        )
     if not np.allclose(compiled(np.ones((64, 64), np.float32))[0], 64):
         raise Failure("its answer is wrong")
 
 
 @contextlib.contextmanager
-def refusal_is_a_skip(what: str) -> Iterator[None]:
+def skip_on_error(what: str) -> Iterator[None]:
+    """Turn an error of OpenVINO's into a Skip whose message starts with `what`.
+
+    Running out of memory stays an error.
+    """
     try:
         yield
     except RuntimeError as error:
         if OUT_OF_MEMORY.search(str(error)):
             raise
-        # Without the lines that only name OpenVINO's own source files.
+        # Leave out the lines that only name OpenVINO's own source files.
         lines = [
             line for line in str(error).splitlines() if line and not line.startswith(("Exception from", "Check '"))
         ]
@@ -66,32 +76,37 @@ def refusal_is_a_skip(what: str) -> Iterator[None]:
 
 
 def read(path: Path) -> Any:
-    with refusal_is_a_skip("OpenVINO cannot read this graph"):
+    """Return the model in an IR or ONNX file. Raise Skip if OpenVINO cannot read it."""
+    with skip_on_error("OpenVINO cannot read this graph"):
         return core().read_model(path)
 
 
-def by_port(ports: list[Any], rows: Arrays) -> list[np.ndarray]:
-    """The array for each of a model's inputs, in the type that it takes."""
-    found = []
+def arrays_for_ports(ports: list[Any], rows: Arrays) -> list[np.ndarray]:
+    """Return the array for each of a model's input ports, in order and in the type that the port takes."""
+    arrays = []
     for port in ports:
         name = next(name for name in rows if name in (*port.get_names(), port.get_node().get_friendly_name()))
-        found.append(rows[name].astype(port.get_element_type().to_dtype()))
-    return found
+        arrays.append(rows[name].astype(port.get_element_type().to_dtype()))
+    return arrays
 
 
-def _hint(spec: Spec) -> str:
-    """A CPU that has bf16 and no fp16 would take the hint f16 for bf16, which is the coarser type."""
-    is_half_on_cpu = (spec.device, spec.precision) == ("cpu", "fp16")
-    if is_half_on_cpu and "FP16" not in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+def _precision_hint(spec: Spec) -> str:
+    """Return the precision hint for the cell.
+
+    A CPU without fp16 gets f32. If it has bf16, it would take the hint f16 to mean bf16, which is the coarser type.
+    """
+    is_fp16_on_cpu = (spec.device, spec.precision) == ("cpu", "fp16")
+    if is_fp16_on_cpu and "FP16" not in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         return "f32"
     return HINTS.get(spec.precision, "f32")
 
 
 def settings_for(spec: Spec) -> dict[str, Any]:
+    """Return the properties to compile with, which fix the precision and the threads to the cell's."""
     settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
-    # Left alone, the precision follows the hardware, and compressed weights make the activations int8 unseen.
+    # By default the precision follows the hardware, and compressed weights silently make the activations int8.
     if spec.device == "cpu" or spec.precision in HINTS:
-        settings["INFERENCE_PRECISION_HINT"] = _hint(spec)
+        settings["INFERENCE_PRECISION_HINT"] = _precision_hint(spec)
     if spec.device_kind != "npu":
         settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
     if spec.device == "cpu":
@@ -102,24 +117,29 @@ def settings_for(spec: Spec) -> dict[str, Any]:
 
 
 def compile_for(path: Path, spec: Spec, rows: Arrays, profile: bool = False, any_length: bool = False) -> Any:
-    """Its shapes are fixed to those of `rows`, unless `any_length`.
+    """Return the model compiled for the cell's device, with the shapes of `rows` unless `any_length`.
 
-    AUTO is never used: it starts on the CPU and moves in mid-run.
+    The device AUTO is never used, since it starts on the CPU and moves in mid-run.
     """
     model = read(path)
     if not any_length:
-        model.reshape({n: ov.PartialShape(list(array.shape)) for n, array in enumerate(by_port(model.inputs, rows))})
-    with refusal_is_a_skip(f"OpenVINO cannot compile this graph for the {spec.device}"):
-        return core().compile_model(model, its_name(spec.device), settings_for(spec) | {"PERF_COUNT": profile})
+        model.reshape(
+            {n: ov.PartialShape(list(array.shape)) for n, array in enumerate(arrays_for_ports(model.inputs, rows))}
+        )
+    with skip_on_error(f"OpenVINO cannot compile this graph for the {spec.device}"):
+        return core().compile_model(
+            model, openvino_device_name(spec.device), settings_for(spec) | {"PERF_COUNT": profile}
+        )
 
 
 def request_for(compiled: Any, rows: Arrays) -> Any:
-    """It holds its inputs, so that a call copies nothing on the host."""
+    """Return an inference request that already holds these inputs, so that a call copies nothing on the host."""
     request = compiled.create_infer_request()
     set_inputs(request, rows)
     return request
 
 
 def set_inputs(request: Any, rows: Arrays) -> None:
-    for index, array in enumerate(by_port(request.model_inputs, rows)):
+    """Replace the inputs that an inference request holds."""
+    for index, array in enumerate(arrays_for_ports(request.model_inputs, rows)):
         request.set_input_tensor(index, ov.Tensor(array))

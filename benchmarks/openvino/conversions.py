@@ -1,4 +1,4 @@
-"""The IR for a cell. One fp32 file serves fp32, fp16 and bf16, which OpenVINO converts to as it compiles."""
+"""Makes and caches a cell's OpenVINO IR. One fp32 file serves fp32, fp16 and bf16, since compiling converts it."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from veribench.benchmarks.base import int8_recipes
 from veribench.benchmarks.base.int8_recipes import HEAD, Operator, Role, head_arithmetic
 from veribench.benchmarks.converted_models import cached_conversion
-from veribench.benchmarks.openvino.compiled import by_port, read, refusal_is_a_skip
+from veribench.benchmarks.openvino.compiled import arrays_for_ports, read, skip_on_error
 from veribench.benchmarks.workloads.task import Task
 from veribench.core.common.cache import versions
 from veribench.core.common.errors import Skip
@@ -27,13 +27,16 @@ ROLES: dict[str, Role] = {
 ESTIMATORS = {"minmax": "MINMAX", "percentile": "MEAN_QUANTILE", "entropy": "HISTOGRAM"}
 
 
-def ir_for(task: Task, source: Path) -> Path:
-    """`source` is an ONNX file, or the user's IR."""
+def convert_to_ir(task: Task, source: Path) -> Path:
+    """Return the path of the IR to run, made from `source`: an ONNX file, or the user's IR.
+
+    Any int8 recipe is added to the task's state.
+    """
     spec = task.spec
     quantizes = spec.precision == "int8" and task.converts
     if registry().loaders[task.state["loader"]].home == spec.framework and not quantizes:
         return source
-    # An export's path follows its content, and the task's identity follows a user's file.
+    # The key covers the source's content: an export's path is a digest of it, and the task's identity has a file's.
     key = [task.identity(), source, versions("openvino")]
     if quantizes:
         key += [
@@ -48,7 +51,7 @@ def ir_for(task: Task, source: Path) -> Path:
         model, recipe = read(source), None
         if quantizes:
             recipe = int8_recipes.recipe_for(task, reduce_range=spec.device == "cpu" and int8_saturates())
-            with refusal_is_a_skip("NNCF cannot quantize this graph"):
+            with skip_on_error("NNCF cannot quantize this graph"):
                 model = _quantized(model, task, recipe)
         ov.save_model(model, target, compress_to_fp16=False)  # the default would round every weight
         return recipe
@@ -59,12 +62,12 @@ def ir_for(task: Task, source: Path) -> Path:
 
 
 def _quantized(model: Any, task: Task, recipe: Recipe) -> Any:
-    """Also notes in the recipe what it leaves in floating point."""
+    """Return the model quantized by NNCF, and note in the recipe what stays in floating point."""
     import nncf
     from nncf.quantization.advanced_parameters import QuantizationParameters
     from nncf.quantization.range_estimator import RangeEstimatorParametersSet
 
-    batches = [by_port(model.inputs, rows) for rows in task.calibration()]
+    batches = [arrays_for_ports(model.inputs, rows) for rows in task.calibration()]
     advanced = nncf.AdvancedQuantizationParameters(
         overflow_fix=nncf.OverflowFix.ENABLE if recipe.reduce_range else nncf.OverflowFix.DISABLE
     )
@@ -90,12 +93,15 @@ def _quantized(model: Any, task: Task, recipe: Recipe) -> Any:
 
 
 def _operator(node: Any) -> Operator:
-    inputs = [each.get_node().get_friendly_name() for each in node.input_values()]
+    inputs = [value.get_node().get_friendly_name() for value in node.input_values()]
     return Operator(node.get_friendly_name(), ROLES.get(node.get_type_name(), "other"), inputs)
 
 
 def _is_transformer(model: Any) -> bool:
-    """Attention and layer norms, each whole or written out. Its sums and norms must stay in floating point."""
+    """Return whether the graph has attention and layer norms, each as one operator or written out.
+
+    A transformer's sums and norms must stay in floating point.
+    """
     operators = {node.get_type_name() for node in model.get_ops()}
     has_attention = "ScaledDotProductAttention" in operators or {"Softmax", "MatMul"} <= operators
     return has_attention and bool(operators & {"MVN", "ReduceMean"})

@@ -1,4 +1,4 @@
-"""An IR that works elsewhere."""
+"""Exports an OpenVINO cell as an IR, with the code that runs it."""
 
 import shutil
 from functools import partial
@@ -6,22 +6,25 @@ from pathlib import Path
 
 from veribench.benchmarks.converted_models import has_fixed_export, with_open_axes
 from veribench.benchmarks.export.usage_code import Way, Write
-from veribench.benchmarks.onnx.model_cache import exported
-from veribench.benchmarks.openvino.compiled import its_name, read, settings_for
-from veribench.benchmarks.openvino.conversions import MODEL, ir_for
+from veribench.benchmarks.onnx.model_cache import export_to_onnx
+from veribench.benchmarks.openvino.compiled import openvino_device_name, read, settings_for
+from veribench.benchmarks.openvino.conversions import MODEL, convert_to_ir
 from veribench.benchmarks.workloads.task import Task
 
 
 def export_writers(task: Task, timed: Path) -> list[Write]:
-    def reopened(folder: Path) -> Way:
+    """Return the functions that can export the cell: with dynamic axes if they may work, and else as it was timed."""
+
+    def with_dynamic_axes(folder: Path) -> Way:
         other = with_open_axes(task)
-        return _write(task, ir_for(other, Path(exported(other)["onnx"])), folder)
+        return _write(task, convert_to_ir(other, Path(export_to_onnx(other)["onnx"])), folder)
 
     as_timed = partial(_write, task, timed)
-    return [reopened, as_timed] if has_fixed_export(task) else [as_timed]
+    return [with_dynamic_axes, as_timed] if has_fixed_export(task) else [as_timed]
 
 
 def _write(task: Task, source: Path, folder: Path) -> Way:
+    """Copy the IR at `source` into the folder, and return its code and its dynamic axes."""
     spec, timed, model = task.spec, task.inputs(), read(source)
     shutil.copyfile(source, folder / MODEL)
     if source.with_suffix(".bin").is_file():
@@ -37,7 +40,7 @@ def _write(task: Task, source: Path, folder: Path) -> Way:
         lines.append(f"model.reshape({ {name: list(rows.shape) for name, rows in timed.items()} })")
         open_axes, notes = {}, ["An NPU takes only fixed shapes, which `reshape` sets."]
     lines += [
-        f'compiled = ov.compile_model(model, "{its_name(spec.device)}", {settings_for(spec)})',
+        f'compiled = ov.compile_model(model, "{openvino_device_name(spec.device)}", {settings_for(spec)})',
         "def run(inputs):",
         "    return list(compiled(inputs).values())",
     ]

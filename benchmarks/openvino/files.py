@@ -1,4 +1,4 @@
-"""What an OpenVINO IR holds, read from its XML without the runtime."""
+"""Describes an OpenVINO IR from its XML, without importing OpenVINO."""
 
 import math
 from collections import Counter, defaultdict
@@ -15,37 +15,40 @@ FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat1
 TYPES = FLOATS | {"i64": "int64", "i32": "int32", "i16": "int16", "i8": "int8", "u8": "uint8", "boolean": "bool"}
 PORT_FLOATS = {"FP64": "float64", "FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
 BATCH_FIRST = ("Convolution", "GroupConvolution", "MaxPool", "AvgPool", "LSTMSequence", "GRUSequence", "RNNSequence")
-KEEP_THE_AXES = ("Convert", "Add", "Subtract", "Multiply", "Divide", "FakeQuantize", "Pad", "Interpolate")
-INDICES = ("i64", "i32", "boolean")
+KEEP_AXES = ("Convert", "Add", "Subtract", "Multiply", "Divide", "FakeQuantize", "Pad", "Interpolate")
+INDEX_TYPES = ("i64", "i32", "boolean")
 
 
 def describe_ir(path: Path) -> dict[str, Any]:
+    """Return the fields of a ModelInfo for an IR. Raise UsageError if it or its weights are damaged or missing."""
     try:
         net = ElementTree.parse(path).getroot()
         layers = net.findall("layers/layer")
         constants = [data.attrib for data in net.iterfind(".//layer[@type='Const']/data")]
-        needed = max((int(each["offset"]) + int(each["size"]) for each in constants), default=0)
-        uses = _uses(layers, net.findall("edges/edge"))
+        weight_bytes = max((int(constant["offset"]) + int(constant["size"]) for constant in constants), default=0)
+        uses = _uses_by_layer(layers, net.findall("edges/edge"))
         inputs = [_input(layer, uses) for layer in layers if layer.get("type") == "Parameter"]
     except (ElementTree.ParseError, KeyError, ValueError) as error:
         raise UsageError(f"{path} is truncated, or is no OpenVINO IR ({error}). Copy or convert it again.") from error
     if net.tag != "net" or not layers:
         raise UsageError(f"{path} is XML, but no OpenVINO IR: it holds no layers.")
     weights = path.with_suffix(".bin")
-    if needed and not weights.is_file():
+    if weight_bytes and not weights.is_file():
         raise UsageError(f"{path} keeps its weights in {weights.name}, which is not beside it.")
-    if needed and weights.stat().st_size < needed:
-        raise UsageError(f"{weights} is truncated, or belongs to another model: {path.name} needs {needed:,} bytes.")
+    if weight_bytes and weights.stat().st_size < weight_bytes:
+        raise UsageError(
+            f"{weights} is truncated, or belongs to another model: {path.name} needs {weight_bytes:,} bytes."
+        )
     return {
         "inputs": inputs,
         "precision": _precision(layers, constants),
-        "sidecars": [str(weights)] if needed else [],
-        "parameters_m": needed / 4e6,
+        "sidecars": [str(weights)] if weight_bytes else [],
+        "parameters_m": weight_bytes / 4e6,
     }
 
 
-def _uses(layers: list[ElementTree.Element], edges: list[ElementTree.Element]) -> dict[str, list[Use]]:
-    """What is done with each layer's output, by the layer's id."""
+def _uses_by_layer(layers: list[ElementTree.Element], edges: list[ElementTree.Element]) -> dict[str, list[Use]]:
+    """Return what the graph does with the axes of each layer's output, by the layer's id."""
     kinds = {layer.get("id"): layer.get("type") for layer in layers}
     uses: defaultdict[str, list[Use]] = defaultdict(list)
     for edge in (edge for edge in edges if edge.get("to-port") == "0"):
@@ -54,12 +57,13 @@ def _uses(layers: list[ElementTree.Element], edges: list[ElementTree.Element]) -
             uses[source].append(Batches(0))
         elif kinds.get(target) == "MatMul":
             uses[source].append(Batches(0, 2))
-        elif kinds.get(target) in KEEP_THE_AXES:
+        elif kinds.get(target) in KEEP_AXES:
             uses[source].append(Passes(target))
     return uses
 
 
 def _input(layer: ElementTree.Element, uses: dict[str, list[Use]]) -> ModelInput:
+    """Return the description of the input that a Parameter layer stands for."""
     data, port = layer.find("data"), layer.find("output/port")
     if data is None or port is None:
         raise ValueError(f"input {layer.get('name')} has no shape")
@@ -79,15 +83,22 @@ def _input(layer: ElementTree.Element, uses: dict[str, list[Use]]) -> ModelInput
 
 
 def _precision(layers: list[ElementTree.Element], constants: list[dict[str, str]]) -> str:
-    """Of the graph's arithmetic. Weights that are only stored as fp16, as they are by default, leave it fp32."""
+    """Return the precision of the graph's arithmetic.
+
+    Weights that are only stored as fp16, the default, leave it fp32.
+    """
     if any(layer.get("type") == "FakeQuantize" for layer in layers):
         return "int8"
-    elements: Counter[bool] = Counter()
-    for each in constants:
-        if each["element_type"] not in INDICES:
-            sizes = [int(size) for size in each["shape"].split(",") if size.strip()]
-            elements[each["element_type"] in FLOATS] += math.prod(sizes)
-    if elements[False] > elements[True]:  # compressed to integers
+    float_elements = integer_elements = 0
+    for constant in constants:
+        if constant["element_type"] in INDEX_TYPES:
+            continue
+        elements = math.prod(int(size) for size in constant["shape"].split(",") if size.strip())
+        if constant["element_type"] in FLOATS:
+            float_elements += elements
+        else:
+            integer_elements += elements
+    if integer_elements > float_elements:  # the weights are compressed
         return "native"
     ports = (port for layer in layers if layer.get("type") != "Const" for port in layer.iterfind("output/port"))
     return commonest_precision(Counter(filter(None, (PORT_FLOATS.get(port.get("precision", "")) for port in ports))))

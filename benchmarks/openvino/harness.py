@@ -9,7 +9,7 @@ from veribench.benchmarks.base.state import Infer
 from veribench.benchmarks.converted_models import sizes_on_disk
 from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.openvino.compiled import compile_for, read, request_for, set_inputs
-from veribench.benchmarks.openvino.conversions import ir_for
+from veribench.benchmarks.openvino.conversions import convert_to_ir
 from veribench.benchmarks.openvino.what_ran import conversion_time_percent, timed_layers, what_ran
 from veribench.core.harness import Validator
 from veribench.core.schema import Profile, Ran
@@ -17,6 +17,8 @@ from veribench.core.worker.arrays import arrays
 
 
 class OpenVinoHarness(ArrayHarness):
+    """Converts a task's model to an OpenVINO IR, and calls it through an inference request."""
+
     framework = "openvino"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -24,7 +26,7 @@ class OpenVinoHarness(ArrayHarness):
         self.runtime.trace_suffix = ".json"
 
     def convert(self) -> Path:
-        path = ir_for(self.task, self.model_path)
+        path = convert_to_ir(self.task, self.model_path)
         self.task.state |= sizes_on_disk([file for file in (path, path.with_suffix(".bin")) if file.is_file()])
         if self.spec.is_int8:
             self.task.state["work"] = {"conversion_time_percent": conversion_time_percent(self._timed_layers(path))}
@@ -40,7 +42,7 @@ class OpenVinoHarness(ArrayHarness):
         return compile_for(self.model_path, self.spec, self.task.inputs(), any_length=True)
 
     def inference(self, model: Any) -> Infer:
-        request = self.feed(model, self.task.inputs())  # one for all, since making one takes a while
+        request = self.feed(model, self.task.inputs())  # one request serves every batch, since making one is slow
 
         def infer(rows: Arrays) -> list[Any]:
             set_inputs(request, rows)
@@ -59,7 +61,7 @@ class OpenVinoHarness(ArrayHarness):
         return request
 
     def infer(self, model: Any, inputs: Any) -> list[Any]:
-        if self._is_stateful:  # or each call would go on from the last, with another answer and more work
+        if self._is_stateful:  # without a reset, each call would continue the last, with another answer and more work
             inputs.reset_state()
         return list(inputs.infer(share_outputs=True).values())
 
@@ -85,7 +87,7 @@ class OpenVinoHarness(ArrayHarness):
 
 
 def _chrome_trace(layers: list[Any]) -> list[dict[str, Any]]:
-    """OpenVINO gives each layer's duration but not its start, so they are laid end to end."""
+    """Return the layers as events of a Chrome trace. OpenVINO gives durations but no starts, so they lie end to end."""
     events, start = [], 0.0
     for layer in layers:
         duration = 1e6 * layer.real_time.total_seconds()

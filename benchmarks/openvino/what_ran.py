@@ -1,4 +1,4 @@
-"""What OpenVINO really executes, from the compiled model. What was asked for does not tell."""
+"""Finds what OpenVINO really executes, from the compiled model. The settings that were asked for do not show it."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from veribench.benchmarks.converted_models import work_by_type
-from veribench.benchmarks.openvino.compiled import core, our_name
+from veribench.benchmarks.openvino.compiled import core, veribench_device_name
 from veribench.core.common.precision import shares
 from veribench.core.schema import Ran, Spec
 
@@ -17,9 +17,10 @@ ONLY_MOVE_DATA = ("const", "input", "output", "parameter", "result", "reorder", 
 
 
 def what_ran(compiled: Any, spec: Spec) -> Ran:
+    """Return the device, the threads and the compute types that the compiled model reports."""
     used = compiled.get_property("EXECUTION_DEVICES")
     used = [used] if isinstance(used, str) else used
-    devices = [_as_asked(our_name(name), spec.device) for name in used]
+    devices = [_as_asked(veribench_device_name(name), spec.device) for name in used]
     ran = Ran(device=devices[0], device_shares=shares(dict.fromkeys(devices, 1)), evidence="observed")
     if devices == ["cpu"]:
         ran.threads = compiled.get_property("INFERENCE_NUM_THREADS")
@@ -34,7 +35,7 @@ def what_ran(compiled: Any, spec: Spec) -> Ran:
 
 
 def _as_asked(device: str, asked: str) -> str:
-    """`gpu` and `gpu:0` are one device."""
+    """Return the device's name as the user spelt it, if it is the same device: `gpu` and `gpu:0` are one."""
     return asked if device.removesuffix(":0") == asked.removesuffix(":0") else device
 
 
@@ -46,7 +47,10 @@ class _Layer(NamedTuple):
 
 
 def _layers(compiled: Any) -> list[_Layer]:
-    """Those that compute in a type that we have a name for."""
+    """Return the layers of the compiled model that compute in a known type.
+
+    It is empty if the device shows no layers.
+    """
     try:
         nodes = compiled.get_runtime_model().get_ordered_ops()
     except RuntimeError:
@@ -67,7 +71,7 @@ def _work_by_type(layers: list[_Layer]) -> dict[str, float]:
 
 
 def _narrower_weights(layers: list[_Layer]) -> str | None:
-    """The type of most of the work's weights, if they are widened for the arithmetic."""
+    """Return the weights' type, if most of the work uses weights that are widened for the arithmetic."""
     work: defaultdict[str | None, float] = defaultdict(float)
     for layer in layers:
         work[None if layer.weights in (layer.computes_in, "fp32") else layer.weights] += layer.multiply_adds
@@ -75,24 +79,29 @@ def _narrower_weights(layers: list[_Layer]) -> str | None:
 
 
 def kernel_type(kernel: str, stated: str) -> str | None:
-    """A layer with fp16 weights states f16 even where its kernel, such as brgconv_avx2_f32, computes in fp32."""
+    """Return the type that a layer computes in, from its kernel's name or else from the type that it states.
+
+    A layer with fp16 weights states f16 even where its kernel, such as brgconv_avx2_f32, computes in fp32.
+    """
     return TYPES.get(re.split("_+", kernel)[-1].lower()) or TYPES.get(stated.lower())
 
 
 def _sizes(port: Any) -> list[int]:
+    """Return a port's shape, with 1 for each dynamic size."""
     shape = port.get_partial_shape()
     return [size.get_length() if size.is_static else 1 for size in shape] if shape.rank.is_static else []
 
 
 def multiply_adds(layer_type: str, operands: list[list[int]], result: list[int]) -> float:
+    """Return a layer's multiply-adds from the shapes of its operands and result, or 0 for a type that has none."""
     kind = layer_type.lower()
     if len(operands) < 2 or not operands[0] or not result:
         return 0
     first, second = operands[:2]
     if "convolution" in kind and len(result) > 2:
-        # Each filter's weight is used once at each place of the smaller picture, whatever the groups.
-        places = first if kind == "deconvolution" else result
-        return math.prod(places) / places[1] * math.prod(second)
+        # Each filter's weight is used once at each position of the smaller image, whatever the groups.
+        positions = first if kind == "deconvolution" else result
+        return math.prod(positions) / positions[1] * math.prod(second)
     if kind == "fullyconnected":
         return math.prod(result) / result[-1] * math.prod(second)
     if kind in ("matmul", "gemm"):
@@ -107,7 +116,10 @@ def multiply_adds(layer_type: str, operands: list[list[int]], result: list[int])
 
 
 def _is_attention(kind: str, operands: list[list[int]], result: list[int]) -> bool:
-    """On a CPU it is a `Subgraph`, as fused elementwise operators are. Only its keys' shape tells it from those."""
+    """Return whether the layer is attention.
+
+    On a CPU its type is `Subgraph`, as for fused elementwise operators, and only the shape of its keys sets it apart.
+    """
     if len(operands) < 3 or not len(operands[0]) == len(operands[1]) == len(result) == 4:
         return False
     query, key = operands[:2]
@@ -115,13 +127,14 @@ def _is_attention(kind: str, operands: list[list[int]], result: list[int]) -> bo
 
 
 def timed_layers(request: Any) -> list[Any]:
-    """From the second of two calls, of a model that was compiled for profiling."""
+    """Call a model that was compiled for profiling twice, and return the layers' timings from the second call."""
     request.infer()
     request.infer()
     return [layer for layer in request.profiling_info if layer.real_time]
 
 
 def conversion_time_percent(layers: list[Any]) -> float:
-    converting = [each for each in layers if each.node_type in CONVERSIONS or "/fq_" in each.node_name]
-    seconds, total = (sum(each.real_time.total_seconds() for each in part) for part in (converting, layers))
+    """Return the percentage of the layers' time that goes to quantizing and converting types."""
+    converting = [layer for layer in layers if layer.node_type in CONVERSIONS or "/fq_" in layer.node_name]
+    seconds, total = (sum(layer.real_time.total_seconds() for layer in part) for part in (converting, layers))
     return 100 * seconds / total if total else 0

@@ -1,1 +1,1 @@
-"""Workloads on PyTorch."""
+"""The PyTorch backend."""

@@ -1,4 +1,4 @@
-"""Planning for PyTorch."""
+"""The declaration of the PyTorch backend, which the planner reads without importing torch."""
 
 from collections.abc import Iterator
 
@@ -14,6 +14,8 @@ from veribench.utils.planning.refusals import hardware_refusal, missing_packages
 
 
 class PyTorchBackend(Backend):
+    """Declares what PyTorch can run, and refuses the cells that it cannot."""
+
     title = "PyTorch"
     packages = ("torch",)
     worker = "veribench.benchmarks.pytorch.harness"
@@ -32,9 +34,8 @@ class PyTorchBackend(Backend):
     forkable = True
 
     def axes_for(self, model: ModelInfo) -> frozenset[str]:
-        return (
-            self.axes if "transformers" in registry().loaders[model.loader].requires else self.axes - {"kernels_from"}
-        )
+        uses_transformers = "transformers" in registry().loaders[model.loader].requires
+        return self.axes if uses_transformers else self.axes - {"kernels_from"}
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
         if spec.params.get("cpu_offload") and spec.device == "cpu":
@@ -46,7 +47,7 @@ class PyTorchBackend(Backend):
         if spec.is_int8 and model.precision != "int8" and registry().loaders[model.loader].is_traced:
             return "PyTorch quantizes only plain modules: give the model by torch.save or module:callable"
         if "peer" in spec.params and spec.device_kind != "cuda":
-            return "--peer names a second GPU to copy to, so it needs a first"
+            return "--peer times a copy from one GPU to another, so it needs a cuda device"
         return (
             missing_packages(self.packages, spec, system)
             or hardware_refusal(spec, system)

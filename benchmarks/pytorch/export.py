@@ -1,4 +1,4 @@
-"""A PyTorch winner: the lines that rebuild it, or a file where lines could not."""
+"""Exports a PyTorch cell as code that rebuilds its model or, where code cannot do that, as a file."""
 
 import shutil
 import zipfile
@@ -7,11 +7,11 @@ from typing import Any
 
 from veribench.benchmarks.base.built_in import model_info
 from veribench.benchmarks.base.int8_recipes import chosen
-from veribench.benchmarks.base.variants import Flat
+from veribench.benchmarks.base.variants import FlatOutputs
 from veribench.benchmarks.converted_models import with_open_axes
 from veribench.benchmarks.export.pipelines import TYPES, variant_argument
 from veribench.benchmarks.export.usage_code import NotThisWay, Way, Write
-from veribench.benchmarks.pytorch.quantize import usual_recipe
+from veribench.benchmarks.pytorch.quantize import default_recipe
 from veribench.benchmarks.workloads.task import Task
 from veribench.core.common.precision import meaning
 from veribench.core.process.environment import thread_count
@@ -21,70 +21,84 @@ from veribench.utils.models.hub_files import loading_options
 
 import torch
 
-BY_POSITION = "model(*tensors.values())"
-FROM_THE_SOURCE = {
+POSITIONAL_CALL = "model(*tensors.values())"
+LOAD_EXPRESSIONS = {
     "pickle": "torch.load(SOURCE, weights_only=False)",
     "torchscript": "torch.jit.load(SOURCE)",
     "exported": "torch.export.load(SOURCE).module()",
     "aoti": "torch._inductor.aoti_load_package(SOURCE)",
 }
-VARIANTS = ("eager", "channels_last", "cuda_graph", "compile")  # that lines can apply
+VARIANTS_AS_CODE = ("eager", "channels_last", "cuda_graph", "compile")  # exported code can apply these
 
 
-def export_writers(task: Task, timed: Any, example: Any) -> list[Write]:
-    """`timed` and `example` give the model as it is timed, and its arguments."""
+def export_writers(task: Task, get_model: Any, get_inputs: Any) -> list[Write]:
+    """Return the functions that can export the cell, best first.
 
-    def packaged(folder: Path) -> Way:
-        shutil.copyfile(timed().file, folder / "model.pt2")
+    `get_model` returns the model as it is timed, and `get_inputs` its arguments. An AOTInductor cell is its package.
+    Any other is tried as code, then as a trace with dynamic axes, and then as a trace with fixed shapes.
+    """
+
+    def write_package(folder: Path) -> Way:
+        shutil.copyfile(get_model().file, folder / "model.pt2")
         lines = ["import torch._inductor.codecache", 'model = torch._inductor.aoti_load_package("model.pt2")']
         return Way(
-            _around(task.spec, lines), {}, notes=["The package is compiled for this kind of machine and this PyTorch."]
+            _usage_lines(task.spec, lines),
+            {},
+            notes=["The package is compiled for this kind of machine and this PyTorch."],
         )
 
-    def traced(folder: Path, is_open: bool) -> Way:
+    def write_trace(folder: Path, has_dynamic_axes: bool) -> Way:
         with torch.no_grad():
-            script = torch.jit.trace(Flat(timed()), tuple(example()), check_trace=False)
+            script = torch.jit.trace(FlatOutputs(get_model()), tuple(get_inputs()), check_trace=False)
         torch.jit.save(script, folder / "model.pt")
-        _without_debug_records(folder / "model.pt")
+        _strip_debug_records(folder / "model.pt")
         engine = [f'torch.backends.quantized.engine = "{torch.backends.quantized.engine}"'] if task.spec.is_int8 else []
         return Way(
-            _around(task.spec, [*engine, 'model = torch.jit.load("model.pt")']), _all_axes(task) if is_open else {}
+            _usage_lines(task.spec, [*engine, 'model = torch.jit.load("model.pt")']),
+            _dynamic_axes(task) if has_dynamic_axes else {},
         )
 
     if task.spec.variant == "aot":
-        return [packaged]
+        return [write_package]
     return [
-        lambda folder: _rebuilt(task, folder),
-        lambda folder: traced(folder, True),
-        lambda folder: traced(folder, False),
+        lambda folder: _export_as_code(task, folder),
+        lambda folder: write_trace(folder, True),
+        lambda folder: write_trace(folder, False),
     ]
 
 
-def _without_debug_records(file: Path) -> None:
-    """They name the files that the model's code lay in. Torch loads the model without them."""
-    whole = file.rename(file.with_suffix(".whole"))
-    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(file, "w") as target:
+def _strip_debug_records(file: Path) -> None:
+    """Remove a TorchScript file's debug records, which hold local paths. Torch loads the model without them."""
+    original = file.rename(file.with_suffix(".whole"))
+    with zipfile.ZipFile(original) as source, zipfile.ZipFile(file, "w") as target:
         for name in (name for name in source.namelist() if not name.endswith(".debug_pkl")):
             with source.open(name) as part, target.open(name, "w", force_zip64=True) as copy:
                 shutil.copyfileobj(part, copy)
-    whole.unlink()
+    original.unlink()
 
 
-def _all_axes(task: Task) -> dict[str, list[int]]:
+def _dynamic_axes(task: Task) -> dict[str, list[int]]:
+    """Return, for each input, the axes along which the exported model should take any size."""
     if task.by_rows:
         return {name: list(range(len(task.open_axes))) for name in task.inputs()}
     if task.takes_any_length:
         return {name: list(axes) for name, axes in zip(task.inputs(), with_open_axes(task).free_axes()[0], strict=True)}
-    return {str(each.name): [each.batch_axis] for each in task.timed_inputs() if each.batch_axis is not None}
+    return {str(timed.name): [timed.batch_axis] for timed in task.timed_inputs() if timed.batch_axis is not None}
 
 
-def _rebuilt(task: Task, folder: Path) -> Way:
+def _export_as_code(task: Task, folder: Path) -> Way:
+    """Return code that loads the original model and applies the cell's precision and variant.
+
+    Raise NotThisWay if a few lines of code cannot reproduce the cell.
+    """
     spec, loader, notes = task.spec, task.state["loader"], []
     quantizes = spec.is_int8 and task.converts
-    is_usual = not quantizes or (spec.precision == "int8_dynamic" and not chosen(spec) and usual_recipe().per_channel)
-    if spec.variant not in VARIANTS or spec.weights == "random" or not is_usual:
+    has_default_recipe = not quantizes or (
+        spec.precision == "int8_dynamic" and not chosen(spec) and default_recipe().per_channel
+    )
+    if spec.variant not in VARIANTS_AS_CODE or spec.weights == "random" or not has_default_recipe:
         raise NotThisWay
-    lines, call = _loading(task, folder)
+    lines, call = _loading_lines(task, folder)
     if loader not in ("exported", "aoti"):
         dtype = f", {TYPES[meaning(spec.precision).storage]}" if task.converts else ""
         lines.append(f'model = model.eval().to("{spec.device}"{dtype})')
@@ -102,32 +116,33 @@ def _rebuilt(task: Task, folder: Path) -> Way:
     if spec.variant == "channels_last":
         lines.append("model = model.to(memory_format=torch.channels_last)")
     elif spec.variant == "compile":
-        lines.append(
-            f"model = torch.compile(model, **{ {'dynamic': False} | ((spec.runtime and spec.runtime.compile) or {}) })"
-        )
+        arguments = {"dynamic": False} | ((spec.runtime and spec.runtime.compile) or {})
+        lines.append(f"model = torch.compile(model, **{arguments})")
     elif spec.variant == "cuda_graph":
         notes.append("It was timed as a CUDA graph. Capture `run` with torch.cuda.graph for that speed.")
-    return Way(_around(spec, lines, call), {} if loader in ("exported", "aoti") else _all_axes(task), notes=notes)
+    return Way(
+        _usage_lines(spec, lines, call), {} if loader in ("exported", "aoti") else _dynamic_axes(task), notes=notes
+    )
 
 
-def _loading(task: Task, folder: Path) -> tuple[list[str], str]:
-    """The lines that make `model`, and the call that gives its outputs."""
+def _loading_lines(task: Task, folder: Path) -> tuple[list[str], str]:
+    """Return the lines that create `model`, and the call that gives its outputs. They may need a file in `folder`."""
     spec, loader, model = task.spec, task.state["loader"], model_info(task.spec)
     source = ["SOURCE"] if model.path or not model.repo else [f"SOURCE = {model.repo!r}"]
-    if loader in FROM_THE_SOURCE:
-        return [*source, f"model = {FROM_THE_SOURCE[loader]}"], BY_POSITION
+    if loader in LOAD_EXPRESSIONS:
+        return [*source, f"model = {LOAD_EXPRESSIONS[loader]}"], POSITIONAL_CALL
     if loader == "callable" and ".py:" in spec.source:
         build = f"runpy.run_path(SOURCE)[{spec.source.rpartition(':')[2]!r}]"
         seeding = "random.seed(0), numpy.random.seed(0), torch.manual_seed(0)"
         lines = ["import numpy, random, runpy", *source, seeding, f"build = {build}", seeding]
-        return [*lines, f"model = build(**{spec.kwargs})"], BY_POSITION
+        return [*lines, f"model = build(**{spec.kwargs})"], POSITIONAL_CALL
     if loader == "timm":
         name = '"local-dir:" + SOURCE' if model.path else '"hf-hub:" + SOURCE'
-        return ["import timm", *source, f"model = timm.create_model({name}, pretrained=True)"], BY_POSITION
+        return ["import timm", *source, f"model = timm.create_model({name}, pretrained=True)"], POSITIONAL_CALL
     if loader == "torchvision":
         torch.save(task.module().state_dict(), folder / "weights.pt")
-        made = f"model = torchvision.models.get_model({task.state['architecture']!r})"
-        return ["import torchvision", made, 'model.load_state_dict(torch.load("weights.pt"))'], BY_POSITION
+        create = f"model = torchvision.models.get_model({task.state['architecture']!r})"
+        return ["import torchvision", create, 'model.load_state_dict(torch.load("weights.pt"))'], POSITIONAL_CALL
     if loader == "transformers":
         return _transformers_lines(task, source)
     raise NotThisWay
@@ -158,7 +173,8 @@ def _sentence_transformers_lines(task: Task, source: list[str]) -> tuple[list[st
     return ["from sentence_transformers import SentenceTransformer", *source, load], call
 
 
-def _around(spec: Spec, loading: list[str], call: str = BY_POSITION) -> list[str]:
+def _usage_lines(spec: Spec, loading: list[str], call: str = POSITIONAL_CALL) -> list[str]:
+    """Return the whole exported code: the cell's settings, the `loading` lines, and a `run(inputs)` around `call`."""
     precision = meaning(spec.precision)
     lines = ["import torch", f"torch.set_num_threads({thread_count(spec.threads)})"]
     if spec.device_kind == "cuda":

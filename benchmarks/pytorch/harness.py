@@ -7,7 +7,7 @@ from veribench.benchmarks.base import variants
 from veribench.benchmarks.base.int8_recipes import recipe_for
 from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.export.usage_code import Write
-from veribench.benchmarks.pytorch.quantize import quantized, usual_recipe
+from veribench.benchmarks.pytorch.quantize import default_recipe, quantized
 from veribench.benchmarks.task_harness import TaskHarness
 from veribench.core.common.notices import Caution
 from veribench.core.harness import Validator, build_base_parser, run_main
@@ -15,10 +15,12 @@ from veribench.core.schema import Ran
 
 import torch
 
-TAKE_ANY_LENGTH = ("eager", "channels_last", "pruned", "pruned_structured")
+VARIANTS_WITH_DYNAMIC_SHAPES = ("eager", "channels_last", "pruned", "pruned_structured")
 
 
 class TorchHarness(TaskHarness):
+    """Calls a task's torch module, after applying the cell's variant and any int8 quantization."""
+
     framework = "pytorch"
     device_events = True
 
@@ -28,6 +30,7 @@ class TorchHarness(TaskHarness):
 
     @property
     def _quantizes(self) -> bool:
+        """Whether the cell must be quantized to int8. A file that is already int8 need not be."""
         return self.spec.is_int8 and self.task.converts
 
     def load(self) -> Any:
@@ -61,17 +64,17 @@ class TorchHarness(TaskHarness):
         return model
 
     def _quantized(self, model: Any) -> Any:
-        task, usual = self.task, usual_recipe()
-        self.int8_recipe = recipe = recipe_for(task, usual.reduce_range, usual.calibration_method or "")
-        recipe.per_channel &= usual.per_channel
+        task, defaults = self.task, default_recipe()
+        self.int8_recipe = recipe = recipe_for(task, defaults.reduce_range, defaults.calibration_method or "")
+        recipe.per_channel &= defaults.per_channel
         batches = (self.feed(model, rows) for rows in task.calibration()) if self.spec.precision == "int8" else ()
-        # The user's own variant may make another model each time that its code changes.
-        is_known = self.spec.calibration and not self.spec.variant_source
-        key = [task.identity(), task.state["inputs_digest"], self.spec.variant] if is_known else None
+        # A user's variant may make another model whenever its code changes, so its calibration is never cached.
+        is_cacheable = self.spec.calibration and not self.spec.variant_source
+        key = [task.identity(), task.state["inputs_digest"], self.spec.variant] if is_cacheable else None
         return quantized(model, self.spec.precision, batches, recipe, key)
 
     def load_for_any_length(self) -> Any:
-        return self.load_model() if self.spec.variant in TAKE_ANY_LENGTH else None
+        return self.load_model() if self.spec.variant in VARIANTS_WITH_DYNAMIC_SHAPES else None
 
     def export_writers(self) -> list[Write]:
         from veribench.benchmarks.pytorch.export import export_writers
@@ -80,27 +83,29 @@ class TorchHarness(TaskHarness):
 
     def run_step(self, model: Any, inputs: Any) -> Any:
         outputs = model(*inputs)
-        if not self.postprocess:
+        if not self._postprocess:
             return outputs
-        return self.postprocess([outputs] if isinstance(outputs, torch.Tensor) else list(outputs))
+        return self._postprocess([outputs] if isinstance(outputs, torch.Tensor) else list(outputs))
 
     def observe(self, model: Any, inputs: Any) -> Ran:
-        if not isinstance(model, variants.Opaque):
+        if not isinstance(model, variants.OpaqueModule):
             return super().observe(model, inputs)
         return super().observe(model.eager, inputs).model_copy(update={"evidence": "configured"})
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
-        if not self.task.by_rows and not all(map(torch.equal, inputs, fresh := self.prepare_inputs())):
-            detail = "the model alters its input in place, so it is checked on a fresh one"
-            self.warnings.append(Caution.CHANGED_INPUTS.saying(detail))
-            output = self.run_step(model, fresh)
+        if not self.task.by_rows:
+            fresh_inputs = self.prepare_inputs()
+            if not all(map(torch.equal, inputs, fresh_inputs)):
+                detail = "the model alters its input in place, so it is checked on a fresh one"
+                self.warnings.append(Caution.CHANGED_INPUTS.saying(detail))
+                output = self.run_step(model, fresh_inputs)
         super().validate_result(model, inputs, output, v)
         if self.model_file:
             v.record("disk_gb", self.model_file.stat().st_size / 1e9)
         elif self.task.changes_weights or self._quantizes:
             v.metrics.pop("disk_gb", None)  # the file on disk is the original's
         if self.task.changes_weights:
-            v.metrics.pop("parameters", None)  # counted from the model itself instead
+            v.metrics.pop("parameters", None)  # the round then counts them in the changed model
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Text to image with diffusers: text encoding, every step and the VAE."""
+"""Text-to-image generation with diffusers. The timing covers text encoding, every denoising step and the VAE."""
 
 import importlib
 import inspect
@@ -20,10 +20,13 @@ from veribench.utils.models.hub_files import loading_options
 import torch
 from diffusers import DiffusionPipeline
 
-KEYWORDS = {"height": "size", "width": "size", "num_inference_steps": "steps", "guidance_scale": "guidance"}
+# Each argument of a pipeline, and the workload's parameter that sets it.
+PIPELINE_ARGUMENTS = {"height": "size", "width": "size", "num_inference_steps": "steps", "guidance_scale": "guidance"}
 
 
 class ImageGeneration(ImageHarness):
+    """Times one call of a diffusers pipeline, with a fixed seed."""
+
     framework = "pytorch"
     default_model = "stable_diffusion_1_5"
 
@@ -45,10 +48,10 @@ class ImageGeneration(ImageHarness):
         return pipeline.to(self.device)
 
     def prepare_inputs(self) -> dict[str, Any]:
-        """The registry's settings. What neither it nor the user gives is the pipeline's own default."""
-        own = {key: self._defaults[key].default for key in KEYWORDS if key in self._defaults}
-        given = {key: self.params[name] for key, name in KEYWORDS.items() if name in self.params}
-        return own | given | {"prompt": self.prompts(), "output_type": "pt"}
+        """Return the pipeline's arguments. What neither the user nor the registry sets keeps the pipeline's default."""
+        defaults = {key: self._defaults[key].default for key in PIPELINE_ARGUMENTS if key in self._defaults}
+        given = {key: self.params[name] for key, name in PIPELINE_ARGUMENTS.items() if name in self.params}
+        return defaults | given | {"prompt": self.prompts(), "output_type": "pt"}
 
     def run_step(self, model: Any, inputs: dict[str, Any]) -> Any:
         # Offloading moves the weights during the call, which must not make inference tensors of them.
@@ -56,7 +59,7 @@ class ImageGeneration(ImageHarness):
             return model(**inputs, generator=torch.Generator().manual_seed(0)).images
 
     def observe(self, model: Any, inputs: dict[str, Any]) -> Ran:
-        """Counts two steps and three, and extends that to all: the counted pass is slow."""
+        """Count the work of two steps and of three, and extrapolate to all the steps, since counting is slow."""
         steps = inputs["num_inference_steps"]
         if steps <= 5:
             return super().observe(model, inputs)
@@ -69,15 +72,11 @@ class ImageGeneration(ImageHarness):
         return three.ran()
 
     def ship(self, folder: Path) -> Shipment:
-        names = {"height": "size", "width": "size", "num_inference_steps": "steps", "guidance_scale": "guidance"}
-        settings = "".join(f", {theirs}={self.params[ours]}" for theirs, ours in names.items() if ours in self.params)
-        return rebuilt(
-            self.spec,
-            "diffusers",
-            "DiffusionPipeline",
-            [f'picture = model(prompt="Your own text"{settings}).images[0]'],
-            folder,
+        settings = "".join(
+            f", {argument}={self.params[name]}" for argument, name in PIPELINE_ARGUMENTS.items() if name in self.params
         )
+        usage = [f'image = model(prompt="Your own text"{settings}).images[0]']
+        return rebuilt(self.spec, "diffusers", "DiffusionPipeline", usage, folder)
 
     def validate_result(self, model: Any, inputs: dict[str, Any], output: Any, v: Validator) -> None:
         self.check_images(to_numpy(output.permute(0, 2, 3, 1)), v)
@@ -90,17 +89,19 @@ class ImageGeneration(ImageHarness):
 
 
 def _random_parts(folder: Path, dtype: torch.dtype) -> dict[str, Any]:
+    """Return each model of the pipeline, built from its config with random weights."""
     parts = {}
     for name, (library, class_name) in hub.pipeline_parts(hub.config_in(folder)).items():
-        kind = (
-            getattr(importlib.import_module(library), class_name) if library in ("diffusers", "transformers") else None
-        )
-        if kind and issubclass(kind, torch.nn.Module):
-            if library == "diffusers":
-                part = kind.from_config(kind.load_config(folder / name))
-            else:
-                part = kind(kind.config_class.from_pretrained(folder / name))
-            parts[name] = part.to(dtype).eval()
+        if library not in ("diffusers", "transformers"):
+            continue
+        part_class = getattr(importlib.import_module(library), class_name)
+        if not issubclass(part_class, torch.nn.Module):
+            continue
+        if library == "diffusers":
+            part = part_class.from_config(part_class.load_config(folder / name))
+        else:
+            part = part_class(part_class.config_class.from_pretrained(folder / name))
+        parts[name] = part.to(dtype).eval()
     return parts
 
 

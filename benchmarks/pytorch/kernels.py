@@ -4,15 +4,17 @@ import math
 from typing import Any
 
 from veribench.benchmarks.base.built_in import BuiltIn
-from veribench.benchmarks.pytorch.operations import DECODING_MATRICES, ROWS, Operation, Operations, some_rows
+from veribench.benchmarks.pytorch.operations import DECODING_MATRICES, ROWS, Operation, Operations, sample_rows
 from veribench.core.harness import KernelHarness, Shape, Validator, build_base_parser, run_main
 
-# Rounding the operands to TF32 gives 3e-4, far outside the fp32 bound.
+# The relative error that each precision may have. Rounding the operands to TF32 gives 3e-4, far outside the fp32 bound.
 BOUNDS = {"fp32": 3e-5, "tf32": 2e-3, "fp16": 5e-3, "bf16": 2e-2}
 WINOGRAD_BOUND = 1e-4  # cuDNN's fast fp32 convolutions trade away a little accuracy
 
 
 class Kernels(KernelHarness, BuiltIn):
+    """Times each shape of one group of operations. The model's name, such as gemm_ops, is a method of `Operations`."""
+
     framework = "pytorch"
     default_model = "gemm_ops"
     device_events = True
@@ -24,8 +26,8 @@ class Kernels(KernelHarness, BuiltIn):
         return inputs.call()
 
     def keep(self, inputs: Operation, output: Any) -> Any:
-        kept = some_rows(output)
-        output[(0,) * output.dim()] = math.nan  # a call that then did nothing could not pass on this answer
+        kept = sample_rows(output)
+        output[(0,) * output.dim()] = math.nan  # so that a later call that does nothing cannot pass on this answer
         return kept
 
     def validate_result(self, model: Any, inputs: Operation, output: Any, v: Validator) -> None:
@@ -36,8 +38,8 @@ class Kernels(KernelHarness, BuiltIn):
         return self.spec.parity_bound or max(BOUNDS[self.spec.precision], floor)
 
     def workload(self, inputs: list[Shape]) -> Any:
-        rotates = self.spec.source == "gemm_ops" and self.spec.device != "cpu"
-        return [super().workload(inputs), ROWS, *([DECODING_MATRICES] if rotates else [])]
+        rotates_matrices = self.spec.source == "gemm_ops" and self.spec.device != "cpu"
+        return [super().workload(inputs), ROWS, *([DECODING_MATRICES] if rotates_matrices else [])]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Models and inputs that a program holds in memory, written to files for the workers."""
+"""Saves the models and inputs that a caller of the Python API holds in memory, so that workers can load them."""
 
 import contextlib
 import sys
@@ -13,64 +13,72 @@ from veribench.utils.models.user_code import users_files
 
 
 class LiveObjects:
-    """Turns them into the settings that name their files."""
+    """Saves in-memory models, tensors and arrays as files in one folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._count = 0
-        self.models: list[str] = []
+        self.models: list[str] = []  # the paths of the models that were saved
 
     def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        found = dict(given)
-        if isinstance(found.get("models"), list | tuple):
-            found["models"] = list(map(self._entry, found["models"]))
-        models = found.get("model")
+        """Return the API's settings with each in-memory model or input replaced by the path of a saved copy."""
+        settings = dict(given)
+        if isinstance(settings.get("models"), list | tuple):
+            settings["models"] = list(map(self._model_entry, settings["models"]))
+        models = settings.get("model")
         models = list(models) if isinstance(models, list | tuple) else [models]
         if any(map(_is_a_model, models)):
-            del found["model"]
-            found["models"] = [*found.get("models", []), *map(self._entry, models)]
-        if "inputs" in found:
-            found["inputs"] = self._inputs(found["inputs"])
-        return found
+            del settings["model"]
+            settings["models"] = [*settings.get("models", []), *map(self._model_entry, models)]
+        if "inputs" in settings:
+            settings["inputs"] = self._save_inputs(settings["inputs"])
+        return settings
 
-    def _entry(self, entry: Any) -> Any:
+    def _model_entry(self, entry: Any) -> Any:
+        """Return one item of `models` as a dict, with its model and its inputs saved."""
         entry = dict(entry) if isinstance(entry, Mapping) else {"model": entry}
-        if _is_a_model(model := entry.get("model")):
-            model = getattr(model, "_orig_mod", model)  # `--variant compile` compiles it again
-            entry = (
-                {"name": getattr(model, "original_name", type(model).__name__)} | entry | {"model": self._saved(model)}
-            )
-        return entry | ({"inputs": self._inputs(entry["inputs"])} if "inputs" in entry else {})
+        model = entry.get("model")
+        if _is_a_model(model):
+            model = getattr(model, "_orig_mod", model)  # unwraps torch.compile; `--variant compile` compiles it again
+            entry.setdefault("name", getattr(model, "original_name", type(model).__name__))
+            entry["model"] = self._save_model(model)
+        if "inputs" in entry:
+            entry["inputs"] = self._save_inputs(entry["inputs"])
+        return entry
 
-    def _path(self, suffix: str) -> Path:
+    def _new_path(self, suffix: str) -> Path:
         self._count += 1
         return self._folder / f"{self._count}{suffix}"
 
-    def _saved(self, model: Any) -> str:
+    def _save_model(self, model: Any) -> str:
         import cloudpickle
         import torch
 
         try:
             if isinstance(model, torch.export.ExportedProgram):
-                torch.export.save(model, path := self._path(".pt2"))
+                path = self._new_path(".pt2")
+                torch.export.save(model, path)
             elif isinstance(model, torch.jit.ScriptModule):
-                torch.jit.save(model, path := self._path(".pt"))
+                path = self._new_path(".pt")
+                torch.jit.save(model, path)
             else:
+                path = self._new_path(LIVE_SUFFIX)
                 with _users_code_by_value():
-                    torch.save(model, path := self._path(LIVE_SUFFIX), pickle_module=cloudpickle)
+                    torch.save(model, path, pickle_module=cloudpickle)
         except Exception as error:  # pickling runs the object's own code
             raise UsageError(f"the {type(model).__name__} cannot be copied to a worker: {error}") from error
         self.models.append(str(path))
         return str(path)
 
-    def _inputs(self, given: Any) -> Any:
+    def _save_inputs(self, given: Any) -> Any:
         if _is_an_array(given):
-            return [self._input(given)]
+            return [self._save_input(given)]
         if isinstance(given, Mapping):
-            return {name: self._input(each) for name, each in given.items()}
-        return list(map(self._input, given)) if isinstance(given, list | tuple) else given
+            return {name: self._save_input(value) for name, value in given.items()}
+        return list(map(self._save_input, given)) if isinstance(given, list | tuple) else given
 
-    def _input(self, given: Any) -> Any:
+    def _save_input(self, given: Any) -> Any:
+        """Return the description of one input, after saving it if it is an array or a list of arrays."""
         if given is None:
             raise UsageError("None cannot be an input. Leave it out, and give the others by name in a dict.")
         if isinstance(given, int | float):
@@ -82,13 +90,18 @@ class LiveObjects:
 
         import numpy as np
 
-        if is_a_list and len({tuple(each.shape) for each in given}) > 1:
+        if is_a_list and len({tuple(item.shape) for item in given}) > 1:
             raise UsageError("the tensors of a list in `inputs` must have one shape.")
         array = np.stack(list(map(to_numpy, given))) if is_a_list else to_numpy(given)
-        np.save(path := self._path(".npy"), array, allow_pickle=False)
-        # NumPy's float64 is only its default, where a tensor's type is meant.
-        kind = str((given[0] if is_a_list else given).dtype)
-        dtype = {"dtype": kind} if kind.startswith("torch.") and "float" in kind and kind != "torch.float32" else {}
+        path = self._new_path(".npy")
+        np.save(path, array, allow_pickle=False)
+        # Only a tensor's floating type is kept. An array is float64 just because that is NumPy's default.
+        type_name = str((given[0] if is_a_list else given).dtype)
+        dtype = (
+            {"dtype": type_name}
+            if type_name.startswith("torch.") and "float" in type_name and type_name != "torch.float32"
+            else {}
+        )
         return {"file": str(path), "shape": list(array.shape), "as_list": is_a_list or None} | dtype
 
 
@@ -103,7 +116,10 @@ def _is_an_array(value: Any) -> bool:
 
 @contextlib.contextmanager
 def _users_code_by_value() -> Iterator[None]:
-    """A notebook's classes always are. Nor could a worker import what the caller found through its own sys.path."""
+    """Make cloudpickle store the code of the user's modules, as it always does for a notebook's classes.
+
+    A worker could not import the modules that the caller found through its own sys.path.
+    """
     import cloudpickle
 
     files, installed = set(map(str, users_files())), metadata.packages_distributions()

@@ -1,4 +1,4 @@
-"""int8 on PyTorch's CPU engines."""
+"""Quantizes a torch module to int8, statically or dynamically, for PyTorch's CPU engines."""
 
 import importlib
 import warnings
@@ -22,11 +22,12 @@ from veribench.core.schema.quality import Recipe
 
 import torch
 
-DYNAMIC = (torch.nn.Linear, torch.nn.LSTM, torch.nn.GRU)  # it has no convolutions, and `ran` says what it covered
+# PyTorch's dynamic int8 has no convolutions. A result's `ran` says how much of the work it covered.
+DYNAMIC_LAYER_TYPES = (torch.nn.Linear, torch.nn.LSTM, torch.nn.GRU)
 RANGES = "ranges.pt"
 HEAD_MODULE = "head_in_floating_point"
 LAYER_TYPES = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
-# By the name of a node's module, function or method, in lower case and without underscores.
+# Each node's role, by the name of its module, function or method, in lower case and without underscores.
 ROLES: dict[str, Role] = {
     **dict.fromkeys([f"conv{kind}{rank}d" for kind in ("", "transpose") for rank in (1, 2, 3)], "convolution"),
     **dict.fromkeys(["linear", "matmul", "bmm", "scaleddotproductattention", "multiheadattention"], "product"),
@@ -37,45 +38,57 @@ ROLES: dict[str, Role] = {
 
 
 def engine() -> str:
+    """Return the name of the quantized engine for this CPU."""
     return "x86" if "x86" in torch.backends.quantized.supported_engines else "qnnpack"
 
 
-def usual_recipe() -> Recipe:
-    """PyTorch's histogram seeks the range with the least error. It stands for the entropy method, with the same aim."""
+def default_recipe() -> Recipe:
+    """Return PyTorch's default int8 settings on this CPU.
+
+    Its histogram observer seeks the range with the least error. We call that the entropy method, which has the same
+    aim.
+    """
     return Recipe(per_channel=engine() == "x86", reduce_range=engine() == "x86", calibration_method="entropy")
 
 
 def quantized(
     model: Any, precision: str, calibration: Iterable[list[torch.Tensor]], recipe: Recipe | None = None, key: Any = None
 ) -> Any:
-    """With a `key`, the ranges that calibration finds are cached, so that each round need not find them again."""
+    """Return the model in int8 or int8_dynamic. Only static int8 reads the `calibration` batches.
+
+    With a `key`, the ranges that calibration finds are cached, so that each round need not find them again.
+    """
     try:
         importlib.import_module("torch.ao.quantization")
     except ImportError as error:
         raise Skip(f"torch {torch.__version__} has no torch.ao.quantization; use --framework onnx") from error
-    torch.backends.quantized.engine, recipe = engine(), recipe or usual_recipe()
+    torch.backends.quantized.engine, recipe = engine(), recipe or default_recipe()
     if recipe.calibration_method == "percentile":
         raise Skip("PyTorch has no percentile method: choose minmax or entropy, or another framework")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # deprecation notices
         if precision == "int8":
-            return _static(getattr(model, "traceable", model), iter(calibration), recipe, key)
-        return _dynamic(model, recipe)
+            return _quantize_static(getattr(model, "traceable", model), iter(calibration), recipe, key)
+        return _quantize_dynamic(model, recipe)
 
 
-def _dynamic(model: Any, recipe: Recipe) -> Any:
-    """A reduced range takes a bit from the weights. By default PyTorch takes it from the inputs, which costs more."""
+def _quantize_dynamic(model: Any, recipe: Recipe) -> Any:
+    """Quantize the linear and recurrent layers in place, and return the model.
+
+    A reduced range here takes one bit from the weights. By default PyTorch takes it from the inputs, which costs more
+    accuracy.
+    """
     from torch.ao import quantization
 
     per_channel, per_tensor = quantization.per_channel_dynamic_qconfig, quantization.default_dynamic_qconfig
     linear = per_channel if recipe.per_channel else per_tensor
     if recipe.reduce_range:
         linear = linear._replace(weight=linear.weight.with_args(quant_min=-64, quant_max=63))
-    left = tuple(f"{name}." for name in _excluded(model, recipe))
+    excluded_prefixes = tuple(f"{name}." for name in _excluded_layers(model, recipe))
     layers = {
         name: linear if isinstance(layer, torch.nn.Linear) else per_tensor
         for name, layer in model.named_modules()
-        if type(layer) in DYNAMIC and not f"{name}.".startswith(left)
+        if type(layer) in DYNAMIC_LAYER_TYPES and not f"{name}.".startswith(excluded_prefixes)
     }
     model = quantization.quantize_dynamic(model, layers, inplace=True)
     for layer in model.modules():
@@ -84,17 +97,21 @@ def _dynamic(model: Any, recipe: Recipe) -> Any:
     return model
 
 
-def _excluded(model: Any, recipe: Recipe) -> list[str]:
-    """Users know a layer by its name in their own module, which may be inside our wrapper."""
+def _excluded_layers(model: Any, recipe: Recipe) -> list[str]:
+    """Return the full names of the layers that the recipe keeps in floating point.
+
+    The recipe names them as in the user's own module, which may be inside our wrapper.
+    """
     prefix = f"{model.WRAPS}." if hasattr(type(model), "WRAPS") else ""
     layers = [(name, type(layer).__name__) for name, layer in model.named_modules() if name.startswith(prefix) and name]
     return [prefix + name for name in excluded(recipe, ((name.removeprefix(prefix), kind) for name, kind in layers))]
 
 
-def _static(model: Any, batches: Any, recipe: Recipe, key: Any) -> Any:
+def _quantize_static(model: Any, batches: Any, recipe: Recipe, key: Any) -> Any:
+    """Return the model traced by FX, calibrated on the batches and converted. Raise Skip if it cannot be traced."""
     from torch.ao.quantization import quantize_fx
 
-    first, settings = next(batches), _settings(model, recipe)
+    first, settings = next(batches), _qconfig_mapping(model, recipe)
     try:
         traced, untraced = _with_float_parts(model, settings, recipe)
         observed = quantize_fx.prepare_fx(traced, settings, tuple(first), untraced)
@@ -130,14 +147,16 @@ def _with_float_parts(model: Any, settings: Any, recipe: Recipe) -> tuple[Any, A
 
     traced, untraced = torch.fx.GraphModule(model, QuantizationTracer([], []).trace(model)), PrepareCustomConfig()
     nodes = [node for node in traced.graph.nodes if node.op.startswith("call_")]
-    operators = [Operator(n.name, _role(traced, n), [each.name for each in n.all_input_nodes]) for n in nodes]
+    operators = [
+        Operator(node.name, _role(traced, node), [source.name for source in node.all_input_nodes]) for node in nodes
+    ]
     left_in_float = []
     if transformer_glue(operators):
         settings.object_type_qconfigs = OrderedDict.fromkeys(LAYER_TYPES, settings.global_qconfig)
         settings.set_global(None)
         left_in_float.append(TRANSFORMER_BLOCKS)
     elif head := set(head_arithmetic(operators)):
-        model = _with_a_module_for(traced, [node for node in nodes if node.name in head])
+        model = _with_head_as_module(traced, [node for node in nodes if node.name in head])
         settings.set_module_name(HEAD_MODULE, None)
         untraced.set_non_traceable_module_names([HEAD_MODULE])
         left_in_float.append(HEAD)
@@ -150,12 +169,12 @@ def _role(traced: Any, node: Any) -> Role:
     return ROLES.get(getattr(called, "__name__", str(called)).lower().replace("_", ""), "other")
 
 
-def _with_a_module_for(traced: Any, head: list[Any]) -> Any:
+def _with_head_as_module(traced: Any, head: list[Any]) -> Any:
     """Move the graph's last nodes into a module. FX can exempt a module by name, but not a function or a method."""
     graph, inner, copies = traced.graph, torch.fx.Graph(), {}
     (output,) = graph.find_nodes(op="output")
-    given = [each for node in (*head, output) for each in node.all_input_nodes if each not in head]
-    for node in dict.fromkeys(given):
+    head_inputs = [source for node in (*head, output) for source in node.all_input_nodes if source not in head]
+    for node in dict.fromkeys(head_inputs):
         copies[node] = inner.placeholder(node.name)
     arguments = tuple(copies)
     for node in (*head, output):
@@ -169,21 +188,20 @@ def _with_a_module_for(traced: Any, head: list[Any]) -> Any:
     return traced
 
 
-def _settings(model: Any, recipe: Recipe) -> Any:
+def _qconfig_mapping(model: Any, recipe: Recipe) -> Any:
+    """Return the `QConfigMapping` that applies the recipe."""
     from torch.ao import quantization
 
     settings = quantization.get_default_qconfig_mapping(engine())
     observer = quantization.MinMaxObserver if recipe.calibration_method == "minmax" else quantization.HistogramObserver
-    own = quantization.QConfig(
-        activation=observer.with_args(reduce_range=recipe.reduce_range),
-        weight=quantization.default_per_channel_weight_observer
-        if recipe.per_channel
-        else quantization.default_weight_observer,
-    )
-    for kind, config in settings.object_type_qconfigs.items():
+    weight = quantization.default_weight_observer
+    if recipe.per_channel:
+        weight = quantization.default_per_channel_weight_observer
+    qconfig = quantization.QConfig(activation=observer.with_args(reduce_range=recipe.reduce_range), weight=weight)
+    for layer_type, config in settings.object_type_qconfigs.items():
         if config is settings.global_qconfig:  # the others have needs of their own, such as a sigmoid's fixed range
-            settings.object_type_qconfigs[kind] = own
-    settings.set_global(own)
-    for name in _excluded(model, recipe):
+            settings.object_type_qconfigs[layer_type] = qconfig
+    settings.set_global(qconfig)
+    for name in _excluded_layers(model, recipe):
         settings.set_module_name(name, None)
     return settings

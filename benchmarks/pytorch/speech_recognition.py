@@ -1,4 +1,4 @@
-"""Transcribing a clip to its end, with Whisper or a CTC model."""
+"""Speech recognition: transcribes a whole audio clip with Whisper or a CTC model."""
 
 import contextlib
 import wave
@@ -29,20 +29,23 @@ import torch
 import transformers
 
 # The smallest published models get a word or two wrong, and shuffled weights get them all wrong.
-MOST_WORD_ERROR_PERCENT = 40
-TOKENS_OF_THE_CLIP = 20  # what random weights are made to write, since they would never stop
+MAX_WORD_ERROR_PERCENT = 40
+RANDOM_WEIGHTS_TOKENS = 20  # a model with random weights generates this many, since it would never stop
 WHOLE_CLIP = {"truncation": False, "padding": "longest", "return_attention_mask": True}
-MOST_WORDS_CHANGED = 0.05  # between two runs of one model, since a GPU may round differently each time
-ONLY_FOR_TRAINING = "masked_spec_embed"
+MAX_SHARE_OF_WORDS_CHANGED = 0.05  # between two runs of one model, since a GPU may round differently
+TRAINING_ONLY_WEIGHT = "masked_spec_embed"
 
 
 def read_clip(rate: int) -> np.ndarray:
+    """Return the built-in audio clip, resampled to `rate` Hz."""
     with wave.open(str(reference_clip()[0])) as file:
-        own_rate, samples = file.getframerate(), np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
-    return resampled(samples, own_rate, rate)
+        file_rate, samples = file.getframerate(), np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
+    return resampled(samples, file_rate, rate)
 
 
 class SpeechRecognition(BuiltIn):
+    """Times the model from audio features to tokens, and checks its transcript of the built-in clip."""
+
     framework = "pytorch"
     use_case = "speech_recognition"
     default_model = "openai/whisper-tiny"
@@ -59,13 +62,13 @@ class SpeechRecognition(BuiltIn):
     def load_model(self) -> Any:
         folder = self.prepared["folder"]
         self._generates = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
-        kind = transformers.AutoModelForSpeechSeq2Seq if self._generates else transformers.AutoModelForCTC
-        model = load(kind, folder, self.spec, self.dtype, self.device, ONLY_FOR_TRAINING).eval()
+        model_class = transformers.AutoModelForSpeechSeq2Seq if self._generates else transformers.AutoModelForCTC
+        model = load(model_class, folder, self.spec, self.dtype, self.device, TRAINING_ONLY_WEIGHT).eval()
         self._settings: dict[str, Any] = {"do_sample": False, "num_beams": 1}
         if self._generates and getattr(model.generation_config, "is_multilingual", False):
             self._settings |= {"language": "en", "task": "transcribe"}
         if self.spec.weights == "random":
-            self._settings |= dict.fromkeys(["min_new_tokens", "max_new_tokens"], TOKENS_OF_THE_CLIP)
+            self._settings |= dict.fromkeys(["min_new_tokens", "max_new_tokens"], RANDOM_WEIGHTS_TOKENS)
         return model
 
     def prepare_inputs(self) -> dict[str, torch.Tensor]:
@@ -90,104 +93,114 @@ class SpeechRecognition(BuiltIn):
             v.expect_finite("finite", model(**inputs, **start).logits)
             return
         # A CTC model's blanks are special tokens, and dropping them early would join its double letters.
-        said, heard = reference_clip()[1], self._processor.batch_decode(output, skip_special_tokens=self._generates)
-        errors, worst = max((word_errors(text, said), text) for text in heard)
-        percent = 100 * errors / len(words(said))
-        if not self.spec.data:  # or else the name means the user's clips
+        expected, transcripts = (
+            reference_clip()[1],
+            self._processor.batch_decode(output, skip_special_tokens=self._generates),
+        )
+        errors, worst = max((word_errors(text, expected), text) for text in transcripts)
+        percent = 100 * errors / len(words(expected))
+        if not self.spec.data:  # with --data, this metric is measured on the user's clips
             v.record("word_error_percent", percent)
         v.record("disk_gb", self.prepared["disk_gb"])
-        detail = f"{percent:.0f}% of the words of an English clip are wrong, at most {MOST_WORD_ERROR_PERCENT}% may be"
-        v.expect("known_answer", percent <= MOST_WORD_ERROR_PERCENT, f"{detail}: {worst.strip()[:100]!r}")
+        detail = f"{percent:.0f}% of the words of an English clip are wrong, at most {MAX_WORD_ERROR_PERCENT}% may be"
+        v.expect("known_answer", percent <= MAX_WORD_ERROR_PERCENT, f"{detail}: {worst.strip()[:100]!r}")
         if self.prepared.get("known_answer_is_waived"):
             v.waive_known_answers()
 
     def ship(self, folder: Path) -> Shipment:
-        """The card's lines must hear what scoring hears, also in a very short clip and in a long one."""
+        """Export code that transcribes audio. It must agree with scoring on a short, a usual and a long clip."""
         if self.spec.weights == "random":
             return Shipment(notes=[RANDOM_WEIGHTS])
-        runtime, model, rate = (
-            self.runtime,
-            self._model_for_any_language(),
-            self._processor.feature_extractor.sampling_rate,
-        )
+        runtime, model = self.runtime, self._model_for_any_language()
+        rate = self._processor.feature_extractor.sampling_rate
         steps = in_its_precision(self.spec, self._transcribing_lines())
         lines = [
             *loading_lines(
                 self.spec, "transformers", "AutoModelForSpeechSeq2Seq" if self._generates else "AutoModelForCTC"
             ),
             "processor = transformers.AutoProcessor.from_pretrained(SOURCE)",
-            f"sound = torch.zeros({rate}).numpy()  # yours, in one channel at {rate} Hz",
+            f"audio = torch.zeros({rate}).numpy()  # yours, in one channel at {rate} Hz",
             *steps,
             "print(text)",
         ]
         clips = self._clips_to_check()
-        trials = [Trial({"sound": clip}, steps, "text") for clip in clips.values()]
+        trials = [Trial({"audio": clip}, steps, "text") for clip in clips.values()]
         transcripts = run_afresh(whole(lines, self.spec, for_the_card=False), folder, trials)
-        for (name, clip), heard in zip(clips.items(), transcripts, strict=True):
+        for (name, clip), transcript in zip(clips.items(), transcripts, strict=True):
             with runtime.context():
-                wanted = self._transcribe(model, clip)
-            if word_errors(heard, wanted) > MOST_WORDS_CHANGED * len(words(wanted)):
-                raise Failure(f"its lines hear {heard[:100]!r} in {name}, and transformers hears {wanted[:100]!r}")
-        checked = f"The lines hear what transformers' processor and model hear in: {', '.join(clips)}."
+                expected = self._transcribe(model, clip)
+            if word_errors(transcript, expected) > MAX_SHARE_OF_WORDS_CHANGED * len(words(expected)):
+                raise Failure(
+                    f"the exported code transcribes {name} as {transcript[:100]!r}, "
+                    f"and transformers as {expected[:100]!r}"
+                )
+        checked = f"The code gives the same transcript as transformers for: {', '.join(clips)}."
         return Shipment(lines=whole(lines, self.spec, for_the_card=True), checked=[checked])
 
     def _transcribing_lines(self) -> list[str]:
+        """Return the exported code that turns `audio` into `text`."""
         extractor = self._processor.feature_extractor
         settings = "".join(f", {name}={value!r}" for name, value in self._settings.items())
         lines, options = [], ""
         if window := getattr(extractor, "n_samples", None):
             lines = [
-                f"is_long = len(sound) > {window}  # then it is heard a window at a time",
+                f"is_long = len(audio) > {window}  # then it is transcribed a window at a time",
                 f"whole_clip = {WHOLE_CLIP} if is_long else {{}}",
             ]
             options, settings = ", **whole_clip", f"{settings}, return_timestamps=is_long"
         call = f"model.generate(**features{settings})" if self._generates else "model(**features).logits.argmax(-1)"
-        asked = f'sampling_rate={extractor.sampling_rate}, return_tensors="pt"{options}'
+        arguments = f'sampling_rate={extractor.sampling_rate}, return_tensors="pt"{options}'
         return [
             *lines,
-            f"features = processor.feature_extractor(sound, {asked}).to(model.device, model.dtype)",
+            f"features = processor.feature_extractor(audio, {arguments}).to(model.device, model.dtype)",
             "with torch.inference_mode():",
             f"    tokens = {call}",
             f"text = processor.batch_decode(tokens, skip_special_tokens={self._generates})[0]",
         ]
 
     def _clips_to_check(self) -> dict[str, np.ndarray]:
-        """The long clip has speech again after the model's window."""
+        """Return a short, a usual and a long clip, by description. The long one has speech after the model's window."""
         extractor = self._processor.feature_extractor
         clip, rate = read_clip(extractor.sampling_rate), extractor.sampling_rate
         long = np.concatenate([clip, np.zeros(max(0, getattr(extractor, "n_samples", 0) - len(clip)) + rate), clip])
-        found = [clip[:rate], clip, long.astype(np.float32)]
-        return {f"a clip of {len(each) / rate:.0f} s": each for each in found}
+        clips = [clip[:rate], clip, long.astype(np.float32)]
+        return {f"a clip of {len(audio) / rate:.0f} s": audio for audio in clips}
 
     def _model_for_any_language(self) -> Any:
+        """Load the model, and let it detect the language. Only the built-in clip is known to be English."""
         model = self.load_model()
         self._settings.pop("language", None)
         return model
 
     def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
-        return scores_on_the_data(self.spec, self.prepared, lambda data, file: self._transcripts(data, file, tell))
+        return scores_on_the_data(
+            self.spec, self.prepared, lambda data, file: self._score_transcripts(data, file, tell)
+        )
 
-    def _transcripts(self, data: DataSet, file: Path, tell: Tell) -> Scores:
+    def _score_transcripts(self, data: DataSet, file: Path, tell: Tell) -> Scores:
+        """Transcribe each of the user's clips, and write the transcripts to `file` beside the right answers."""
         runtime, model, samples = self.runtime, self._model_for_any_language(), samples_of(data)
         with file.open("wb") as opened, runtime.context():
             writer = RowWriter(opened, samples)
             for number in counted_off(data.samples, tell):
                 row = samples.rows[number]
                 with contextlib.suppress(Unreadable):
-                    heard = self._transcribe(
+                    transcript = self._transcribe(
                         model, read_sound(row.file or "", self._processor.feature_extractor.sampling_rate)
                     )
-                    writer.write(number, NO_ANSWER if row.answer is None else np.array(row.answer), [np.array(heard)])
+                    writer.write(
+                        number, NO_ANSWER if row.answer is None else np.array(row.answer), [np.array(transcript)]
+                    )
             return writer.finish(Scores(kind="speech"))
 
     def _transcribe(self, model: Any, clip: np.ndarray) -> str:
         extractor = self._processor.feature_extractor
-        asked = {"sampling_rate": extractor.sampling_rate, "return_tensors": "pt"}
+        arguments = {"sampling_rate": extractor.sampling_rate, "return_tensors": "pt"}
         if len(clip) > getattr(extractor, "n_samples", len(clip)):  # Whisper would drop all but its first 30 seconds
-            features = extractor(clip, **WHOLE_CLIP, **asked)
+            features = extractor(clip, **WHOLE_CLIP, **arguments)
             tokens = model.generate(**self._on_device(features), **self._settings, return_timestamps=True)
         else:
-            tokens = self.run_step(model, self._on_device(extractor(clip, **asked)))
+            tokens = self.run_step(model, self._on_device(extractor(clip, **arguments)))
         return str(self._processor.batch_decode(tokens, skip_special_tokens=self._generates)[0])
 
     def figures(self) -> dict[str, Figure]:
@@ -199,8 +212,8 @@ class SpeechRecognition(BuiltIn):
 
     def timed_inputs(self, inputs: dict[str, torch.Tensor]) -> list[TimedInput]:
         return [
-            TimedInput(name=name, shape=list(each.shape), shape_from="preprocessor", batch_axis=0, values_from="data")
-            for name, each in inputs.items()
+            TimedInput(name=name, shape=list(tensor.shape), shape_from="preprocessor", batch_axis=0, values_from="data")
+            for name, tensor in inputs.items()
         ]
 
 

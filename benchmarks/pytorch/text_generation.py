@@ -33,10 +33,10 @@ from transformers import (
 )
 
 # Trained models score under 50 on the passage, and shuffled ones in the tens of thousands.
-SANE_PERPLEXITY = 200
-LEAST_GAIN = 10
+MAX_PERPLEXITY = 200
+MIN_GAIN_FROM_SOURCE = 10  # how many times likelier a sentence must be after the encoder has read that sentence
 ENCODER_DECODER_TOKENS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
-# A kind of layer, and the modules that it falls back to slow code without, with their packages.
+# For each kind of layer, the modules without which it falls back to slow code, and the package of each.
 FAST_KERNELS = {
     "linear_attention": {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"},
     "mamba": {"mamba_ssm": "mamba-ssm", "causal_conv1d": "causal-conv1d"},
@@ -44,6 +44,7 @@ FAST_KERNELS = {
 
 
 def missing_fast_kernels(config: Any) -> list[str]:
+    """Return the packages that would speed up this model's layers and are not installed."""
     layers = " ".join([config.model_type, *(getattr(config.get_text_config(), "layer_types", None) or [])])
     wanted = {
         name: package for kind, needs in FAST_KERNELS.items() if kind in layers for name, package in needs.items()
@@ -51,19 +52,24 @@ def missing_fast_kernels(config: Any) -> list[str]:
     return [package for name, package in wanted.items() if not importlib.util.find_spec(name)]
 
 
-class _AtEachToken(StoppingCriteria):
-    """Never stops. A streamer would not do: on MPS it gets each token one step late."""
+class _TokenTicker(StoppingCriteria):
+    """A stopping criterion that never stops, and calls `tick` at each token.
+
+    A streamer would not do: on MPS it gets each token one step late.
+    """
 
     def __init__(self, tick: Callable[[], None], prompts: torch.Tensor) -> None:
         self._tick = tick
-        self._none = torch.zeros(len(prompts), dtype=torch.bool, device=prompts.device)
+        self._is_finished = torch.zeros(len(prompts), dtype=torch.bool, device=prompts.device)
 
     def __call__(self, *_: Any, **__: Any) -> torch.Tensor:
         self._tick()
-        return self._none
+        return self._is_finished
 
 
 class TextGeneration(TextHarness):
+    """Times the generation of a fixed number of tokens, and checks the model's perplexity on a built-in passage."""
+
     framework = "pytorch"
     default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -76,18 +82,18 @@ class TextGeneration(TextHarness):
     def load_model(self) -> Any:
         folder = self.prepared["folder"]
         self._has_an_encoder = _has_an_encoder(AutoConfig.from_pretrained(folder))
-        kind = AutoModelForSeq2SeqLM if self._has_an_encoder else AutoModelForCausalLM
-        model = load(kind, folder, self.spec, self.dtype, self.device).eval()
-        most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        model_class = AutoModelForSeq2SeqLM if self._has_an_encoder else AutoModelForCausalLM
+        model = load(model_class, folder, self.spec, self.dtype, self.device).eval()
+        max_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         prompt, reply = self.wanted_tokens
-        self.check_context(most, max(prompt, reply + 1) if self._has_an_encoder else None)
+        self.check_context(max_positions, max(prompt, reply + 1) if self._has_an_encoder else None)
         if missing := missing_fast_kernels(model.config):
             detail = f"this model is faster on a GPU after `pip install {' '.join(missing)}`"
             self.warnings.append(Caution.SLOW_KERNELS.saying(detail))
-        # Its own settings may sample or penalise, which is other work than greedy decoding.
+        # The model's own settings may sample or apply penalties, which is different work from greedy decoding.
         kept = ("eos_token_id", *(ENCODER_DECODER_TOKENS if self._has_an_encoder else ()))
-        own = {name: getattr(model.generation_config, name) for name in kept}
-        model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0, **own)
+        token_ids = {name: getattr(model.generation_config, name) for name in kept}
+        model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0, **token_ids)
         return model
 
     def prepare_inputs(self) -> torch.Tensor:
@@ -97,8 +103,9 @@ class TextGeneration(TextHarness):
         return self._generate(model, inputs, self.wanted_tokens[1])
 
     def _generate(self, model: Any, prompts: torch.Tensor, count: int) -> Generation:
+        """Generate exactly `count` tokens for each prompt, and note when each one arrives."""
         mask, timer = torch.ones_like(prompts), self.token_timer()
-        ticks = StoppingCriteriaList([_AtEachToken(timer.tick, prompts)])
+        ticks = StoppingCriteriaList([_TokenTicker(timer.tick, prompts)])
         tokens = model.generate(
             prompts, attention_mask=mask, min_new_tokens=count, max_new_tokens=count, stopping_criteria=ticks
         )
@@ -113,55 +120,57 @@ class TextGeneration(TextHarness):
             return
         passage = _perplexity(model, torch.tensor(self.prepared["passage"], device=self.device), 1)
         if v.expect_finite("finite", passage) and self.spec.weights == "pretrained":
-            if not self.spec.data:  # or else the name means the user's text
+            if not self.spec.data:  # with --data, this metric is measured on the user's text
                 v.record("perplexity", passage)
             v.record("disk_gb", self.prepared["disk_gb"])
-            v.expect_between("perplexity", passage, 1, SANE_PERPLEXITY)
-            # Scored afresh without the key-value cache, which only the timed path uses.
+            v.expect_between("perplexity", passage, 1, MAX_PERPLEXITY)
+            # The reply is scored without the key-value cache, so a fault in the cache that was timed shows here.
             v.expect_between(
-                "reply_perplexity", _perplexity(model, output.output[-1], inputs.shape[1]), 1, SANE_PERPLEXITY
+                "reply_perplexity", _perplexity(model, output.output[-1], inputs.shape[1]), 1, MAX_PERPLEXITY
             )
 
     def _validate_with_an_encoder(self, model: Any, inputs: torch.Tensor, output: Generation, v: Validator) -> None:
-        """Translators, summarisers and the like share no answer, but each writes about what it has read."""
+        """Check that the decoder depends on what the encoder read, and that the timed reply is plausible.
+
+        Translators, summarisers and the like have no right answer in common, but each writes about what it has read.
+        """
         sources = [torch.tensor([tokens], device=self.device) for tokens in self.prepared["sources"]]
-        after_itself, after_another = (
+        loss_after_itself, loss_after_another = (
             torch.stack(
-                [model(input_ids=sources[n - shift], labels=each).loss.float() for n, each in enumerate(sources)]
+                [model(input_ids=sources[n - shift], labels=target).loss.float() for n, target in enumerate(sources)]
             )
             for shift in (0, 1)
         )
-        if not v.expect_finite("finite", [after_itself, after_another]) or self.spec.weights == "random":
+        if not v.expect_finite("finite", [loss_after_itself, loss_after_another]) or self.spec.weights == "random":
             return
         v.record("disk_gb", self.prepared["disk_gb"])
-        gain = (after_another - after_itself).min().exp().item()
+        gain = (loss_after_another - loss_after_itself).min().exp().item()
         detail = (
-            f"a sentence's tokens are {gain:.3g} times as likely after reading it as after another, {LEAST_GAIN} needed"
+            f"a sentence's tokens are {gain:.3g} times as likely after reading it as after another, "
+            f"{MIN_GAIN_FROM_SOURCE} needed"
         )
-        v.expect("follows_its_source", gain >= LEAST_GAIN, detail)
+        v.expect("follows_its_source", gain >= MIN_GAIN_FROM_SOURCE, detail)
         reply = output.output[-1:]
         logits = model(input_ids=inputs[-1:], decoder_input_ids=reply[:, :-1], use_cache=False).logits[0].float()
         logits[:, model.generation_config.eos_token_id] = -torch.inf  # as it was while the reply was written
-        of_the_reply = torch.nn.functional.cross_entropy(logits, reply[0, 1:]).exp().item()
-        v.expect_between("reply_perplexity", of_the_reply, 1, SANE_PERPLEXITY)
+        reply_perplexity = torch.nn.functional.cross_entropy(logits, reply[0, 1:]).exp().item()
+        v.expect_between("reply_perplexity", reply_perplexity, 1, MAX_PERPLEXITY)
 
     def ship(self, folder: Path) -> Shipment:
-        using = [
+        usage = [
             "tokenizer = transformers.AutoTokenizer.from_pretrained(SOURCE)",
             'prompt = tokenizer("Your own text", return_tensors="pt").to(model.device)',
             "print(tokenizer.decode(model.generate(**prompt, max_new_tokens=16, do_sample=False)[0]))",
         ]
-        kind = (
-            AutoModelForSeq2SeqLM
-            if _has_an_encoder(AutoConfig.from_pretrained(self.prepared["folder"]))
-            else AutoModelForCausalLM
-        )
-        return rebuilt(self.spec, "transformers", kind.__name__, using, folder)
+        config = AutoConfig.from_pretrained(self.prepared["folder"])
+        model_class = AutoModelForSeq2SeqLM if _has_an_encoder(config) else AutoModelForCausalLM
+        return rebuilt(self.spec, "transformers", model_class.__name__, usage, folder)
 
     def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
         return scores_on_the_data(self.spec, self.prepared, lambda data, file: self._perplexity_on(data, file, tell))
 
     def _perplexity_on(self, data: DataSet, file: Path, tell: Tell) -> Scores:
+        """Score the user's text in windows, of which the first half is only context."""
         runtime, model = self.runtime, self.load_model()
         if self._has_an_encoder:
             return Scores(why_not="a model with an encoder has no perplexity on plain text")
@@ -182,6 +191,7 @@ def _has_an_encoder(config: Any) -> bool:
 
 
 def _perplexity(model: Any, tokens: torch.Tensor, first: int) -> float:
+    """Return the perplexity of the tokens from position `first` on, given those before them."""
     logits = model(tokens[None], use_cache=False).logits[0, first - 1 : -1].float()
     return torch.nn.functional.cross_entropy(logits, tokens[first:]).exp().item()
 

@@ -10,6 +10,8 @@ import torch
 
 
 class Training(TrainingHarness, TorchHarness):
+    """Times one training step of a classifier on a fixed batch, whose labels are made up."""
+
     use_case = "classification"
 
     def load_model(self) -> Any:
@@ -22,11 +24,11 @@ class Training(TrainingHarness, TorchHarness):
         return pixels, torch.arange(self.batch_size, device=self.device)
 
     def run_step(self, model: Any, inputs: Any) -> Any:
-        pixels, rows = inputs
+        pixels, row_numbers = inputs
 
         def loss() -> torch.Tensor:
             logits = next(leaves(model(pixels)))  # Inception adds auxiliary outputs when training
-            return torch.nn.functional.cross_entropy(logits, rows % logits.shape[1])
+            return torch.nn.functional.cross_entropy(logits, row_numbers % logits.shape[1])
 
         return self.optimize(self._optimizer, loss)
 
