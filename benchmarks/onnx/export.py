@@ -12,7 +12,7 @@ from veribench.benchmarks.converted_models import has_fixed_export, with_open_ax
 from veribench.benchmarks.export.usage_code import Way, Write
 from veribench.benchmarks.onnx import vitis
 from veribench.benchmarks.onnx.files import MAX_FILE_BYTES, is_ort_format, load_with_weights, onnx_files
-from veribench.benchmarks.onnx.model_cache import BATCH, MODEL, model_for
+from veribench.benchmarks.onnx.model_cache import BATCH, MODEL, prepare_onnx_file
 from veribench.benchmarks.onnx.plugin_providers import chosen_device_index, library_for
 from veribench.benchmarks.onnx.session import TENSORRT, open_session, plain_feed, provider_chain, provider_for
 from veribench.benchmarks.workloads.task import Task
@@ -31,7 +31,7 @@ def export_writers(task: Task) -> list[Write]:
         return [partial(_write, task, timed)]
     if has_fixed_export(task):
         return [
-            lambda folder: _write(task, Path(model_for(with_open_axes(task))["onnx"]), folder),
+            lambda folder: _write(task, Path(prepare_onnx_file(with_open_axes(task))["onnx"]), folder),
             partial(_write, task, timed),
         ]
     return [partial(_write, task, timed, make_batch_dynamic=True), partial(_write, task, timed)]

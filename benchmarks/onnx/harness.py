@@ -9,7 +9,7 @@ from typing import Any, Self
 from veribench.benchmarks.base.state import Arrays, Infer, State
 from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.onnx import vitis
-from veribench.benchmarks.onnx.model_cache import BATCH, model_for, sizes_of_free_axes
+from veribench.benchmarks.onnx.model_cache import BATCH, prepare_onnx_file, sizes_of_free_axes
 from veribench.benchmarks.onnx.plugin_providers import device_name, fell_back_to_cpu
 from veribench.benchmarks.onnx.session import (
     CUDA,
@@ -100,7 +100,7 @@ class OnnxHarness(TaskHarness):
         return OnnxRuntime(self.spec, self.task.state)
 
     def prepare_for_runtime(self) -> None:
-        self.task.state |= model_for(self.task)
+        self.task.state |= prepare_onnx_file(self.task)
         state = self.task.state
         state["work"] = summary(executed_nodes(state["onnx"], self.spec, self.task.inputs(), state["sizes"]), self.spec)
         state["work"]["follows_the_noise"] = self._dependence_on_values(state)

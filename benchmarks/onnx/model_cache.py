@@ -49,7 +49,7 @@ def sizes_of_free_axes(path: Path, inputs: Arrays) -> dict[str, int]:
     }
 
 
-def model_for(task: Task) -> State:
+def prepare_onnx_file(task: Task) -> State:
     """Make the file that ONNX Runtime runs for the cell, and return its entries for the task's state.
 
     They hold its path, its size on disk, the sizes of its named axes and any int8 recipe.
