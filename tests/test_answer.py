@@ -122,7 +122,7 @@ def test_a_healthy_run_has_no_findings():
 def test_partitions_and_what_is_left_on_the_cpu():
     order = [("Npu_1_0", "Npu"), ("MemcpyToHost", "Npu"), ("Resize", "CPU"), ("Resize", "CPU"), ("Npu_1_1", "Npu")]
     nodes = [
-        {"operator": op, "provider": f"{name}ExecutionProvider", "ms": 1, "type": "int8", "work": 0, "spots": 1}
+        {"operator": op, "provider": f"{name}ExecutionProvider", "ms": 1, "type": "int8", "work": 0, "elements": 1}
         for op, name in order
     ]
     found = what_ran.summary(nodes, Spec(provider="NpuExecutionProvider"))

@@ -100,10 +100,10 @@ def test_an_unreachable_hub_is_a_skip(bench):
     assert (outcome.code, {"--weights random" in result["reason"] for result in outcome.results}) == (3, {True})
 
 
-@pytest.mark.parametrize("framework", ["pytorch", "onnx"])
-def test_a_workload_runs_alone(framework, tmp_path):
+@pytest.mark.parametrize(("framework", "file"), [("pytorch", "classification.py"), ("onnx", "harness.py")])
+def test_a_workload_runs_alone(framework, file, tmp_path):
     hub_model("timm/resnet18.a1_in1k")
-    script = ROOT / "benchmarks" / framework / "classification.py"
+    script = ROOT / "benchmarks" / framework / file
     words = ["--model", "resnet18", "--iterations", "2"]
     result = strict_json(subprocess.check_output([sys.executable, script, *words], cwd=tmp_path))
     assert (result["status"], result["framework"], result["check_level"]) == ("PASS", framework, "known_answer")

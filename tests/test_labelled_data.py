@@ -170,7 +170,7 @@ def test_speech_is_scored_on_its_transcripts(bench):
     assert result["metrics"]["word_error_percent"] == pytest.approx(
         100 * errors / sum(len(said.split()) for _, said in clips)
     )
-    assert "The lines hear what transformers' processor and model hear" in card_of("ship")
+    assert "The code gives the same transcript as transformers" in card_of("ship")
 
 
 def test_whisper_hears_a_long_clip_to_its_end(bench):

@@ -132,7 +132,7 @@ def test_coreml_gets_its_weights_in_one_file(monkeypatch):
     graphs.product("m.onnx", options={"save_as_external_data": True, "location": "w.data"})
     monkeypatch.setattr(export, "_in_its_precision", lambda task: {"onnx": "m.onnx"})
     for device, files in {"cpu": 2, "mps": 1}.items():
-        file = Path(export.model_for(type("Task", (), {"spec": Spec(device=device)}))["onnx"])
+        file = Path(export.prepare_onnx_file(type("Task", (), {"spec": Spec(device=device)}))["onnx"])
         assert len(onnx_files(file)) == files
     got = onnxruntime.InferenceSession(file.read_bytes()).run(None, {"x": noise(2, 32)})[0]
     assert got == pytest.approx(noise(2, 32) @ noise(32, 32), abs=1e-5)

@@ -221,10 +221,7 @@ class Nested(Net):
     def __init__(self):
         super().__init__(nested=True)
 
-def reach(model):
-    return model.model.head
-
-HEADS = {"model.head"}
+HEADS = {"head"}
 
 class ByName:
     def prepare(self, model):
@@ -244,43 +241,29 @@ class Direct:
         model.head.weight.data *= 2
         return model
 
+class Replaces:
+    def prepare(self, model):
+        model.head.weight.data *= 2
+        return torch.jit.trace(model, example_kwarg_inputs=dict(zip(["bias", "x"], self.inputs)))
+
 class Through:
     def prepare(self, model):
         model.model.head.weight.data *= 2
         return model
-
-class ThroughAHelper:
-    def prepare(self, model):
-        reach(model).weight.data *= 2
-        return model
-
-class Replaces:
-    def prepare(self, model):
-        inner = model.model
-        inner.head.weight.data *= 2
-        model.model = torch.jit.trace(inner, example_kwarg_inputs=dict(zip(["bias", "x"], self.inputs)))
-        return model
-
-class ByPosition:
-    def prepare(self, model):
-        for weight in (each for each in model.parameters() if each.dim() == 2):
-            weight.data *= 2
-        return lambda *inputs: model(*inputs)
 """
 
 
 @model
-def test_a_variant_gets_the_users_module_and_older_ones_go_on_working(bench):
+def test_a_variant_gets_the_users_module_and_never_our_wrapper(bench):
     Path("mine.py").write_text(VARIANTS)
-    names = [f"mine.py:{name}" for name in ("Direct", "Through", "ThroughAHelper", "Replaces", "ByPosition", "ByName")]
-    words = ["--shape", "bias=B,2", "x=B,4", "--variant", *names, "mine.py:Refuses", "--parity-bound", 10]
+    names = [f"mine.py:{name}" for name in ("Direct", "Replaces", "ByName", "Refuses", "Through")]
+    words = ["--shape", "bias=B,2", "x=B,4", "--variant", *names, "--parity-bound", 10]
     everything = bench("--model", "mine.py:Net", "mine.py:Nested", *words, *CPU).results
-    results = [each for each in everything if each["status"] == "PASS"]
-    assert ["no kernel for this head" in each["reason"] for each in everything if each not in results] == [True] * 2
-    warned = ["wrapped module" in each.get("warning_kinds", {}).values() for each in results]
-    assert warned == [False, False, False, False, True, False, False, True, True, True, True, True]
-    errors = [each["metrics"]["parity_relative_error"] for each in results]
-    assert (errors, errors[0] > 0.01) == ([pytest.approx(errors[0])] * 12, True)  # each doubled the weights, once
+    reasons = [each["reason"] for each in everything if each["status"] != "PASS"]
+    causes = ["no kernel for this head", "no attribute 'model'", "no kernel for this head", "no attribute 'head'"]
+    assert [cause in reason for cause, reason in zip(causes, reasons, strict=True)] == [True] * 4
+    errors = [each["metrics"]["parity_relative_error"] for each in everything if each["status"] == "PASS"]
+    assert (errors, errors[0] > 0.01) == ([pytest.approx(errors[0])] * 6, True)  # each doubled the weights, once
 
 
 @model

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from veribench.benchmarks.base.int8_recipes import Operator, head_arithmetic, transformer_glue
-from veribench.benchmarks.onnx.forward import ForwardPass
+from veribench.benchmarks.onnx.harness import OnnxHarness
 from veribench.core.analysis.quality.output_parts import Movement, find_splits, parts_of
 from veribench.core.common.errors import UsageError
 from veribench.core.schema import RuntimeOptions, Spec
@@ -269,7 +269,7 @@ def test_no_verdict_rests_on_made_up_inputs_training_mode_or_a_guessed_batch_axi
 )
 def test_a_provider_that_computes_fp32_in_a_half_type_gets_that_bound(provider, options, computed, bound):
     spec = Spec(provider=f"{provider}ExecutionProvider", runtime=RuntimeOptions(provider_options=options))
-    harness = ForwardPass(spec.model_copy(update={"use_case": "forward"}), argparse.Namespace())
+    harness = OnnxHarness(spec.model_copy(update={"use_case": "forward"}), argparse.Namespace())
     assert (spec.precision_computed, harness.parity_bound(), harness.task.is_lossy) == (computed, bound, bound > 0.001)
 
 
@@ -278,7 +278,7 @@ def test_such_a_provider_is_labelled_as_configured(monkeypatch):
     """The CPU stands in for the NPU."""
     monkeypatch.setattr("veribench.core.schema.half_type_for_fp32", lambda *_: "bf16")
     source = str(Path(graphs.product("m.onnx")).absolute())
-    result = measure_here(ForwardPass, framework="onnx", use_case="forward", source=source, batch_size=1)
+    result = measure_here(OnnxHarness, framework="onnx", use_case="forward", source=source, batch_size=1)
     assert (result.status, result.ran.precision, result.ran.evidence) == ("PASS", "bf16", "configured")
     assert "bound 0.1" in next(each.detail for each in result.checks if each.name == "parity")
 

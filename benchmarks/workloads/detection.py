@@ -122,10 +122,8 @@ class Detection(Task):
 
         import torch
 
-        torch.set_num_threads(1)  # NMS is too small to share out, and a second pool would fight the runtime's
-
         def with_detections(outputs: list[Any]) -> list[Any]:
-            boxes, confidence, classes = map(torch.from_numpy, outputs)
+            boxes, confidence, classes = map(torch.as_tensor, outputs)
             return [*outputs, detections(boxes, confidence, classes, self.state["needs_nms"])]
 
         return with_detections

@@ -180,7 +180,7 @@ class Task:
         return preparation.reference_by_rows(self)
 
     def postprocessor(self) -> Postprocess | None:
-        """What follows the network within the timed step, on a runtime that gives NumPy arrays."""
+        """Return what follows the network in the timed step. It gets NumPy arrays, or torch tensors on the device."""
         return None
 
     @property

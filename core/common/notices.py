@@ -126,4 +126,3 @@ class Caution(Kind):
     UNUSED_WEIGHTS = "unused weights"
     UNVERIFIED_LABEL = "unverified label"
     WORK_FOLLOWS_DATA = "work follows the data"
-    WRAPPED_MODULE = "wrapped module"

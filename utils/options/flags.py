@@ -135,7 +135,8 @@ def _add_parameters(group: argparse._ArgumentGroup) -> None:
     users: defaultdict[tuple[str, bool], dict[str, None]] = defaultdict(dict)
     for name, workload in registry().workloads.items():
         for framework in workload.frameworks:
-            if not registry().backends[framework].distribution:  # a plug-in's name might be one of our flags
+            # A plugin's parameter might have the name of one of our flags.
+            if not (workload.distribution or registry().backends[framework].distribution):
                 for parameter, default in workload.params_on(framework).items():
                     users[parameter, isinstance(default, bool)][name] = None
     for (parameter, is_a_switch), names in users.items():

@@ -111,7 +111,7 @@ class CellPlanner:
         declared, loader = registry().backends[spec.framework], registry().loaders[model.loader]
         workload = registry().workload(spec.use_case, spec.mode)
         cell.module = declared.workloads.get(workload_name(spec.use_case, spec.mode)) or declared.workloads["forward"]
-        cell.imports = [*backend.imports(spec, loader.imports), cell.module]
+        cell.imports = [*backend.imports(spec, loader.imports), *workload.worker_imports, cell.module]
         cell.forkable &= declared.forkable
         cell.headline = model.headline or workload.headline
         cell.prepares = loader.prepares

@@ -52,6 +52,8 @@ def _from_preset(request: Request) -> list[Entry]:
     if name == "default":  # what it leaves out can be asked for by mode or by framework
         extra = [Entry(**entry) for entry in presets()["full"]["models"][len(listed) :]]
         listed += [e for e in extra if {*e.mode, *e.framework} & {*request.mode, *request.framework}]
+        asked = (workload for use_case, workload in registry().workloads.items() if use_case in request.use_case)
+        listed += [Entry(model=model) for workload in asked for model in workload.models]
     if request.mode and name != "quick":
         return [entry for entry in listed if set(entry.mode or ["inference"]) <= set(request.mode)]
     return listed
@@ -68,6 +70,8 @@ def _checked(entry: Entry, request: Request, frameworks: list[str]) -> Entry:
         for name in getattr(entry, axis):
             if axis == "framework" and name not in names and name in registry().broken_backends:
                 raise UsageError(f"{registry().broken_backends[name]}.")
+            if axis == "use_case" and name not in names and f"workload:{name}" in registry().broken_backends:
+                raise UsageError(f"{registry().broken_backends[f'workload:{name}']}.")
             if name not in names:
                 raise unknown(axis.replace("_", " "), name, names)
     try:
