@@ -1,21 +1,22 @@
-"""Planning for OpenVINO."""
+"""The declaration of the OpenVINO backend, which the planner reads without importing OpenVINO."""
 
 from veribench.benchmarks.onnx.backend import OnnxBasedBackend
 from veribench.benchmarks.openvino.files import describe_ir
-from veribench.benchmarks.pytorch.backend import TASK_WORKLOADS
 from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.utils.config import ModelInfo
 from veribench.utils.declaration import FileKind
 from veribench.utils.planning.refusals import missing_packages
 
-# What the makers' plug-ins take as a precision hint. A CPU takes any, and computes in fp32 if it lacks it.
-LACKING = {"gpu": ("bf16",), "npu": ("fp32", "bf16")}
+# The precision hints that each kind of device refuses. A CPU takes any, and computes in fp32 if it lacks the type.
+UNSUPPORTED_PRECISIONS = {"gpu": ("bf16",), "npu": ("fp32", "bf16")}
 
 
 class OpenVinoBackend(OnnxBasedBackend):
+    """Declares that OpenVINO runs its own IR files, and on request whatever ONNX Runtime runs."""
+
     title = "OpenVINO"
     packages = ("openvino",)
-    workloads = dict.fromkeys(TASK_WORKLOADS, "veribench.benchmarks.openvino.harness")
+    worker = "veribench.benchmarks.openvino.harness"
     file_kinds = (FileKind("openvino_ir", (".xml",), rb"(<\?xml[^>]*>)?\s*<net\b", describe_ir, by_ending=True),)
     axes = OnnxBasedBackend.axes | set(RECIPE_KEYS)
     precisions = ("fp32", "fp16", "bf16", "int8")
@@ -26,7 +27,7 @@ class OpenVinoBackend(OnnxBasedBackend):
     forkable = True
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
-        if spec.precision in LACKING.get(spec.device_kind, ()):
+        if spec.precision in UNSUPPORTED_PRECISIONS.get(spec.device_kind, ()):
             return f"OpenVINO's {spec.device_kind} does not compute in {spec.precision}; give --precision fp16 or int8"
         quantizes = spec.precision == "int8" and model.precision != "int8"
         if quantizes and (missing := missing_packages([*self.packages, "nncf"], spec, system)):
@@ -34,5 +35,4 @@ class OpenVinoBackend(OnnxBasedBackend):
         return super().skip_reason(spec, model, system)
 
     def imports(self, spec: Spec, loader_imports: list[str]) -> list[str]:
-        for_nms = ["veribench.benchmarks.models.yolo"] if spec.use_case == "detection" else []
-        return ["veribench.benchmarks.openvino.compiled", *for_nms]
+        return ["veribench.benchmarks.openvino.compiled"]

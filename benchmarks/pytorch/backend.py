@@ -1,4 +1,4 @@
-"""Planning for PyTorch."""
+"""The declaration of the PyTorch backend, which the planner reads without importing torch."""
 
 from collections.abc import Iterator
 
@@ -7,41 +7,25 @@ from veribench.core.common.precision import meaning
 from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo, registry
-from veribench.utils.declaration import OWN_VARIANTS, TORCH_DEVICES
+from veribench.utils.declaration import EXPORTABLE_LOADERS, OWN_VARIANTS, TORCH_DEVICES
 from veribench.utils.machine.toolchain import compiling_refusal
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.refusals import hardware_refusal, missing_packages
 
-TASK_WORKLOADS = ("classification", "detection", "text_classification", "embedding", "forward")
-EXPORTABLE = (
-    "torchvision",
-    "timm",
-    "transformers",
-    "ultralytics",
-    "pickle",
-    "live",
-    "state_dict",
-    "callable",
-    "exported",
-)
-
 
 class PyTorchBackend(Backend):
+    """Declares what PyTorch can run, and refuses the cells that it cannot."""
+
     title = "PyTorch"
     packages = ("torch",)
+    worker = "veribench.benchmarks.pytorch.harness"
+    # These have no task, and their code for PyTorch is a module of their own.
     workloads = {
         name: f"veribench.benchmarks.pytorch.{name}"
-        for name in (
-            *TASK_WORKLOADS,
-            "text_generation",
-            "speech_recognition",
-            "image_generation",
-            "training",
-            "kernels",
-        )
+        for name in ("text_generation", "speech_recognition", "image_generation", "training", "kernels")
     }
     params = {"image_generation": {"cpu_offload": False}, "kernels": {"peer": "count"}}
-    loaders = (*EXPORTABLE, "torchscript", "aoti", "diffusers", "kernels")
+    loaders = (*EXPORTABLE_LOADERS, "torchscript", "aoti", "diffusers", "kernels")
     file_kinds = FILE_KINDS
     axes = Backend.axes | {"compile", "kernels_from", *RECIPE_KEYS}
     variants = ("eager", "channels_last", "compile", "aot", "cuda_graph", "pruned", "pruned_structured", OWN_VARIANTS)
@@ -50,9 +34,8 @@ class PyTorchBackend(Backend):
     forkable = True
 
     def axes_for(self, model: ModelInfo) -> frozenset[str]:
-        return (
-            self.axes if "transformers" in registry().loaders[model.loader].requires else self.axes - {"kernels_from"}
-        )
+        uses_transformers = "transformers" in registry().loaders[model.loader].requires
+        return self.axes if uses_transformers else self.axes - {"kernels_from"}
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
         if spec.params.get("cpu_offload") and spec.device == "cpu":
@@ -64,7 +47,7 @@ class PyTorchBackend(Backend):
         if spec.is_int8 and model.precision != "int8" and registry().loaders[model.loader].is_traced:
             return "PyTorch quantizes only plain modules: give the model by torch.save or module:callable"
         if "peer" in spec.params and spec.device_kind != "cuda":
-            return "--peer names a second GPU to copy to, so it needs a first"
+            return "--peer times a copy from one GPU to another, so it needs a cuda device"
         return (
             missing_packages(self.packages, spec, system)
             or hardware_refusal(spec, system)

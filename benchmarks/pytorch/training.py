@@ -3,7 +3,6 @@
 from typing import Any
 
 from veribench.benchmarks.pytorch.harness import TorchHarness
-from veribench.benchmarks.workloads.classification import Classification
 from veribench.core.harness import TrainingHarness, Validator, build_base_parser, run_main
 from veribench.core.worker.arrays import leaves
 
@@ -11,9 +10,9 @@ import torch
 
 
 class Training(TrainingHarness, TorchHarness):
+    """Times one training step of a classifier on a fixed batch, whose labels are made up."""
+
     use_case = "classification"
-    task_class = Classification
-    default_model = "resnet50"
 
     def load_model(self) -> Any:
         model = super().load_model().train()
@@ -25,11 +24,11 @@ class Training(TrainingHarness, TorchHarness):
         return pixels, torch.arange(self.batch_size, device=self.device)
 
     def run_step(self, model: Any, inputs: Any) -> Any:
-        pixels, rows = inputs
+        pixels, row_numbers = inputs
 
         def loss() -> torch.Tensor:
             logits = next(leaves(model(pixels)))  # Inception adds auxiliary outputs when training
-            return torch.nn.functional.cross_entropy(logits, rows % logits.shape[1])
+            return torch.nn.functional.cross_entropy(logits, row_numbers % logits.shape[1])
 
         return self.optimize(self._optimizer, loss)
 

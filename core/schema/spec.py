@@ -196,7 +196,7 @@ class Cell(WithWarnings, WithId):
 
     spec: Spec
     headline: Headline = Field(default_factory=Headline)
-    module: str | None = None  # the built-in workload; a user's own is `spec.script`
+    module: str | None = None  # what its workers run, unless `spec.script`. A resumed run derives it again
     script_digest: str | None = None
     files: dict[str, str] = {}  # the user's model, code and data files, each with its digest at planning time
     named_files: list[str] = []  # model files that the user's code mentions, and may read or write

@@ -80,6 +80,8 @@ def _preset_entries(request: Request) -> list[Entry]:
     if name == "default":  # --mode and --framework can ask for the entries that only `full` has
         extra = [Entry(**entry) for entry in presets()["full"]["models"][len(entries) :]]
         entries += [entry for entry in extra if {*entry.mode, *entry.framework} & {*request.mode, *request.framework}]
+        named_workloads = [workload for name, workload in registry().workloads.items() if name in request.use_case]
+        entries += [Entry(model=model) for workload in named_workloads for model in workload.models]
     if request.mode and name != "quick":
         return [entry for entry in entries if set(entry.mode or ["inference"]) <= set(request.mode)]
     return entries
@@ -95,10 +97,12 @@ def _validate(entry: Entry, request: Request, frameworks: list[str]) -> Entry:
     }
     for axis, names in known.items():
         for name in getattr(entry, axis):
-            if axis == "framework" and name not in names and name in registry().broken_backends:
-                raise UsageError(f"{registry().broken_backends[name]}.")
-            if name not in names:
-                raise unknown(axis.replace("_", " "), name, names)
+            if name in names:
+                continue
+            plugin = {"framework": name, "use_case": f"workload:{name}"}.get(axis)
+            if plugin in registry().broken_backends:
+                raise UsageError(f"{registry().broken_backends[plugin]}.")
+            raise unknown(axis.replace("_", " "), name, names)
     try:
         devices = [device_name(name, registry().devices) for name in entry.device]
         return entry.model_copy(update={"device": list(dict.fromkeys(devices))})

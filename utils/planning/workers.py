@@ -23,7 +23,8 @@ def assign_worker(cell: Cell, libraries: list[str], backend: Backend | None = No
         return
     spec = cell.spec
     cell.module = backend.workloads.get(workload_name(spec.use_case, spec.mode)) or backend.workloads["forward"]
-    cell.imports = [*backend.imports(spec, libraries), cell.module]
+    workload = registry().workload(spec.use_case, spec.mode)
+    cell.imports = [*backend.imports(spec, libraries), *workload.worker_imports, cell.module]
 
 
 def refresh_workers(cells: Iterable[Cell]) -> None:
