@@ -1,1 +1,1 @@
-"""Pure functions from measurements to figures and verdicts."""
+"""Pure functions that turn measurements into metrics, verdicts and rankings."""

@@ -16,7 +16,7 @@ from statistics import median
 from veribench.core.process.environment import usable_cores
 
 PASSES = 15  # about 45 ms
-FRESH_S = 0.5
+MAX_AGE_S = 0.5  # an older timing is not reused for the next round
 COPIED_BYTES = 16 << 20  # by all the threads together
 
 
@@ -44,23 +44,24 @@ def _control_ms(threads: int) -> float:
         return median(pool.map(passes, range(threads)))
 
 
-class Control:
-    """Times the control between rounds. The timing after one round also serves as that before the next."""
+class ControlWorkload:
+    """Times the control workload between rounds. The timing after one round also serves as that before the next."""
 
     def __init__(self) -> None:
-        self._threads, self._taken_at, self._milliseconds = 0, 0.0, 0.0
+        self._threads, self._measured_at, self._milliseconds = 0, 0.0, 0.0
 
-    def before_a_round(self, threads: int) -> None:
+    def before_round(self, threads: int) -> None:
+        """Time the control workload, unless there is a recent timing with the same number of threads."""
         threads = min(threads, usable_cores())  # more would only wait for each other
-        if threads != self._threads or time.monotonic() - self._taken_at > FRESH_S:
-            self._take(threads)
+        if threads != self._threads or time.monotonic() - self._measured_at > MAX_AGE_S:
+            self._measure(threads)
 
-    def after_the_round(self) -> float:
-        """Return the geometric mean of the control's time before and after it."""
+    def after_round(self) -> float:
+        """Time the control workload again, and return the geometric mean of its times before and after the round."""
         before = self._milliseconds
-        self._take(self._threads)
+        self._measure(self._threads)
         return round(math.sqrt(before * self._milliseconds), 4)
 
-    def _take(self, threads: int) -> None:
+    def _measure(self, threads: int) -> None:
         self._threads, self._milliseconds = threads, _control_ms(threads)
-        self._taken_at = time.monotonic()
+        self._measured_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Starts workers, by the cheapest way that has been proven safe."""
+"""Starts workers: by forking a template where a trial shows that to be safe, and otherwise as fresh interpreters."""
 
 import itertools
 import sys
@@ -14,14 +14,16 @@ from veribench.core.scheduler.children import Child, Template, spawn
 from veribench.core.scheduler.watchdog import Watchdog
 from veribench.core.schema import Cell
 
-PROOF_PATIENCE_S = 60
+TRIAL_FORK_TIMEOUT_S = 60
 
 
 class CannotFork(Exception):
-    """`--isolation fork` was demanded where it is not safe."""
+    """`--isolation fork` was asked for, but forking is not safe for the cell."""
 
 
 class _TemplateKey(NamedTuple):
+    """The settings that cells must share to be forked from one template."""
+
     python: str
     threads: int
     imports: tuple[str, ...]
@@ -36,13 +38,14 @@ def _key(cell: Cell) -> _TemplateKey:
 
 
 def _environment(key: _TemplateKey) -> dict[str, str]:
+    """Return the environment variables to set for a template or a fresh worker."""
     logging = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "PYTHONIOENCODING": "utf-8"}
     kernels = {"USE_HUB_KERNELS": "YES"} if key.kernels_from == "hub" else {}
     return runtime_settings() | for_workers() | logging | kernels | dict.fromkeys(THREAD_VARIABLES, str(key.threads))
 
 
 class Launcher:
-    """A context manager. Nothing that it starts outlives it, even if this process is killed."""
+    """A context manager that starts workers. Nothing that it starts outlives it, even if this process is killed."""
 
     def __init__(self, log_dir: Path) -> None:
         self._log = log_dir / "templates.log"
@@ -61,11 +64,12 @@ class Launcher:
             self._watchdog.stop()
 
     def start(self, cell: Cell, log: Path) -> Child:
+        """Start a worker for a cell. Raise CannotFork if the cell demands a fork and that is not safe."""
         self._watchdog.check()
         key = _key(cell)
         if cell.spec.isolation != "spawn" and cell.forkable and sys.platform == "linux":
             if key not in self._templates:
-                self._templates[key] = self._proven_template(key)
+                self._templates[key] = self._start_template(key)
             if template := self._templates[key]:
                 try:
                     return template.fork(self._next_mark(), log)
@@ -84,23 +88,25 @@ class Launcher:
                 template.end()
 
     def _next_mark(self) -> str:
+        """Return a unique mark for a child. It starts with the run's mark, by which the watchdog finds every child."""
         return f"{self._mark}.{next(self._serial)}."
 
-    def _proven_template(self, key: _TemplateKey) -> Template | None:
+    def _start_template(self, key: _TemplateKey) -> Template | None:
+        """Start a template and try a fork of it. Return None, and log why, if forking is not safe."""
         module = "veribench.core.worker.template"
         template = Template(spawn(key.python, module, _environment(key), self._next_mark(), self._log))
         try:
             template.load(["veribench.core.harness", *key.imports])
-            proof = template.fork(self._next_mark(), self._log, prove=key.device)
+            trial = template.fork(self._next_mark(), self._log, prove=key.device)
             try:
-                if not poll(proof.connection, PROOF_PATIENCE_S):
+                if not poll(trial.connection, TRIAL_FORK_TIMEOUT_S):
                     raise TimeoutError("a forked child hung")
-                receive(proof.connection)
+                receive(trial.connection)
             finally:
-                proof.end()
-        except (OSError, EOFError, ValueError) as doubt:
+                trial.end()
+        except (OSError, EOFError, ValueError) as error:
             template.end()
             with self._log.open("a", encoding="utf-8") as log:
-                print(f"Not forking for {', '.join(key.imports)}: {doubt!r}", file=log)
+                print(f"Not forking for {', '.join(key.imports)}: {error!r}", file=log)
             return None
         return template

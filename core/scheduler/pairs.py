@@ -1,4 +1,4 @@
-"""Times two cells in alternating slices, so that the machine's noise falls on both alike."""
+"""Times two cells in live pairs: alternating slices of time, so that the machine's noise affects both alike."""
 
 import contextlib
 import time
@@ -6,190 +6,214 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from veribench.core.analysis.gate.live_pairs import Pair, Schedule, Slice, judge_pairs
+from veribench.core.analysis.gate.live_pairs import Pair, Slice, judge_pairs
 from veribench.core.analysis.gate.stored_runs import Gate
 from veribench.core.analysis.gate.verdicts import CellVerdict
 from veribench.core.analysis.metrics.assemble import assemble, check_failure
+from veribench.core.analysis.sequential import SequentialTest
 from veribench.core.common.notices import Fault
 from veribench.core.process.environment import available_memory
-from veribench.core.scheduler.cell_runner import Bench, until_unspoilt
+from veribench.core.scheduler.cell_runner import Bench, retry_if_disturbed
 from veribench.core.scheduler.orchestrator import Recorder
 from veribench.core.scheduler.worker_handle import CellEnded, Worker
 from veribench.core.schema import Cell, Report
 
 TURNS = 10
-FEWEST_TURNS = 2
+MIN_TURNS = 2
 PAIR_BUDGET_S = 10  # slow steps get fewer turns
-MEMORY_MARGIN = 1.25
+MEMORY_MARGIN = 1.25  # the second worker is loaded only if this many times the first one's memory is free
 
 
 @dataclass
 class Side:
+    """One of the two cells of a live pair, with its rounds so far."""
+
     cell: Cell
-    bench: Bench
+    runner: Bench
     recorder: Recorder
     reports: list[Report] = field(default_factory=list)
     ended: CellEnded | None = None
 
     @property
-    def is_over(self) -> bool:
+    def has_ended(self) -> bool:
+        """Return whether the cell has failed, been skipped or failed a check, and so gets no more rounds."""
         return bool(self.ended) or any(check_failure(report.checks) for report in self.reports)
 
-    def keep(self, report: Report) -> None:
+    def add_report(self, report: Report) -> None:
+        """Keep the report of a round, and store it."""
         self.reports.append(report)
         self.recorder.add_round(self.cell, report)
 
     @contextlib.contextmanager
-    def to_blame(self) -> Iterator[None]:
-        """A fault inside ends this side, and with it the pair."""
+    def catch_failure(self) -> Iterator[None]:
+        """Record a CellEnded from the block as this side's, and raise _SideFailed to abandon the pair."""
         try:
             yield
         except CellEnded as ended:
             self.ended = ended
-            raise _PairBroken from ended
+            raise _SideFailed from ended
 
 
-class _PairBroken(Exception):
-    pass
+class _SideFailed(Exception):
+    """One side failed, so the pair is incomplete. That side's `ended` has the reason."""
 
 
 class _BothDoNotFit(Exception):
-    pass
+    """The two models do not fit in memory together."""
 
 
-def make_ready(side: Side) -> None:
-    """Prepares and scores it, unless its bench already has."""
+def prepare_side(side: Side) -> None:
+    """Prepare and score a side's cell, unless its runner already has. A failure or a skip is left in `side.ended`."""
     if side.cell.skip:
         side.ended = CellEnded("SKIP", side.cell.skip)
     else:
-        side.ended = next((ended for _, ended in side.bench.prepare_once(side.cell)), None)
+        side.ended = next((ended for _, ended in side.runner.prepare_once(side.cell)), None)
     if not side.ended:
-        with contextlib.suppress(_PairBroken), side.to_blame():
-            side.bench.scorer.assess(side.cell, [side.cell], lambda *_: None)
+        with contextlib.suppress(_SideFailed), side.catch_failure():
+            side.runner.scorer.assess(side.cell, [side.cell], lambda *_: None)
 
 
 @dataclass
-class Couple:
-    """Two sides that are ready, and the pairs that they have been timed in."""
+class PairedCells:
+    """Two prepared sides, and the live pairs that they have been timed in."""
 
     first: Side
     second: Side
-    whole_rounds: bool = False
+    whole_rounds: bool = False  # alternate whole rounds and not slices, with one side in memory at a time
     pairs: list[Pair] = field(default_factory=list)
 
     @property
-    def is_over(self) -> bool:
-        return self.first.is_over or self.second.is_over
+    def has_ended(self) -> bool:
+        """Return whether either side can get no more rounds."""
+        return self.first.has_ended or self.second.has_ended
 
     def add_pair(self) -> bool:
-        """False if a side failed before the pair was whole."""
-        is_turned = len(self.pairs) % 2 == 1
-        order = (self.second, self.first) if is_turned else (self.first, self.second)
+        """Time one more pair, and return False if a side failed during it. The sides take turns to go first."""
+        is_swapped = len(self.pairs) % 2 == 1
+        order = (self.second, self.first) if is_swapped else (self.first, self.second)
         try:
-            pair = _whole_rounds(order) if self.whole_rounds else until_unspoilt(partial(_in_slices, order))
+            if self.whole_rounds:
+                pair = _time_whole_rounds(order)
+            else:
+                pair = retry_if_disturbed(partial(_time_in_slices, order))
         except _BothDoNotFit:
             self.whole_rounds = True
             return self.add_pair()
-        except _PairBroken:
+        except _SideFailed:
             return False
-        self.pairs.append([(second, first) for first, second in pair] if is_turned else pair)
+        self.pairs.append([(second, first) for first, second in pair] if is_swapped else pair)
         return True
 
 
 def run_pairs(
-    baseline: Side, candidate: Side, gate: Gate, schedule: Schedule, whole_rounds: bool, tell: Callable[[int], None]
+    baseline: Side,
+    candidate: Side,
+    gate: Gate,
+    test: SequentialTest,
+    whole_rounds: bool,
+    on_pair: Callable[[int], None],
 ) -> CellVerdict:
-    """`tell` hears the number of each pair as it starts."""
+    """Time live pairs until the sequential test decides or ends, store both results, and return the verdict.
+
+    `on_pair` is called with the number of each pair as it starts.
+    """
     sides = (baseline, candidate)
     are_loads = any(side.cell.spec.is_a_load for side in sides)  # a slice would be all ramp-up
     for side in sides:
-        make_ready(side)
-    couple = Couple(baseline, candidate, whole_rounds or are_loads)
-    pairs = couple.pairs
-    while len(pairs) < schedule.most and not couple.is_over:
-        tell(len(pairs) + 1)
-        if not couple.add_pair():
+        prepare_side(side)
+    paired = PairedCells(baseline, candidate, whole_rounds or are_loads)
+    pairs = paired.pairs
+    while not paired.has_ended:
+        on_pair(len(pairs) + 1)
+        if not paired.add_pair():
             break
         before, after = (assemble(side.cell, side.reports) for side in sides)
-        so_far = judge_pairs(before, after, pairs, gate, schedule).verdict
-        if so_far == "not_comparable" or (len(pairs) in schedule.looks and so_far != "inconclusive"):
+        verdict_so_far = judge_pairs(before, after, pairs, gate, test).verdict
+        is_decided = len(pairs) in test.analysis_points and verdict_so_far != "inconclusive"
+        if is_decided or verdict_so_far == "not_comparable" or len(pairs) == test.max_pairs:
             break
     for side in sides:
         if not side.ended and not side.reports:  # whether it works at all decides the verdict
-            with contextlib.suppress(_PairBroken):
-                _whole_rounds([side])
-    before, after = (side.bench.result(side.cell, side.reports, side.ended) for side in sides)
+            with contextlib.suppress(_SideFailed):
+                _time_whole_rounds([side])
+    before, after = (side.runner.result(side.cell, side.reports, side.ended) for side in sides)
     baseline.recorder.add_result(before)
     candidate.recorder.add_result(after)
-    verdict = judge_pairs(before, after, pairs, gate, schedule)
-    if couple.whole_rounds and pairs and not are_loads:
+    verdict = judge_pairs(before, after, pairs, gate, test)
+    if paired.whole_rounds and pairs and not are_loads:
         verdict.notes.append("timed in alternating whole rounds, with one side in memory at a time")
     return verdict
 
 
-def _whole_rounds(order: Sequence[Side]) -> Pair:
+def _time_whole_rounds(order: Sequence[Side]) -> Pair:
+    """Time one whole round of each side in turn, and return their medians as a pair with a single turn."""
     medians = []
     for side in order:
-        with side.to_blame():
-            side.keep(side.bench.measure(side.cell))
+        with side.catch_failure():
+            side.add_report(side.runner.measure(side.cell))
         round_ = side.reports[-1].round
         timings = {"": round_, **(round_.series or {})}
         medians.append({name: median for name, timing in timings.items() if (median := timing.median())})
     return [(medians[0], medians[-1])]
 
 
-def _in_slices(order: Sequence[Side]) -> Pair:
+def _time_in_slices(order: Sequence[Side]) -> Pair:
+    """Load both sides and time them in alternating slices. Raise _BothDoNotFit if memory is too short for that."""
     first, second = order
     with contextlib.ExitStack() as stack:
-        one = stack.enter_context(_loaded(first))
-        one.suspend()
-        if available_memory() < MEMORY_MARGIN * one.resident_bytes():
+        first_worker = stack.enter_context(_load_side(first))
+        first_worker.suspend()
+        if available_memory() < MEMORY_MARGIN * first_worker.resident_bytes():
             raise _BothDoNotFit
-        other = stack.enter_context(_loaded(second, beside_the_other=True))
-        other.suspend()
-        turns = _take_turns([(first, one), (second, other)])
+        second_worker = stack.enter_context(_load_side(second, is_second=True))
+        second_worker.suspend()
+        turns = _take_turns([(first, first_worker), (second, second_worker)])
         reports = []
-        for side, worker in ((first, one), (second, other)):
+        for side, worker in ((first, first_worker), (second, second_worker)):
             worker.resume()
-            with side.to_blame():
+            with side.catch_failure():
                 reports.append(worker.finish())
-    first.keep(reports[0])
-    second.keep(reports[1])
+    first.add_report(reports[0])
+    second.add_report(reports[1])
     return turns
 
 
 @contextlib.contextmanager
-def _loaded(side: Side, beside_the_other: bool = False) -> Iterator[Worker]:
-    with side.to_blame(), contextlib.ExitStack() as stack:
+def _load_side(side: Side, is_second: bool = False) -> Iterator[Worker]:
+    """Yield a loaded worker for a side. If the second one runs out of memory, raise _BothDoNotFit."""
+    with side.catch_failure(), contextlib.ExitStack() as stack:
         try:
-            worker = stack.enter_context(side.bench.loaded(side.cell))
+            worker = stack.enter_context(side.runner.load_worker(side.cell))
         except CellEnded as ended:
-            if beside_the_other and ended.fault == Fault.OUT_OF_MEMORY:  # which says nothing about this side
+            if is_second and ended.fault == Fault.OUT_OF_MEMORY:  # the other side's memory may be the cause
                 raise _BothDoNotFit from ended
             raise
         yield worker
 
 
 def _take_turns(workers: list[tuple[Side, Worker]]) -> Pair:
-    """A B, B A, A B, ...: in any even number of turns, each side goes first equally often."""
+    """Time slices in the order A B, B A, A B and so on, with the other worker suspended.
+
+    In any even number of turns, each side goes first equally often.
+    """
     iterations = [side.cell.spec.iterations for side, _ in workers]
-    most = min(TURNS, *(count or TURNS for count in iterations))
+    max_turns = min(TURNS, *(count or TURNS for count in iterations))
     started, turns = time.monotonic(), Pair()
-    for turn in range(most):
-        in_a_hurry = not any(iterations) and time.monotonic() - started > PAIR_BUDGET_S
-        if in_a_hurry and turn >= FEWEST_TURNS and turn % 2 == 0:
+    for turn in range(max_turns):
+        is_over_budget = not any(iterations) and time.monotonic() - started > PAIR_BUDGET_S
+        if is_over_budget and turn >= MIN_TURNS and turn % 2 == 0:
             break
         slices: dict[int, Slice] = {}
         for index in (0, 1) if turn % 2 == 0 else (1, 0):
             (side, worker), count = workers[index], iterations[index]
-            share = (
-                {"count": (count + turn) // most, "seconds": 0}
+            slice_size = (
+                {"count": (count + turn) // max_turns, "seconds": 0}
                 if count
                 else {"seconds": side.cell.spec.min_time_s / TURNS}
             )
             worker.resume()
-            with side.to_blame():
-                slices[index] = worker.ask("time_slice", **share)
+            with side.catch_failure():
+                slices[index] = worker.ask("time_slice", **slice_size)
             worker.suspend()
         turns.append((slices[0], slices[1]))
     return turns

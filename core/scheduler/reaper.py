@@ -1,7 +1,7 @@
-"""Ends what a run started, even after the parent was killed.
+"""Kills the processes that a run started, even after the parent was killed.
 
-Every child carries a mark in its environment, which its own children inherit. That finds them even
-when they have left their process group and lost their parent.
+Every child carries a mark in its environment, which its own children inherit. The mark finds them even when they have
+left their process group and lost their parent.
 """
 
 import contextlib
@@ -15,7 +15,8 @@ import psutil
 MARK = "VERIBENCH_PROCESS"
 
 
-def family(pid: int) -> list[psutil.Process]:
+def process_tree(pid: int) -> list[psutil.Process]:
+    """Return a process and all its descendants, or nothing if it is gone."""
     try:
         process = psutil.Process(pid)
         return [process, *process.children(recursive=True)]
@@ -24,6 +25,7 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 def is_running(process: psutil.Process) -> bool:
+    """Return whether a process is alive, and not a zombie."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
@@ -31,12 +33,13 @@ def is_running(process: psutil.Process) -> bool:
 
 
 def _marked(mark: str) -> list[int]:
-    found = []
+    """Return the ids of the processes whose mark starts with `mark`."""
+    pids = []
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError, SystemError):  # macOS gives the last for a protected process
             if psutil.Process(pid).environ().get(MARK, "").startswith(mark):
-                found.append(pid)
-    return found
+                pids.append(pid)
+    return pids
 
 
 def end(mark: str, leader: int | None = None) -> None:
@@ -44,7 +47,7 @@ def end(mark: str, leader: int | None = None) -> None:
     deadline = time.monotonic() + 10  # freeing a large model takes a moment
     while time.monotonic() < deadline:
         roots = _marked(mark) + ([leader] if leader else [])
-        victims = [process for pid in roots for process in family(pid) if is_running(process)]
+        victims = [process for pid in roots for process in process_tree(pid) if is_running(process)]
         if sys.platform != "win32":
             for pid in roots:
                 with contextlib.suppress(OSError):
@@ -63,14 +66,14 @@ def end_strays(mark: str, root: int) -> None:
 
     A process that only forks shows its template's environment, and so its template's mark.
     """
-    for pid in set(_marked(mark)) - {process.pid for process in family(root)}:
-        for process in family(pid):
+    for pid in set(_marked(mark)) - {process.pid for process in process_tree(root)}:
+        for process in process_tree(pid):
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
 
 def main() -> None:
-    """The watchdog: reads the run's mark, and acts when the pipe from the parent closes."""
+    """Run as the watchdog: read the run's mark, and kill the marked processes when the pipe from the parent closes."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals the whole tree at once
     if mark := sys.stdin.read().strip():
         end(mark)

@@ -1,4 +1,4 @@
-"""Keeps a watchdog alive for the run. It kills the run's workers if this process cannot."""
+"""Keeps a watchdog process alive for the run. The watchdog kills the run's workers if this process cannot."""
 
 import contextlib
 import subprocess
@@ -6,12 +6,14 @@ import sys
 import threading
 
 from veribench.core.common.errors import MachineTrouble
-from veribench.core.scheduler.children import BOOT, detached
+from veribench.core.scheduler.children import BOOT, detached_options
 
-MOST_RESTARTS = 20
+MAX_RESTARTS = 20
 
 
 class Watchdog:
+    """Starts the watchdog process for the children that carry `mark`, and restarts it if it dies."""
+
     def __init__(self, mark: str) -> None:
         self._mark = mark
         self._lock = threading.Lock()
@@ -22,11 +24,12 @@ class Watchdog:
         self._keeper.start()
 
     def check(self) -> None:
+        """Raise MachineTrouble if the watchdog could not be kept alive."""
         if not self._keeper.is_alive():
             raise MachineTrouble("the watchdog that ends the workers keeps dying, so none is started")
 
     def stop(self) -> None:
-        """Returns once it has ended whatever is left."""
+        """Stop the watchdog, and return once it has killed any process that is left."""
         with self._lock:
             self._is_wanted = False
             assert self._process.stdin
@@ -40,7 +43,7 @@ class Watchdog:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             bufsize=0,
-            **detached(),
+            **detached_options(),
         )
         assert process.stdin
         with contextlib.suppress(BrokenPipeError):  # it has died already, which the keeper will see
@@ -48,10 +51,10 @@ class Watchdog:
         return process
 
     def _keep_alive(self) -> None:
-        for restarts in range(MOST_RESTARTS + 1):
+        for restarts in range(MAX_RESTARTS + 1):
             self._process.wait()
             with self._lock:
-                if not self._is_wanted or restarts == MOST_RESTARTS:
+                if not self._is_wanted or restarts == MAX_RESTARTS:
                     return
                 try:
                     self._process = self._start()

@@ -1,4 +1,4 @@
-"""The parent's handle on one worker: asks for a step, sleeps, and names whatever goes wrong."""
+"""The parent's handle on one worker: it requests a step, sleeps until the reply, and names any failure."""
 
 import contextlib
 import signal
@@ -22,12 +22,15 @@ import psutil
 from pydantic import ValidationError
 
 TICK_S = 0.25
-CLOSING_S = 10
+CLOSE_TIMEOUT_S = 10
 PAUSE_S = 2  # a tick that ends this late was spent suspended or asleep
 
 
 class CellEnded(Exception):
-    """The cell cannot go on. `status` is FAIL or SKIP."""
+    """The cell cannot go on.
+
+    `status` is FAIL or SKIP, and `whole_model` means that the model's other cells cannot either.
+    """
 
     def __init__(self, status: Status, reason: str, whole_model: bool = False, fault: str | None = None) -> None:
         super().__init__(reason)
@@ -38,14 +41,14 @@ class CellEnded(Exception):
 
 
 class Worker:
-    """A context manager. The time limit counts only the time spent waiting for this worker."""
+    """A context manager for one worker process. Its timeout counts only the time spent waiting for this worker."""
 
-    def __init__(self, launcher: Launcher, cell: Cell, log: Path, limit_s: float, limit_flag: str) -> None:
+    def __init__(self, launcher: Launcher, cell: Cell, log: Path, timeout_s: float, timeout_flag: str) -> None:
         self._cell = cell
         self._log = log
         self._disks = [log.parent, cache_dir(), Path(tempfile.gettempdir())]
-        self._limit_s = limit_s
-        self._limit_flag = limit_flag
+        self._timeout_s = timeout_s
+        self._timeout_flag = timeout_flag
         self._waited_s = 0.0
         self._log_start = logs.size(log)
         self._oom_kills = kernel_oom_kills()
@@ -70,28 +73,32 @@ class Worker:
         try:
             if self._idle:
                 self.resume()
-                self._limit_s = self._waited_s + CLOSING_S
+                self._timeout_s = self._waited_s + CLOSE_TIMEOUT_S
                 with contextlib.suppress(CellEnded, MachineTrouble):
                     self.ask("close")
         finally:
             self._child.end()
 
     def ask(self, step: str, **arguments: Any) -> Any:
+        """Have the worker run a step, and return its value. Raise CellEnded if it fails, skips, dies or times out."""
         return self._exchange({"step": step, **arguments}, step.replace("_", "-"))
 
     def finish(self, profile: bool = False) -> Report:
+        """End the round, and return its report."""
         try:
             report = Report.model_validate(self.ask("finish", profile=profile))
         except ValidationError as error:
             self._fail(Fault.NO_RESULT, f"the worker sent a result that is not valid: {error.errors()[0]['msg']}")
         if self.was_paused:
-            report.warn(Caution.PAUSED.saying("the machine stood still during a round, again and again"))
+            report.warn(
+                Caution.PAUSED.saying("this process was suspended, or the machine slept, in several rounds in a row")
+            )
         report.round.isolation = self._child.isolation
         return report
 
     def suspend(self) -> None:
-        """Stop its whole tree: an idle OpenMP or ONNX Runtime pool goes on spinning otherwise."""
-        self._suspended = reaper.family(self._child.pid)
+        """Suspend the worker's whole process tree, since an idle OpenMP or ONNX Runtime pool would go on spinning."""
+        self._suspended = reaper.process_tree(self._child.pid)
         for process in self._suspended:
             with contextlib.suppress(psutil.Error):
                 process.suspend()
@@ -103,18 +110,21 @@ class Worker:
                     time.sleep(0.0005)
 
     def resident_bytes(self) -> int:
+        """Return the resident memory of the worker's whole process tree."""
         total = 0
-        for process in reaper.family(self._child.pid):
+        for process in reaper.process_tree(self._child.pid):
             with contextlib.suppress(psutil.Error):
                 total += process.memory_info().rss
         return total
 
     def resume(self) -> None:
+        """Resume the processes that `suspend` stopped."""
         while self._suspended:
             with contextlib.suppress(psutil.Error):
                 self._suspended.pop().resume()
 
     def _exchange(self, message: Message, step: str) -> Any:
+        """Send a message, pass on any progress, and return the reply's value or raise the failure that it reports."""
         self._idle = False
         with contextlib.suppress(OSError):  # a dead worker is noticed, and named, below
             send(self._child.connection, message)
@@ -123,7 +133,7 @@ class Worker:
                 self.on_progress(*reply["progress"])
         self._idle = True
         if "trouble" in reply:
-            check_room(self._disks)  # which knows better where
+            check_room(self._disks)  # this raises first if a disk is full, and names it
             raise MachineTrouble(reply["trouble"])
         if "status" in reply:
             check_room(self._disks)
@@ -135,41 +145,43 @@ class Worker:
         try:
             return receive(self._child.connection)
         except EOFError:
-            self._died()
+            self._fail_for_exit()
         except ValueError:
             self._fail(Fault.NO_RESULT, "the worker sent a message that is not valid JSON")
 
     def _tick(self) -> bool:
-        """Waits a moment for an answer. Time that this process did not see pass is not held against the worker."""
-        started, started_on_the_wall = time.monotonic(), time.time()
-        answered = poll(self._child.connection, max(0, min(TICK_S, self._limit_s - self._waited_s)))
+        """Wait briefly, and return whether a message has come. Time spent suspended does not count as waiting."""
+        started, started_wall_clock = time.monotonic(), time.time()
+        answered = poll(self._child.connection, max(0, min(TICK_S, self._timeout_s - self._waited_s)))
         elapsed = time.monotonic() - started
         # On Linux and macOS the monotonic clock stands still while the machine sleeps.
-        if max(elapsed, time.time() - started_on_the_wall) > TICK_S + PAUSE_S:
+        if max(elapsed, time.time() - started_wall_clock) > TICK_S + PAUSE_S:
             self.was_paused = True
         self._waited_s += min(elapsed, 2 * TICK_S)
         return answered
 
     def _wait(self, step: str) -> None:
+        """Wait for a message. Raise CellEnded if the worker floods its log, dies or times out."""
         while True:
             answered = self._tick()
             if logs.size(self._log) - self._log_start > logs.FLOOD_BYTES:
                 self._child.end()
-                logs.shorten(self._log)
+                logs.truncate(self._log)
                 self._fail(Fault.FLOOD, f"the worker flooded its output with over {logs.FLOOD_BYTES // 10**6} MB")
             if answered:
                 return
             # A child of the worker may hold the pipe open after the worker itself has died.
             if not self._child.is_running() and not poll(self._child.connection):
-                self._died()
-            if self._waited_s >= self._limit_s:
+                self._fail_for_exit()
+            if self._waited_s >= self._timeout_s:
                 self._fail(
                     Fault.TIMEOUT,
-                    f"no result after {self._limit_s:g} s, in step '{step}'. "
-                    f"Raise {self._limit_flag} if it needs longer",
+                    f"no result after {self._timeout_s:g} s, in step '{step}'. "
+                    f"Raise {self._timeout_flag} if it needs longer",
                 )
 
-    def _died(self) -> NoReturn:
+    def _fail_for_exit(self) -> NoReturn:
+        """Raise CellEnded with the reason why the worker died: its exit code, a signal, or a lack of memory."""
         deadline = time.monotonic() + 2  # the pipe closes a moment before the exit code is final
         while self._child.is_running() and time.monotonic() < deadline:
             time.sleep(0.005)
@@ -185,6 +197,7 @@ class Worker:
         self._fail(kind, f"the worker crashed with {name} ({signal.strsignal(-code)})")
 
     def _fail(self, kind: Fault, detail: str) -> NoReturn:
+        """Kill the worker and raise a FAIL, unless a full disk is to blame."""
         self._idle = False
         self._child.end()
         check_room(self._disks)

@@ -1,4 +1,4 @@
-"""Lasting steps in each cell's series on each machine."""
+"""Finds lasting steps (change points) in the history of each cell on each machine."""
 
 import itertools
 import math
@@ -6,9 +6,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from veribench.core.analysis.gate.result_pair import ResultPair
 from veribench.core.analysis.gate.stored_runs import Gate
-from veribench.core.analysis.gate.verdicts import Change, Difference, judge, system_differences, what_changed
-from veribench.core.analysis.metrics.readings import directions, metrics_to_judge, read, split_direction, with_direction
+from veribench.core.analysis.gate.verdicts import Change, Difference, judge_change, system_differences
+from veribench.core.analysis.metrics.readings import (
+    known_directions,
+    metrics_to_judge,
+    read,
+    split_direction,
+    with_direction,
+)
+from veribench.core.analysis.significance import log_change
 from veribench.core.schema import HistoryEntry, Result
 
 import numpy as np
@@ -17,9 +25,9 @@ from scipy.ndimage import median_filter
 
 LASTING_RUNS = 3  # one or two runs out of line are a spike
 FEWEST_RUNS = 2 * LASTING_RUNS
-SMALLEST_NOISE = 0.005
-STEP_SIGMAS = 5.5
-OF_ITS_FIRST_RUN = (
+MIN_NOISE = 0.005
+STEP_SIGMAS = 5.5  # a step must be this many standard errors high
+FIELDS_FROM_FIRST_RUN = (
     "id",
     "machine",
     "machine_name",
@@ -33,6 +41,8 @@ OF_ITS_FIRST_RUN = (
 
 
 class Step(Change):
+    """A lasting change in one metric of one cell, with the run in which it began."""
+
     id: str
     machine: str | None
     machine_name: str | None
@@ -51,53 +61,56 @@ class Step(Change):
 
 
 def change_points(logs: Sequence[float], threshold: float) -> list[int]:
-    """Where a series of logarithms settles at a level that is over `threshold` percent from the last."""
+    """Return the positions at which a series of logarithms moves to a new level and stays there.
+
+    A step counts if it is over `threshold` percent and clear of the noise.
+    """
     if len(logs) < FEWEST_RUNS:
         return []
     values = np.asarray(logs)
-    # The upper quartile of the jumps, since noise on shared machines has a heavier tail than its median shows.
+    # Noise comes from the jumps' upper quartile, since on shared machines it has a heavier tail than the median shows.
     jumps = np.abs(np.diff(values))
-    noise = max(float(np.quantile(jumps, 0.75, method="lower")) / 1.63, SMALLEST_NOISE)
+    noise = max(float(np.quantile(jumps, 0.75, method="lower")) / 1.63, MIN_NOISE)
     despiked = median_filter(values, size=2 * LASTING_RUNS - 1, mode="mirror")
-    despiked[-LASTING_RUNS:] = _calm_end(values)
-    despiked[:LASTING_RUNS] = _calm_end(values[::-1])
+    despiked[-LASTING_RUNS:] = _despiked_end(values)
+    despiked[:LASTING_RUNS] = _despiked_end(values[::-1])
     search = ruptures.KernelCPD(kernel="linear", min_size=LASTING_RUNS).fit(despiked / noise)
     edges = [0, *map(int, search.predict(pen=2 * math.log(len(values))))]
     while len(edges) > 2:
         strengths = [
-            _strength(values[start:edge], values[edge:end], noise, threshold)
+            _step_strength(values[start:edge], values[edge:end], noise, threshold)
             for start, edge, end in zip(edges, edges[1:], edges[2:], strict=False)
         ]
         if min(strengths) >= 1:
             break
         del edges[1 + strengths.index(min(strengths))]
     for index in range(1, len(edges) - 1):
-        edges[index] = _exact_edge(values, *edges[index - 1 : index + 2])
+        edges[index] = _refine_edge(values, *edges[index - 1 : index + 2])
     return edges[1:-1]
 
 
-def _exact_edge(values: np.ndarray, start: int, edge: int, end: int) -> int:
-    """Smoothing shifts an edge towards a spike. This one has the fewest runs on the wrong side."""
+def _refine_edge(values: np.ndarray, start: int, edge: int, end: int) -> int:
+    """Return the position near `edge` with the fewest runs on the wrong side. Smoothing shifts edges towards spikes."""
     is_new = np.abs(values - np.median(values[edge:end])) < np.abs(values - np.median(values[start:edge]))
     nearby = range(max(start + 1, edge - 2), min(end - 1, edge + 2) + 1)
     return min(nearby, key=lambda at: (is_new[start:at].sum() + (~is_new[at:end]).sum(), -at))
 
 
-def _calm_end(values: np.ndarray) -> float:
-    """Of the last runs, the one nearest to the level before: all must have moved for a step to show."""
+def _despiked_end(values: np.ndarray) -> float:
+    """Return the one of the last runs that is nearest to the level before them, so that a step needs all to move."""
     last, before = values[-LASTING_RUNS:], np.median(values[-FEWEST_RUNS:-LASTING_RUNS])
     return float(last[np.abs(last - before).argmin()])
 
 
-def _strength(before: np.ndarray, after: np.ndarray, noise: float, threshold: float) -> float:
-    """1 or more for a step that is both past the threshold and clear of the noise."""
+def _step_strength(before: np.ndarray, after: np.ndarray, noise: float, threshold: float) -> float:
+    """Return a score that is 1 or more for a step that is both past the threshold and clear of the noise."""
     size = abs(float(np.median(after) - np.median(before)))
     error = noise * math.sqrt(1 / len(before) + 1 / len(after))
-    return min(size / (STEP_SIGMAS * error), size / max(math.log1p(threshold / 100), 1e-9))
+    return min(size / (STEP_SIGMAS * error), size / max(log_change(threshold), 1e-9))
 
 
 def series_in(history: Iterable[HistoryEntry]) -> list[list[HistoryEntry]]:
-    """Passing results in order of time, for each cell, workload and machine. Live pairs are left out."""
+    """Return the passing entries of each cell, workload and machine, in order of time. Live pairs are left out."""
     series: defaultdict[tuple[str | None, ...], dict[str, HistoryEntry]] = defaultdict(dict)
     for entry in history:
         if entry.status == "PASS" and not entry.paired_with:
@@ -106,50 +119,59 @@ def series_in(history: Iterable[HistoryEntry]) -> list[list[HistoryEntry]]:
 
 
 def request_for(series: Sequence[Result], request: str) -> str | None:
-    """`request` with its direction, as the newest result that gives one has it. None if nothing does."""
+    """Return the metric `request` with its direction, as in `f1:higher`, or None if the direction is unknown.
+
+    The direction comes from the request itself, or else from the newest result that recorded the metric.
+    """
     metric = split_direction(request)[0]
     declaring = next((result for result in reversed(series) if metric in result.recorded), series[-1])
-    ways = directions(request, declaring)
-    return with_direction(metric, ways.pop()) if ways else None
+    higher_is_better = known_directions(request, declaring)
+    return with_direction(metric, higher_is_better.pop()) if higher_is_better else None
 
 
 def level_of(result: Result, request: str) -> float | None:
+    """Return the mean logarithm of a metric over the rounds, or None if the metric is missing or negative."""
     reading = read(result, request)
     return reading.level if reading and min(reading.values) >= 0 else None
 
 
 def steps_in(series: Sequence[HistoryEntry], gate: Gate) -> list[Step]:
+    """Return the steps in one cell's series, for each metric that the gate judges."""
     steps = []
-    for request in filter(None, (request_for(series, each) for each in metrics_to_judge(series[-1], gate.metrics))):
-        levels = [level_of(entry, request) for entry in series]
-        steps += steps_among(levels, series.__getitem__, request, gate.threshold)
+    for metric in metrics_to_judge(series[-1], gate.metrics):
+        if request := request_for(series, metric):
+            levels = [level_of(entry, request) for entry in series]
+            steps += steps_among(levels, series.__getitem__, request, gate.threshold)
     return steps
 
 
 def steps_among(
     levels: Sequence[float | None], entry_at: Callable[[int], HistoryEntry], request: str, threshold: float
 ) -> list[Step]:
-    """`levels` has one for each run of a series, or None. Only the entries around a step are asked for."""
+    """Return the steps in one metric, given its `log_level` in each run of a series, or None where a run has none.
+
+    `entry_at` returns the entry at a position. It is called only around a step, so a long history need not be parsed.
+    """
     runs = [index for index, level in enumerate(levels) if level is not None]
-    known = [level for level in levels if level is not None]
-    edges, steps = [0, *change_points(known, threshold), len(known)], []
+    known_levels = [level for level in levels if level is not None]
+    edges, steps = [0, *change_points(known_levels, threshold), len(known_levels)], []
     for (start, edge), (_, end) in itertools.pairwise(itertools.pairwise(edges)):
         earlier, last_old, first_new = (entry_at(runs[index]) for index in (max(start, edge - 3), edge - 1, edge))
-        like = read(last_old, request)
-        assert like
-        old, new = (float(np.median(part)) for part in (known[start:edge], known[edge:end]))
-        a, b = (replace(like, values=[math.exp(level)]) for level in (old, new))
+        template = read(last_old, request)
+        assert template
+        old, new = (float(np.median(part)) for part in (known_levels[start:edge], known_levels[edge:end]))
+        before, after = (replace(template, values=[math.exp(level)]) for level in (old, new))
         steps.append(
             Step(
-                **dict(judge(a, b, 0, new - old)),
-                **{name: getattr(first_new, name) for name in OF_ITS_FIRST_RUN},
+                **dict(judge_change(before, after, 0, new - old)),
+                **{name: getattr(first_new, name) for name in FIELDS_FROM_FIRST_RUN},
                 previous_run_id=last_old.run_id,
                 runs_before=edge - start,
                 runs_after=end - edge,
-                latest=end == len(known),
+                latest=end == len(known_levels),
                 system_differences=system_differences(last_old.system, first_new.system)
                 or system_differences(earlier.system, first_new.system),
-                notes=what_changed(last_old, first_new),
+                notes=ResultPair(last_old, first_new).describe_differences(),
             )
         )
     return steps

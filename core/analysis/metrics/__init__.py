@@ -1,1 +1,1 @@
-"""Derives a result's metrics from its rounds, and holds them to budgets."""
+"""Derives a result's metrics from its rounds, and checks them against the user's budgets."""

@@ -1,13 +1,19 @@
-"""From the reports of a cell's rounds to its result."""
+"""Builds a cell's result from the reports of its rounds: its status, checks, metrics and warnings."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median_low
 from typing import get_args
 
-from veribench.core.analysis.metrics.budgets import breaches, budgeted, doubts
-from veribench.core.analysis.metrics.from_rounds import NOISY_CV_PERCENT, derive, pooled, pooled_tally, unsupported
+from veribench.core.analysis.metrics.budgets import budget_breaches, budgeted_metrics, unproven_budgets
+from veribench.core.analysis.metrics.from_rounds import (
+    NOISY_CV_PERCENT,
+    derive_metrics,
+    pooled_samples,
+    pooled_tally,
+    unsupported_percentiles,
+)
 from veribench.core.analysis.metrics.load import (
-    UNDER_LOAD,
+    UNDER_LOAD_CHECK,
     answers_under_load,
     mean_sizes,
     steady_replies,
@@ -18,33 +24,40 @@ from veribench.core.common.formatting import counted
 from veribench.core.common.notices import Caution, Fault, Notice, kind_of, notice
 from veribench.core.schema import Cell, Check, CheckLevel, Observations, Report, Result, Status
 
-# MERGED: Finds a reused prompt by its timing, for a server that does not tell of reuse.
-
-
-LARGEST_FALL = 4
+MAX_PREFILL_SPEED_UP = 4  # a prefill that is this many times faster than usual came from a cache
 
 
 def prefill_checks(reports: Sequence[Report]) -> list[Check]:
-    """A machine that speeds up shortens decoding too, and a cache does not."""
-    rounds = [pairs for report in reports if report.ran.server and (pairs := _prefill_and_step_ms(report))]
+    """Return a check that finds cached prompts by their timing, for a server that does not report them.
+
+    A prompt counts as cached if its prefill is much shorter than usual, both in itself and relative to a decoding step.
+    A machine that speeds up shortens decoding too, and a cache does not.
+    """
+    rounds = list(filter(None, (_prefill_and_step_ms(report) for report in reports if report.ran.server)))
     if not rounds or any(check.name == "no_prompt_cache" for check in reports[0].checks):
         return []
     usual_ms = max(median_low(prefill for prefill, _ in pairs) for pairs in rounds)
-    usual_steps = max(median_low(prefill / step for prefill, step in pairs) for pairs in rounds)
+    usual_ratio = max(median_low(prefill / step for prefill, step in pairs) for pairs in rounds)
     requests = [request for pairs in rounds for request in pairs]
-    fallen = [ms for ms, step in requests if ms < usual_ms / LARGEST_FALL and ms / step < usual_steps / LARGEST_FALL]
+    cached = [
+        ms
+        for ms, step in requests
+        if ms < usual_ms / MAX_PREFILL_SPEED_UP and ms / step < usual_ratio / MAX_PREFILL_SPEED_UP
+    ]
     detail = f"the first token took {usual_ms:.3g} ms, and at the least {min(requests)[0]:.3g} ms"
-    if fallen:
-        detail += f". {len(fallen)} of {len(requests)} fell like that while decoding did not, so prompts were cached"
-    return [Check(name="steady_prefill", passed=not fallen, detail=detail, level="finite")]
+    if cached:
+        detail += f". {len(cached)} of {len(requests)} fell like that while decoding did not, so prompts were cached"
+    return [Check(name="steady_prefill", passed=not cached, detail=detail, level="finite")]
 
 
 def _prefill_and_step_ms(report: Report) -> list[tuple[float, float]]:
-    return list(zip(pooled([report.round], "ttft"), pooled([report.round], "decode_step"), strict=False))
+    return list(
+        zip(pooled_samples([report.round], "ttft"), pooled_samples([report.round], "decode_step"), strict=False)
+    )
 
 
 def merge_checks(checks: Iterable[Check]) -> list[Check]:
-    """One check per name: its first failure, or else its latest pass."""
+    """Return one check for each name: its first failure, or else its latest pass."""
     merged: dict[str, Check] = {}
     for check in checks:
         if check.name not in merged or merged[check.name].passed:
@@ -53,6 +66,7 @@ def merge_checks(checks: Iterable[Check]) -> list[Check]:
 
 
 def check_failure(checks: Sequence[Check]) -> str | None:
+    """Return the reason for a FAIL if a check failed or none was made, and otherwise None."""
     if not checks:
         return Fault.NO_CHECK.saying(
             "the benchmark made no check; call v.expect_finite() or a sibling in validate_result()"
@@ -64,13 +78,16 @@ def check_failure(checks: Sequence[Check]) -> str | None:
 def assemble(
     cell: Cell, reports: Sequence[Report], ended: tuple[Status, str] | None = None, assessment: Assessment | None = None
 ) -> Result:
-    """`ended` is the FAIL or SKIP that cut the cell short, if one did."""
+    """Return a cell's result, from the reports of its rounds and the assessment of its quality.
+
+    `ended` is the status and the reason of the FAIL or SKIP that cut the cell short, if one did.
+    """
     assessment = assessment or Assessment()
-    of_the_rounds = [check for report in reports for check in report.checks]
+    round_checks = [check for report in reports for check in report.checks]
     requests = [request for report in reports for request in report.round.requests or ()]
-    if any(check.name == UNDER_LOAD for check in of_the_rounds):
-        of_the_rounds += answers_under_load(requests)
-    checks = merge_checks([*of_the_rounds, *prefill_checks(reports), *assessment.checks])
+    if any(check.name == UNDER_LOAD_CHECK for check in round_checks):
+        round_checks += answers_under_load(requests)
+    checks = merge_checks([*round_checks, *prefill_checks(reports), *assessment.checks])
     failure = check_failure(checks)
     if assessment.quality and [check.name for check in checks if not check.passed] == ["quality"]:
         failure = Fault.QUALITY_LOST.saying(told(assessment.quality))
@@ -102,55 +119,58 @@ def assemble(
     result.metrics = result.metrics | mean_sizes(steady_replies(requests))
     _add_metrics(result)
     result.quality, result.metrics = assessment.quality, result.metrics | assessment.metrics
-    result.unsupported = unsupported(result.rounds)
+    result.unsupported = unsupported_percentiles(result.rounds)
     result.warnings, result.warning_kinds = [], {}
-    for warning in _warnings(cell, result, reports, assessment):
+    for warning in _collect_warnings(cell, result, reports, assessment):
         result.warn(warning)
     if not ended:
-        _hold_to_its_limits(result)
+        _apply_limits(result)
     return result
 
 
-def _hold_to_its_limits(result: Result) -> None:
-    """A cell that fails here keeps its figures."""
+def _apply_limits(result: Result) -> None:
+    """Fail the result if too many requests failed, or if a budget is exceeded or unproven. It keeps its figures."""
     failure = None
     if errors := too_many_errors(result.rounds, result.spec):
         failure = Fault.REQUESTS_FAILED.saying(errors)
     elif result.status != "PASS":
         return
-    elif past := breaches(result):
-        failure = Fault.OVER_BUDGET.saying("; ".join(map(str, past)))
-    elif unproven := doubts(result):
+    elif exceeded := budget_breaches(result):
+        failure = Fault.OVER_BUDGET.saying("; ".join(map(str, exceeded)))
+    elif unproven := unproven_budgets(result):
         failure = Fault.BUDGET_UNPROVEN.saying("; ".join(unproven))
     if failure:
         also = f". Also, {result.reason}" if result.reason else ""
         result.status, result.reason, result.fault = "FAIL", f"{failure}{also}", failure.kind
-    elif lacking := [name for name in budgeted(result.spec) if name not in result.metrics]:
-        result.warn(Caution.NO_BUDGET.saying(f"it has no {' or '.join(lacking)}, so that limit was not applied"))
+    elif missing := [name for name in budgeted_metrics(result.spec) if name not in result.metrics]:
+        result.warn(Caution.NO_BUDGET.saying(f"it has no {' or '.join(missing)}, so that limit was not applied"))
 
 
 def _add_metrics(result: Result) -> None:
-    """Adds what was measured to what was recorded, which never takes a measured figure's place."""
-    measured = derive(result.rounds, result.figures)
+    """Add the measured metrics to the result. A recorded metric of the same name gets the prefix `recorded_`."""
+    measured = derive_metrics(result.rounds, result.figures)
     # A kernel's headline is the best of its shapes.
     if shapes := [measured[name] for name in result.shapes_of(result.headline.name) if name in measured]:
         measured = {result.headline.name: max(shapes)} | measured
 
-    def unclaimed(name: str) -> str:
+    def stored_name(name: str) -> str:
         return f"recorded_{name}" if name in measured else name
 
-    result.recorded = {unclaimed(name): each for name, each in result.recorded.items()}
-    result.metrics = measured | {unclaimed(name): value for name, value in result.metrics.items()}
+    result.recorded = {stored_name(name): recorded for name, recorded in result.recorded.items()}
+    result.metrics = measured | {stored_name(name): value for name, value in result.metrics.items()}
 
 
-def _warnings(cell: Cell, result: Result, reports: Sequence[Report], assessment: Assessment) -> Iterator[Notice]:
+def _collect_warnings(
+    cell: Cell, result: Result, reports: Sequence[Report], assessment: Assessment
+) -> Iterator[Notice]:
+    """Yield the warnings from planning, from the rounds, about the rounds as a whole, and from scoring."""
     yield from (notice(cell.kind_of(text), text) for text in cell.warnings)
     # Rounds repeat a kind of warning with slightly different numbers.
     latest = {report.kind_of(text): text for report in reports for text in report.warnings}
     yield from (notice(kind, text) for kind, text in latest.items() if text not in cell.warnings)
     if (cv := result.metrics.get("cv_percent", 0)) > NOISY_CV_PERCENT:
-        flagged = sum(len(round_.outliers or []) for round_ in result.rounds)
-        kept = f", {counted(flagged, 'outlier')} kept" if flagged else ""
+        outliers = sum(len(round_.outliers or []) for round_ in result.rounds)
+        kept = f", {counted(outliers, 'outlier')} kept" if outliers else ""
         yield Caution.NOISY.saying(f"CV {cv:.0f}%{kept}")
     if (tally := pooled_tally(result.rounds)) and tally.errors and not too_many_errors(result.rounds, result.spec):
         kinds = ", ".join(tally.errors)

@@ -1,4 +1,7 @@
-"""Each built-in metric, declared once: its unit, its direction, and how it follows from the rounds."""
+"""Declares each built-in metric once: its unit, its direction, and how it follows from the rounds.
+
+The unit and the direction of a user's metric are inferred from its name, where that leaves no doubt.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,104 +11,127 @@ from statistics import fmean, median
 from typing import Any
 
 from veribench.core.analysis.metrics.statistics import cv_percent, percentile
-from veribench.core.schema import SERVING, Direction, Figure, Headline, Recorded
+from veribench.core.schema import SERVING, Direction, Figure, Headline, Recorded, Result
 
-# MERGED: What the name of a user's metric tells, where it leaves no doubt.
+DEFAULT_FLOOR = 1e-12
+# For each percentile: with fewer samples, even the largest is below its true value more than 1 time in 20.
+SAMPLES_NEEDED = {50: 0, 95: 59, 99: 299}
+# The series of a load of requests.
+FIRST_TOKEN, OUTPUT_TOKEN = "first_token", "output_token"
+# These two have one sample a round: the round's milliseconds per token, or per request.
+EACH_TOKEN, EACH_REQUEST = "each_token", "each_request"
 
-
-UNITS = {"_ms": "ms", "_s": "s", "_gb": "GB", "_percent": "%", "_w": "W"}
+UNIT_SUFFIXES = {"_ms": "ms", "_s": "s", "_gb": "GB", "_percent": "%", "_w": "W"}
 # At the end of a name, these change nothing about which way is better.
-SUMMARIES = r"(_(percent|pct|mean|avg|median|max|min|p\d+|top_?\d+))*"
-# These turn a name round, or may.
-DOUBTFUL = re.compile(
+SUMMARY_SUFFIXES = r"(_(percent|pct|mean|avg|median|max|min|p\d+|top_?\d+))*"
+# These may reverse a name's direction, as in `latency_saved_ms`.
+AMBIGUOUS_WORDS = re.compile(
     r"(^|_)(neg|negative|inv|inverse|no|non|minus|saved|savings?|gains?|speedup|improvement|reduction|recovered|"
     r"left|remaining|free|available|spare|headroom|slack|margin|budget|limit|until|between|before|within|"
     r"drop|dropped|pruned|removed|lost|failed|missed|skipped|wasted|delta|diff|change)(_|$)"
 )
 # After these the last word is not what is measured, unless it is a unit: `steps_to_accuracy`, `time_to_token_ms`.
-LINKS = re.compile(r"(^|_)(to|in|per|of|for|from|over|vs|at|by)(_|$)")
-WORK = "samples|tokens|images|frames|requests|queries|items|rows|steps|batches|sentences|words|gb|mb|bytes"
-TIMES = "time|latency|duration|elapsed|load|compile|warmup|startup"
-QUANTITIES: dict[Direction, str] = {
-    "higher": rf"accuracy|throughput|gflops|cosine|cosine_similarity|({WORK})_per_(s|sec|second)",
+PREPOSITIONS = re.compile(r"(^|_)(to|in|per|of|for|from|over|vs|at|by)(_|$)")
+WORK_UNITS = "samples|tokens|images|frames|requests|queries|items|rows|steps|batches|sentences|words|gb|mb|bytes"
+TIME_WORDS = "time|latency|duration|elapsed|load|compile|warmup|startup"
+ENDINGS_BY_DIRECTION: dict[Direction, str] = {
+    "higher": rf"accuracy|throughput|gflops|cosine|cosine_similarity|({WORK_UNITS})_per_(s|sec|second)",
     "lower": r"loss|error|error_rate|perplexity|(memory|size|disk)_gb|power_w|parameters"
     r"|(joules|seconds|ms)_per_[a-z]+",
 }
-A_TIME = rf"(?<!per_)ms|({TIMES})_s"
+TIME_ENDINGS = rf"(?<!per_)ms|({TIME_WORDS})_s"
 
 
 def direction_in(name: str) -> Direction | None:
-    """By its last word: `accuracy_loss` is a loss, and `cosine_distance` is no cosine."""
+    """Return which direction is better for a metric of this name, or None if the name leaves any doubt.
+
+    The last word decides: `accuracy_loss` is a loss, and `cosine_distance` is not a cosine.
+    """
     name = name.lower()
-    if DOUBTFUL.search(name):
+    if AMBIGUOUS_WORDS.search(name):
         return None
-    if _before(A_TIME, name) is not None:
+    if _text_before(TIME_ENDINGS, name) is not None:
         return "lower"
-    for way, endings in QUANTITIES.items():
-        if (start := _before(endings, name)) is not None and not LINKS.search(start):
-            return way
+    for direction, endings in ENDINGS_BY_DIRECTION.items():
+        start = _text_before(endings, name)
+        if start is not None and not PREPOSITIONS.search(start):
+            return direction
     return None
 
 
-def _before(endings: str, name: str) -> str | None:
-    """What stands before the ending, in a name that has one of them."""
-    found = re.search(rf"(^|_)({endings}){SUMMARIES}$", name)
-    return name[: found.start()] if found else None
+def _text_before(endings: str, name: str) -> str | None:
+    """Return the part of the name before one of the endings, or None if it has none of them."""
+    match = re.search(rf"(^|_)({endings}){SUMMARY_SUFFIXES}$", name)
+    return name[: match.start()] if match else None
 
 
-def unit_in(name: str) -> str:
-    return next((unit for ending, unit in UNITS.items() if name.endswith(ending) and "_per_" not in name), "")
-
-
-SMALLEST = 1e-12
-SAMPLES_NEEDED = {50: 0, 95: 59, 99: 299}
-# The series of a load of requests. The last two have one sample a round: its milliseconds for each token, or request.
-FIRST_TOKEN, OUTPUT_TOKEN, EACH_TOKEN, EACH_REQUEST = "first_token", "output_token", "each_token", "each_request"
+def unit_from_name(name: str) -> str:
+    """Return the unit that a name's suffix gives, or an empty string. A name with `_per_` has none."""
+    return next((unit for ending, unit in UNIT_SUFFIXES.items() if name.endswith(ending) and "_per_" not in name), "")
 
 
 @dataclass(frozen=True)
 class Metric:
-    """A metric that is no `Timed` or `OfSamples` has a value in each round, or one that a check recorded."""
+    """The definition of a metric.
+
+    A plain `Metric` has one value in each round, or one that a check recorded. The subclasses are derived in other
+    ways.
+    """
 
     unit: str = ""
     better: Direction | None = "lower"  # None: it describes the work, and neither way is better
     over_rounds: Callable[[Sequence[float]], float] = median
-    floor: float = SMALLEST  # below it lies rounding noise, and doubling that means nothing
+    floor: float = DEFAULT_FLOOR  # below it lies rounding noise, and doubling that means nothing
     depends_on_isolation: bool = False
-    # With fewer samples, the largest one is below the true percentile more than 1 time in 20.
-    samples_needed: int = 0
-    series: str | None = None  # whose samples it rests on; None for the round's own
-    column: str | None = None  # in a run's table, where they stand in this order
+    samples_needed: int = 0  # for a percentile to be supported
+    series: str | None = None  # the series of samples that it comes from; None for the round's main samples
+    column: str | None = None  # its heading in a run's table, whose columns are in the order of METRICS
     column_scale: float = 1
-    use_cases: tuple[str, ...] = ()  # of the built-in ones, those that have it; none stands for any
-    memory: str | None = None  # what kind it measures, in words
-    is_of_each_request: bool = False  # a statistic of a time that each request has
+    use_cases: tuple[str, ...] = ()  # the built-in use cases that have it; empty if it is not tied to any
+    memory: str | None = None  # for a memory metric, the kind of memory in words
+    is_of_each_request: bool = False  # it is a statistic of a time that each request has
+
+    def is_expected_of(self, result: Result) -> bool:
+        """Return whether a cell of this kind must have the metric, so that its budget is unproven without it."""
+        # A kernel has only one of the two kernel metrics, and a script measures whatever it likes.
+        return result.use_case in self.use_cases and not result.spec.script and result.use_case != "kernels"
+
+
+@dataclass(frozen=True)
+class PowerMetric(Metric):
+    """A metric that is measured only with `--power`."""
+
+    per: str | None = None  # for an energy, the unit of work: "sample" or "token"
+
+    def is_expected_of(self, result: Result) -> bool:
+        unit_of_work = {"text_generation": "token", SERVING: "token", "kernels": None}.get(result.use_case, "sample")
+        return result.spec.power and self.per in (None, unit_of_work)
 
 
 @dataclass(frozen=True)
 class Timed(Metric):
-    """Follows from timings and an amount of work that only the harness knows. More of a rate is better."""
+    """A rate or a time that follows from the timings and from an amount of work that only the harness knows."""
 
     percentile: int | None = None  # None: the mean
-    gated: bool = False
+    gated: bool = False  # the gate judges it by default
     headline_unit: str | None = None
 
 
 @dataclass(frozen=True)
 class OfSamples(Metric):
-    """A statistic of the samples of all the rounds, which it gets in ascending order."""
+    """A statistic of the samples of all the rounds. `statistic` is given them in ascending order."""
 
     statistic: Callable[[Sequence[float]], float | None] = fmean
     percentile: int | None = None
-    by_round: bool = True  # the gate may take it for each round apart
+    by_round: bool = True  # the gate may also compute it for each round by itself
 
 
 @dataclass(frozen=True)
-class OfQuality(Metric):
-    """Comes from the pass over a user's data. A verdict can rest on one that has `points`."""
+class QualityMetric(Metric):
+    """A metric from the pass over a user's data. A verdict on quality can rest on one that has `points_lost`."""
 
     title: str | None = None  # of its column in the table of quality
-    points: Callable[[float, float], float] | None = None  # that are lost from one value to another
+    points_lost: Callable[[float, float], float] | None = None  # given the value before and the value after
 
 
 def _rise(before: float, after: float) -> float:
@@ -119,7 +145,7 @@ def _fall(before: float, after: float) -> float:
 def _latency(percent: int, column: str | None = None) -> OfSamples:
     return OfSamples(
         "ms",
-        statistic=lambda each: percentile(each, percent),
+        statistic=lambda samples: percentile(samples, percent),
         percentile=percent,
         samples_needed=SAMPLES_NEEDED[percent],
         column=column,
@@ -127,7 +153,8 @@ def _latency(percent: int, column: str | None = None) -> OfSamples:
     )
 
 
-def _of_requests(name: str, series: str, gated: tuple[int, ...]) -> dict[str, Metric]:
+def _request_percentiles(name: str, series: str, gated: tuple[int, ...]) -> dict[str, Metric]:
+    """Return the p50, p95 and p99 metrics of a time that each request has. `gated` lists those that the gate judges."""
     shared: dict[str, Any] = {"series": series, "use_cases": (SERVING,), "is_of_each_request": True}
     return {
         f"{name}_p{percent}_ms": Timed(
@@ -143,7 +170,7 @@ def _memory(
     return Metric("GB", "lower", over_rounds, 0.01, isolation, column=column, column_scale=1000, memory=kind)
 
 
-_TEXT = ("text_generation",)
+_TEXT_GENERATION = ("text_generation",)
 METRICS: dict[str, Metric] = {
     "throughput": Timed("samples/s", "higher", gated=True),
     "seconds_per_image": Timed("s/image", gated=True, use_cases=("image_generation",)),
@@ -151,20 +178,27 @@ METRICS: dict[str, Metric] = {
     "gflops": Timed("GFLOP/s", "higher", gated=True, use_cases=("kernels",)),
     "gb_per_s": Timed("GB/s", "higher", gated=True, use_cases=("kernels",)),
     "decode_tokens_per_sec": Timed(
-        "tokens/s", "higher", series="decode_step", gated=True, headline_unit="decode tokens/s", use_cases=_TEXT
+        "tokens/s",
+        "higher",
+        series="decode_step",
+        gated=True,
+        headline_unit="decode tokens/s",
+        use_cases=_TEXT_GENERATION,
     ),
-    "ttft_ms": Timed("ms", series="ttft", gated=True, column="TTFT ms", use_cases=_TEXT),
-    "prefill_tokens_per_sec": Timed("tokens/s", "higher", series="ttft", column="prefill tokens/s", use_cases=_TEXT),
+    "ttft_ms": Timed("ms", series="ttft", gated=True, column="TTFT ms", use_cases=_TEXT_GENERATION),
+    "prefill_tokens_per_sec": Timed(
+        "tokens/s", "higher", series="ttft", column="prefill tokens/s", use_cases=_TEXT_GENERATION
+    ),
     "latency_mean_ms": OfSamples("ms", is_of_each_request=True),
     "latency_p50_ms": _latency(50, column="Median ms"),
     "latency_p95_ms": _latency(95, column="p95 ms"),
     "latency_p99_ms": _latency(99),
-    "token_gap_p50_ms": Timed("ms", series="token_gap", percentile=50, use_cases=_TEXT),
-    "token_gap_p99_ms": Timed("ms", series="token_gap", percentile=99, samples_needed=299, use_cases=_TEXT),
+    "token_gap_p50_ms": Timed("ms", series="token_gap", percentile=50, use_cases=_TEXT_GENERATION),
+    "token_gap_p99_ms": Timed("ms", series="token_gap", percentile=99, samples_needed=299, use_cases=_TEXT_GENERATION),
     "output_tokens_per_sec": Timed("tokens/s", "higher", series=EACH_TOKEN, gated=True, use_cases=(SERVING,)),
     "requests_per_sec": Timed("requests/s", "higher", series=EACH_REQUEST, use_cases=(SERVING,)),
-    **_of_requests("ttft", FIRST_TOKEN, gated=(50, 95)),
-    **_of_requests("tpot", OUTPUT_TOKEN, gated=(50,)),
+    **_request_percentiles("ttft", FIRST_TOKEN, gated=(50, 95)),
+    **_request_percentiles("tpot", OUTPUT_TOKEN, gated=(50,)),
     "error_percent": Metric("%", floor=0.1, use_cases=(SERVING,)),
     "goodput_per_sec": Metric("requests/s", "higher", fmean, use_cases=(SERVING,)),
     "capacity_users": Metric("users", "higher", use_cases=(SERVING,)),
@@ -178,9 +212,9 @@ METRICS: dict[str, Metric] = {
     "peak_device_memory_gb": _memory("device memory", "Device MB", max),
     "server_memory_gb": _memory("server memory", "Server MB", median),
     "server_device_memory_gb": _memory("server device memory", None, median),
-    "mean_power_w": Metric("W", column="Watts"),
-    "joules_per_sample": Metric("J", column="J/sample"),
-    "joules_per_token": Metric("J", column="J/token"),
+    "mean_power_w": PowerMetric("W", column="Watts"),
+    "joules_per_sample": PowerMetric("J", column="J/sample", per="sample"),
+    "joules_per_token": PowerMetric("J", column="J/token", per="token"),
     "parameters": Metric(),
     "weights_gb": Metric("GB"),
     "disk_gb": Metric("GB"),
@@ -188,23 +222,25 @@ METRICS: dict[str, Metric] = {
     "parity_cosine": Metric(better="higher"),
     "parity_rows": Metric(better=None),
     "conversion_time_percent": Metric("%"),
-    "perplexity": OfQuality(title="Perplexity", points=lambda before, after: 100 * (after / before - 1)),
-    "word_error_percent": OfQuality("%", column="WER %", title="WER %", points=_rise),
-    "word_disagreement_percent": OfQuality("%", title="Words changed %", points=_rise),
-    "accuracy_percent": OfQuality("%", "higher", title="Accuracy %", points=_fall),
-    "accuracy_points_lost": OfQuality("points"),
-    "agreement_percent": OfQuality("%", "higher", title="Agreement %", points=_fall),
-    "flips_to_wrong": OfQuality(title="To wrong"),
-    "flips_to_right": OfQuality(better="higher", title="To right"),
-    "kl_divergence": OfQuality(floor=1e-6, title="KL"),
-    "embedding_cosine": OfQuality(better="higher", title="Cosine", points=lambda a, b: 100 * (a - b)),
-    "embedding_cosine_worst": OfQuality(better="higher", title="Worst cosine"),
-    "neighbours_kept_percent": OfQuality("%", "higher", title="Neighbours %", points=_fall),
-    "boxes_found_percent": OfQuality("%", "higher", title="Boxes found %", points=_fall),
-    "extra_boxes": OfQuality(title="Extra boxes"),
-    "row_error_median": OfQuality(floor=1e-5, title="Median error"),
-    "row_error_worst": OfQuality(floor=1e-5, title="Worst error"),
-    "row_loss": OfQuality("points", points=_rise),
+    "perplexity": QualityMetric(title="Perplexity", points_lost=lambda before, after: 100 * (after / before - 1)),
+    "word_error_percent": QualityMetric("%", column="WER %", title="WER %", points_lost=_rise),
+    "word_disagreement_percent": QualityMetric("%", title="Words changed %", points_lost=_rise),
+    "accuracy_percent": QualityMetric("%", "higher", title="Accuracy %", points_lost=_fall),
+    "accuracy_points_lost": QualityMetric("points"),
+    "agreement_percent": QualityMetric("%", "higher", title="Agreement %", points_lost=_fall),
+    "flips_to_wrong": QualityMetric(title="To wrong"),
+    "flips_to_right": QualityMetric(better="higher", title="To right"),
+    "kl_divergence": QualityMetric(floor=1e-6, title="KL"),
+    "embedding_cosine": QualityMetric(
+        better="higher", title="Cosine", points_lost=lambda before, after: 100 * (before - after)
+    ),
+    "embedding_cosine_worst": QualityMetric(better="higher", title="Worst cosine"),
+    "neighbours_kept_percent": QualityMetric("%", "higher", title="Neighbours %", points_lost=_fall),
+    "boxes_found_percent": QualityMetric("%", "higher", title="Boxes found %", points_lost=_fall),
+    "extra_boxes": QualityMetric(title="Extra boxes"),
+    "row_error_median": QualityMetric(floor=1e-5, title="Median error"),
+    "row_error_worst": QualityMetric(floor=1e-5, title="Worst error"),
+    "row_loss": QualityMetric("points", points_lost=_rise),
     "first_loss": Metric(),
     "last_loss": Metric(),
     "prompt_tokens": Metric(better=None),
@@ -216,25 +252,28 @@ METRICS: dict[str, Metric] = {
 }
 
 
-OF_QUALITY = {name: metric for name, metric in METRICS.items() if isinstance(metric, OfQuality)}
+OF_QUALITY = {name: metric for name, metric in METRICS.items() if isinstance(metric, QualityMetric)}
 
 
 def metric_named(name: str, recorded: Recorded | None = None) -> Metric:
-    """What the benchmark declared of it goes before what its name tells."""
-    metric = METRICS.get(name) or _of_a_user(name)
+    """Return the definition of a built-in metric, or for any other one what its name implies.
+
+    A unit or a direction that the benchmark `recorded` takes precedence.
+    """
+    metric = METRICS.get(name) or _infer_metric(name)
     if recorded is None:
         return metric
     return replace(metric, unit=recorded.unit or metric.unit, better=recorded.direction or metric.better)
 
 
 @lru_cache(maxsize=1000)
-def _of_a_user(name: str) -> Metric:
-    floor = METRICS["server_memory_gb"].floor if name.endswith("_memory_gb") else SMALLEST
-    return Metric(unit_in(name), direction_in(name), max if name.startswith("peak_") else median, floor)
+def _infer_metric(name: str) -> Metric:
+    floor = METRICS["server_memory_gb"].floor if name.endswith("_memory_gb") else DEFAULT_FLOOR
+    return Metric(unit_from_name(name), direction_in(name), max if name.startswith("peak_") else median, floor)
 
 
 def figure_for(name: str, amount: float = 1, shape: str | None = None) -> Figure:
-    """What a result stores of a timed metric, so that a reader needs no list of metrics."""
+    """Return the `Figure` that a result stores for a timed metric, so that its readers need no list of metrics."""
     metric = METRICS[name]
     assert isinstance(metric, Timed)
     return Figure(
@@ -248,6 +287,7 @@ def figure_for(name: str, amount: float = 1, shape: str | None = None) -> Figure
 
 
 def headline_for(name: str) -> Headline:
+    """Return the `Headline` that makes a timed metric a cell's main figure."""
     metric = METRICS[name]
     assert isinstance(metric, Timed)
     return Headline(name=name, unit=metric.headline_unit or metric.unit, higher_is_better=metric.better == "higher")

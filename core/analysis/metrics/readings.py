@@ -1,4 +1,7 @@
-"""A result's value of one metric in each round. The round is the statistical unit."""
+"""Reads one metric's value in each round of a result. The round is the statistical unit.
+
+A `request` is a metric's name as a user may give it, with or without a direction: `f1` or `f1:higher`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +13,15 @@ from veribench.core.analysis.metrics.from_rounds import round_values
 from veribench.core.analysis.metrics.statistics import percentile
 from veribench.core.schema import Figure, Result, Round
 
-OF_ALL_THE_ROUNDS = ("error_percent", "compile_s")
+# These are reported as stored, over all the rounds, and not as a typical round's value.
+WHOLE_CELL_METRICS = ("error_percent", "compile_s")
 _MEDIAN_LATENCY = Figure(kind="time", unit="ms")
 
 
 @dataclass(frozen=True)
 class Reading:
+    """The values of one metric in one result, with one for each round if the rounds hold it."""
+
     metric: str
     unit: str
     higher_is_better: bool
@@ -23,30 +29,33 @@ class Reading:
 
     @property
     def request(self) -> str:
-        """What `read` takes to give this metric in this direction."""
+        """Return the request that reads this metric in this direction, such as `f1:higher`."""
         return with_direction(self.metric, self.higher_is_better)
 
     @property
     def logs(self) -> list[float]:
+        """Return the natural logarithm of each value, after raising it to the metric's floor."""
         floor = metric_named(self.metric).floor
         return [math.log(max(value, floor)) for value in self.values]
 
     @property
     def level(self) -> float:
+        """Return the mean of the logarithms."""
         return fmean(self.logs)
 
     @property
     def typical(self) -> float:
-        """The geometric mean, which is what a change in logs compares."""
+        """Return the geometric mean, which is what the gate compares, or the plain mean if a value is not positive."""
         return math.exp(fmean(map(math.log, self.values))) if min(self.values) > 0 else fmean(self.values)
 
 
-def figures_of(result: Result) -> dict[str, Figure]:
-    """A result that states no figures has one: its headline, from its rounds' own samples."""
+def timed_figures(result: Result) -> dict[str, Figure]:
+    """Return the figures that follow from a result's timings: median latency, plus its stated figures or headline."""
     return {"latency_p50_ms": _MEDIAN_LATENCY} | (result.figures or _headline_figure(result))
 
 
 def _headline_figure(result: Result) -> dict[str, Figure]:
+    """Return the headline as a figure that follows from the rounds' main samples."""
     headline, batch = result.headline, result.batch_size or 1
     if headline.higher_is_better:
         return {headline.name: Figure(kind="rate", amount=batch, unit=headline.unit, gated=True)}
@@ -55,9 +64,12 @@ def _headline_figure(result: Result) -> dict[str, Figure]:
 
 
 def metrics_to_judge(result: Result, chosen: Sequence[str]) -> list[str]:
-    """The gated figures, or else those chosen. `gflops` stands for each of its shapes, as `gflops:higher` does."""
+    """Return a request for each `chosen` metric, or for the result's gated figures if none is chosen.
+
+    A kernel's metric, such as `gflops` or `gflops:higher`, expands to one request for each shape.
+    """
     if not chosen:
-        gated = [name for name, figure in figures_of(result).items() if figure.gated]
+        gated = [name for name, figure in timed_figures(result).items() if figure.gated]
         return gated or [name for name in ["capacity_users"] if name in result.metrics]
     requests = {}
     for metric, higher in map(split_direction, chosen):
@@ -67,40 +79,43 @@ def metrics_to_judge(result: Result, chosen: Sequence[str]) -> list[str]:
     return list(requests.values())
 
 
-def family_of(result: Result, metric: str) -> str:
-    """`gflops` for each of its shapes. Any other metric is its own family."""
+def metric_family(result: Result, metric: str) -> str:
+    """Return the headline's name for one shape of a kernel, such as `gflops`, and otherwise the metric's name."""
     return result.headline.name if metric in result.shapes_of(result.headline.name) else metric
 
 
 def depends_on_isolation(metric: str) -> bool:
+    """Return whether the metric differs between forked workers and fresh ones."""
     return metric_named(split_direction(metric)[0]).depends_on_isolation
 
 
 def split_direction(request: str) -> tuple[str, bool | None]:
-    """`f1:higher` is the metric f1, of which more is better."""
+    """Return a request's metric and whether higher is better: `f1:higher` gives ("f1", True), `f1` ("f1", None)."""
     name, _, direction = request.rpartition(":")
     return (name, direction == "higher") if direction in ("higher", "lower") else (request, None)
 
 
 def with_direction(metric: str, higher: bool | None) -> str:
+    """Return the request for a metric in a direction. This is the inverse of `split_direction`."""
     return metric if higher is None else f"{metric}:{'higher' if higher else 'lower'}"
 
 
-def directions(request: str, *results: Result) -> set[bool]:
-    """Whether more is better: as the request says, or else as the results declare, or else as its name tells.
+def known_directions(request: str, *results: Result) -> set[bool]:
+    """Return the possible answers to whether higher is better: none if it is unknown, both if the results disagree.
 
-    Empty where nothing tells, and both where the results disagree.
+    The request decides, or else what the results declare, or else the metric's definition.
     """
     name, stated = split_direction(request)
     if stated is not None:
         return {stated}
-    declared = {way for result in results if (way := _declared_direction(result, name)) is not None}
+    declarations = (_declared_direction(result, name) for result in results)
+    declared = {higher for higher in declarations if higher is not None}
     better = metric_named(name).better
     return declared or ({better == "higher"} if better else set())
 
 
 def _declared_direction(result: Result, metric: str) -> bool | None:
-    if figure := figures_of(result).get(metric):
+    if figure := timed_figures(result).get(metric):
         return figure.kind == "rate"
     if metric == result.headline.name:
         return result.headline.higher_is_better
@@ -109,38 +124,44 @@ def _declared_direction(result: Result, metric: str) -> bool | None:
 
 
 def has_direction(result: Result, request: str) -> bool:
-    return bool(directions(request, result))
+    """Return whether it is known which direction of the metric is better."""
+    return bool(known_directions(request, result))
 
 
 def ask_for_direction(metric: str) -> str:
+    """Return the message that asks the user which direction of a metric is better."""
     return f"say which way {metric} is better: --metric {metric}:higher or {metric}:lower"
 
 
 def read(result: Result, request: str) -> Reading | None:
-    """A metric that rounds do not hold, such as parity error, has the one value of the result."""
+    """Return a metric's value in each round, or None if the result lacks it.
+
+    A metric that rounds do not hold, such as parity error, gives the result's one value.
+    """
     metric, higher = split_direction(request)
-    if figure := figures_of(result).get(metric):
+    if figure := timed_figures(result).get(metric):
         typical = (_typical_ms(round_, figure) for round_ in result.rounds)
         values, unit = [figure.value(milliseconds) for milliseconds in typical if milliseconds], figure.unit
     else:
-        values = [value for round_ in result.rounds if (value := _in_round(round_, metric)) is not None]
+        values = [value for round_ in result.rounds if (value := _value_in_round(round_, metric)) is not None]
         unit = metric_named(metric, result.recorded.get(metric)).unit
     if not values and metric in result.metrics:
         values = [result.metrics[metric]]
     if higher is None:
-        higher = directions(metric, result) == {True}
+        higher = known_directions(metric, result) == {True}
     return Reading(metric, unit, higher, values) if values else None
 
 
 def _typical_ms(round_: Round, figure: Figure) -> float | None:
+    """Return the round's median time for a figure, or the tail percentile that the figure names."""
     timings = round_.timings(figure.series)
     if timings and figure.percentile not in (None, 50):
-        kept = (timings.tails_ms or {}).get(str(figure.percentile))
-        return percentile(sorted(timings.samples_ms), figure.percentile or 50) if timings.samples_ms else kept
+        stored = (timings.tails_ms or {}).get(str(figure.percentile))
+        return percentile(sorted(timings.samples_ms), figure.percentile or 50) if timings.samples_ms else stored
     return timings.median() if timings else None
 
 
-def _in_round(round_: Round, metric: str) -> float | None:
+def _value_in_round(round_: Round, metric: str) -> float | None:
     definition = metric_named(metric)
     if isinstance(definition, OfSamples) and definition.by_round and round_.samples_ms:
         return definition.statistic(sorted(round_.samples_ms))
@@ -152,31 +173,36 @@ def _in_round(round_: Round, metric: str) -> float | None:
 
 
 def metrics_of(result: Result) -> list[str]:
-    """Every name that `read` understands for this result."""
+    """Return every name that `read_metric` accepts for this result. A name may appear more than once."""
     in_rounds = [name for round_ in result.rounds[:1] for name in round_values(round_)]
-    return [result.headline.name, *figures_of(result), *result.metrics, *in_rounds]
+    return [result.headline.name, *timed_figures(result), *result.metrics, *in_rounds]
 
 
 def typical_latency_ms(result: Result) -> float | None:
-    """From the rounds' medians, so that it agrees with speed-ups, which the pooled median need not."""
+    """Return the geometric mean of the rounds' median latencies. Unlike the pooled median, it agrees with speed-ups."""
     reading = read(result, "latency_p50_ms")
     return reading.typical if reading else None
 
 
 def is_a_tail(metric: str) -> bool:
-    """One round has too few samples for these, so tables give them over all the rounds."""
+    """Return whether the metric is a tail percentile. One round has too few samples for it, so tables pool them all."""
     return getattr(metric_named(metric), "percentile", None) not in (None, 50)
 
 
 def figure_of(result: Result, metric: str) -> float | None:
-    """What every table and chart shows: the figure that the ranking and the gate compare, in place of a stored mean."""
+    """Return the value of a metric that every table and chart shows, or None if the result lacks it.
+
+    It is the figure that the ranking and the gate compare, in place of the stored mean. Tail percentiles and
+    `WHOLE_CELL_METRICS` are shown as stored, and a kernel shows its best shape.
+    """
     if shapes := result.shapes_of(metric):
         return max(filter(None, (figure_of(result, shape) for shape in shapes)), default=None)
-    if is_a_tail(metric) or metric in OF_ALL_THE_ROUNDS:
+    if is_a_tail(metric) or metric in WHOLE_CELL_METRICS:
         return result.metrics.get(metric)
     reading = read(result, metric)
     return reading.typical if reading else None
 
 
 def headline_of(result: Result) -> float | None:
+    """Return the reported value of the result's headline metric."""
     return figure_of(result, result.headline.name)

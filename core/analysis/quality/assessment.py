@@ -1,4 +1,4 @@
-"""From the scores of a cell and of its reference to the verdict on its quality."""
+"""Decides whether a cell kept its quality, from its scores and those of its reference."""
 
 import itertools
 import math
@@ -17,120 +17,133 @@ if TYPE_CHECKING:
     from veribench.core.analysis.quality.measures import Measures
 
 
-# Of the reference against itself, only these say anything.
-ABSOLUTE = ("accuracy_percent", "word_error_percent", "perplexity")
+# Only these mean anything for the reference itself, since the others compare a model with the reference.
+ABSOLUTE_METRICS = ("accuracy_percent", "word_error_percent", "perplexity")
 BEST_TO_WORST = ("kept", "undecided", "lost")
 
 
 @dataclass
 class Assessment:
-    """What scoring adds to the result of a cell, at any batch size."""
+    """What scoring adds to a cell's result: the verdict on its quality, with checks, metrics and warnings."""
 
     quality: Quality | None = None
     checks: list[Check] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     warnings: list[Notice] = field(default_factory=list)
-    timed_error: float | None = None
-    outweighs_the_known_answer: bool = False
+    timed_error: float | None = None  # against the original model, on the inputs that are timed
+    waives_known_answer: bool = False  # scoring is better evidence, so the rounds need not pass their known answer
 
 
-def without_a_verdict(scores: Scores) -> Assessment:
+def assess_without_reference(scores: Scores) -> Assessment:
+    """Return the checks, metrics and warnings of scores that are compared with no reference."""
     warnings = [notice(kind, text) for text, kind in scores.warnings.items()]
     return Assessment(None, list(scores.checks), dict(scores.metrics), warnings, scores.timed_error)
 
 
-def assess(spec: Spec, own: Scores, reference: Scores, reference_name: str, is_lossy: bool = True) -> Assessment:
-    """Judge a cell's scores against its reference's. `own` is `reference` for the reference itself.
+def assess(spec: Spec, candidate: Scores, reference: Scores, reference_name: str, is_lossy: bool = True) -> Assessment:
+    """Return the assessment of a cell's scores against its reference's. For the reference, both are one object.
 
-    A cell that is not lossy runs the reference's own weights in their own precision.
+    A cell that is not lossy runs the reference's weights in their original precision.
     """
     from veribench.core.analysis.quality.measures import NotComparable  # NumPy is slow to import
 
-    found, limit = without_a_verdict(own), DEFAULT_LIMIT if spec.max_quality_loss is None else spec.max_quality_loss
-    quality = found.quality = Quality(
-        verdict="reference" if own is reference else "undecided",
+    assessment = assess_without_reference(candidate)
+    limit = DEFAULT_LIMIT if spec.max_quality_loss is None else spec.max_quality_loss
+    quality = assessment.quality = Quality(
+        verdict="reference" if candidate is reference else "undecided",
         limit=limit,
         reference=reference_name,
         rules=VERDICT_RULES,
         data=spec.data.name if spec.data else None,
         data_digest=spec.data.digest if spec.data else None,
-        batch_size=own.batch_size,
+        batch_size=candidate.batch_size,
     )
     try:
-        if not (own.file and own.kind and reference.file and reference.kind):
-            raise NotComparable(own.why_not or f"the reference has no score: {reference.why_not}")
-        kinds = {own.kind, reference.kind}
+        if not (candidate.file and candidate.kind and reference.file and reference.kind):
+            raise NotComparable(candidate.why_not or f"the reference has no score: {reference.why_not}")
+        kinds = {candidate.kind, reference.kind}
         if len(kinds) > 1 and not ("forward" in kinds and kinds & {"classes", "embedding"}):
             raise NotComparable("the reference does another task")
-        if own is not reference and _is_constant(reference.file):
+        if candidate is not reference and _is_constant(reference.file):
             raise NotComparable("the reference gives the same output for every sample, which proves nothing")
-        measures = _measures(own, reference)
-    except NotComparable as why:
-        quality.why_undecided = str(why)
-        return found
+        measures = _compute_measures(candidate, reference)
+    except NotComparable as error:
+        quality.why_undecided = str(error)
+        return assessment
     quality.measure, quality.samples = measures.name, measures.loss.samples
     if "accuracy_percent" in measures.metrics and (marks := sorted(measures.is_right)):
-        right, wrong = ("".join(mark for mark in marks if measures.is_right[mark] == way) for way in (True, False))
+        right, wrong = (
+            "".join(mark for mark in marks if measures.is_right[mark] == outcome) for outcome in (True, False)
+        )
         quality.outcomes = {"right": right, "wrong": wrong}
-    if own is not reference:
-        _judge(quality, measures, own, reference)
-        if quality.verdict == "undecided" and _has_the_same_outputs(quality, own, reference, is_lossy):
+    if candidate is not reference:
+        _judge(quality, measures, candidate, reference)
+        if quality.verdict == "undecided" and _has_same_outputs(quality, candidate, reference, is_lossy):
             quality.verdict, quality.same_outputs = "kept", True
             quality.samples_needed = quality.why_undecided = None
-    found.warnings += measures.warnings
-    found.metrics |= {
+    assessment.warnings += measures.warnings
+    assessment.metrics |= {
         name: value
         for name, value in measures.metrics.items()
-        if math.isfinite(value) and (name in ABSOLUTE or own is not reference)
+        if math.isfinite(value) and (name in ABSOLUTE_METRICS or candidate is not reference)
     }
-    found.outweighs_the_known_answer = measures.is_proven or own is not reference
-    level: CheckLevel = "known_answer" if measures.is_proven else "parity" if quality.verdict == "kept" else "finite"
-    found.checks.append(Check(name="quality", passed=quality.verdict != "lost", detail=told(quality), level=level))
-    return found
+    assessment.waives_known_answer = measures.is_proven or candidate is not reference
+    level: CheckLevel = "finite"
+    if measures.is_proven:
+        level = "known_answer"
+    elif quality.verdict == "kept":
+        level = "parity"
+    assessment.checks.append(Check(name="quality", passed=quality.verdict != "lost", detail=told(quality), level=level))
+    return assessment
 
 
-def _measures(own: Scores, reference: Scores, left_out: Container[int] = ()) -> "Measures":
+def _compute_measures(candidate: Scores, reference: Scores, left_out: Container[int] = ()) -> "Measures":
+    """Return the measures of quality for the kind of task, without the rows whose numbers are `left_out`."""
     from veribench.core.analysis.quality.measures import MEASURES, Classes, NotComparable
     from veribench.core.analysis.quality.pairing import paired_rows
 
-    pairs = paired_rows(own, reference, left_out)
+    pairs = paired_rows(candidate, reference, left_out)
     if not (first := next(pairs, None)):
         raise NotComparable("no sample could be read")
-    kind = own.kind if reference.kind == "forward" else reference.kind
+    kind = candidate.kind if reference.kind == "forward" else reference.kind
     assert kind
     return MEASURES[kind](
-        itertools.chain([first], pairs), Classes(own.classes, reference.classes, reference.index_among)
+        itertools.chain([first], pairs), Classes(candidate.classes, reference.classes, reference.index_among)
     )
 
 
 def _is_constant(file: str) -> bool:
     """Return whether several samples all have the same outputs, or none has any."""
-    outputs = ([each.tobytes() for each in row[1:]] for row in read_rows(file) if any(each.size for each in row[1:]))
-    first, alike = next(outputs, None), 0
+    outputs = (
+        [output.tobytes() for output in row[1:]] for row in read_rows(file) if any(output.size for output in row[1:])
+    )
+    first, repeats = next(outputs, None), 0
     for other in outputs:
         if other != first:
             return False
-        alike += 1
-    return alike > 0 or first is None
+        repeats += 1
+    return repeats > 0 or first is None
 
 
 def _worst_loss(measures: "Measures", limit: float) -> tuple[str, Loss]:
-    losses = [
-        (measures.name, measures.loss),
-        *([("row_loss", measures.other_outputs)] if measures.other_outputs else []),
-    ]
-    return max(losses, key=lambda each: BEST_TO_WORST.index(each[1].verdict(limit)))
+    """Return the name and the loss of the measure with the worst verdict: the main one, or that of other outputs."""
+    losses = {measures.name: measures.loss}
+    if measures.other_outputs:
+        losses["row_loss"] = measures.other_outputs
+    return max(losses.items(), key=lambda item: BEST_TO_WORST.index(item[1].verdict(limit)))
 
 
-def _judge(quality: Quality, measures: "Measures", own: Scores, reference: Scores) -> None:
+def _judge(quality: Quality, measures: "Measures", candidate: Scores, reference: Scores) -> None:
     """Fill in the loss and the verdict. All samples count in the loss, and only independent ones in its interval."""
     from veribench.core.analysis.quality.measures import NotComparable
 
-    (quality.measure, loss), why_not_kept = _worst_loss(measures, quality.limit), measures.why_not_kept
-    loss = replace(loss, samples=max(1, round(loss.samples * own.distinct_share)))
-    if own.no_evidence:
+    quality.measure, loss = _worst_loss(measures, quality.limit)
+    why_not_kept = measures.why_not_kept
+    loss = replace(loss, samples=max(1, round(loss.samples * candidate.distinct_share)))
+    if candidate.no_evidence:
         try:
-            loss = loss.no_surer_than(_worst_loss(_measures(own, reference, set(own.no_evidence)), quality.limit)[1])
+            independent = _compute_measures(candidate, reference, left_out=set(candidate.no_evidence))
+            loss = loss.with_evidence_of(_worst_loss(independent, quality.limit)[1])
         except NotComparable:
             why_not_kept = "the samples that were scored also calibrated it. Give other samples as --calibration"
     if loss.samples < quality.samples:
@@ -143,32 +156,40 @@ def _judge(quality: Quality, measures: "Measures", own: Scores, reference: Score
         quality.samples_needed = loss.samples_needed(quality.limit)
 
 
-def _has_the_same_outputs(quality: Quality, own: Scores, reference: Scores, is_lossy: bool) -> bool:
+def _has_same_outputs(quality: Quality, candidate: Scores, reference: Scores, is_lossy: bool) -> bool:
+    """Return whether the cell's outputs equal the reference's within rounding, which needs no more samples to prove."""
     from veribench.core.analysis.quality.pairing import agree_within_rounding
 
     # An output that hardly varies can be within the bound, and still have lost all of its variation.
     if quality.measure == "row_loss" and (quality.loss or 0) > max(quality.limit, DEFAULT_LIMIT):
         return False
-    return agree_within_rounding(own, reference, is_lossy)
+    return agree_within_rounding(candidate, reference, is_lossy)
 
 
 def points(value: float) -> str:
+    """Return a loss with two decimals, and never as -0.00."""
     return f"{round(value, 2) + 0:.2f}"
 
 
 def told(quality: Quality) -> str:
-    """Return the verdict's evidence, in words."""
-    on = f"on {counted(quality.samples, quality.unit)} of {quality.data}"
+    """Return a sentence that gives the evidence for a verdict on quality."""
+    samples = f"on {counted(quality.samples, quality.unit)} of {quality.data}"
     if quality.batch_size:
-        on += f" at batch {quality.batch_size}"
+        samples += f" at batch {quality.batch_size}"
     if quality.same_outputs:
-        return f"its outputs equal those of {quality.reference} within fp32's parity bound, {on}"
+        return f"its outputs equal those of {quality.reference} within fp32's parity bound, {samples}"
     if quality.independent_samples:
-        on += f", {quality.independent_samples:,} of them independent"
+        samples += f", {quality.independent_samples:,} of them independent"
     if quality.loss is None or quality.interval is None:
-        return quality.why_undecided or f"it is the reference, scored {on}"
-    low, high = map(points, quality.interval)
+        return quality.why_undecided or f"it is the reference, scored {samples}"
+    worsened, improved, unit = "worsened by", "improved by", " points"
+    if quality.measure == "perplexity":
+        worsened, improved, unit = "rose", "fell", "%"
+    limit = f"{quality.limit:g}{unit.removesuffix('s') if quality.limit == 1 else unit}"
+    verb, amount, (low, high) = worsened, quality.loss, quality.interval
+    if round(quality.loss, 2) < 0:
+        verb, amount, low, high, limit = improved, -amount, -high, -low, f"a loss of {limit}"
     return (
-        f"{quality.measure} loses {points(quality.loss)} points ({low} to {high}) {on}, "
-        f"against {quality.reference}; the limit is {quality.limit:g}"
+        f"{quality.measure} {verb} {points(amount)}{unit} (95% confidence interval {points(low)} to {points(high)}) "
+        f"{samples}, against {quality.reference}; the limit is {limit}"
     )

@@ -1,4 +1,4 @@
-"""How much quality a model loses against its reference, with a 95% interval that is paired by sample."""
+"""Estimates the quality that a model loses against its reference, with a 95% confidence interval paired by sample."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from veribench.core.schema.quality import QualityVerdict
 
-Z = 1.959964
-MOST_SAMPLES = 10_000_000
-# A few samples may all miss a rare, complete failure. Allowing for this many makes a mean as wary as Wilson's interval.
+Z_95 = 1.959964
+MAX_SAMPLES = 10_000_000
+# A few samples may all miss a rare, complete failure. Adding this many such rows makes a mean's interval as
+# conservative as Wilson's.
 UNSEEN_ROWS = 1.5
 
 Interval = tuple[float, float]
@@ -16,20 +17,24 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True)
 class Loss:
+    """A loss of quality in points, with its confidence interval."""
+
     points: float
     samples: int
-    interval_at: Callable[[float], Interval]  # if that many samples had given the same shares
+    interval_at: Callable[[float], Interval]  # the interval if that many samples had given the same results
 
     @property
     def interval(self) -> Interval:
+        """Return the 95% confidence interval for the samples that were scored."""
         return self.interval_at(self.samples)
 
     def verdict(self, limit: float, samples: int | None = None) -> QualityVerdict:
+        """Return `kept` if the whole interval is within the limit, `lost` if it is all beyond, or else `undecided`."""
         low, high = self.interval_at(samples or self.samples)
         return "kept" if high <= limit else "lost" if low > limit else "undecided"
 
-    def no_surer_than(self, other: "Loss") -> "Loss":
-        """Return this loss with only the evidence of `other`, and with an interval that also covers the other's."""
+    def with_evidence_of(self, other: "Loss") -> "Loss":
+        """Return this loss with the sample count of `other`, and an interval that also covers the other's."""
 
         def interval_at(count: float) -> Interval:
             lows, highs = zip(self.interval_at(count), other.interval_at(count), strict=True)
@@ -38,9 +43,9 @@ class Loss:
         return Loss(self.points, other.samples, interval_at)
 
     def samples_needed(self, limit: float) -> int | None:
-        """To two digits. None for a loss that lies on the limit."""
+        """Return how many samples would decide the verdict, to two digits. None means the loss is on the limit."""
         samples = self.samples
-        while samples <= MOST_SAMPLES:
+        while samples <= MAX_SAMPLES:
             step = 10 ** max(0, len(str(samples)) - 2)
             samples += step - samples % step
             if self.verdict(limit, samples) != "undecided":
@@ -49,12 +54,15 @@ class Loss:
 
 
 def wilson(share: float, samples: float) -> Interval:
-    reach = Z * math.sqrt(share * (1 - share) / samples + (Z / samples / 2) ** 2)
-    centre, shrink = share + Z**2 / samples / 2, 1 + Z**2 / samples
-    return max(0, (centre - reach) / shrink), min(1, (centre + reach) / shrink)
+    """Return the 95% Wilson score interval of a proportion."""
+    half_width = Z_95 * math.sqrt(share * (1 - share) / samples + (Z_95 / samples / 2) ** 2)
+    centre, shrink = share + Z_95**2 / samples / 2, 1 + Z_95**2 / samples
+    return max(0, (centre - half_width) / shrink), min(1, (centre + half_width) / shrink)
 
 
 def share_lost(lost: int, samples: int) -> Loss:
+    """Return the percentage of samples that were lost, with its Wilson interval."""
+
     def interval_at(count: float) -> Interval:
         low, high = wilson(lost / samples, count)
         return 100 * low, 100 * high
@@ -63,31 +71,35 @@ def share_lost(lost: int, samples: int) -> Loss:
 
 
 def net_share_lost(to_wrong: int, to_right: int, samples: int) -> Loss:
-    """Tango's score interval for a difference of paired proportions."""
+    """Return the net percentage of samples that turned wrong, with Tango's score interval for paired proportions."""
     worse, better = to_wrong / samples, to_right / samples
 
-    def edge(count: float, outside: float) -> float:
+    def bound(count: float, outside: float) -> float:
+        """Return the end of the interval that lies towards `outside`, found by bisection."""
         inside = worse - better
         for _ in range(50):
             guess = (inside + outside) / 2
-            if count * (worse - better - guess) ** 2 > Z**2 * _paired_variance(worse, better, guess):
+            if count * (worse - better - guess) ** 2 > Z_95**2 * _paired_variance(worse, better, guess):
                 outside = guess
             else:
                 inside = guess
         return 100 * outside
 
-    return Loss(100 * (worse - better), samples, lambda count: (edge(count, -1), edge(count, 1)))
+    return Loss(100 * (worse - better), samples, lambda count: (bound(count, -1), bound(count, 1)))
 
 
 def _paired_variance(worse: float, better: float, difference: float) -> float:
-    """Of one pair, at the likeliest shares that have this difference."""
+    """Return the variance of one pair, at the most likely proportions that have this difference."""
     linear = difference * (2 - worse + better) - worse - better
     likeliest_better = (math.sqrt(max(0, linear**2 + 8 * better * difference * (1 - difference))) - linear) / 4
     return 2 * likeliest_better + difference * (1 - difference)
 
 
 def mean_loss(points: Sequence[float], weights: Sequence[float] | None = None, unseen: float = 100) -> Loss:
-    """Each sample's loss, weighed by its words or boxes. `unseen` is what a sample that fails completely would lose."""
+    """Return the mean of the samples' losses with a t interval. `weights` may hold each sample's words or boxes.
+
+    The interval allows for rare failures that no sample showed. `unseen` is what a sample that fails completely loses.
+    """
     from scipy.special import stdtrit
 
     samples, total = len(points), sum(weights) if weights else len(points)
@@ -98,7 +110,8 @@ def mean_loss(points: Sequence[float], weights: Sequence[float] | None = None, u
         for power in (2, 1, 0)
     )
 
-    def edge(count: float, added: float, sign: int) -> float:
+    def bound(count: float, added: float, sign: int) -> float:
+        """Return one end of the interval, after adding UNSEEN_ROWS rows that each lose `added`."""
         rows = count + UNSEEN_ROWS
         centre = (count * mean + UNSEEN_ROWS * added) / rows
         shift = centre - mean
@@ -108,6 +121,6 @@ def mean_loss(points: Sequence[float], weights: Sequence[float] | None = None, u
     floor = 0 if min(points) >= 0 else -math.inf
 
     def interval_at(count: float) -> Interval:
-        return max(floor, edge(count, min(0, mean), -1)), edge(count, max(unseen, mean), 1)
+        return max(floor, bound(count, min(0, mean), -1)), bound(count, max(unseen, mean), 1)
 
     return Loss(mean, samples, interval_at)

@@ -1,57 +1,61 @@
-"""Words and names, without what people spell differently: case and punctuation."""
+"""Compares transcripts and class names, ignoring case and punctuation."""
 
 import re
 import unicodedata
 
-# MERGED: How far a transcript is from what was said.
+# The start of a letter's Unicode name, in the scripts that put no space between words.
+UNSPACED_SCRIPTS = ("CJK ", "HIRAGANA ", "KATAKANA", "THAI ", "LAO ", "KHMER ", "MYANMAR ")
 
 
-def word_errors(heard: str, said: str) -> int:
-    """The fewest words to replace, add or drop."""
-    wanted = words(said)
-    costs = list(range(len(wanted) + 1))
-    for count, word in enumerate(words(heard), 1):
+def word_errors(transcript: str, truth: str) -> int:
+    """Return the edit distance between two texts in words: the fewest to replace, insert or delete."""
+    true_words = words(truth)
+    costs = list(range(len(true_words) + 1))
+    for count, word in enumerate(words(transcript), 1):
         above, costs = costs, [count]
-        for position, right in enumerate(wanted):
-            costs.append(min(above[position] + (word != right), above[position + 1] + 1, costs[-1] + 1))
+        for position, true_word in enumerate(true_words):
+            costs.append(min(above[position] + (word != true_word), above[position + 1] + 1, costs[-1] + 1))
     return costs[-1]
 
 
-# The start of a letter's Unicode name, in the scripts that put no space between words.
-UNSPACED = ("CJK ", "HIRAGANA ", "KATAKANA", "THAI ", "LAO ", "KHMER ", "MYANMAR ")
-
-
 def words(text: str) -> list[str]:
-    """A hyphen parts two words. In a script without spaces, each character is one."""
-    spaced = "".join(map(_spaced, _without_case(text).replace("\u2019", "'")))
+    """Return the words of a text, case-folded.
+
+    A hyphen separates words; in a script without spaces, each character is one.
+    """
+    spaced = "".join(map(_spaced, _fold_case(text).replace("\u2019", "'")))
     return re.findall(r"[^ ']+(?:'[^ ']+)*", spaced)
 
 
 def plain_name(name: str) -> str:
-    """A folder cannot be named T-shirt/top. A minus sign and a final plus are part of a name."""
-    name = _without_case(name).strip()
+    """Return a class name without case or punctuation, since a folder cannot be named `T-shirt/top`.
+
+    A leading minus sign, and a final `+`, `#` or `-`, are part of the name.
+    """
+    name = _fold_case(name).strip()
     if (number := whole_number(name)) is not None:
         return str(number)
     sign, ending = ("".join(re.findall(pattern, name)) for pattern in (r"^-(?=\d)", r"[+#-]+$"))
-    return sign + "".join(filter(_is_of_a_word, name)) + ending or name
+    return sign + "".join(filter(_is_word_character, name)) + ending or name
 
 
 def whole_number(text: str) -> int | None:
-    """A spreadsheet may have made 1 into 1.0."""
-    found = re.fullmatch(r"(\d{1,9})([.,]0+)?", text, re.ASCII)
-    return int(found[1]) if found else None
+    """Return the non-negative integer that the text spells, or None. A spreadsheet's `1.0` counts as 1."""
+    match = re.fullmatch(r"(\d{1,9})([.,]0+)?", text, re.ASCII)
+    return int(match[1]) if match else None
 
 
-def _without_case(text: str) -> str:
+def _fold_case(text: str) -> str:
     return unicodedata.normalize("NFKC", text).replace("\u0130", "i").casefold()  # Turkish İ would keep its dot apart
 
 
-def _is_of_a_word(character: str) -> bool:
-    """`re` does not count marks, which in Hindi and many other scripts are the vowels."""
+def _is_word_character(character: str) -> bool:
+    """Return whether it is a letter, a digit or a mark. `re` omits marks, which are the vowels of Hindi and others."""
     return unicodedata.category(character)[0] in "LMN"
 
 
 def _spaced(character: str) -> str:
-    if not _is_of_a_word(character):
+    """Return a space for punctuation, and a character of an unspaced script with a space on each side."""
+    if not _is_word_character(character):
         return character if character == "'" else " "
-    return f" {character} " if unicodedata.name(character, "").startswith(UNSPACED) else character
+    return f" {character} " if unicodedata.name(character, "").startswith(UNSPACED_SCRIPTS) else character

@@ -1,1 +1,1 @@
-"""Ranks the ways of running a model, and explains why one is slow."""
+"""Ranks the configurations of a model, and explains why one is slow."""

@@ -1,20 +1,21 @@
-"""Why a cell is slower than one would hope: each finding has its evidence and a next step."""
+"""Explains why a cell is slower than it could be. Each finding has its evidence and a next step."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from veribench.core.analysis.metrics.from_rounds import NOISY_CV_PERCENT
 from veribench.core.analysis.metrics.readings import typical_latency_ms
-from veribench.core.analysis.ranking.gaps import Referee
+from veribench.core.analysis.ranking.gaps import SpeedComparer
 from veribench.core.common.notices import Caution
 from veribench.core.schema import Finding, Result
 
 # Operators that only work out shapes are left on the CPU on purpose.
 SHAPE_OPERATORS = {"Shape", "Gather", "Unsqueeze", "Squeeze", "Concat", "Reshape", "Slice", "Cast", "Constant"}
 
+# A rule returns its evidence and the next step, or None if it does not apply to the cell.
 Explanation = tuple[str, str] | None
-Rule = Callable[[Result, Sequence[Result]], Explanation]
+Rule = Callable[[Result, "_Peers"], Explanation]
 
 
 class _Peers(list[Result]):
@@ -24,55 +25,57 @@ class _Peers(list[Result]):
         super().__init__(results)
         self._groups: dict[str, defaultdict[str, list[Result]]] = {}
 
-    def alike_but_for(self, axis: str, result: Result) -> list[Result]:
-        """In ascending order of batch size."""
+    def differing_only_in(self, axis: str, result: Result) -> list[Result]:
+        """Return the cells that equal `result` on every other axis, itself included, by ascending batch size."""
         if axis not in self._groups:
             self._groups[axis] = defaultdict(list)
-            for peer in sorted(self, key=lambda each: each.batch_size or 0):
+            for peer in sorted(self, key=lambda cell: cell.batch_size or 0):
                 self._groups[axis][peer.spec.but_for(axis)].append(peer)
         return self._groups[axis][result.spec.but_for(axis)]
 
 
-def _alike_but_for(axis: str, result: Result, peers: Sequence[Result]) -> list[Result]:
-    return (peers if isinstance(peers, _Peers) else _Peers(peers)).alike_but_for(axis, result)
-
-
-def _partial_offload(result: Result, peers: Sequence[Result]) -> Explanation:
+def _partial_offload(result: Result, peers: _Peers) -> Explanation:
+    """Explain a cell of which some part stayed on the CPU."""
     ran = result.ran
     on_cpu = (ran.device_shares or {}).get("cpu", 0)
     if ran.server and 0 < on_cpu < 1:
         return f"{on_cpu:.0%} of the model is on the CPU", "use a smaller quantization, or free some GPU memory"
-    left = {name: count for name, count in (ran.cpu_operators or {}).items() if name not in SHAPE_OPERATORS}
-    if not ran.provider or not (left or (0.2 < on_cpu < 1 and not ran.cpu_operators)):
+    cpu_operators = {name: count for name, count in (ran.cpu_operators or {}).items() if name not in SHAPE_OPERATORS}
+    if not ran.provider or not (cpu_operators or (0.2 < on_cpu < 1 and not ran.cpu_operators)):
         return None
     share = 1 - (ran.provider_shares or {}).get(ran.provider, 1) if on_cpu == 1 else on_cpu
-    operators = ", ".join(f"{count} {name}" for name, count in sorted(left.items(), key=lambda item: -item[1])[:5])
-    which = f" ({operators})" if left else ""
+    operators = ", ".join(
+        f"{count} {name}" for name, count in sorted(cpu_operators.items(), key=lambda item: -item[1])[:5]
+    )
+    listed = f" ({operators})" if cpu_operators else ""
     return (
-        f"{share:.0%} of the nodes stayed on the CPU{which}, in {ran.partitions or 1} partition(s)",
+        f"{share:.0%} of the nodes stayed on the CPU{listed}, in {ran.partitions or 1} partition(s)",
         "replace the operators that the provider lacks: each change of device costs a copy",
     )
 
 
-def _transfer_bound(result: Result, peers: Sequence[Result]) -> Explanation:
+def _transfer_bound(result: Result, peers: _Peers) -> Explanation:
+    """Explain a cell that spends longer copying to and from the device than computing."""
     profile = result.profile
-    copies = (profile.copy_in_ms or 0) + (profile.copy_out_ms or 0) if profile else 0
-    if not profile or not profile.compute_ms or copies <= profile.compute_ms:
+    copy_ms = (profile.copy_in_ms or 0) + (profile.copy_out_ms or 0) if profile else 0
+    if not profile or not profile.compute_ms or copy_ms <= profile.compute_ms:
         return None
     return (
-        f"copying in and out takes {copies:.3g} ms, and computing {profile.compute_ms:.3g} ms",
+        f"copying in and out takes {copy_ms:.3g} ms, and computing {profile.compute_ms:.3g} ms",
         "keep the data on the device, or send it in a narrower type",
     )
 
 
-def _small_batch(result: Result, peers: Sequence[Result]) -> Explanation:
-    series = _alike_but_for("batch_size", result, peers)
+def _small_batch(result: Result, peers: _Peers) -> Explanation:
+    """Explain the smallest batch size, if a larger one gives at least 1.5 times its throughput."""
+    series = peers.differing_only_in("batch_size", result)
     if len(series) < 2 or series[0] is not result or "throughput" not in result.metrics:
         return None
-    referee = Referee()
-    best = max(series, key=lambda peer: referee.level(peer, "throughput"))
-    gap = referee.gap(best, result, "throughput")
-    if (gain := math.exp(gap.change)) < 1.5 or gap.outcome != "faster":
+    comparer = SpeedComparer()
+    best = max(series, key=lambda peer: comparer.level(peer, "throughput"))
+    gap = comparer.gap(best, result, "throughput")
+    gain = math.exp(gap.change)
+    if gain < 1.5 or gap.outcome != "faster":
         return None
     return (
         f"batch {best.batch_size} gives {gain:.1f} times the throughput",
@@ -80,7 +83,8 @@ def _small_batch(result: Result, peers: Sequence[Result]) -> Explanation:
     )
 
 
-def _slow_first_call(result: Result, peers: Sequence[Result]) -> Explanation:
+def _slow_first_call(result: Result, peers: _Peers) -> Explanation:
+    """Explain a first call that takes, with compiling, at least half a second and ten times as long as later calls."""
     metrics = result.metrics
     first_ms = metrics.get("first_call_ms", 0) + 1000 * metrics.get("compile_s", 0)
     usual_ms = typical_latency_ms(result)
@@ -89,11 +93,12 @@ def _slow_first_call(result: Result, peers: Sequence[Result]) -> Explanation:
     compiling = " with compiling" if "compile_s" in metrics else ""
     return (
         f"the first answer takes {first_ms / 1000:.1f} s{compiling}, later ones {usual_ms:.3g} ms",
-        "warm the model up before serving, or ship it compiled or exported",
+        "warm the model up before serving, or deploy it compiled or exported",
     )
 
 
-def _little_int8(result: Result, peers: Sequence[Result]) -> Explanation:
+def _low_int8_share(result: Result, peers: _Peers) -> Explanation:
+    """Explain an int8 cell in which under half of the multiply-adds ran in int8."""
     by_type = result.ran.precision_shares
     if not result.is_int8 or not by_type or by_type.get("int8", 0) >= 0.5:
         return None
@@ -105,7 +110,8 @@ def _little_int8(result: Result, peers: Sequence[Result]) -> Explanation:
     return f"only {100 * by_type.get('int8', 0):.2g}% of the multiply-adds ran in int8", advice
 
 
-def _int8_conversions(result: Result, peers: Sequence[Result]) -> Explanation:
+def _int8_conversions(result: Result, peers: _Peers) -> Explanation:
+    """Explain a cell that spends a fifth of its time or more on quantizing and dequantizing."""
     if (percent := result.metrics.get("conversion_time_percent", 0)) < 20:
         return None
     return (
@@ -114,33 +120,36 @@ def _int8_conversions(result: Result, peers: Sequence[Result]) -> Explanation:
     )
 
 
-def _emulated_half(result: Result, peers: Sequence[Result]) -> Explanation:
+def _emulated_precision(result: Result, peers: _Peers) -> Explanation:
     evidence = result.warning_of(Caution.EMULATED_PRECISION)
     return (evidence, "use fp32 or int8 on this CPU") if evidence else None
 
 
-def _idle_pruning(result: Result, peers: Sequence[Result]) -> Explanation:
+def _ineffective_pruning(result: Result, peers: _Peers) -> Explanation:
+    """Explain that unstructured pruning saves no work."""
     if result.variant != "pruned":
         return None
-    dense = next((peer for peer in _alike_but_for("variant", result, peers) if peer.variant == "eager"), None)
-    dense_ms, own_ms = dense and typical_latency_ms(dense), typical_latency_ms(result)
-    ratio = f", at {dense_ms / own_ms:.2f} times the dense speed" if isinstance(dense_ms, float) and own_ms else ""
+    dense = next((peer for peer in peers.differing_only_in("variant", result) if peer.variant == "eager"), None)
+    dense_ms, pruned_ms = dense and typical_latency_ms(dense), typical_latency_ms(result)
+    ratio = (
+        f", at {dense_ms / pruned_ms:.2f} times the dense speed" if isinstance(dense_ms, float) and pruned_ms else ""
+    )
     return (
         f"the zeros are multiplied like any other weight{ratio}",
         "pruned_structured removes channels, but needs retraining",
     )
 
 
-def _throttling(result: Result, peers: Sequence[Result]) -> Explanation:
+def _throttling(result: Result, peers: _Peers) -> Explanation:
     evidence = result.warning_of(Caution.THROTTLING)
     return (evidence, "check the cooling and the power limit, or lock the clocks") if evidence else None
 
 
-def _noise(result: Result, peers: Sequence[Result]) -> Explanation:
+def _noise(result: Result, peers: _Peers) -> Explanation:
     if result.metrics.get("cv_percent", 0) <= NOISY_CV_PERCENT:
         return None
     evidence = result.warning_of(Caution.NOISY) or f"CV {result.metrics['cv_percent']:.0f}%"
-    return evidence, "quieten the machine or add --rounds, and compare with live pairs"
+    return evidence, "stop other work on the machine or raise --rounds, and compare with live pairs"
 
 
 # A finding that has a warning's kind is shown in place of that warning.
@@ -149,16 +158,17 @@ RULES: dict[str, Rule] = {
     "transfer-bound": _transfer_bound,
     "small batch": _small_batch,
     "slow first call": _slow_first_call,
-    "little int8": _little_int8,
+    "little int8": _low_int8_share,
     "int8 conversions": _int8_conversions,
-    Caution.EMULATED_PRECISION: _emulated_half,
-    "pruning changed no shapes": _idle_pruning,
+    Caution.EMULATED_PRECISION: _emulated_precision,
+    "pruning changed no shapes": _ineffective_pruning,
     Caution.THROTTLING: _throttling,
     Caution.NOISY: _noise,
 }
 
 
 def findings(results: Iterable[Result]) -> list[Finding]:
+    """Return the findings for all the passing cells, in the order of `RULES`."""
     by_model: dict[tuple[str, ...], _Peers] = {}
     for result in results:
         if result.status == "PASS":

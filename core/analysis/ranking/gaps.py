@@ -1,4 +1,4 @@
-"""Whether one cell is faster than another, ties with it, or is too close to call."""
+"""Decides whether one cell is faster than another, ties with it, or is too close to call."""
 
 import math
 from collections import defaultdict
@@ -6,88 +6,100 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from veribench.core.analysis.gate import significance
-from veribench.core.analysis.metrics.readings import Reading, figures_of, read
+from veribench.core.analysis import significance
+from veribench.core.analysis.metrics.readings import Reading, read, timed_figures
+from veribench.core.analysis.sequential import SequentialTest
 from veribench.core.schema import Result
 from veribench.core.schema.duel import Duel, Outcome
 
 LATENCY = "latency_p50_ms"
-SMALLEST_WIN_PERCENT = 2
+MIN_WIN_PERCENT = 2
 TIE_WITHIN_PERCENT = 5
 # One round gives no interval. On a shared machine, 1 in 20 pairs of rounds of the same code differ by this much.
-CLEAR_PERCENT_FROM_ONE_ROUND = 50
-# Of rounds that are followed by live pairs, so that the two together name a false winner at most 1 time in 20.
+MIN_WIN_PERCENT_FROM_ONE_ROUND = 50
+# Rounds that live pairs follow spend this much of the error rate, so that both together stay within ALPHA.
 ALPHA_BEFORE_PAIRS = 0.005
-FIRST_LOOK = 4
-FEWEST_PAIRS = 3  # for a look when the time is up
+SETTLING_TEST = SequentialTest(min_pairs=4, max_pairs=None, total_alpha=significance.ALPHA - ALPHA_BEFORE_PAIRS)
+MIN_PAIRS_TO_ANALYSE = 3  # when the time runs out before the scheduled number
 
-_TURNED: dict[Outcome, Outcome] = {"faster": "slower", "slower": "faster"}
+_OPPOSITE: dict[Outcome, Outcome] = {"faster": "slower", "slower": "faster"}
 
 
 @dataclass(frozen=True)
 class Gap:
-    """In logarithms, and positive where the first cell is the faster."""
+    """The difference in speed between two cells. It is in logarithms, and positive if the first cell is the faster."""
 
     outcome: Outcome
     change: float
     interval: tuple[float, float] | None = None
-    pairs: int = 0
+    pairs: int = 0  # the live pairs that it rests on; 0 if it comes from rounds
 
-    def turned(self) -> "Gap":
+    def reversed(self) -> "Gap":
+        """Return the same gap, seen from the second cell."""
         interval = (-self.interval[1], -self.interval[0]) if self.interval else None
-        return Gap(_TURNED.get(self.outcome, self.outcome), -self.change, interval, self.pairs)
+        return Gap(_OPPOSITE.get(self.outcome, self.outcome), -self.change, interval, self.pairs)
 
 
-def _judged(estimate: significance.Estimate, alpha: float) -> Gap:
-    low, high = interval = estimate.interval(alpha)
-    if (low > 0 or high < 0) and abs(estimate.change) >= math.log1p(SMALLEST_WIN_PERCENT / 100):
-        return Gap("faster" if low > 0 else "slower", estimate.change, interval)
-    is_a_tie = max(-low, high) <= math.log1p(TIE_WITHIN_PERCENT / 100)
-    return Gap("tie" if is_a_tie else "too_close", estimate.change, interval)
+def _classify(change: float, interval: tuple[float, float]) -> Gap:
+    """Return the gap with its outcome. A win needs a confidence interval that excludes zero, and a tie a narrow one."""
+    low, high = interval
+    if (low > 0 or high < 0) and abs(change) >= significance.log_change(MIN_WIN_PERCENT):
+        return Gap("faster" if low > 0 else "slower", change, interval)
+    is_tie = max(-low, high) <= significance.log_change(TIE_WITHIN_PERCENT)
+    return Gap("tie" if is_tie else "too_close", change, interval)
 
 
-def between_rounds(a: Sequence[float], b: Sequence[float], alpha: float = significance.ALPHA) -> Gap:
-    """From the logarithms of two cells' speeds in each round."""
-    if (within := significance.pooled_variance([a, b])).df:
-        return _judged(significance.difference(b, a, within, None), alpha)
-    change = fmean(a) - fmean(b)
-    if abs(change) < math.log1p(CLEAR_PERCENT_FROM_ONE_ROUND / 100):
+def between_rounds(first: Sequence[float], second: Sequence[float], alpha: float = significance.ALPHA) -> Gap:
+    """Return the gap between two cells, given the logarithm of each one's speed in each round."""
+    within = significance.pooled_variance([first, second])
+    if within.df:
+        estimate = significance.difference(second, first, within, None)
+        return _classify(estimate.change, estimate.interval(alpha))
+    change = fmean(first) - fmean(second)
+    if abs(change) < significance.log_change(MIN_WIN_PERCENT_FROM_ONE_ROUND):
         return Gap("too_close", change)
     return Gap("faster" if change > 0 else "slower", change)
 
 
 def pairs_for_the_next_look(duel: Duel) -> int:
-    """4, 6, 8, 11, 15 and so on."""
-    return max(len(duel.log_ratios) + 1, round(FIRST_LOOK * 1.4**duel.looks))
+    """Return how many pairs the duel must have at its next interim analysis: 4, 6, 8, 11, 15 and so on."""
+    return max(len(duel.log_ratios) + 1, SETTLING_TEST.pairs_needed(duel.looks))
 
 
 def after_a_look(duel: Duel) -> Duel:
-    """Each look spends a fifth of what is left of the chance of a false winner, so there may be any number."""
-    alpha = (significance.ALPHA - ALPHA_BEFORE_PAIRS) * 0.2 * 0.8**duel.looks
-    gap = _judged(significance.mean_of(duel.log_ratios), alpha)
-    assert gap.interval
-    found = {"outcome": gap.outcome, "speed_up": math.exp(gap.change), "interval": tuple(map(math.exp, gap.interval))}
-    return duel.model_copy(update=found | {"looks": duel.looks + 1})
+    """Return a copy of the duel with the outcome of one more interim analysis, of all its pairs."""
+    analysis = SETTLING_TEST.analyse(duel.log_ratios, analyses_done=duel.looks)
+    update = {
+        "outcome": _classify(analysis.change, analysis.interval).outcome,
+        "speed_up": math.exp(analysis.change),
+        "interval": tuple(map(math.exp, analysis.interval)),
+        "looks": duel.looks + 1,
+    }
+    return duel.model_copy(update=update)
 
 
 def speed_reading(result: Result, metric: str) -> Reading | None:
-    """The headline stands in for a metric that the cell lacks."""
+    """Return a cell's reading of the metric, or of its headline if it lacks that metric."""
     return read(result, metric) or read(result, result.headline.name)
 
 
 def signed_logs(reading: Reading | None) -> list[float]:
-    """More is faster."""
+    """Return the logarithm of each round's value, with the sign that makes a larger number faster."""
     return [value if reading.higher_is_better else -value for value in reading.logs] if reading else []
 
 
-def deciding_metric(a: Result, b: Result, metric: str) -> str:
-    """At one batch size, latency and a headline that follows from the same samples are one question."""
-    headline = figures_of(a).get(a.headline.name)
-    return a.headline.name if a.batch_size == b.batch_size and headline and not headline.series else metric
+def deciding_metric(first: Result, second: Result, metric: str) -> str:
+    """Return the metric that live pairs compare two cells on.
+
+    At one batch size, latency and a headline that follows from the same samples give the same answer. The headline then
+    stands for both, so that one duel is enough.
+    """
+    headline = timed_figures(first).get(first.headline.name)
+    return first.headline.name if first.batch_size == second.batch_size and headline and not headline.series else metric
 
 
-class Referee:
-    """Of the cells of one ranking. Live pairs go before rounds."""
+class SpeedComparer:
+    """Compares the speeds of cells. It uses live pairs where two cells have had them, and otherwise their rounds."""
 
     def __init__(self, duels: Iterable[Duel] = (), alpha: float = significance.ALPHA) -> None:
         self._alpha = alpha
@@ -98,41 +110,59 @@ class Referee:
                 interval = math.log(duel.interval[0]), math.log(duel.interval[1])
                 gap = Gap(duel.outcome, math.log(duel.speed_up), interval, len(duel.log_ratios))
                 self._live[duel.first][duel.second, duel.metric] = gap
-                self._live[duel.second][duel.first, duel.metric] = gap.turned()
+                self._live[duel.second][duel.first, duel.metric] = gap.reversed()
 
     def logs(self, result: Result, metric: str) -> list[float]:
+        """Return the cell's `log_speeds` for a metric."""
         if (result.id, metric) not in self._logs:
             self._logs[result.id, metric] = signed_logs(speed_reading(result, metric))
         return self._logs[result.id, metric]
 
     def level(self, result: Result, metric: str) -> float:
+        """Return the cell's mean log speed, by which cells are sorted."""
         return fmean(self.logs(result, metric))
 
-    def gap(self, a: Result, b: Result, metric: str) -> Gap:
-        return self.in_pairs(a, b, metric) or between_rounds(self.logs(a, metric), self.logs(b, metric), self._alpha)
+    def gap(self, first: Result, second: Result, metric: str) -> Gap:
+        """Return the gap between two cells, from their live pairs or else from their rounds."""
+        live_gap = self.live_gap(first, second, metric)
+        return live_gap or between_rounds(self.logs(first, metric), self.logs(second, metric), self._alpha)
 
-    def outcome(self, a: Result, b: Result, metric: str, field: Sequence[Result]) -> Outcome:
-        """A cell that has beaten another in live pairs has also beaten those of the field that the other had."""
-        if (gap := self.in_pairs(a, b, metric)) and gap.outcome != "too_close":
+    def outcome(self, first: Result, second: Result, metric: str, contenders: Sequence[Result]) -> Outcome:
+        """Return the outcome for `first` against `second`, counting wins through other contenders.
+
+        A cell that has beaten another in live pairs has also beaten every contender that the other beats.
+        """
+        if (gap := self.live_gap(first, second, metric)) and gap.outcome != "too_close":
             return gap.outcome
-        if self._beats_through_others(a, b, metric, field):
+        if self._beats_through_others(first, second, metric, contenders):
             return "faster"
-        return "slower" if self._beats_through_others(b, a, metric, field) else self.gap(a, b, metric).outcome
+        if self._beats_through_others(second, first, metric, contenders):
+            return "slower"
+        return self.gap(first, second, metric).outcome
 
-    def has_lost_live(self, result: Result, metric: str, field: Sequence[Result]) -> bool:
-        return bool(self._met(result, "slower", metric, field))
+    def has_lost_in_pairs(self, result: Result, metric: str, contenders: Sequence[Result]) -> bool:
+        """Return whether any of the contenders has beaten the cell in live pairs."""
+        return bool(self._rivals_with_outcome(result, "slower", metric, contenders))
 
-    def in_pairs(self, a: Result, b: Result, metric: str) -> Gap | None:
-        return self._live[a.id].get((b.id, deciding_metric(a, b, metric))) if a.id in self._live else None
+    def live_gap(self, first: Result, second: Result, metric: str) -> Gap | None:
+        """Return the gap that live pairs showed between two cells, or None if they have had none."""
+        if first.id not in self._live:
+            return None
+        return self._live[first.id].get((second.id, deciding_metric(first, second, metric)))
 
-    def _met(self, result: Result, outcome: Outcome, metric: str, field: Sequence[Result]) -> list[Result]:
-        """The cells against which live pairs gave it that outcome."""
-        rivals = field if result.id in self._live else []
-        return [each for each in rivals if (gap := self.in_pairs(result, each, metric)) and gap.outcome == outcome]
+    def _rivals_with_outcome(
+        self, result: Result, outcome: Outcome, metric: str, contenders: Sequence[Result]
+    ) -> list[Result]:
+        """Return the contenders against which live pairs gave the cell that outcome."""
+        rivals = contenders if result.id in self._live else []
+        return [rival for rival in rivals if (gap := self.live_gap(result, rival, metric)) and gap.outcome == outcome]
 
-    def _beats_through_others(self, a: Result, b: Result, metric: str, field: Sequence[Result]) -> bool:
-        for beaten in self._met(a, "faster", metric, field):
-            rest = [each for each in field if each is not beaten]
-            if self.gap(beaten, b, metric).outcome == "faster" or self._beats_through_others(beaten, b, metric, rest):
+    def _beats_through_others(self, first: Result, second: Result, metric: str, contenders: Sequence[Result]) -> bool:
+        """Return whether `first` has won live pairs against a cell that beats `second`, directly or through others."""
+        for beaten in self._rivals_with_outcome(first, "faster", metric, contenders):
+            if self.gap(beaten, second, metric).outcome == "faster":
+                return True
+            rest = [cell for cell in contenders if cell is not beaten]
+            if self._beats_through_others(beaten, second, metric, rest):
                 return True
         return False

@@ -1,26 +1,26 @@
-"""For each model: which way of running it is fastest, and by how much."""
+"""Ranks the cells of each model: which configuration is fastest, and by how much."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from veribench.core.analysis.gate import significance
+from veribench.core.analysis import significance
 from veribench.core.analysis.metrics.readings import metrics_to_judge, read, typical_latency_ms
 from veribench.core.analysis.ranking.gaps import (
     ALPHA_BEFORE_PAIRS,
     LATENCY,
     Gap,
-    Referee,
-    between_rounds,
+    SpeedComparer,
     deciding_metric,
 )
 from veribench.core.common.notices import Fault
 from veribench.core.schema import Result, Run
 from veribench.core.schema.duel import Duel
 
-FLAT_SHARE = 0.9
-SAME_WORK = {
+FLAT_SHARE = 0.9  # throughput has flattened once it reaches this share of that at every larger batch size
+# The fields of a spec that decide what work a cell does.
+WORK_FIELDS = {
     "source",
     "architecture",
     "weights",
@@ -36,16 +36,18 @@ SAME_WORK = {
 
 @dataclass(frozen=True)
 class Place:
+    """One cell's position in a ranking."""
+
     result: Result
     rank: int  # among the cells of its batch size: one more than those that are shown to be faster
     tied: bool  # the interval shows another cell to be as fast
     speed_up: float | None  # over the baseline at that batch size
-    lowest_rank: int | None = None  # that it may have, where some cell is too close to call
+    lowest_rank: int | None = None  # the worst rank that it may have, if some cell is too close to call
 
 
 @dataclass(frozen=True)
 class Lead:
-    """The best cell by one metric, and those that it is not shown to beat."""
+    """The best cell by one metric, with the cells that it is not shown to beat."""
 
     metric: str
     leader: Result
@@ -55,177 +57,201 @@ class Lead:
 
     @property
     def cells(self) -> list[Result]:
+        """Return the leader, then the cells that tie with it, then those that are too close to call."""
         return [self.leader, *self.ties, *self.too_close]
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """The ranking of one model's cells, with the best for latency and for throughput."""
+
     model: str
     places: list[Place]
     for_latency: list[Result]  # the leader, and whatever it is not shown to beat
     for_throughput: list[Result]
-    flattens_at: int | None
-    still_rises: bool
+    flattens_at: int | None  # the batch size from which the fastest configuration gains little throughput
+    still_rises: bool  # its throughput is still rising at the largest batch size
     rejected: list[Place] = field(default_factory=list)  # they lost too much quality, and have the rank 0
     leads: list[Lead] = field(default_factory=list)  # for latency, then for throughput
     baselines: list[Result] = field(default_factory=list)  # of the speed-ups, at each batch size that has one
 
 
 def configuration(result: Result) -> str:
-    """What tells a cell from the others at its batch size."""
+    """Return a key that is equal for cells that differ only in batch size."""
     return result.spec.but_for("batch_size")
 
 
-def _same_work(result: Result) -> tuple[str, ...]:
-    """Of one model's cells, those with the same weights and inputs are ranked against each other."""
+def _work_key(result: Result) -> tuple[str, ...]:
+    """Return a key that is equal for cells that are ranked together: one model, with the same weights and inputs."""
     spec = result.spec
     if spec.reference:
         return *spec.contest, result.headline.name, spec.model_dump_json(include={"inputs", "data"})
-    work = spec.model_dump_json(include=SAME_WORK)
+    work = spec.model_dump_json(include=WORK_FIELDS)
     return *result.model_key, result.headline.name, result.weights_digest or "", work
 
 
 def is_rejected(result: Result) -> bool:
+    """Return whether the cell failed because it lost too much quality."""
     return result.fault == Fault.QUALITY_LOST
 
 
 def is_a_load(result: Result) -> bool:
+    """Return whether the cell measured a server under a load of requests."""
     return result.spec.is_a_load
 
 
 def keeps_its_figures(result: Result) -> bool:
-    """They are right, even if they are not good enough."""
+    """Return whether the timings are valid. A cell that only missed a budget or had failed requests keeps them."""
     return result.status == "PASS" or result.fault in (Fault.OVER_BUDGET, Fault.BUDGET_UNPROVEN, Fault.REQUESTS_FAILED)
 
 
 def is_undecided(result: Result) -> bool:
+    """Return whether the cell's quality was scored, but is shown neither to be kept nor to be lost."""
     return bool(result.quality and result.quality.verdict == "undecided")
 
 
 def rankings(
     results: Iterable[Result],
     max_latency_ms: float | None = None,
-    even_of_one: bool = False,
+    include_single_cells: bool = False,
     duels: Iterable[Duel] = (),
     alpha: float = significance.ALPHA,
 ) -> list[Ranking]:
-    """A FAIL never ranks. Nor does a kernel, with a figure for each shape, or a server, with one for each load."""
-    families: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
+    """Return a ranking for each group of cells that do the same work.
+
+    A failed cell gets no rank. Nor does a kernel, which has a figure for each shape, or a server, which has one for
+    each load. A group of one cell is left out, unless there is a latency limit or `include_single_cells` is set.
+    """
+    groups: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in results:
         was_timed = (result.status == "PASS" or is_rejected(result)) and not is_a_load(result)
         if was_timed and result.headline.name in metrics_to_judge(result, []) and read(result, result.headline.name):
-            families[_same_work(result)].append(result)
-    referee = Referee(duels, alpha)
+            groups[_work_key(result)].append(result)
+    comparer = SpeedComparer(duels, alpha)
     return [
-        _rank(members, max_latency_ms, referee)
-        for members in families.values()
-        if len(members) > 1 or max_latency_ms or even_of_one
+        _rank_model(members, max_latency_ms, comparer)
+        for members in groups.values()
+        if len(members) > 1 or max_latency_ms or include_single_cells
     ]
 
 
-def rankings_of(run: Run, even_of_one: bool = False, alpha: float = significance.ALPHA) -> list[Ranking]:
-    return rankings(run.results, run.config.get("max_latency_ms"), even_of_one, run.duels, alpha)
+def rankings_of(run: Run, include_single_cells: bool = False, alpha: float = significance.ALPHA) -> list[Ranking]:
+    """Return the rankings of a run, with its latency limit and its live pairs."""
+    return rankings(run.results, run.config.get("max_latency_ms"), include_single_cells, run.duels, alpha)
 
 
 def open_duels(run: Run) -> list[Duel]:
-    """Each leader against each cell that is too close to call, with the pairs that they have had."""
-    known = {(frozenset([duel.first, duel.second]), duel.metric): duel for duel in run.duels}
-    found = {}
+    """Return a duel for each leader and each cell that is too close to call against it, with their pairs so far."""
+    stored = {(frozenset([duel.first, duel.second]), duel.metric): duel for duel in run.duels}
+    duels = {}
     for lead in (lead for ranking in rankings_of(run, alpha=ALPHA_BEFORE_PAIRS) for lead in ranking.leads[::-1]):
         for rival in lead.too_close:
             metric = deciding_metric(lead.leader, rival, lead.metric)
             key = frozenset([lead.leader.id, rival.id]), metric
-            found[key] = known.get(key) or Duel(first=lead.leader.id, second=rival.id, metric=metric)
-    return list(found.values())
+            duels[key] = stored.get(key) or Duel(first=lead.leader.id, second=rival.id, metric=metric)
+    return list(duels.values())
 
 
-def is_tie(a: Sequence[float], b: Sequence[float]) -> bool:
-    return between_rounds(a, b).outcome == "tie"
-
-
-def _lead(allowed: Sequence[Result], metric: str, referee: Referee) -> Lead:
-    ordered = sorted(allowed, key=lambda result: -referee.level(result, metric))
-    leader, *rest = [result for result in ordered if not referee.has_lost_live(result, metric, ordered)] or ordered
-    outcomes = [(rival, referee.outcome(leader, rival, metric, ordered)) for rival in rest]
+def _find_lead(eligible: Sequence[Result], metric: str, comparer: SpeedComparer) -> Lead:
+    """Return the fastest cell that has lost no live pairs, with its outcome against the others."""
+    ordered = sorted(eligible, key=lambda result: -comparer.level(result, metric))
+    leader, *rest = [result for result in ordered if not comparer.has_lost_in_pairs(result, metric, ordered)] or ordered
+    outcomes = [(rival, comparer.outcome(leader, rival, metric, ordered)) for rival in rest]
     return Lead(
         metric,
         leader,
         ties=[rival for rival, outcome in outcomes if outcome == "tie"],
         too_close=[rival for rival, outcome in outcomes if outcome not in ("tie", "faster")],
-        live=[(rival, gap) for rival in ordered if (gap := referee.in_pairs(leader, rival, metric))],
+        live=[(rival, gap) for rival in ordered if (gap := comparer.live_gap(leader, rival, metric))],
     )
 
 
-def _speed_up(result: Result, baseline: Result | None, referee: Referee) -> float | None:
+def _speed_up(result: Result, baseline: Result | None, comparer: SpeedComparer) -> float | None:
     metric = result.headline.name
-    return math.exp(referee.level(result, metric) - referee.level(baseline, metric)) if baseline else None
+    return math.exp(comparer.level(result, metric) - comparer.level(baseline, metric)) if baseline else None
 
 
-def _baseline(at_one_batch: list[Result]) -> Result | None:
-    """The reference, or else the first eager fp32 cell."""
-    own = [r for r in at_one_batch if r.spec.reference in (None, r.spec.source)]
-    choices = [r for r in own if r.quality and r.quality.verdict == "reference"]
-    choices += [r for r in own if r.variant == "eager" and r.precision == "fp32"]
-    return next(iter(choices + [r for r in own if r.spec.reference]), None)
+def _baseline(same_batch: list[Result]) -> Result | None:
+    """Return the cell that speed-ups are measured against: the reference, or else the first eager fp32 cell."""
+    originals = [cell for cell in same_batch if cell.spec.reference in (None, cell.spec.source)]
+    choices = [cell for cell in originals if cell.quality and cell.quality.verdict == "reference"]
+    choices += [cell for cell in originals if cell.variant == "eager" and cell.precision == "fp32"]
+    return next(iter(choices + [cell for cell in originals if cell.spec.reference]), None)
 
 
-def _places(at_one_batch: list[Result], referee: Referee) -> list[Place]:
-    metric, baseline = at_one_batch[0].headline.name, _baseline(at_one_batch)
-    ranked = sorted((r for r in at_one_batch if not is_rejected(r)), key=lambda r: -referee.level(r, metric))
+def _places(same_batch: list[Result], comparer: SpeedComparer) -> list[Place]:
+    """Return the places of the cells of one batch size, fastest first."""
+    metric, baseline = same_batch[0].headline.name, _baseline(same_batch)
+    ranked = sorted(
+        (cell for cell in same_batch if not is_rejected(cell)), key=lambda cell: -comparer.level(cell, metric)
+    )
     places = []
     for result in ranked:
-        against = Counter(referee.outcome(result, other, metric, ranked) for other in ranked if other is not result)
-        lowest = len(ranked) - against["faster"] if against["too_close"] else None
-        speed_up = _speed_up(result, baseline, referee)
-        places.append(Place(result, 1 + against["slower"], bool(against["tie"]), speed_up, lowest))
+        outcomes = Counter(comparer.outcome(result, other, metric, ranked) for other in ranked if other is not result)
+        lowest = len(ranked) - outcomes["faster"] if outcomes["too_close"] else None
+        speed_up = _speed_up(result, baseline, comparer)
+        places.append(Place(result, 1 + outcomes["slower"], bool(outcomes["tie"]), speed_up, lowest))
     # Live pairs may have overturned the order of the rounds.
-    was_live = any(referee.has_lost_live(result, metric, ranked) for result in ranked)
-    return sorted(places, key=lambda place: place.rank) if was_live else places
+    has_live_result = any(comparer.has_lost_in_pairs(result, metric, ranked) for result in ranked)
+    return sorted(places, key=lambda place: place.rank) if has_live_result else places
 
 
-def _rank(timed: list[Result], max_latency_ms: float | None, referee: Referee) -> Ranking:
+def _rank_model(timed: list[Result], max_latency_ms: float | None, comparer: SpeedComparer) -> Ranking:
+    """Return the ranking of cells that do the same work.
+
+    A leader must be within the latency limit. One whose quality is undecided leads only if no other cell can.
+    """
     headline = timed[0].headline.name
     by_batch: defaultdict[int, list[Result]] = defaultdict(list)
     for result in sorted(timed, key=lambda result: result.batch_size or 0):
         by_batch[result.batch_size or 0].append(result)
     baselines = {batch: _baseline(results) for batch, results in by_batch.items()}
-    rejected = sorted(filter(is_rejected, timed), key=lambda r: (r.batch_size or 0, -referee.level(r, headline)))
+    rejected = sorted(
+        filter(is_rejected, timed), key=lambda cell: (cell.batch_size or 0, -comparer.level(cell, headline))
+    )
     members = [result for result in timed if not is_rejected(result)]
 
-    allowed = [r for r in members if (typical_latency_ms(r) or 0) <= (max_latency_ms or math.inf)]
-    allowed = [r for r in allowed if not is_undecided(r)] or allowed
-    leads = [_lead(allowed, metric, referee) for metric in (LATENCY, headline) if allowed]
+    eligible = [cell for cell in members if (typical_latency_ms(cell) or 0) <= (max_latency_ms or math.inf)]
+    eligible = [cell for cell in eligible if not is_undecided(cell)] or eligible
+    leads = [_find_lead(eligible, metric, comparer) for metric in (LATENCY, headline) if eligible]
     winner = configuration(leads[-1].leader) if leads else None
-    curve = sorted((r for r in members if configuration(r) == winner), key=lambda r: r.batch_size or 0)
-    flat = _flattens_at(curve, headline, referee)
+    curve = sorted((cell for cell in members if configuration(cell) == winner), key=lambda cell: cell.batch_size or 0)
+    flattens_at = _flattens_at(curve, headline, comparer)
     return Ranking(
-        model=next((r.model for r in timed if r.spec.source == r.spec.reference), timed[0].model),
-        places=[place for results in by_batch.values() for place in _places(results, referee)],
+        model=next((cell.model for cell in timed if cell.spec.source == cell.spec.reference), timed[0].model),
+        places=[place for results in by_batch.values() for place in _places(results, comparer)],
         for_latency=leads[0].cells if leads else [],
         for_throughput=leads[-1].cells if leads else [],
-        flattens_at=flat,
-        still_rises=not flat and len(curve) > 1 and referee.gap(curve[-1], curve[-2], headline).outcome == "faster",
-        rejected=[Place(r, 0, False, _speed_up(r, baselines[r.batch_size or 0], referee)) for r in rejected],
+        flattens_at=flattens_at,
+        still_rises=not flattens_at and _rises_at_end(curve, headline, comparer),
+        rejected=[
+            Place(cell, 0, False, _speed_up(cell, baselines[cell.batch_size or 0], comparer)) for cell in rejected
+        ],
         leads=leads,
         baselines=list(filter(None, baselines.values())),
     )
 
 
 def interval_of(result: Result, metric: str) -> tuple[float, float] | None:
-    """95%, from the rounds, of the figure that their medians give."""
+    """Return the 95% confidence interval of a metric's geometric mean over the rounds. One round gives None."""
     reading = read(result, metric)
     if not reading or len(reading.values) < 2:
         return None
-    low, high = significance.mean_of(reading.logs).interval()
+    low, high = significance.estimate_mean(reading.logs).interval()
     return math.exp(low), math.exp(high)
 
 
-def _flattens_at(curve: list[Result], metric: str, referee: Referee) -> int | None:
-    """The smallest batch that the intervals show to come close to every larger one."""
-    best_first = sorted(curve, key=lambda result: -referee.level(result, metric))
+def _rises_at_end(curve: list[Result], metric: str, comparer: SpeedComparer) -> bool:
+    """Return whether the largest batch size is shown to have more throughput than the one before it."""
+    return len(curve) > 1 and comparer.gap(curve[-1], curve[-2], metric).outcome == "faster"
+
+
+def _flattens_at(curve: list[Result], metric: str, comparer: SpeedComparer) -> int | None:
+    """Return the smallest batch size whose throughput is shown to come close to that of every larger one."""
+    best_first = sorted(curve, key=lambda result: -comparer.level(result, metric))
     for result in curve[:-1]:
         larger = (other for other in best_first if (other.batch_size or 0) > (result.batch_size or 0))
-        gaps = (referee.gap(result, other, metric) for other in larger)
+        gaps = (comparer.gap(result, other, metric) for other in larger)
         if all(gap.interval[0] >= math.log(FLAT_SHARE) if gap.interval else gap.outcome == "faster" for gap in gaps):
             return result.batch_size
     return None
