@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from veribench.core.analysis.gate.history_steps import change_points
-from veribench.core.analysis.gate.live_pairs import Schedule, judge_pairs
+from veribench.core.analysis.gate.live_pairs import judge_pairs
 from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
 from veribench.core.analysis.ranking.gaps import (
     ALPHA_BEFORE_PAIRS,
@@ -15,6 +15,7 @@ from veribench.core.analysis.ranking.gaps import (
     between_rounds,
     pairs_for_the_next_look,
 )
+from veribench.core.analysis.sequential import SequentialTest
 from veribench.core.schema import HistoryEntry, Result, Round, Run, System
 from veribench.core.schema.duel import Duel
 
@@ -83,10 +84,10 @@ def called(verdict, noise, trials, slowdown, **options):
 
 def live_pairs(verdict, trials, slowdown, spread=1.0):
     """Recorded pairs, drawn at random and stopped early as the real thing is. `spread` scales their noise."""
-    rng, schedule, side, hits = random.Random(0), Schedule(), result("c", [30]), 0
+    rng, schedule, side, hits = random.Random(0), SequentialTest(), result("c", [30]), 0
     for _ in range(trials):
         pairs = []
-        for look in schedule.looks:
+        for look in schedule.analysis_points:
             while len(pairs) < look:
                 a, b = rng.sample(rng.choice(NOISE["paired"]), 2)
                 pairs.append([({"": x}, {"": x * (y / x) ** spread * slowdown}) for x, y in zip(a, b, strict=True)])

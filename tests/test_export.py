@@ -108,7 +108,7 @@ def test_an_undecided_cell_leads_the_ranking_only_if_nothing_else_is_left():
         return result
 
     cells = [judged("quick", 1, "undecided"), judged("sure", 2, "kept"), judged("slow", 3, "reference")]
-    winners = [rankings(left, even_of_one=True)[0].for_throughput[0].id for left in (cells, cells[:1])]
+    winners = [rankings(left, include_single_cells=True)[0].for_throughput[0].id for left in (cells, cells[:1])]
     assert winners == [cells[1].id, cells[0].id]
 
 

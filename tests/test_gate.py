@@ -4,7 +4,7 @@ import json
 import math
 from xml.etree import ElementTree
 
-from veribench.core.analysis.gate import significance
+from veribench.core.analysis import significance
 from veribench.core.analysis.gate.history_steps import change_points
 from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
 from veribench.core.schema import Cpu, Figure, Headline, Ran, Round, Series, Spec, System

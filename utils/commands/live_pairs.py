@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from veribench.core.analysis.gate.live_pairs import FEWEST_PAIRS, MOST_PAIRS, Schedule
 from veribench.core.analysis.gate.stored_runs import Gate
 from veribench.core.analysis.gate.verdicts import Comparison, system_differences
+from veribench.core.analysis.sequential import DEFAULT_MAX_PAIRS, DEFAULT_MIN_PAIRS, SequentialTest
 from veribench.core.common.errors import UsageError
 from veribench.core.common.formatting import counted
 from veribench.core.scheduler.cell_runner import Bench, log_dir
@@ -68,15 +68,15 @@ def compare_live(
             f"cells pair up by position, but --baseline has {len(old.plan.cells)} and --candidate has "
             f"{len(new.plan.cells)}. Give both the same --framework, --precision and --batch_size."
         )
-    fewest = max(FEWEST_PAIRS, old.args.rounds or 0, new.args.rounds or 0)
+    fewest = max(DEFAULT_MIN_PAIRS, old.args.rounds or 0, new.args.rounds or 0)
     if most_pairs and most_pairs < fewest:
         raise UsageError(f"--max-pairs must be at least {fewest}.")
     couples = list(zip(old.plan.cells, new.plan.cells, strict=True))
     measured = sum(not a.skip and not b.skip for a, b in couples)
-    schedule = Schedule(fewest, most_pairs or max(fewest, MOST_PAIRS), max(1, measured))
+    schedule = SequentialTest(fewest, most_pairs or max(fewest, DEFAULT_MAX_PAIRS), max(1, measured))
     console, verdicts = make_console(stderr=True), []
     print_unused_gpus(console, new.plan.system)
-    for line in traffic_outlook([*old.plan.cells, *new.plan.cells], rounds=schedule.most):
+    for line in traffic_outlook([*old.plan.cells, *new.plan.cells], rounds=schedule.max_pairs):
         say(console, line)
     with contextlib.ExitStack() as stack:
         stores = list(
@@ -89,7 +89,8 @@ def compare_live(
             baseline, candidate = (Side(*parts) for parts in zip(couple, benches, stores, strict=True))
 
             def tell(number: int, name: str = couple[1].id) -> None:
-                say(console, f"     pair {number} of {schedule.fewest} to {schedule.most}: {name}")
+                at_most = "" if schedule.max_pairs == fewest else "at most "
+                say(console, f"     pair {number} of {at_most}{schedule.max_pairs}: {name}")
 
             verdicts.append(cell := run_pairs(baseline, candidate, gate, schedule, whole_rounds, tell))
             print_note(console, cell.verdict, f"after {counted(cell.pairs or 0, 'pair')}: {cell.id}")

@@ -99,12 +99,12 @@ class ExportChoice:
 
     def _ranking_of_the_rest(self) -> Ranking | None:
         rest = [place.result for place in self.places if place.result.id not in self.refusals]
-        return next(iter(rankings(rest, even_of_one=True, duels=self.run.duels)), None)
+        return next(iter(rankings(rest, include_single_cells=True, duels=self.run.duels)), None)
 
 
 def export_choices(run: Run) -> list[ExportChoice]:
     """Return a choice for each model that was timed in inference."""
-    choices = (ExportChoice.of(run, ranking) for ranking in rankings_of(run, even_of_one=True))
+    choices = (ExportChoice.of(run, ranking) for ranking in rankings_of(run, include_single_cells=True))
     return [choice for choice in choices if choice.places and choice.places[0].result.mode == "inference"]
 
 
