@@ -1,17 +1,19 @@
-"""Measure a matrix of models, precisions and batch sizes. See `python benchmark.py --help`."""
+"""Measures a matrix of models, precisions and batch sizes. See `python benchmark.py --help`.
+
+Most imports are inside the functions that need them, which keeps --help and --dry-run quick.
+"""
 
 import argparse
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from veribench.benchmarks.backends import BACKENDS
 from veribench.core.common.errors import NotExported, UsageError
-from veribench.core.common.files import user_path, working_folder
-from veribench.core.process.signals import uninterrupted
 from veribench.core.schema import FORMAT
-from veribench.utils.commands.exit_handling import INTERRUPTED, leave, run_command
+from veribench.utils.commands.exit_handling import exit_quickly, run_command
 from veribench.utils.options import flags
 from veribench.utils.planning.outlook import learn_from_the_history
 from veribench.utils.planning.plan import Plan
@@ -21,8 +23,11 @@ from veribench.utils.store.run_lookup import find_run
 
 from rich.console import Console
 
-# The flags that do something other than start a run, each with the settings that it takes.
-ALLOWED_BESIDE = {
+if TYPE_CHECKING:
+    from veribench.utils.commands.recorder import RunStore
+
+# The flags that do something other than start a new run, each with the settings that it accepts.
+COMMANDS = {
     "list_benchmarks": (),
     "doctor": ("python", "llama_server", "comfyui", "server"),
     "dashboard": (),
@@ -37,20 +42,20 @@ HOUSEKEEPING = ("list_runs", "delete_run", "cache", "clean_cache")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(lambda: _benchmark(flags.build_parser().parse_args(argv)))
+    """Run the command line, and return its exit code."""
+    return run_command(lambda: _dispatch(flags.build_parser().parse_args(argv)))
 
 
-def _benchmark(args: argparse.Namespace) -> int:
-    # Most imports wait until they are needed, which keeps --help and --dry-run quick.
+def _dispatch(args: argparse.Namespace) -> int:
     if _chosen_command(args) in HOUSEKEEPING:
-        return _keep_house(args)
+        return _housekeeping(args)
     if args.list_benchmarks:
         listings.print_catalogue(terminal.make_console())
         return 0
     if args.doctor:
-        from veribench.utils.commands.doctor import doctor
+        from veribench.utils.commands.doctor import run_doctor
 
-        doctor(BACKENDS, flags.given(args), args.json)
+        run_doctor(BACKENDS, flags.given_settings(args), args.json)
         return 0
     if args.dashboard:
         from veribench.utils.dashboard.launch import launch
@@ -60,37 +65,40 @@ def _benchmark(args: argparse.Namespace) -> int:
         plots.check_installed()
     if args.report:
         return _report(args)
-    plans, resumed = _plans(args)
-    for plan in plans:
-        learn_from_the_history(plan.cells, plan.system.machine, resumed.parent if resumed else args.output_dir)
+    plans, resumed = _make_plans(args)
     if args.dry_run:
         for plan in plans:
-            _show_plan(plan, args.json, bool(args.config or args.set))
+            learn_from_the_history(plan.cells, plan.system.machine, resumed.parent if resumed else args.output_dir)
+            _print_plan(plan, args.json, bool(args.config or args.set))
         return 0
     if args.prepare_only:
         from veribench.utils.commands.execute import prepare_only
 
         return max(prepare_only(plan, terminal.make_console()) for plan in plans)
-    return _measure(args, plans, resumed)
+    return _run(args, plans, resumed)
 
 
 def _chosen_command(args: argparse.Namespace) -> str | None:
-    if not (chosen := [name for name in ALLOWED_BESIDE if getattr(args, name)]):
+    """Return which of COMMANDS was given, or None for a new run. Raise UsageError for a flag that it would ignore."""
+    commands = [name for name in COMMANDS if getattr(args, name)]
+    if not commands:
         if args.yes:
             raise UsageError("--yes applies only to --delete-run and --clean-cache.")
         return None
-    others = ["config", "set", "prepare_only", "yes"]
-    if chosen[0] in HOUSEKEEPING:
-        others += ["dry_run", "plots"]
-    elif chosen[0] in ("doctor", "dashboard"):  # they start programs, which write caches
-        others.append("dry_run")
-    settings = [*flags.given(args), *(name for name in others if getattr(args, name))]
-    if extra := [*chosen[1:], *(name for name in settings if name not in ALLOWED_BESIDE[chosen[0]])]:
-        raise UsageError(f"--{extra[0]} does not apply beside --{chosen[0]}.".replace("_", "-"))
-    return chosen[0]
+    command, *other_commands = commands
+    restricted = ["config", "set", "prepare_only", "yes"]
+    if command in HOUSEKEEPING:
+        restricted += ["dry_run", "plots"]
+    elif command in ("doctor", "dashboard"):  # They start programs that write caches, which a dry run must not.
+        restricted.append("dry_run")
+    given = [*flags.given_settings(args), *(name for name in restricted if getattr(args, name))]
+    ignored = other_commands + [name for name in given if name not in COMMANDS[command]]
+    if ignored:
+        raise UsageError(f"--{ignored[0]} does not apply beside --{command}.".replace("_", "-"))
+    return command
 
 
-def _keep_house(args: argparse.Namespace) -> int:
+def _housekeeping(args: argparse.Namespace) -> int:
     from veribench.utils.commands import manage_cache, manage_runs
 
     if args.list_runs:
@@ -106,108 +114,89 @@ def _keep_house(args: argparse.Namespace) -> int:
     return 0
 
 
-def _plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
-    """One plan for each kind of hardware, and the run file if it is one that is resumed."""
+def _make_plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
+    """Return one plan for each kind of hardware, and the run file if a run is being resumed."""
     if args.resume:
-        return _plan_to_resume(args)
+        from veribench.utils.commands.resume import plan_resume
+
+        plan, path = plan_resume(find_run(args.resume, args.output_dir), flags.given_settings(args), args.dry_run)
+        return [plan], path
     request = flags.request_from(args)
     if request.export and (request.executor != "local" or args.prepare_only):
         raise UsageError(
             "--export needs a run on this machine. Afterwards, use --report RUN --export DIR where it ran."
         )
     if request.executor == "local":
-        from veribench.utils.commands.export_folder import plan_with_a_safe_export
+        from veribench.utils.commands.export_folder import plan_local_run
 
-        return [plan_with_a_safe_export(request, BACKENDS, args.output_dir, args.dry_run)], None
+        return [plan_local_run(request, BACKENDS, args.output_dir, args.dry_run)], None
     from veribench.utils.slurm.planning import plan_on_nodes
 
     return plan_on_nodes(request, BACKENDS, args.output_dir, args.prepare_only, args.dry_run), None
 
 
-def _plan_to_resume(args: argparse.Namespace) -> tuple[list[Plan], Path]:
-    from veribench.utils.commands.execute import plan_to_resume
-    from veribench.utils.commands.export_folder import check_folder, check_inputs_are_outside
-    from veribench.utils.commands.recorder import in_its_working_folder
+def _run(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) -> int:
+    from veribench.utils.commands.execute import execute
+    from veribench.utils.commands.run import run_and_export
 
-    path, given = find_run(args.resume, args.output_dir), flags.given(args)
-    run = read_run(path)
-    if run.working_folder != working_folder():  # the rest is measured there, and the paths typed now begin here
-        path = path.absolute()
-        if args.export:
-            given["export"] = str(user_path(args.export).absolute())
-    with in_its_working_folder(run):
-        plan = plan_to_resume(run, path, args.dry_run, given)
-        if folder := plan.config.get("export"):
-            check_folder(folder)
-            specs = [result.spec for result in run.results] + [cell.spec for cell in run.pending]
-            check_inputs_are_outside(folder, specs, path.parent)
-    return [plan], path
+    progress, results = terminal.make_console(stderr=True), terminal.make_console(stderr=args.json)
+    executor = execute
+    if plans[0].config.get("executor") == "slurm":
+        from veribench.utils.slurm.submitter import execute_on_slurm
 
-
-def _measure(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) -> int:
-    from veribench.utils.commands.execute import check_budgets_applied, execute, exit_code
-    from veribench.utils.commands.recorder import RunStore, in_its_working_folder
-
-    progress, console = terminal.make_console(stderr=True), terminal.make_console(stderr=args.json)
-    stores = []
-    try:
-        with uninterrupted():
-            if resumed:
-                stores = [RunStore.reopen(resumed, plans[0].config)]
-            else:
-                stores = [RunStore.create(args.output_dir, each) for each in plans]
-        for plan in plans:
-            if plan.cells or not (plan.config.get("settle") or plan.config.get("export")):
-                listings.print_outlook(progress, plan)
-        with in_its_working_folder(stores[0].run):
-            if plans[0].config.get("executor") == "slurm":
-                from veribench.utils.slurm.submitter import execute_on_slurm
-
-                execute_on_slurm(stores, progress)
-            else:
-                execute(stores[0], progress)
-        code = exit_code([result.status for store in stores for result in store.run.results])
-    except KeyboardInterrupt:
-        code = INTERRUPTED
-    for store in stores:
-        store.close()  # an interrupt may have come before it was entered, or as it was left
-        folder = plots.write_plots(store.run, store.path, args.plots) if args.plots else None
-        terminal.print_run(console, store.run, store.path, folder)
-        if store.run.pending:
-            terminal.say(progress, f"Interrupted. To measure the rest: --resume {store.path}")
-        elif code == INTERRUPTED and store.run.config.get("settle"):
-            unexported = " Nothing was exported." if store.run.export_pending else ""
-            then = f"To go on: --resume {store.path}"
-            terminal.say(progress, f"Interrupted. The live pairs so far are kept.{unexported} {then}")
-        if args.json:
-            print(store.run.to_json())
-        check_budgets_applied(store.run)
-        if store.run.export_pending and code != INTERRUPTED:
-            from veribench.utils.commands.export import export_as_planned
-
-            export_code = _exporting(partial(export_as_planned, store, BACKENDS, console), console)
-            code = code or export_code
-    return code
+        executor = execute_on_slurm
+    outcome = run_and_export(
+        plans,
+        args.output_dir,
+        BACKENDS,
+        progress=progress,
+        results=results,
+        on_start=partial(_print_outlook, progress),
+        on_saved=partial(_print_run, args, progress, results),
+        resumed=resumed,
+        executor=executor,
+    )
+    if outcome.export_refusal:
+        _print_refusal(results, outcome.export_refusal)
+    return outcome.exit_code
 
 
-def _exporting(export: Callable[[], None], console: Console) -> int:
-    """Call `export`, and return the exit code: 1 if some model has nothing that may be exported."""
-    try:
-        export()
-    except NotExported as refusal:
-        for sentence in refusal.sentences:
-            terminal.say(console, sentence)
-        return 1
-    return 0
+def _print_outlook(console: Console, plan: Plan) -> None:
+    only_settles_or_exports = not plan.cells and (plan.config.get("settle") or plan.config.get("export"))
+    if not only_settles_or_exports:
+        listings.print_outlook(console, plan)
+
+
+def _print_run(
+    args: argparse.Namespace, progress: Console, results: Console, store: "RunStore", was_interrupted: bool
+) -> None:
+    """Print a saved run's tables, and how to resume it if it is not finished."""
+    folder = plots.write_plots(store.run, store.path, args.plots) if args.plots else None
+    terminal.print_run(results, store.run, store.path, folder)
+    if store.run.pending:
+        terminal.say(progress, f"Interrupted. To measure the rest: --resume {store.path}")
+    elif was_interrupted and store.run.config.get("settle"):
+        unexported = " Nothing was exported." if store.run.export_pending else ""
+        advice = f"To go on: --resume {store.path}"
+        terminal.say(progress, f"Interrupted. The live pairs so far are kept.{unexported} {advice}")
+    if args.json:
+        print(store.run.to_json())
+
+
+def _print_refusal(console: Console, refusal: NotExported) -> None:
+    for sentence in refusal.sentences:
+        terminal.say(console, sentence)
 
 
 def _report(args: argparse.Namespace) -> int:
+    """Write and print a stored run's reports again, and export its winners if --export is given."""
     from veribench.core.analysis.ranking.findings import findings
     from veribench.utils.reports.files import write_reports
 
-    run = read_run(path := find_run(args.report, args.output_dir))
+    path = find_run(args.report, args.output_dir)
+    run = read_run(path)
     run.findings = findings(run.results)
-    run.config |= flags.given(args)
+    run.config |= flags.given_settings(args)
     console = terminal.make_console(stderr=args.json)
     folder = None
     if not args.dry_run:
@@ -222,14 +211,20 @@ def _report(args: argparse.Namespace) -> int:
         print(run.to_json())
     if not args.export:
         return 0
-    from veribench.utils.commands.export import export_winners, print_export_outlook
+    from veribench.utils.commands.export import export_winners, print_export_plan
 
-    if args.dry_run:
-        return _exporting(partial(print_export_outlook, run, args.export, path.parent, console), console)
-    return _exporting(partial(export_winners, run, args.export, path.parent, BACKENDS, console), console)
+    try:
+        if args.dry_run:
+            print_export_plan(run, args.export, path.parent, console)
+        else:
+            export_winners(run, args.export, path.parent, BACKENDS, console)
+    except NotExported as refusal:
+        _print_refusal(console, refusal)
+        return 1
+    return 0
 
 
-def _show_plan(plan: Plan, as_json: bool, with_config: bool) -> None:
+def _print_plan(plan: Plan, as_json: bool, with_config: bool) -> None:
     if not as_json:
         listings.print_plan(terminal.make_console(), plan, with_config)
         return
@@ -239,8 +234,10 @@ def _show_plan(plan: Plan, as_json: bool, with_config: bool) -> None:
             **cell.spec.axes(),
             "status": "SKIP" if cell.skip else "RUN",
             "reason": cell.skip or "",
+            "warnings": cell.warnings,
+            "data_notes": cell.data_notes,
+            "spec": cell.spec.to_dict(),
         }
-        | {"warnings": cell.warnings, "data_notes": cell.data_notes, "spec": cell.spec.to_dict()}
         for cell in plan.cells
     ]
     downloads = [download.to_dict() for download in plan.downloads]
@@ -249,4 +246,4 @@ def _show_plan(plan: Plan, as_json: bool, with_config: bool) -> None:
 
 
 if __name__ == "__main__":
-    leave(main())
+    exit_quickly(main())

@@ -1,4 +1,4 @@
-"""Did it get slower? Compares run files, live pairs, or the history. See `python compare.py --help`."""
+"""Checks whether a model got slower, from run files, live pairs or the history. See `python compare.py --help`."""
 
 import argparse
 import os
@@ -14,7 +14,7 @@ from veribench.core.common.errors import UsageError, unknown
 from veribench.core.common.files import user_path
 from veribench.core.process.credentials import hidden
 from veribench.core.schema import Result
-from veribench.utils.commands.exit_handling import leave, run_command
+from veribench.utils.commands.exit_handling import exit_quickly, run_command
 from veribench.utils.commands.save_baseline import save_baseline
 from veribench.utils.options.flags import add_output_dir
 from veribench.utils.options.script_args import join
@@ -36,11 +36,12 @@ EXAMPLES = """examples:
 exit: 0 the gate passes, 1 it fails, 2 nothing could be compared or the input is bad"""
 
 
-class _AfterTheReport(UsageError):
-    """The comparison has been shown, and says the same."""
+class _AlreadyReported(UsageError):
+    """An error whose cause the printed comparison already gives, so the Markdown output need not repeat it."""
 
 
 def build_parser() -> Parser:
+    """Return the parser of compare.py's flags."""
     parser = Parser(
         description="Tell a real change in speed from noise.",
         epilog=EXAMPLES,
@@ -56,90 +57,123 @@ def build_parser() -> Parser:
     )
     add("--baseline", metavar='"FLAGS"', help="benchmark.py flags for the old side of live pairs")
     add("--candidate", metavar='"FLAGS"', help="benchmark.py flags for the new side")
-    add("--history", nargs="?", const="", metavar="FILE", help="find lasting steps; with two runs, the history to use")
+    add(
+        "--history",
+        nargs="?",
+        const="",
+        metavar="FILE",
+        help="find lasting changes in speed in the history; with two runs, the history that gives their noise",
+    )
     add(
         "--save-baseline",
         type=user_path,
         metavar="FILE",
         help="write one run as a small file to commit and gate against",
     )
-    add("--threshold", type=percentage, default=5.0, metavar="PERCENT", help="the change that matters (default 5)")
+    add(
+        "--threshold",
+        type=percentage,
+        default=5.0,
+        metavar="PERCENT",
+        help="the smallest change that counts (default 5)",
+    )
     add(
         "--max-quality-loss",
         type=non_negative_number,
         metavar="POINTS",
-        help="between runs on the same --data (default: the candidate's own limit)",
+        help="the quality that may be lost between runs on the same --data (default: the candidate's limit)",
     )
-    add("--metric", nargs="+", action="extend", default=[], metavar="NAME", help="default: each workload's own")
-    add("--method", choices=["statistical", "threshold"], default="statistical", help="threshold ignores noise")
+    add(
+        "--metric",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="the metrics to compare (default: set by each workload)",
+    )
+    add(
+        "--method",
+        choices=["statistical", "threshold"],
+        default="statistical",
+        help="threshold compares the figures alone, ignoring noise",
+    )
     add("--strict", action="store_true", help="also fail on inconclusive, missing and not_comparable")
-    add("--allow-different-hardware", action="store_true", help="gate runs from two kinds of machine")
+    add("--allow-different-hardware", action="store_true", help="compare runs from two kinds of machine")
     add("--max-pairs", type=positive_int, metavar="N", help="give up on a verdict after N live pairs (default 14)")
     add("--whole-rounds", action="store_true", help="never hold both sides of live pairs in memory")
-    add("--format", choices=["text", "markdown", "json", "junit"], default="text")
+    add(
+        "--format",
+        choices=["text", "markdown", "json", "junit"],
+        default="text",
+        help="the output format (default text)",
+    )
     add_output_dir(parser)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code."""
+
     def command() -> int:
         args = build_parser().parse_args(argv)
-        # BLAS's threads would spin for most of a second as NumPy and SciPy load. Live pairs record the environment.
+        # The BLAS threads would spin for most of a second while NumPy and SciPy load. Live pairs are left alone,
+        # because their workers inherit the environment and their runs record it.
         if argv is None and args.baseline is None:
             os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         try:
-            return _compare(args)
+            return _dispatch(args)
         except UsageError as error:
-            if args.format == "markdown" and not isinstance(error, _AfterTheReport):
+            if args.format == "markdown" and not isinstance(error, _AlreadyReported):
                 show_refusal(str(error))
             raise
 
     return run_command(command)
 
 
-def _compare(args: argparse.Namespace) -> int:
+def _dispatch(args: argparse.Namespace) -> int:
     gate = Gate(args.threshold, args.metric, args.method == "threshold", args.max_quality_loss)
     if args.save_baseline:
-        return _save(args)
+        return _save_baseline(args)
     if args.baseline is not None or args.candidate is not None:
         if None in (args.baseline, args.candidate) or args.runs or args.history is not None:
             raise UsageError("live pairs take both --baseline and --candidate, and neither run files nor --history.")
-        return _live(args, gate)
+        return _compare_live_pairs(args, gate)
     if args.max_pairs or args.whole_rounds:
         raise UsageError("--max-pairs and --whole-rounds apply only to --baseline and --candidate.")
     if len(args.runs) == 2:
-        return _stored(args, gate)
+        return _compare_stored_runs(args, gate)
     if args.history is not None and not args.runs:
-        return _steps(args, gate)
+        return _find_history_steps(args, gate)
     raise UsageError("give two runs, such as `previous last`; or --baseline and --candidate; or --history.")
 
 
-def _save(args: argparse.Namespace) -> int:
+def _save_baseline(args: argparse.Namespace) -> int:
     if len(args.runs) != 1 or (args.baseline, args.candidate, args.history) != (None, None, None):
         raise UsageError("--save-baseline takes one run, such as `last`, and compares nothing.")
-    save_baseline(run := read_run(find_run(args.runs[0], args.output_dir)), args.save_baseline)
-    gating = f"{program('compare')} {join([str(args.save_baseline), 'last'])}"
-    print(one_line(f"Saved run {run_name(run)}. To gate against it: {gating}"))
+    run = read_run(find_run(args.runs[0], args.output_dir))
+    save_baseline(run, args.save_baseline)
+    command = f"{program('compare')} {join([str(args.save_baseline), 'last'])}"
+    print(one_line(f"Saved run {run_name(run)}. To gate against it: {command}"))
     return 0
 
 
-def _stored(args: argparse.Namespace, gate: Gate) -> int:
+def _compare_stored_runs(args: argparse.Namespace, gate: Gate) -> int:
     paths = [find_run(name, args.output_dir) for name in args.runs]
     baseline, candidate = map(read_run, paths)
     _check_metrics(gate, baseline.results + candidate.results)
     if hardware_differences(baseline.system, candidate.system) and not args.allow_different_hardware:
         raise UsageError(f"{mismatch(baseline, candidate)} Add --allow-different-hardware to compare them anyway.")
-    beside = {(folder / HISTORY).resolve() for folder in [args.output_dir, *(path.parent for path in paths)]}
-    histories = [_history_path(args)] if args.history else sorted(path for path in beside if os.path.isfile(path))
+    nearby = {(folder / HISTORY).resolve() for folder in [args.output_dir, *(path.parent for path in paths)]}
+    histories = [_history_path(args)] if args.history else sorted(path for path in nearby if os.path.isfile(path))
     comparison = compare_runs(baseline, candidate, gate, neighbours(histories, baseline, candidate, _warn))
     old, new = ({result.id: result for result in run.results} for run in (baseline, candidate))
     for cell in comparison.cells:
         if cell.verdict == "inconclusive":
             cell.settle = settling_command(cell, old[cell.id], new[cell.id], gate.threshold, gate.metrics)
-    return _conclude(comparison, comparison.exit_code(args.strict), args)
+    return _show_comparison(comparison, comparison.exit_code(args.strict), args)
 
 
-def _live(args: argparse.Namespace, gate: Gate) -> int:
+def _compare_live_pairs(args: argparse.Namespace, gate: Gate) -> int:
     from veribench.benchmarks.backends import BACKENDS
     from veribench.utils.commands.live_pairs import compare_live
 
@@ -147,33 +181,41 @@ def _live(args: argparse.Namespace, gate: Gate) -> int:
     comparison = compare_live(sides, gate, args.output_dir, BACKENDS, args.max_pairs, args.whole_rounds)
     for cell in comparison.cells:
         if cell.verdict == "inconclusive":
-            words = ["--baseline", hidden(args.baseline), "--candidate", hidden(args.candidate)]
-            words += ["--threshold", f"{gate.threshold:g}"]
-            if gate.metrics:
-                words += ["--metric", *gate.metrics]
-            if args.whole_rounds:
-                words.append("--whole-rounds")
-            cell.settle = f"{program('compare')} {join(words)} --max-pairs {4 * (cell.pairs or 1)}"
+            cell.settle = _command_with_more_pairs(args, gate, 4 * (cell.pairs or 1))
     code = comparison.exit_code(args.strict)
     # A baseline that never runs would make this a gate that cannot fail.
-    measured = any(cell.is_measured for cell in comparison.cells)
-    return _conclude(comparison, code if measured or code == 1 else 2, args)
+    is_any_measured = any(cell.is_measured for cell in comparison.cells)
+    return _show_comparison(comparison, code if is_any_measured or code == 1 else 2, args)
 
 
-def _conclude(comparison: Comparison, code: int, args: argparse.Namespace) -> int:
+def _command_with_more_pairs(args: argparse.Namespace, gate: Gate, max_pairs: int) -> str:
+    """Return the command that repeats this live comparison with a higher --max-pairs, without any credentials."""
+    words = ["--baseline", hidden(args.baseline), "--candidate", hidden(args.candidate)]
+    words += ["--threshold", f"{gate.threshold:g}"]
+    if gate.metrics:
+        words += ["--metric", *gate.metrics]
+    if args.whole_rounds:
+        words.append("--whole-rounds")
+    return f"{program('compare')} {join(words)} --max-pairs {max_pairs}"
+
+
+def _show_comparison(comparison: Comparison, code: int, args: argparse.Namespace) -> int:
+    """Print the comparison and return `code`. For code 2, raise an error that says why the comparison is incomplete."""
     show(comparison_document(comparison, args.strict, code, readable=args.format == "markdown"), args.format)
     if code == 2:
         for change in (change for cell in comparison.cells for change in cell.metrics if change.lacks_direction):
-            raise _AfterTheReport(f"{ask_for_direction(change.metric or '')}.")
+            raise _AlreadyReported(f"{ask_for_direction(change.metric or '')}.")
         cause = next((note for cell in comparison.cells for note in cell.notes), "the runs have no cell in common")
-        in_part = any(change.change_percent is not None for cell in comparison.cells for change in cell.metrics)
-        raise _AfterTheReport(
-            f"{'no cell could be compared in full' if in_part else 'nothing could be compared'}: {cause}"
+        is_partly_compared = any(
+            change.change_percent is not None for cell in comparison.cells for change in cell.metrics
         )
+        problem = "no cell could be compared in full" if is_partly_compared else "nothing could be compared"
+        raise _AlreadyReported(f"{problem}: {cause}")
     return code
 
 
-def _steps(args: argparse.Namespace, gate: Gate) -> int:
+def _find_history_steps(args: argparse.Namespace, gate: Gate) -> int:
+    """Print the lasting changes in speed in the history. With --strict, return 1 if a series' latest is a slowdown."""
     from veribench.core.analysis.gate.history_steps import FEWEST_RUNS
     from veribench.utils.store.history_queries import read_series
 
@@ -181,16 +223,17 @@ def _steps(args: argparse.Namespace, gate: Gate) -> int:
         raise UsageError("--method threshold does not apply to --history.")
     if gate.max_quality_loss is not None:
         raise UsageError("--max-quality-loss does not apply to --history.")
-    series = read_series(path := _history_path(args), gate, _warn)
+    path = _history_path(args)
+    series = read_series(path, gate, _warn)
     if not series:
         raise UsageError(f"{path} holds no passing result. Run benchmark.py first.")
-    _check_metrics(gate, [each.latest for each in series])
-    for metric, request in (item for each in series for item in each.requests(gate).items()):
+    _check_metrics(gate, [one_series.latest for one_series in series])
+    for metric, request in (item for one_series in series for item in one_series.requests(gate).items()):
         if request is None:
             raise UsageError(f"{ask_for_direction(metric)}.")
-    steps = [step for each in series for step in each.steps(gate)]
+    steps = [step for one_series in series for step in one_series.steps(gate)]
     code = int(args.strict and any(step.latest and step.verdict == "slower" for step in steps))
-    too_short = sum(len(each.runs) < FEWEST_RUNS for each in series)
+    too_short = sum(len(one_series.runs) < FEWEST_RUNS for one_series in series)
     show(steps_document(steps, len(series), too_short, args.strict, code), args.format)
     return code
 
@@ -205,6 +248,7 @@ def _warn(text: str) -> None:
 
 
 def _check_metrics(gate: Gate, results: Sequence[Result]) -> None:
+    """Raise UsageError if no passing result has a --metric, or if it is not known whether higher is better."""
     passed = [result for result in results if result.status == "PASS"]
     known = dict.fromkeys(name for result in passed for name in metrics_of(result))
     for metric in gate.metrics:
@@ -215,4 +259,4 @@ def _check_metrics(gate: Gate, results: Sequence[Result]) -> None:
 
 
 if __name__ == "__main__":
-    leave(main())
+    exit_quickly(main())

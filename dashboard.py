@@ -1,4 +1,4 @@
-"""Look at the history in a browser: `python dashboard.py`, or `streamlit run dashboard.py`."""
+"""Shows the history in a browser: `python dashboard.py`, or `streamlit run dashboard.py`."""
 
 import argparse
 import sys
@@ -12,7 +12,8 @@ from veribench.utils.options.flags import default_output_dir
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = Parser(description="Open the dashboard, on this machine only.")
+    """Return the parser of dashboard.py's flags."""
+    parser = Parser(description="Open the dashboard. Only this machine can reach it.")
     parser.add_argument(
         "--output-dir",
         nargs="+",
@@ -26,6 +27,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Serve the dashboard until it is stopped, and return the exit code."""
+
     def command() -> int:
         args = build_parser().parse_args(argv)
         return launch(args.output_dir, args.port)
@@ -36,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 if __name__ == "__main__":
     if "streamlit" not in sys.modules:
         sys.exit(main())
+    # Streamlit is running this file, so draw the page.
     from veribench.utils.dashboard.app import show
 
     show(build_parser().parse_known_args()[0].output_dir)

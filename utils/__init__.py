@@ -1,1 +1,1 @@
-"""Planning, storage, downloads and presentation."""
+"""What the parent process does around a measurement: options, planning, storage, reports and commands."""

@@ -1,12 +1,12 @@
-"""The axes of the matrix. Each is one annotated field here.
+"""The axes of the matrix: the settings that take several values, with one cell for each combination.
 
-Its flag, its config key, its place in a cell's id and its column all follow from that field. A back end lists
-the axes that it understands, and its workers find the value in `self.spec`.
+Each axis is one annotated field here. Its flag, config key, place in a cell's id and table column all follow from that
+field. A backend lists the axes that it supports in `axes`, and a worker reads the value from `self.spec`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from veribench.core.common.arguments import LARGEST_NUMBER, device_name, positive_int, positive_number
 from veribench.core.common.precision import PRECISIONS
@@ -19,44 +19,60 @@ Weights = Literal["pretrained", "random"]
 KernelSource = Literal["local", "hub"]
 Positive = Annotated[int, Field(gt=0, le=LARGEST_NUMBER)]
 RequestRate = Annotated[float, Field(ge=0.001, le=100_000)]
-LOAD_AXES = ("concurrency", "rate")  # a cell has one or the other
-# Cells that agree in these are of the same model, and are prepared, ranked and drawn together.
+Declaration = TypeVar("Declaration")
+LOAD_AXES = ("concurrency", "rate")  # A cell has one or the other, never both.
+# Cells that agree in these axes belong to the same model, and are prepared, ranked and charted together.
 MODEL_KEY = ("model", "use_case", "mode")
 
 
 @dataclass(frozen=True)
 class Axis:
-    flag: str | None  # None: only a config's other settings give it values
+    """How an axis appears on the command line, in a config file, in a cell's id and in tables.
+
+    Attributes:
+        flag: The flag, such as `--threads`. None for an axis whose values follow from other settings of a config.
+        metavar: What the help calls one value.
+        help: Its line in --help-all, where {variants}, {devices} and {frameworks} list those that are installed.
+        parse: Converts one word of the command line.
+        config_type: The type, with its limits, of one value in a config file.
+        may_contain_commas: Whether a config's `a, b` is one value rather than two.
+        in_id: Formats a value for the cell's id.
+        label: The name before the `=` in an id. The default is the field's name.
+        column: The heading of its table column. Without one, tables show the value beside the model's name.
+    """
+
+    flag: str | None
     metavar: str = "NAME"
-    help: str = ""  # {variants}, {devices} and {frameworks} stand for those that are installed
-    value: Any = str  # the type of one value in a config
-    parse: Callable[[str], Any] = str  # one word of the command line
-    holds_commas: bool = False  # so a config's `a, b` is one value, not two
+    help: str = ""
+    parse: Callable[[str], Any] = str
+    config_type: Any = str
+    may_contain_commas: bool = False
     in_id: Callable[[Any], str] = str
-    label: str | None = None  # in an id, before the `=`; by default the field's name
-    column: str | None = None  # without one, tables show it beside the model's name
+    label: str | None = None
+    column: str | None = None
 
 
 def kind_of_device(device: str) -> str:
+    """Return the device without its index: `cuda` for `cuda:1`."""
     return device.partition(":")[0]
 
 
 class Axes(Model):
-    """Where a cell lies in the matrix. An id begins with these, in this order."""
+    """The main axes, which every cell has. A cell's id begins with their values, in this order."""
 
     framework: Annotated[str, Axis("--framework", help="{frameworks}", column="Framework")] = "python"
-    use_case: Annotated[str, Axis("--use-case", help="see --list-benchmarks")] = "custom"
-    mode: Annotated[Mode, Axis("--mode", "MODE", "inference (the default) or training", Mode)] = "inference"
+    use_case: Annotated[str, Axis("--use-case", help="the workload; see --list-benchmarks")] = "custom"
+    mode: Annotated[Mode, Axis("--mode", "MODE", "inference (the default) or training", config_type=Mode)] = "inference"
     model: Annotated[
         str,
         Axis(
             "--model",
             "MODEL",
             "a registry or torchvision name, a Hugging Face id, an Ollama name:tag, a path, or module:callable",
-            holds_commas=True,
+            may_contain_commas=True,
         ),
     ] = ""
-    variant: Annotated[str, Axis("--variant", help="{variants}, or file.py:Class", holds_commas=True)] = "eager"
+    variant: Annotated[str, Axis("--variant", help="{variants}, or file.py:Class", may_contain_commas=True)] = "eager"
     precision: Annotated[str, Axis("--precision", help=", ".join(PRECISIONS), column="Precision")] = "fp32"
     device: Annotated[
         str,
@@ -70,32 +86,39 @@ class Axes(Model):
     ] = "cpu"
     batch_size: Annotated[
         int | None,
-        Axis("--batch_size", "N", "default: the workload's own", Positive, positive_int, in_id="b{}".format),
+        Axis("--batch_size", "N", "default: set by the workload", positive_int, Positive, in_id="b{}".format),
     ] = None
 
     @property
     def model_key(self) -> tuple[str, ...]:
+        """Return a key that is equal for all the cells of one model, use case and mode."""
         return tuple(getattr(self, name) for name in MODEL_KEY)
 
     @property
     def is_int8(self) -> bool:
+        """Return whether the precision computes in int8."""
         return self.precision in PRECISIONS and PRECISIONS[self.precision].compute == "int8"
 
 
 class OptionalAxes(Model):
-    """These are in an id only where they differ from their default, so a new one changes no existing id."""
+    """The axes that appear in an id only when they differ from their default.
 
-    weights: Annotated[Weights, Axis("--weights", "KIND", "pretrained (the default) or random", Weights)] = "pretrained"
+    Add a new axis here, so that no existing id changes.
+    """
+
+    weights: Annotated[
+        Weights, Axis("--weights", "KIND", "pretrained (the default) or random", config_type=Weights)
+    ] = "pretrained"
     options_name: Annotated[str | None, Axis(None, label="options")] = None
     threads: Annotated[
-        int | None, Axis("--threads", "N", "default: OMP_NUM_THREADS, or the physical cores", Positive, positive_int)
+        int | None, Axis("--threads", "N", "default: OMP_NUM_THREADS, or the physical cores", positive_int, Positive)
     ] = None
     provider: Annotated[
         str | None,
         Axis(
             "--provider",
-            help="an execution provider or delegate, as NAME or NAME:option=value,... (default: the device's own)",
-            holds_commas=True,
+            help="an execution provider or delegate, as NAME or NAME:option=value,... (default: set by the device)",
+            may_contain_commas=True,
         ),
     ] = None
     kernels_from: Annotated[
@@ -103,28 +126,38 @@ class OptionalAxes(Model):
         Axis(
             "--kernels-from",
             "WHERE",
-            "local (the default), or hub: transformers may fetch and run kernels",
-            KernelSource,
+            "local (the default), or hub: transformers may download and run kernels",
+            config_type=KernelSource,
         ),
     ] = "local"
     concurrency: Annotated[
-        int | None, Axis("--concurrency", "N", "load an LLM server with N requests in flight", Positive, positive_int)
+        int | None, Axis("--concurrency", "N", "load an LLM server with N requests in flight", positive_int, Positive)
     ] = None
     rate: Annotated[
         float | None,
-        Axis("--rate", "N", "or with N Poisson arrivals a second", RequestRate, positive_number, in_id="{:g}".format),
+        Axis(
+            "--rate",
+            "N",
+            "load an LLM server with N requests per second, as Poisson arrivals",
+            positive_number,
+            RequestRate,
+            in_id="{:g}".format,
+        ),
     ] = None
 
 
-def _declared_in(fields: type[Model]) -> dict[str, Axis]:
+def declarations(model: type[Model], kind: type[Declaration]) -> dict[str, Declaration]:
+    """Return the `kind` objects that annotate the model's fields, by field name and in the order of the fields."""
     return {
-        name: next(each for each in field.metadata if isinstance(each, Axis))
-        for name, field in fields.model_fields.items()
+        name: annotation
+        for name, field in model.model_fields.items()
+        for annotation in field.metadata
+        if isinstance(annotation, kind)
     }
 
 
-MAIN_AXES = _declared_in(Axes)
-OPTIONAL_AXES = _declared_in(OptionalAxes)
+MAIN_AXES = declarations(Axes, Axis)
+OPTIONAL_AXES = declarations(OptionalAxes, Axis)
 AXES = MAIN_AXES | OPTIONAL_AXES
 AXIS_FLAGS = {name: axis.flag for name, axis in AXES.items() if axis.flag}
 DEFAULTS = {name: field.default for name, field in (Axes.model_fields | OptionalAxes.model_fields).items()}

@@ -1,1 +1,1 @@
-"""What the commands do: run, resume, compare live, export, diagnose and clean up."""
+"""What the commands do: run, resume, compare in live pairs, export, diagnose and clean up."""

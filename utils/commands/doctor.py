@@ -1,4 +1,4 @@
-"""--doctor: has each runtime and server really compute on each device."""
+"""The --doctor command, which runs a small computation with each runtime and server on each device."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,27 +17,28 @@ from veribench.utils.reports.private_paths import without_paths
 from veribench.utils.reports.terminal import make_console, print_note, print_table, print_unused_gpus, say
 
 
-def doctor(backends: Mapping[str, Backend], settings: Mapping[str, object], as_json: bool) -> None:
-    """`settings`: the interpreter and the servers that the user named."""
-    named = {name: str(value) for name, value in settings.items()}
-    python = find_python(named.get("python"))
+def run_doctor(backends: Mapping[str, Backend], settings: Mapping[str, object], as_json: bool) -> None:
+    """Print which runtimes work on which devices, and how to fix the others.
+
+    `settings` holds the interpreter and the servers that the user named.
+    """
+    locations = {name: str(value) for name, value in settings.items()}
+    python = find_python(locations.get("python"))
     system = fingerprint(python, remember=False)
-    found = [
-        _without_paths(each, python, named.values())
+    diagnoses = [
+        _redact_paths(diagnosis, python, locations.values())
         for backend in backends.values()
-        for each in _of_backend(backend, system, python, named.get(backend.server_option or ""))
+        for diagnosis in _diagnose(backend, system, python, locations.get(backend.server_option or ""))
     ]
     if as_json:
-        print(
-            json.dumps(
-                {"format": FORMAT, "system": system.to_dict(), "checks": [each.to_dict() for each in found]}, indent=2
-            )
-        )
+        checks = [diagnosis.to_dict() for diagnosis in diagnoses]
+        print(json.dumps({"format": FORMAT, "system": system.to_dict(), "checks": checks}, indent=2))
     else:
-        _print(system, found)
+        _print_tables(system, diagnoses)
 
 
-def _of_backend(backend: Backend, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
+def _diagnose(backend: Backend, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
+    """Yield the backend's diagnoses. A missing package or an error becomes a diagnosis too."""
     if missing := [package for package in backend.packages if package not in system.libraries]:
         yield Diagnosis(
             runtime=backend.title,
@@ -55,19 +56,20 @@ def _of_backend(backend: Backend, system: System, python: str | None, server: st
         )
 
 
-def _without_paths(found: Diagnosis, python: str | None, named: Iterable[str]) -> Diagnosis:
-    """A runtime's error may name its own files, and this goes into bug reports."""
-    folders = {str(user_path(each).parent): "..." for each in named if "://" not in each}
-    folders |= {str(Path(python).parent.parent): "ENV"} if python else {}
-    if found.detail:
-        for folder, stand_in in folders.items():
+def _redact_paths(diagnosis: Diagnosis, python: str | None, locations: Iterable[str]) -> Diagnosis:
+    """Remove private paths and credentials from a diagnosis, in place, since people paste it into bug reports."""
+    folders = {str(user_path(location).parent): "..." for location in locations if "://" not in location}
+    if python:
+        folders[str(Path(python).parent.parent)] = "ENV"
+    if diagnosis.detail:
+        for folder, placeholder in folders.items():
             if len(folder) > 1:
-                found.detail = found.detail.replace(folder, stand_in)
-        found.detail = hidden(without_paths(found.detail))
-    return found
+                diagnosis.detail = diagnosis.detail.replace(folder, placeholder)
+        diagnosis.detail = hidden(without_paths(diagnosis.detail))
+    return diagnosis
 
 
-def _print(system: System, found: list[Diagnosis]) -> None:
+def _print_tables(system: System, diagnoses: list[Diagnosis]) -> None:
     console = make_console()
     say(console, tables.system_line(system), "dim")
     devices = [["cpu", system.cpu.name, size(system.memory_gb or 0), ""]]
@@ -78,9 +80,9 @@ def _print(system: System, found: list[Diagnosis]) -> None:
         console, tables.table_of("Devices", [dict(zip(header, row, strict=True)) for row in devices], {"Memory"})
     )
     rows = [
-        {"Runtime": each.runtime, "On": each.device or "", "State": each.state}
-        | {"Detail": ". ".join(filter(None, [each.detail, each.remedy]))}
-        for each in found
+        {"Runtime": diagnosis.runtime, "On": diagnosis.device or "", "State": diagnosis.state}
+        | {"Detail": ". ".join(filter(None, [diagnosis.detail, diagnosis.remedy]))}
+        for diagnosis in diagnoses
     ]
     print_table(console, tables.table_of("Runtimes and servers", rows, set()))
     console.print()

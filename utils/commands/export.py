@@ -1,4 +1,4 @@
-"""Writes each model's winner out, with its card."""
+"""Exports each model's winning cell to a folder, with a model card."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from veribench.core.scheduler.worker_handle import CellEnded
 from veribench.core.schema import Cell, Result, Run
 from veribench.core.schema.replies import Shipment
 from veribench.utils.commands.export_folder import check_folder, check_inputs_are_outside, files_in, replacing
-from veribench.utils.commands.recorder import RunStore, in_its_working_folder
+from veribench.utils.commands.recorder import in_its_working_folder
 from veribench.utils.machine.system import fingerprint
 from veribench.utils.models.file_kinds import LIVE_SUFFIX, with_architecture
 from veribench.utils.models.lookup import is_a_sentence_model, resolve
@@ -30,62 +30,62 @@ from veribench.utils.reports.terminal import say
 from rich.console import Console
 
 
-def export_winners(run: Run, name: str, output_dir: Path, backends: Mapping[str, Backend], console: Console) -> None:
-    """Write each model's fastest proven cell to the folder. Raise NotExported if some model has none."""
-    choices, said = _choices(run, name, output_dir), list[str]()
-    shown, output_dir = Path(name), output_dir.absolute()
+def export_winners(
+    run: Run, destination: str, output_dir: Path, backends: Mapping[str, Backend], console: Console
+) -> None:
+    """Export each model's fastest cell whose answers are verified, to the folder `destination`.
+
+    Raise NotExported if some model has no such cell. The other models are still exported then, unless that would
+    replace an earlier export.
+    """
+    choices = _checked_choices(run, destination, output_dir)
+    messages: list[str] = []
+    shown_folder, output_dir = Path(destination), output_dir.absolute()
     _require_a_winner(choices, run)
-    failed, earlier = models_without_a_choice(run, choices), files_in(check_folder(name))
-    with replacing(name) as folder, in_its_working_folder(run):
+    failed, earlier_files = models_without_a_choice(run, choices), files_in(check_folder(destination))
+    with replacing(destination) as folder, in_its_working_folder(run):
         for choice, subfolder in zip(choices, _subfolders(choices, failed), strict=True):
-            shipment = _ship_the_winner(choice, folder / subfolder, output_dir, backends, console)
-            if shipment and choice.winner:
-                said.append(f"Exported {short_name(choice.winner.result)} to {shown / subfolder}. See its {CARD}.")
-                said += [*choice.passed_over(), *remarks_on(shipment)]
+            exported = _export_best_cell(choice, folder / subfolder, output_dir, backends, console)
+            if exported and choice.winner:
+                messages.append(
+                    f"Exported {short_name(choice.winner.result)} to {shown_folder / subfolder}. See its {CARD}."
+                )
+                messages += [*choice.passed_over(), *remarks_on(exported)]
         _require_a_winner(choices, run)
-        left = [line for choice in choices if not choice.winner for line in choice.passed_over()]
-        left += [f"No cell of {model} passed within the limits." for model in failed]
-        if left and earlier:
-            advice = f"The earlier export in {name} stays as it was. To export the others, give a new folder."
-            raise NotExported(["Nothing was exported, since not every model could be.", *left, advice])
-    for line in said:
+        not_exported = [line for choice in choices if not choice.winner for line in choice.passed_over()]
+        not_exported += [f"No cell of {model} passed within the limits." for model in failed]
+        if not_exported and earlier_files:
+            advice = f"The earlier export in {destination} stays as it was. To export the others, give a new folder."
+            raise NotExported(["Nothing was exported, since not every model could be.", *not_exported, advice])
+    for line in messages:
         say(console, line)
-    if left:
-        raise NotExported(["Not every model was exported.", *left])
+    if not_exported:
+        raise NotExported(["Not every model was exported.", *not_exported])
 
 
-def print_export_outlook(run: Run, name: str, output_dir: Path, console: Console) -> None:
-    """Say what `export_winners` would try to export. Nothing is written."""
-    choices = _choices(run, name, output_dir)
+def print_export_plan(run: Run, destination: str, output_dir: Path, console: Console) -> None:
+    """Print what `export_winners` would try to export, without writing anything."""
+    choices = _checked_choices(run, destination, output_dir)
     _require_a_winner(choices, run)
     for choice, subfolder in zip(choices, _subfolders(choices, models_without_a_choice(run, choices)), strict=True):
         if choice.winner:
-            say(console, f"Would export {short_name(choice.winner.result)} to {Path(name) / subfolder}.")
+            say(console, f"Would export {short_name(choice.winner.result)} to {Path(destination) / subfolder}.")
         for line in choice.passed_over():
             say(console, line)
 
 
-def export_as_planned(store: RunStore, backends: Mapping[str, Backend], console: Console) -> None:
-    """Make the export that a run was started with. Until this returns or refuses, --resume would make it."""
-    run = store.run
-    try:
-        export_winners(run, run.path_from_here(run.config["export"]), store.output_dir, backends, console)
-    except NotExported:
-        store.note_the_export_is_over()
-        raise
-    store.note_the_export_is_over()
-
-
-def _choices(run: Run, name: str, output_dir: Path) -> list[ExportChoice]:
+def _checked_choices(run: Run, destination: str, output_dir: Path) -> list[ExportChoice]:
+    """Return each model's candidates for export. Raise UsageError if the run is unfinished or the folder is unsafe."""
     if run.pending:
         raise UsageError(f"run {run.run_id} is not finished, so it has no winner yet. Use --resume {run.run_id}.")
-    folder, output_dir = str(check_folder(name)), output_dir.absolute()
+    folder, output_dir = str(check_folder(destination)), output_dir.absolute()
     with in_its_working_folder(run):
         check_inputs_are_outside(folder, (result.spec for result in run.results), output_dir)
     return export_choices(run)
 
 
 def _require_a_winner(choices: list[ExportChoice], run: Run) -> None:
+    """Raise NotExported unless at least one model has a cell to export."""
     if not choices:
         raise NotExported([f"Nothing was exported, since no cell of run {run.run_id} passed within the limits."])
     if not any(choice.winner for choice in choices):
@@ -93,7 +93,7 @@ def _require_a_winner(choices: list[ExportChoice], run: Run) -> None:
 
 
 def _subfolders(choices: list[ExportChoice], failed: list[str]) -> list[str]:
-    """Return each model's folder within the export. A single model has none."""
+    """Return the name of each model's folder within the export. A single model gets no subfolder."""
     seen: Counter[str] = Counter()
     names = []
     for choice in choices:
@@ -104,29 +104,37 @@ def _subfolders(choices: list[ExportChoice], failed: list[str]) -> list[str]:
     return names if len(names) + len(failed) > 1 else [""]
 
 
-def _ship_the_winner(
+def _export_best_cell(
     choice: ExportChoice, folder: Path, output_dir: Path, backends: Mapping[str, Backend], console: Console
 ) -> Shipment | None:
-    """Write the best cell whose export passes its checks, with its card. Return None if there is no such cell."""
+    """Export the best cell whose export passes its checks, and write its model card. Return None if none does."""
     while winner := choice.winner:
         result = winner.result
         say(console, f"     exporting {short_name(result)}")
         folder.mkdir(exist_ok=True)
         try:
-            shipment = Shipment() if result.spec.script else _ship(result, choice.run, folder, output_dir, backends)
+            exported = (
+                Shipment()
+                if result.spec.script
+                else _export_in_worker(result, choice.run, folder, output_dir, backends)
+            )
         except CellEnded as ended:
             choice.pass_over(result, f"its export failed: {ended.reason}", ended.whole_model)
             for file in files_in(folder):
                 (folder / file).unlink()
         else:
-            (folder / CARD).write_text(card(winner, choice, shipment, files_in(folder)), encoding="utf-8")
-            return shipment
+            (folder / CARD).write_text(card(winner, choice, exported, files_in(folder)), encoding="utf-8")
+            return exported
     return None
 
 
-def _ship(result: Result, run: Run, folder: Path, output_dir: Path, backends: Mapping[str, Backend]) -> Shipment:
-    cell = _cell_of(result, run, backends)
-    logs = log_dir(output_dir, name := f"{run.run_id}/export")
+def _export_in_worker(
+    result: Result, run: Run, folder: Path, output_dir: Path, backends: Mapping[str, Backend]
+) -> Shipment:
+    """Have a worker write and check the result's model. Raise CellEnded if that fails."""
+    cell = _replan_cell(result, run, backends)
+    name = f"{run.run_id}/export"
+    logs = log_dir(output_dir, name)
     logs.mkdir(parents=True, exist_ok=True)
     with Launcher(logs) as launcher:
         bench = Bench(launcher, output_dir, name)
@@ -137,25 +145,26 @@ def _ship(result: Result, run: Run, folder: Path, output_dir: Path, backends: Ma
         )
 
 
-def _cell_of(result: Result, run: Run, backends: Mapping[str, Backend]) -> Cell:
-    """Planned again, since a finished run keeps only the request."""
+def _replan_cell(result: Result, run: Run, backends: Mapping[str, Backend]) -> Cell:
+    """Plan the result's cell again, since a finished run keeps only its spec."""
     spec, system = result.spec, fingerprint(result.spec.python)
     if system.machine != run.system.machine:
         raise UsageError(f"run {run.run_id} was measured on {run.system.machine_name}. Export it on such a machine.")
     if spec.source.endswith(LIVE_SUFFIX) and not Path(spec.source).exists():
         raise UsageError(f"{result.model} was an object in memory, which is gone. Give api.run its export= instead.")
     if spec.framework not in backends:
-        raise UsageError(f"exporting {short_name(result)} needs the back end {spec.framework}. Install it.")
+        raise UsageError(f"exporting {short_name(result)} needs the backend {spec.framework}. Install it.")
     model = with_architecture(
         resolve(spec.source, spec.use_case, spec.downloads, [spec.framework])[0], spec.architecture
     )
     if result.warning_of(Caution.ONE_FORWARD_PASS) and is_a_sentence_model(model, spec.downloads):
         raise CellEnded("SKIP", "only its network was measured, without its pooling. Measure it with --export", True)
     backends[spec.framework].begin_plan()
-    is_the_providers = bool(spec.provider) and spec.device_kind not in backends[spec.framework].devices
-    asked = spec.model_copy(update={"device": "cpu"}) if is_the_providers else spec
-    block = Block(model, None, True, not is_the_providers, {}, [])
-    cell = CellPlanner(backends, system, MemoryBudget({}, math.inf)).cell(asked, block)
+    # A device that the backend does not list came from the provider, and planning derives it again.
+    is_provider_device = bool(spec.provider) and spec.device_kind not in backends[spec.framework].devices
+    requested = spec.model_copy(update={"device": "cpu"}) if is_provider_device else spec
+    block = Block(model, None, True, not is_provider_device, {}, [])
+    cell = CellPlanner(backends, system, MemoryBudget({}, math.inf)).cell(requested, block)
     if cell.skip:
         raise UsageError(f"{short_name(result)} cannot be exported: {cell.skip}.")
     return cell

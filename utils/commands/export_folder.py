@@ -1,4 +1,7 @@
-"""The folder of --export. It is new, empty or an untouched earlier export, so that nothing of the user's is lost."""
+"""Guards and fills the folder of --export.
+
+The folder must be new, empty, or an unchanged earlier export, so that none of the user's files is ever lost.
+"""
 
 import contextlib
 import json
@@ -19,7 +22,7 @@ from veribench.utils.reports.model_card import CARD, lists_file
 
 MANIFEST = "checksums.json"
 STAGING = ".partial-" + "[0-9a-f]" * 8  # a glob for the folders in which an export is put together
-# These two are in a staging folder. The journal has each file that the export is about to remove or to move in.
+# These two files are in a staging folder. The journal lists each file that the export is about to remove or move in.
 JOURNAL, LOCK = ".journal", ".lock"
 
 
@@ -30,32 +33,36 @@ def files_in(folder: Path) -> list[str]:
 
 
 def check_folder(name: str) -> Path:
-    """Return the folder's absolute path. Raise UsageError if an export would replace a file of the user's."""
+    """Return the export folder's absolute path.
+
+    Raise UsageError if it cannot be written to, or if an export would replace a file of the user's.
+    """
     folder = Path(os.path.abspath(user_path(name)))
-    existing = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    existing = next(location for location in (folder, *folder.parents) if os.path.lexists(location))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UsageError(f"--export cannot write to {name}: {existing} is no folder that may be written to.")
-    ours = _exported_files(folder)
+        raise UsageError(f"--export cannot write to {name}: {existing} is not a writable folder.")
+    replaceable = _exported_files(folder)
     for staging in folder.glob(STAGING):
-        ours |= _journal_of(staging)
-    for file in sorted(files_in(folder), key=MANIFEST.__eq__):
-        if not (folder / file).is_file() or (file, sha256(folder / file)) not in ours:
+        replaceable |= _read_journal(staging)
+    # The manifest comes last, so that the error names a more recognisable file if there is one.
+    for file in sorted(files_in(folder), key=lambda file: file == MANIFEST):
+        if not (folder / file).is_file() or (file, sha256(folder / file)) not in replaceable:
             raise UsageError(f"--export would replace {name}, which holds your own {file}. Give a new or empty folder.")
     return folder
 
 
 def check_inputs_are_outside(name: str, specs: Iterable[Spec], output_dir: Path) -> None:
-    """Raise UsageError if the folder holds anything that the run reads, even an earlier export."""
+    """Raise UsageError if the export folder holds the results or a file that the run reads, even an exported one."""
     folder = user_path(name).resolve()
     if output_dir.resolve().is_relative_to(folder):
         raise UsageError(f"--export would replace {name}, which holds the run's results. Give another folder.")
     for path in paths_read(specs):
-        if any(each.is_relative_to(folder) for each in (path.resolve(), path.parent.resolve())):
+        if any(location.is_relative_to(folder) for location in (path.resolve(), path.parent.resolve())):
             raise UsageError(f"--export would replace {name}, and this run reads {path} from it. Give another folder.")
 
 
-def plan_with_a_safe_export(request: Request, backends: Mapping[str, Backend], output_dir: Path, dry_run: bool) -> Plan:
-    """Plan a local run. An export that would lose a file is refused now, before anything is measured."""
+def plan_local_run(request: Request, backends: Mapping[str, Backend], output_dir: Path, dry_run: bool) -> Plan:
+    """Plan a run on this machine. An export that would overwrite a file is refused here, before any measuring."""
     if request.export:
         check_folder(request.export)
     plan = make_plan(request, backends, dry_run=dry_run)
@@ -67,29 +74,30 @@ def plan_with_a_safe_export(request: Request, backends: Mapping[str, Backend], o
 def _exported_files(folder: Path) -> set[tuple[str, str]]:
     """Return the name and digest of each file that an earlier export wrote.
 
-    Anybody may keep a checksums.json, so a file counts only if one of our cards lists it too.
+    Anybody may keep a checksums.json, so a file counts only if a model card from Veribench lists it too.
     """
     try:
         digests = dict(json.loads((folder / MANIFEST).read_bytes()))
-        found = {(file, digest) for file, digest in digests.items() if _is_on_a_card(folder / file)}
+        exported = {(file, digest) for file, digest in digests.items() if _is_listed_in_model_card(folder / file)}
     except (OSError, ValueError, TypeError):
         return set()
-    return found | {(MANIFEST, sha256(folder / MANIFEST))} if found else found
+    return exported | {(MANIFEST, sha256(folder / MANIFEST))} if exported else exported
 
 
-def _is_on_a_card(file: Path) -> bool:
-    card = file.with_name(CARD)
-    return card.is_file() and lists_file(card.read_text(encoding="utf-8"), file.name)
+def _is_listed_in_model_card(file: Path) -> bool:
+    model_card = file.with_name(CARD)
+    return model_card.is_file() and lists_file(model_card.read_text(encoding="utf-8"), file.name)
 
 
-def _journal_of(staging: Path) -> set[tuple[str, str]]:
+def _read_journal(staging: Path) -> set[tuple[str, str]]:
+    """Return the name and digest of each file that an interrupted export was removing or moving in."""
     journal = staging / JOURNAL
     return {(file, digest) for file, digest in json.loads(journal.read_bytes())} if journal.is_file() else set()
 
 
 @contextlib.contextmanager
 def replacing(name: str) -> Iterator[Path]:
-    """Yield a folder to fill. Only once that has gone well do its files take the place of the earlier export."""
+    """Yield a staging folder to fill. Its files replace the earlier export only if the block ends without an error."""
     from filelock import FileLock  # slow to import
 
     folder = check_folder(name)
@@ -108,6 +116,7 @@ def replacing(name: str) -> Iterator[Path]:
 
 
 def _move_in(staging: Path, folder: Path) -> None:
+    """Replace the folder's files with the staged ones. A journal is written first, in case the process is killed."""
     new = {file: sha256(staging / file) for file in files_in(staging)}
     (staging / MANIFEST).write_text(json.dumps(new, indent=2))
     new[MANIFEST] = sha256(staging / MANIFEST)
@@ -121,6 +130,7 @@ def _move_in(staging: Path, folder: Path) -> None:
 
 
 def _remove_killed_exports(folder: Path) -> None:
+    """Clean up after exports that were killed. Raise UsageError if one is still running."""
     from filelock import FileLock, Timeout
 
     for staging in list(folder.glob(STAGING)):
@@ -134,8 +144,8 @@ def _remove_killed_exports(folder: Path) -> None:
 
 
 def _discard(staging: Path) -> None:
-    """Remove a staging folder. If it was cut off while its files were moved in, remove that half export too."""
-    folder, journal = staging.parent, _journal_of(staging)
+    """Remove a staging folder. If it was interrupted while moving its files in, remove that partial export too."""
+    folder, journal = staging.parent, _read_journal(staging)
     if journal:
         _remove([file for file in files_in(folder) if (file, sha256(folder / file)) in journal], folder)
     shutil.rmtree(staging)
@@ -144,5 +154,5 @@ def _discard(staging: Path) -> None:
 def _remove(files: Iterable[str], folder: Path) -> None:
     for file in files:
         (folder / file).unlink()
-        with contextlib.suppress(OSError):  # it is not empty yet
+        with contextlib.suppress(OSError):  # The folder is not empty yet.
             (folder / file).parent.rmdir()

@@ -1,4 +1,4 @@
-"""A live comparison: plans both sides, runs their pairs, and stores each side as a run."""
+"""Runs a live comparison: plans the baseline and the candidate, measures them in pairs, and stores each as a run."""
 
 import argparse
 import contextlib
@@ -24,31 +24,34 @@ from veribench.utils.planning.plan import Plan, make_plan
 from veribench.utils.reports.serving import traffic_outlook
 from veribench.utils.reports.terminal import make_console, print_note, print_unused_gpus, say
 
+# A side may give any setting of a request except these.
+REFUSED_SETTINGS = ("profile", "executor", "slurm", "export", "budget", "find_capacity", "settle")
+OTHER_ACCEPTED_FLAGS = ("output_dir", "config", "set")
+
 
 @dataclass(frozen=True)
-class _Asked:
+class _PlannedSide:
     plan: Plan
     args: argparse.Namespace
 
 
-def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Backend]) -> _Asked:
+def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Backend]) -> _PlannedSide:
+    """Plan the side `name` from its benchmark.py flags. A bare URL stands for `--server URL`."""
     if re.fullmatch(r"https?://\S+", text.strip()):
         text = join(["--server", text.strip()])
     parser = flags.build_parser(f"compare.py --{name}")
     parser.set_defaults(output_dir=output_dir, tag=f"live-{name}")
     args = parser.parse_args(split_words(text, f"--{name}"))
     for flag, value in vars(args).items():
-        if value and (
-            flag in ("profile", "executor", "slurm", "export", "budget", "find_capacity", "settle")
-            or flag not in (*Request.model_fields, "output_dir", "config", "set")
-        ):
+        if value and (flag in REFUSED_SETTINGS or flag not in (*Request.model_fields, *OTHER_ACCEPTED_FLAGS)):
             raise UsageError(f"--{flag.replace('_', '-')} does not apply inside --{name}.")
     try:
-        if (request := flags.request_from(args)).executor != "local":
+        request = flags.request_from(args)
+        if request.executor != "local":
             raise UsageError("live pairs run on this machine, not on Slurm.")
         if request.find_capacity or request.budget or any(entry.budget for entry in request.models):
             raise UsageError("live pairs judge one side by the other, so they take no budget.")
-        return _Asked(make_plan(request, backends), args)
+        return _PlannedSide(make_plan(request, backends), args)
     except UsageError as error:
         raise UsageError(f"in --{name}: {error}") from error
 
@@ -58,43 +61,48 @@ def compare_live(
     gate: Gate,
     output_dir: Path,
     backends: Mapping[str, Backend],
-    most_pairs: int | None = None,
+    max_pairs: int | None = None,
     whole_rounds: bool = False,
 ) -> Comparison:
-    """`sides` maps `baseline` and `candidate` to their benchmark.py flags."""
-    asked = old, new = [_plan_side(name, text, output_dir, backends) for name, text in sides.items()]
+    """Measure the two sides in alternation, and return a verdict for each pair of cells.
+
+    `sides` maps `baseline` and `candidate` to their benchmark.py flags. Their cells are matched by position.
+    `whole_rounds` keeps only one side in memory at a time.
+    """
+    old, new = [_plan_side(name, text, output_dir, backends) for name, text in sides.items()]
     if len(old.plan.cells) != len(new.plan.cells):
         raise UsageError(
             f"cells pair up by position, but --baseline has {len(old.plan.cells)} and --candidate has "
             f"{len(new.plan.cells)}. Give both the same --framework, --precision and --batch_size."
         )
     fewest = max(FEWEST_PAIRS, old.args.rounds or 0, new.args.rounds or 0)
-    if most_pairs and most_pairs < fewest:
+    if max_pairs and max_pairs < fewest:
         raise UsageError(f"--max-pairs must be at least {fewest}.")
-    couples = list(zip(old.plan.cells, new.plan.cells, strict=True))
-    measured = sum(not a.skip and not b.skip for a, b in couples)
-    schedule = Schedule(fewest, most_pairs or max(fewest, MOST_PAIRS), max(1, measured))
+    cell_pairs = list(zip(old.plan.cells, new.plan.cells, strict=True))
+    measured = sum(not before.skip and not after.skip for before, after in cell_pairs)
+    schedule = Schedule(fewest, max_pairs or max(fewest, MOST_PAIRS), max(1, measured))
+    total = schedule.most if schedule.fewest == schedule.most else f"{schedule.fewest} to {schedule.most}"
     console, verdicts = make_console(stderr=True), []
     print_unused_gpus(console, new.plan.system)
     for line in traffic_outlook([*old.plan.cells, *new.plan.cells], rounds=schedule.most):
         say(console, line)
     with contextlib.ExitStack() as stack:
-        stores = list(
-            map(stack.enter_context, RunStore.create_pair([(each.args.output_dir, each.plan) for each in asked]))
-        )
+        created = RunStore.create_pair([(side.args.output_dir, side.plan) for side in (old, new)])
+        stores = [stack.enter_context(store) for store in created]
         launcher = stack.enter_context(Launcher(log_dir(stores[0].output_dir, stores[0].run.run_id)))
         benches = [Bench(launcher, store.output_dir, store.run.run_id) for store in stores]
-        for couple in couples:
-            launcher.keep_only(couple)
-            baseline, candidate = (Side(*parts) for parts in zip(couple, benches, stores, strict=True))
+        for cells in cell_pairs:
+            launcher.keep_only(cells)
+            baseline, candidate = (Side(*parts) for parts in zip(cells, benches, stores, strict=True))
 
-            def tell(number: int, name: str = couple[1].id) -> None:
-                say(console, f"     pair {number} of {schedule.fewest} to {schedule.most}: {name}")
+            def show_progress(number: int, name: str = cells[1].id) -> None:
+                say(console, f"     pair {number} of {total}: {name}")
 
-            verdicts.append(cell := run_pairs(baseline, candidate, gate, schedule, whole_rounds, tell))
-            print_note(console, cell.verdict, f"after {counted(cell.pairs or 0, 'pair')}: {cell.id}")
-            for store, side in zip(stores, couple, strict=True):
-                for line in next(each for each in store.run.results if each.id == side.id).server_quotes:
+            verdict = run_pairs(baseline, candidate, gate, schedule, whole_rounds, show_progress)
+            verdicts.append(verdict)
+            print_note(console, verdict.verdict, f"after {counted(verdict.pairs or 0, 'pair')}: {verdict.id}")
+            for store, cell in zip(stores, cells, strict=True):
+                for line in next(result for result in store.run.results if result.id == cell.id).server_quotes:
                     say(console, f"     {line}")
     return Comparison(
         baseline=stores[0].run.run_id,

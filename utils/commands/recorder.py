@@ -1,4 +1,4 @@
-"""Writes a run as it happens, so that whatever ends it, nothing measured is lost."""
+"""Saves a run as it is measured, so that nothing measured is lost, however the run ends."""
 
 import contextlib
 import itertools
@@ -19,7 +19,7 @@ from veribench.core.common.files import append_line, working_folder, write_atomi
 from veribench.core.process.signals import uninterrupted
 from veribench.core.scheduler.cell_runner import log_dir
 from veribench.core.schema import Cell, Report, Result, Run
-from veribench.utils.machine.system import commit_of, working_commit
+from veribench.utils.commands.git_commit import commit_of_cells, working_commit
 from veribench.utils.models.file_kinds import LIVE_SUFFIX
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports.files import write_reports
@@ -29,6 +29,7 @@ from veribench.utils.store.history_lines import Head, entry_of, scan
 from veribench.utils.store.history_removal import remove_from_the_history
 
 from filelock import FileLock, Timeout
+from pydantic_core import to_json
 
 MIN_FREE_BYTES = 5_000_000
 
@@ -38,16 +39,17 @@ def _now() -> str:
 
 
 @contextlib.contextmanager
-def _writing(folder: Path, advice: str) -> Iterator[None]:
+def _explain_write_errors(folder: Path, advice: str) -> Iterator[None]:
+    """Turn an OSError in the block into a UsageError that ends with `advice`."""
     try:
         yield
     except OSError as error:
         raise UsageError(f"cannot write to {error.filename or folder}: {error.strerror}. {advice}") from error
 
 
-def check_writable(output_dir: Path) -> None:
-    """Fail now rather than after the first measurement."""
-    with _writing(output_dir, "Choose another --output-dir."):
+def _check_writable(output_dir: Path) -> None:
+    """Raise UsageError if the results folder is read-only or full, before time is spent on measuring."""
+    with _explain_write_errors(output_dir, "Choose another --output-dir."):
         (output_dir / "logs").mkdir(parents=True, exist_ok=True)
         (output_dir / HISTORY).open("ab").close()
         free = shutil.disk_usage(output_dir).free
@@ -59,20 +61,30 @@ def check_writable(output_dir: Path) -> None:
 
 
 def history_line(result: Result, run: Run) -> str:
-    """Return a line that can be shared, since it holds no home folder. The id stays, and so does the series."""
-    text = entry_of(result, run, _now()).model_dump_json(exclude_none=True, exclude={"quality": {"outcomes"}})
-    fields = in_every_text(json.loads(text), without_paths) | {"id": result.id}
-    return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+    """Return the result as a line of the history, with home folders removed so that it can be shared.
+
+    The cell's id is left as it is, since it decides which series the line belongs to.
+    """
+    entry = entry_of(result, run, _now())
+    fields = entry.model_dump(mode="json", exclude_none=True, exclude={"quality": {"outcomes"}})
+    return to_json(in_every_text(fields, without_paths) | {"id": result.id}, inf_nan_mode="null").decode()
 
 
 def in_its_working_folder(run: Run) -> contextlib.AbstractContextManager[None]:
-    """Work where the run was started, since a script, its arguments or a config may hold relative paths."""
+    """Return a context that changes to the folder where the run was started, if it still exists.
+
+    A script, its arguments or a config may hold paths relative to that folder.
+    """
     folder = run.working_folder
     return contextlib.chdir(folder) if folder and os.path.isdir(folder) else contextlib.nullcontext()
 
 
 class RunStore:
-    """A context manager, which writes the reports on the way out, also after an interrupt."""
+    """Writes one run's file, journal and history lines, and holds the run's lock meanwhile.
+
+    Each round and result is appended to the journal as it arrives, which is what lets a killed run be resumed. As a
+    context manager, it saves the run and writes its reports on the way out, also after an interrupt.
+    """
 
     def __init__(self, path: Path, run: Run) -> None:
         self.path = path
@@ -94,18 +106,25 @@ class RunStore:
 
     @classmethod
     def create(cls, output_dir: Path, plan: Plan) -> Self:
-        return cls._begin(output_dir, plan, _claim_id(output_dir))
+        """Start a new run of the plan, and save it with every cell pending."""
+        return cls._start(output_dir, plan, _claim_id(output_dir))
 
     @classmethod
     def create_pair(cls, sides: Sequence[tuple[Path, Plan]]) -> list[Self]:
-        """For live pairs. Each file names the other from the start, so that neither ever passes for an ordinary run."""
+        """Start the two runs of a live comparison, given each side's results folder and plan.
+
+        Each file names the other from the start, so that neither can be mistaken for an ordinary run.
+        """
         ids = [_claim_id(output_dir) for output_dir, _ in sides]
-        return [cls._begin(*side, own, other) for side, own, other in zip(sides, ids, ids[::-1], strict=True)]
+        return [
+            cls._start(*side, run_id, other_id) for side, run_id, other_id in zip(sides, ids, ids[::-1], strict=True)
+        ]
 
     @classmethod
-    def _begin(cls, output_dir: Path, plan: Plan, run_id: str, paired_with: str | None = None) -> Self:
-        commit, has_local_changes = _commit_of_a_side(plan) if paired_with else working_commit()
-        with _writing(output_dir, "Choose another --output-dir."):
+    def _start(cls, output_dir: Path, plan: Plan, run_id: str, paired_with: str | None = None) -> Self:
+        # The working folder's commit would be the same for both sides of live pairs, and so would say nothing.
+        commit, has_local_changes = commit_of_cells(plan.cells) if paired_with else working_commit()
+        with _explain_write_errors(output_dir, "Choose another --output-dir."):
             run = Run(
                 commit=commit,
                 has_local_changes=has_local_changes,
@@ -126,8 +145,11 @@ class RunStore:
 
     @classmethod
     def reopen(cls, path: Path, config: dict[str, Any]) -> Self:
-        """Open a run to resume it. `config` is saved at once, so that it outlives a kill."""
-        check_writable(path.parent)
+        """Open a run to resume it, with the rounds that its journal holds.
+
+        `config` replaces the run's config and is saved at once, so that it survives if the process is killed.
+        """
+        _check_writable(path.parent)
         store = cls(path, read_run(path))
         run = store.run
         run.config, run.export_pending = config, bool(config.get("export")) or None
@@ -138,9 +160,9 @@ class RunStore:
         history = scan(path.parent / HISTORY, Head, warn=lambda _: None)
         recorded = {line.id for line, _ in history if line.run_id == run.run_id}
         for result in run.results:
-            if result.id not in recorded:  # the run died between its two writes
+            if result.id not in recorded:  # The process died after saving the result, before adding it to the history.
                 store._add_to_history(result)
-        with _writing(path.parent, store._advice):
+        with _explain_write_errors(path.parent, store._advice):
             store._save()
         return store
 
@@ -152,15 +174,15 @@ class RunStore:
 
     @uninterrupted()
     def close(self) -> None:
-        """Saves the run and writes its reports, once."""
+        """Save the run, write its reports and release its lock. A second call does nothing."""
         if self._is_closed:
             return
         self._is_closed = True
         try:
-            with _writing(self.output_dir, self._advice):
+            with _explain_write_errors(self.output_dir, self._advice):
                 if not self._pending:
                     self.run.finished_at = self.run.finished_at or _now()
-                    self._keep_only_the_undecided()
+                    self._drop_decided_contenders()
                 self.run.findings = findings(self.run.results)
                 self._save()
                 write_reports(self.run, self.path)
@@ -171,13 +193,14 @@ class RunStore:
             Path(self._lock.lock_file).unlink(missing_ok=True)
 
     @uninterrupted()
-    def note_the_export_is_over(self) -> None:
-        """Save that --resume has no export left to make. This follows `close`."""
+    def clear_pending_export(self) -> None:
+        """Save that --resume has no export left to make. Call it after `close`."""
         self.run.export_pending = None
-        with _writing(self.output_dir, self._advice):
+        with _explain_write_errors(self.output_dir, self._advice):
             self._save()
 
-    def _keep_only_the_undecided(self) -> None:
+    def _drop_decided_contenders(self) -> None:
+        """Keep only the cells that a later --settle could measure: undecided ones that were not in-memory objects."""
         if self.run.contenders:
             names = {name for duel in open_duels(self.run) for name in (duel.first, duel.second)}
             self.run.contenders = [
@@ -185,16 +208,19 @@ class RunStore:
             ]
 
     def is_pending(self, cell_id: str) -> bool:
+        """Return whether the cell has no result yet."""
         return cell_id in self._pending
 
     @uninterrupted()
     def add_round(self, cell: Cell, report: Report) -> None:
-        with _writing(self.output_dir, self._advice):
+        """Append a finished round to the journal, so that --resume need not measure it again."""
+        with _explain_write_errors(self.output_dir, self._advice):
             append_line(self._journal, f'{{"cell": {json.dumps(cell.id)}, "report": {report.to_json()}}}')
 
     @uninterrupted()
     def add_result(self, result: Result) -> None:
-        with _writing(self.output_dir, self._advice):
+        """Record the result of a pending cell in the journal, the run and the history."""
+        with _explain_write_errors(self.output_dir, self._advice):
             append_line(self._journal, f'{{"result": {result.to_json()}}}')
             self.run.results.append(result)
             cell = self._pending.pop(result.id)
@@ -205,10 +231,10 @@ class RunStore:
                 self._save()
 
     @uninterrupted()
-    def correct(self, result: Result) -> None:
-        """In place of the result of that id, in the history too."""
-        with _writing(self.output_dir, self._advice):
-            self.run.results = [result if each.id == result.id else each for each in self.run.results]
+    def replace_result(self, result: Result) -> None:
+        """Replace the stored result that has the same id, in the run file and in the history."""
+        with _explain_write_errors(self.output_dir, self._advice):
+            self.run.results = [result if stored.id == result.id else stored for stored in self.run.results]
             self._save()
             remove_from_the_history(self.output_dir, self.run.run_id, self.run, result.id)
             self._add_to_history(result)
@@ -223,25 +249,21 @@ class RunStore:
         self.run.results.sort(key=lambda result: position.get(result.id, len(position)))
         self.run.pending = list(self._pending.values())
         write_atomically(self.path, self.run.to_json() + "\n")
-        # Rewriting a huge run after every result would take quadratic time; the journal covers the gap.
-        took = time.monotonic() - started
-        self._next_save = time.monotonic() + 10 * took if len(position) > 200 else 0.0
-
-
-def _commit_of_a_side(plan: Plan) -> tuple[str | None, bool | None]:
-    """Return the commit that a live side's own scripts or models share. The working folder's would name both sides."""
-    named = {cell.spec.script or cell.spec.source for cell in plan.cells}
-    files = {Path(name if os.path.exists(name) else name.rpartition(":")[0]) for name in named if os.path.isabs(name)}
-    commits = {commit_of(file.resolve()) for file in files}
-    return commits.pop() if len(commits) == 1 else (None, None)
+        # Rewriting a huge run after every result would take quadratic time, so saves are spaced out. The journal
+        # holds the results in between.
+        save_s = time.monotonic() - started
+        self._next_save = time.monotonic() + 10 * save_s if len(position) > 200 else 0.0
 
 
 def _claim_id(output_dir: Path) -> str:
-    """Creating the log folder is atomic, so two runs in the same second get different ids."""
-    check_writable(output_dir)
+    """Return a new run id, and reserve it by creating its log folder.
+
+    Creating a folder is atomic, so two runs that start in the same second get different ids.
+    """
+    _check_writable(output_dir)
     stamp = datetime.now(UTC).strftime("%Y%m%d_%H%M%S")
     for run_id in itertools.chain([stamp], (f"{stamp}_{n}" for n in itertools.count(2))):
-        with _writing(output_dir, "Choose another --output-dir."), contextlib.suppress(FileExistsError):
+        with _explain_write_errors(output_dir, "Choose another --output-dir."), contextlib.suppress(FileExistsError):
             log_dir(output_dir, run_id).mkdir()
             if not run_path(output_dir, run_id).exists():
                 break

@@ -1,1 +1,1 @@
-"""What this machine and its Python environments have."""
+"""Describes this machine and its Python environments: the CPU, the GPUs, the libraries and the compilers."""

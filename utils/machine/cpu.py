@@ -1,4 +1,4 @@
-"""The processor's name and instruction sets."""
+"""Reads the CPU's name, core counts and instruction sets."""
 
 import platform
 import re
@@ -10,22 +10,27 @@ from veribench.core.schema import Cpu
 
 import psutil
 
-RELEVANT = re.compile(r"sse4_[12]|avx.*|amx.*|fma|f16c|asimd.*|neon|sve.*|sme.*|bf16|i8mm|fphp")
-NATIVE = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"}}
+RELEVANT_INSTRUCTION_SETS = re.compile(r"sse4_[12]|avx.*|amx.*|fma|f16c|asimd.*|neon|sve.*|sme.*|bf16|i8mm|fphp")
+NATIVE_INSTRUCTION_SETS = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"}}
 
 
 def has_native(cpu: Cpu, compute: str) -> bool:
-    return compute not in NATIVE or bool(NATIVE[compute] & set(cpu.instruction_sets))
+    """Return whether the CPU has instructions for a compute type. Only fp16 and bf16 can be missing."""
+    return compute not in NATIVE_INSTRUCTION_SETS or bool(NATIVE_INSTRUCTION_SETS[compute] & set(cpu.instruction_sets))
 
 
 def int8_saturates() -> bool:
-    """Without VNNI, x86 adds int8 products in 16 bits, so the weights must keep to 7."""
+    """Return whether int8 sums can overflow on this CPU, so that weights must be limited to 7 bits.
+
+    Without VNNI, x86 adds int8 products in 16 bits.
+    """
     sets = describe_cpu().instruction_sets
     return "avx2" in sets and not any("vnni" in name for name in sets)
 
 
 def describe_cpu() -> Cpu:
-    read = {"linux": _linux, "darwin": _macos}.get(sys.platform, _elsewhere)
+    """Return a description of this machine's CPU."""
+    read = {"linux": _read_linux, "darwin": _read_macos}.get(sys.platform, _read_cpuinfo)
     name, generation, flags = read()
     return Cpu(
         name=" ".join(name.split()) or platform.machine(),
@@ -33,13 +38,14 @@ def describe_cpu() -> Cpu:
         generation=generation or None,
         cores=psutil.cpu_count(logical=False),
         logical_cores=psutil.cpu_count(),
-        instruction_sets=sorted(filter(RELEVANT.fullmatch, flags)),
+        instruction_sets=sorted(filter(RELEVANT_INSTRUCTION_SETS.fullmatch, flags)),
     )
 
 
-def _linux() -> tuple[str, str, list[str]]:
-    first = Path("/proc/cpuinfo").read_text(errors="replace").split("\n\n")[0]
-    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
+# Each of these readers returns the name, the generation and the feature flags.
+def _read_linux() -> tuple[str, str, list[str]]:
+    first_cpu = Path("/proc/cpuinfo").read_text(errors="replace").split("\n\n")[0]
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_cpu.splitlines())}
     numbers = [fields[key] for key in ("cpu family", "model", "CPU implementer", "CPU part") if key in fields]
     return (
         fields.get("model name", ""),
@@ -48,20 +54,20 @@ def _linux() -> tuple[str, str, list[str]]:
     )
 
 
-def _macos() -> tuple[str, str, list[str]]:
+def _read_macos() -> tuple[str, str, list[str]]:
     text = subprocess.run(["/usr/sbin/sysctl", "machdep.cpu", "hw.optional"], capture_output=True, text=True).stdout
     fields = {key: value.strip() for key, _, value in (line.partition(":") for line in text.splitlines())}
-    as_on_linux = {
+    linux_names = {
         "arm.FEAT_BF16": "bf16",
         "arm.FEAT_FP16": "asimdhp",
         "arm.FEAT_I8MM": "i8mm",
         "avx1_0": "avx",
     }
     present = [key.removeprefix("hw.optional.") for key, value in fields.items() if value == "1"]
-    return fields.get("machdep.cpu.brand_string", ""), "", [as_on_linux.get(key, key) for key in present]
+    return fields.get("machdep.cpu.brand_string", ""), "", [linux_names.get(key, key) for key in present]
 
 
-def _elsewhere() -> tuple[str, str, list[str]]:
+def _read_cpuinfo() -> tuple[str, str, list[str]]:
     import cpuinfo
 
     info = cpuinfo.get_cpu_info()

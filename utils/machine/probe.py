@@ -1,4 +1,4 @@
-"""Runs in a child of the interpreter under test: which libraries, GPUs and providers has it?
+"""The probe: a child process that reports the libraries, GPUs and providers of the Python environment under test.
 
 It must start with nothing but the standard library, so that it can report what else is missing.
 """
@@ -16,9 +16,9 @@ from typing import Any
 
 from veribench.core.common.providers import is_a_wheel, plugins
 from veribench.core.process.channel import receive, send
-from veribench.utils.machine.torch_gpus import gpu_facts, without_pytorch
+from veribench.utils.machine.torch_gpus import gpu_facts, gpu_facts_without_pytorch
 
-LIBRARIES = re.compile(
+RECORDED_LIBRARIES = re.compile(
     r"torch|torchvision|torchao|(pytorch-)?triton(-rocm|-windows)?|onnx|onnxscript|onnxruntime(-.*)?|transformers|diffusers|accelerate|timm"
     r"|ultralytics|numpy|safetensors|pillow|pydantic|psutil|platformdirs|filelock|huggingface-hub|requests"
     r"|aiohttp|gguf|nncf|torch-pruning|nvidia-cudnn.*|tensorrt(-cu\d+-libs)?"
@@ -26,7 +26,10 @@ LIBRARIES = re.compile(
 
 
 def main(parent: Connection) -> None:
-    """Asked for the system's facts, or to call a function of a back end."""
+    """Answer one request from the parent, and exit.
+
+    The request is either for the facts about the system, or to call a backend's function.
+    """
     request = receive(parent)
     if "call" in request:
         try:
@@ -36,37 +39,42 @@ def main(parent: Connection) -> None:
     else:
         folders = [folder for folder in sys.path if os.path.isdir(folder)]
         headers = sysconfig.get_path("include")
-        send(parent, {"facts": _facts(request["packages"], request["apart"]), "folders": folders, "headers": headers})
+        send(
+            parent,
+            {"facts": _system_facts(request["packages"], request["isolated"]), "folders": folders, "headers": headers},
+        )
     os._exit(0)
 
 
-def _facts(packages: list[str], apart: bool) -> dict[str, Any]:
-    libraries = _libraries(packages)
+def _system_facts(packages: list[str], isolated: bool) -> dict[str, Any]:
+    """Return the fields of `System` that depend on this environment. A runtime that does not load is a warning."""
+    libraries = _library_versions(packages)
     facts: dict[str, Any] = {"python": platform.python_version(), "libraries": libraries, "warnings": []}
     if "torch" not in libraries:
-        facts |= without_pytorch()
-    for name, look in {"torch": lambda: gpu_facts(apart), "onnxruntime": _providers}.items():
+        facts |= gpu_facts_without_pytorch()
+    for name, read_facts in {"torch": lambda: gpu_facts(isolated), "onnxruntime": _onnx_providers}.items():
         try:
-            if name in libraries or any(is_a_wheel(each) for each in libraries if each.startswith(f"{name}-")):
-                facts |= look()
+            if name in libraries or any(is_a_wheel(library) for library in libraries if library.startswith(f"{name}-")):
+                facts |= read_facts()
         except Exception as error:
             facts["warnings"].append(f"{name} is installed but does not load: {type(error).__name__}: {error}")
     return facts
 
 
-def _libraries(packages: list[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
+def _library_versions(packages: list[str]) -> dict[str, str]:
+    """Return the installed versions of the recorded libraries and of the backends' `packages`."""
+    versions: dict[str, str] = {}
     for distribution in metadata.distributions():
-        # The folder's name is enough to pass over the rest; parsing all metadata takes a second.
+        # Filter by the folder's name first, since parsing every package's metadata takes a second.
         folder = getattr(getattr(distribution, "_path", None), "name", None)
         name = re.sub(r"[-_.]+", "-", re.split(r"-\d|\.egg", folder or distribution.name or "")[0]).lower()
-        if LIBRARIES.fullmatch(name) or name in packages:
-            with contextlib.suppress(OSError, KeyError):  # an install that was cut off leaves a folder with no metadata
-                found.setdefault(name, str(distribution.metadata.json["version"]))
-    return dict(sorted(found.items()))
+        if RECORDED_LIBRARIES.fullmatch(name) or name in packages:
+            with contextlib.suppress(OSError, KeyError):  # An interrupted install leaves a folder with no metadata.
+                versions.setdefault(name, str(distribution.metadata.json["version"]))
+    return dict(sorted(versions.items()))
 
 
-def _providers() -> dict[str, Any]:
+def _onnx_providers() -> dict[str, Any]:
     import onnxruntime
 
     built_in = onnxruntime.get_available_providers()

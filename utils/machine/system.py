@@ -1,4 +1,7 @@
-"""The system fingerprint. It holds no host name, user name, path or secret."""
+"""Builds the system's fingerprint, and asks a child process for what only a runtime can tell.
+
+The fingerprint holds no host name, user name, path or secret.
+"""
 
 import contextlib
 import ipaddress
@@ -7,7 +10,6 @@ import math
 import os
 import platform
 import shutil
-import subprocess
 import sys
 import tempfile
 import uuid
@@ -31,45 +33,6 @@ from veribench.utils.machine.toolchain import missing_tools
 
 import psutil
 
-# MERGED: The commit that the working folder, or a file, is at.
-
-
-PATIENCE_S = 10
-
-
-def commit_of(file: Path) -> tuple[str | None, bool | None]:
-    """Return `working_commit` of the repository that tracks a file or folder. An untracked one has none."""
-    command = ["git", "--literal-pathspecs", "ls-files", "--error-unmatch", "--", file.name]
-    try:
-        subprocess.run(command, cwd=file.parent, capture_output=True, timeout=PATIENCE_S, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None, None
-    return working_commit(file if file.is_dir() else file.parent)
-
-
-def working_commit(folder: Path | None = None) -> tuple[str | None, bool | None]:
-    """The commit, and whether tracked files differ from it. Neither outside a repository, or without git."""
-    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
-    try:
-        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=PATIENCE_S, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None, None
-    lines = done.stdout.splitlines()
-    commit = next((line.split()[-1].decode() for line in lines if line.startswith(b"# branch.oid ")), "")
-    return (commit, any(not line.startswith(b"#") for line in lines) or None) if commit.isalnum() else (None, None)
-
-
-# MERGED: Whether an address is this machine's.
-
-
-def is_local(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback or ipaddress.ip_address(host).is_unspecified
-    except ValueError:
-        return host == "localhost"
-
-
 DEVICE_VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
@@ -84,31 +47,51 @@ RECORDED_VARIABLES = (
     *("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "PYTORCH_ENABLE_MPS_FALLBACK"),
     *("PYTORCH_CUDA_ALLOC_CONF", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE"),
 )
-PROBE_PATIENCE_S = 180
-PROBE_VERSION = 3  # raise it when its answer changes
+PROBE_TIMEOUT_S = 180
+PROBE_VERSION = 3  # Raise this when the probe's answer changes, so that cached answers are not used.
 
 
 def _is_recorded(name: str) -> bool:
-    """llama.cpp needs its GGML_* variables to find devices, so they reach our servers. Its LLAMA_* ones do not."""
+    """Return whether an environment variable goes into the fingerprint.
+
+    The GGML_* variables do, because llama.cpp needs them to find devices and so they reach the servers that Veribench
+    starts. Its LLAMA_* variables do not reach them.
+    """
     return name in RECORDED_VARIABLES or name.startswith("GGML_")
 
 
+def is_local(url: str) -> bool:
+    """Return whether the URL's host is this machine: `localhost`, a loopback address or an unspecified one."""
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback or ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        return host == "localhost"
+
+
 def find_python(name: str | None) -> str | None:
-    """Links are left unresolved: following a virtual environment's would leave that environment."""
+    """Return the absolute path of the interpreter that --python names, or None if it was not given.
+
+    `name` may be a program or a virtual environment. Links are not resolved, since following one would leave the
+    virtual environment.
+    """
     if name is None:
         return None
     path = user_path(name)
     candidates = [path / "bin" / "python", path / "Scripts" / "python.exe"] if os.path.isdir(path) else [path]
     for candidate in candidates:
-        if found := shutil.which(str(candidate)):  # on Windows it takes no Path before Python 3.12
-            return os.path.abspath(found)
+        if executable := shutil.which(str(candidate)):  # On Windows, it takes no Path before Python 3.12.
+            return os.path.abspath(executable)
     raise UsageError(f"--python {name} is not a Python interpreter or a virtual environment.")
 
 
 def fingerprint(python: str | None = None, remember: bool = True) -> System:
-    """`remember` lets the device probe be cached, which a dry run must not do."""
+    """Return the hardware of this machine, and the software of a Python environment (by default this one).
+
+    `remember` lets the probe's answer be written to the cache, which a dry run must not do.
+    """
     memory = psutil.virtual_memory().total
-    answer = _probe(python or sys.executable, remember)
+    answer = _cached_probe(python or sys.executable, remember)
     system = System(
         **answer["facts"],
         cpu=describe_cpu(),
@@ -117,39 +100,43 @@ def fingerprint(python: str | None = None, remember: bool = True) -> System:
         environment={name: value for name, value in sorted(os.environ.items()) if _is_recorded(name)},
     )
     system.missing_tools = missing_tools(answer["headers"], {gpu.backend for gpu in system.gpus})
-    for gpu in system.unused_gpus:
-        gpu.remedy += ", with the environment of --python activated" if python else ""
+    if python:
+        for gpu in system.unused_gpus:
+            gpu.remedy += ", with the environment of --python activated"
     system.libraries["veribench"] = __version__
     system.warnings += registry().broken_backends.values()
     cpu, gpus = system.cpu, sorted(gpu.name for gpu in system.gpus)
-    memory_gib = 4 * math.ceil(memory / 2**32)  # a new kernel reserves a little more or less
+    memory_gib = 4 * math.ceil(memory / 2**32)  # Rounded up, since each kernel reserves a different amount.
     system.machine = digest(
-        cpu.name, cpu.generation, cpu.logical_cores, memory_gib, _cards_on_the_bus() or gpus, length=12
+        cpu.name, cpu.generation, cpu.logical_cores, memory_gib, _pci_accelerators() or gpus, length=12
     )
-    cards = [f"{gpus.count(name)}x {name}".removeprefix("1x ") for name in dict.fromkeys(gpus)]
-    system.machine_name = ", ".join([*cards, cpu.name, f"{cpu.cores} cores", f"{memory_gib} GiB"])
+    gpu_names = [f"{gpus.count(name)}x {name}".removeprefix("1x ") for name in dict.fromkeys(gpus)]
+    system.machine_name = ", ".join([*gpu_names, cpu.name, f"{cpu.cores} cores", f"{memory_gib} GiB"])
     wheels = [name for name, version in system.libraries.items() if is_a_wheel(name, version)]
     if len(wheels) > 1:
         system.warnings.append(f"{' and '.join(wheels)} overwrite each other: uninstall them all, then install one")
     return system
 
 
-def _cards_on_the_bus() -> list[str]:
-    """Display controllers and accelerators on Linux, whatever the driver, the wheel or CUDA_VISIBLE_DEVICES."""
-    cards = []
+def _pci_accelerators() -> list[str]:
+    """Return the PCI ids of the display controllers and accelerators, on Linux.
+
+    They do not depend on the driver, the PyTorch build or CUDA_VISIBLE_DEVICES, so the machine's id does not either.
+    """
+    ids = []
     for device in Path("/sys/bus/pci/devices").glob("*"):
         with contextlib.suppress(OSError):
             if (device / "class").read_text().startswith(("0x03", "0x12")):
-                cards.append(":".join((device / name).read_text().strip() for name in ("vendor", "device")))
-    return sorted(cards)
+                ids.append(":".join((device / name).read_text().strip() for name in ("vendor", "device")))
+    return sorted(ids)
 
 
-def _modified(folders: list[str]) -> list[int]:
+def _modification_times(folders: list[str]) -> list[int]:
     return [os.stat(folder).st_mtime_ns for folder in folders]
 
 
-def _probe(python: str, remember: bool) -> dict[str, Any]:
-    """Cached until a reboot, an install, or a change in which devices are visible."""
+def _cached_probe(python: str, remember: bool) -> dict[str, Any]:
+    """Return the probe's answer. It is cached until a reboot, an install, or a change in the visible devices."""
     variables = [
         os.environ.get(name)
         for name in (*DEVICE_VARIABLES, "HSA_OVERRIDE_GFX_VERSION", "PYTHONPATH", "LD_LIBRARY_PATH")
@@ -158,39 +145,44 @@ def _probe(python: str, remember: bool) -> dict[str, Any]:
     key = digest(
         PROBE_VERSION, python, __version__, packages, variables, platform.node(), round(psutil.boot_time(), -2)
     )
-    memo = cache_dir() / "probes" / f"{key}.json"
+    cache_file = cache_dir() / "probes" / f"{key}.json"
     with contextlib.suppress(OSError, ValueError, KeyError):
-        known = json.loads(memo.read_bytes())
-        if known["modified"] == _modified(known["folders"]):
-            return dict(known)
+        cached = json.loads(cache_file.read_bytes())
+        if cached["modified"] == _modification_times(cached["folders"]):
+            return dict(cached)
     try:
-        answer = _ask(python, {"packages": packages, "apart": False})
-    except UsageError:
-        answer = _ask(python, {"packages": packages, "apart": True})
-    if remember and not answer["facts"]["warnings"] and not answer["facts"].get("unused_gpus"):  # which may be mended
-        with contextlib.suppress(OSError):  # an unwritable cache only costs the next run some time
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(memo, json.dumps(answer | {"modified": _modified(answer["folders"])}))
+        answer = _ask_probe(python, {"packages": packages, "isolated": False})
+    except UsageError:  # A GPU may have crashed the probe, so try each in a process of its own.
+        answer = _ask_probe(python, {"packages": packages, "isolated": True})
+    # An answer that reports a problem is not cached, since the user may fix the problem.
+    if remember and not answer["facts"]["warnings"] and not answer["facts"].get("unused_gpus"):
+        with contextlib.suppress(OSError):  # An unwritable cache only costs the next run some time.
+            cache_file.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(cache_file, json.dumps(answer | {"modified": _modification_times(answer["folders"])}))
     return answer
 
 
 def call_in_child(python: str | None, function: str, *arguments: str) -> Any:
-    """The value of a `module:function` that imports a runtime, which this process must not."""
-    answer = _ask(python or sys.executable, {"call": function, "arguments": arguments})
+    """Call a `module:function` in a child process and return its value. An exception there becomes a UsageError.
+
+    Use it for a function that imports a runtime, which the parent process must never do.
+    """
+    answer = _ask_probe(python or sys.executable, {"call": function, "arguments": arguments})
     if "error" in answer:
         raise UsageError(answer["error"])
     return answer["value"]
 
 
-def _ask(python: str, request: dict[str, Any]) -> dict[str, Any]:
+def _ask_probe(python: str, request: dict[str, Any]) -> dict[str, Any]:
+    """Start the probe with that interpreter, send it one request, and return its answer."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "probe.log"
         try:
             child = spawn(python, "veribench.utils.machine.probe", runtime_settings(), uuid.uuid4().hex, log)
             try:
                 send(child.connection, request)
-                if not poll(child.connection, PROBE_PATIENCE_S):
-                    raise TimeoutError(f"no answer in {PROBE_PATIENCE_S} s")
+                if not poll(child.connection, PROBE_TIMEOUT_S):
+                    raise TimeoutError(f"no answer in {PROBE_TIMEOUT_S} s")
                 return receive(child.connection)
             finally:
                 child.end()

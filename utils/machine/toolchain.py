@@ -1,4 +1,4 @@
-"""The programs that PyTorch's compilers call. It looks for them in the same places."""
+"""Checks for the tools that PyTorch's compilers need, looking in the same places as PyTorch does."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 from veribench.core.schema import Spec, System
 
 COMPILER, HEADERS, CUDA_TOOLKIT, ROCM_TOOLKIT = "C++ compiler", "Python headers", "CUDA toolkit", "ROCm toolkit"
-OLDEST_FOR_TRITON = 7.0
+OLDEST_FOR_TRITON = 7.0  # a CUDA compute capability
 REMEDIES = {
     COMPILER: {
         "linux": "Run `sudo apt install g++`, or set CXX",
@@ -17,6 +17,7 @@ REMEDIES = {
     },
     HEADERS: {"linux": "Run `sudo apt install python3-dev`"},
 }
+# Each toolkit's compiler, its usual folder, and the environment variables that may name another folder.
 TOOLKITS = {
     CUDA_TOOLKIT: ("nvcc", "/usr/local/cuda", "CUDA_HOME", "CUDA_PATH"),
     ROCM_TOOLKIT: ("hipcc", "/opt/rocm", "ROCM_HOME", "ROCM_PATH"),
@@ -24,17 +25,21 @@ TOOLKITS = {
 
 
 def missing_tools(headers: str, backends: set[str | None]) -> list[str]:
-    """`headers`: the interpreter's folder for them. `backends`: those of its GPUs."""
+    """Return the names of the tools that compiling needs and this machine lacks.
+
+    `headers` is the interpreter's include folder, and `backends` are those of its GPUs, such as `cuda`.
+    """
     compiler = os.environ.get("CXX") or {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-    found = {COMPILER: bool(shutil.which(compiler)), HEADERS: Path(headers, "Python.h").is_file()}
+    is_installed = {COMPILER: bool(shutil.which(compiler)), HEADERS: Path(headers, "Python.h").is_file()}
     for name, (program, folder, *variables) in TOOLKITS.items():
         if name.split()[0].lower() in backends:
             folders = [folder, *filter(None, map(os.environ.get, variables))]
-            found[name] = bool(shutil.which(program)) or any(Path(each, "include").is_dir() for each in folders)
-    return [name for name, is_there in found.items() if not is_there]
+            is_installed[name] = bool(shutil.which(program)) or any(Path(root, "include").is_dir() for root in folders)
+    return [name for name, is_present in is_installed.items() if not is_present]
 
 
 def compiling_refusal(spec: Spec, system: System) -> str | None:
+    """Return why the spec's `compile` or `aot` variant cannot be built here, and the fix. Return None if it can."""
     backend = ((spec.runtime and spec.runtime.compile) or {}).get("backend", "inductor")
     if spec.variant not in ("compile", "aot") or spec.variant_source or backend != "inductor":
         return None
@@ -50,9 +55,9 @@ def compiling_refusal(spec: Spec, system: System) -> str | None:
     if gpu and gpu.backend == "cuda" and float(gpu.capability or OLDEST_FOR_TRITON) < OLDEST_FOR_TRITON:
         return f"{spec.variant} needs Triton, which does not run on {gpu.name}. Try --variant cuda_graph"
     # Triton for Windows brings a compiler of its own.
-    has_its_own = gpu and spec.variant == "compile" and "triton-windows" in system.libraries
+    has_bundled_compiler = gpu and spec.variant == "compile" and "triton-windows" in system.libraries
     for tool in system.missing_tools:
-        if tool in REMEDIES and not has_its_own:
+        if tool in REMEDIES and not has_bundled_compiler:
             return f"{spec.variant} finds no {tool}. {REMEDIES[tool].get(sys.platform, 'Install Python with them')}"
         if tool in TOOLKITS and gpu and spec.variant == "aot":
             variable, version = TOOLKITS[tool][2], system.gpu_toolkit or "its version"

@@ -1,1 +1,1 @@
-"""From flags, config files and overrides to one request."""
+"""Turns flags, config files and --set overrides into one validated request."""

@@ -1,4 +1,4 @@
-"""A built-in workload's parameters, given as flags or through --script-args."""
+"""Splits and joins command lines, and parses a built-in workload's parameters out of --script-args."""
 
 import argparse
 import os
@@ -11,22 +11,7 @@ from veribench.core.common.arguments import Parser, count, non_negative_number, 
 from veribench.core.common.errors import UsageError
 from veribench.utils.config import PARAM_TYPES
 
-# MERGED: Between a command line as text and its words.
-
-
-def split_words(text: str, flag: str) -> list[str]:
-    try:
-        # A backslash in a Windows path is no escape.
-        return shlex.split(text.replace("\\", "\\\\") if os.name == "nt" else text)
-    except ValueError as error:
-        raise UsageError(f"cannot read {flag} {text!r}: {str(error).lower()}.") from error
-
-
-def join(words: list[str]) -> str:
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
-
-
-_TYPES: dict[str, Callable[[str], Any]] = {
+_PARSERS: dict[str, Callable[[str], Any]] = {
     "int": positive_int,
     "count": count,
     "float": non_negative_number,
@@ -34,22 +19,41 @@ _TYPES: dict[str, Callable[[str], Any]] = {
 }
 
 
-class _Parser(Parser):
+def split_words(text: str, flag: str) -> list[str]:
+    """Split a command line into words, as a shell does. `flag` names where the text came from, for the error."""
+    try:
+        # A backslash in a Windows path is not an escape character.
+        return shlex.split(text.replace("\\", "\\\\") if os.name == "nt" else text)
+    except ValueError as error:
+        raise UsageError(f"cannot read {flag} {text!r}: {str(error).lower()}.") from error
+
+
+def join(words: list[str]) -> str:
+    """Join words into a command line, quoted for this platform's shell."""
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+class _RaisingParser(Parser):
+    """A parser that raises UsageError rather than printing its usage and exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}.")
 
 
 def parse_params(words: list[str], defaults: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The parameters among `defaults` that `words` set, and the words that name none of them."""
+    """Return the workload parameters that `words` set, and the words that are left over.
+
+    `defaults` maps each parameter to its default, or to the name of its type if it has no default.
+    """
     if not words:
         return {}, []
-    parser = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    parser = _RaisingParser(add_help=False, argument_default=argparse.SUPPRESS)
     for name, default in defaults.items():
         if isinstance(default, bool):
             parser.add_argument(f"--{name}", action="store_true")
         else:
             kind = default if default in PARAM_TYPES else type(default).__name__
-            parser.add_argument(f"--{name}", type=_TYPES[kind])
+            parser.add_argument(f"--{name}", type=_PARSERS[kind])
     parsed, rest = parser.parse_known_args(words)
     if getattr(parsed, "max_tokens", 2) < 2:
         parser.error("--max_tokens must be 2 or more, since decoding starts at the second token")

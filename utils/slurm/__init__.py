@@ -1,1 +1,1 @@
-"""Running the matrix on a Slurm cluster, which must share the submitter's files."""
+"""Runs the matrix on a Slurm cluster, whose nodes must share a file system with the submitting host."""

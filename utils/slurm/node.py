@@ -1,4 +1,4 @@
-"""What a job does: measures one model's cells, and leaves the results in a spool file for the submitter."""
+"""What a Slurm job does on its node: measures one model's cells, and leaves the results in a spool file."""
 
 import json
 import platform
@@ -19,31 +19,41 @@ from veribench.utils.planning.cells import gpu_locator
 
 
 class _Spool:
+    """Takes the place of the run store on a node, and appends results to a file that the submitter reads."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
     def add_round(self, cell: Cell, report: Report) -> None:
-        """Not kept: a retry may land on another node, and one cell's rounds must share theirs."""
+        """Discard the round. A retry may land on another node, and all the rounds of a cell must run on one."""
 
     def add_result(self, result: Result) -> None:
+        """Append the result, with this node's name."""
         if result.fault == Fault.TERMINATED:
-            time.sleep(2)  # if the job is being cancelled, our own signal is about to come, and this is no result
+            # If the job is being cancelled, this process is about to get the signal too, and must record no failure.
+            time.sleep(2)
         append_line(self._path, f'{{"node": {json.dumps(platform.node())}, "result": {result.to_json()}}}')
 
 
-def _other_hardware(planned: System, here: System) -> list[Difference]:
-    """Unlike the gate, this does not excuse a node for lacking its GPU."""
-    found = hardware_differences(planned, here)
-    return found or [each for each in system_differences(planned, here) if each.name in ("GPU", "machine")]
+def _hardware_mismatch(planned: System, actual: System) -> list[Difference]:
+    """Return how the node differs from the planned hardware. Unlike in the gate, a missing GPU counts."""
+    differences = hardware_differences(planned, actual)
+    return differences or [
+        difference for difference in system_differences(planned, actual) if difference.name in ("GPU", "machine")
+    ]
 
 
 def measure(
     cells: Sequence[Cell], earlier: Sequence[Result], planned: System, output_dir: Path, run_id: str, spool: Path
 ) -> None:
-    here = fingerprint(cells[0].spec.python)
-    differences = ", ".join(map(str, _other_hardware(planned, here)))
+    """Measure the cells and append their results to `spool`. On the wrong kind of node, every cell is skipped.
+
+    `earlier` holds the run's out-of-memory results, so that larger batches are not tried.
+    """
+    actual = fingerprint(cells[0].spec.python)
+    differences = ", ".join(map(str, _hardware_mismatch(planned, actual)))
     for cell in cells:
-        cell.gpu_locator = gpu_locator(cell.spec, here)
+        cell.gpu_locator = gpu_locator(cell.spec, actual)
         if differences:
             cell.skip = f"the job's node is not of the planned kind ({differences}); give --slurm constraint=..."
     with Launcher(log_dir(output_dir, run_id)) as launcher:

@@ -1,4 +1,4 @@
-"""Sends a run's cells to the nodes, a job for each model. Only this process writes the run and the history."""
+"""Sends a run's cells to the nodes, in one job for each model. Only this process writes the run and the history."""
 
 import contextlib
 import time
@@ -15,7 +15,7 @@ from veribench.core.common.notices import Caution, Fault
 from veribench.core.scheduler.cell_runner import log_dir
 from veribench.core.scheduler.orchestrator import by_model
 from veribench.core.schema import Cell, Result
-from veribench.utils.commands.execute import cannot_go_on
+from veribench.utils.commands.execute import run_stopped_error
 from veribench.utils.commands.recorder import RunStore
 from veribench.utils.options.request import Slurm
 from veribench.utils.reports.terminal import print_note, say
@@ -24,19 +24,24 @@ from veribench.utils.slurm import jobs, node
 
 from rich.console import Console
 
-GONE_POLLS = 5  # a shared file system may show a job's last lines only after the job has left the queue
+# A shared file system may show a job's last lines only after the job has left the queue.
+POLLS_BEFORE_LOST = 5
 
 
 @dataclass
 class _Assignment:
+    """One model's unfinished cells, and the job that is measuring them."""
+
     cells: list[Cell]
     attempts: int = 0
     job: Any = None
     spool: Path | None = None
-    polls_gone: int = 0
+    polls_gone: int = 0  # polls in which the job was not in the queue
 
 
 class _Submitter:
+    """Submits the jobs of one run, records their results, and retries those that are lost."""
+
     def __init__(self, store: RunStore, console: Console) -> None:
         self._store = store
         self._console = console
@@ -47,7 +52,10 @@ class _Submitter:
         self.running: list[_Assignment] = []
 
     def begin(self) -> None:
-        """A submitter that was killed has left jobs in the queue, and results in their spools."""
+        """Queue up the pending cells, and record those that planning skipped.
+
+        A submitter that was killed may have left jobs and spool files, so those are cancelled and collected first.
+        """
         self._folder.mkdir(exist_ok=True)
         jobs.cancel(jobs.still_queued(line["job"] for line in json_lines(self._folder / "jobs.log")))
         self.collect(*self._folder.glob("*.spool"))
@@ -58,71 +66,90 @@ class _Submitter:
         self._waiting = list(map(_Assignment, by_model(pending)))
 
     def advance(self, queued: set[str]) -> None:
-        for task in list(self.running):
-            self.collect(task.spool)
-            task.cells = [cell for cell in task.cells if self._store.is_pending(cell.id)]
-            task.polls_gone += task.job.job_id not in queued
-            if task.polls_gone >= (GONE_POLLS if task.cells else 1):
-                self.running.remove(task)
-                if task.cells:
-                    self._lost(task)
+        """Collect new results, deal with the jobs that are no longer `queued`, and submit more up to the limit."""
+        for assignment in list(self.running):
+            self.collect(assignment.spool)
+            assignment.cells = [cell for cell in assignment.cells if self._store.is_pending(cell.id)]
+            if assignment.job.job_id not in queued:
+                assignment.polls_gone += 1
+            if assignment.polls_gone >= (POLLS_BEFORE_LOST if assignment.cells else 1):
+                self.running.remove(assignment)
+                if assignment.cells:
+                    self._retry_or_fail(assignment)
         while self._waiting and len(self.running) < self._settings.parallelism:
             self._submit(self._waiting.pop(0))
 
     def collect(self, *spools: Path | None) -> None:
+        """Record the results in these spool files that the run does not have yet."""
         for line in (line for spool in spools if spool for line in json_lines(spool)):
             if "result" in line and self._store.is_pending(line["result"]["id"]):
                 result = Result.model_validate(line["result"])
                 if self._nodes.setdefault(result.spec.contest, line["node"]) != line["node"]:
                     result.warn(Caution.ANOTHER_NODE.saying("this model's earlier cells ran elsewhere, before a retry"))
-                self._add(result)
+                self._record(result)
 
-    def _add(self, result: Result) -> None:
+    def _record(self, result: Result) -> None:
         self._store.add_result(result)
         print_note(self._console, result.status, f"{result.id}: {result.reason[:160]}" if result.reason else result.id)
 
-    def _submit(self, task: _Assignment) -> None:
-        run, task.spool = self._store.run, self._folder / f"{uuid.uuid4().hex}.spool"
-        ran_out = [result for result in run.results if result.fault == Fault.OUT_OF_MEMORY]
-        arguments = task.cells, ran_out, run.system, self._store.output_dir.absolute(), run.run_id, task.spool
-        task.job = jobs.submit(self._settings, self._folder, node.measure, *arguments)
-        task.attempts, task.polls_gone = task.attempts + 1, 0
-        self.running.append(task)
-        append_line(self._folder / "jobs.log", f'{{"job": "{task.job.job_id}"}}')
+    def _submit(self, assignment: _Assignment) -> None:
+        run, assignment.spool = self._store.run, self._folder / f"{uuid.uuid4().hex}.spool"
+        out_of_memory = [result for result in run.results if result.fault == Fault.OUT_OF_MEMORY]
+        arguments = (
+            assignment.cells,
+            out_of_memory,
+            run.system,
+            self._store.output_dir.absolute(),
+            run.run_id,
+            assignment.spool,
+        )
+        assignment.job = jobs.submit(self._settings, self._folder, node.measure, *arguments)
+        assignment.attempts, assignment.polls_gone = assignment.attempts + 1, 0
+        self.running.append(assignment)
+        append_line(self._folder / "jobs.log", f'{{"job": "{assignment.job.job_id}"}}')
         say(
             self._console,
-            f"     job {task.job.job_id}: {task.cells[0].spec.model}, {len(self._waiting)} more to submit",
+            f"     job {assignment.job.job_id}: {assignment.cells[0].spec.model}, {len(self._waiting)} more to submit",
         )
 
-    def _lost(self, task: _Assignment) -> None:
+    def _retry_or_fail(self, assignment: _Assignment) -> None:
+        """Deal with a job that ended with cells left: submit them again, or fail them if no retries remain.
+
+        Raise MachineTrouble if the cause was the machine's, such as a full disk.
+        """
         try:
-            check_room([self._folder])  # where the job could not even say so
+            check_room([self._folder])  # A job cannot report a full disk through its spool file.
         except MachineTrouble as trouble:
-            raise cannot_go_on(trouble, self._store.run) from trouble
-        for line in json_lines(task.spool) if task.spool else []:
+            raise run_stopped_error(trouble, self._store.run) from trouble
+        for line in json_lines(assignment.spool) if assignment.spool else []:
             if "trouble" in line:
-                raise cannot_go_on(line["trouble"], self._store.run)
-        what = f"Slurm job {task.job.job_id} was pre-empted, lost or out of time"
-        if task.attempts <= self._settings.retries:
-            print_note(self._console, "warning", f"{what}; submitting what it left again")
-            self._waiting.insert(0, task)
+                raise run_stopped_error(line["trouble"], self._store.run)
+        problem = f"Slurm job {assignment.job.job_id} was pre-empted, lost or out of time"
+        if assignment.attempts <= self._settings.retries:
+            print_note(self._console, "warning", f"{problem}; submitting what it left again")
+            self._waiting.insert(0, assignment)
             return
-        for cell in task.cells:
-            reason = Fault.LOST_JOB.saying(f"{what}, in attempt {task.attempts}. Raise --slurm time= or retries=")
+        for cell in assignment.cells:
+            reason = Fault.LOST_JOB.saying(
+                f"{problem}, in attempt {assignment.attempts}. Raise --slurm time= or retries="
+            )
             result = assemble(cell, [], ("FAIL", reason))
-            result.log = Path(task.job.paths.stdout).relative_to(self._store.output_dir.absolute()).as_posix()
-            result.log_tail = jobs.log_tail(task.job)
-            self._add(result)
+            result.log = Path(assignment.job.paths.stdout).relative_to(self._store.output_dir.absolute()).as_posix()
+            result.log_tail = jobs.log_tail(assignment.job)
+            self._record(result)
 
 
 def execute_on_slurm(stores: Sequence[RunStore], console: Console) -> None:
-    """An interrupt cancels the jobs and passes through, with every finished result saved."""
+    """Measure the stores' pending cells in Slurm jobs, and wait for them.
+
+    An interrupt cancels the jobs and is raised to the caller, once every finished result has been saved.
+    """
     with contextlib.ExitStack() as stack:
         submitters = [_Submitter(stack.enter_context(store), console) for store in stores]
         jobs.check_available()
 
         def job_ids() -> list[str]:
-            return [task.job.job_id for submitter in submitters for task in submitter.running]
+            return [assignment.job.job_id for submitter in submitters for assignment in submitter.running]
 
         try:
             for submitter in submitters:
@@ -137,4 +164,4 @@ def execute_on_slurm(stores: Sequence[RunStore], console: Console) -> None:
         finally:
             jobs.cancel(job_ids())
             for submitter in submitters:
-                submitter.collect(*(task.spool for task in submitter.running))
+                submitter.collect(*(assignment.spool for assignment in submitter.running))
