@@ -19,6 +19,8 @@ from veribench.core.schema.axes import OptionalAxes, Positive, kind_of_device
 from veribench.core.schema.axes import Weights as Weights
 from veribench.core.schema.base_models import Model, Strict
 from veribench.core.schema.duel import Duel
+from veribench.core.schema.options import CellOptions
+from veribench.core.schema.options import Downloads as Downloads
 from veribench.core.schema.quality import CalibrationMethod, DataSet, Quality, Recipe
 from veribench.core.schema.serving import Capacity, Request, Tally
 
@@ -37,8 +39,6 @@ BATCH = "B"  # stands for the batch size in a shape
 SIZE_NAME = re.compile(r"(?!.*X\d)[A-Z][A-Z0-9_]*")  # but not BX3X224, which is a whole shape
 
 Status = Literal["PASS", "FAIL", "SKIP"]
-Downloads = Literal["all", "hub", "none"]
-Isolation = Literal["auto", "fork", "spawn"]
 Direction = Literal["higher", "lower"]
 CheckLevel = Literal["finite", "parity", "known_answer"]
 Origin = Literal["graph", "preprocessor", "user", "guess"]
@@ -133,7 +133,7 @@ class Rate(Strict):
     unit: str = "x"
 
 
-class Spec(OptionalAxes, Axes):
+class Spec(CellOptions, OptionalAxes, Axes):
     """The whole request for one cell. An option is None or empty unless the user set it."""
 
     model_config = ConfigDict(frozen=True)
@@ -149,32 +149,13 @@ class Spec(OptionalAxes, Axes):
     rates: dict[str, Rate] = Field(default_factory=dict)
     script: str | None = None
     script_args: list[str] = Field(default_factory=list)
-    parity_bound: float | None = None
     data: DataSet | None = None
     calibration: DataSet | None = None
-    max_quality_loss: float | None = None
     reference: str | None = None  # the source of the model that the run's others are ranked against
 
-    rounds: int = 3
-    warmup: int | None = None
-    iterations: int | None = None
-    min_time_s: float = 1.0
-    timeout_s: float = 600.0
-    prepare_timeout_s: float = 7200.0
-    power: bool = False
-    profile: bool = False
-    isolation: Isolation = "auto"
-    python: str | None = None
-    downloads: Downloads = "all"
-    trust_code: bool = False
     server: str | None = None  # the program, checkout or URL of a served framework
-    pull: bool = False
     budget: dict[str, float] | None = None  # a limit for each metric, which may end in :higher or :lower
-    find_capacity: bool | None = None
     most_users: int | None = None  # that the search tries
-    max_error_percent: float | None = None
-    request_timeout_s: float | None = None
-    no_known_answers: bool | None = None
 
     @property
     def device_kind(self) -> str:

@@ -15,7 +15,6 @@ from veribench.utils.models.scripts import Script
 from veribench.utils.options.request import Entry, Request
 
 POWER_MIN_TIME_S = 3  # energy counters tick about ten times a second
-COPIED = ("warmup", "iterations", "parity_bound", "isolation", "python", "downloads", "power", "trust_code")
 # Each value of these sets the spec's field of that name, and nothing else.
 PLAIN_AXES = ("precision", *(name for name in OPTIONAL_AXES if name in AXIS_FLAGS and name not in LOAD_AXES))
 
@@ -58,7 +57,7 @@ def best_device(system: System) -> str:
 
 def shared_fields(request: Request, entry: Entry, model: ModelInfo, workload: Workload | None = None) -> Fields:
     """What all the cells of a model have in common."""
-    fields = {name: getattr(request, name) for name in COPIED} | {
+    fields = request.spec_options() | {
         "use_case": model.use_case,
         "model": model.label,
         "source": model.source,
@@ -68,6 +67,5 @@ def shared_fields(request: Request, entry: Entry, model: ModelInfo, workload: Wo
         "rounds": request.rounds or (workload and workload.rounds),
         "timeout_s": request.timeout or (workload and workload.timeout_s),
         "min_time_s": request.min_time or (POWER_MIN_TIME_S if request.power else None),
-        "prepare_timeout_s": request.prepare_timeout,
     }
     return {name: value for name, value in fields.items() if value is not None}

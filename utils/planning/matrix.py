@@ -57,7 +57,7 @@ def _script_blocks(request: Request, entry: Entry, system: System) -> Iterator[B
             "mode": (entry.mode or [script.mode])[0],
             "script": str(script.path),
             "script_args": entry.script_args,
-            "profile": request.profile,
+            **request.spec_options(OF_A_SCRIPT),
         }
         # Only a script that imports torch is told its device, through `self.device`.
         can_be_placed = framework == "pytorch" and framework in script.frameworks

@@ -142,7 +142,7 @@ class ModelBlocks:
         self.in_use.add_params(entry.script_args, params)
         fixed = shared_fields(self.request, entry, model, workload) | {"framework": framework, "mode": mode}
         fixed["params"] = parse_params(entry.script_args, params)[0]
-        fixed |= {name: getattr(self.request, name) for name in ("pull", "profile") if name in applies}
+        fixed |= self.request.spec_options(applies)
         if backend.server_option:
             fixed["server"] = getattr(self.request, backend.server_option)
         fixed |= {name: getattr(entry, name) for name in ("kwargs", "batch_axis") if name in applies}
@@ -151,7 +151,7 @@ class ModelBlocks:
         samples = self._samples(entry, model, workload)
         fixed |= {"data": samples.data, "calibration": samples.calibration}
         if model.use_case == SERVING:
-            fixed |= serving.load_fields(self.request)
+            serving.check_load_settings(self.request)
         if samples.data and workload.is_scored:
             fixed["max_quality_loss"] = self.request.max_quality_loss
         if self._reference:

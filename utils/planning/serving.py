@@ -50,14 +50,9 @@ def under_load(model: ModelInfo, entry: Entry, request: Request) -> ModelInfo:
     return model.model_copy(update={"use_case": SERVING}) if is_asked and can_be else model
 
 
-def load_fields(request: Request) -> Fields:
+def check_load_settings(request: Request) -> None:
     if request.export or request.reference:
         raise UsageError(f"--{'export' if request.export else 'reference'} does not apply to a load of requests.")
-    return {
-        "max_error_percent": request.max_error_percent,
-        "request_timeout_s": request.request_timeout,
-        "no_known_answers": request.no_known_answers or None,
-    }
 
 
 def loads(entry: Entry, request: Request) -> list[Fields]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from veribench.core.common.errors import UsageError, suggestion
 from veribench.core.schema.axes import AXIS_FLAGS, DEFAULTS, LOAD_AXES
+from veribench.core.schema.options import OPT_IN_KEYS
 from veribench.utils.config import registry
 from veribench.utils.options.request import Entry, Request
 from veribench.utils.options.script_args import parse_params
@@ -24,16 +25,7 @@ OF_AN_ENTRY = (
     "calibration",
     "columns",
 )
-OF_THE_REQUEST = (
-    "pull",
-    "llama_server",
-    "comfyui",
-    "profile",
-    "find_capacity",
-    "max_error_percent",
-    "request_timeout",
-    "no_known_answers",
-)
+OF_THE_REQUEST = (*OPT_IN_KEYS, "llama_server", "comfyui")
 CHOOSING_MODELS = ("framework", "use_case", "mode")
 
 

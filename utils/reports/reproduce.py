@@ -15,15 +15,8 @@ from veribench.utils.planning.unused import flag_of
 from veribench.utils.reports.private_paths import without_folders
 
 _FLAGS = {
-    "min_time_s": "--min-time",
-    "timeout_s": "--timeout",
-    "parity_bound": "--parity-bound",
-    "max_quality_loss": "--max-quality-loss",
-    "max_error_percent": "--max-error-percent",
-    "request_timeout_s": "--request-timeout",
     "most_users": "--concurrency",
     **{name: flag for name, flag in AXIS_FLAGS.items() if name in OPTIONAL_AXES},
-    **{name: f"--{name}" for name in ("warmup", "iterations", "isolation", "python")},
 }
 
 
@@ -42,8 +35,7 @@ def flags_of(result: Result, with_rounds: bool = True) -> list[str]:
     for name, flag in _FLAGS.items():
         if (value := getattr(spec, name)) != getattr(defaults, name):
             words += [flag, f"{value:g}" if isinstance(value, float) else str(value)]
-    switches = ("power", "trust_code", "find_capacity", "no_known_answers")
-    words += [flag_of(name) for name in switches if getattr(spec, name)]
+    words += spec.as_flags()
     if spec.budget:
         words += ["--budget", *(f"{name}={limit:g}" for name, limit in spec.budget.items())]
     backend = registry().backends.get(result.framework)
