@@ -15,6 +15,7 @@ Some early files of format 1 lack a field, and hold its value only inside a mess
 
 from veribench.core.schema.axes import Axes, Mode, OptionalAxes, Positive, Weights
 from veribench.core.schema.base_models import Model, Strict
+from veribench.core.schema.options import Downloads, Isolation
 from veribench.core.schema.quality import CalibrationMethod, DataSet, NamedArray, Quality, Recipe
 from veribench.core.schema.report import (
     Check,
@@ -46,9 +47,7 @@ from veribench.core.schema.spec import (
     BatchAxis,
     Cell,
     Download,
-    Downloads,
     Input,
-    Isolation,
     Rate,
     RuntimeOptions,
     Spec,

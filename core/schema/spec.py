@@ -7,6 +7,7 @@ from veribench.core.common.arguments import LARGEST_NUMBER
 from veribench.core.common.providers import half_type_for_fp32
 from veribench.core.schema.axes import Axes, OptionalAxes, Positive, kind_of_device
 from veribench.core.schema.base_models import Model, Strict, WithId, WithWarnings
+from veribench.core.schema.options import CellOptions
 from veribench.core.schema.quality import CalibrationMethod, DataSet
 from veribench.core.schema.report import Headline
 
@@ -16,8 +17,6 @@ SERVING = "serving"  # the use case of a load test
 BATCH = "B"  # stands for the batch size in a shape
 SIZE_NAME = re.compile(r"(?!.*X\d)[A-Z][A-Z0-9_]*")  # a named dimension; BX3X224 is a whole shape, so it is none
 
-Downloads = Literal["all", "hub", "none"]
-Isolation = Literal["auto", "fork", "spawn"]
 BatchAxis = Annotated[int, Field(ge=0, le=LARGEST_NUMBER, strict=True)] | Literal["none"]
 TypeName = Literal[
     "float64", "float32", "float16", "bfloat16",
@@ -99,7 +98,7 @@ class Rate(Strict):
     unit: str = "x"
 
 
-class Spec(OptionalAxes, Axes):
+class Spec(CellOptions, OptionalAxes, Axes):
     """The whole request for one cell. An option is None or empty unless the user set it."""
 
     model_config = ConfigDict(frozen=True)
@@ -116,33 +115,14 @@ class Spec(OptionalAxes, Axes):
     rates: dict[str, Rate] = Field(default_factory=dict)
     script: str | None = None  # the user's benchmark script, in place of a built-in workload
     script_args: list[str] = Field(default_factory=list)
-    parity_bound: float | None = None  # the largest relative error that passes; by default the precision's
     data: DataSet | None = None
     calibration: DataSet | None = None
-    max_quality_loss: float | None = None
     reference: str | None = None  # the source of the model that the run's other models are ranked against
 
-    # These say how it is measured.
-    rounds: int = 3
-    warmup: int | None = None  # None: warm up until the timings settle
-    iterations: int | None = None  # None: take as many samples as fit in `min_time_s`
-    min_time_s: float = 1.0
-    timeout_s: float = 600.0
-    prepare_timeout_s: float = 7200.0
-    power: bool = False
-    profile: bool = False
-    isolation: Isolation = "auto"
-    python: str | None = None  # the interpreter that runs the workers
-    downloads: Downloads = "all"
-    trust_code: bool = False
+    # These, and the fields of CellOptions, say how it is measured.
     server: str | None = None  # the program, checkout or URL of a framework that runs as a server
-    pull: bool = False  # Ollama may download the model
     budget: dict[str, float] | None = None  # a limit for each metric, whose name may end in :higher or :lower
-    find_capacity: bool | None = None
     most_users: int | None = None  # the highest concurrency that the capacity search tries
-    max_error_percent: float | None = None
-    request_timeout_s: float | None = None
-    no_known_answers: bool | None = None
 
     @property
     def device_kind(self) -> str:

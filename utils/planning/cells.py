@@ -11,6 +11,7 @@ from veribench.core.common.precision import PRECISIONS
 from veribench.core.process.environment import asks_for_hub_kernels
 from veribench.core.schema import RECIPE_KEYS, SERVING, Input, Spec, System
 from veribench.core.schema.axes import AXIS_FLAGS, LOAD_AXES, OPTIONAL_AXES, kind_of_device
+from veribench.core.schema.options import SCORED_KEYS
 from veribench.utils.config import ModelInfo, Workload, registry
 from veribench.utils.inputs.data_inputs import with_data
 from veribench.utils.inputs.shapes import fixed_batch, input_sets
@@ -25,8 +26,6 @@ from veribench.utils.planning.samples import Samples
 
 MAX_CELLS = 100_000
 POWER_MIN_TIME_S = 3  # Energy counters tick about ten times a second.
-# These fields of the request go into every spec under the same name.
-COPIED_FIELDS = ("warmup", "iterations", "parity_bound", "isolation", "python", "downloads", "power", "trust_code")
 # Each value of these axes sets the spec's field of that name, and nothing else.
 PLAIN_AXES = ("precision", *(name for name in OPTIONAL_AXES if name in AXIS_FLAGS and name not in LOAD_AXES))
 SCRIPT_OPTIONS = frozenset({"precision", "batch_size", "threads", "weights", "profile", "kernels_from"})
@@ -108,12 +107,12 @@ class _Expander:
         axes.append(_axis("batch_size", sorted(entry.batch_size) or [1]))
         possible = script.frameworks or [*entry.framework, "python"]
         framework = next((name for name in entry.framework if name in possible), possible[0])
-        fixed = _model_fields(self.request, model) | {
+        fixed = self.request.spec_options(SCRIPT_OPTIONS) | _model_fields(self.request, model)
+        fixed |= {
             "framework": framework,
             "mode": (entry.mode or [script.mode])[0],
             "script": str(script.path),
             "script_args": entry.script_args,
-            "profile": self.request.profile,
         }
         # Only a script that imports torch is given its device, through `self.device`.
         takes_a_device = framework == "pytorch" and framework in script.frameworks
@@ -144,17 +143,17 @@ class _Expander:
         request, entry, backend = self.request, model.entry, self.backends[setup.framework]
         fixed = _model_fields(request, model, setup.workload) | {"framework": setup.framework, "mode": setup.mode}
         fixed["params"] = parse_params(entry.script_args, setup.workload.params_on(setup.framework))[0]
-        fixed |= {name: getattr(request, name) for name in ("pull", "profile") if name in setup.options}
+        fixed = request.spec_options(setup.options) | fixed
         if backend.server_option:
             fixed["server"] = getattr(request, backend.server_option)
         fixed |= {name: getattr(entry, name) for name in ("kwargs", "batch_axis") if name in setup.options}
         if "architecture" in setup.options:
             fixed["architecture"] = model.info.architecture
         fixed |= {"data": setup.samples.data, "calibration": setup.samples.calibration}
-        if model.info.use_case == SERVING:
-            fixed |= _load_fields(request)
+        if model.info.use_case == SERVING and (request.export or request.reference):
+            raise UsageError(f"--{'export' if request.export else 'reference'} does not apply to a load of requests.")
         if setup.samples.data and setup.workload.is_scored:
-            fixed["max_quality_loss"] = request.max_quality_loss
+            fixed = request.spec_options(SCORED_KEYS) | fixed
         if self.reference:
             fixed["reference"] = self.reference
         return fixed
@@ -228,7 +227,7 @@ def _best_device(system: System) -> str:
 
 def _model_fields(request: Request, model: PlannedModel, workload: Workload | None = None) -> Fields:
     """Return the fields that are the same in all the cells of a model."""
-    fields = {name: getattr(request, name) for name in COPIED_FIELDS} | {
+    fields = request.spec_options() | {
         "use_case": model.info.use_case,
         "model": model.info.label,
         "source": model.info.source,
@@ -238,7 +237,6 @@ def _model_fields(request: Request, model: PlannedModel, workload: Workload | No
         "rounds": request.rounds or (workload and workload.rounds),
         "timeout_s": request.timeout or (workload and workload.timeout_s),
         "min_time_s": request.min_time or (POWER_MIN_TIME_S if request.power else None),
-        "prepare_timeout_s": request.prepare_timeout,
     }
     return {name: value for name, value in fields.items() if value is not None}
 
@@ -272,17 +270,6 @@ def _inputs_and_batch_sizes(model: PlannedModel, setup: Setup, device: str, sets
     for inputs in sets:
         points += [{"inputs": inputs, "batch_size": size} for size in requested or size_fixed_by(inputs) or defaults]
     return points or [{}]
-
-
-def _load_fields(request: Request) -> Fields:
-    """Return the fields that only a load of requests has."""
-    if request.export or request.reference:
-        raise UsageError(f"--{'export' if request.export else 'reference'} does not apply to a load of requests.")
-    return {
-        "max_error_percent": request.max_error_percent,
-        "request_timeout_s": request.request_timeout,
-        "no_known_answers": request.no_known_answers or None,
-    }
 
 
 def _load_axis(request: Request, entry: Entry) -> list[Fields]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from veribench.core.common.errors import UsageError, suggestion
 from veribench.core.schema import RECIPE_KEYS
 from veribench.core.schema.axes import AXIS_FLAGS, DEFAULTS, LOAD_AXES
+from veribench.core.schema.options import OPT_IN_KEYS
 from veribench.utils.config import registry
 from veribench.utils.options.request import Entry, Request
 from veribench.utils.options.script_args import parse_params
@@ -15,16 +16,7 @@ from veribench.utils.planning.models import SELECTING_AXES, PlannedModel, Setup,
 MODEL_OPTIONS = ("shape", "inputs", "batch_axis", "architecture", "kwargs", "data", "calibration", "columns")
 # These fields of an entry and of the request apply only to some cells.
 ENTRY_OPTIONS = ("variant", *PLAIN_AXES, *LOAD_AXES, "batch_size", *MODEL_OPTIONS)
-REQUEST_OPTIONS = (
-    "pull",
-    "llama_server",
-    "comfyui",
-    "profile",
-    "find_capacity",
-    "max_error_percent",
-    "request_timeout",
-    "no_known_answers",
-)
+REQUEST_OPTIONS = (*OPT_IN_KEYS, "llama_server", "comfyui")
 
 
 def flag_of(name: str) -> str:
