@@ -1,11 +1,16 @@
 """Where a task's model lies, and the digests that tell it from any other."""
 
+import hashlib
+import inspect
+import os
 from pathlib import Path
+from typing import Any
 
 from veribench.benchmarks.base.state import State
 from veribench.core.common.cache import content_digest
 from veribench.core.common.errors import Skip, Unavailable
 from veribench.core.schema import Spec
+from veribench.core.worker.arrays import leaves
 from veribench.utils.config import ModelInfo
 from veribench.utils.models import hub
 from veribench.utils.models.downloads import RANDOM_WEIGHTS_HINT
@@ -53,3 +58,24 @@ def describe_files(files: list[Path]) -> State:
         "weights_digest": content_digest(files),
         "disk_gb": sum(file.stat().st_size for file in files) / 1e9,
     }
+
+
+def weights_digest(module: Any) -> str:
+    """Return a digest of a torch module's weights, for a model that has no file of them."""
+    import torch
+
+    hasher = hashlib.sha256()
+    for tensor in leaves(module.state_dict()):
+        if isinstance(tensor, torch.Tensor):
+            plain = tensor.int_repr() if tensor.is_quantized else tensor
+            hasher.update(plain.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+    return hasher.hexdigest()[:16]
+
+
+def source_files(module: Any) -> list[Path]:
+    """Return the files that define a torch module's layers.
+
+    Those of installed packages are included, since a package's version may not change with its code.
+    """
+    files = {getattr(inspect.getmodule(type(layer)), "__file__", None) for layer in module.modules()}
+    return [Path(file) for file in files if file and os.path.isfile(file)]

@@ -1,5 +1,6 @@
 """A batch's outputs as rows that are small enough to keep."""
 
+import hashlib
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -44,3 +45,16 @@ def _signs(count: int) -> np.ndarray:
 def has_gaps(output: np.ndarray) -> bool:
     """-inf is a deliberate mask."""
     return output.dtype.kind == "f" and not (output < np.inf).all()
+
+
+def are_identical(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
+    """Return whether two lists of arrays hold exactly the same values. NaN counts as equal to NaN."""
+    return len(first) == len(second) and all(
+        np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f") for a, b in zip(first, second, strict=True)
+    )
+
+
+def row_hashes(arrays: Sequence[np.ndarray], batch_size: int, batch_axis: int) -> list[bytes]:
+    """Return a hash of each sample in a batch, by which repeated rows can be recognised."""
+    rows = by_sample(arrays, batch_size, batch_axis)
+    return [hashlib.sha256(b"".join(array.tobytes() for array in row)).digest() for row in rows]

@@ -43,6 +43,7 @@ class State(TypedDict, total=False):
     folder: str
     file: str
     random: str  # the file of seeded weights
+    is_seeded: bool  # torch is seeded before the model is built, since its weights may come from no file
     params: dict[str, Any]  # the model's own, over the workload's defaults
     steps: list[tuple[str, str]]  # what follows a sentence model's transformer: each one's kind and folder
     text: TextSettings

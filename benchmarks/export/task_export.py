@@ -1,4 +1,4 @@
-"""Ships a task's model in the best way that passes its checks."""
+"""Exports a task's model with the first of the runtime's writers whose result passes the checks."""
 
 import contextlib
 import shutil
@@ -9,16 +9,17 @@ from functools import cache
 from itertools import chain, cycle, islice
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+from veribench.benchmarks.base.outputs import are_identical
 from veribench.benchmarks.base.state import Arrays, Infer
-from veribench.benchmarks.export.preprocessing import write_preprocessing
 from veribench.benchmarks.export.raw_samples import RawSampleCheck
 from veribench.benchmarks.export.usage_code import NotThisWay, Trial, Way, Write, run_afresh, whole
-from veribench.benchmarks.quality.any_shape import AnyShapeModel
+from veribench.benchmarks.quality.any_shape import AnyShapeModel, TaskRunner
 from veribench.benchmarks.samples.reference_libraries import errors_by_sample
-from veribench.benchmarks.workloads.task import Task
-from veribench.benchmarks.workloads.unknown_answers import are_same
+from veribench.benchmarks.task.parity import arrays_to_compare, parity_bound
+from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task.usage import ExportTarget, Usage
 from veribench.core.common.errors import Failure, MachineTrouble, Unavailable
 from veribench.core.harness import Validator
 from veribench.core.schema.replies import Shipment
@@ -29,192 +30,275 @@ from veribench.utils.inputs.data_inputs import TOKENS
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from veribench.benchmarks.task_harness import TaskHarness
-
-JOINED = 3  # batches, to try a graph whose batch was fixed
-UNCHANGED = 1e-4
-TURNS = 8
+JOINED_BATCHES = 3  # a graph whose batch size was fixed is tried on this many batches as one
+MAX_ERROR_FROM_OTHER_ROWS = 1e-4  # a row's outputs may change by this much when other rows join its batch
+TURNS = 8  # the benchmarked and the exported model are timed alternately, this many times each
 TURN_S = 0.15
 
 
-def ship_task(harness: "TaskHarness", ways: Sequence[Write], folder: Path) -> Shipment:
-    """Write the model in the first of these ways whose checks pass. Raise Failure if none does."""
+class BenchmarkedModel:
+    """The model as a round runs it, which the export is compared with."""
+
+    def __init__(self, harness: TaskRunner) -> None:
+        self.harness = harness
+        self._runtime = harness.runtime
+        model = harness.load_model()
+        transformed = harness.transform(model, harness.prepare_inputs())
+        self._model = model if transformed is None else transformed
+        self._infer = harness.inference(self._model)
+
+    def __call__(self, rows: Arrays) -> list[np.ndarray]:
+        """Return the outputs for a batch, as copies that a later call cannot overwrite."""
+        with self._runtime.context():
+            return [output.copy() for output in self._infer(rows)]
+
+    def time_one_turn(self) -> list[float]:
+        """Time the model on its usual inputs for one turn, and return the samples in ms."""
+        inputs = self.harness.feed(self._model, self.harness.task.inputs())
+        with self._runtime.context():
+            return _time_one_turn(self._runtime.clock(events=False), lambda: self.harness.run_step(self._model, inputs))
+
+
+class OtherShape(NamedTuple):
+    """Inputs of another batch size or length than was timed, with the original model's outputs for them."""
+
+    inputs: Arrays
+    expected: list[np.ndarray]
+
+
+def ship_task(harness: TaskRunner, writers: Sequence[Write], folder: Path) -> Shipment:
+    """Write the model with the first of these writers whose result passes the checks. Raise Failure if none does."""
     harness.task.refuse_guesses()
-    runtime, model = harness.runtime, harness.load_model()
-    if (transformed := harness.transform(model, harness.prepare_inputs())) is not None:
-        model = transformed
-    inference = harness.inference(model)
-
-    def timed(rows: Arrays) -> list[np.ndarray]:
-        with runtime.context():
-            return [output.copy() for output in inference(rows)]
-
-    def time_a_turn() -> list[float]:
-        fed = harness.feed(model, harness.task.inputs())
-        with runtime.context():
-            return _turn(runtime.clock(events=False), lambda: harness.run_step(model, fed))
-
-    refusals = []
-    for write in ways:
+    benchmarked, failures = BenchmarkedModel(harness), []
+    for write in writers:
         try:
-            shipment = _shipped(harness, timed, time_a_turn, _at_its_proven_batch(write(folder), harness.task), folder)
+            return _finish_export(benchmarked, _guard_batch_size(write(folder), harness.task), folder)
         except NotThisWay:
             continue
         except (MachineTrouble, MemoryError, Unavailable):
             raise
-        except Exception as error:  # an exporter or a tracer raises whatever the model's own code does
-            refusals.append(str(error) if isinstance(error, Failure) else real_cause(error))
-            print(f"A way of shipping it failed: {refusals[-1]}")
-            for path in folder.glob("[!.]*"):  # the hidden ones lock the folder
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        except Exception as error:  # An exporter or a tracer raises whatever the model's own code does.
+            failures.append(str(error) if isinstance(error, Failure) else real_cause(error))
+            print(f"One method of exporting it failed: {failures[-1]}")
+            _empty_folder(folder)
+    raise Failure("; tried another way, ".join(dict.fromkeys(failures)))
+
+
+def _empty_folder(folder: Path) -> None:
+    """Remove what a failed writer left. Hidden files stay, since they lock the folder."""
+    for path in folder.glob("[!.]*"):
+        if path.is_dir():
+            shutil.rmtree(path)
         else:
-            return shipment
-    raise Failure("; tried another way, ".join(dict.fromkeys(refusals)))
+            path.unlink()
 
 
-def _at_its_proven_batch(way: Way, task: Task) -> Way:
-    """Dynamic int8 scales each row by its neighbours, so its verdict holds only for the batch size that was scored."""
-    axes = {str(each.name): each.batch_axis for each in task.timed_inputs() if each.batch_axis is not None}
-    if not (axes and task.keeps_its_batch_size):
-        return way
-    (name, axis), *_ = axes.items()
+def _guard_batch_size(exported: Way, task: Task) -> Way:
+    """Add a line that refuses other batch sizes, if the export must keep the one that was scored.
+
+    Dynamic int8 scales each row by its neighbours, so its verdict holds only for that batch size.
+    """
+    axes = _batch_axes(task)
+    if not (axes and task.export.keeps_its_batch_size):
+        return exported
+    name, axis = next(iter(axes.items()))
     why = f"its quality was shown only for batches of {task.batch_size}"
     guard = f'    assert inputs[{name!r}].shape[{axis}] == {task.batch_size}, "{why}"'
-    start = way.lines.index("def run(inputs):") + 1
+    start = exported.lines.index("def run(inputs):") + 1
     return replace(
-        way,
-        lines=[*way.lines[:start], guard, *way.lines[start:]],
-        open_axes={name: [n for n in free if n != axes.get(name)] for name, free in way.open_axes.items()},
-        notes=[*way.notes, f"The rows of a batch change each other's answers in dynamic int8, and {why}."],
+        exported,
+        lines=[*exported.lines[:start], guard, *exported.lines[start:]],
+        open_axes={name: [n for n in free if n != axes.get(name)] for name, free in exported.open_axes.items()},
+        notes=[*exported.notes, f"The rows of a batch change each other's answers in dynamic int8, and {why}."],
     )
 
 
-def _shipped(
-    harness: "TaskHarness", timed: Infer, time_a_turn: Callable[[], list[float]], way: Way, folder: Path
-) -> Shipment:
-    task = harness.task
-    wanted = timed(inputs := task.inputs())
-    usage = write_preprocessing(task, way, folder, {size for output in wanted for size in output.shape})
-    notes = [*way.notes, *(usage.notes if usage else [])]
-    shipment = Shipment(axes=_axes_in_words(task, way), fixed=_still_fixed(task, way), notes=notes)
-    other, loading = _other_shape(task, way), whole(way.lines, task.spec, for_the_card=False)
-    cases = [inputs, *other[:1], *([_joined(task, [inputs] * JOINED)] if way.was_fixed else [])]
-    trials = [Trial({"case": way.fed(case)}, [], "run(case)") for case in cases]
-    # Ones, which stand in for the reader's arrays, are no input that every model takes.
-    encoder = task.raw_encoder() if usage and usage.takes != "arrays" else None
-    raw = RawSampleCheck(task, usage, encoder) if usage and encoder else None
-    results = run_afresh(
-        [*loading, *(usage.lines if usage and raw else [])], folder, trials + (raw.trials if raw else [])
-    )
-    outputs, bound = [list(map(np.asarray, each)) for each in results[: len(cases)]], task.parity_bound
-    again = timed(inputs)  # a GPU's last bits may differ from call to call, and a model may draw random numbers
-    if are_same(wanted, again) or errors_by_sample([again], [wanted]).max() <= bound / 4:
-        error = _error(task, outputs[0], wanted, bound, "on the inputs that were timed")
-        shipment.checked.append(f"At {_shapes(inputs)} its relative error against the timed model is {error:.2g}.")
-        if way.was_fixed and task.spec.precision != "int8_dynamic":  # which scales each row by its neighbours
-            first_rows = ([each.take(range(task.batch_size), task.batch_axis) for each in case] for case in outputs[1:])
-            _error(task, next(first_rows), next(first_rows), UNCHANGED, "beside other rows")
-        if other:
-            # A lossy model is as far from the original here as anywhere, and a wrong axis would be much farther.
-            usual = _error(task, wanted, task.original_outputs()(inputs), np.inf, "") if task.needs_a_reference else 0
-            error = _error(task, outputs[1], other[1], max(bound, ROW_ALLOWANCE * usual), f"at {_shapes(other[0])}")
-            shipment.checked.append(f"At {_shapes(other[0])} its relative error against the original is {error:.2g}.")
-        if raw:
-            with contextlib.chdir(folder), _made_when_needed(harness) as scored:
-                shipment.checked += raw.judge(results[len(cases) :], scored)
-    elif way.was_fixed:
-        raise Failure("its outputs differ from call to call, so nothing shows that it takes another batch size")
-    else:
-        shapes = " and at ".join(map(_shapes, (inputs, *other[:1])))
-        shipment.checked.append(
-            f"It runs at {shapes}. Its outputs differ from call to call, so they were not compared."
+def _finish_export(benchmarked: BenchmarkedModel, exported: Way, folder: Path) -> Shipment:
+    """Write the labels and preprocessing beside the model, check and time it, and return what the model card says."""
+    task = benchmarked.harness.task
+    expected = benchmarked(task.inputs())
+    task.export.write_labels(folder, {size for output in expected for size in output.shape})
+    has_dynamic_batch = task.batch_axis in exported.open_axes.get(task.input_of_any_length, ())
+    target = ExportTarget(folder, exported.open_axes, None if has_dynamic_batch else task.batch_size)
+    usage = task.export.write_usage(target)
+    notes = [*exported.notes, *(usage.notes if usage else [])]
+    report = Shipment(axes=_describe_axes(task, exported), fixed=_fixed_axis_kinds(task, exported), notes=notes)
+    report.checked += _check_export(benchmarked, exported, usage, expected, folder)
+    report.timed_ms, report.shipped_ms = _time_side_by_side(benchmarked, exported, folder)
+    report.lines = [*whole(exported.lines, task.spec, for_the_card=True), "", *(usage.lines if usage else [])]
+    return report
+
+
+def _check_export(
+    benchmarked: BenchmarkedModel, exported: Way, usage: Usage | None, expected: list[np.ndarray], folder: Path
+) -> list[str]:
+    """Run the model card's lines in a fresh process. Return what was checked, or raise Failure if they are wrong.
+
+    `expected` are the benchmarked model's outputs for the timed inputs.
+    """
+    task = benchmarked.harness.task
+    inputs, other = task.inputs(), _other_shape(task, exported)
+    shapes_tried = [inputs, other.inputs] if other else [inputs]
+    batches = list(shapes_tried)
+    if exported.was_fixed:
+        batches.append(_join_batches(task, [inputs] * JOINED_BATCHES))
+    lines = whole(exported.lines, task.spec, for_the_card=False)
+    trials = [Trial({"case": exported.convert_inputs(batch)}, [], "run(case)") for batch in batches]
+    raw_check = None
+    # The lines for plain arrays are not run, since not every model takes the ones in their example.
+    if usage and usage.takes != "arrays" and (encoder := task.data.raw_encoder()):
+        raw_check = RawSampleCheck(task, usage, encoder)
+        lines += usage.lines
+        trials += raw_check.trials
+    results = run_afresh(lines, folder, trials)
+    if not _is_repeatable(task, expected, benchmarked(inputs)):
+        if exported.was_fixed:
+            raise Failure("its outputs differ from call to call, so nothing shows that it takes another batch size")
+        shapes = " and at ".join(map(_describe_shapes, shapes_tried))
+        return [f"It runs at {shapes}. Its outputs differ from call to call, so they were not compared."]
+    outputs = [list(map(np.asarray, result)) for result in results[: len(batches)]]
+    checked = _check_outputs(task, exported, outputs, expected, other)
+    if raw_check:
+        with contextlib.chdir(folder), _lazy_scored_model(benchmarked.harness) as scored_model:
+            checked += raw_check.judge(results[len(batches) :], scored_model)
+    return checked
+
+
+def _is_repeatable(task: Task, first: list[np.ndarray], second: list[np.ndarray]) -> bool:
+    """Return whether two calls agree. A GPU's last bits may differ, and a model may draw random numbers."""
+    return are_identical(first, second) or errors_by_sample([second], [first]).max() <= parity_bound(task) / 4
+
+
+def _check_outputs(
+    task: Task, exported: Way, outputs: list[list[np.ndarray]], expected: list[np.ndarray], other: OtherShape | None
+) -> list[str]:
+    """Check the export's outputs for the timed batch, for `other`, and for joined copies of the timed batch."""
+    inputs, bound = task.inputs(), parity_bound(task)
+    error = _require_close(task, outputs[0], expected, bound, "on the inputs that were timed")
+    checked = [f"At {_describe_shapes(inputs)} its relative error against the timed model is {error:.2g}."]
+    if exported.was_fixed and task.spec.precision != "int8_dynamic":  # That scales each row by its neighbours.
+        beside_others, beside_copies = (
+            [output.take(range(task.batch_size), task.batch_axis) for output in batch] for batch in outputs[1:]
         )
-    names: dict[str, Any] = {}
-    with contextlib.chdir(folder):
-        exec(compile("\n".join(loading), "the card", "exec"), names)
-        fed = way.fed(inputs)
-        turns = [(time_a_turn(), _turn(Clock(), lambda: names["run"](fed))) for _ in range(TURNS)]
-    shipment.timed_ms, shipment.shipped_ms = (median(chain(*side)) for side in zip(*turns, strict=True))
-    shipment.lines = [*whole(way.lines, task.spec, for_the_card=True), "", *(usage.lines if usage else [])]
-    return shipment
+        _require_close(task, beside_others, beside_copies, MAX_ERROR_FROM_OTHER_ROWS, "beside other rows")
+    if other:
+        # A lossy model is as far from the original here as anywhere, and a wrong axis would be much farther.
+        usual_error = 0.0
+        if task.reference.is_needed:
+            usual_error = _require_close(task, expected, task.reference.load_original()(inputs), np.inf, "")
+        shapes = _describe_shapes(other.inputs)
+        error = _require_close(
+            task, outputs[1], other.expected, max(bound, ROW_ALLOWANCE * usual_error), f"at {shapes}"
+        )
+        checked.append(f"At {shapes} its relative error against the original is {error:.2g}.")
+    return checked
 
 
 @contextlib.contextmanager
-def _made_when_needed(harness: "TaskHarness") -> Iterator[Infer]:
-    """Yield the model as it was scored. Only a lossy one is ever called, and making it can take long."""
+def _lazy_scored_model(harness: TaskRunner) -> Iterator[Infer]:
+    """Yield the model as it was scored, loaded at its first call. Only a lossy one is called, and loading is slow."""
     with contextlib.ExitStack() as stack:
         model = cache(lambda: stack.enter_context(AnyShapeModel(harness, harness.task.takes_any_length)))
         yield lambda rows: model()(rows)
 
 
-def _error(task: Task, got: list[np.ndarray], wanted: list[np.ndarray], bound: float, where: str) -> float:
-    if are_same(got, wanted):
+def _require_close(task: Task, actual: list[np.ndarray], expected: list[np.ndarray], bound: float, where: str) -> float:
+    """Return the relative error between two sets of outputs. Raise Failure if it is above the bound."""
+    if are_identical(actual, expected):
         return 0
     v = Validator(bound)
-    if not v.expect_close("copy", *task.to_compare(got, wanted)):
+    if not v.expect_close("copy", *arrays_to_compare(task, actual, expected)):
         raise Failure(f"the copy is wrong {where}: {v.checks[0].detail}")
     return v.metrics["parity_relative_error"]
 
 
-def _other_shape(task: Task, way: Way) -> tuple[Arrays, list[np.ndarray]] | tuple[()]:
-    """Inputs of another batch size and length, with the original's outputs for them."""
-    batch_axes, original = {each.name: each.batch_axis for each in task.timed_inputs()}, task.original_outputs()
-    if way.was_fixed:  # the original takes only its own batch
-        batches = [task.inputs(), *islice(cycle(islice(task.many_inputs(), JOINED)), 1, JOINED)]
+def _other_shape(task: Task, exported: Way) -> OtherShape | None:
+    """Return inputs that use the export's dynamic axes, or None if it has none or the original takes no other shape."""
+    original, timed = task.reference.load_original(), task.inputs()
+    if exported.was_fixed:  # The original takes only its own batch size, so it is run once for each batch.
+        available = islice(task.reference.parity_batches(task.data.batch_size), JOINED_BATCHES)
+        batches = [timed, *islice(cycle(available), 1, JOINED_BATCHES)]
         outputs = zip(*map(original, batches), strict=True)
-        return _joined(task, batches), [np.concatenate(each, task.batch_axis) for each in outputs]
-    for lengths_too in (True, False):
-        inputs = dict(timed := task.inputs())
-        for name, rows in timed.items():
-            for axis in way.open_axes.get(name, ()):
-                size = rows.shape[axis]
-                if axis == batch_axes[name]:
-                    inputs[name] = inputs[name].take(np.arange(size + 2) % size, axis)
-                elif lengths_too and rows.ndim <= 3 and size > 2:
-                    inputs[name] = inputs[name].take([*range(size * 2 // 3 - 1), size - 1], axis)
+        return OtherShape(_join_batches(task, batches), [np.concatenate(parts, task.batch_axis) for parts in outputs])
+    for shorten in (True, False):
+        inputs = _resize_inputs(task, exported, shorten)
         if all(inputs[name].shape == rows.shape for name, rows in timed.items()):
-            return ()
+            return None
         try:
-            return inputs, original(inputs)
-        except Exception as error:
-            print(f"The original does not take {_shapes(inputs)}: {error}")
-    return ()
+            return OtherShape(inputs, original(inputs))
+        except Exception as error:  # The model's own code may raise anything.
+            print(f"The original does not take {_describe_shapes(inputs)}: {error}")
+    return None
 
 
-def _joined(task: Task, batches: list[Arrays]) -> Arrays:
-    axes = {each.name: each.batch_axis for each in task.timed_inputs()}
+def _resize_inputs(task: Task, exported: Way, shorten: bool) -> Arrays:
+    """Return the timed inputs with two more rows on a dynamic batch axis and, if `shorten`, shorter sequences."""
+    inputs, batch_axes = task.inputs(), _batch_axes(task)
+    for name, rows in list(inputs.items()):
+        for axis in exported.open_axes.get(name, ()):
+            size = rows.shape[axis]
+            if axis == batch_axes.get(name):
+                inputs[name] = inputs[name].take(np.arange(size + 2) % size, axis)
+            elif shorten and rows.ndim <= 3 and size > 2:
+                inputs[name] = inputs[name].take([*range(size * 2 // 3 - 1), size - 1], axis)
+    return inputs
+
+
+def _batch_axes(task: Task) -> dict[str, int]:
+    """Return the batch axis of each input that has one."""
+    return {str(item.name): item.batch_axis for item in task.timed_inputs() if item.batch_axis is not None}
+
+
+def _join_batches(task: Task, batches: list[Arrays]) -> Arrays:
+    """Concatenate batches into one. An input without a batch axis is taken from the first."""
+    axes = _batch_axes(task)
     return {
-        name: rows if (axis := axes[name]) is None else np.concatenate([batch[name] for batch in batches], axis)
+        name: np.concatenate([batch[name] for batch in batches], axes[name]) if name in axes else rows
         for name, rows in batches[0].items()
     }
 
 
-def _shapes(inputs: Arrays) -> str:
+def _describe_shapes(inputs: Arrays) -> str:
     return ", ".join(dict.fromkeys("x".join(map(str, rows.shape)) or "scalar" for rows in inputs.values()))
 
 
-def _still_fixed(task: Task, way: Way) -> list[str]:
-    wanted = [("batch", each.name, each.batch_axis) for each in task.timed_inputs() if each.batch_axis is not None]
-    wanted = [] if task.keeps_its_batch_size else wanted  # which is meant, and has a note of its own
-    wanted += [("sequence", each.name, 1) for each in task.timed_inputs() if each.name == TOKENS[0]]
-    return list(dict.fromkeys(kind for kind, name, axis in wanted if axis not in way.open_axes.get(name or "", ())))
+def _fixed_axis_kinds(task: Task, exported: Way) -> list[str]:
+    """Return which of "batch" and "sequence" the export should have left dynamic, and did not."""
+    hoped_for = []
+    if not task.export.keeps_its_batch_size:  # If it does, that is intended, and has a note of its own.
+        hoped_for += [("batch", name, axis) for name, axis in _batch_axes(task).items()]
+    hoped_for += [("sequence", TOKENS[0], 1) for item in task.timed_inputs() if item.name == TOKENS[0]]
+    return list(dict.fromkeys(kind for kind, name, axis in hoped_for if axis not in exported.open_axes.get(name, ())))
 
 
-def _axes_in_words(task: Task, way: Way) -> str:
-    def shape(each: Any) -> str:
-        free = way.open_axes.get(each.name, ())
-        sizes = (
-            ("batch" if n == each.batch_axis else "any") if n in free else str(size)
-            for n, size in enumerate(each.shape)
-        )
-        return f"{each.name} of {' x '.join(sizes) or 'one value'}"
+def _describe_axes(task: Task, exported: Way) -> str:
+    """Return the shapes that the export takes, in words, such as "pixels of batch x 3 x 224 x 224"."""
+    descriptions = []
+    for item in task.timed_inputs():
+        sizes = [str(size) for size in item.shape or ()]
+        for axis in set(exported.open_axes.get(str(item.name), ())) & set(range(len(sizes))):
+            sizes[axis] = "batch" if axis == item.batch_axis else "any"
+        descriptions.append(f"{item.name} of {' x '.join(sizes) or 'one value'}")
+    return "; ".join(descriptions)
 
-    return "; ".join(map(shape, task.timed_inputs()))
+
+def _time_side_by_side(benchmarked: BenchmarkedModel, exported: Way, folder: Path) -> tuple[float, float]:
+    """Return the median latency in ms of the benchmarked model and of the exported one, timed in alternate turns."""
+    task = benchmarked.harness.task
+    namespace: dict[str, Any] = {}
+    with contextlib.chdir(folder):
+        exec(compile("\n".join(whole(exported.lines, task.spec, for_the_card=False)), "model card", "exec"), namespace)
+        inputs = exported.convert_inputs(task.inputs())
+        turns = [
+            (benchmarked.time_one_turn(), _time_one_turn(Clock(), lambda: namespace["run"](inputs)))
+            for _ in range(TURNS)
+        ]
+    benchmarked_ms, exported_ms = (median(chain(*side)) for side in zip(*turns, strict=True))
+    return benchmarked_ms, exported_ms
 
 
-def _turn(clock: Clock, call: Callable[[], object]) -> list[float]:
-    """Samples in ms. The first call meets the other side's spinning threads, and is left out."""
+def _time_one_turn(clock: Clock, call: Callable[[], object]) -> list[float]:
+    """Return samples in ms for `TURN_S`. The first call meets the other model's spinning threads, and is left out."""
     call()
     samples: list[float] = []
     until = time.perf_counter() + TURN_S

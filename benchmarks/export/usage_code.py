@@ -1,4 +1,4 @@
-"""The lines of a card, and running them as its reader will: in a fresh process, inside the folder."""
+"""An exported model's loading code, and running that code as its reader will: in a fresh process, inside the folder."""
 
 import os
 import pickle
@@ -15,26 +15,8 @@ from veribench.benchmarks.base.state import Arrays
 from veribench.core.common.errors import Failure
 from veribench.core.schema import Spec
 
-# MERGED: One way of shipping a model, once its files are written.
-
-
-@dataclass(frozen=True)
-class Way:
-    lines: list[str]  # they define `run(inputs)`, from a dict of arrays to a list of arrays
-    open_axes: dict[str, list[int]]  # of each input
-    fed: Callable[[Arrays], Any] = dict  # what `run` takes
-    was_fixed: bool = False  # the original has the one batch size
-    notes: list[str] = field(default_factory=list)
-
-
-class NotThisWay(Exception):
-    """This way of shipping does not apply to the model, so the next is to be tried."""
-
-
-Write = Callable[[Path], Way]
-
-
-CALLING = """
+# This follows the model card's lines in the fresh process. Its names start with _ to stay clear of theirs.
+RUN_TRIALS = """
 import copy as _copy, pickle as _pickle
 with open({file!r}, "rb") as _file:
     _trials, _results = _pickle.load(_file), []
@@ -47,37 +29,55 @@ with open({file!r}, "wb") as _file:
 """
 
 
+@dataclass(frozen=True)
+class Way:
+    """A model whose files a runtime has just written, with the code that loads and runs it."""
+
+    lines: list[str]  # they define `run(inputs)`, from a dict of arrays to a list of arrays
+    open_axes: dict[str, list[int]]  # the dynamic axes of each input
+    convert_inputs: Callable[[Arrays], Any] = dict  # from the task's inputs to what `run` takes
+    was_fixed: bool = False  # the original takes only one batch size, and the writer has made that axis dynamic
+    notes: list[str] = field(default_factory=list)  # for the model card
+
+
+Write = Callable[[Path], Way]  # writes a model's files into that folder
+
+
+class NotThisWay(Exception):
+    """Raised by a writer that does not apply to the model, so that the next writer is tried."""
+
+
 class Trial(NamedTuple):
-    """Something to try after a card's lines: set these variables, run these steps, and return that expression."""
+    """A call to make after a model card's lines: set these variables, run these steps, and return that expression."""
 
     variables: dict[str, Any]
     steps: list[str]
     result: str
 
 
-def source_line(spec: Spec, for_the_card: bool) -> str:
-    """Sets SOURCE. A card holds no local path, so it has only the name."""
-    place = spec.source.rpartition(":")[0] if ".py:" in spec.source else spec.source
-    if for_the_card and os.path.isabs(place):
-        return f"SOURCE = {Path(place).name!r}  # where you keep your model"
-    return f"SOURCE = {place!r}"
-
-
 def whole(lines: Sequence[str], spec: Spec, for_the_card: bool) -> list[str]:
-    return [source_line(spec, for_the_card) if line == "SOURCE" else line for line in lines]
+    """Return the lines with the placeholder line "SOURCE" replaced by one that sets SOURCE to the model's location.
+
+    A model card holds no local path, so with `for_the_card` it gets only the file's name.
+    """
+    location = spec.source.rpartition(":")[0] if ".py:" in spec.source else spec.source
+    source_line = f"SOURCE = {location!r}"
+    if for_the_card and os.path.isabs(location):
+        source_line = f"SOURCE = {Path(location).name!r}  # where you keep your model"
+    return [source_line if line == "SOURCE" else line for line in lines]
 
 
 def run_afresh(lines: Sequence[str], folder: Path, trials: Sequence[Trial] = ()) -> list[Any]:
-    """Run the lines in a new process, and then each trial. Return the trials' results."""
+    """Run the lines and then each trial in a new process, and return the trials' results. Raise Failure on an error."""
     with tempfile.TemporaryDirectory() as scratch:
-        (file := Path(scratch) / "cases").write_bytes(pickle.dumps(list(map(tuple, trials))))
-        code = "\n".join([*lines, CALLING.format(file=str(file))])
-        (script := Path(scratch) / "card.py").write_text(code, encoding="utf-8")
-        ended = subprocess.run(
+        file, script = Path(scratch, "cases"), Path(scratch, "card.py")
+        file.write_bytes(pickle.dumps(list(map(tuple, trials))))
+        script.write_text("\n".join([*lines, RUN_TRIALS.format(file=str(file))]), encoding="utf-8")
+        process = subprocess.run(
             [sys.executable, "-B", script], cwd=folder, capture_output=True, errors="replace", text=True
         )
-        if ended.returncode:
-            print(ended.stderr)
-            after_the_traceback = re.split(r'(?m)^  File ".*\n(?:    .*\n)*', ended.stderr)[-1]
-            raise Failure(f"its lines do not run: {' '.join(after_the_traceback.split())[:400].rstrip('.')}")
+        if process.returncode:
+            print(process.stderr)
+            message = re.split(r'(?m)^  File ".*\n(?:    .*\n)*', process.stderr)[-1]  # what follows the traceback
+            raise Failure(f"the model card's code does not run: {' '.join(message.split())[:400].rstrip('.')}")
         return list(pickle.loads(file.read_bytes()))

@@ -56,9 +56,6 @@ class Classifier:
         """From an RGB picture to a tensor. `module` builds the model, where that is needed."""
         raise NotImplementedError
 
-    def preprocess(self, module: Any, images: list[Any]) -> list[Any]:
-        return list(map(self.transform(lambda: module), images))
-
     def labels(self, module: Any) -> list[str]:
         """Class names; empty if they are unknown."""
         raise NotImplementedError

@@ -2,18 +2,16 @@
 
 import pkgutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from veribench.benchmarks.base.model_sources import describe_files
 from veribench.benchmarks.base.state import Arrays, Reference, State
 from veribench.benchmarks.samples.encoders import Encoder
 from veribench.benchmarks.samples.reference_libraries import Library
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.errors import Skip
 from veribench.core.schema import Input, Spec
 from veribench.utils.config import ModelInfo, registry
-
-if TYPE_CHECKING:
-    from veribench.benchmarks.workloads.task import Task
 
 
 class Original:
@@ -29,14 +27,14 @@ class Original:
         """What it takes, where that is known better once its libraries are loaded."""
         return model.inputs
 
-    def check(self, task: "Task", inputs: Arrays) -> None:
+    def check(self, task: Task, inputs: Arrays) -> None:
         """Raises Failure if it is not whole. This is done once for the same files and inputs."""
 
     def describe(self, model: ModelInfo) -> State:
         """The digests of all that decides what it computes."""
         return describe_files(list(map(Path, [model.path, *model.sidecars]))) if model.path else {}
 
-    def reference(self, task: "Task", inputs: Arrays) -> Reference:
+    def reference(self, task: Task, inputs: Arrays) -> Reference:
         """Its outputs, which whatever is derived from it must match."""
         if task.outputs_as_it_is:
             return Reference(inputs, task.outputs_as_it_is(inputs), {})

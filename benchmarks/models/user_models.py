@@ -1,33 +1,28 @@
 """A user's own torch model: a class for each way of holding one."""
 
-import hashlib
-import inspect
 import os
 import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.base.model_sources import source_files, weights_digest
 from veribench.benchmarks.base.state import Arrays, Reference, State
-from veribench.benchmarks.models.original import Original, original_of
+from veribench.benchmarks.models.original import Original
 from veribench.benchmarks.models.pickles import load_pickle
 from veribench.benchmarks.models.positional import ExportedCall, PositionalCall
-from veribench.benchmarks.workloads.task import Task
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.cache import content_digest
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.common.files import digest
 from veribench.core.schema import Spec
-from veribench.core.worker.arrays import arrays, leaves
+from veribench.core.worker.arrays import arrays
 from veribench.utils.config import ModelInfo
 from veribench.utils.inputs.arrays import make_array
 from veribench.utils.inputs.model_input import ModelInput
 from veribench.utils.models.user_code import import_seeded, users_files
 
 import torch
-
-
-def build(spec: Spec, state: State, device: Any = "cpu") -> Any:
-    return original_of(spec, state).module(device)
 
 
 def tensors_for(module: torch.nn.Module, inputs: Arrays) -> list[torch.Tensor]:
@@ -140,18 +135,3 @@ def check_package(spec: Spec, state: State, inputs: list[torch.Tensor]) -> None:
             os.dup2(saved, 2)
             os.close(saved)
             del os.environ["AOTI_RUNTIME_CHECK_INPUTS"]
-
-
-def source_files(module: torch.nn.Module) -> list[Path]:
-    """Where its layers are defined, even inside an installed package, whose version may not change with them."""
-    files = {getattr(inspect.getmodule(type(layer)), "__file__", None) for layer in module.modules()}
-    return [Path(file) for file in files if file and os.path.isfile(file)]
-
-
-def weights_digest(module: torch.nn.Module) -> str:
-    hasher = hashlib.sha256()
-    for tensor in leaves(module.state_dict()):
-        if isinstance(tensor, torch.Tensor):
-            plain = tensor.int_repr() if tensor.is_quantized else tensor
-            hasher.update(plain.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
-    return hasher.hexdigest()[:16]

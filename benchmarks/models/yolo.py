@@ -7,8 +7,8 @@ from veribench.core.common.errors import Skip
 import torch
 from torchvision.ops import batched_nms, box_convert
 
-CONFIDENCE = 0.25
-NMS_OVERLAP = 0.7
+MIN_CONFIDENCE = 0.25
+NMS_IOU = 0.7
 
 
 class Detector(torch.nn.Module):
@@ -38,7 +38,7 @@ class Detector(torch.nn.Module):
 
 def detections(boxes: torch.Tensor, confidence: torch.Tensor, classes: torch.Tensor, needs_nms: bool) -> torch.Tensor:
     """One row for each object found: picture, class, confidence, left, top, right, bottom."""
-    picture, candidate = (confidence > CONFIDENCE).nonzero(as_tuple=True)
+    picture, candidate = (confidence > MIN_CONFIDENCE).nonzero(as_tuple=True)
     kind, score, box = (
         classes[picture, candidate],
         confidence[picture, candidate].float(),
@@ -47,4 +47,4 @@ def detections(boxes: torch.Tensor, confidence: torch.Tensor, classes: torch.Ten
     found = torch.column_stack([picture, kind, score, box])
     if not needs_nms:
         return found
-    return found[batched_nms(box, score, kind * len(boxes) + picture, NMS_OVERLAP)]
+    return found[batched_nms(box, score, kind * len(boxes) + picture, NMS_IOU)]

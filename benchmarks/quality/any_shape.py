@@ -1,54 +1,98 @@
 """Runs a cell's model on inputs of any length, so that the length that is timed never limits what is scored."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol, Self
 
 from veribench.benchmarks.base.state import Arrays, Infer
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.errors import Failure, MachineTrouble, Skip
 from veribench.core.worker.faults import OUT_OF_MEMORY, real_cause
+from veribench.core.worker.runtime import Runtime
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from veribench.benchmarks.task_harness import TaskHarness
+LENGTH_FACTOR = 4  # between one length and the next that a model with fixed shapes is built for
+MAX_LOADED_MODELS = 4  # each is for one shape
 
-LENGTH_STEP = 4  # between the lengths that a model with fixed shapes is built for
-MOST_MODELS = 4  # that are kept, each for one shape
+
+class TaskRunner(Protocol):
+    """What scoring and exporting need from the harness that runs a task. `TaskHarness` provides it."""
+
+    framework: ClassVar[str]
+
+    @property
+    def task(self) -> Task:
+        """Return the task that it runs."""
+
+    @property
+    def runtime(self) -> Runtime:
+        """Return the runtime, whose context every call must be made in."""
+
+    def at_batch(self, batch_size: int) -> Self:
+        """Return a harness for the same cell at another batch size."""
+
+    def for_inputs(self, rows: Arrays) -> Self:
+        """Return a harness for the same cell that builds its model for these inputs."""
+
+    def load_model(self) -> Any:
+        """Load the model as a round does."""
+
+    def load_for_any_length(self) -> Any:
+        """Load the model so that it takes inputs of any length, or return None if that cannot be done."""
+
+    def feed(self, model: Any, rows: Arrays) -> Any:
+        """Return the inputs on the device, as `run_step` takes them."""
+
+    def prepare_inputs(self) -> Any:
+        """Return the timed inputs on the device."""
+
+    def transform(self, model: Any, inputs: Any) -> Any:
+        """Apply the cell's variant, and return the new model, or None if it is unchanged."""
+
+    def run_step(self, model: Any, inputs: Any) -> Any:
+        """Make the call that is timed."""
+
+    def inference(self, model: Any) -> Infer:
+        """Return a function from a batch of NumPy inputs to the model's NumPy outputs."""
+
+    def close(self) -> None:
+        """Release what the harness holds."""
 
 
 class AnyShapeModel(contextlib.ExitStack):
-    """The model as a round makes it. If it takes only fixed shapes, it is made again for each that it is given."""
+    """The model as a round loads it, called on any shape. One with fixed shapes is loaded again for each new shape."""
 
-    def __init__(self, harness: "TaskHarness", shapes_vary: bool) -> None:
+    def __init__(self, harness: TaskRunner, shapes_vary: bool) -> None:
         super().__init__()
-        self._harness = self.enter_context(contextlib.closing(harness.at_batch(harness.task.scored_batch_size)))
-        self._runtime = self._harness.runtime  # making it sets the threads
-        self._timed = self._harness.task.inputs()
+        self._harness = self.enter_context(contextlib.closing(harness.at_batch(harness.task.data.batch_size)))
+        self._runtime = self._harness.runtime  # Creating the runtime sets the thread count.
+        self._timed_batch = self._harness.task.inputs()
         self._by_shapes: dict[tuple[tuple[int, ...], ...], Infer] = {}
         model = self._harness.load_for_any_length() if shapes_vary else None
-        self._for_any_shape = None if model is None else self._ready(self._harness, model)
+        self._dynamic = None if model is None else _inference(self._harness, model)
         if model is None:
-            self._by_shapes[_shapes(self._timed)] = self._ready(self._harness, self._harness.load_model())
+            self._by_shapes[_shapes(self._timed_batch)] = _inference(self._harness, self._harness.load_model())
 
     def padded_length(self, longest: int) -> int:
-        """Return the number of tokens to pad a batch to, whose longest text has `longest`."""
-        if self._for_any_shape:
+        """Return the number of tokens to pad a batch to, if its longest text has `longest`."""
+        if self._dynamic:
             return longest
-        length = self._timed[self._harness.task.input_of_any_length].shape[-1]
+        length = self._timed_batch[self._harness.task.input_of_any_length].shape[-1]
         while length < longest:
-            length *= LENGTH_STEP
+            length *= LENGTH_FACTOR
         return int(length)
 
     def __call__(self, rows: Arrays) -> list[np.ndarray]:
+        """Return the outputs for a batch. Raise Skip if the model fails on a shape that was not timed."""
         shapes = _shapes(rows)
         try:
-            infer = self._for_any_shape or self._by_shapes.get(shapes) or self._made_for(rows)
+            infer = self._dynamic or self._by_shapes.get(shapes) or self._load_for(rows)
             with self._runtime.context():
                 return infer(rows)
         except (Skip, Failure, MachineTrouble, MemoryError):
             raise
-        except Exception as error:  # whatever the runtime or the model's own code raises
-            if shapes == _shapes(self._timed) or OUT_OF_MEMORY.search(str(error)):
+        except Exception as error:  # The runtime or the model's own code may raise anything.
+            if shapes == _shapes(self._timed_batch) or OUT_OF_MEMORY.search(str(error)):
                 raise
             size = "x".join(map(str, rows[self._harness.task.input_of_any_length].shape))
             raise Skip(
@@ -57,18 +101,20 @@ class AnyShapeModel(contextlib.ExitStack):
                 "set model_max_length in its tokenizer_config.json"
             ) from error
 
-    def _made_for(self, rows: Arrays) -> Infer:
-        if len(self._by_shapes) == MOST_MODELS:
+    def _load_for(self, rows: Arrays) -> Infer:
+        """Load the model for the shapes of this batch, and keep it for later batches."""
+        if len(self._by_shapes) == MAX_LOADED_MODELS:
             self._by_shapes.popitem()
         harness = self.enter_context(contextlib.closing(self._harness.for_inputs(rows)))
-        self._by_shapes[_shapes(rows)] = infer = self._ready(harness, harness.load_model())
+        self._by_shapes[_shapes(rows)] = infer = _inference(harness, harness.load_model())
         return infer
 
-    @staticmethod
-    def _ready(harness: "TaskHarness", model: Any) -> Infer:
-        transformed = harness.transform(model, harness.feed(model, harness.task.inputs()))
-        return harness.inference(model if transformed is None else transformed)
+
+def _inference(harness: TaskRunner, model: Any) -> Infer:
+    """Apply the cell's variant to a loaded model, and return the function that runs it."""
+    transformed = harness.transform(model, harness.feed(model, harness.task.inputs()))
+    return harness.inference(model if transformed is None else transformed)
 
 
 def _shapes(rows: Arrays) -> tuple[tuple[int, ...], ...]:
-    return tuple(each.shape for each in rows.values())
+    return tuple(array.shape for array in rows.values())

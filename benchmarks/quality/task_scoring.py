@@ -1,92 +1,115 @@
-"""Scores a task's harness: on the user's data, or else against the original on many rows."""
+"""Measures the quality of a task's cell: on the user's data, or else against the original on many rows."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from veribench.benchmarks.base.state import Infer
-from veribench.benchmarks.quality import on_data, parity
-from veribench.benchmarks.quality.any_shape import AnyShapeModel
+from veribench.benchmarks.base.state import OUTPUTS, Infer
+from veribench.benchmarks.quality import parity
+from veribench.benchmarks.quality.any_shape import AnyShapeModel, TaskRunner
+from veribench.benchmarks.quality.on_data import Predict, make_predictor, score_samples
 from veribench.benchmarks.quality.passes import Tell, cached_scores
 from veribench.benchmarks.samples.drawn import Samples, samples_of
+from veribench.benchmarks.samples.encoders import read_batches
 from veribench.benchmarks.samples.reference_libraries import Library, errors_by_sample
-from veribench.benchmarks.workloads.task import Task
+from veribench.benchmarks.task.parity import parity_bound
+from veribench.benchmarks.task.reference import CHUNK_ROWS
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.precision import PRECISIONS
+from veribench.core.harness import Validator
 from veribench.core.schema import Check
 from veribench.core.schema.quality import DataSet
 from veribench.core.schema.scores import NEEDS_DATA, REFERENCE_PARITY, Scores, Split
 
-if TYPE_CHECKING:
-    from veribench.benchmarks.task_harness import TaskHarness
-
-SAMPLES_TO_COMPARE = 3  # on which the timed module must agree with the model's library, besides the longest text
+SAMPLES_TO_COMPARE = 3  # the timed module must agree with the model's library on these, and on the longest text
 
 
-def score_task(harness: "TaskHarness", tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
-    """`reference` is what was prepared for the cell's reference. The reference itself has none."""
-    spec, task, state = harness.spec, harness.task, harness.task.state
-    theirs = None if task.by_rows else (reference or {}).get("many_rows")
-    own = state.get("many_rows") if task.is_lossy else None
+def score_task(harness: TaskRunner, progress: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
+    """Return the cell's scores, from the cache if they are there.
+
+    `files` are the digests of the user's files. `reference` is the prepared state of the cell's reference, and is None
+    for the reference itself.
+    """
+    task = harness.task
+    spec, state = task.spec, task.state
+    original_rows = state.get("many_rows") if task.is_lossy else None
+    reference_rows = None if task.by_rows else (reference or {}).get("many_rows")
     splits = None if reference is None else reference.get("splits", [])
-    if not (spec.data or own or theirs):
+    if not (spec.data or original_rows or reference_rows):
         return Scores(why_not=NEEDS_DATA)
     if spec.data:
         task.refuse_guesses(spec.data)
 
     def score(file: Path) -> Scores:
         if spec.data:
-            return _on_the_data(harness, spec.data, file, tell, splits)
+            return _score_on_data(harness, spec.data, file, progress, splits)
         with AnyShapeModel(harness, shapes_vary=False) as model:
-            return _without_data(task, model, own, theirs, tell)
+            return _score_without_data(task, model, original_rows, reference_rows, progress)
 
-    made = [state.get(name) for name in ("onnx", "converted", "preprocessor_digest", "classes", "inputs")]
-    scores = cached_scores(spec, [task.identity(), files, made, own, theirs, splits, task.scored_batch_size], score)
-    scores.batch_size = task.batch_size if task.may_mix_rows and spec.data else None
+    prepared = [state.get(name) for name in ("onnx", "converted", "preprocessor_digest", "classes", "inputs")]
+    key = [task.identity(), files, prepared, original_rows, reference_rows, splits, task.data.batch_size]
+    scores = cached_scores(spec, key, score)
+    scores.batch_size = task.batch_size if task.data.may_mix_rows and spec.data else None
     return scores
 
 
-def _on_the_data(harness: "TaskHarness", data: DataSet, file: Path, tell: Tell, splits: list[Any] | None) -> Scores:
+def _score_on_data(harness: TaskRunner, data: DataSet, file: Path, progress: Tell, splits: list[Any] | None) -> Scores:
+    """Score the cell on the user's data. One that runs the model unchanged is scored through the model's library."""
     task, samples = harness.task, samples_of(data)
-    encoder = task.encoder(samples)
+    encoder = task.data.encoder(samples)
     known_splits = None if splits is None else list(map(Split.model_validate, splits))
     with AnyShapeModel(harness, shapes_vary=task.takes_any_length and data.kind != "arrays") as model:
         if harness.framework != "pytorch" and data.kind == "images":
             import torch
 
-            torch.set_num_threads(1)  # it only preprocesses, and its pool would fight the runtime's
-        answers = on_data.answering(task, encoder, model, model.padded_length)
-        library = task.library(harness.spec.device) if task.runs_as_given and data.kind != "arrays" else None
+            torch.set_num_threads(1)  # Torch only preprocesses here, and its pool would compete with the runtime's.
+        predict = make_predictor(task, encoder, model, model.padded_length)
+        library = task.data.library(task.spec.device) if task.runs_unchanged and data.kind != "arrays" else None
         if library:
             with harness.runtime.context():
-                same = _same_as_its_library(task, samples, answers, library)
-                scores = on_data.score(task, samples, encoder, _one_by_one(library), file, tell, known_splits)
-            scores.checks.append(same)
+                check = _check_against_library(task, samples, predict, library)
+                scores = score_samples(task, samples, encoder, _one_at_a_time(library), file, progress, known_splits)
+            scores.checks.append(check)
         else:
-            scores = on_data.score(task, samples, encoder, answers, file, tell, known_splits)
-        scores.timed_error = task.timed_error(model)
+            scores = score_samples(task, samples, encoder, predict, file, progress, known_splits)
+        scores.timed_error = _error_on_timed_inputs(task, model)
     return scores
 
 
-def _one_by_one(library: Library) -> on_data.Answers:
+def _one_at_a_time(library: Library) -> Predict:
     return lambda batch: list(map(library.answer, batch))
 
 
-def _same_as_its_library(task: Task, samples: Samples, answers: on_data.Answers, library: Library) -> Check:
+def _check_against_library(task: Task, samples: Samples, predict: Predict, library: Library) -> Check:
     """Check that what is timed gives the answers of the library, by which it is scored."""
     lengths = [len(row.text or "") + len(row.text_pair or "") for row in samples.rows]
     numbers = dict.fromkeys([lengths.index(max(lengths)), *range(len(samples.rows))])
-    chosen = list(next(on_data.batches(samples, task.encoder(samples), numbers, 1 + SAMPLES_TO_COMPARE)).values())
-    error = errors_by_sample([answers([each])[0] for each in chosen], list(map(library.answer, chosen))).max()
+    batch = list(next(read_batches(samples, task.data.encoder(samples), numbers, 1 + SAMPLES_TO_COMPARE)).values())
+    error = errors_by_sample([predict([sample])[0] for sample in batch], list(map(library.answer, batch))).max()
     bound = task.spec.parity_bound or PRECISIONS["fp32"].parity_bound
-    detail = f"relative error {error:.2g} against {library.name} on {len(chosen)} of your samples, bound {bound:g}"
+    detail = f"relative error {error:.2g} against {library.name} on {len(batch)} of your samples, bound {bound:g}"
     return Check(name="same_as_its_library", passed=error <= bound, detail=detail, level="parity")
 
 
-def _without_data(task: Task, infer: Infer, own: str | None, theirs: str | None, tell: Tell) -> Scores:
-    scores = Scores(why_not=NEEDS_DATA)
-    if own:
-        found = parity.compare(task, infer, own, "parity", task.parity_bound, tell)
-        found.add_to(scores)
-        scores.timed_error = max(found.worst_row, task.timed_error(infer) or 0)
-    if theirs and parity.takes_these(task, theirs):
-        parity.compare(task, infer, theirs, REFERENCE_PARITY, task.parity_bound, tell).add_to(scores)
+def _score_without_data(
+    task: Task, infer: Infer, original_rows: str | None, reference_rows: str | None, progress: Tell
+) -> Scores:
+    """Compare the cell with the stored outputs of its original and of `--reference`, whichever files are given."""
+    scores, bound = Scores(why_not=NEEDS_DATA), parity_bound(task)
+    if original_rows:
+        result = parity.compare(task, infer, original_rows, "parity", bound, progress)
+        result.add_to(scores)
+        scores.timed_error = max(result.worst_row_error, _error_on_timed_inputs(task, infer) or 0)
+    if reference_rows and parity.can_take_inputs(task, reference_rows):
+        parity.compare(task, infer, reference_rows, REFERENCE_PARITY, bound, progress).add_to(scores)
     return scores
+
+
+def _error_on_timed_inputs(task: Task, infer: Infer) -> float | None:
+    """Return the relative error against the original on the first timed rows, or None if there is no original."""
+    if not task.reference.is_needed:
+        return None
+    v, batch_size = Validator(), task.data.batch_size
+    for row in range(0, min(task.batch_size, CHUNK_ROWS), batch_size):
+        actual, expected = infer(task.inputs(batch_size, row)), task.read_prepared(OUTPUTS, batch_size, row)
+        v.expect_close("parity", task.for_parity(actual), task.for_parity(expected))
+    return v.metrics.get("parity_relative_error")

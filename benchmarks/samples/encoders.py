@@ -1,7 +1,9 @@
 """Reads a raw sample of the user's data, and makes it into a model's inputs, which have no batch axis yet."""
 
+import contextlib
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -37,13 +39,30 @@ class Encoder(ABC):
     def __call__(self, sample: Sample) -> Arrays:
         """Return the model's inputs for one raw sample."""
 
-    def for_one_batch(self, samples: Sequence[Sample], padded_length: Callable[[int], int]) -> list[Arrays]:
+    def encode_batch(self, samples: Sequence[Sample], padded_length: Callable[[int], int]) -> list[Arrays]:
         """Return each sample's inputs. Texts are padded to the `padded_length` of the longest."""
         return list(map(self, samples))
 
     def warnings(self) -> list[Notice]:
         """Return what the user should know about the samples that were read."""
         return []
+
+
+def read_batches(samples: Samples, encoder: Encoder, numbers: Iterable[int], size: int) -> Iterator[dict[int, Sample]]:
+    """Yield batches of raw samples by their numbers, leaving out damaged ones. Raise Unavailable if all are damaged."""
+
+    def readable() -> Iterator[tuple[int, Sample]]:
+        for number in numbers:
+            with contextlib.suppress(Unreadable):
+                yield number, encoder.read(samples, number)
+
+    rows = readable()
+    batch = dict(itertools.islice(rows, size))
+    if not batch:
+        raise Unavailable(f"no sample of {samples.data.name} could be read, such as {samples.rows[0].name}")
+    while batch:
+        yield batch
+        batch = dict(itertools.islice(rows, size))
 
 
 class ArrayEncoder(Encoder):
@@ -133,7 +152,7 @@ class TextEncoder(Encoder):
         self._tokens = lru_cache(maxsize=1024)(self._tokenize)  # reading and encoding a sample both need them
         self._truncated: dict[int, bool] = {}  # by the sample's number
 
-    def at_most(self, tokens: int) -> "TextEncoder":
+    def truncated_to(self, tokens: int) -> "TextEncoder":
         """Return the same encoder, with texts truncated at `tokens`."""
         return TextEncoder(self.folder, self.settings | {"most_tokens": tokens}, self._names)
 
@@ -155,9 +174,9 @@ class TextEncoder(Encoder):
         )
 
     def __call__(self, sample: Sample) -> Arrays:
-        return self.for_one_batch([sample], lambda longest: longest)[0]
+        return self.encode_batch([sample], lambda longest: longest)[0]
 
-    def for_one_batch(self, samples: Sequence[Sample], padded_length: Callable[[int], int]) -> list[Arrays]:
+    def encode_batch(self, samples: Sequence[Sample], padded_length: Callable[[int], int]) -> list[Arrays]:
         rows = list(map(self._tokens, samples))
         length = padded_length(max(len(row["input_ids"]) for row in rows))
         return [self._padded(row, min(length, self.settings["most_tokens"] or length)) for row in rows]

@@ -6,11 +6,8 @@ so that it shows their mistakes.
 
 import importlib.util
 import inspect
-import shutil
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.samples.encoders import Sample
@@ -40,7 +37,7 @@ def errors_by_sample(got: Sequence[Answer], wanted: Sequence[Answer]) -> np.ndar
     return errors.by_row()
 
 
-def _sentence_transformers(kind: str, folder: str, device: str) -> Any:
+def load_sentence_transformers(kind: str, folder: str, device: str) -> Any:
     if not importlib.util.find_spec("sentence_transformers"):
         raise Unavailable(
             "its answers are checked against sentence-transformers, which is not installed. "
@@ -51,16 +48,6 @@ def _sentence_transformers(kind: str, folder: str, device: str) -> Any:
 
     options = {"dtype": torch.float32, **loading_options(folder)}
     return getattr(sentence_transformers, kind)(folder, device=device, model_kwargs=options, local_files_only=True)
-
-
-def sentence_transformer(folder: str, device: str) -> Library:
-    model = _sentence_transformers("SentenceTransformer", folder, device)
-    return Library("SentenceTransformer.encode", lambda text: [model.encode([text], show_progress_bar=False)[0]])
-
-
-def cross_encoder(folder: str, device: str) -> Library:
-    model = _sentence_transformers("CrossEncoder", folder, device)
-    return Library("CrossEncoder.predict", lambda pair: [model.predict([pair], show_progress_bar=False).ravel()])
 
 
 def transformers_text(kind: Any, folder: str, device: str, most_tokens: int | None, only_logits: bool) -> Library:
@@ -97,25 +84,3 @@ def _transformers_model(kind: Any, folder: str, device: str, only_logits: bool) 
         return [np.asarray(each[0]) if each.shape[:1] == (1,) else each for each in outputs]
 
     return call
-
-
-def yolo(file: str, side: int, device: str) -> Library:
-    """The answer is the boxes, their confidences and classes, and the pixels that the network was given.
-
-    Images are letterboxed to a square, as Ultralytics does for its own exports.
-    """
-    import torch
-
-    threads = torch.get_num_threads()
-    from ultralytics import YOLO
-
-    with tempfile.TemporaryDirectory() as folder:  # it goes by the file's ending
-        model = YOLO(shutil.copyfile(file, Path(folder, "model.pt")))
-
-    def answer(image: Sample) -> Answer:
-        (found,) = model.predict(image, imgsz=side, rect=False, device=device, verbose=False)
-        torch.set_num_threads(threads)  # Ultralytics changes it
-        boxes, pixels = found.boxes, model.predictor.preprocess([found.orig_img])[0]
-        return arrays([boxes.xyxy, boxes.conf, boxes.cls.long(), pixels])
-
-    return Library("Ultralytics' predict", answer)

@@ -1,5 +1,8 @@
-"""Detection: the animal in the reference photo must be found, where it is."""
+"""Object detection: the model must find the animal in the reference photo, in the right place."""
 
+import json
+import shutil
+import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -7,21 +10,25 @@ from typing import Any
 from veribench.benchmarks.base.model_sources import describe_files
 from veribench.benchmarks.base.state import Arrays, State
 from veribench.benchmarks.samples.encoders import Encoder, PictureEncoder, Sample
-from veribench.benchmarks.samples.reference_libraries import Answer, Library, yolo
-from veribench.benchmarks.workloads.photo import photo_state, views
-from veribench.benchmarks.workloads.preparation import CALIBRATION_ROWS
-from veribench.benchmarks.workloads.task import Postprocess, Rerun, Task
+from veribench.benchmarks.samples.reference_libraries import Answer, Library
+from veribench.benchmarks.task.data import TaskData
+from veribench.benchmarks.task.export import TaskExport
+from veribench.benchmarks.task.model import Postprocess
+from veribench.benchmarks.task.task import Rerun, Task
+from veribench.benchmarks.task.usage import EXAMPLE_IMAGE, RUN, UPRIGHT_RGB, ExportTarget, Usage, fill_batch_lines
+from veribench.benchmarks.workloads.photo import PHOTO_CROPS, photo_crops, photo_state
 from veribench.core.analysis.quality.measures import SMALLEST_OVERLAP, overlap
 from veribench.core.harness import Validator
+from veribench.core.worker.arrays import arrays
 from veribench.utils.config import ModelInfo
 from veribench.utils.models.downloads import fetch_weights, weights_path
 
 import numpy as np
 
 RELEASES = "https://github.com/ultralytics/assets/releases/download/v8.4.0"
-PADDING = 114  # the grey around a letterboxed image
-MOST_DETECTIONS = 300  # in one image, as in Ultralytics' predict
-ORIGINAL_SIZE = "original size"  # beside the inputs of an image: its width and height
+PADDING = 114  # the grey level around a letterboxed image
+MAX_DETECTIONS = 300  # in one image, as in Ultralytics' predict
+ORIGINAL_SIZE = "original size"  # the key of an image's width and height, beside its encoded inputs
 
 
 def letterbox_geometry(size: Any, side: int) -> tuple[np.ndarray, np.ndarray]:
@@ -30,27 +37,122 @@ def letterbox_geometry(size: Any, side: int) -> tuple[np.ndarray, np.ndarray]:
     return fitted, (side - fitted) // 2
 
 
-def letterboxed(picture: Any, side: int) -> np.ndarray:
-    """Return the network's input for an image. OpenCV resizes it, as in training: PIL would smooth it."""
+def letterbox(image: Any, side: int) -> np.ndarray:
+    """Return the network's input for an image. OpenCV resizes it, as in training, because PIL would smooth it."""
     import cv2
 
-    (width, height), (left, top) = letterbox_geometry(picture.size, side)
+    (width, height), (left, top) = letterbox_geometry(image.size, side)
     square = np.full((side, side, 3), PADDING, np.uint8)
-    square[top : top + height, left : left + width] = cv2.resize(np.asarray(picture), (width, height))
+    square[top : top + height, left : left + width] = cv2.resize(np.asarray(image), (width, height))
     return np.ascontiguousarray(square.transpose(2, 0, 1)) / np.float32(255)
 
 
 class LetterboxEncoder(PictureEncoder):
+    """Encodes an image and keeps its size, so that the boxes can be mapped back onto it."""
+
     def __call__(self, sample: Sample) -> Arrays:
         return super().__call__(sample) | {ORIGINAL_SIZE: np.array(sample.size)}
 
 
-class Detection(Task):
-    """The outputs are the module's three, and then the detections made from them."""
+class DetectionData(TaskData):
+    """Scores a detector by how many of the reference's boxes it finds.
+
+    An answer is the boxes in the image's own pixels, their confidences and classes, and the network's input.
+    """
 
     score_kind = "detection"
+
+    def raw_encoder(self) -> Encoder:
+        return LetterboxEncoder("pixels", partial(letterbox, side=self.task.params["image_size"]))
+
+    def open_library(self, device: str) -> Library:
+        """Load Ultralytics' `predict`. It letterboxes images to a square, as Ultralytics does for its own exports."""
+        import torch
+
+        threads, side = torch.get_num_threads(), self.task.params["image_size"]
+        from ultralytics import YOLO
+
+        with tempfile.TemporaryDirectory() as folder:  # Ultralytics picks the format by the file's extension.
+            model = YOLO(shutil.copyfile(self.task.state["file"], Path(folder, "model.pt")))
+
+        def predict(image: Sample) -> Answer:
+            (result,) = model.predict(image, imgsz=side, rect=False, device=device, verbose=False)
+            torch.set_num_threads(threads)  # Ultralytics changes it.
+            boxes, pixels = result.boxes, model.predictor.preprocess([result.orig_img])[0]
+            return arrays([boxes.xyxy, boxes.conf, boxes.cls.long(), pixels])
+
+        return Library("Ultralytics' predict", predict)
+
+    def split_answers(self, outputs: list[np.ndarray], encoded: list[Arrays]) -> list[Answer]:
+        answers = []
+        for number, image in enumerate(encoded):
+            rows, size = outputs[3][outputs[3][:, 0] == number][:MAX_DETECTIONS], image[ORIGINAL_SIZE]
+            fitted, margin = letterbox_geometry(size, self.task.params["image_size"])
+            boxes = ((rows[:, 3:] - np.tile(margin, 2)) * np.tile(size / fitted, 2)).clip(0, np.tile(size, 2))
+            answers.append([boxes, rows[:, 2], rows[:, 1].astype(np.int64), image["pixels"]])
+        return answers
+
+    def arrays_to_score(self, answer: Answer) -> list[np.ndarray]:
+        boxes, confidence, classes, _ = answer
+        return [np.column_stack([classes, boxes, confidence])]
+
+
+class DetectionExport(TaskExport):
+    """Exports a detector with lines that letterbox an image, run NMS, and map the boxes back onto the image."""
+
     output_names = ("boxes", "confidence", "classes")
-    stand_ins = f"{CALIBRATION_ROWS} crops of the built-in photo"
+
+    def write_usage(self, target: ExportTarget) -> Usage:
+        side = self.task.params["image_size"]
+        size = {"height": side, "width": side}
+        settings = {"size": size, "letterbox_colour": [PADDING] * 3, "rescale_factor": 1 / 255}
+        (target.folder / "preprocessing.json").write_text(json.dumps(settings, indent=2))
+        steps = [
+            *UPRIGHT_RGB,
+            f"size = np.maximum(1, np.round(np.array(image.size) * ({side} / max(image.size)))).astype(int)",
+            f"(width, height), (left, top) = size, ({side} - size) // 2",
+            f"square = np.full(({side}, {side}, 3), {PADDING}, np.uint8)",
+            "square[top : top + height, left : left + width] = cv2.resize(np.asarray(image), (width, height))",
+            'inputs = {"pixels": square.transpose(2, 0, 1)[None].copy() / np.float32(255)}',
+            *fill_batch_lines("pixels", target),
+            f"{RUN}  # every candidate",
+            "boxes, confidence, classes = (output[0] for output in outputs)",
+            *self._selection_lines(),
+            "boxes = (boxes[keep] - [left, top] * 2) * np.tile(image.size / size, 2)",
+            "boxes = boxes.clip(0, image.size * 2)  # left, top, right and bottom, in the image's own pixels",
+            "confidence, classes = confidence[keep], classes[keep]",
+        ]
+        note = f"Images are letterboxed to {side} x {side}, as Ultralytics' predict does with imgsz={side}, rect=False."
+        return Usage(
+            ["import cv2", "import numpy as np", "from PIL import Image, ImageOps"],
+            EXAMPLE_IMAGE.format(640, 480),
+            steps,
+            "image",
+            answers='[boxes[None], confidence[None], classes[None], inputs["pixels"]]',
+            fixed_batch_size=target.fixed_batch_size,
+            notes=[note],
+        )
+
+    def _selection_lines(self) -> list[str]:
+        """Return the lines that set `keep` to the indices of the confident candidates that survive any NMS."""
+        from veribench.benchmarks.models.yolo import MIN_CONFIDENCE, NMS_IOU
+
+        lines = [f"keep = np.flatnonzero(confidence > {MIN_CONFIDENCE})"]
+        if self.task.state["needs_nms"]:
+            lines += [
+                "xywh = np.hstack([boxes[keep, :2], boxes[keep, 2:] - boxes[keep, :2]])",
+                f"best = cv2.dnn.NMSBoxesBatched(xywh, confidence[keep], classes[keep].astype(np.int32), 0, {NMS_IOU})",
+                f"keep = keep[np.array(best, int)][:{MAX_DETECTIONS}]",
+            ]
+        return lines
+
+
+class Detection(Task):
+    """An Ultralytics detector. Its outputs are the candidates' boxes, confidences and classes, then the detections."""
+
+    stand_ins = PHOTO_CROPS
+    data_class = DetectionData
+    export_class = DetectionExport
 
     def fetch(self, model: ModelInfo) -> State:
         state = photo_state(self.spec.downloads) | {"input_origin": "guess"}
@@ -62,9 +164,9 @@ class Detection(Task):
         from veribench.benchmarks.models.pickles import load_pickle
 
         # A detector is only right near the size that it was trained at.
-        trained_at = load_pickle(path, self.spec.trust_code).get("train_args", {}).get("imgsz")
-        if isinstance(trained_at, int):
-            state |= {"params": {"image_size": trained_at}, "input_origin": "preprocessor"}
+        trained_size = load_pickle(path, self.spec.trust_code).get("train_args", {}).get("imgsz")
+        if isinstance(trained_size, int):
+            state |= {"params": {"image_size": trained_size}, "input_origin": "preprocessor"}
         state |= describe_files([path])
         return state | {"file": str(path), "settings_digest": state["weights_digest"]}
 
@@ -82,16 +184,16 @@ class Detection(Task):
             network = checkpoint.get("ema") or checkpoint["model"]
         if self.spec.weights == "random":
             network = DetectionModel(network.yaml if file else self.state["architecture"], verbose=False)
-        torch.set_num_threads(threads)  # Ultralytics takes the liberty of changing it
+        torch.set_num_threads(threads)  # Ultralytics changes it.
         return Detector(network)
 
-    def finish(self, module: Any) -> Any:
+    def finalize(self, module: Any) -> Any:
         module.network.fuse(verbose=False)
         return module
 
     def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, State]:
-        side, images = self.params["image_size"], views(self.state["photo"]["path"], rows)
-        pixels = np.stack([letterboxed(image, side) for image in images])
+        side, images = self.params["image_size"], photo_crops(self.state["photo"]["path"], rows)
+        pixels = np.stack([letterbox(image, side) for image in images])
         extent = np.tile(images[0].size, 2) * side / max(images[0].size)
         box = np.array(self.state["photo"]["box"]) * extent + (side - extent) / 2
         facts: State = {
@@ -101,34 +203,18 @@ class Detection(Task):
         }
         return {"pixels": np.ascontiguousarray(pixels)}, facts
 
-    def raw_encoder(self) -> Encoder:
-        return LetterboxEncoder("pixels", partial(letterboxed, side=self.params["image_size"]))
-
-    def open_library(self, device: str) -> Library:
-        return yolo(self.state["file"], self.params["image_size"], device)
-
-    def rows_of(self, outputs: list[np.ndarray], encoded: list[Arrays]) -> list[Answer]:
-        """Each image's boxes in its own pixels, their confidences and classes, and the network's input."""
-        answers = []
-        for number, image in enumerate(encoded):
-            found, size = outputs[3][outputs[3][:, 0] == number][:MOST_DETECTIONS], image[ORIGINAL_SIZE]
-            fitted, margin = letterbox_geometry(size, self.params["image_size"])
-            boxes = ((found[:, 3:] - np.tile(margin, 2)) * np.tile(size / fitted, 2)).clip(0, np.tile(size, 2))
-            answers.append([boxes, found[:, 2], found[:, 1].astype(np.int64), image["pixels"]])
-        return answers
-
     def postprocessor(self) -> Postprocess:
         from veribench.benchmarks.models.yolo import detections
 
         import torch
 
-        torch.set_num_threads(1)  # NMS is too small to share out, and a second pool would fight the runtime's
+        torch.set_num_threads(1)  # NMS is too small to parallelise, and a second pool would compete with the runtime's.
 
-        def with_detections(outputs: list[Any]) -> list[Any]:
+        def append_detections(outputs: list[Any]) -> list[Any]:
             boxes, confidence, classes = map(torch.from_numpy, outputs)
             return [*outputs, detections(boxes, confidence, classes, self.state["needs_nms"])]
 
-        return with_detections
+        return append_detections
 
     def for_parity(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
         # Rounding reorders the candidates of a head that sorts them, and flips the class of empty ones.
@@ -137,10 +223,10 @@ class Detection(Task):
     def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         photo, labels = self.state["photo"], [label.lower() for label in self.state["labels"]]
         if photo["animal"] not in labels:
-            return  # a detector of other things is judged by parity alone
-        found = [row for row in outputs[3] if row[0] == 0 and labels[int(row[1])] == photo["animal"]]
-        best = max(found, key=lambda row: row[2], default=None)
+            return  # A detector of other things is judged by parity alone.
+        matches = [row for row in outputs[3] if row[0] == 0 and labels[int(row[1])] == photo["animal"]]
+        best = max(matches, key=lambda row: row[2], default=None)
         detail = f"{photo['animal']} at {best[2]:.2f}" if best is not None else f"no {photo['animal']} found"
-        if v.expect("finds_the_animal", found, f"{photo['name']}: {detail}") and best is not None:
-            share = overlap(best[3:], np.array(self.state["box"]))
-            v.expect("box_overlaps", share >= SMALLEST_OVERLAP, f"IoU {share:.2f}, at least {SMALLEST_OVERLAP} needed")
+        if v.expect("finds_the_animal", matches, f"{photo['name']}: {detail}") and best is not None:
+            iou = overlap(best[3:], np.array(self.state["box"]))
+            v.expect("box_overlaps", iou >= SMALLEST_OVERLAP, f"IoU {iou:.2f}, at least {SMALLEST_OVERLAP} needed")

@@ -10,9 +10,11 @@ from veribench.benchmarks.base.model_sources import describe_folder, folder_with
 from veribench.benchmarks.base.state import Arrays, State
 from veribench.benchmarks.base.tokens import full_rows, text_settings
 from veribench.benchmarks.samples.encoders import Encoder, TextEncoder
-from veribench.benchmarks.samples.reference_libraries import Library, sentence_transformer
-from veribench.benchmarks.workloads.preparation import CALIBRATION_ROWS
-from veribench.benchmarks.workloads.task import Rerun, Task
+from veribench.benchmarks.samples.reference_libraries import Library, load_sentence_transformers
+from veribench.benchmarks.task.data import TaskData
+from veribench.benchmarks.task.export import TaskExport
+from veribench.benchmarks.task.model import CALIBRATION_ROWS
+from veribench.benchmarks.task.task import Rerun, Task
 from veribench.core.common.cache import content_digest
 from veribench.core.common.files import digest
 from veribench.core.common.notices import Caution
@@ -23,30 +25,53 @@ from veribench.utils.inputs.data_inputs import TOKENS
 
 import numpy as np
 
-STEPS = "modules.json"
-INPUTS = list(TOKENS[:2])
-SHORTEST_TO_CHECK = 16  # tokens; fewer would cut the sentences short
+MODULES_FILE = "modules.json"  # sentence-transformers lists a model's steps there
+INPUT_NAMES = list(TOKENS[:2])
+MIN_TOKENS_TO_CHECK = 16  # fewer would truncate the sentences of the known answer
+
+
+class EmbeddingData(TaskData):
+    """Scores an embedding model on texts, against `SentenceTransformer.encode`."""
+
+    score_kind = "embedding"
+
+    def raw_encoder(self) -> Encoder:
+        return TextEncoder(self.task.state["folder"], self.task.state["text"], INPUT_NAMES)
+
+    def open_library(self, device: str) -> Library:
+        model = load_sentence_transformers("SentenceTransformer", self.task.state["folder"], device)
+        return Library("SentenceTransformer.encode", lambda text: [model.encode([text], show_progress_bar=False)[0]])
+
+
+class EmbeddingExport(TaskExport):
+    """Exports an embedding model with its tokenizer."""
+
+    output_names = ("embedding",)
+    accepts_text_pairs = False
 
 
 class Embedding(Task):
-    fewest_rows = 12
-    score_kind = "embedding"
-    output_names = ("embedding",)
+    """A sentence-transformers model, with the pooling and the other steps that its own files list."""
+
+    min_rows = 12  # four triples of a sentence, its paraphrase and an unrelated sentence
     open_axes = ("batch", "sequence")
     stand_ins = f"{CALIBRATION_ROWS} built-in sentences"
+    data_class = EmbeddingData
+    export_class = EmbeddingExport
 
     def fetch(self, model: ModelInfo) -> State:
-        folder = folder_with_any(model, self.spec, (STEPS,), ("tokenizer*",))
-        listed = json.loads((folder / STEPS).read_bytes())[1:] if (folder / STEPS).is_file() else []
-        steps = [(each["type"].rpartition(".")[2], each["path"]) for each in listed]
-        parts = tuple(f"{path}/*" for kind, path in steps if kind in ("Pooling", "Dense"))
-        folder = model_folder(model, self.spec, ("tokenizer*", *parts))
+        listing = folder_with_any(model, self.spec, (MODULES_FILE,), ("tokenizer*",)) / MODULES_FILE
+        modules = json.loads(listing.read_bytes())[1:] if listing.is_file() else []
+        steps = [(module["type"].rpartition(".")[2], module["path"]) for module in modules]
+        patterns = tuple(f"{path}/*" for kind, path in steps if kind in ("Pooling", "Dense"))
+        folder = model_folder(model, self.spec, ("tokenizer*", *patterns))
         state = describe_folder(folder, self.spec) | {"steps": steps, "input_origin": "guess"}
-        files = (file for pattern in parts for file in folder.glob(pattern) if file.is_file())
+        files = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
         state["settings_digest"] = digest(state["settings_digest"], content_digest(files))
         state["text"] = text_settings(folder)
-        if (most := state["text"]["most_tokens"]) and most < self.params["seq_len"]:
-            state |= {"params": {"seq_len": most}, "input_origin": "preprocessor"}
+        max_tokens = state["text"]["most_tokens"]
+        if max_tokens and max_tokens < self.params["seq_len"]:
+            state |= {"params": {"seq_len": max_tokens}, "input_origin": "preprocessor"}
         return state
 
     def build(self) -> Any:
@@ -58,42 +83,38 @@ class Embedding(Task):
         length = self.params["seq_len"]
         sentences = [sentence for triple in texts()["paraphrases"]["triples"] for sentence in triple]
         pairs = map(" ".join, itertools.permutations(sentences, 2))
-        filled = [f"{text} " * (length // 6 + 1) for text in itertools.islice(itertools.chain(sentences, pairs), rows)]
-        return full_rows(self.state["folder"], self.state["text"], filled, length, INPUTS), {}
-
-    def raw_encoder(self) -> Encoder:
-        return TextEncoder(self.state["folder"], self.state["text"], INPUTS)
-
-    def open_library(self, device: str) -> Library:
-        return sentence_transformer(self.state["folder"], device)
-
-    def guesses(self, data: DataSet | None) -> Iterator[str]:
-        if not self._pooling_is_known:
-            yield (
-                f"the model has no {STEPS} that tells how its tokens are pooled. Save it with sentence-transformers "
-                "and the pooling that it was trained with, or give --use-case forward to judge every token's output"
-            )
-
-    @property
-    def _pooling_is_known(self) -> bool:
-        return any(kind == "Pooling" for kind, _ in self.state["steps"])
+        distinct = itertools.islice(itertools.chain(sentences, pairs), rows)
+        repeated = [f"{text} " * (length // 6 + 1) for text in distinct]
+        return full_rows(self.state["folder"], self.state["text"], repeated, length, INPUT_NAMES), {}
 
     def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
-        if self.params["seq_len"] < SHORTEST_TO_CHECK:
+        if self.params["seq_len"] < MIN_TOKENS_TO_CHECK:
             return
-        later = (rerun(first)[0].copy() for first in range(self.batch_size, self.fewest_rows, self.batch_size))
-        vectors = np.concatenate([outputs[0].copy(), *later])[: self.fewest_rows].astype(np.float64)
-        sentence, paraphrase, unrelated = (
-            (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).reshape(-1, 3, vectors.shape[1]).swapaxes(0, 1)
-        )
+        later = (rerun(first)[0].copy() for first in range(self.batch_size, self.min_rows, self.batch_size))
+        vectors = np.concatenate([outputs[0].copy(), *later])[: self.min_rows].astype(np.float64)
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+        sentence, paraphrase, unrelated = vectors[0::3], vectors[1::3], vectors[2::3]
         near, far = (sentence * paraphrase).sum(1), (sentence * unrelated).sum(1)
-        right = int((near > far).sum())
+        correct = int((near > far).sum())
         detail = (
-            f"the paraphrase is nearer in {right} of {len(near)}; mean cosines {near.mean():.2f} and {far.mean():.2f}"
+            f"the paraphrase is nearer in {correct} of {len(near)}; mean cosines {near.mean():.2f} and {far.mean():.2f}"
         )
-        v.expect("known_answer", right >= len(near) - 1, detail)
+        v.expect("known_answer", correct >= len(near) - 1, detail)
+
+    def guesses(self, data: DataSet | None) -> Iterator[str]:
+        if not self._is_pooling_known:
+            yield (
+                f"the model has no {MODULES_FILE} that tells how its tokens are pooled. Save it with "
+                "sentence-transformers and the pooling that it was trained with, or give --use-case forward to judge "
+                "every token's output"
+            )
 
     def warnings(self) -> list[str]:
-        if self._pooling_is_known:
+        if self._is_pooling_known:
             return []
-        return [Caution.GUESSED_POOLING.saying(f"the model has no {STEPS} that tells it, so tokens are averaged")]
+        detail = f"the model has no {MODULES_FILE} that names its pooling, so tokens are averaged"
+        return [Caution.GUESSED_POOLING.saying(detail)]
+
+    @property
+    def _is_pooling_known(self) -> bool:
+        return any(kind == "Pooling" for kind, _ in self.state["steps"])

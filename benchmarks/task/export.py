@@ -1,0 +1,66 @@
+"""The part of a task that says how it is exported: its dynamic axes, output names, labels and usage lines."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from veribench.benchmarks.samples.encoders import TextEncoder
+from veribench.benchmarks.samples.preprocessors import classes_beside
+from veribench.benchmarks.task.data import TaskData
+from veribench.benchmarks.task.model import TaskModel
+from veribench.benchmarks.task.usage import ExportTarget, Usage, array_usage, text_usage
+from veribench.utils.inputs.data_inputs import TOKENS
+from veribench.utils.models.class_names import LABELS
+
+FreeAxes = list[dict[int, str]]  # for each input, the name of each dynamic axis
+
+
+class TaskExport:
+    """What `--export` needs from a task. The runtime writes the model itself.
+
+    As it is, it gives generic usage lines: a tokenizer's for a text model, and otherwise an example of each array.
+    For other lines, subclass it, override `write_usage`, and name the subclass in `Task.export_class`.
+    """
+
+    output_names: ClassVar[tuple[str, ...]] = ()
+    accepts_text_pairs: ClassVar[bool] = True  # an exported text model is also checked on a pair of texts
+
+    def __init__(self, task: TaskModel, data: TaskData) -> None:
+        self.task = task
+        self.data = data
+
+    def write_usage(self, target: ExportTarget) -> Usage | None:
+        """Write the preprocessing files, and return the model card's lines from a raw sample to the answer.
+
+        Return None for a model whose inputs no line can make.
+        """
+        encoder, inputs = self.data.raw_encoder(), self.task.inputs()
+        if isinstance(encoder, TextEncoder) and set(inputs) <= set(TOKENS):
+            return text_usage(encoder, self.task, target)
+        return array_usage(inputs)
+
+    def write_labels(self, folder: Path, output_sizes: set[int]) -> None:
+        """Write the class names, if there are any. For a user's file, their number must match a size of an output."""
+        task = self.task
+        is_users_file = not task.by_rows or task.state["loader"] == "state_dict"
+        names = task.state.get("classes")
+        if not names and is_users_file:
+            names = classes_beside(task.spec, task.state)
+        names = names or self.data.class_names()
+        if names and (len(names) in output_sizes or not is_users_file):
+            (folder / LABELS).write_text("".join(" ".join(name.split()) + "\n" for name in names), encoding="utf-8")
+
+    def free_axes(self) -> list[FreeAxes]:
+        """Return the choices of dynamic axes to try, from the most that are hoped for to the fewest that will do."""
+        axes, input_count = self.task.open_axes, len(self.task.state["input_names"])
+        return [[dict(enumerate(axes[:count]))] * input_count for count in range(len(axes), 0, -1)]
+
+    def names_of_outputs(self, count: int) -> list[str]:
+        """Return a name for each of the exported graph's `count` outputs."""
+        if len(self.output_names) == count:
+            return list(self.output_names)
+        return ["output"] if count == 1 else [f"output_{number}" for number in range(count)]
+
+    @property
+    def keeps_its_batch_size(self) -> bool:
+        """Return whether the export must refuse other batch sizes, since its quality was shown only at this one."""
+        return self.task.spec.precision == "int8_dynamic" and self.task.converts
