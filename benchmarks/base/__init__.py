@@ -1,7 +1,7 @@
 """What every built-in benchmark shares.
 
-Only a process that measures imports this, and before any runtime. A worker has been given these settings already;
-a workload that runs alone gets here those that it has not set itself.
+Only a process that measures imports this package, and it does so before any runtime. Importing it sets the runtimes'
+environment variables for a workload that runs alone, unless they are set already. A worker has them from its parent.
 """
 
 import os

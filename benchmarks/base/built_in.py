@@ -1,4 +1,4 @@
-"""What the workloads of every back end have in common: they find their model through the registry."""
+"""The base class of every built-in harness, which finds its model and its workload's settings in the registry."""
 
 import argparse
 from collections.abc import Callable
@@ -15,25 +15,30 @@ from veribench.utils.config import ModelInfo, Workload, registry
 from veribench.utils.models.lookup import resolve
 from veribench.utils.options.script_args import parse_params
 
-REGISTRY = registry()  # read on import, so that a template does it once for all its workers
+REGISTRY = registry()  # read on import, so that the fork template does it once for all its workers
 
 
 def model_info(spec: Spec) -> ModelInfo:
+    """Return what is known of the cell's model without loading it."""
     return resolve(spec.source, spec.use_case, spec.downloads)[0]
 
 
 class BuiltIn(Harness):
+    """A harness for a workload in the registry. It can be run alone as a script, and may be scored and exported."""
+
     framework: ClassVar[str]
     default_model: ClassVar[str]
 
     def __init__(self, spec: Spec, args: argparse.Namespace, prepared: dict[str, Any] | None = None) -> None:
         super().__init__(spec, args, prepared)
-        if (stored := self.prepared.get("stored_as")) not in (None, "fp32", spec.precision):
+        stored = self.prepared.get("stored_as")
+        if stored not in (None, "fp32", spec.precision):
             detail = f"this copy has only its {stored} files, so the weights have no more digits than that"
             self.warnings.append(Caution.ROUNDED_WEIGHTS.saying(detail))
 
     @classmethod
     def _model_to_run_alone(cls, spec: Spec) -> ModelInfo:
+        """Return the model for a run without the planner. Raise UsageError if this harness cannot run it."""
         model, *others = resolve(spec.source or cls.default_model, cls.use_case, spec.downloads, [cls.framework])
         if others or model.use_case != cls.use_case or cls.framework not in REGISTRY.loaders[model.loader].frameworks:
             raise UsageError(f"{spec.source} is not one {cls.use_case} model for {cls.framework}.")
@@ -41,12 +46,13 @@ class BuiltIn(Harness):
 
     @classmethod
     def complete(cls, spec: Spec, script_args: list[str]) -> Spec:
+        """Return the spec with what the planner would have filled in, for a harness that is run alone."""
         model = cls._model_to_run_alone(spec)
         workload = REGISTRY.workload(model.use_case, cls.mode)
         params, rest = parse_params(script_args, workload.params_on(cls.framework))
         if model.only_precisions and spec.precision not in model.only_precisions:
             raise UsageError(f"{model.label} runs only in {', '.join(model.only_precisions)}.")
-        known: dict[str, Any] = {
+        fields: dict[str, Any] = {
             "framework": cls.framework,
             "use_case": model.use_case,
             "model": model.label,
@@ -54,12 +60,12 @@ class BuiltIn(Harness):
             "params": params,
         }
         if not workload.cpu.batch_sizes:
-            known["batch_size"] = None
+            fields["batch_size"] = None
         if model.precision and spec.precision == "fp32":
-            known["precision"] = model.precision
+            fields["precision"] = model.precision
         if cls.served:
-            known["precision"] = "native"
-        return super().complete(spec.model_copy(update=known), rest)
+            fields["precision"] = "native"
+        return super().complete(spec.model_copy(update=fields), rest)
 
     @property
     def _workload(self) -> Workload:
@@ -67,23 +73,31 @@ class BuiltIn(Harness):
 
     @property
     def params(self) -> dict[str, Any]:
-        """The workload's defaults, then the model's own, then the user's."""
+        """Return the workload's parameters: its defaults, overridden by the model's own and then by the user's."""
         return self._workload.defaults_on(self.framework) | self.prepared.get("params", {}) | self.spec.params
 
     def headline(self) -> Headline:
         return self._workload.headline
 
     def score_quality(
-        self, tell: Callable[[int, int], None], files: list[str], reference: dict[str, Any] | None
+        self, progress: Callable[[int, int], None], files: list[str], reference: dict[str, Any] | None
     ) -> Scores:
-        """`files`: digests of the user's own. `reference`: what was prepared for the reference."""
+        """Measure the cell's quality, and report how far it has got to `progress`. By default there is no measure.
+
+        `files` are the digests of the user's files. `reference` is the prepared state of the cell's reference, and is
+        None for the reference itself.
+        """
         return Scores(why_not=f"{REGISTRY.backends[self.framework].title} has no measure of quality for this work")
 
     def ship(self, folder: Path) -> Shipment:
-        """Writes the model's files there, if it has any, and checks them."""
+        """Write the model's files into the folder, check them, and return what the model card says.
+
+        By default there are no files.
+        """
         return Shipment()
 
     def ship_to(self, folder: str, weights_digest: str | None) -> Shipment:
+        """Export the model. Raise Unavailable if its weights are no longer those that were measured."""
         if weights_digest != self.weights_digest:
             raise Unavailable("its weights have changed since they were measured. Start a new run")
         return self.ship(Path(folder))

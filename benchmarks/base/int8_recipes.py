@@ -1,4 +1,4 @@
-"""How a model is made int8: the user's choices over each runtime's defaults."""
+"""How a model is quantized to int8: the recipe, and the operators that stay in floating point."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -14,8 +14,8 @@ LAYERS = ("convolution", "product")
 HEAD = "the arithmetic after the last layers"
 TRANSFORMER_BLOCKS = "the sums and norms between the matrix products"
 
-# Each runtime has its own word for the same operator.
-SAME_TYPES = (
+# Each runtime has its own name for the same operator type.
+TYPE_SYNONYMS = (
     {"conv", "convolution", "groupconvolution", "conv1d", "conv2d", "conv3d"},
     {"matmul", "gemm", "linear"},
 )
@@ -32,11 +32,12 @@ class QuantizedTask(Protocol):
 
 
 def chosen(spec: Spec) -> dict[str, Any]:
+    """Return the int8 options that the user has set for the cell."""
     return (spec.runtime or RuntimeOptions()).model_dump(include=set(RECIPE_KEYS), exclude_none=True)
 
 
 def recipe_for(task: QuantizedTask, reduce_range: bool, calibration_method: str = "minmax") -> Recipe:
-    """The arguments are the runtime's defaults."""
+    """Return the cell's int8 recipe: the user's choices over the runtime's defaults, which are the arguments."""
     fields: dict[str, Any] = {"per_channel": True, "reduce_range": reduce_range}
     if task.spec.precision == "int8":
         fields |= {"calibration_method": calibration_method, "calibrated_on": _calibrated_on(task)}
@@ -44,34 +45,42 @@ def recipe_for(task: QuantizedTask, reduce_range: bool, calibration_method: str 
 
 
 def _calibrated_on(task: QuantizedTask) -> str:
+    """Return a phrase that names the data which calibrates the cell."""
     if not (data := task.spec.calibration):
         return task.stand_ins
     return f"{counted(data.samples, 'sample')} of {data.name}" + (", kept out of the scoring" if data.held_out else "")
 
 
 def in_the_workload(spec: Spec, recipe: Recipe | None) -> list[Any]:
-    """Another recipe is other work, whose figures must not join the old series.
+    """Return what an int8 recipe adds to the workload digest, so that different recipes never share a history.
 
-    The first recipes left nothing in floating point by default, and dynamic int8's was per tensor.
+    Stored results whose digest has no recipe left nothing in floating point, and their dynamic int8 on PyTorch and ONNX
+    Runtime was per tensor. Only a recipe that differs from that adds anything.
     """
-    has_changed = spec.precision == "int8_dynamic" and spec.framework in ("pytorch", "onnx")
-    choices = chosen(spec) | ({"left_in_float": recipe.left_in_float} if recipe and recipe.left_in_float else {})
-    return [{"per_channel": True} | choices] if has_changed or choices else []
+    is_per_channel_dynamic = spec.precision == "int8_dynamic" and spec.framework in ("pytorch", "onnx")
+    choices = chosen(spec)
+    if recipe and recipe.left_in_float:
+        choices["left_in_float"] = recipe.left_in_float
+    return [{"per_channel": True} | choices] if is_per_channel_dynamic or choices else []
 
 
 def excluded(recipe: Recipe, operators: Iterable[tuple[str, str]]) -> list[str]:
-    """`operators`: each one's name and type. Returns the names of those that stay in floating point."""
-    types, found = dict(operators), list[str]()
-    for word in recipe.exclude_operators or ():
-        same = next((each for each in SAME_TYPES if word.lower() in each), {word.lower()})
-        if not (names := [name for name, kind in types.items() if word == name or kind.lower() in same]):
+    """Return the names of the operators that `exclude_operators` keeps in floating point.
+
+    `operators` holds each operator's name and type. Raise Skip if an entry of the option matches neither.
+    """
+    types, excluded_names = dict(operators), list[str]()
+    for entry in recipe.exclude_operators or ():
+        synonyms = next((group for group in TYPE_SYNONYMS if entry.lower() in group), {entry.lower()})
+        names = [name for name, kind in types.items() if entry == name or kind.lower() in synonyms]
+        if not names:
             hint = (
-                suggestion(word, {*types, *types.values()})
+                suggestion(entry, {*types, *types.values()})
                 or f" Its types are {', '.join(sorted(set(types.values())))}."
             )
-            raise Skip(f"exclude_operators names {word}, which is no operator or type of this model here.{hint}")
-        found += names
-    return found
+            raise Skip(f"exclude_operators names {entry}, which is no operator or type of this model here.{hint}")
+        excluded_names += names
+    return excluded_names
 
 
 # The operators that static int8 must leave in floating point, whichever runtime's graph they are in.
@@ -93,22 +102,22 @@ def head_arithmetic(operators: Sequence[Operator]) -> list[str]:
     before = _roles_before(operators)
     # YOLO turns each side's distribution into a distance by a fixed convolution, which is no layer.
     layers = {
-        each.name
-        for each in operators
-        if each.role == "product" or (each.role == "convolution" and "softmax" not in before[each.name])
+        op.name
+        for op in operators
+        if op.role == "product" or (op.role == "convolution" and "softmax" not in before[op.name])
     }
     feeds_a_layer = set(layers)
-    for each in reversed(operators):
-        if each.name in feeds_a_layer:
-            feeds_a_layer.update(each.inputs)
-    head = [each for each in operators if each.name not in feeds_a_layer and before[each.name]]
+    for op in reversed(operators):
+        if op.name in feeds_a_layer:
+            feeds_a_layer.update(op.inputs)
+    head = [op for op in operators if op.name not in feeds_a_layer and before[op.name]]
     scaled = set(layers)  # with the scale and the bias that follow a layer directly, and are part of it
-    for each in head:
-        computed = [name for name in each.inputs if name in layers or before.get(name)]
-        if each.role == "arithmetic" and len(computed) == 1 and computed[0] in scaled:
-            scaled.add(each.name)
-    has_arithmetic = any(each.role == "arithmetic" and each.name not in scaled for each in head)
-    return [each.name for each in head] if has_arithmetic else []
+    for op in head:
+        computed = [name for name in op.inputs if name in layers or before.get(name)]
+        if op.role == "arithmetic" and len(computed) == 1 and computed[0] in scaled:
+            scaled.add(op.name)
+    has_arithmetic = any(op.role == "arithmetic" and op.name not in scaled for op in head)
+    return [op.name for op in head] if has_arithmetic else []
 
 
 def transformer_glue(operators: Sequence[Operator]) -> list[str]:
@@ -117,30 +126,30 @@ def transformer_glue(operators: Sequence[Operator]) -> list[str]:
     A model may also have convolutions, if only to make patches. The operators among those are not returned.
     """
     before, after = _roles_before(operators), _roles_before(_reversed(operators))
-    has_attention = any(each.role == "softmax" and "product" in after[each.name] for each in operators)
-    if not has_attention and all(each.role != "norm" for each in operators):
+    has_attention = any(op.role == "softmax" and "product" in after[op.name] for op in operators)
+    if not has_attention and all(op.role != "norm" for op in operators):
         return []
     return [
-        each.name
-        for each in operators
-        if each.role not in LAYERS
-        and {each.role, *before[each.name], *after[each.name]} & {"product", "softmax", "norm"}
+        op.name
+        for op in operators
+        if op.role not in LAYERS and {op.role, *before[op.name], *after[op.name]} & {"product", "softmax", "norm"}
     ]
 
 
 def _roles_before(operators: Iterable[Operator]) -> Mapping[str, set[Role]]:
     """Return, for each operator, the roles of the nearest layers, softmaxes and norms that lead to it."""
-    found: dict[str, set[Role]] = {}
+    roles: dict[str, set[Role]] = {}
     passed_on: dict[str, set[Role]] = {}
-    for each in operators:
-        found[each.name] = {role for name in each.inputs for role in passed_on.get(name, ())}
-        passed_on[each.name] = found[each.name] if each.role in ("arithmetic", "other") else {each.role}
-    return found
+    for op in operators:
+        roles[op.name] = {role for name in op.inputs for role in passed_on.get(name, ())}
+        passed_on[op.name] = roles[op.name] if op.role in ("arithmetic", "other") else {op.role}
+    return roles
 
 
 def _reversed(operators: Sequence[Operator]) -> list[Operator]:
-    readers: dict[str, list[str]] = {each.name: [] for each in operators}
-    for each in operators:
-        for name in each.inputs:
-            readers.get(name, []).append(each.name)
-    return [each._replace(inputs=readers[each.name]) for each in reversed(operators)]
+    """Return the graph with its edges reversed, so that each operator's `inputs` are those that read it."""
+    readers: dict[str, list[str]] = {op.name: [] for op in operators}
+    for op in operators:
+        for name in op.inputs:
+            readers.get(name, []).append(op.name)
+    return [op._replace(inputs=readers[op.name]) for op in reversed(operators)]

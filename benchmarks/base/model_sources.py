@@ -1,4 +1,4 @@
-"""Where a task's model lies, and the digests that tell it from any other."""
+"""Finds the folder that holds a model, and computes the digests that identify it."""
 
 import hashlib
 import inspect
@@ -18,7 +18,10 @@ from veribench.utils.models.hub_files import loading_options
 
 
 def model_folder(model: ModelInfo, spec: Spec, needs: tuple[str, ...] = ()) -> Path:
-    """The user's own folder, or the hub's copy. For random weights, only the settings."""
+    """Return the model's folder: the user's, or the hub's copy, which is downloaded if necessary.
+
+    `needs` are patterns of further files that must be there. For random weights, only the settings are downloaded.
+    """
     if model.path:
         return Path(model.path)
     assert model.repo
@@ -28,20 +31,24 @@ def model_folder(model: ModelInfo, spec: Spec, needs: tuple[str, ...] = ()) -> P
         raise Unavailable(f"{why}. {RANDOM_WEIGHTS_HINT}" if spec.weights == "pretrained" else str(why)) from why
 
 
-def folder_with_any(model: ModelInfo, spec: Spec, wished: tuple[str, ...], needs: tuple[str, ...] = ()) -> Path:
-    """Also with the files that are `wished`, if the model has them and they can be had."""
+def model_folder_with_optional(
+    model: ModelInfo, spec: Spec, optional: tuple[str, ...], needs: tuple[str, ...] = ()
+) -> Path:
+    """Return the model's folder, also with the `optional` files if the model has them and they can be downloaded."""
     try:
-        return model_folder(model, spec, (*needs, *wished))
+        return model_folder(model, spec, (*needs, *optional))
     except Unavailable:
         return model_folder(model, spec, needs)
 
 
 def settings_digest(folder: Path, patterns: tuple[str, ...] = ("*",)) -> str:
+    """Return a digest of the configuration and tokenizer files in the folder that match the patterns."""
     files = {path for pattern in patterns for path in folder.glob(pattern)}
     return content_digest(path for path in files if path.suffix in (".json", ".txt", ".model"))
 
 
 def describe_folder(folder: Path, spec: Spec) -> State:
+    """Return a model folder's path, digests and size, for a task's state. Raise Skip if it lacks the weights."""
     facts: State = {"folder": str(folder), "settings_digest": settings_digest(folder)}
     if spec.weights == "random":
         return facts
@@ -54,6 +61,7 @@ def describe_folder(folder: Path, spec: Spec) -> State:
 
 
 def describe_files(files: list[Path]) -> State:
+    """Return the digest and the total size of a model's weight files, for a task's state."""
     return {
         "weights_digest": content_digest(files),
         "disk_gb": sum(file.stat().st_size for file in files) / 1e9,

@@ -1,16 +1,20 @@
-"""A batch's outputs as rows that are small enough to keep."""
+"""Splits a batch's outputs into samples, compares them, and shrinks them to a size that can be stored."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
-MOST_VALUES = 16_384
+MAX_VALUES = 16_384
 
 
-def by_sample(outputs: Sequence[np.ndarray], batch_size: int, batch_axis: int = 0) -> list[list[np.ndarray]]:
-    """An output that has no axis of the batch's size goes whole with every sample."""
+def split_by_sample(outputs: Sequence[np.ndarray], batch_size: int, batch_axis: int = 0) -> list[list[np.ndarray]]:
+    """Split a batch's outputs into a list of outputs for each sample.
+
+    An output that has no axis of the batch's size goes whole with every sample.
+    """
 
     def split(output: np.ndarray) -> list[np.ndarray]:
         axes = [axis for axis, size in enumerate(output.shape) if size == batch_size]
@@ -21,20 +25,23 @@ def by_sample(outputs: Sequence[np.ndarray], batch_size: int, batch_axis: int = 
     return [list(row) for row in zip(*map(split, outputs), strict=True)] or [[]] * batch_size
 
 
-def folded(output: np.ndarray) -> np.ndarray:
-    """A count sketch: sums with seeded signs, which keep lengths and distances to about 1%."""
+def sketch(output: np.ndarray) -> np.ndarray:
+    """Return the output as a vector of at most `MAX_VALUES` values.
+
+    A larger float output becomes a count sketch: sums with seeded signs, which keep lengths and distances to about 1%.
+    A larger output of another type is subsampled.
+    """
     values = output.ravel()
-    if values.dtype.kind == "f" or (
-        values.dtype.kind in "iu" and values.itemsize < 4
-    ):  # pixels, for which near is good
+    is_pixels = values.dtype.kind in "iu" and values.itemsize < 4  # These need only be close, as floats do.
+    if values.dtype.kind == "f" or is_pixels:
         values = values.astype(np.float32 if values.itemsize < 8 else np.float64)
-    if values.size <= MOST_VALUES:
+    if values.size <= MAX_VALUES:
         return values.copy()
-    rows = -(-values.size // MOST_VALUES)
+    rows = math.ceil(values.size / MAX_VALUES)
     if values.dtype.kind != "f":
         return values[::rows].copy()
     signed = np.where(np.isneginf(values), 0, values) * _signs(values.size)
-    return np.asarray(np.pad(signed, (0, rows * MOST_VALUES - values.size)).reshape(rows, -1).sum(axis=0))
+    return np.asarray(np.pad(signed, (0, rows * MAX_VALUES - values.size)).reshape(rows, -1).sum(axis=0))
 
 
 @lru_cache(maxsize=8)
@@ -42,8 +49,8 @@ def _signs(count: int) -> np.ndarray:
     return 2 * np.random.default_rng(0).integers(0, 2, count, np.int8) - 1
 
 
-def has_gaps(output: np.ndarray) -> bool:
-    """-inf is a deliberate mask."""
+def has_nan_or_inf(output: np.ndarray) -> bool:
+    """Return whether the output holds NaN or +inf. It may hold -inf, which is taken for a deliberate mask."""
     return output.dtype.kind == "f" and not (output < np.inf).all()
 
 
@@ -56,5 +63,5 @@ def are_identical(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
 
 def row_hashes(arrays: Sequence[np.ndarray], batch_size: int, batch_axis: int) -> list[bytes]:
     """Return a hash of each sample in a batch, by which repeated rows can be recognised."""
-    rows = by_sample(arrays, batch_size, batch_axis)
+    rows = split_by_sample(arrays, batch_size, batch_axis)
     return [hashlib.sha256(b"".join(array.tobytes() for array in row)).digest() for row in rows]

@@ -1,4 +1,4 @@
-"""What preparing a task finds out. It is JSON, and all that a round needs."""
+"""What preparing a task leaves for its rounds: a state of JSON values, and the reference arrays in the cache."""
 
 import json
 from collections.abc import Callable
@@ -11,10 +11,12 @@ from veribench.core.schema import Origin
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
-Infer = Callable[[Arrays], list[np.ndarray]]
+Infer = Callable[[Arrays], list[np.ndarray]]  # runs a model on a batch of named inputs
 
 
 class PhotoState(TypedDict):
+    """The reference photo, and the animal that it shows."""
+
     name: str
     path: str
     sha256: str
@@ -24,19 +26,21 @@ class PhotoState(TypedDict):
 
 
 class TextSettings(TypedDict):
-    """All that decides a text model's tokens, besides its tokenizer."""
+    """Everything that decides a text model's tokens, besides its tokenizer."""
 
-    most_tokens: int | None  # that the model reads. The rest of a text is truncated
+    most_tokens: int | None  # the number of tokens that the model reads. A longer text is truncated
     pad_token_id: int
     padding_side: str
     has_token_types: bool
-    prompt: str  # which goes before every text
+    prompt: str  # it goes before every text
     prompt_tokens: int
     lowercase: bool
     cross_encoder_activation: str | None  # a name in torch.nn. Other models than cross-encoders have None
 
 
 class State(TypedDict, total=False):
+    """What preparing a cell found out. Each key is present only for the tasks and runtimes that use it."""
+
     # The model.
     loader: str
     architecture: str
@@ -47,8 +51,8 @@ class State(TypedDict, total=False):
     params: dict[str, Any]  # the model's own, over the workload's defaults
     steps: list[tuple[str, str]]  # what follows a sentence model's transformer: each one's kind and folder
     text: TextSettings
-    left_out: str  # what a checkpoint holds besides the model, in words
-    own_precision: str
+    left_out: str  # a sentence about the tensors of a checkpoint that the architecture does not use
+    own_precision: str  # the precision of the model as the user gave it
     weights_digest: str
     stored_as: str  # the variant of a folder's weights, such as fp16, where it has no plain ones
     settings_digest: str  # all besides the weights that decides what it computes
@@ -64,28 +68,28 @@ class State(TypedDict, total=False):
     mixes_rows: bool  # a row's answer may depend on the other rows of this batch, so it is scored at this batch size
 
     # The inputs.
-    inputs: list[dict[str, Any]]  # of a user's model, each an Input with its whole shape
+    inputs: list[dict[str, Any]]  # for a user's model, each input's description with its whole shape
     input_names: list[str]
-    batch_is_a_guess: bool  # neither the model nor the user tells which axis it is
+    batch_is_a_guess: bool  # neither the model nor the user says which axis is the batch
     fixed_inputs: list[str]  # those whose last axis the model's own graph fixes
     inputs_digest: str
-    input_origin: Origin  # of a built-in task's shapes
-    sizes: dict[str, int]  # of the graph's named dimensions
-    calibration: str  # a folder
+    input_origin: Origin  # where a built-in task's input shapes came from
+    sizes: dict[str, int]  # the size of each of the graph's named dimensions
+    calibration: str  # the folder of built-in calibration rows
     calibration_rows: str  # a file of batches from the user's data
-    preprocessor: str  # the folder that has a bare model's tokenizer or picture settings
+    preprocessor: str  # the folder that has a bare model's tokenizer or image processor
     preprocessor_digest: str
 
     # The right answer.
-    reference: str  # a folder
+    reference: str  # the folder that `Reference.save` wrote
     reference_is_constant: bool
     why_no_reference: str | None
-    sample_outputs: list[str]  # files
+    sample_outputs: list[str]  # files of expected outputs that came with the model
     photo: PhotoState
-    labels: list[str]
-    classes: list[str]  # their whole names, from the model's own files
+    labels: list[str]  # short class names, for the known answer
+    classes: list[str]  # whole class names, from the model's own files
     many_rows: str  # a file of inputs, with the original's outputs
-    scored_error: float | None  # from scoring: how far from the original it was, when it was found good or bad
+    scored_error: float | None  # the relative error against the original when scoring judged the cell
     known_answer_is_waived: bool  # the user's data has judged it
     box: list[float]
     needs_nms: bool
@@ -95,13 +99,11 @@ class State(TypedDict, total=False):
     converted: str  # a file in the runtime's own format
     weights_gb: float | None
     recipe: dict[str, Any]
-    opens_its_axes: bool  # the export is for shipping, or for scoring samples of any length
+    opens_its_axes: bool  # convert with dynamic axes, for --export or to score samples of any length
     work: dict[str, Any]  # what an untimed, profiled pass executed
 
 
-# MERGED: A task's inputs and the original model's outputs for them, as they are kept in the cache.
-
-
+# The files in a cache folder.
 INPUTS = "inputs.npz"
 OUTPUTS = "outputs.npz"
 FACTS = "facts.json"
@@ -109,25 +111,32 @@ FACTS = "facts.json"
 
 @dataclass(frozen=True)
 class Reference:
+    """A task's inputs, the original model's outputs for them, and facts to add to the task's state."""
+
     inputs: Arrays
-    outputs: list[np.ndarray]  # none where nothing is compared with them
+    outputs: list[np.ndarray]  # empty if nothing is compared with them
     facts: State
 
     def save(self, folder: Path) -> None:
+        """Write the inputs, the outputs and the facts into a cache folder."""
         np.savez(folder / INPUTS, *self.inputs.values())
         np.savez(folder / OUTPUTS, *self.outputs)
         (folder / FACTS).write_text(json.dumps(self.facts | {"input_names": list(self.inputs)}))
 
 
 def read_facts(folder: Path) -> State:
+    """Return the facts that were saved in a cache folder."""
     facts: State = json.loads((folder / FACTS).read_bytes())
     return facts
 
 
 def read_arrays(file: Path, batch_size: int | None, first_row: int = 0) -> list[np.ndarray]:
-    """The stored rows, repeated to fill a batch. With no batch size, the arrays as they are."""
+    """Return the arrays in a file, with their rows from `first_row` on repeated to fill a batch.
+
+    With no batch size, return the arrays as they are.
+    """
     with np.load(file) as stored:
-        found = list(stored.values())
+        arrays = list(stored.values())
     if batch_size is None:
-        return found
-    return [np.resize(rows[first_row:], (batch_size, *rows.shape[1:])) for rows in found]
+        return arrays
+    return [np.resize(rows[first_row:], (batch_size, *rows.shape[1:])) for rows in arrays]

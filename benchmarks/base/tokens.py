@@ -1,4 +1,4 @@
-"""How a model's texts become tokens: the settings in its folder, and rows of an exact length for timing."""
+"""Reads a model's tokenizer settings, and tokenizes texts to an exact length for timing."""
 
 import inspect
 import json
@@ -20,82 +20,88 @@ NO_LIMIT = 10**9  # transformers writes 1e30 for a tokenizer that has none
 OFFSET_POSITIONS = ("roberta", "camembert", "mpnet", "longformer")
 
 
-def settings_in(file: Path) -> dict[str, Any]:
-    """Return a JSON file's settings, or none if the model has no such file."""
+def read_settings_file(file: Path) -> dict[str, Any]:
+    """Return the settings in a JSON file, or an empty dict if there is no such file."""
     return dict(json.loads(file.read_bytes())) if file.is_file() else {}
 
 
 def text_settings(folder: Path, as_sentence_model: bool = True) -> TextSettings:
-    """Return all that decides the model's tokens. With `as_sentence_model`, sentence-transformers' files count too."""
+    """Return everything that decides the model's tokens. It is cached, since transformers is slow to import.
+
+    With `as_sentence_model`, the files of sentence-transformers count too.
+    """
 
     def save(target: Path) -> None:
         (target / "text.json").write_text(json.dumps(_read_settings(folder, as_sentence_model)), "utf-8")
 
-    key = [
-        settings_digest(folder),
-        as_sentence_model,
-        versions("transformers"),
-    ]  # cached, as transformers is slow to import
-    found: TextSettings = json.loads((cached_folder("text", key, save) / "text.json").read_bytes())
-    return found
+    key = [settings_digest(folder), as_sentence_model, versions("transformers")]
+    settings: TextSettings = json.loads((cached_folder("text", key, save) / "text.json").read_bytes())
+    return settings
 
 
 def _read_settings(folder: Path, as_sentence_model: bool) -> TextSettings:
     from transformers import AutoTokenizer
 
-    tokenizer, config = AutoTokenizer.from_pretrained(folder), settings_in(folder / "config.json")
-    of_the_text, of_the_model = (settings_in(folder / name) if as_sentence_model else {} for name in SENTENCE_SETTINGS)
-    prompt = (of_the_model.get("prompts") or {}).get(of_the_model.get("default_prompt_name")) or ""
-    lowercase = bool(of_the_text.get("do_lower_case"))
+    tokenizer, config = AutoTokenizer.from_pretrained(folder), read_settings_file(folder / "config.json")
+    bert_config, sentence_config = (
+        read_settings_file(folder / name) if as_sentence_model else {} for name in SENTENCE_SETTINGS
+    )
+    prompt = (sentence_config.get("prompts") or {}).get(sentence_config.get("default_prompt_name")) or ""
+    lowercase = bool(bert_config.get("do_lower_case"))
     prompt_ids = tokenizer(prompt.lower() if lowercase else prompt)["input_ids"] if prompt else []
     return {
-        "most_tokens": of_the_text.get("max_seq_length") or _most_tokens(tokenizer, config),
+        "most_tokens": bert_config.get("max_seq_length") or _max_tokens(tokenizer, config),
         "pad_token_id": _pad_token_id(tokenizer, config),
         # Padding on the left shifts the positions of the real tokens. XLNet has none, and reads the last place.
         "padding_side": "left" if config.get("model_type") == "xlnet" else "right",
         "has_token_types": _has_token_types(tokenizer, config),
         "prompt": prompt,
-        "prompt_tokens": len(prompt_ids) - sum(each in tokenizer.all_special_ids for each in prompt_ids[-1:]),
+        "prompt_tokens": len(prompt_ids) - sum(token in tokenizer.all_special_ids for token in prompt_ids[-1:]),
         "lowercase": lowercase,
-        "cross_encoder_activation": _cross_encoder_activation(config, of_the_model) if as_sentence_model else None,
+        "cross_encoder_activation": _cross_encoder_activation(config, sentence_config) if as_sentence_model else None,
     }
 
 
-def _most_tokens(tokenizer: Any, config: dict[str, Any]) -> int | None:
+def _max_tokens(tokenizer: Any, config: dict[str, Any]) -> int | None:
+    """Return the smaller of the tokenizer's limit and the model's usable positions, or None if neither is known."""
     positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
     if any(family in config.get("model_type", "") for family in OFFSET_POSITIONS):
         positions -= (config.get("pad_token_id") or 0) + 1
-    return min((int(each) for each in (tokenizer.model_max_length, positions) if 0 < each < NO_LIMIT), default=None)
+    return min((int(limit) for limit in (tokenizer.model_max_length, positions) if 0 < limit < NO_LIMIT), default=None)
 
 
 def _pad_token_id(tokenizer: Any, config: dict[str, Any]) -> int:
-    """A decoder's classifier reads the last token that is not padding, so padding must not look like a text's end."""
-    if isinstance(own := config.get("pad_token_id"), int) and 0 <= own < len(tokenizer):
-        return own
+    """Return the id of the token to pad with.
+
+    A decoder's classifier reads the last token that is not padding, so padding must not look like the end of a text.
+    """
+    configured = config.get("pad_token_id")
+    if isinstance(configured, int) and 0 <= configured < len(tokenizer):
+        return configured
     ends_every_text = tokenizer("a")["input_ids"][-1:]
     choices = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id)
-    return next((int(each) for each in choices if each is not None and each not in ends_every_text), 0)
+    return next((int(token) for token in choices if token is not None and token not in ends_every_text), 0)
 
 
 def _has_token_types(tokenizer: Any, config: dict[str, Any]) -> bool:
     """Return whether the tokenizer marks the second text of a pair, and the model reads that mark."""
     import transformers
 
-    kind = getattr(transformers, (config.get("architectures") or [""])[0], None)
-    reads_them = kind and TOKENS[2] in inspect.signature(kind.forward).parameters and config.get("type_vocab_size") != 0
+    cls = getattr(transformers, (config.get("architectures") or [""])[0], None)
+    reads_them = cls and TOKENS[2] in inspect.signature(cls.forward).parameters and config.get("type_vocab_size") != 0
     return bool(reads_them and TOKENS[2] in tokenizer("a"))
 
 
-def _cross_encoder_activation(config: dict[str, Any], of_the_model: dict[str, Any]) -> str | None:
+def _cross_encoder_activation(config: dict[str, Any], sentence_config: dict[str, Any]) -> str | None:
     """Return the name in torch.nn of what `CrossEncoder.predict` applies to the logits. Other models have None."""
-    places = (
-        of_the_model.get("activation_fn"),
+    candidates = (
+        sentence_config.get("activation_fn"),
         (config.get("sentence_transformers") or {}).get("activation_fn"),
         config.get("sbert_ce_default_activation_function"),
     )
-    if named := next((name for name in places if name and name.startswith("torch.")), None):
-        return str(named.rpartition(".")[2])
-    if of_the_model.get("model_type") != "CrossEncoder" and not any(places):
+    if activation := next((name for name in candidates if name and name.startswith("torch.")), None):
+        return str(activation.rpartition(".")[2])
+    if sentence_config.get("model_type") != "CrossEncoder" and not any(candidates):
         return None
     return "Sigmoid" if len(config.get("id2label", ())) == 1 else "Identity"
 
@@ -111,10 +117,14 @@ def load_tokenizer(folder: Path | str, settings: TextSettings) -> Any:
     return tokenizer
 
 
-def full_rows(folder: str, settings: TextSettings, texts: list[str], length: int, names: list[str]) -> Arrays:
-    """The texts must be long enough. Real tokens all the way, because some runtimes skip padding and do less work."""
-    if length > (most := settings["most_tokens"] or length):
-        raise Skip(f"the model takes at most {most} tokens; give --seq_len {most} or less")
-    asked = {"return_attention_mask": True, "return_token_type_ids": True, "return_tensors": "np"}
-    tokens = load_tokenizer(folder, settings)(texts, truncation=True, max_length=length, **asked)
+def tokenize_to_length(folder: str, settings: TextSettings, texts: list[str], length: int, names: list[str]) -> Arrays:
+    """Tokenize texts to exactly `length` tokens each, and return the inputs in `names`. The texts must be that long.
+
+    Every position holds a real token, because some runtimes skip padding and would do less work.
+    """
+    limit = settings["most_tokens"]
+    if limit and length > limit:
+        raise Skip(f"the model takes at most {limit} tokens; give --seq_len {limit} or less")
+    options = {"return_attention_mask": True, "return_token_type_ids": True, "return_tensors": "np"}
+    tokens = load_tokenizer(folder, settings)(texts, truncation=True, max_length=length, **options)
     return {name: tokens[name].astype(np.int64) for name in names}

@@ -1,4 +1,4 @@
-"""The lines that rebuild a Hugging Face model whose job is more than one call."""
+"""Exports a Hugging Face model whose job is more than one call, such as generation, as code that loads and runs it."""
 
 from pathlib import Path
 
@@ -11,25 +11,29 @@ from veribench.core.schema import Spec
 from veribench.core.schema.replies import Shipment
 from veribench.utils.models.hub_files import loading_options
 
-RANDOM_WEIGHTS = "It was measured with random weights, so there is no model to ship."
+RANDOM_WEIGHTS = "It was measured with random weights, so there is no model to export."
 TYPES = {"fp16": "torch.float16", "bf16": "torch.bfloat16", "fp32": "torch.float32"}
 
 
 def variant_argument(folder: Path | str) -> str:
+    """Return the extra `from_pretrained` arguments that the folder needs, as code that starts with a comma."""
     return "".join(f", {name}={value!r}" for name, value in loading_options(folder).items())
 
 
-def rebuilt(spec: Spec, library: str, kind: str, using: list[str], folder: Path) -> Shipment:
-    """`kind`: the class that loads it. `using`: the lines that do its job with `model`."""
+def rebuilt(spec: Spec, library: str, class_name: str, usage_lines: list[str], folder: Path) -> Shipment:
+    """Export a model as lines of code and no files, after checking that those lines run.
+
+    `class_name` is the class of `library` that loads it, and `usage_lines` do its job with the variable `model`.
+    """
     if spec.weights == "random":
         return Shipment(notes=[RANDOM_WEIGHTS])
-    lines = [*loading_lines(spec, library, kind), *in_its_precision(spec, using)]
+    lines = [*loading_lines(spec, library, class_name), *in_its_precision(spec, usage_lines)]
     run_afresh(whole(lines, spec, for_the_card=False), folder)
     return Shipment(lines=whole(lines, spec, for_the_card=True), checked=["The lines run."])
 
 
-def loading_lines(spec: Spec, library: str, kind: str) -> list[str]:
-    """Return the lines that make `model` with that class of the library."""
+def loading_lines(spec: Spec, library: str, class_name: str) -> list[str]:
+    """Return the lines that load the cell's model into the variable `model`, with that class of the library."""
     model = model_info(spec)
     argument = "torch_dtype" if library == "diffusers" else "dtype"
     arguments = f"{argument}={TYPES[meaning(spec.precision).storage]}{variant_argument(model_folder(model, spec))}"
@@ -37,13 +41,14 @@ def loading_lines(spec: Spec, library: str, kind: str) -> list[str]:
         f"import torch, {library}",
         f"torch.set_num_threads({thread_count(spec.threads)})",
         "SOURCE" if model.path else f"SOURCE = {model.repo!r}",
-        f'model = {library}.{kind}.from_pretrained(SOURCE, {arguments}).to("{spec.device}")',
+        f'model = {library}.{class_name}.from_pretrained(SOURCE, {arguments}).to("{spec.device}")',
     ]
 
 
 def in_its_precision(spec: Spec, lines: list[str]) -> list[str]:
     """Return the lines under autocast, if the cell's precision asks for that."""
-    if not (precision := meaning(spec.precision)).autocast:
+    precision = meaning(spec.precision)
+    if not precision.autocast:
         return lines
     return [
         f'with torch.autocast("{spec.device_kind}", {TYPES[precision.compute]}):',

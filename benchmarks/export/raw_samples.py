@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from veribench.benchmarks.base.outputs import by_sample
+from veribench.benchmarks.base.outputs import split_by_sample
 from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.export.usage_code import Trial
 from veribench.benchmarks.quality.on_data import make_predictor
@@ -96,7 +96,9 @@ class RawSampleCheck:
         """Return the worst relative error of any sample's answer. Raise Failure if it is above the bound."""
         actual, names = [], []
         for case, outputs, case_expected in zip(self._cases, batches, expected, strict=True):
-            rows = by_sample(outputs, len(outputs[0]) if self._task.by_rows else self._usage.fixed_batch_size or 1)
+            rows = split_by_sample(
+                outputs, len(outputs[0]) if self._task.by_rows else self._usage.fixed_batch_size or 1
+            )
             actual += [self._without_padding(*pair) for pair in zip(rows, case_expected, strict=False)]
             names += [case.name] * len(case_expected)
         errors = errors_by_sample(actual, list(itertools.chain(*expected)))

@@ -1,4 +1,4 @@
-"""Networks by the name that torchvision or timm has for them."""
+"""Builds a network without weights, from the name that torchvision or timm has for it."""
 
 import importlib.util
 from dataclasses import dataclass
@@ -9,18 +9,22 @@ from veribench.core.common.errors import UsageError, suggestion
 
 @dataclass(frozen=True)
 class Torchvision:
+    """An architecture in torchvision."""
+
     name: str
 
     def build(self, **options: Any) -> Any:
+        """Return the network with freshly initialised weights. Nothing is downloaded."""
         import inspect
 
         from torchvision.models import get_model, get_model_builder
 
         if "weights_backbone" in inspect.signature(get_model_builder(self.name)).parameters:
-            options = {"weights_backbone": None} | options  # or a detector would download them
+            options = {"weights_backbone": None} | options  # A detector would otherwise download them.
         return get_model(self.name, weights=None, **options)
 
     def transform(self, module: Any) -> Any:
+        """Return the image preprocessing of the architecture's default weights."""
         from torchvision.models import get_model_weights
 
         return get_model_weights(self.name).DEFAULT.transforms()
@@ -28,37 +32,45 @@ class Torchvision:
 
 @dataclass(frozen=True)
 class Timm:
+    """An architecture in timm."""
+
     name: str
 
     def build(self, **options: Any) -> Any:
+        """Return the network with freshly initialised weights. Nothing is downloaded."""
         import timm
 
         return timm.create_model(self.name, pretrained=False, **options)
 
     def transform(self, module: Any) -> Any:
+        """Return the image preprocessing of the architecture's default weights."""
         from timm.data import create_transform, resolve_model_data_config
 
         return create_transform(**resolve_model_data_config(module))
 
 
-def named(name: str) -> list[Torchvision | Timm]:
-    """Both libraries have some names, with tensors that may be named differently. `timm/NAME` chooses."""
+def find_by_name(name: str) -> list[Torchvision | Timm]:
+    """Return each library's architecture of that name. A prefix, as in `timm/NAME`, chooses one library.
+
+    Both libraries have some names, and may name the tensors of such a network differently.
+    """
     from torchvision.models import list_models
 
-    library, _, bare = name.rpartition("/")
-    found: list[Torchvision | Timm] = []
-    if library in ("", "torchvision") and bare in list_models():
-        found.append(Torchvision(bare))
+    library, _, bare_name = name.rpartition("/")
+    matches: list[Torchvision | Timm] = []
+    if library in ("", "torchvision") and bare_name in list_models():
+        matches.append(Torchvision(bare_name))
     if library in ("", "timm") and importlib.util.find_spec("timm"):
         import timm
 
-        if timm.is_model(bare):
-            found.append(Timm(bare))
-    return found
+        if timm.is_model(bare_name):
+            matches.append(Timm(bare_name))
+    return matches
 
 
 def check_name(name: str) -> None:
-    if named(name):
+    """Raise UsageError, with a suggestion, unless torchvision or timm has an architecture of that name."""
+    if find_by_name(name):
         return
     from torchvision.models import list_models
 

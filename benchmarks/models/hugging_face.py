@@ -1,4 +1,4 @@
-"""Hugging Face models as plain torch modules."""
+"""Loads transformers models as plain torch modules."""
 
 import re
 from collections.abc import Iterable
@@ -20,33 +20,38 @@ def load(
     device: Any = "cpu",
     may_lack: str | None = None,
 ) -> Any:
-    """Weights whose names match `may_lack` need not be in the checkpoint. They are listed as `missing_weights`."""
+    """Load a model with that transformers class, or build it with random weights if the cell asks for those.
+
+    Raise Failure if the checkpoint lacks weights whose names do not match the regular expression `may_lack`. All the
+    weights that it lacks are listed in the model's `missing_weights`.
+    """
     if spec.weights == "random":
         with torch.device(device):
-            return (getattr(auto_class, "from_config", None) or auto_class._from_config)(
-                transformers.AutoConfig.from_pretrained(folder), dtype=dtype
-            )
-    # Straight onto the device: the host may have less memory than the GPU.
+            from_config = getattr(auto_class, "from_config", None) or auto_class._from_config
+            return from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
+    # It is loaded straight onto the device, since the host may have less memory than the GPU.
     placement = {} if str(device) == "cpu" else {"device_map": device}
     options = loading_options(folder) | placement
     model, report = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
-    # transformers only warns, and fills them with random numbers.
+    # transformers only warns of missing weights, and fills them with random numbers.
     model.missing_weights = [key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")]
-    if needed := [key for key in model.missing_weights if not (may_lack and re.search(may_lack, key))]:
-        raise lacks(needed, spec)
+    needed = [key for key in model.missing_weights if not (may_lack and re.search(may_lack, key))]
+    if needed:
+        raise missing_weights_error(needed, spec)
     return model
 
 
-def lacks(names: Iterable[str], spec: Spec) -> Failure:
-    told = ", ".join(sorted(names)[:3])
-    return Failure(f"the checkpoint has no weights for {told}, so it is not a {spec.use_case} model")
+def missing_weights_error(names: Iterable[str], spec: Spec) -> Failure:
+    """Return the error for a checkpoint that lacks those weights."""
+    examples = ", ".join(sorted(names)[:3])
+    return Failure(f"the checkpoint has no weights for {examples}, so it is not a {spec.use_case} model")
 
 
 class Logits(torch.nn.Module):
     """Takes the named inputs in order, and returns only the logits, after any `activation` from torch.nn."""
 
-    WRAPS = "model"
-    only_passes_on = False
+    WRAPS = "model"  # the attribute that holds the module which a user's variant is given
+    only_passes_on = False  # the wrapper does work of its own, so it must stay around that module
 
     def __init__(self, model: Any, names: list[str], activation: str | None = None) -> None:
         super().__init__()

@@ -1,12 +1,13 @@
 """Image classifiers from torchvision, timm and transformers, each with its own preprocessing."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.base.model_sources import describe_files, describe_folder, model_folder
 from veribench.benchmarks.base.state import State
-from veribench.benchmarks.samples.preprocessors import PICTURE_SETTINGS, processed
+from veribench.benchmarks.samples.preprocessors import IMAGE_PROCESSOR_FILE, preprocess_image
 from veribench.core.common.cache import content_digest
 from veribench.core.common.errors import Skip
 from veribench.core.common.files import digest
@@ -18,14 +19,16 @@ from veribench.utils.models.downloads import fetch_weights, torch_checkpoint
 RESAMPLING = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}  # PIL's numbers
 
 
-def settings_of_transform(transform: Any) -> dict[str, Any] | None:
+def transform_as_processor_config(transform: Any) -> dict[str, Any] | None:
     """Return torchvision's preset or timm's list of steps as a preprocessor_config.json, if it has that form."""
-    if steps := {type(step).__name__: step for step in getattr(transform, "transforms", ())}:
+    steps = {type(step).__name__: step for step in getattr(transform, "transforms", ())}
+    if steps:
         if not {"Resize", "CenterCrop"} <= steps.keys():
             return None
         size, crop, method = steps["Resize"].size, list(steps["CenterCrop"].size), steps["Resize"].interpolation
         mean, std = (
-            [round(each, 6) for each in values.tolist()] for values in (steps["Normalize"].mean, steps["Normalize"].std)
+            [round(value, 6) for value in values.tolist()]
+            for values in (steps["Normalize"].mean, steps["Normalize"].std)
         )
     else:
         size, crop, method = transform.resize_size[0], transform.crop_size * 2, transform.interpolation
@@ -41,24 +44,28 @@ def settings_of_transform(transform: Any) -> dict[str, Any] | None:
     }
 
 
-class Classifier:
+class Classifier(ABC):
+    """An image classifier as one library holds it."""
+
     def __init__(self, spec: Spec, state: State) -> None:
         self.spec = spec
         self.state = state
 
+    @abstractmethod
     def fetch(self, model: ModelInfo) -> State:
-        raise NotImplementedError
+        """Download the weights if need be, and return where they are and their digests."""
 
+    @abstractmethod
     def build(self) -> Any:
-        raise NotImplementedError
+        """Return the torch module, from pixels to logits."""
 
+    @abstractmethod
     def transform(self, module: Callable[[], Any]) -> Callable[[Any], Any]:
-        """From an RGB picture to a tensor. `module` builds the model, where that is needed."""
-        raise NotImplementedError
+        """Return the preprocessing from an RGB image to a tensor. `module` gives the model, where that is needed."""
 
+    @abstractmethod
     def labels(self, module: Any) -> list[str]:
-        """Class names; empty if they are unknown."""
-        raise NotImplementedError
+        """Return the class names in order, or an empty list if they are unknown."""
 
 
 def _imagenet_labels() -> list[str]:
@@ -68,7 +75,7 @@ def _imagenet_labels() -> list[str]:
 
 
 class Torchvision(Classifier):
-    """torchvision's classes, with its own weights or, where the registry says so, timm's."""
+    """A torchvision architecture, with its default weights or, where the registry names a repository, timm's."""
 
     def fetch(self, model: ModelInfo) -> State:
         self.state["architecture"] = model.source
@@ -97,14 +104,14 @@ class Torchvision(Classifier):
     def transform(self, module: Callable[[], Any]) -> Any:
         from torchvision.transforms import InterpolationMode
 
-        own = {}
+        overrides = {}
         if "folder" in self.state:
             config = hub.config_in(Path(self.state["folder"]))["pretrained_cfg"]
             side = config["input_size"][-1]
-            own = {"crop_size": side, "resize_size": int(side / config["crop_pct"])}
-            own |= {"mean": config["mean"], "std": config["std"]}
-            own["interpolation"] = InterpolationMode(config["interpolation"])
-        return self._default_weights().transforms(**own)
+            overrides = {"crop_size": side, "resize_size": int(side / config["crop_pct"])}
+            overrides |= {"mean": config["mean"], "std": config["std"]}
+            overrides["interpolation"] = InterpolationMode(config["interpolation"])
+        return self._default_weights().transforms(**overrides)
 
     def labels(self, module: Any) -> list[str]:
         return _imagenet_labels()
@@ -116,12 +123,15 @@ class Torchvision(Classifier):
 
 
 class Timm(Classifier):
+    """A timm model, from the hub or a local folder."""
+
     def fetch(self, model: ModelInfo) -> State:
         if self.spec.weights == "pretrained" or model.path:
             return describe_folder(model_folder(model, self.spec), self.spec)
         import timm
 
-        if not timm.is_model(name := model.source.partition("/")[2]):
+        name = model.source.partition("/")[2]
+        if not timm.is_model(name):
             raise Skip(f"timm {timm.__version__} has no architecture named {name}")
         return {"architecture": name}
 
@@ -137,17 +147,21 @@ class Timm(Classifier):
 
         config = resolve_model_data_config(module())
         steps = create_transform(**config)
-        steps.data_config = config  # for a card that must make them again
+        steps.data_config = config  # A model card's lines may need it to rebuild the steps.
         if config["input_size"][0] == 1:
             steps.transforms.insert(0, Grayscale())
         return steps
 
     def labels(self, module: Any) -> list[str]:
-        named = module.pretrained_cfg.get("label_names")
-        return list(named) if named else _imagenet_labels() if module.num_classes == 1000 else []
+        names = module.pretrained_cfg.get("label_names")
+        if names:
+            return list(names)
+        return _imagenet_labels() if module.num_classes == 1000 else []
 
 
 class Transformers(Classifier):
+    """A transformers image classifier, with its image processor."""
+
     def fetch(self, model: ModelInfo) -> State:
         return describe_folder(model_folder(model, self.spec, ("*processor_config.json",)), self.spec)
 
@@ -163,7 +177,7 @@ class Transformers(Classifier):
 
         processor = AutoImageProcessor.from_pretrained(self.state["folder"])
         channels = hub.config_in(Path(self.state["folder"])).get("num_channels", 3)
-        return lambda picture: processed(processor, picture, channels)
+        return lambda image: preprocess_image(processor, image, channels)
 
     def labels(self, module: Any) -> list[str]:
         return [label for _, label in sorted(module.model.config.id2label.items())]
@@ -176,15 +190,15 @@ class FromWeights(Classifier):
         from veribench.benchmarks.models.checkpoints import describe_checkpoint
 
         state, folder = describe_checkpoint(self.spec), Path(self.spec.source).parent
-        if (folder / PICTURE_SETTINGS).is_file():
-            settings = [state["settings_digest"], content_digest([folder / PICTURE_SETTINGS])]
+        if (folder / IMAGE_PROCESSOR_FILE).is_file():
+            settings = [state["settings_digest"], content_digest([folder / IMAGE_PROCESSOR_FILE])]
             state |= {"preprocessor": str(folder), "settings_digest": digest(settings)}
         return state
 
     def build(self) -> Any:
-        from veribench.benchmarks.models.checkpoints import from_weights
+        from veribench.benchmarks.models.checkpoints import load_checkpoint
 
-        module, architecture = from_weights(self.spec)
+        module, architecture = load_checkpoint(self.spec)
         module.architecture = architecture
         return module
 
@@ -194,7 +208,7 @@ class FromWeights(Classifier):
         from transformers import AutoImageProcessor
 
         processor = AutoImageProcessor.from_pretrained(self.state["preprocessor"])
-        return lambda picture: processed(processor, picture, self.spec.kwargs.get("in_chans", 3))
+        return lambda image: preprocess_image(processor, image, self.spec.kwargs.get("in_chans", 3))
 
     def labels(self, module: Any) -> list[str]:
         *_, head = module.parameters()

@@ -1,4 +1,4 @@
-"""A user's own model as it was given. Each loader names its subclass in the registry."""
+"""The user's model as it was given, before any conversion. Each loader names its subclass in the registry."""
 
 import pkgutil
 from pathlib import Path
@@ -15,40 +15,45 @@ from veribench.utils.config import ModelInfo, registry
 
 
 class Original:
-    """This one is a file that only its own runtime can run."""
+    """The user's model in the form that it was given in.
 
-    names_devices = False  # its graph does, so it must be loaded onto the device rather than moved there
+    This base class is for a file that only its runtime can run.
+    """
+
+    must_load_on_device = False  # its graph names a device, so it must be loaded onto one rather than moved there
 
     def __init__(self, spec: Spec, state: State) -> None:
         self.spec = spec
         self.state = state
 
     def inputs(self, model: ModelInfo) -> list[Input]:
-        """What it takes, where that is known better once its libraries are loaded."""
+        """Return the model's inputs. A subclass may know them better than planning, which loads no library."""
         return model.inputs
 
     def check(self, task: Task, inputs: Arrays) -> None:
-        """Raises Failure if it is not whole. This is done once for the same files and inputs."""
+        """Raise Failure if the model is incomplete. This is done once for the same files and inputs."""
 
     def describe(self, model: ModelInfo) -> State:
-        """The digests of all that decides what it computes."""
+        """Return the digests of everything that decides what the model computes."""
         return describe_files(list(map(Path, [model.path, *model.sidecars]))) if model.path else {}
 
     def reference(self, task: Task, inputs: Arrays) -> Reference:
-        """Its outputs, which whatever is derived from it must match."""
+        """Return the model's outputs for these inputs, which anything derived from it must match."""
         if task.outputs_as_it_is:
             return Reference(inputs, task.outputs_as_it_is(inputs), {})
         raise Skip(f"nothing here runs {self.spec.model} as it is, so a conversion of it could not be checked")
 
     def library(self, encoder: Encoder, device: str) -> Library | None:
-        """The model as its library runs the raw samples that `encoder` takes. A bare file has no such library."""
+        """Load the model as its own library runs the raw samples that `encoder` takes. A bare file has no library."""
         return None
 
     def module(self, device: Any = "cpu") -> Any:
-        raise Skip(f"{self.spec.model} is no PyTorch model")
+        """Return the model as a torch module that takes its inputs by position. Raise Skip if it is not one."""
+        raise Skip(f"{self.spec.model} is not a PyTorch model")
 
 
-def original_of(spec: Spec, state: State) -> Original:
+def original_model(spec: Spec, state: State) -> Original:
+    """Return the user's model, in the class that the registry names for its loader."""
     name = registry().loaders[state["loader"]].original
-    kind: type[Original] = pkgutil.resolve_name(name) if name else Original
-    return kind(spec, state)
+    cls: type[Original] = pkgutil.resolve_name(name) if name else Original
+    return cls(spec, state)

@@ -28,30 +28,38 @@ HARMLESS = {
 }
 
 
-def _trusted(name: str) -> Any:
+def _resolve_if_trusted(name: str) -> Any:
+    """Return the object of that dotted name if it is a known layer class or harmless data, and otherwise None."""
     if name not in HARMLESS and not name.startswith(LAYER_PACKAGES):
         return None
     module, _, attribute = name.rpartition(".")
     try:
-        found = getattr(importlib.import_module(module), attribute)
+        value = getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError):
         return None
-    return found if name in HARMLESS or (isinstance(found, type) and issubclass(found, torch.nn.Module)) else None
+    return value if name in HARMLESS or (isinstance(value, type) and issubclass(value, torch.nn.Module)) else None
 
 
 def load_pickle(path: Path, trust_code: bool) -> Any:
+    """Load a file that `torch.save` wrote, onto the CPU.
+
+    Unless `trust_code` is set, raise Skip if that would run anything but the layers of known libraries.
+    """
     if trust_code:
         return torch.load(path, map_location="cpu", weights_only=False)
     try:
-        if not zipfile.is_zipfile(path):  # the format from before 1.6, which cannot be looked into
+        if not zipfile.is_zipfile(path):  # The format from before torch 1.6 cannot be inspected.
             return torch.load(path, map_location="cpu", weights_only=True)
-        needed = {name: _trusted(name) for name in torch.serialization.get_unsafe_globals_in_checkpoint(path)}
+        needed = {
+            name: _resolve_if_trusted(name) for name in torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        }
     except pickle.UnpicklingError as error:
-        raise Skip(f"what {path.name} would run cannot be told ({error}). If you trust it, add --trust-code") from error
-    if foreign := sorted(name for name, found in needed.items() if found is None):
-        raise Skip(f"loading {path.name} would run {', '.join(foreign[:3])}. If you trust the file, add --trust-code")
+        raise Skip(f"{path.name} cannot be checked for code ({error}). If you trust it, add --trust-code") from error
+    untrusted = sorted(name for name, value in needed.items() if value is None)
+    if untrusted:
+        raise Skip(f"loading {path.name} would run {', '.join(untrusted[:3])}. If you trust the file, add --trust-code")
     try:
-        with torch.serialization.safe_globals([(found, name) for name, found in needed.items()]):
+        with torch.serialization.safe_globals([(value, name) for name, value in needed.items()]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise Skip(f"torch's safe loader refuses {path.name}. If you trust the file, add --trust-code") from error

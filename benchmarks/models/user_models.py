@@ -1,4 +1,4 @@
-"""A user's own torch model: a class for each way of holding one."""
+"""Loads the user's torch model, with a class for each form that it can be given in."""
 
 import os
 import re
@@ -26,18 +26,23 @@ import torch
 
 
 def tensors_for(module: torch.nn.Module, inputs: Arrays) -> list[torch.Tensor]:
+    """Return the inputs as tensors in order, with the floating-point ones in the module's dtype."""
     dtype = next((parameter.dtype for parameter in module.parameters()), torch.float32)
     return [t.to(dtype) if t.is_floating_point() else t for t in map(torch.tensor, inputs.values())]
 
 
 class TorchOriginal(Original):
+    """A user's model that runs on PyTorch. A subclass writes `load`, or overrides `module`."""
+
     def load(self, device: Any) -> Any:
+        """Return the user's module, unwrapped."""
         raise NotImplementedError
 
     def module(self, device: Any = "cpu") -> PositionalCall:
-        if not isinstance(model := self.load(device), torch.nn.Module):
+        model = self.load(device)
+        if not isinstance(model, torch.nn.Module):
             raise Failure(f"{self.spec.model} gives a {type(model).__name__}, not a torch.nn.Module")
-        lists = [position for position, each in enumerate(self.state["inputs"]) if each.get("as_list")]
+        lists = [position for position, item in enumerate(self.state["inputs"]) if item.get("as_list")]
         return PositionalCall(model, self.input_names).with_lists(lists)
 
     def reference(self, task: Task, inputs: Arrays) -> Reference:
@@ -48,11 +53,12 @@ class TorchOriginal(Original):
 
     @property
     def input_names(self) -> list[str]:
-        return [each["name"] for each in self.state["inputs"]]
+        """Return the names of the model's inputs, in order."""
+        return [item["name"] for item in self.state["inputs"]]
 
 
-class WithCode(TorchOriginal):
-    """What it computes lies in code too."""
+class DefinedInCode(TorchOriginal):
+    """A model whose behaviour also depends on Python code, so that the code is part of its digest."""
 
     def describe(self, model: ModelInfo) -> State:
         state, module = super().describe(model), self.module()
@@ -64,13 +70,15 @@ class WithCode(TorchOriginal):
         return state | {"settings_digest": digest(self.spec.source, self.spec.architecture, self.spec.kwargs, code)}
 
 
-class Pickled(WithCode):
+class Pickled(DefinedInCode):
+    """A whole module that was saved with `torch.save`."""
+
     def load(self, device: Any) -> Any:
         return load_pickle(Path(self.spec.source), self.spec.trust_code)
 
 
 class LiveObject(Pickled):
-    """The API's copy of an object. Its path is temporary, and its bytes differ from process to process."""
+    """The API's copy of a module in memory. Its path is temporary, and its bytes differ from process to process."""
 
     def describe(self, model: ModelInfo) -> State:
         module = self.module()
@@ -78,20 +86,26 @@ class LiveObject(Pickled):
         return {"weights_digest": weights_digest(module), "settings_digest": code}
 
 
-class FromCallable(WithCode):
+class FromCallable(DefinedInCode):
+    """A module that the user's function or class returns, given as `module:callable`."""
+
     def load(self, device: Any) -> Any:
         return import_seeded(self.spec.source)(**self.spec.kwargs)
 
 
 class Scripted(TorchOriginal):
-    names_devices = True
+    """A TorchScript file."""
+
+    must_load_on_device = True
 
     def load(self, device: Any) -> Any:
         return torch.jit.load(self.spec.source, map_location=device)
 
 
 class Exported(TorchOriginal):
-    names_devices = True
+    """A program that was saved with `torch.export.save`."""
+
+    must_load_on_device = True
 
     def module(self, device: Any = "cpu") -> PositionalCall:
         from torch.export.passes import move_to_device_pass
@@ -100,13 +114,15 @@ class Exported(TorchOriginal):
 
 
 class CompiledPackage(TorchOriginal):
-    """Compiled for one device, and neither movable nor a module."""
+    """An AOTInductor package. It is compiled for one device, and is neither movable nor a module."""
 
-    names_devices = True
+    must_load_on_device = True
 
     def describe(self, model: ModelInfo) -> State:
         inputs = map(ModelInput.model_validate, self.state["inputs"])
-        check_package(self.spec, self.state, [torch.tensor(make_array(each, n)) for n, each in enumerate(inputs)])
+        _check_package_inputs(
+            self.spec, self.state, [torch.tensor(make_array(item, n)) for n, item in enumerate(inputs)]
+        )
         return super().describe(model)
 
     def module(self, device: Any = "cpu") -> PositionalCall:
@@ -114,10 +130,11 @@ class CompiledPackage(TorchOriginal):
         return PositionalCall(torch._inductor.aoti_load_package(self.spec.source, device_index=index), self.input_names)
 
 
-def check_package(spec: Spec, state: State, inputs: list[torch.Tensor]) -> None:
-    """A package takes any shape without a word and computes its own, unless it is told to look.
+def _check_package_inputs(spec: Spec, state: State, inputs: list[torch.Tensor]) -> None:
+    """Run an AOTInductor package once with its input checks on. Raise Skip or Failure if it refuses the inputs.
 
-    Looking costs time, so this is done while preparing, in a process that is never timed.
+    Without those checks it accepts any shape in silence, and computes the one that it was compiled for. They cost time,
+    so this is done while preparing, in a process that is never timed.
     """
     os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
     with tempfile.TemporaryFile() as errors:  # the C++ side prints the cause, and raises only a code

@@ -1,4 +1,4 @@
-"""An Ultralytics detector as a plain torch module, and the NMS that both runtimes share."""
+"""An Ultralytics detector as a plain torch module, and the NMS that every runtime shares."""
 
 from typing import Any
 
@@ -12,23 +12,23 @@ NMS_IOU = 0.7
 
 
 class Detector(torch.nn.Module):
-    """Returns every candidate's box, confidence and class."""
+    """Wraps an Ultralytics network so that it returns every candidate's box, confidence and class."""
 
-    WRAPS = "network"
-    only_passes_on = False
+    WRAPS = "network"  # the attribute that holds the module which a user's variant is given
+    only_passes_on = False  # the wrapper does work of its own, so it must stay around that module
 
     def __init__(self, network: Any) -> None:
         super().__init__()
         head = network.model[-1]
         if type(head).__name__ not in ("Detect", "v10Detect"):
-            raise Skip(f"this is no YOLO detector: its head is {type(head).__name__}")
+            raise Skip(f"this is not a YOLO detector: its head is {type(head).__name__}")
         self.needs_nms = not getattr(head, "end2end", False)
         self.network = network.float().eval()
         head.export, head.format, head.shape = True, "onnx", None  # the decoded tensor alone, without feature maps
 
     def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         if torch.compiler.is_exporting():
-            self.network.model[-1].shape = None  # or the head's cached anchors would fix the batch size
+            self.network.model[-1].shape = None  # The head's cached anchors would fix the batch size
         raw = self.network(pixels)
         if not self.needs_nms:
             return raw[..., :4], raw[..., 4], raw[..., 5].long()
@@ -37,14 +37,14 @@ class Detector(torch.nn.Module):
 
 
 def detections(boxes: torch.Tensor, confidence: torch.Tensor, classes: torch.Tensor, needs_nms: bool) -> torch.Tensor:
-    """One row for each object found: picture, class, confidence, left, top, right, bottom."""
-    picture, candidate = (confidence > MIN_CONFIDENCE).nonzero(as_tuple=True)
-    kind, score, box = (
-        classes[picture, candidate],
-        confidence[picture, candidate].float(),
-        boxes[picture, candidate].float(),
+    """Return the confident candidates after any NMS, as rows of image, class, confidence, left, top, right, bottom."""
+    image, candidate = (confidence > MIN_CONFIDENCE).nonzero(as_tuple=True)
+    label, score, box = (
+        classes[image, candidate],
+        confidence[image, candidate].float(),
+        boxes[image, candidate].float(),
     )
-    found = torch.column_stack([picture, kind, score, box])
+    rows = torch.column_stack([image, label, score, box])
     if not needs_nms:
-        return found
-    return found[batched_nms(box, score, kind * len(boxes) + picture, NMS_IOU)]
+        return rows
+    return rows[batched_nms(box, score, label * len(boxes) + image, NMS_IOU)]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from veribench.benchmarks.base.outputs import folded
+from veribench.benchmarks.base.outputs import sketch
 from veribench.benchmarks.base.state import Infer
 from veribench.benchmarks.quality.class_choices import ClassChooser, confirm_the_guess, make_chooser
 from veribench.benchmarks.quality.passes import NO_ANSWER, RowWriter, Tell, counted_off
@@ -75,7 +75,7 @@ def score_samples(
                     stored[scores.choice] = np.array(chosen)
             parts = parts_of(outputs, scores.splits)
             movement.add(parts)
-            writer.write(number, np.array(label), [*stored, *map(folded, parts)])
+            writer.write(number, np.array(label), [*stored, *map(sketch, parts)])
         if match and match.guess and splits is None:
             confirm_the_guess(match, confusion)
         scores.steady_norms = movement.steady_norms()
@@ -97,4 +97,4 @@ def _arrays_to_store(task: Task, outputs: Answer, scores: Scores) -> list[np.nda
     if scores.kind not in ("classes", "forward"):
         return task.data.arrays_to_score(outputs)
     class_scores = scores.choice if scores.kind == "classes" else None
-    return [output if position == class_scores else folded(output) for position, output in enumerate(outputs)]
+    return [output if position == class_scores else sketch(output) for position, output in enumerate(outputs)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from veribench.benchmarks.base.outputs import by_sample, folded, row_hashes
+from veribench.benchmarks.base.outputs import row_hashes, sketch, split_by_sample
 from veribench.benchmarks.base.state import Infer
 from veribench.benchmarks.quality.passes import Tell
 from veribench.benchmarks.task.preparation import MAX_PARITY_SECONDS, MIN_PARITY_BATCHES
@@ -96,7 +96,7 @@ def _error_exceeds_variation(actual: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def _by_sample(task: Task, outputs: list[np.ndarray]) -> list[list[np.ndarray]]:
-    return by_sample(outputs, task.data.batch_size, task.batch_axis)
+    return split_by_sample(outputs, task.data.batch_size, task.batch_axis)
 
 
 def _run_rows(
@@ -116,7 +116,7 @@ def _run_rows(
             expected_parts = parts_of(expected, splits)
             movement.add(expected_parts)
             pair = [*actual, *parts_of(actual, splits)], [*expected, *expected_parts]
-            yield row_hash, [list(map(folded, side)) for side in pair]
+            yield row_hash, [list(map(sketch, side)) for side in pair]
 
 
 def _stack_by_output(rows: list[list[np.ndarray]]) -> list[np.ndarray]:

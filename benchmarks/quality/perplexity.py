@@ -1,6 +1,6 @@
-"""Perplexity by llama.cpp's method, so that every runtime's is the same figure.
+"""Perplexity by llama.cpp's method, so that every runtime gives the same figure.
 
-The samples are joined into one text, which is cut into windows. The second half of each is scored.
+The samples are joined into one text, which is cut into windows of tokens. The second half of each window is scored.
 """
 
 from collections.abc import Iterable
@@ -20,25 +20,30 @@ FEWEST_WINDOWS = 2
 
 
 def joined(data: DataSet) -> str:
+    """Return the data's samples as one text, with a line for each."""
     return "\n".join(row.text or "" for row in samples_of(data).rows)
 
 
 def too_short(data: DataSet) -> Unavailable:
+    """Return the error for data that has too few tokens for a perplexity."""
     return Unavailable(
         f"a perplexity needs {FEWEST_WINDOWS * WINDOW} tokens, and the samples of {data.name} have fewer"
     )
 
 
 def _distinct_share(data: DataSet) -> float:
+    """Return the share of the text that is left when repeated samples are counted once."""
     lines = [row.text or "" for row in samples_of(data).rows]
     return sum(map(len, set(lines))) / sum(map(len, lines))
 
 
 def scores_of(losses: Iterable[float], data: DataSet, file: Path) -> Scores:
-    """`losses`: each window's mean negative log-likelihood."""
+    """Write each window's mean negative log-likelihood to `file`, and return the scores that describe it."""
     values = np.fromiter(losses, float)
     with file.open("wb") as opened:
         write_row(opened, [NO_ANSWER, values])
-    gaps = int((~np.isfinite(values)).sum())
-    failed = Check(name="finite_on_the_data", passed=False, detail=f"{gaps} windows have no likelihood", level="finite")
-    return Scores(kind="language", distinct_share=_distinct_share(data), checks=[failed] if gaps else [])
+    not_finite = int((~np.isfinite(values)).sum())
+    failed = Check(
+        name="finite_on_the_data", passed=False, detail=f"{not_finite} windows have no likelihood", level="finite"
+    )
+    return Scores(kind="language", distinct_share=_distinct_share(data), checks=[failed] if not_finite else [])

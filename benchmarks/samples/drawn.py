@@ -1,4 +1,4 @@
-"""The samples that planning drew, found again in a worker."""
+"""Loads, in a worker, the samples of the user's data that planning drew."""
 
 import json
 from dataclasses import astuple, dataclass, replace
@@ -20,45 +20,50 @@ LISTING = "rows.json"
 
 @dataclass(frozen=True)
 class Samples:
+    """The samples drawn from a data set, their labels, and the cache folder that holds any that were unpacked."""
+
     data: DataSet
     rows: list[Row]
     labels: Labels
     folder: Path
 
     def file_of(self, array: str) -> Path:
-        """An .npy file with those rows of an archive's array."""
+        """Return the .npy file that holds the drawn rows of one array of an .npz."""
         return _file_of(self.data, array, self.folder)
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
+        """Return the drawn rows of each array of an .npz, memory-mapped. Other data has none."""
         return {name: np.load(self.file_of(name), mmap_mode="r") for name in self.data.arrays or ()}
 
 
 def samples_of(data: DataSet) -> Samples:
+    """Return the samples that planning drew. Raise Unavailable if they must be drawn again and the data has changed."""
     folder = cached_folder("data", [data.path, data.columns, data.digest], lambda target: _save(data, target))
-    listed, fields = json.loads((folder / LISTING).read_bytes())
-    rows, labels = _located([Row(*each) for each in listed], folder), Labels(*fields)
-    if not all(map(_is_still_there, rows)):  # they may only have been renamed
-        rows = _located(_draw(data, folder)[0], folder)
+    stored_rows, label_fields = json.loads((folder / LISTING).read_bytes())
+    rows, labels = _with_absolute_paths([Row(*values) for values in stored_rows], folder), Labels(*label_fields)
+    if not all(map(_is_unchanged, rows)):  # The files may only have been renamed.
+        rows = _with_absolute_paths(_draw(data, folder)[0], folder)
     return Samples(data, rows, labels, folder)
 
 
-def _located(rows: list[Row], folder: Path) -> list[Row]:
-    """A file that was unpacked from a table lies in `folder`. The others have absolute paths."""
+def _with_absolute_paths(rows: list[Row], folder: Path) -> list[Row]:
+    """Return the rows with absolute paths. A file that was unpacked from a table lies in `folder`."""
     return [replace(row, file=str(folder / row.file)) if row.file else row for row in rows]
 
 
-def _is_still_there(row: Row) -> bool:
+def _is_unchanged(row: Row) -> bool:
     return not row.file or (Path(row.file).is_file() and sha256(Path(row.file)).startswith(row.content))
 
 
 def _draw(data: DataSet, folder: Path) -> tuple[list[Row], Labels]:
+    """Draw the samples again. Raise Unavailable if they are not the ones that planning drew."""
     try:
         index = Index(open_source(data.path, data.columns), data.target)
-        found, rows = index.draw(data.samples, bool(data.held_out), folder)
+        drawn, rows = index.draw(data.samples, bool(data.held_out), folder)
     except UsageError as error:
         raise Unavailable(f"the data can no longer be read: {error}") from error
-    if found.digest != data.digest:
+    if drawn.digest != data.digest:
         raise Unavailable(f"{data.path} has changed since the run was planned. Start a new run")
     return rows, index.known_labels
 
@@ -68,6 +73,7 @@ def _file_of(data: DataSet, array: str, folder: Path) -> Path:
 
 
 def _save(data: DataSet, folder: Path) -> None:
+    """Write the list of drawn samples into a cache folder, with their rows of each array of an .npz."""
     rows, labels = _draw(data, folder)
     (folder / LISTING).write_text(json.dumps([list(map(astuple, rows)), labels]))
     if data.arrays:

@@ -1,4 +1,4 @@
-"""Reads a raw sample of the user's data, and makes it into a model's inputs, which have no batch axis yet."""
+"""Reads a raw sample of the user's data, and preprocesses it into a model's inputs, which have no batch axis yet."""
 
 import contextlib
 import itertools
@@ -16,20 +16,20 @@ from veribench.core.common.notices import Caution, Notice
 
 import numpy as np
 
-SHORTEST_SOUND_S = 0.05  # less does not fill a model's first convolution
-MOST_FRAMES = 1 << 32  # a day of sound
-REAL_TOKENS = "real tokens"  # beside the inputs of a text: where its tokens lie among the padding
+MIN_AUDIO_S = 0.05  # a shorter clip does not fill a model's first convolution
+MAX_AUDIO_FRAMES = 1 << 32  # about a day of audio
+REAL_TOKENS = "real tokens"  # the key, beside a text's inputs, of the mask of its tokens among the padding
 
 
 Sample = Any  # a text, a pair of texts as a tuple, a PIL image, or an archive's arrays for one row
 
 
 class Unreadable(Exception):
-    """One sample's file is damaged. It is left out, and named."""
+    """Raised for a sample that is damaged or empty. Scoring leaves it out, and names it in a warning."""
 
 
 class Encoder(ABC):
-    """A model's preprocessing."""
+    """A model's preprocessing, from a raw sample to its inputs."""
 
     @abstractmethod
     def read(self, samples: Samples, number: int) -> Sample:
@@ -66,8 +66,10 @@ def read_batches(samples: Samples, encoder: Encoder, numbers: Iterable[int], siz
 
 
 class ArrayEncoder(Encoder):
+    """Passes the rows of an .npz to the model unchanged."""
+
     def __init__(self, arrays: dict[str, str]) -> None:
-        """`arrays`: the name of each input's array."""
+        """`arrays` maps the name of each input to the name of the array that fills it."""
         self._arrays = arrays
 
     def read(self, samples: Samples, number: int) -> Sample:
@@ -77,7 +79,9 @@ class ArrayEncoder(Encoder):
         return dict(sample)
 
 
-class PictureEncoder(Encoder):
+class ImageEncoder(Encoder):
+    """Reads image files, or the uint8 images of an .npz, and preprocesses each into the input of that name."""
+
     def __init__(self, name: str, preprocess: Callable[[Any], Any]) -> None:
         self._name = name
         self._preprocess = preprocess
@@ -95,20 +99,20 @@ class PictureEncoder(Encoder):
 
 
 def read_picture(file: str) -> Any:
-    """Upright, and in 8-bit RGB."""
+    """Return the image in a file, upright and in 8-bit RGB. Raise Unreadable if the file is damaged."""
     from PIL import ExifTags, Image, ImageOps
 
     try:
         with Image.open(file) as opened:
-            picture = opened.copy()
-            picture.info = {}  # Pillow would write the EXIF data again, and fails on many a camera's
-            picture.getexif()[ExifTags.Base.Orientation] = opened.getexif().get(ExifTags.Base.Orientation, 1)
-            picture = ImageOps.exif_transpose(picture)
-            if picture.mode == "F" or (picture.mode, opened.format) == ("I", "TIFF"):
+            image = opened.copy()
+            image.info = {}  # Pillow would write the EXIF data again, and fails on many a camera's
+            image.getexif()[ExifTags.Base.Orientation] = opened.getexif().get(ExifTags.Base.Orientation, 1)
+            image = ImageOps.exif_transpose(image)
+            if image.mode == "F" or (image.mode, opened.format) == ("I", "TIFF"):
                 raise Unavailable(f"{file} has signed or 32-bit pixels, with no set white. Save it with 8 or 16 bits")
-            if picture.mode.startswith("I"):  # converting would clip 16 bits rather than scale them
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            return picture.convert("RGB")
+            if image.mode.startswith("I"):  # converting would clip 16 bits rather than scale them
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return image.convert("RGB")
     except (Unavailable, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise errors of many kinds on a damaged file
@@ -116,29 +120,30 @@ def read_picture(file: str) -> Any:
 
 
 def read_sound(file: str, rate: int) -> np.ndarray:
-    """In one channel."""
+    """Return the audio in a file, in mono at that sample rate. Raise Unreadable if it is damaged or too short."""
     try:
         import soundfile
     except ImportError as error:
         raise Unavailable("reading audio needs soundfile. Run `pip install soundfile`") from error
     try:
-        with open(file, "rb") as opened, soundfile.SoundFile(opened) as sound:
-            if sound.frames > MOST_FRAMES:  # libsndfile cannot read a FLAC stream of unknown length to its end
+        with open(file, "rb") as opened, soundfile.SoundFile(opened) as audio:
+            if audio.frames > MAX_AUDIO_FRAMES:  # libsndfile cannot read a FLAC stream of unknown length to its end
                 raise Unreadable
-            channels, own_rate = sound.read(dtype="float32", always_2d=True), sound.samplerate
+            channels, file_rate = audio.read(dtype="float32", always_2d=True), audio.samplerate
     except (OSError, soundfile.SoundFileError) as error:
         raise Unreadable from error
-    if len(channels) < SHORTEST_SOUND_S * own_rate:
+    if len(channels) < MIN_AUDIO_S * file_rate:
         raise Unreadable
-    return resampled(channels.mean(axis=1), own_rate, rate)
+    return resampled(channels.mean(axis=1), file_rate, rate)
 
 
-def resampled(sound: np.ndarray, own_rate: int, rate: int) -> np.ndarray:
-    if own_rate != rate:
+def resampled(audio: np.ndarray, from_rate: int, to_rate: int) -> np.ndarray:
+    """Return the audio at another sample rate, as float32."""
+    if from_rate != to_rate:
         from scipy.signal import resample_poly
 
-        sound = resample_poly(sound, rate, own_rate)
-    return sound.astype(np.float32)
+        audio = resample_poly(audio, to_rate, from_rate)
+    return audio.astype(np.float32)
 
 
 class TextEncoder(Encoder):
@@ -159,7 +164,8 @@ class TextEncoder(Encoder):
     def read(self, samples: Samples, number: int) -> Sample:
         row = samples.rows[number]
         text = (row.text, row.text_pair) if row.text_pair else row.text
-        if not (length := len(self._tokens(text)["input_ids"])):
+        length = len(self._tokens(text)["input_ids"])
+        if not length:
             raise Unreadable
         self._truncated[number] = length == self.settings["most_tokens"]
         return text
@@ -182,18 +188,20 @@ class TextEncoder(Encoder):
         return [self._padded(row, min(length, self.settings["most_tokens"] or length)) for row in rows]
 
     def _padded(self, tokens: Any, length: int) -> Arrays:
+        """Return one text's inputs padded to `length`, with the mask of its real tokens."""
         count = len(tokens["input_ids"])
-        place = slice(length - count, length) if self.settings["padding_side"] == "left" else slice(count)
+        span = slice(length - count, length) if self.settings["padding_side"] == "left" else slice(count)
         # A model whose tokenizer gives no token types takes zeros in their place.
         values = {"token_type_ids": 0, **tokens, "position_ids": range(count), REAL_TOKENS: tokens["attention_mask"]}
-        found = {name: np.zeros(length, np.int64) for name in (*self._names, REAL_TOKENS)}
-        found["input_ids"][:] = self.settings["pad_token_id"]
-        for name, row in found.items():
-            row[place] = values[name]
-        return found
+        inputs = {name: np.zeros(length, np.int64) for name in (*self._names, REAL_TOKENS)}
+        inputs["input_ids"][:] = self.settings["pad_token_id"]
+        for name, row in inputs.items():
+            row[span] = values[name]
+        return inputs
 
     def warnings(self) -> list[Notice]:
-        if not (count := sum(self._truncated.values())):
+        count = sum(self._truncated.values())
+        if not count:
             return []
         limit = f"the model's own limit of {self.settings['most_tokens']} tokens"
         return [

@@ -1,4 +1,4 @@
-"""The tokenizer or the picture preprocessing of a model that is only a file."""
+"""Finds the tokenizer, image processor and class names of a model that is given as a bare file."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -7,8 +7,8 @@ from typing import Any
 
 from veribench.benchmarks.base.state import State
 from veribench.benchmarks.base.tokens import text_settings
-from veribench.benchmarks.samples.encoders import PictureEncoder, TextEncoder
-from veribench.benchmarks.samples.user_model_inputs import picture_inputs
+from veribench.benchmarks.samples.encoders import ImageEncoder, TextEncoder
+from veribench.benchmarks.samples.user_model_inputs import image_inputs
 from veribench.core.common.errors import Skip, Unavailable, UsageError
 from veribench.core.schema import Spec
 from veribench.core.schema.quality import DataKind
@@ -20,20 +20,23 @@ from veribench.utils.models.lookup import resolve
 
 import numpy as np
 
-PICTURE_SETTINGS = "preprocessor_config.json"
+IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
 FORMAT_FOLDERS = ("onnx", "openvino")
-FILES = ("*token*", "vocab.*", "merges.txt", "*.model", "*processor_config.json", "*config*.json")
-SETTINGS: dict[DataKind, str] = {"text": "tokenizer*.json", "images": "*processor_config.json"}
+PREPROCESSOR_FILES = ("*token*", "vocab.*", "merges.txt", "*.model", "*processor_config.json", "*config*.json")
+SETTINGS_PATTERNS: dict[DataKind, str] = {"text": "tokenizer*.json", "images": "*processor_config.json"}
 
 
-def folders_of(spec: Spec, state: State) -> Iterator[Path]:
-    """Where its settings may lie: beside it, above it as in a hub repository, or with the reference."""
+def _candidate_folders(spec: Spec, state: State) -> Iterator[Path]:
+    """Yield the folders that may hold the model's settings: its own, its hub repository's, and its reference's.
+
+    For a file in a subfolder such as onnx/, the folder above is tried too.
+    """
     if "folder" in state:
         yield Path(state["folder"])
     elif (path := Path(spec.source)).is_file():
         if repo := hub.repo_of(path):
             with contextlib.suppress(Skip):
-                yield hub.fetch(repo, spec.downloads, ("tokenizer*", SETTINGS["images"]), weights=False)
+                yield hub.fetch(repo, spec.downloads, ("tokenizer*", SETTINGS_PATTERNS["images"]), weights=False)
         yield from path.parents[: 2 if path.parent.name in FORMAT_FOLDERS else 1]
     if spec.reference and spec.reference != spec.source:
         with contextlib.suppress(Skip, UsageError):
@@ -44,58 +47,65 @@ def folders_of(spec: Spec, state: State) -> Iterator[Path]:
                 yield hub.fetch(model.repo, spec.downloads, weights=False)
 
 
-def settings_folder(spec: Spec, state: State, kind: DataKind) -> Path | None:
-    for folder in folders_of(spec, state):
-        if any(folder.glob(SETTINGS[kind])) or (kind == "images" and "pretrained_cfg" in config_in(folder)):
+def find_preprocessor_folder(spec: Spec, state: State, kind: DataKind) -> Path | None:
+    """Return the first folder that holds the model's preprocessing for that kind of data, or None if none does."""
+    for folder in _candidate_folders(spec, state):
+        if any(folder.glob(SETTINGS_PATTERNS[kind])) or (kind == "images" and "pretrained_cfg" in config_in(folder)):
             return folder
     return None
 
 
-def classes_beside(spec: Spec, state: State) -> list[str]:
-    return next(filter(None, map(classes_in, folders_of(spec, state))), [])
+def find_class_names(spec: Spec, state: State) -> list[str]:
+    """Return the class names in the first of the model's folders that has any, or an empty list."""
+    return next(filter(None, map(classes_in, _candidate_folders(spec, state))), [])
 
 
 def text_encoder(folder: Path, inputs: Sequence[ModelInput], as_sentence_model: bool) -> TextEncoder:
-    names, settings = [str(each.name) for each in inputs], text_settings(folder, as_sentence_model)
+    """Return the encoder for the tokenizer in `folder`. Raise Unavailable if the model takes no tokens."""
+    names, settings = [str(item.name) for item in inputs], text_settings(folder, as_sentence_model)
     if TOKENS[0] not in names:
         raise Unavailable(f"it has no input named {TOKENS[0]}, so give --data as an .npz of {', '.join(names)}")
     return TextEncoder(folder, settings, [name for name in names if name in TOKEN_INPUTS])
 
 
-def follows_the_image_size(folder: Path) -> bool:
+def has_variable_output_size(folder: Path) -> bool:
     """Return whether the preprocessor makes another shape of a wide image than of a square one."""
     from PIL import Image
     from transformers import AutoImageProcessor
 
     processor = AutoImageProcessor.from_pretrained(folder)
     channels = 1 if np.shape(getattr(processor, "image_mean", ())) == (1,) else 3
-    square, wide = (processed(processor, Image.new("RGB", (width, 96)), channels).shape for width in (96, 160))
+    square, wide = (preprocess_image(processor, Image.new("RGB", (width, 96)), channels).shape for width in (96, 160))
     return bool(square != wide)
 
 
-def picture_encoder(folder: Path, inputs: Sequence[ModelInput], any_size: bool) -> PictureEncoder:
-    """With `any_size`, the model takes whatever height and width its preprocessor makes."""
+def image_encoder(folder: Path, inputs: Sequence[ModelInput], any_size: bool) -> ImageEncoder:
+    """Return the encoder for the image processor in `folder`. Raise Unavailable unless one input takes images.
+
+    With `any_size`, the model takes whatever height and width its preprocessor makes.
+    """
     from transformers import AutoImageProcessor
 
-    if len(takers := picture_inputs(inputs)) != 1:
-        raise Unavailable("it has no one input that takes a picture, so give --data as an .npz of its inputs")
-    processor, wanted = AutoImageProcessor.from_pretrained(folder), tuple((takers[0].shape or [])[1:])
+    targets = image_inputs(inputs)
+    if len(targets) != 1:
+        raise Unavailable("it does not have exactly one image input, so give --data as an .npz of its inputs")
+    processor, shape = AutoImageProcessor.from_pretrained(folder), tuple((targets[0].shape or [])[1:])
 
-    def preprocess(picture: object) -> np.ndarray:
-        pixels = np.asarray(processed(processor, picture, 1 if 1 in (wanted[0], wanted[-1]) else 3))
+    def preprocess(image: object) -> np.ndarray:
+        pixels = np.asarray(preprocess_image(processor, image, 1 if 1 in (shape[0], shape[-1]) else 3))
         for candidate in (pixels, pixels.transpose(1, 2, 0)):
-            if candidate.shape == wanted or any_size:
+            if candidate.shape == shape or any_size:
                 return candidate
-        raise Unavailable(f"its preprocessor makes pictures of {pixels.shape}, and {takers[0].name} takes {wanted}")
+        raise Unavailable(f"its preprocessor makes images of {pixels.shape}, and {targets[0].name} takes {shape}")
 
-    return PictureEncoder(str(takers[0].name), preprocess)
+    return ImageEncoder(str(targets[0].name), preprocess)
 
 
-def processed(processor: Any, picture: Any, channels: int) -> Any:
-    """By one of transformers' image processors."""
+def preprocess_image(processor: Any, image: Any, channels: int) -> Any:
+    """Return the pixel tensor that one of transformers' image processors makes of an RGB image."""
     if channels == 1:
-        grey = np.asarray(picture.convert("L"))[..., None].copy()
-        made = processor(grey, input_data_format="channels_last", do_convert_rgb=False, return_tensors="pt")
+        grey = np.asarray(image.convert("L"))[..., None].copy()
+        batch = processor(grey, input_data_format="channels_last", do_convert_rgb=False, return_tensors="pt")
     else:
-        made = processor(picture, return_tensors="pt")
-    return made["pixel_values"][0]
+        batch = processor(image, return_tensors="pt")
+    return batch["pixel_values"][0]

@@ -25,19 +25,20 @@ Answer = list[np.ndarray]  # the outputs for one sample, without a batch axis
 class Library:
     """One model, loaded by its library in fp32."""
 
-    name: str  # of the call, for messages and the card
+    name: str  # the name of the call, for messages and the model card
     answer: Callable[[Sample], Answer]
 
 
-def errors_by_sample(got: Sequence[Answer], wanted: Sequence[Answer]) -> np.ndarray:
+def errors_by_sample(actual: Sequence[Answer], expected: Sequence[Answer]) -> np.ndarray:
     """Return the relative error of each sample's worst output. Outputs that differ in number or size have 1."""
     errors = RowErrors()
-    for ours, theirs in zip(got, wanted, strict=True):
-        errors.add(ours if len(ours) == len(theirs) else [np.zeros(0)] * len(theirs), theirs, {})
+    for answer, reference in zip(actual, expected, strict=True):
+        errors.add(answer if len(answer) == len(reference) else [np.zeros(0)] * len(reference), reference, {})
     return errors.by_row()
 
 
-def load_sentence_transformers(kind: str, folder: str, device: str) -> Any:
+def load_sentence_transformers(class_name: str, folder: str, device: str) -> Any:
+    """Load the model in fp32 with that class of sentence-transformers. Raise Unavailable if it is not installed."""
     if not importlib.util.find_spec("sentence_transformers"):
         raise Unavailable(
             "its answers are checked against sentence-transformers, which is not installed. "
@@ -47,40 +48,47 @@ def load_sentence_transformers(kind: str, folder: str, device: str) -> Any:
     import torch
 
     options = {"dtype": torch.float32, **loading_options(folder)}
-    return getattr(sentence_transformers, kind)(folder, device=device, model_kwargs=options, local_files_only=True)
+    return getattr(sentence_transformers, class_name)(
+        folder, device=device, model_kwargs=options, local_files_only=True
+    )
 
 
-def transformers_text(kind: Any, folder: str, device: str, most_tokens: int | None, only_logits: bool) -> Library:
-    """`kind` is the class that loads the model. Texts are truncated at `most_tokens`, which is the model's limit."""
+def transformers_text(model_class: Any, folder: str, device: str, max_tokens: int | None, only_logits: bool) -> Library:
+    """Load a text model with `model_class` and its tokenizer. Texts are truncated at `max_tokens`, its limit."""
     from transformers import AutoTokenizer
 
-    tokenizer, call = AutoTokenizer.from_pretrained(folder), _transformers_model(kind, folder, device, only_logits)
+    tokenizer, call = (
+        AutoTokenizer.from_pretrained(folder),
+        _transformers_model(model_class, folder, device, only_logits),
+    )
 
     def answer(text: Sample) -> Answer:
         texts = text if isinstance(text, tuple) else (text,)
-        return call(tokenizer(*texts, truncation=bool(most_tokens), max_length=most_tokens, return_tensors="pt"))
+        return call(tokenizer(*texts, truncation=bool(max_tokens), max_length=max_tokens, return_tensors="pt"))
 
     return Library("transformers' tokenizer and model", answer)
 
 
-def transformers_image(kind: Any, folder: str, device: str, only_logits: bool) -> Library:
+def transformers_image(model_class: Any, folder: str, device: str, only_logits: bool) -> Library:
+    """Load an image model with `model_class` and its image processor."""
     from transformers import AutoImageProcessor
 
     processor = AutoImageProcessor.from_pretrained(folder)
-    call = _transformers_model(kind, folder, device, only_logits)
+    call = _transformers_model(model_class, folder, device, only_logits)
     return Library("transformers' image processor and model", lambda image: call(processor(image, return_tensors="pt")))
 
 
-def _transformers_model(kind: Any, folder: str, device: str, only_logits: bool) -> Callable[[Any], Answer]:
+def _transformers_model(model_class: Any, folder: str, device: str, only_logits: bool) -> Callable[[Any], Answer]:
+    """Load the model, and return the function from one sample's preprocessed inputs to its answer."""
     import torch
 
-    model = kind.from_pretrained(folder, dtype=torch.float32, **loading_options(folder)).to(device).eval()
+    model = model_class.from_pretrained(folder, dtype=torch.float32, **loading_options(folder)).to(device).eval()
     settings = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
 
     @torch.no_grad()
     def call(inputs: Any) -> Answer:
         output = model(**inputs.to(device), **settings)
         outputs = arrays(output.logits if only_logits else output)
-        return [np.asarray(each[0]) if each.shape[:1] == (1,) else each for each in outputs]
+        return [np.asarray(array[0]) if array.shape[:1] == (1,) else array for array in outputs]
 
     return call

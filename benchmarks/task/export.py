@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from veribench.benchmarks.samples.encoders import TextEncoder
-from veribench.benchmarks.samples.preprocessors import classes_beside
+from veribench.benchmarks.samples.preprocessors import find_class_names
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.model import TaskModel
 from veribench.benchmarks.task.usage import ExportTarget, Usage, array_usage, text_usage
@@ -44,7 +44,7 @@ class TaskExport:
         is_users_file = not task.by_rows or task.state["loader"] == "state_dict"
         names = task.state.get("classes")
         if not names and is_users_file:
-            names = classes_beside(task.spec, task.state)
+            names = find_class_names(task.spec, task.state)
         names = names or self.data.class_names()
         if names and (len(names) in output_sizes or not is_users_file):
             (folder / LABELS).write_text("".join(" ".join(name.split()) + "\n" for name in names), encoding="utf-8")

@@ -75,7 +75,10 @@ class TaskModel(ABC):
         return module
 
     def postprocessor(self) -> Postprocess | None:
-        """Return the function that follows the network inside the timed step, on a runtime that gives NumPy arrays."""
+        """Return the function that follows the network inside the timed step, or None if nothing does.
+
+        It gets the network's outputs as NumPy arrays or as torch tensors on the device, depending on the runtime.
+        """
         return None
 
     def for_parity(self, outputs: list[np.ndarray]) -> list[np.ndarray]:

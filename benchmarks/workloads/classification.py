@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.base.state import Arrays, State
-from veribench.benchmarks.models.image_models import CLASSIFIERS, RESAMPLING, Classifier, settings_of_transform
+from veribench.benchmarks.models.image_models import CLASSIFIERS, RESAMPLING, Classifier, transform_as_processor_config
 from veribench.benchmarks.samples.drawn import Samples
-from veribench.benchmarks.samples.encoders import ArrayEncoder, Encoder, PictureEncoder
-from veribench.benchmarks.samples.preprocessors import PICTURE_SETTINGS, classes_beside
+from veribench.benchmarks.samples.encoders import ArrayEncoder, Encoder, ImageEncoder
+from veribench.benchmarks.samples.preprocessors import IMAGE_PROCESSOR_FILE, find_class_names
 from veribench.benchmarks.samples.reference_libraries import Answer, Library, transformers_image
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import TaskExport
@@ -39,7 +39,7 @@ class ClassificationData(TaskData):
     score_kind = "classes"
 
     def raw_encoder(self) -> Encoder:
-        return PictureEncoder("pixels", self.task.image_transform())
+        return ImageEncoder("pixels", self.task.image_transform())
 
     def encoder(self, samples: Samples) -> Encoder:
         """Return the encoder for image files, or for an .npz of either uint8 images or preprocessed floats."""
@@ -96,10 +96,10 @@ class ClassificationExport(TaskExport):
     def _write_transform(self, folder: Path) -> list[str]:
         """Save the settings of torchvision's preset or timm's steps, and return the lines that define `transform`."""
         transform = self.task.image_transform()
-        settings = settings_of_transform(transform)
+        settings = transform_as_processor_config(transform)
         if not settings:  # Only timm has the steps for this kind of crop.
             return ["import timm", f"transform = timm.data.create_transform(**{transform.data_config})"]
-        (folder / PICTURE_SETTINGS).write_text(json.dumps(settings, indent=2))
+        (folder / IMAGE_PROCESSOR_FILE).write_text(json.dumps(settings, indent=2))
         size, crop = settings["size"].get("shortest_edge") or list(settings["size"].values()), settings["crop_size"]
         method = next(name for name, number in RESAMPLING.items() if number == settings["resample"]).upper()
         grey = "T.Grayscale(), " if len(settings["image_mean"]) == 1 else ""
@@ -121,7 +121,7 @@ class Classification(Task):
     def fetch(self, model: ModelInfo) -> State:
         state = CLASSIFIERS[model.loader](self.spec, {}).fetch(model) | photo_state(self.spec.downloads)
         if self.spec.data and model.loader == "state_dict":
-            state["classes"] = classes_beside(self.spec, state)
+            state["classes"] = find_class_names(self.spec, state)
         return state
 
     def build(self) -> Any:
@@ -145,9 +145,11 @@ class Classification(Task):
         yield from super().guesses(data)
         is_preprocessed = data and data.arrays and all("float" in array.dtype for array in data.arrays.values())
         if self.state["loader"] == "state_dict" and "preprocessor" not in self.state and not is_preprocessed:
-            default = json.dumps(settings_of_transform(self.image_transform()) or {"image_processor_type": "..."})
+            default = json.dumps(
+                transform_as_processor_config(self.image_transform()) or {"image_processor_type": "..."}
+            )
             yield (
-                f"the image preprocessing for these weights is unknown. Put a {PICTURE_SETTINGS} beside them. "
+                f"the image preprocessing for these weights is unknown. Put a {IMAGE_PROCESSOR_FILE} beside them. "
                 f"If they were trained as {self.spec.architecture} is on ImageNet, it should hold {default}"
             )
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from veribench.benchmarks.base.model_sources import describe_files
 from veribench.benchmarks.base.state import Arrays, State
-from veribench.benchmarks.samples.encoders import Encoder, PictureEncoder, Sample
+from veribench.benchmarks.samples.encoders import Encoder, ImageEncoder, Sample
 from veribench.benchmarks.samples.reference_libraries import Answer, Library
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import TaskExport
@@ -47,7 +47,7 @@ def letterbox(image: Any, side: int) -> np.ndarray:
     return np.ascontiguousarray(square.transpose(2, 0, 1)) / np.float32(255)
 
 
-class LetterboxEncoder(PictureEncoder):
+class LetterboxEncoder(ImageEncoder):
     """Encodes an image and keeps its size, so that the boxes can be mapped back onto it."""
 
     def __call__(self, sample: Sample) -> Arrays:
@@ -208,10 +208,8 @@ class Detection(Task):
 
         import torch
 
-        torch.set_num_threads(1)  # NMS is too small to parallelise, and a second pool would compete with the runtime's.
-
         def append_detections(outputs: list[Any]) -> list[Any]:
-            boxes, confidence, classes = map(torch.from_numpy, outputs)
+            boxes, confidence, classes = map(torch.as_tensor, outputs)
             return [*outputs, detections(boxes, confidence, classes, self.state["needs_nms"])]
 
         return append_detections

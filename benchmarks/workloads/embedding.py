@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.base.model_sources import describe_folder, folder_with_any, model_folder
+from veribench.benchmarks.base.model_sources import describe_folder, model_folder, model_folder_with_optional
 from veribench.benchmarks.base.state import Arrays, State
-from veribench.benchmarks.base.tokens import full_rows, text_settings
+from veribench.benchmarks.base.tokens import text_settings, tokenize_to_length
 from veribench.benchmarks.samples.encoders import Encoder, TextEncoder
 from veribench.benchmarks.samples.reference_libraries import Library, load_sentence_transformers
 from veribench.benchmarks.task.data import TaskData
@@ -60,7 +60,7 @@ class Embedding(Task):
     export_class = EmbeddingExport
 
     def fetch(self, model: ModelInfo) -> State:
-        listing = folder_with_any(model, self.spec, (MODULES_FILE,), ("tokenizer*",)) / MODULES_FILE
+        listing = model_folder_with_optional(model, self.spec, (MODULES_FILE,), ("tokenizer*",)) / MODULES_FILE
         modules = json.loads(listing.read_bytes())[1:] if listing.is_file() else []
         steps = [(module["type"].rpartition(".")[2], module["path"]) for module in modules]
         patterns = tuple(f"{path}/*" for kind, path in steps if kind in ("Pooling", "Dense"))
@@ -85,7 +85,7 @@ class Embedding(Task):
         pairs = map(" ".join, itertools.permutations(sentences, 2))
         distinct = itertools.islice(itertools.chain(sentences, pairs), rows)
         repeated = [f"{text} " * (length // 6 + 1) for text in distinct]
-        return full_rows(self.state["folder"], self.state["text"], repeated, length, INPUT_NAMES), {}
+        return tokenize_to_length(self.state["folder"], self.state["text"], repeated, length, INPUT_NAMES), {}
 
     def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         if self.params["seq_len"] < MIN_TOKENS_TO_CHECK:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.base.model_sources import settings_digest
-from veribench.benchmarks.base.outputs import are_identical, by_sample
+from veribench.benchmarks.base.outputs import are_identical, split_by_sample
 from veribench.benchmarks.base.state import Arrays, Infer, Reference, State
-from veribench.benchmarks.models.original import original_of
+from veribench.benchmarks.models.original import original_model
 from veribench.benchmarks.samples import preprocessors, user_model_inputs
 from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.encoders import ArrayEncoder, Encoder
@@ -55,7 +55,7 @@ class ForwardReference(TaskReference):
 
     def compute(self) -> Reference:
         task = self.task
-        original, inputs = original_of(task.spec, task.state), task.generate_batch(0)
+        original, inputs = original_model(task.spec, task.state), task.generate_batch(0)
         original.check(task, inputs)
         stored_inputs = inputs if task.can_store_inputs else {}
         if task.state.get("moved"):
@@ -76,7 +76,7 @@ class ForwardReference(TaskReference):
         return are_identical(self.load_original()(other), reference.outputs)
 
     def load_original(self) -> Infer:
-        original = original_of(self.task.spec, self.task.state)
+        original = original_model(self.task.spec, self.task.state)
         return lambda inputs: original.reference(self.task, inputs).outputs
 
     @property
@@ -120,7 +120,7 @@ class ForwardData(TaskData):
             return None
         kind, folder = task.preprocessor
         if kind == "images":
-            return preprocessors.picture_encoder(folder, task.model_inputs, task.takes_any_length)
+            return preprocessors.image_encoder(folder, task.model_inputs, task.takes_any_length)
         encoder = preprocessors.text_encoder(folder, task.model_inputs, task.state["loader"] != "transformers")
         return encoder if task.takes_any_length else encoder.truncated_to(self._timed_batch[TOKENS[0]].shape[-1])
 
@@ -129,7 +129,7 @@ class ForwardData(TaskData):
             return ArrayEncoder(arrays_by_input(samples.data, [str(item.name) for item in self.task.model_inputs]))
         if encoder := self.raw_encoder():
             return encoder
-        missing = "tokenizer.json" if samples.data.kind == "text" else preprocessors.PICTURE_SETTINGS
+        missing = "tokenizer.json" if samples.data.kind == "text" else preprocessors.IMAGE_PROCESSOR_FILE
         raise Unavailable(
             f"the model has no preprocessing for {samples.data.name}. Put its {missing} beside it, "
             "or give --data as an .npz with an array for each input"
@@ -137,16 +137,16 @@ class ForwardData(TaskData):
 
     def open_library(self, device: str) -> Library | None:
         encoder = self.raw_encoder()
-        return original_of(self.task.spec, self.task.state).library(encoder, device) if encoder else None
+        return original_model(self.task.spec, self.task.state).library(encoder, device) if encoder else None
 
     def make_batch(self, encoded: list[Arrays]) -> Arrays:
         task = self.task
         any_length = task.takes_any_length and not (task.spec.data and task.spec.data.arrays)
-        return user_model_inputs.batch_of(encoded, task.model_inputs, self._timed_batch, any_length)
+        return user_model_inputs.make_batch(encoded, task.model_inputs, self._timed_batch, any_length)
 
     def split_answers(self, outputs: list[np.ndarray], encoded: list[Arrays]) -> list[Answer]:
         task = self.task
-        rows = zip(by_sample(outputs, task.batch_size, task.batch_axis), encoded, strict=False)
+        rows = zip(split_by_sample(outputs, task.batch_size, task.batch_axis), encoded, strict=False)
         return [user_model_inputs.without_padding(row, inputs, task.probe["token_axes"]) for row, inputs in rows]
 
     @property
@@ -253,10 +253,10 @@ class Forward(Task):
     def fetch(self, model: ModelInfo) -> State:
         spec, loader = self.spec, registry().loaders[model.loader]
         state: State = {"loader": model.loader, "training_operators": model.training_operators}
-        declared = original_of(spec, state).inputs(model)
+        declared = original_model(spec, state).inputs(model)
         given = with_data(declared, spec.inputs, spec.data or spec.calibration, spec.batch_axis)
         inputs, state["sizes"] = concrete_inputs(declared, given, self.batch_size, loader.has_graph, spec.batch_axis)
-        inputs = user_model_inputs.timed_on(spec.data or spec.calibration, inputs)
+        inputs = user_model_inputs.attach_data_files(spec.data or spec.calibration, inputs)
         state["inputs"] = [item.model_dump(mode="json", exclude_none=True, exclude={"declared"}) for item in inputs]
         state["fixed_inputs"] = [str(item.name) for item in inputs if loader.has_graph and _has_fixed_last_axis(item)]
         state["batch_is_a_guess"] = self._is_batch_axis_guessed(declared)
@@ -271,7 +271,7 @@ class Forward(Task):
         state["moved"] = not (state["derived"] or is_on_cpu or loader.is_sealed or loader.original is None)
         files_digest = content_digest(Path(item.file) for item in inputs if item.file)
         state["inputs_digest"] = digest(state["inputs"], files_digest, "moved" if state["moved"] else state["derived"])
-        state |= original_of(spec, state).describe(model)
+        state |= original_model(spec, state).describe(model)
         self.state = state = state | self._find_data_settings(state)
         if spec.data and not spec.data.arrays and loader.is_torch and self.takes_any_length:
             state["opens_its_axes"] = True
@@ -287,20 +287,20 @@ class Forward(Task):
 
     def _find_data_settings(self, state: State) -> State:
         """Return the class names and the folder of preprocessing files that the user's data needs, if they exist."""
-        settings: State = {"classes": preprocessors.classes_beside(self.spec, state)} if self.spec.data else {}
+        settings: State = {"classes": preprocessors.find_class_names(self.spec, state)} if self.spec.data else {}
         kinds = [data.kind for data in (self.spec.data, self.spec.calibration) if data and not data.arrays]
-        folder = preprocessors.settings_folder(self.spec, state, kinds[0]) if kinds else None
+        folder = preprocessors.find_preprocessor_folder(self.spec, state, kinds[0]) if kinds else None
         if folder:
             settings["preprocessor"] = str(folder)
-            settings["preprocessor_digest"] = settings_digest(folder, preprocessors.FILES)
+            settings["preprocessor_digest"] = settings_digest(folder, preprocessors.PREPROCESSOR_FILES)
         return settings
 
     def build(self) -> Any:
-        return original_of(self.spec, self.state).module()
+        return original_model(self.spec, self.state).module()
 
     def on_device(self, device: Any, dtype: Any) -> Any:
-        original = original_of(self.spec, self.state)
-        module = original.module(device).eval() if original.names_devices else self.module()
+        original = original_model(self.spec, self.state)
+        module = original.module(device).eval() if original.must_load_on_device else self.module()
         return module.to(device, dtype if self.converts else None)
 
     @property
@@ -368,8 +368,8 @@ class Forward(Task):
         if any(item.name == TOKENS[0] for item in inputs):
             kind, has_no_other_input = "text", all(item.name in TOKEN_INPUTS for item in inputs)
         else:
-            kind, has_no_other_input = "images", len(inputs) == len(user_model_inputs.picture_inputs(inputs)) == 1
-        folder = preprocessors.settings_folder(self.spec, self.state, kind) if has_no_other_input else None
+            kind, has_no_other_input = "images", len(inputs) == len(user_model_inputs.image_inputs(inputs)) == 1
+        folder = preprocessors.find_preprocessor_folder(self.spec, self.state, kind) if has_no_other_input else None
         return (kind, folder) if folder else None
 
     @cached_property
@@ -378,12 +378,12 @@ class Forward(Task):
         if not self.preprocessor or self.input_of_any_length in self.state["fixed_inputs"]:
             return False
         kind, folder = self.preprocessor
-        return kind == "text" or preprocessors.follows_the_image_size(folder)
+        return kind == "text" or preprocessors.has_variable_output_size(folder)
 
     @property
     def input_of_any_length(self) -> str:
         tokens = [item for item in self.model_inputs if item.name == TOKENS[0]]
-        return str((tokens or user_model_inputs.picture_inputs(self.model_inputs) or self.model_inputs)[0].name)
+        return str((tokens or user_model_inputs.image_inputs(self.model_inputs) or self.model_inputs)[0].name)
 
     @property
     def can_store_inputs(self) -> bool:
@@ -432,7 +432,9 @@ class Forward(Task):
             yield f"its {' and '.join(operators)} run as in training. Call .eval() before saving the model"
         if not data:
             return
-        unfilled = user_model_inputs.made_up_inputs(data, self.model_inputs) if data.arrays or self.preprocessor else []
+        unfilled = (
+            user_model_inputs.unfilled_inputs(data, self.model_inputs) if data.arrays or self.preprocessor else []
+        )
         if unfilled:
             remedy = f"Add an array for each to an .npz, or give a value, as in --set inputs.{unfilled[0]}.value=1"
             yield f"{data.name} does not fill {' and '.join(unfilled)}, which would be made up. {remedy}"

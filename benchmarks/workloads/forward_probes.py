@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypedDict
 
-from veribench.benchmarks.base.outputs import are_identical, by_sample
+from veribench.benchmarks.base.outputs import are_identical, split_by_sample
 from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.samples.reference_libraries import errors_by_sample
 from veribench.benchmarks.task.task import Task
@@ -78,7 +78,7 @@ def _mixes_rows(task: Task, original: Infer, inputs: Arrays, others: Arrays) -> 
 
 def _last_row(outputs: list[np.ndarray], size: int, batch_axis: int) -> list[np.ndarray]:
     """Return the last sample's outputs. One without a batch axis, such as a list of all detections, is left out."""
-    return by_sample([output for output in outputs if size in output.shape], size, batch_axis)[-1]
+    return split_by_sample([output for output in outputs if size in output.shape], size, batch_axis)[-1]
 
 
 def _training_operators(original: Infer, inputs: Arrays) -> list[str]:
@@ -97,7 +97,9 @@ def _token_axes(task: Task, original: Infer, inputs: Arrays) -> list[list[int]] 
         return None
     shorter = {name: rows[..., :-1] if name in TOKEN_INPUTS else rows for name, rows in inputs.items()}
     try:
-        full, short = (by_sample(original(batch), task.batch_size, task.batch_axis)[0] for batch in (inputs, shorter))
+        full, short = (
+            split_by_sample(original(batch), task.batch_size, task.batch_axis)[0] for batch in (inputs, shorter)
+        )
         return [
             [axis for axis in range(a.ndim) if a.shape[axis] == b.shape[axis] + 1]
             for a, b in zip(full, short, strict=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from veribench.benchmarks.base.model_sources import describe_folder, model_folder
 from veribench.benchmarks.base.state import Arrays, State, TextSettings
-from veribench.benchmarks.base.tokens import full_rows, text_settings
+from veribench.benchmarks.base.tokens import text_settings, tokenize_to_length
 from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.encoders import Encoder, TextEncoder
 from veribench.benchmarks.samples.reference_libraries import Library, load_sentence_transformers, transformers_text
@@ -100,7 +100,9 @@ class Sentiment(Task):
         sentences = texts()["reviews"]
         reviews = [" ".join(rng.choices(sentences[SENTIMENTS[row % 2]], k=length // 4 + 1)) for row in range(rows)]
         labels = [label for _, label in sorted(module.model.config.id2label.items())]
-        return full_rows(self.state["folder"], settings, reviews, length, _input_names(settings)), {"labels": labels}
+        return tokenize_to_length(self.state["folder"], settings, reviews, length, _input_names(settings)), {
+            "labels": labels
+        }
 
     def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         labels = self.state["labels"]
