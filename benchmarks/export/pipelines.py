@@ -36,7 +36,8 @@ def loading_lines(spec: Spec, library: str, class_name: str) -> list[str]:
     """Return the lines that load the cell's model into the variable `model`, with that class of the library."""
     model = model_info(spec)
     argument = "torch_dtype" if library == "diffusers" else "dtype"
-    arguments = f"{argument}={TYPES[meaning(spec.precision).storage]}{variant_argument(model_folder(model, spec))}"
+    dtype = TYPES[meaning(spec.precision).storage]
+    arguments = f"{argument}={dtype}{variant_argument(model_folder(model, spec))}"
     return [
         f"import torch, {library}",
         f"torch.set_num_threads({thread_count(spec.threads)})",

@@ -60,15 +60,22 @@ class TaskModel(ABC):
         """Download what `build` needs, and return JSON values to add to `self.state`. It runs once for the cell.
 
         The result must identify the model by `weights_digest` and `settings_digest`, which key every cache; see
-        `describe_files` and `describe_folder`. The default downloads nothing. It identifies the model by the weights
-        that `build` returns and by the source code of the task and its layers.
+        `describe_files` and `describe_folder`. Its `params` override the workload's defaults.
+
+        The default downloads nothing, and applies the model's own `params`. It identifies the model by the weights
+        that `build` returns, and by the source code of the task and its layers.
         """
         import torch
 
+        self.params = self.params | model.params | self.spec.params
         torch.manual_seed(0)
         module = self.build()
-        code = {Path(inspect.getfile(type(self))), *source_files(module)}
-        return {"is_seeded": True, "weights_digest": weights_digest(module), "settings_digest": content_digest(code)}
+        return {
+            "params": model.params,
+            "is_seeded": True,
+            "weights_digest": weights_digest(module),
+            "settings_digest": content_digest({Path(inspect.getfile(type(self))), *source_files(module)}),
+        }
 
     def finalize(self, module: Any) -> Any:
         """Return the module after any step that must wait for its final weights, such as fusing layers."""
