@@ -11,12 +11,13 @@ from veribench.benchmarks.base.built_in import REGISTRY, model_info
 from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.onnx.files import onnx_files
 from veribench.benchmarks.onnx.model_cache import exported
+from veribench.benchmarks.task.preparation import prepare_task
+from veribench.benchmarks.task.task import Task
 from veribench.benchmarks.task_harness import TaskHarness
 from veribench.benchmarks.workloads.classification import Classification
 from veribench.benchmarks.workloads.detection import Detection
 from veribench.benchmarks.workloads.embedding import Embedding
 from veribench.benchmarks.workloads.forward import Forward
-from veribench.benchmarks.workloads.task import Task
 from veribench.benchmarks.workloads.text_classification import Sentiment
 from veribench.core.common.arguments import device_name
 from veribench.core.common.errors import Failure, Skip, UsageError
@@ -122,7 +123,7 @@ class ArrayHarness(TaskHarness):
     def prepare(self) -> dict[str, Any]:
         task, model = self.task, model_info(self.spec)
         with self._with_the_original():
-            task.prepare(model)
+            prepare_task(task, model)
         if REGISTRY.loaders[model.loader].is_torch:
             task.state |= exported(task)
         if file := self.convert():

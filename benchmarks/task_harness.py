@@ -10,7 +10,8 @@ from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.quality.passes import Tell
 from veribench.benchmarks.quality.task_scoring import score_task
-from veribench.benchmarks.workloads.task import Task
+from veribench.benchmarks.task.preparation import prepare_task
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.notices import Caution
 from veribench.core.harness import Validator
 from veribench.core.schema import TimedInput
@@ -32,7 +33,7 @@ class TaskHarness(BuiltIn):
         return self.task_class(self.spec, self.params, self.prepared)
 
     def prepare(self) -> dict[str, Any]:
-        return dict(self.task.prepare(model_info(self.spec)))
+        return dict(prepare_task(self.task, model_info(self.spec)))
 
     def load(self) -> Any:
         raise NotImplementedError

@@ -6,8 +6,8 @@ import struct
 import tracemalloc
 from pathlib import Path
 
-from veribench.benchmarks.export.preprocessing import UPRIGHT_RGB
 from veribench.benchmarks.samples.encoders import Unreadable, read_picture, read_sound
+from veribench.benchmarks.task.usage import UPRIGHT_RGB
 from veribench.core.common.errors import Unavailable, UsageError
 from veribench.utils.datasets import archives
 from veribench.utils.datasets.labels import match_labels
@@ -139,8 +139,8 @@ def test_a_picture_is_upright_and_sixteen_bits_are_scaled():
     Image.fromarray(np.full((2, 2), 0x8000, np.uint16)).save("deep.png")
     assert (read_picture("side.jpg").size, read_picture("deep.png").getpixel((0, 0))) == ((2, 4), (128, 128, 128))
     for file in ("side.jpg", "deep.png"):  # a card's lines must read them as scoring does
-        exec("\n".join(UPRIGHT_RGB), names := {"picture": Image.open(file), "ImageOps": ImageOps})
-        assert np.array_equal(names["picture"], read_picture(file))
+        exec("\n".join(UPRIGHT_RGB), names := {"image": Image.open(file), "ImageOps": ImageOps})
+        assert np.array_equal(names["image"], read_picture(file))
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.float32])

@@ -19,7 +19,7 @@ from veribench.benchmarks.base.int8_recipes import (
 )
 from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.onnx.files import load_whole
-from veribench.benchmarks.workloads.task import Task
+from veribench.benchmarks.task.task import Task
 from veribench.core.schema.quality import Recipe
 from veribench.utils.config import registry
 from veribench.utils.machine.cpu import int8_saturates

@@ -14,7 +14,7 @@ from veribench.benchmarks.onnx.files import LARGEST_FILE_BYTES, is_ort_format, l
 from veribench.benchmarks.onnx.model_cache import BATCH, MODEL, model_for, with_open_axes
 from veribench.benchmarks.onnx.plugin_providers import library_for, position_of_its_device
 from veribench.benchmarks.onnx.session import TENSORRT, open_session, plain_feed, provider_chain, provider_for
-from veribench.benchmarks.workloads.task import Task
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.errors import Failure
 from veribench.core.common.providers import PLUGIN_MODULES
 from veribench.core.process.environment import thread_count
@@ -42,7 +42,7 @@ def _write(task: Task, source: Path, folder: Path, opens_the_batch: bool = False
         shutil.copyfile(source, target)
     else:
         model = load_whole(source)
-        if task.keeps_its_batch_size:
+        if task.export.keeps_its_batch_size:
             for dim in _batch_dims(model, task):
                 dim.dim_value = task.batch_size
         else:

@@ -28,6 +28,7 @@ from veribench.benchmarks.onnx.session import (
     threads_of,
 )
 from veribench.benchmarks.onnx.what_ran import executed_nodes, summary
+from veribench.benchmarks.task.preparation import prepare_task
 from veribench.benchmarks.task_harness import TaskHarness
 from veribench.core.common import providers
 from veribench.core.common.errors import Skip, UsageError
@@ -101,7 +102,7 @@ class OnnxHarness(TaskHarness):
         return OnnxRuntime(self.spec, self.task.state)
 
     def prepare(self) -> dict[str, Any]:
-        state = self.task.prepare(model_info(self.spec)) | model_for(self.task)
+        state = prepare_task(self.task, model_info(self.spec)) | model_for(self.task)
         state["work"] = summary(executed_nodes(state["onnx"], self.spec, self.task.inputs(), state["sizes"]), self.spec)
         state["work"]["follows_the_noise"] = self._how_it_follows_the_noise(state)
         return dict(state)

@@ -10,7 +10,8 @@ from veribench.benchmarks.base.state import FACTS, Arrays, State, read_facts
 from veribench.benchmarks.onnx.conversions import CONVERSIONS
 from veribench.benchmarks.onnx.files import LARGEST_FILE_BYTES, is_ort_format, load_whole, onnx_files
 from veribench.benchmarks.onnx.skeleton import load_skeleton
-from veribench.benchmarks.workloads.task import FreeAxes, Task
+from veribench.benchmarks.task.export import FreeAxes
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.cache import cached_folder, content_digest, versions
 from veribench.core.common.errors import Failure
 from veribench.core.common.providers import default_provider
@@ -109,7 +110,7 @@ def _export(task: Task, folder: Path) -> None:
 
     import torch
 
-    module, (*hopes, last) = task.shared_module(), task.free_axes()
+    module, (*hopes, last) = task.shared_module(), task.export.free_axes()
     if task.spec.variant != "eager":
         example = list(map(torch.from_numpy, _example(task, last).values()))
         module = variants.apply(variants.variant_of(task.spec), copy.deepcopy(module), example)
@@ -151,7 +152,7 @@ def _program(task: Task, module: Any, inputs: Arrays, axes: FreeAxes) -> Any:
     except torch.onnx.errors.OnnxExporterError as error:
         raise Failure(f"the export to ONNX failed: {real_cause(error)}") from error
     assert program is not None
-    _name_things(program.model.graph, axes, task.names_of_outputs(len(program.model.graph.outputs)))
+    _name_things(program.model.graph, axes, task.export.names_of_outputs(len(program.model.graph.outputs)))
     return program
 
 

@@ -8,7 +8,7 @@ from veribench.benchmarks.base import int8_recipes
 from veribench.benchmarks.base.int8_recipes import HEAD, Operator, Role, head_arithmetic
 from veribench.benchmarks.base.state import FACTS, read_facts
 from veribench.benchmarks.openvino.compiled import by_port, read, refusal_is_a_skip
-from veribench.benchmarks.workloads.task import Task
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.cache import cached_folder, versions
 from veribench.core.common.errors import Skip
 from veribench.core.schema.quality import Recipe

@@ -8,7 +8,7 @@ from veribench.benchmarks.export.usage_code import Way, Write
 from veribench.benchmarks.onnx.model_cache import exported, with_open_axes
 from veribench.benchmarks.openvino.compiled import its_name, read, settings_for
 from veribench.benchmarks.openvino.conversions import MODEL, ir_for
-from veribench.benchmarks.workloads.task import Task
+from veribench.benchmarks.task.task import Task
 from veribench.utils.config import registry
 
 

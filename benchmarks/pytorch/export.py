@@ -12,7 +12,7 @@ from veribench.benchmarks.export.pipelines import TYPES, variant_argument
 from veribench.benchmarks.export.usage_code import NotThisWay, Way, Write
 from veribench.benchmarks.onnx.model_cache import with_open_axes
 from veribench.benchmarks.pytorch.quantize import usual_recipe
-from veribench.benchmarks.workloads.task import Task
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.precision import meaning
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import Spec
@@ -77,7 +77,10 @@ def _all_axes(task: Task) -> dict[str, list[int]]:
     if task.by_rows:
         return {name: list(range(len(task.open_axes))) for name in task.inputs()}
     if task.takes_any_length:
-        return {name: list(axes) for name, axes in zip(task.inputs(), with_open_axes(task).free_axes()[0], strict=True)}
+        return {
+            name: list(axes)
+            for name, axes in zip(task.inputs(), with_open_axes(task).export.free_axes()[0], strict=True)
+        }
     return {str(each.name): [each.batch_axis] for each in task.timed_inputs() if each.batch_axis is not None}
 
 
