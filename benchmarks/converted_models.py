@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.base.state import FACTS, State, read_facts
-from veribench.benchmarks.workloads.task import Task
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.cache import cached_folder
 from veribench.core.schema.quality import Recipe
 from veribench.utils.config import registry

@@ -19,7 +19,9 @@ from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.quality.passes import Tell
 from veribench.benchmarks.quality.task_scoring import score_task
-from veribench.benchmarks.workloads.task import Postprocess, Task
+from veribench.benchmarks.task.model import Postprocess
+from veribench.benchmarks.task.preparation import prepare_task
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.errors import Failure, UsageError, unknown
 from veribench.core.common.notices import Caution
 from veribench.core.harness import Validator
@@ -112,7 +114,7 @@ class TaskHarness(BuiltIn):
     # The steps of a cell.
 
     def prepare(self) -> dict[str, Any]:
-        state = self.task.prepare(model_info(self.spec))
+        state = prepare_task(self.task, model_info(self.spec))
         if state["loader"] == TASK_LOADER and not (state.get("architecture") or state.get("weights_digest")):
             raise Failure(
                 f"{type(self.task).__name__}.fetch must return `architecture` or `weights_digest`, "

@@ -15,7 +15,7 @@ from veribench.benchmarks.onnx.files import MAX_FILE_BYTES, is_ort_format, load_
 from veribench.benchmarks.onnx.model_cache import BATCH, MODEL, prepare_onnx_file
 from veribench.benchmarks.onnx.plugin_providers import chosen_device_index, library_for
 from veribench.benchmarks.onnx.session import TENSORRT, open_session, plain_feed, provider_chain, provider_for
-from veribench.benchmarks.workloads.task import Task
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.errors import Failure
 from veribench.core.common.providers import PLUGIN_MODULES
 from veribench.core.process.environment import thread_count
@@ -44,7 +44,7 @@ def _write(task: Task, source: Path, folder: Path, make_batch_dynamic: bool = Fa
         shutil.copyfile(source, target)
     else:
         model = load_with_weights(source)
-        if task.keeps_its_batch_size:
+        if task.export.keeps_its_batch_size:
             for dim in _batch_dims(model, task):
                 dim.dim_value = task.batch_size
         else:

@@ -11,7 +11,8 @@ from veribench.benchmarks.converted_models import cached_conversion, is_torch_mo
 from veribench.benchmarks.onnx.conversions import CONVERSIONS
 from veribench.benchmarks.onnx.files import MAX_FILE_BYTES, is_ort_format, load_with_weights, onnx_files
 from veribench.benchmarks.onnx.skeleton import load_skeleton
-from veribench.benchmarks.workloads.task import FreeAxes, Task
+from veribench.benchmarks.task.export import FreeAxes
+from veribench.benchmarks.task.task import Task
 from veribench.core.common.cache import cached_folder, content_digest, versions
 from veribench.core.common.errors import Failure
 from veribench.core.common.providers import default_provider
@@ -107,7 +108,7 @@ def _export(task: Task, folder: Path) -> None:
 
     import torch
 
-    module, (*preferred_axes, fallback_axes) = task.shared_module(), task.free_axes()
+    module, (*preferred_axes, fallback_axes) = task.shared_module(), task.export.free_axes()
     if task.spec.variant != "eager":
         example = list(map(torch.from_numpy, _example_inputs(task, fallback_axes).values()))
         module = variants.apply(variants.variant_of(task.spec), copy.deepcopy(module), example)
@@ -150,7 +151,7 @@ def _export_program(task: Task, module: Any, inputs: Arrays, axes: FreeAxes) -> 
     except torch.onnx.errors.OnnxExporterError as error:
         raise Failure(f"the export to ONNX failed: {real_cause(error)}") from error
     assert program is not None
-    _name_axes_and_outputs(program.model.graph, axes, task.names_of_outputs(len(program.model.graph.outputs)))
+    _name_axes_and_outputs(program.model.graph, axes, task.export.names_of_outputs(len(program.model.graph.outputs)))
     return program
 
 
