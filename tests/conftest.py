@@ -1,6 +1,7 @@
 """It imports Veribench late, so that on a borrowed machine a package that is missing only skips what needs it."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 import socket
@@ -25,6 +26,12 @@ def pytest_configure(config):
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # `datasets` would report each load to its makers
     os.environ.setdefault("VERIBENCH_DOWNLOADS", "hub")
     os.environ.pop("VERIBENCH_RESULTS", None)
+    gc.set_threshold(50_000)  # with torch and transformers imported, each full collection takes half a second
+
+
+def pytest_collection_modifyitems(items):
+    """Start the tests of models and servers first, so that no core idles while a long one ends the run."""
+    items.sort(key=lambda item: not (item.get_closest_marker("model") or item.get_closest_marker("server")))
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -15,7 +15,9 @@ def card_of(folder):
 
 def run_the_card(folder, then="print([each.shape for each in outputs])"):
     lines = textwrap.dedent(card_of(folder).partition("From inside this folder:")[2].partition("\n## ")[0])
-    ran = subprocess.run([sys.executable, "-c", f"{lines}\n{then}"], cwd=folder, capture_output=True, text=True)
+    # Collecting garbage while torch is imported, and again on the way out, would add two seconds.
+    program = f"import gc; gc.disable()\n{lines}\n{then}\ngc.freeze()"
+    ran = subprocess.run([sys.executable, "-c", program], cwd=folder, capture_output=True, text=True)
     assert not ran.returncode, ran.stderr
     return ran.stdout.strip()
 

@@ -3,6 +3,7 @@
 python tests/tiny_models.py pipeline|detector|language|files FOLDER
 """
 
+import gc
 import json
 import os
 import random
@@ -169,6 +170,7 @@ def files(folder):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # imports and tracing would spend a fifth of their time collecting
     os.environ.update(runtime_settings())
     os.environ.pop("VERIBENCH_DATA", None)
     {"pipeline": pipeline, "detector": detector, "language": language, "files": files}[sys.argv[1]](Path(sys.argv[2]))
