@@ -20,7 +20,7 @@ from veribench.core.schema import Spec
 from veribench.core.schema.serving import Request
 
 import pytest
-from test_serving import QUICK, SMALL, loaded, steady
+from loads import QUICK, SMALL, loaded, steady
 
 from helpers import check, lacking, plan
 from openai_mock import running

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from veribench import api
 from veribench.benchmarks.backends import BACKENDS
-from veribench.benchmarks.openai.serving import OpenAiServing
 from veribench.benchmarks.serving import load_warnings
 from veribench.core.analysis.metrics.assemble import assemble
 from veribench.core.analysis.metrics.load import Window, load_size, rates
@@ -21,22 +20,10 @@ from veribench.utils.planning.serving import system_of_the_server
 from veribench.utils.results import read_history
 
 import pytest
+from loads import QUICK, SMALL, loaded, steady
 
-from helpers import check, made_up_system, measure_here, plan
+from helpers import check, made_up_system, plan
 from openai_mock import prompt_of, running, shared
-
-QUICK = {"ttft_s": 0.002, "gap_s": 0.0005}
-SMALL = ["--max_tokens", 8, "--rounds", 1]
-
-
-def loaded(mock, params=None, **spec):
-    fields = {"use_case": "serving", "precision": "native", "device": "auto", "warmup": None, "iterations": 20}
-    fields |= {"server": mock.url, "source": "mock", "params": {"max_tokens": 8} | (params or {})}
-    return measure_here(OpenAiServing, **fields | ({} if "rate" in spec else {"concurrency": 4}) | spec)
-
-
-def steady(result):
-    return [each for each in result.rounds[0].requests if each.phase == "steady"]
 
 
 def test_it_keeps_its_users_in_flight_and_to_the_number_that_it_told():
