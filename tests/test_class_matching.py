@@ -107,6 +107,7 @@ def test_numbered_folders_without_names_are_confirmed_or_refused(bench, outputs,
     assert accuracy or "do not confirm" in result["reason"]
 
 
+@pytest.mark.model
 @pytest.mark.parametrize(
     "values", [np.arange(32), np.arange(32) * 10 - 50, np.array([f"kind {n}" for n in range(32)], object)]
 )

@@ -337,6 +337,7 @@ def test_the_main_path_in_a_browser(bench):
     assert [each for each in requested if not each.startswith((url, "data:", "blob:")) or each.endswith("/x")] == []
 
 
+@pytest.mark.server
 def test_a_server_has_latency_against_throughput_on_every_page(bench, open_page):
     with running(ttft_s=0.002, gap_s=0) as mock:
         bench("--server", mock.url, "--concurrency", 1, 2, "--max_tokens", 4, "--rounds", 1).passed()

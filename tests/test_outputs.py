@@ -95,6 +95,7 @@ def test_indices_are_compared_as_indices(got, wanted, passes):
     assert Validator(0.02).expect_close("parity", np.asarray(got), np.asarray(wanted)) == passes
 
 
+@pytest.mark.model
 def test_an_entry_may_name_a_script(bench):
     Path("conf").mkdir()
     Path("conf/mine.py").write_text((ROOT / "tests/scripts/toy.py").read_text())

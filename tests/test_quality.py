@@ -174,6 +174,7 @@ def test_the_gate_counts_points_of_quality_on_the_same_data(bench, compare):
     assert verdict(first, third) == (False, 2)  # with other samples, nothing shows that the quality held
 
 
+@pytest.mark.model
 def test_the_gate_compares_accuracy_on_the_samples_that_both_runs_share(bench, compare):
     x = noise(41, 32)
     labels = (x @ WEIGHTS).argmax(axis=1)
