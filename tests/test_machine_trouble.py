@@ -99,7 +99,7 @@ def test_a_cache_deleted_in_mid_run_is_filled_again(bench):
 @model
 def test_truncated_weights_in_the_hubs_cache_are_downloaded_again(bench):
     hub_model(repo := "timm/resnet18.a1_in1k")
-    program = f"from veribench.utils.catalog import hub; print(hub.fetch({repo!r}, 'hub') / 'model.safetensors')"
+    program = f"from veribench.utils.models import hub; print(hub.fetch({repo!r}, 'hub') / 'model.safetensors')"
 
     def fetch():
         env = os.environ | {"HF_HUB_CACHE": str(bench.cwd / "hub")}

@@ -149,10 +149,18 @@ def test_the_parent_imports_no_runtime(tmp_path):
     program = (
         "import sys; from veribench.benchmark import main; "
         f"main(['--list-benchmarks']); main(['--preset', 'full', '--dry-run']); main(['--script', {str(TOY)!r}]); "
-        "assert not {'torch', 'onnxruntime', 'transformers'} & set(sys.modules)"
+        "assert not {'torch', 'onnxruntime', 'transformers', 'ruptures', 'scipy.stats', 'pandas'} & set(sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "vit_b_16" in done.stdout
+
+
+@pytest.mark.parametrize("framework", ["onnx", "openvino"])
+def test_the_workers_of_other_runtimes_import_no_torch(framework):
+    """It would add two seconds to every run, and such a worker would be taken for PyTorch's."""
+    (cell,) = plan(f"{RANDOM} --framework {framework} --batch_size 1").cells
+    program = f"import sys, {', '.join(cell.imports)}; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_every_workload_in_the_registry_has_its_script():
