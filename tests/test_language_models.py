@@ -1,6 +1,7 @@
 """SmolLM2 through the real transformers, llama.cpp and Ollama."""
 
 import importlib.util
+import json
 import os
 import re
 import shutil
@@ -15,7 +16,7 @@ import psutil
 import pytest
 
 import labelled_data
-from helpers import BRIEF, check, hub_model, is_gone, lacking, linux_only, wait_until
+from helpers import BRIEF, SCRIPTS, check, hub_model, is_gone, lacking, linux_only, wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT = ["--script-args", "--prompt_tokens 24 --max_tokens 6", *BRIEF]
@@ -24,14 +25,26 @@ pytestmark = [pytest.mark.model, pytest.mark.xdist_group("language")]
 
 @pytest.fixture(scope="module")
 def shuffled(tmp_path_factory):
+    """SmolLM2's first layers, with the rows of every weight shuffled. It writes nonsense, but always in ASCII."""
     import torch
     from safetensors.torch import load_file, save_file
+    from tokenizers import Tokenizer
 
     folder = shutil.copytree(hub_model(SMOL), tmp_path_factory.mktemp("weights") / "shuffled")
+    layers, config = 2, json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
     rng = torch.manual_seed(0)
     weights = {
-        name: w[torch.randperm(len(w), generator=rng)] for name, w in load_file(folder / "model.safetensors").items()
+        name: w[torch.randperm(len(w), generator=rng)]
+        for name, w in load_file(folder / "model.safetensors").items()
+        if ".layers." not in name or int(name.split(".")[2]) < layers
     }
+    # llama-server fails a request whose reply is not UTF-8, and prompts are random. So each token that is not
+    # ASCII text gets the mean of the other rows, whose logit is never the highest.
+    table = weights["model.embed_tokens.weight"]  # which is also the output layer
+    texts = Tokenizer.from_file(str(folder / "tokenizer.json")).decode_batch([[token] for token in range(len(table))])
+    is_text = torch.tensor([text.isascii() and text.isprintable() and bool(text.strip()) for text in texts])
+    table[~is_text] = table[is_text].float().mean(0).to(table.dtype)
     save_file(weights, folder / "new", {"format": "pt"})
     (folder / "new").replace(folder / "model.safetensors")
     return folder
@@ -49,7 +62,7 @@ def served(tmp_path_factory, shuffled):
     try:
         server.wait_until_ready(client, "/api/version", 60)
         for name, folder in {"smol": shutil.copytree(hub_model(SMOL), home / "smol"), "shuffled": shuffled}.items():
-            (home / "Modelfile").write_text(f"FROM {folder}")
+            (home / "Modelfile").write_text(f"FROM {folder}\nPARAMETER num_thread 1")  # more would only spin
             subprocess.run(
                 ["ollama", "create", name, "-f", home / "Modelfile"], env=env, check=True, capture_output=True
             )
@@ -190,16 +203,22 @@ def test_llama_server_says_why_it_does_not_start(bench, served):
     (bench.cwd / "odd.gguf").write_bytes(served.gguf("smol").read_bytes().replace(b"smollm", b"nosuch"))
     assert "unknown pre-tokenizer type: 'nosuch'" in bench("--model", "odd.gguf", *SHORT).result["reason"]
 
+    if not shutil.which("gcc"):
+        lacking("needs gcc")
+    # It logs from a thread of its own, so on a busy machine a crash can lose the lines that say why.
+    delay = bench.cwd / "delayed_crash.so"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", delay, SCRIPTS / "delayed_crash.c"], check=True)
+
     def reason_with_8_gb(flags):
-        (small := bench.cwd / "small").write_text(f'#!/bin/sh\nulimit -v 8000000\nexec llama-server "$@" {flags}\n')
+        script = f'#!/bin/sh\nulimit -v 8000000\nLD_PRELOAD={delay} exec llama-server "$@" {flags}\n'
+        (small := bench.cwd / "small").write_text(script)
         small.chmod(0o755)
         return bench("--model", served.gguf("smol"), "--llama-server", small, *SHORT).result["reason"]
 
     os.truncate(shutil.copy(served.gguf("smol"), padded := bench.cwd / "padded.gguf"), 16 * 2**30)  # sparse
     assert re.match("OOM: llama-server .* mmap failed: Cannot allocate memory", reason_with_8_gb(f"--model {padded}"))
-    # With no room for its KV cache it crashes. On a busy machine, every start may lose the lines that say why.
-    told, lost = "OOM: llama-server .* to allocate ", "llama-server was ended by a signal .*; its last line was: "
-    assert re.match(f"{told}|{lost}", reason_with_8_gb("--parallel 64 --ctx-size 524288"))
+    reason = reason_with_8_gb("--parallel 64 --ctx-size 524288")  # with no room for its KV cache, it crashes
+    assert reason.startswith("OOM: llama-server") and "failed to allocate buffer for kv cache" in reason, reason
 
 
 @linux_only
@@ -244,9 +263,8 @@ def test_a_load_on_a_gguf_file(bench, served):
     good, shuffled = bench("--model", served.gguf("smol"), served.gguf("shuffled"), "--concurrency", 2, *LOAD).results
     assert_served(good, "llama.cpp")
     assert (good["status"], good["ran"]["precision"], good["ran"]["device"]) == ("PASS", "q8_0", "cpu")
-    # Prompts are random, and the server fails any request whose reply happens not to be UTF-8.
     assert shuffled["status"] == "FAIL"
-    assert "known_answer" in shuffled["reason"] or shuffled["fault"] == "requests failed", shuffled["reason"]
+    assert shuffled["reason"].startswith("check failed: known_answer"), shuffled["reason"]
 
 
 @pytest.mark.server
