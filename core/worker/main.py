@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib.util
 import os
 import runpy
@@ -97,6 +98,9 @@ class _Steps:
 
     def do(self, request: Message) -> Any:
         step = request.pop("step")
+        if step in ("prepare", "score", "ship"):  # a worker that does one of these is never timed
+            gc.collect()  # frees the models that an earlier cell left in reference cycles
+            gc.set_threshold(50_000)  # at the default, collecting takes a fifth of the time of imports and tracing
         if step == "prepare":
             return self._build(request["spec"]).prepare()
         if step == "cache_usage":  # since it was last asked for

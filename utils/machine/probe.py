@@ -4,6 +4,7 @@ It must start with nothing but the standard library, so that it can report what 
 """
 
 import contextlib
+import gc
 import os
 import pkgutil
 import platform
@@ -27,6 +28,7 @@ LIBRARIES = re.compile(
 
 def main(parent: Connection) -> None:
     """Asked for the system's facts, or to call a function of a back end."""
+    gc.disable()  # this process only imports and answers, and collecting would take a fifth of its time
     request = receive(parent)
     if "call" in request:
         try:

@@ -12,8 +12,6 @@ from veribench.core.analysis.metrics.readings import directions, metrics_to_judg
 from veribench.core.schema import HistoryEntry, Result
 
 import numpy as np
-import ruptures
-from scipy.ndimage import median_filter
 
 LASTING_RUNS = 3  # one or two runs out of line are a spike
 FEWEST_RUNS = 2 * LASTING_RUNS
@@ -54,6 +52,10 @@ def change_points(logs: Sequence[float], threshold: float) -> list[int]:
     """Where a series of logarithms settles at a level that is over `threshold` percent from the last."""
     if len(logs) < FEWEST_RUNS:
         return []
+    # These take over a second to import, and every run imports this module.
+    import ruptures
+    from scipy.ndimage import median_filter
+
     values = np.asarray(logs)
     # The upper quartile of the jumps, since noise on shared machines has a heavier tail than its median shows.
     jumps = np.abs(np.diff(values))
