@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib.util
 import os
 import runpy
@@ -104,6 +105,9 @@ class _StepRunner:
     def run(self, request: Message) -> Any:
         """Carry out one request and return its JSON reply. A step that is not named here is a method of the round."""
         step = request.pop("step")
+        if step in ("prepare", "score", "ship"):  # a worker that does one of these is never timed
+            gc.collect()  # frees the models that an earlier cell left in reference cycles
+            gc.set_threshold(50_000)  # at the default, collecting takes a fifth of the time of imports and tracing
         if step == "prepare":
             return self._make_harness(request["spec"]).prepare()
         if step == "cache_usage":  # the usage since the last such request

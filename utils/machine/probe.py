@@ -4,6 +4,7 @@ It must start with nothing but the standard library, so that it can report what 
 """
 
 import contextlib
+import gc
 import os
 import pkgutil
 import platform
@@ -30,6 +31,7 @@ def main(parent: Connection) -> None:
 
     The request is either for the facts about the system, or to call a backend's function.
     """
+    gc.disable()  # this process only imports and answers, and collecting would take a fifth of its time
     request = receive(parent)
     if "call" in request:
         try:

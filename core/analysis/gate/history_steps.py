@@ -20,8 +20,6 @@ from veribench.core.analysis.significance import log_change
 from veribench.core.schema import HistoryEntry, Result
 
 import numpy as np
-import ruptures
-from scipy.ndimage import median_filter
 
 LASTING_RUNS = 3  # one or two runs out of line are a spike
 FEWEST_RUNS = 2 * LASTING_RUNS
@@ -67,6 +65,10 @@ def change_points(logs: Sequence[float], threshold: float) -> list[int]:
     """
     if len(logs) < FEWEST_RUNS:
         return []
+    # These take over a second to import, and every run imports this module.
+    import ruptures
+    from scipy.ndimage import median_filter
+
     values = np.asarray(logs)
     # Noise comes from the jumps' upper quartile, since on shared machines it has a heavier tail than the median shows.
     jumps = np.abs(np.diff(values))
