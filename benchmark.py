@@ -15,7 +15,7 @@ from veribench.core.common.errors import NotExported, UsageError
 from veribench.core.schema import FORMAT
 from veribench.utils.commands.exit_handling import exit_quickly, run_command
 from veribench.utils.options import flags
-from veribench.utils.planning.outlook import learn_from_the_history
+from veribench.utils.planning.durations import learn_from_the_history
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports import listings, plots, terminal
 from veribench.utils.results import read_run

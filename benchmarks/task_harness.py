@@ -23,7 +23,7 @@ from veribench.benchmarks.task.model import Postprocess
 from veribench.benchmarks.task.preparation import prepare_task
 from veribench.benchmarks.task.task import Task
 from veribench.core.common.errors import Failure, UsageError, unknown
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator
 from veribench.core.schema import Profile, Spec, TimedInput
 from veribench.core.schema.quality import Recipe
@@ -145,12 +145,12 @@ class TaskHarness(BuiltIn):
         self.warnings += self.task.warnings()
         state = self.task.state
         if "left_out" in state:
-            self.warnings.append(Caution.UNUSED_WEIGHTS.saying(state["left_out"]))
+            self.warnings.append(WarningKind.UNUSED_WEIGHTS.message(state["left_out"]))
         if "recipe" in state:
             self.int8_recipe = Recipe.model_validate(state["recipe"])
         if "calibration" in state and self.spec.source not in REGISTRY.models | torchvision_models():
             detail = f"{self.task.stand_ins}, not your data, so it is timed but never exported. Give --data"
-            self.warnings.append(Caution.CALIBRATED_ON_STAND_INS.saying(detail))
+            self.warnings.append(WarningKind.CALIBRATED_ON_STAND_INS.message(detail))
         sizes = {
             "parameters": state.get("parameters"),
             "disk_gb": state.get("disk_gb"),

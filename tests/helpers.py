@@ -21,7 +21,7 @@ from veribench.core.worker.standalone import measure
 from veribench.utils.models import hub
 from veribench.utils.options import flags
 from veribench.utils.options.script_args import split_words
-from veribench.utils.planning.budget import MemoryBudget
+from veribench.utils.planning.memory import MemoryBudget
 from veribench.utils.planning.plan import make_plan
 from veribench.utils.results import entry_in, lines_at
 from veribench.utils.store.history_lines import Head, scan

@@ -7,7 +7,7 @@ from pathlib import Path
 from veribench.benchmarks.comfyui import workflows
 from veribench.benchmarks.comfyui.image_generation import ComfyUiWorkflow
 from veribench.core.common.errors import Skip, UsageError
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 
 import pytest
 
@@ -112,7 +112,7 @@ def test_a_running_server_is_labelled_by_its_real_card_and_its_memory_is_told_on
         with pytest.raises(UsageError, match=r"^comfyui: should be an http or https URL\.$"):
             plan(["--model", "comfyui_flux_schnell", "--comfyui", url.replace("hunter", "hun/ter")])
     assert (first.ran.device, first.metrics["server_device_memory_gb"]) == ("cuda:1", pytest.approx(12))
-    assert "server_device_memory_gb" not in again.metrics and again.warning_of(Caution.NO_MEMORY_FIGURE)
+    assert "server_device_memory_gb" not in again.metrics and again.warning_of(WarningKind.NO_MEMORY_FIGURE)
     assert server.logins == {"Basic bWU6aHVudGVyMjI="}
 
 

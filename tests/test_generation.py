@@ -13,7 +13,7 @@ from veribench.benchmarks.serving.client import Client
 from veribench.benchmarks.serving.server_process import ServerProcess
 from veribench.core.analysis.metrics.assemble import prefill_checks
 from veribench.core.common.errors import Failure, Skip, UsageError
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Generation, GenerationHarness
 from veribench.core.schema import Ran, Report, Round, Series
 from veribench.core.worker.faults import explain
@@ -291,8 +291,8 @@ def test_no_prompt_repeats_in_any_round_or_run(ollama):
 def test_a_prompt_too_short_to_be_new_each_time_is_warned_of(ollama):
     measure = ollama()[1]
     short, enough = (measure(params={"prompt_tokens": tokens}) for tokens in (7, 8))
-    assert "--prompt_tokens 8 or more" in short.warning_of(Caution.PROMPTS_REUSED)
-    assert (enough.status, enough.warning_of(Caution.PROMPTS_REUSED)) == ("PASS", None)
+    assert "--prompt_tokens 8 or more" in short.warning_of(WarningKind.PROMPTS_REUSED)
+    assert (enough.status, enough.warning_of(WarningKind.PROMPTS_REUSED)) == ("PASS", None)
 
 
 def test_a_prefill_that_falls_from_round_to_round_fails(ollama):
@@ -312,7 +312,7 @@ def test_drafting_is_off_unless_it_is_asked_for(ollama):
     measure = ollama(has_a_draft=True)[1]
     plain, asked = measure(), measure(params={"draft_tokens": 3})
     assert [(each.ran.draft_tokens, each.headline_value) for each in (plain, asked)] == [(0, 100), (3, 400)]
-    assert "turned off" in plain.warning_of(Caution.SPECULATIVE) and plain.workload != asked.workload
+    assert "turned off" in plain.warning_of(WarningKind.SPECULATIVE) and plain.workload != asked.workload
     measure = ollama()[1]
     assert measure().ran.draft_tokens is None
     with pytest.raises(Skip, match="has no draft model"):
@@ -378,7 +378,7 @@ def test_another_cards_power_is_not_the_models(ollama, monkeypatch):
     with pytest.raises(Skip, match="only 400 MB is in use on cuda:1, so it is on another GPU"):
         measure(device="cuda:1", gpu_locator="x")
     result = measure(gpu_locator="x")
-    assert result.warning_of(Caution.OTHER_DEVICE) and not result.rounds[0].device_state
+    assert result.warning_of(WarningKind.OTHER_DEVICE) and not result.rounds[0].device_state
 
 
 def test_default_language_models_follow_the_hardware():

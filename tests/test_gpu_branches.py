@@ -15,7 +15,7 @@ from veribench.core.worker import torch_runtime
 from veribench.core.worker.torch_counter import WorkCounter
 from veribench.utils.config import registry
 from veribench.utils.machine import toolchain
-from veribench.utils.planning import budget
+from veribench.utils.planning import memory
 
 import psutil
 import pytest
@@ -219,8 +219,8 @@ def test_loading_needs_room_on_the_host():
 
 def test_apples_gpu_has_no_more_than_the_host_has_free(monkeypatch):
     gpu = card(memory_gb=48).model_copy(update={"device": "mps", "is_integrated": True})
-    monkeypatch.setattr(budget, "available_memory", lambda: 10e9)
-    assert budget.MemoryBudget.free_now(made_up_system(gpu)).memory["mps"] == 10
+    monkeypatch.setattr(memory, "available_memory", lambda: 10e9)
+    assert memory.MemoryBudget.free_now(made_up_system(gpu)).memory["mps"] == 10
 
 
 def test_a_dead_workers_pipe_on_windows():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from veribench.core.analysis.metrics.assemble import assemble
 from veribench.core.schema import Preparation, Round
-from veribench.utils.planning.outlook import learn_from_the_history
+from veribench.utils.planning.durations import learn_from_the_history
 from veribench.utils.store.history_lines import entry_of
 
 import pytest

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from veribench.core.common.errors import UsageError
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 
 import numpy as np
 import onnxruntime
@@ -289,5 +289,5 @@ def test_an_archive_of_another_type_is_not_cast_in_silence(bench):
 def test_copies_of_a_few_rows_are_named():
     np.savez("copies.npz", x=np.tile(noise(5, 32), (100, 1)))
     (cell,) = plan(["--model", classifier("m.onnx"), "--data", "copies.npz", "--precision", "int8"]).cells
-    assert cell.warning_of(Caution.REPEATED_SAMPLES).startswith("only 5 of 450 differ")
-    assert cell.warning_of(Caution.CALIBRATED_ON_SCORED_DATA).startswith("450 scored samples")
+    assert cell.warning_of(WarningKind.REPEATED_SAMPLES).startswith("only 5 of 450 differ")
+    assert cell.warning_of(WarningKind.CALIBRATED_ON_SCORED_DATA).startswith("450 scored samples")

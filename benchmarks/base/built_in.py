@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from veribench.core.common.errors import Unavailable, UsageError
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Harness
 from veribench.core.schema import Headline, Spec
 from veribench.core.schema.replies import Shipment
@@ -34,7 +34,7 @@ class BuiltIn(Harness):
         stored = self.prepared.get("stored_as")
         if stored not in (None, "fp32", spec.precision):
             detail = f"this copy has only its {stored} files, so the weights have no more digits than that"
-            self.warnings.append(Caution.ROUNDED_WEIGHTS.saying(detail))
+            self.warnings.append(WarningKind.ROUNDED_WEIGHTS.message(detail))
 
     @classmethod
     def _model_to_run_alone(cls, spec: Spec) -> ModelInfo:

@@ -7,7 +7,7 @@ from math import prod
 
 from veribench.benchmarks.base.built_in import BuiltIn
 from veribench.core.common.errors import Skip
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.common.precision import shares
 from veribench.core.harness import GenerationHarness, Validator
 from veribench.core.schema import Ran
@@ -59,7 +59,7 @@ class TextHarness(GenerationHarness, BuiltIn):
         """Warn if only a part of the model is on the GPU, and return `ran`."""
         on_cpu = (ran.device_shares or {}).get("cpu", 0)
         if 0 < on_cpu < 1:
-            self.warnings.append(Caution.PARTIAL_OFFLOAD.saying(f"{on_cpu:.0%} of the model stayed on the CPU"))
+            self.warnings.append(WarningKind.PARTIAL_OFFLOAD.message(f"{on_cpu:.0%} of the model stayed on the CPU"))
         return ran
 
 

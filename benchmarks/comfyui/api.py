@@ -72,7 +72,7 @@ def run_job(client: Client, workflow: Workflow, deadline: float) -> Job:
         while not (entry := client.json(f"/history/{job}").get(str(job))):
             if time.monotonic() > deadline:
                 raise Failure(
-                    Fault.TIMEOUT.saying("ComfyUI did not finish the job. Raise --timeout if it needs longer")
+                    Fault.TIMEOUT.message("ComfyUI did not finish the job. Raise --timeout if it needs longer")
                 )
             time.sleep(POLL_S)
     except BaseException:

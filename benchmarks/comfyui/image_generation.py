@@ -20,7 +20,7 @@ from veribench.benchmarks.serving.client import Client, client_at, remote_warnin
 from veribench.benchmarks.serving.server_process import ServerProcess, free_port
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.common.formatting import size
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
 from veribench.core.worker.loop import Sample
@@ -139,7 +139,7 @@ class ComfyUiWorkflow(ImageHarness):
             server_gb = 0
             detail = f"{size(in_use_gb)} of the GPU is in use, and ComfyUI does not report its share"
             detail += ". Give --comfyui a checkout"
-            self.warnings.append(Caution.NO_MEMORY_FIGURE.saying(detail))
+            self.warnings.append(WarningKind.NO_MEMORY_FIGURE.message(detail))
         return figures | ({"server_device_memory_gb": server_gb} if server_gb else {})
 
     def workload(self, inputs: Workflow) -> Any:

@@ -18,7 +18,7 @@ from veribench.benchmarks.serving.server_process import ServerProcess
 from veribench.core.common.cache import file_digest
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.common.formatting import counted
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
 from veribench.core.schema.replies import Shipment
@@ -148,9 +148,11 @@ class LlamaCppGeneration(TextHarness):
             ran.threads = int(threads[1])
         if ignored := ignored_variables():
             detail = f"{', '.join(ignored)} did not reach llama-server, since the cell's id would not show it"
-            self.warnings.append(Caution.IGNORED_SETTINGS.saying(detail))
+            self.warnings.append(WarningKind.IGNORED_SETTINGS.message(detail))
         if not ran.device:
-            self.warnings.append(Caution.UNKNOWN_DEVICE.saying("this build's log does not say where the model went"))
+            self.warnings.append(
+                WarningKind.UNKNOWN_DEVICE.message("this build's log does not say where the model went")
+            )
         return self.note_offload(ran)
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:

@@ -15,7 +15,7 @@ from veribench.benchmarks.ollama.inspection import context_tokens, default_draft
 from veribench.benchmarks.serving.client import Client, is_local, remote_warning
 from veribench.benchmarks.serving.gpu_numbering import CUDA, HIP, visible_gpus
 from veribench.core.common.errors import Failure, Skip, suggestion
-from veribench.core.common.notices import Caution, Fault
+from veribench.core.common.notices import Fault, WarningKind
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
 from veribench.core.schema.replies import Shipment
@@ -67,13 +67,13 @@ class OllamaGeneration(TextHarness):
         pulled = models_at(self._client, "/api/tags").get(listed_name(self.spec.source), {})
         if pulled.get("digest", "")[:16] != self.weights_digest:
             detail = f"{self.spec.source} was replaced or removed on the server during the run. Start a new run"
-            raise Failure(Fault.MODEL_CHANGED.saying(detail))
+            raise Failure(Fault.MODEL_CHANGED.message(detail))
         self._first_letters = itertools.cycle(random.SystemRandom().sample(string.ascii_letters, 52))
         self._loaded_by_us = self._loaded_model() is None
         self.warnings += remote_warning(self._client.url)
         if not self._loaded_by_us:
             detail = "the server held the model, so load_s may not cover loading"
-            self.warnings.append(Caution.ALREADY_LOADED.saying(detail))
+            self.warnings.append(WarningKind.ALREADY_LOADED.message(detail))
         return self._client
 
     def load_model(self) -> None:
@@ -88,7 +88,7 @@ class OllamaGeneration(TextHarness):
         if self._opening_letters < MIN_SAFE_LETTERS:
             safe = MIN_SAFE_LETTERS + MIN_COUNTING_TOKENS
             detail = f"so short a prompt may come again, and shorten the prefill. Give --prompt_tokens {safe} or more"
-            self.warnings.append(Caution.PROMPTS_REUSED.saying(detail))
+            self.warnings.append(WarningKind.PROMPTS_REUSED.message(detail))
         numbers, filler = max(1, (wanted - self._opening_letters) // 6), 0
         for _ in range(8):
             # Ollama cannot ignore end-of-text, but a model that is counting does not stop.
@@ -164,7 +164,7 @@ class OllamaGeneration(TextHarness):
                 else ""
             )
         if detail:
-            self.warnings.append(Caution.SPECULATIVE.saying(detail))
+            self.warnings.append(WarningKind.SPECULATIVE.message(detail))
         return tokens
 
     def workload(self, inputs: str) -> Any:

@@ -30,7 +30,7 @@ from veribench.benchmarks.onnx.what_ran import executed_nodes, summary
 from veribench.benchmarks.task_harness import TaskHarness
 from veribench.core.common import providers
 from veribench.core.common.errors import Skip
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.common.precision import shares
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Profile, Ran, Spec
@@ -182,12 +182,12 @@ class OnnxHarness(TaskHarness):
         super().validate_result(model, inputs, output, v)
         if dependence := self.task.state["work"].get("follows_the_noise"):
             detail = f"{dependence}, so this figure may not hold for real inputs"
-            self.warnings.append(Caution.WORK_FOLLOWS_DATA.saying(f"{detail}; {self.task.asking_for_data()}"))
+            self.warnings.append(WarningKind.WORK_FOLLOWS_DATA.message(f"{detail}; {self.task.asking_for_data()}"))
         if (computed := self.spec.precision_computed) != self.spec.precision:
             detail = f"{provider_for(self.spec)} computes an fp32 model in {computed}; this is a figure for {computed}"
-            self.warnings.append(Caution.OTHER_PRECISION.saying(detail))
+            self.warnings.append(WarningKind.OTHER_PRECISION.message(detail))
         if fell_back_to_cpu(self.spec):
-            self.warnings.append(Caution.CPU_ONLY.saying(f"{provider_for(self.spec)} found no device but the CPU"))
+            self.warnings.append(WarningKind.CPU_ONLY.message(f"{provider_for(self.spec)} found no device but the CPU"))
         if self.spec.is_int8 and not self.task.state["work"]["opaque"] and not self._runs_asynchronously:
             v.record("conversion_time_percent", self.task.state["work"]["conversion_time_percent"])
 

@@ -11,7 +11,7 @@ from veribench.benchmarks.serving.harness import ServingHarness
 from veribench.benchmarks.serving.requester import Requester
 from veribench.benchmarks.serving.stream import Address
 from veribench.core.common.errors import Skip, UsageError, suggestion
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.harness import build_base_parser, run_main
 from veribench.core.process.credentials import headers_for, hidden, query_for
 from veribench.core.schema import Ran, Spec
@@ -38,7 +38,7 @@ class OpenAiServing(ServingHarness):
     def connect(self) -> Address:
         url = self.spec.server or ""
         if self.spec.power and not is_local(url):
-            self.warnings.append(Caution.REMOTE_SERVER.saying("its power cannot be read from here"))
+            self.warnings.append(WarningKind.REMOTE_SERVER.message("its power cannot be read from here"))
         return Address(base_url(url), self.spec.source, headers_for(url), query_for(url))
 
     async def check_the_model(self, requester: Requester) -> None:
@@ -59,7 +59,7 @@ class OpenAiServing(ServingHarness):
         is_an_echo = made_up_reply.model == NO_SUCH_MODEL
         if made_up_reply.status != 200 and not made_up_reply.refusal:
             detail = f"the server does not list {name}, and nothing shows whether it answers to any name"
-            self.warnings.append(Caution.UNVERIFIED_LABEL.saying(detail))
+            self.warnings.append(WarningKind.UNVERIFIED_LABEL.message(detail))
         if (
             made_up_reply.status != 200
             or made_up_reply.model == name
@@ -73,7 +73,7 @@ class OpenAiServing(ServingHarness):
             hint = suggestion(name, available)
             raise Skip(f"the server answers to any name, and has {first_few(available, 5)}, not {name}.{hint}")
         self.warnings.append(
-            Caution.UNVERIFIED_LABEL.saying("the server answers to any name, and does not report its model")
+            WarningKind.UNVERIFIED_LABEL.message("the server answers to any name, and does not report its model")
         )
 
     def observe(self, model: Address, inputs: Any) -> Ran:

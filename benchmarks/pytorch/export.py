@@ -82,7 +82,10 @@ def _dynamic_axes(task: Task) -> dict[str, list[int]]:
     if task.by_rows:
         return {name: list(range(len(task.open_axes))) for name in task.inputs()}
     if task.takes_any_length:
-        return {name: list(axes) for name, axes in zip(task.inputs(), with_open_axes(task).export.free_axes()[0], strict=True)}
+        return {
+            name: list(axes)
+            for name, axes in zip(task.inputs(), with_open_axes(task).export.free_axes()[0], strict=True)
+        }
     return {str(timed.name): [timed.batch_axis] for timed in task.timed_inputs() if timed.batch_axis is not None}
 
 

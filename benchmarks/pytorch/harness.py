@@ -9,7 +9,7 @@ from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.pytorch.quantize import default_recipe, quantized
 from veribench.benchmarks.task_harness import TaskHarness
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
 
@@ -97,7 +97,7 @@ class TorchHarness(TaskHarness):
             fresh_inputs = self.prepare_inputs()
             if not all(map(torch.equal, inputs, fresh_inputs)):
                 detail = "the model alters its input in place, so it is checked on a fresh one"
-                self.warnings.append(Caution.CHANGED_INPUTS.saying(detail))
+                self.warnings.append(WarningKind.CHANGED_INPUTS.message(detail))
                 output = self.run_step(model, fresh_inputs)
         super().validate_result(model, inputs, output, v)
         if self.model_file:

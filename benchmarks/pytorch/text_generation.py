@@ -13,7 +13,7 @@ from veribench.benchmarks.export.pipelines import rebuilt
 from veribench.benchmarks.models.hugging_face import load
 from veribench.benchmarks.quality import perplexity
 from veribench.benchmarks.quality.passes import Tell, counted_off, scores_on_the_data
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
 from veribench.core.schema.quality import DataSet
@@ -89,7 +89,7 @@ class TextGeneration(TextHarness):
         self.check_context(max_positions, max(prompt, reply + 1) if self._has_an_encoder else None)
         if missing := missing_fast_kernels(model.config):
             detail = f"this model is faster on a GPU after `pip install {' '.join(missing)}`"
-            self.warnings.append(Caution.SLOW_KERNELS.saying(detail))
+            self.warnings.append(WarningKind.SLOW_KERNELS.message(detail))
         # The model's own settings may sample or apply penalties, which is different work from greedy decoding.
         kept = ("eos_token_id", *(ENCODER_DECODER_TOKENS if self._has_an_encoder else ()))
         token_ids = {name: getattr(model.generation_config, name) for name in kept}

@@ -13,7 +13,7 @@ from veribench.core.analysis.quality.losses import wilson
 from veribench.core.analysis.quality.text_matching import plain_name, whole_number
 from veribench.core.common.errors import Unavailable, Unplannable
 from veribench.core.common.formatting import counted
-from veribench.core.common.notices import Caution, kinds_of
+from veribench.core.common.notices import WarningKind, kinds_of
 from veribench.core.schema.scores import Scores
 from veribench.utils.datasets.labels import SYNSET, LabelMatch, Labels, ways_to_match
 
@@ -63,7 +63,7 @@ def make_chooser(task_data: TaskData, samples: Samples, outputs: Answer) -> Clas
     names = classes if len(classes) == count else []
     if choice is None or not task_data.may_choose_a_class or not (kind == "classes" or names or labels):
         detail = "no output of the model is a choice of one class, so it is judged against the reference alone"
-        warnings = [Caution.LABELS_UNUSED.saying(detail)] if labels else []
+        warnings = [WarningKind.LABELS_UNUSED.message(detail)] if labels else []
         return ClassChooser(Scores(kind="forward", warnings=kinds_of(warnings)))
     scores = Scores(kind="classes", classes=names, choice=choice)
     scores.lone_score = "probability" if outputs[choice].size == 1 else None

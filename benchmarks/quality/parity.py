@@ -19,7 +19,7 @@ from veribench.core.analysis.quality.output_parts import (
 )
 from veribench.core.analysis.quality.row_errors import SMALLEST_VARIATION, unmasked
 from veribench.core.common.formatting import counted
-from veribench.core.common.notices import Caution, Notice, kinds_of
+from veribench.core.common.notices import Notice, WarningKind, kinds_of
 from veribench.core.harness import Validator
 from veribench.core.schema import Check
 from veribench.core.schema.scores import Scores, Split, read_rows
@@ -80,7 +80,7 @@ def compare(task: Task, infer: Infer, file: str, name: str, bound: float, progre
     if check.passed and is_uninformative:
         detail = "an output's error is as large as its variation from row to row, so a constant would do as well"
         if task.by_rows or task.other_noise():  # A correct model may answer all the made-up inputs alike.
-            warnings.append(Caution.NOT_COMPARED.saying(f"on {task.stand_ins}, {detail}. Give --data"))
+            warnings.append(WarningKind.NOT_COMPARED.message(f"on {task.stand_ins}, {detail}. Give --data"))
         else:
             check.passed, check.detail = False, f"{check.detail}; but {detail}"
     return ParityResult(check, v.metrics | {"parity_rows": len(rows)}, float(errors.max()), warnings)

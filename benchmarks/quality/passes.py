@@ -11,7 +11,7 @@ from veribench.benchmarks.base.outputs import has_nan_or_inf
 from veribench.benchmarks.samples.drawn import Samples, samples_of
 from veribench.core.common.cache import cached_folder, content_digest, versions
 from veribench.core.common.formatting import counted, some_of
-from veribench.core.common.notices import Caution, kinds_of
+from veribench.core.common.notices import WarningKind, kinds_of
 from veribench.core.schema import Check, Spec
 from veribench.core.schema.quality import DataSet
 from veribench.core.schema.scores import NEEDS_DATA, ROWS, Scores, write_row
@@ -108,7 +108,7 @@ class RowWriter:
         scores.marks = [row.mark for row in self._rows] if scores.kind == "classes" and self._rows[0].answer else []
         if self._unreadable:
             detail = f"{len(self._unreadable):,} of the samples were not scored ({some_of(sorted(self._unreadable))})"
-            scores.warnings |= kinds_of([Caution.UNREADABLE.saying(detail)])
+            scores.warnings |= kinds_of([WarningKind.UNREADABLE.message(detail)])
         if self._not_finite:
             detail = (
                 f"NaN or infinite outputs for {counted(len(self._not_finite), 'sample')} ({some_of(self._not_finite)})"

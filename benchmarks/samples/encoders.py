@@ -12,7 +12,7 @@ from veribench.benchmarks.base.state import Arrays, TextSettings
 from veribench.benchmarks.base.tokens import load_tokenizer
 from veribench.benchmarks.samples.drawn import Samples
 from veribench.core.common.errors import Unavailable
-from veribench.core.common.notices import Caution, Notice
+from veribench.core.common.notices import Notice, WarningKind
 
 import numpy as np
 
@@ -205,5 +205,7 @@ class TextEncoder(Encoder):
             return []
         limit = f"the model's own limit of {self.settings['most_tokens']} tokens"
         return [
-            Caution.CUT_TEXTS.saying(f"{count:,} of {len(self._truncated):,} reach {limit}, and are truncated there")
+            WarningKind.CUT_TEXTS.message(
+                f"{count:,} of {len(self._truncated):,} reach {limit}, and are truncated there"
+            )
         ]

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from veribench.core.common.errors import Failure, ServerError, Skip
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.process.credentials import login_for, query_for, without_secrets
 from veribench.core.worker.faults import OUT_OF_MEMORY
 from veribench.utils.machine.system import is_local
@@ -69,7 +69,7 @@ def remote_warning(url: str) -> list[str]:
     """Return a warning if the server is on another machine, whose hardware and power the run does not record."""
     if is_local(url):
         return []
-    return [Caution.REMOTE_SERVER.saying("the run's machine and power are the client's, not the server's")]
+    return [WarningKind.REMOTE_SERVER.message("the run's machine and power are the client's, not the server's")]
 
 
 class Client:

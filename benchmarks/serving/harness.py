@@ -40,7 +40,7 @@ from veribench.core.analysis.metrics.load import (
     token_times_ms,
 )
 from veribench.core.common.errors import Skip
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator
 from veribench.core.schema import SERVING, Figure, Origin, Report, TimedInput
 from veribench.core.schema.serving import Request
@@ -208,7 +208,7 @@ class ServingHarness(BuiltIn):
             v.checks += checks
             if not checks and output[1]:
                 detail = "the server repeats itself also when idle, so its replies were not checked for garbage"
-                self.warnings.append(Caution.NOT_COMPARED.saying(detail))
+                self.warnings.append(WarningKind.NOT_COMPARED.message(detail))
         elif not self.spec.no_known_answers:
             v.checks += self._runner.run(self._known_answers.check_when_idle())
 
@@ -230,10 +230,10 @@ class ServingHarness(BuiltIn):
             self.warnings += load_warnings.queue_warnings(steady, self.spec.rate, throughput.requests)
         if not traffic.is_steady:
             detail = "the round ended, or its window opened, before the server settled. Raise --timeout or --iterations"
-            self.warnings.append(Caution.NOT_STEADY.saying(detail))
+            self.warnings.append(WarningKind.NOT_STEADY.message(detail))
         if failed := self._requester.failed_trials:
             detail = f"{len(failed)} before the load ({', '.join(dict.fromkeys(failed))})"
-            self.warnings.append(Caution.FAILED_TRIALS.saying(detail))
+            self.warnings.append(WarningKind.FAILED_TRIALS.message(detail))
 
     def figures(self) -> dict[str, Figure]:
         return {

@@ -5,7 +5,7 @@ from statistics import fmean, median
 
 from veribench.core.analysis.metrics.load import token_times_ms
 from veribench.core.analysis.metrics.statistics import percentile
-from veribench.core.common.notices import Caution, Notice
+from veribench.core.common.notices import Notice, WarningKind
 from veribench.core.schema.serving import Request
 
 HARMLESS_LAG_MS = 3  # Timers are no more precise than this.
@@ -25,7 +25,7 @@ def client_lag_warnings(lags_ms: Sequence[float], steady: Sequence[Request]) -> 
             detail = (
                 f"this client ran {lag:.0f} ms late at p{percent}, which is part of the {ttft:.0f} ms to a first token"
             )
-            yield Caution.CLIENT_LAG.saying(f"{detail}. Give it a core or a machine of its own")
+            yield WarningKind.CLIENT_LAG.message(f"{detail}. Give it a core or a machine of its own")
             return
 
 
@@ -34,15 +34,19 @@ def reply_warnings(steady: Sequence[Request], max_tokens: int, reusable_tokens: 
     if not steady:
         return
     if (tokens := fmean(request.output_tokens or 0 for request in steady)) < SHORT_REPLY_SHARE * max_tokens:
-        yield Caution.STOPPED_EARLY.saying(
+        yield WarningKind.STOPPED_EARLY.message(
             f"{tokens:.0f} of {max_tokens} tokens on average; figures use the real count"
         )
     if not token_times_ms(steady):
         untimed = sum(request.tpot_ms is None for request in steady)
         detail = f"{untimed} of {len(steady)} replies did not stream token by token, so there is no TPOT"
-        yield Caution.NOT_STREAMED.saying(f"{detail}. Does a proxy buffer them, or does the server hide some tokens?")
+        yield WarningKind.NOT_STREAMED.message(
+            f"{detail}. Does a proxy buffer them, or does the server hide some tokens?"
+        )
     if (cached := fmean(request.cached_tokens or 0 for request in steady)) > reusable_tokens + SLACK_TOKENS:
-        yield Caution.PROMPTS_REUSED.saying(f"the server had {cached:.0f} tokens of each prompt in its cache already")
+        yield WarningKind.PROMPTS_REUSED.message(
+            f"the server had {cached:.0f} tokens of each prompt in its cache already"
+        )
 
 
 def queue_warnings(steady: Sequence[Request], rate: float, done_per_sec: float) -> Iterator[Notice]:
@@ -52,4 +56,4 @@ def queue_warnings(steady: Sequence[Request], rate: float, done_per_sec: float) 
         early, late = (median(request.latency_ms for request in part) for part in (steady[:third], steady[-third:]))
         if late > 1.2 * early:
             detail = f"it finished {done_per_sec:.3g} of {rate:g} requests a second"
-            yield Caution.FALLING_BEHIND.saying(f"{detail}, so its latencies grow for as long as the round lasts")
+            yield WarningKind.FALLING_BEHIND.message(f"{detail}, so its latencies grow for as long as the round lasts")

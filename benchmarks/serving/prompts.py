@@ -78,7 +78,7 @@ class TokenRate:
         """Return the rate that fits the server's counts for the short and the long trial prompt."""
         if long_tokens <= short_tokens:
             detail = f"the server counts {long_tokens} tokens in a long prompt, and {short_tokens} in a short one"
-            raise Failure(Fault.REQUESTS_FAILED.saying(f"cut prompt: {detail}"))
+            raise Failure(Fault.REQUESTS_FAILED.message(f"cut prompt: {detail}"))
         per_word = (long_tokens - short_tokens) / (LONG - SHORT)
         return cls(short_tokens - SHORT * per_word, per_word)
 

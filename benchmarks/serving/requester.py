@@ -98,7 +98,7 @@ class Requester:
                     break
         self.quote(refusals[0].error_message)
         raise Failure(
-            Fault.REQUESTS_FAILED.saying(f"the server accepts no request format: {refusals[0].record.detail}")
+            Fault.REQUESTS_FAILED.message(f"the server accepts no request format: {refusals[0].record.detail}")
         )
 
     async def send(self, text: str, tokens: int, in_full: bool, due: float, model: str | None = None) -> Reply:
@@ -131,7 +131,7 @@ class Requester:
 
     def _failure_when_idle(self, reply: Reply) -> Failure:
         self.quote(reply.error_message)
-        return Failure(Fault.REQUESTS_FAILED.saying(f"{reply.record.error}, even with no load: {reply.record.detail}"))
+        return Failure(Fault.REQUESTS_FAILED.message(f"{reply.record.error}, even with no load: {reply.record.detail}"))
 
 
 class HiddenTokens:

@@ -17,7 +17,7 @@ from veribench.benchmarks.task.model import CALIBRATION_ROWS
 from veribench.benchmarks.task.task import Rerun, Task
 from veribench.core.common.cache import content_digest
 from veribench.core.common.files import digest
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator
 from veribench.core.schema.quality import DataSet
 from veribench.utils.config import ModelInfo, texts
@@ -113,7 +113,7 @@ class Embedding(Task):
         if self._is_pooling_known:
             return []
         detail = f"the model has no {MODULES_FILE} that names its pooling, so tokens are averaged"
-        return [Caution.GUESSED_POOLING.saying(detail)]
+        return [WarningKind.GUESSED_POOLING.message(detail)]
 
     @property
     def _is_pooling_known(self) -> bool:

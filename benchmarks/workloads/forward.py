@@ -26,7 +26,7 @@ from veribench.benchmarks.workloads.forward_probes import Probe, can_be_probed, 
 from veribench.core.common.cache import content_digest
 from veribench.core.common.errors import Unavailable, Unplannable
 from veribench.core.common.files import digest
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.common.providers import CPU
 from veribench.core.harness import Validator
 from veribench.core.schema import BATCH, Input, TimedInput
@@ -420,10 +420,12 @@ class Forward(Task):
     def warnings(self) -> list[str]:
         warnings: list[str] = [*input_warnings(self.model_inputs), *self._sanity_check.warnings]
         if why := self.state.get("why_no_reference"):
-            warnings.append(Caution.NOT_COMPARED.saying(f"nothing shows that {self.spec.device} gets it right: {why}"))
+            warnings.append(
+                WarningKind.NOT_COMPARED.message(f"nothing shows that {self.spec.device} gets it right: {why}")
+            )
         if self.spec.precision == "int8" and self.converts and self.stand_ins == "noise" and not self.spec.calibration:
             advice = "this int8 model is timed but never exported. Give --data"
-            warnings.append(Caution.CALIBRATED_ON_NOISE.saying(advice))
+            warnings.append(WarningKind.CALIBRATED_ON_NOISE.message(advice))
         return warnings
 
     def guesses(self, data: DataSet | None) -> Iterator[str]:

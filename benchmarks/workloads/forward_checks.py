@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from veribench.benchmarks.base.outputs import are_identical
 from veribench.core.common.errors import Skip
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator
 from veribench.core.worker.arrays import is_text
 
@@ -59,7 +59,7 @@ class SanityCheck:
                     f"its output is empty, as when noise gives no detections, so nothing can be checked; {advice}"
                 )
             why = f"as when noise gives no detections, and any work that follows from it is not timed; {advice}"
-        self.warnings.append(Caution.EMPTY_OUTPUT.saying(f"output {' and '.join(empty[:3])} is empty, {why}"))
+        self.warnings.append(WarningKind.EMPTY_OUTPUT.message(f"output {' and '.join(empty[:3])} is empty, {why}"))
 
     def _without_intended_gaps(self, outputs: list[np.ndarray]) -> Iterator[np.ndarray]:
         """Yield each output without the NaN or infinite values that seem intended, and warn of those."""
@@ -71,7 +71,7 @@ class SanityCheck:
             gaps = ~np.isfinite(output)
             why = _why_intended(output, gaps, sample)
             if why:
-                self.warnings.append(Caution.NOT_FINITE.saying(f"{gaps.sum()} of {output.size} values are {why}"))
+                self.warnings.append(WarningKind.NOT_FINITE.message(f"{gaps.sum()} of {output.size} values are {why}"))
             yield output[~gaps] if why else output
 
 

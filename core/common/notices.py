@@ -45,13 +45,13 @@ class Kind(StrEnum):
         member.label = value if label is None else label
         return member
 
-    def saying(self, detail: str) -> Notice:
+    def message(self, detail: str) -> Notice:
         """Return a message of this kind: its label, if it has one, followed by the detail."""
         return notice(self, f"{self.label}: {detail}" if self.label else detail)
 
     def without_label(self, text: str) -> str:
         """Return a message of this kind without the label at its start."""
-        return text.removeprefix(self.saying(""))
+        return text.removeprefix(self.message(""))
 
 
 class Fault(Kind):
@@ -74,7 +74,7 @@ class Fault(Kind):
     REQUESTS_FAILED = "requests failed"
 
 
-class Caution(Kind):
+class WarningKind(Kind):
     """The subjects that a warning can have."""
 
     ALREADY_LOADED = "already loaded"

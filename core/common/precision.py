@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 
 
 class Precision(NamedTuple):
@@ -49,7 +49,7 @@ def label_that_ran(requested: str, mode: str, by_type: dict[str, float]) -> tupl
     wanted = meaning(requested, mode)
     share = by_type.get(wanted.compute, 0.0)
     if share < 0.5:
-        return most, Caution.OTHER_PRECISION.saying(
+        return most, WarningKind.OTHER_PRECISION.message(
             f"asked for {requested}, but {wanted.compute} did {share * 100:.2g}% of the "
             f"multiply-adds; this is a figure for {most}"
         )

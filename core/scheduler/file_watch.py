@@ -59,7 +59,7 @@ def check_unchanged(cell: Cell) -> None:
 def _fail_if_changed(changed: list[str]) -> None:
     if changed:
         detail = f"{changed[0]} was edited or removed during the run. Start a new run"
-        raise CellEnded("FAIL", Fault.MODEL_CHANGED.saying(detail))
+        raise CellEnded("FAIL", Fault.MODEL_CHANGED.message(detail))
 
 
 class FileWatch:

@@ -13,7 +13,7 @@ from veribench.core.analysis.ranking.gaps import (
     speed_reading,
 )
 from veribench.core.analysis.ranking.rankings import open_duels
-from veribench.core.common.notices import Caution, Fault
+from veribench.core.common.notices import Fault, WarningKind
 from veribench.core.scheduler.cell_runner import Bench
 from veribench.core.scheduler.pairs import PairedCells, Side, prepare_side
 from veribench.core.scheduler.worker_handle import CellEnded
@@ -107,7 +107,7 @@ class Settler:
         """Return whether the latest pair counts. A side whose weights differ from those of its rounds is ended."""
         for side in (paired.first, paired.second):
             if side.reports[-1].weights_digest != self._results[side.cell.id].weights_digest:
-                side.ended = CellEnded("FAIL", Fault.MODEL_CHANGED.saying("its weights are not those of its rounds"))
+                side.ended = CellEnded("FAIL", Fault.MODEL_CHANGED.message("its weights are not those of its rounds"))
         return not paired.has_ended
 
     def _record_failure(self, side: Side) -> None:
@@ -118,8 +118,8 @@ class Settler:
         """
         result = self._results[side.cell.id]
         if side.ended and (side.ended.status == "SKIP" or side.ended.fault == Fault.MODEL_CHANGED):
-            if not result.warning_of(Caution.NOT_SETTLED):
-                result.warn(Caution.NOT_SETTLED.saying(side.ended.reason))
+            if not result.warning_of(WarningKind.NOT_SETTLED):
+                result.warn(WarningKind.NOT_SETTLED.message(side.ended.reason))
         elif side.has_ended:
             failed = self._runner.result(side.cell, side.reports, side.ended)
             fields = {name: getattr(failed, name) for name in ("status", "fault", "log", "log_tail")}

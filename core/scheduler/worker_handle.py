@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 from veribench.core.common.cache import cache_dir
 from veribench.core.common.errors import MachineTrouble
 from veribench.core.common.files import check_room
-from veribench.core.common.notices import Caution, Fault, kind_of, notice
+from veribench.core.common.notices import Fault, WarningKind, kind_of, notice
 from veribench.core.process.channel import Message, poll, receive, send
 from veribench.core.process.environment import kernel_oom_kills
 from veribench.core.scheduler import logs, reaper
@@ -91,7 +91,9 @@ class Worker:
             self._fail(Fault.NO_RESULT, f"the worker sent a result that is not valid: {error.errors()[0]['msg']}")
         if self.was_paused:
             report.warn(
-                Caution.PAUSED.saying("this process was suspended, or the machine slept, in several rounds in a row")
+                WarningKind.PAUSED.message(
+                    "this process was suspended, or the machine slept, in several rounds in a row"
+                )
             )
         report.round.isolation = self._child.isolation
         return report
@@ -201,4 +203,4 @@ class Worker:
         self._idle = False
         self._child.end()
         check_room(self._disks)
-        raise CellEnded("FAIL", kind.saying(detail))
+        raise CellEnded("FAIL", kind.message(detail))

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from veribench.core.common.notices import Caution, Notice
+from veribench.core.common.notices import Notice, WarningKind
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -65,6 +65,6 @@ class WithWarnings(Model):
         self.warnings.append(str(warning))
         self.warning_kinds[str(warning)] = warning.kind
 
-    def warning_of(self, kind: Caution) -> str | None:
+    def warning_of(self, kind: WarningKind) -> str | None:
         """Return the text of the first warning of that kind without its label, or None if there is none."""
         return next((kind.without_label(text) for text in self.warnings if self.kind_of(text) == kind), None)

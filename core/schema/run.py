@@ -51,7 +51,7 @@ class Result(Observations, Axes, WithId):
     def _upgrade_fault(self) -> Self:
         """Take the missing fault of a FAIL from the label that its reason begins with."""
         if self.status == "FAIL" and self.fault is None:
-            matches = (kind.value for kind in Fault if kind.label and self.reason.startswith(kind.saying("")))
+            matches = (kind.value for kind in Fault if kind.label and self.reason.startswith(kind.message("")))
             self.fault = next(matches, None)
         return self
 

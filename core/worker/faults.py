@@ -45,5 +45,5 @@ def explain(error: BaseException) -> tuple[Status, str]:
     if len(summary) > MAX_REASON_LENGTH:
         summary = f"{summary[:MAX_REASON_LENGTH]}..."
     if isinstance(error, MemoryError) or name == "OutOfMemoryError" or OUT_OF_MEMORY.search(text):
-        return "FAIL", Fault.OUT_OF_MEMORY.saying(summary)
+        return "FAIL", Fault.OUT_OF_MEMORY.message(summary)
     return "FAIL", notice(kind_of(next(iter(error.args), None)) or Fault.EXCEPTION, summary)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from veribench.core.analysis.metrics.definitions import figure_for, headline_for
 from veribench.core.common.errors import Failure
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.schema import Figure, Headline, Origin, TimedInput
 from veribench.core.worker.base_harness import Harness
 from veribench.core.worker.checks import Validator
@@ -104,7 +104,7 @@ class GenerationHarness(Harness):
             )
         elif max_tokens and final and min(replies) < max_tokens:
             detail = f"{_format_range(replies)} of {max_tokens} tokens; figures use the real count"
-            self.warnings.append(Caution.STOPPED_EARLY.saying(detail))
+            self.warnings.append(WarningKind.STOPPED_EARLY.message(detail))
         if None not in reused:
             v.expect("no_prompt_cache", not any(reused), f"{_format_range(reused)} prompt tokens were reused", "finite")
         self.validate_result(model, inputs, output, v)

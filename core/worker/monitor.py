@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from statistics import fmean
 
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.worker.memory import GB
 from veribench.core.worker.sensors import Sensor
 
@@ -122,17 +122,19 @@ class Monitor:
         warnings: list[str] = []
         if self._power and not self._has_sensor:
             detail = "neither NVML, amdsmi nor RAPL (which needs root) is readable, so no power is reported"
-            warnings.append(Caution.NO_POWER_SENSOR.saying(detail))
+            warnings.append(WarningKind.NO_POWER_SENSOR.message(detail))
         elif self._power and not self.energy({}):
             detail = f"the sensor needs over {MIN_MEASURED_S} s of unbroken timing; raise --min-time"
-            warnings.append(Caution.NO_POWER_FIGURE.saying(detail))
+            warnings.append(WarningKind.NO_POWER_FIGURE.message(detail))
         if self._throttle_reasons:
             warnings.append(
-                Caution.THROTTLING.saying(f"the GPU's clock was held down by {' and '.join(self._throttle_reasons)}")
+                WarningKind.THROTTLING.message(
+                    f"the GPU's clock was held down by {' and '.join(self._throttle_reasons)}"
+                )
             )
         if self._other_gpu_processes > 0:
-            warnings.append(Caution.BUSY_GPU.saying("another process computed on it during the timing"))
+            warnings.append(WarningKind.BUSY_GPU.message("another process computed on it during the timing"))
         cores = self.state.get("other_cpu_cores", 0)
         if cores > max(0.25, 0.05 * (os.cpu_count() or 1)) and not uses_foreign_server:
-            warnings.append(Caution.BUSY_CPU.saying(f"other processes used {cores:.1f} cores during the timing"))
+            warnings.append(WarningKind.BUSY_CPU.message(f"other processes used {cores:.1f} cores during the timing"))
         return warnings

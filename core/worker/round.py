@@ -13,7 +13,7 @@ from veribench.core.analysis.metrics.statistics import outliers
 from veribench.core.common.errors import Skip
 from veribench.core.common.files import digest
 from veribench.core.common.formatting import size
-from veribench.core.common.notices import Caution, Fault, kind_of, kinds_of
+from veribench.core.common.notices import Fault, WarningKind, kind_of, kinds_of
 from veribench.core.common.precision import label_that_ran
 from veribench.core.schema import Check, Figure, Profile, Ran, Recorded, Report, Round, Series
 from veribench.core.worker.base_harness import Harness
@@ -169,7 +169,7 @@ class RoundInProgress:
             if kind_of(explain(error)[1]) == Fault.OUT_OF_MEMORY:
                 raise
             self._harness.warnings.append(
-                Caution.NOT_OBSERVED.saying(
+                WarningKind.NOT_OBSERVED.message(
                     f"reading back the precision and device raised {type(error).__name__}; see the log"
                 )
             )
@@ -218,12 +218,12 @@ class RoundInProgress:
                 warnings.append(warning)
         if ran.threads and ran.threads != self._harness.threads:
             detail = f"the runtime was given {self._harness.threads}, and used {ran.threads}"
-            warnings.append(Caution.OTHER_THREADS.saying(detail))
+            warnings.append(WarningKind.OTHER_THREADS.message(detail))
         if ran.training_operators:
             detail = f"{' and '.join(ran.training_operators)} ran as in training. Call .eval() before saving the model"
-            warnings.append(Caution.TRAINING_MODE.saying(detail))
+            warnings.append(WarningKind.TRAINING_MODE.message(detail))
         if spec.kernels_from == "hub" and not ran.hub_kernels:
-            warnings.append(Caution.NO_HUB_KERNELS.saying("none was loaded, so the local kernels were measured"))
+            warnings.append(WarningKind.NO_HUB_KERNELS.message("none was loaded, so the local kernels were measured"))
         unverified = []
         if not ran.precision and spec.precision != "native":
             unverified.append(spec.precision)
@@ -231,7 +231,7 @@ class RoundInProgress:
             unverified.append(spec.device)
         if unverified:
             detail = f"the runtime reports nothing that confirms {' or '.join(unverified)}"
-            warnings.append(Caution.UNVERIFIED_LABEL.saying(detail))
+            warnings.append(WarningKind.UNVERIFIED_LABEL.message(detail))
 
     def _review_device(self, ran: Ran) -> None:
         """Warn if the model ran mostly on another device than requested. Raise Skip if that one did no work."""
@@ -244,21 +244,21 @@ class RoundInProgress:
                 raise Skip(f"{spec.device} did none of the work: it ran on {', '.join(ran.device_shares)}")
             if ran.device not in requested:
                 detail = f"most of the work ran on {ran.device}, not {spec.device}"
-                warnings.append(Caution.PARTIAL_OFFLOAD.saying(detail))
+                warnings.append(WarningKind.PARTIAL_OFFLOAD.message(detail))
         elif ran.device and ran.device not in requested:
             detail = f"asked for {spec.device}, but this is a figure for {ran.device}"
-            warnings.append(Caution.OTHER_DEVICE.saying(detail))
+            warnings.append(WarningKind.OTHER_DEVICE.message(detail))
 
     def _choose_sensor(self, ran: Ran) -> None:
         """Replace the monitor if its sensor does not belong to the device on which the model ran."""
         spec, warnings = self._harness.spec, self._harness.warnings
         if self._has_gpu_sensor and ran.device == "cpu" and spec.device == "auto":
-            warnings.append(Caution.CPU_ONLY.saying("this machine has a GPU, but the server did not use it"))
+            warnings.append(WarningKind.CPU_ONLY.message("this machine has a GPU, but the server did not use it"))
             self._monitor = Monitor(sensor_for(None, on_cpu=spec.power), spec.power)
         if self._has_gpu_sensor and self._harness.uses_foreign_server and ran.device != "cpu":
             self._drop_sensor_of_another_gpu()
         if spec.power and (reason := self._no_power_reason(ran)):
-            warnings.append(Caution.NO_POWER_SENSOR.saying(f"{reason}, so no power is reported"))
+            warnings.append(WarningKind.NO_POWER_SENSOR.message(f"{reason}, so no power is reported"))
             self._drop_sensor()
 
     def _drop_sensor_of_another_gpu(self) -> None:
@@ -278,7 +278,7 @@ class RoundInProgress:
                 advice = "Start the server with CUDA_VISIBLE_DEVICES set to that GPU, or leave out --device"
                 raise Skip(f"{sizes} {harness.spec.device}, so it is on another GPU. {advice}")
             detail = f"{sizes} the GPU that Veribench sees, so no GPU is monitored"
-            harness.warnings.append(Caution.OTHER_DEVICE.saying(detail))
+            harness.warnings.append(WarningKind.OTHER_DEVICE.message(detail))
         self._drop_sensor()
 
     def _no_power_reason(self, ran: Ran) -> str | None:
@@ -297,7 +297,7 @@ class RoundInProgress:
         return "the server does not report its device" if self._harness.served and not ran.device else None
 
     def _is_server_remote(self) -> bool:
-        return any(kind_of(warning) == Caution.REMOTE_SERVER for warning in self._harness.warnings)
+        return any(kind_of(warning) == WarningKind.REMOTE_SERVER for warning in self._harness.warnings)
 
     def _drop_sensor(self) -> None:
         self._monitor = Monitor(Sensor(), power=False)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from veribench.core.common.errors import NotExported, UsageError
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.scheduler.cell_runner import Bench, log_dir
 from veribench.core.scheduler.launcher import Launcher
 from veribench.core.scheduler.worker_handle import CellEnded
@@ -154,7 +154,7 @@ def _replan_cell(result: Result, run: Run, backends: Mapping[str, Backend]) -> C
     model = with_architecture(
         resolve(spec.source, spec.use_case, spec.downloads, [spec.framework])[0], spec.architecture
     )
-    if result.warning_of(Caution.ONE_FORWARD_PASS) and is_a_sentence_model(model, spec.downloads):
+    if result.warning_of(WarningKind.ONE_FORWARD_PASS) and is_a_sentence_model(model, spec.downloads):
         raise CellEnded("SKIP", "only its network was measured, without its pooling. Measure it with --export", True)
     cell = replan_cell(spec, model, backends, system)
     if cell.skip:

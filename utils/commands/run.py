@@ -12,7 +12,7 @@ from veribench.utils.commands.execute import execute
 from veribench.utils.commands.exit_handling import INTERRUPTED, exit_code_for
 from veribench.utils.commands.recorder import RunStore, in_its_working_folder
 from veribench.utils.planning.backend import Backend
-from veribench.utils.planning.outlook import learn_from_the_history
+from veribench.utils.planning.durations import learn_from_the_history
 from veribench.utils.planning.plan import Plan
 
 from rich.console import Console

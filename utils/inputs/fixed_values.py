@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
-from veribench.core.common.notices import Caution, Notice
+from veribench.core.common.notices import Notice, WarningKind
 from veribench.utils.inputs.batch_axis import SEQUENCE_NAME
 from veribench.utils.inputs.model_input import ModelInput
 from veribench.utils.options.script_args import join
@@ -41,7 +41,7 @@ def input_warnings(inputs: list[ModelInput]) -> Iterator[Notice]:
         values = ", ".join(f"{input_.name} is {_value_text(input_)}" for input_ in invented)
         examples = {input_.name or "": _example_value(input_) for input_ in invented}
         advice = f"set the real values, as in {_set_flag('value', examples)}"
-        yield Caution.INVENTED_VALUES.saying(f"{values}, which may decide how much work is done; {advice}")
+        yield WarningKind.INVENTED_VALUES.message(f"{values}, which may decide how much work is done; {advice}")
     if guessed := [input_ for input_ in inputs if input_.batch_is_a_guess]:
         batched = next((input_ for input_ in guessed if input_.batch_axis is not None), None)
         taken = f"axis {batched.batch_axis} of {batched.name} is" if batched else "no axis is"
@@ -49,7 +49,7 @@ def input_warnings(inputs: list[ModelInput]) -> Iterator[Notice]:
         if batched and isinstance(batched.used_as_batch, int) and batched.used_as_batch != batched.batch_axis:
             why = f"{taken} taken for the batch, though the graph uses axis {batched.used_as_batch} so"
         advice = "settle it with --batch-axis 0, another axis, or --batch-axis none"
-        yield Caution.GUESSED_BATCH.saying(f"{why}; {advice}")
+        yield WarningKind.GUESSED_BATCH.message(f"{why}; {advice}")
 
 
 def _value_text(input_: ModelInput) -> str:

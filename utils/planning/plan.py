@@ -13,14 +13,14 @@ from veribench.utils.config import ModelInfo
 from veribench.utils.machine.system import find_python, fingerprint, is_local
 from veribench.utils.options.request import Request
 from veribench.utils.planning.backend import SERVER_BACKEND, Backend
-from veribench.utils.planning.budget import MemoryBudget
 from veribench.utils.planning.budgets import apply_budgets
 from veribench.utils.planning.cells import Grid, expand_cells
-from veribench.utils.planning.entries import entries_of, with_server_model
+from veribench.utils.planning.durations import count_shared_work_once
+from veribench.utils.planning.memory import MemoryBudget
 from veribench.utils.planning.models import find_models
-from veribench.utils.planning.outlook import count_shared_work_once
+from veribench.utils.planning.request import entries_of, with_server_model
 from veribench.utils.planning.skips import CellChecker, decide_skips
-from veribench.utils.planning.unused import refuse_unused_options
+from veribench.utils.planning.unused_options import refuse_unused_options
 
 
 @dataclass(frozen=True)

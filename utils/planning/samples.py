@@ -8,7 +8,7 @@ from typing import get_args
 
 from veribench.core.common.errors import Unplannable, UsageError
 from veribench.core.common.formatting import counted, some_of
-from veribench.core.common.notices import Caution, Notice
+from veribench.core.common.notices import Notice, WarningKind
 from veribench.core.schema.quality import DEFAULT_SAMPLES, Columns, DataKind, DataSet, Role, Target
 from veribench.utils.config import ModelInfo, Workload
 from veribench.utils.datasets.labels import SYNSET, ways_to_match
@@ -166,18 +166,18 @@ def _label_notes(index: Index, model: ModelInfo) -> list[str]:
 
 def _left_out_warnings(index: Index) -> Iterator[Notice]:
     if index.left_out:
-        yield Caution.LEFT_OUT.saying(f"in {index.source.path.name}, {index.left_out}")
+        yield WarningKind.LEFT_OUT.message(f"in {index.source.path.name}, {index.left_out}")
 
 
 def _overlap_warnings(scored: list[Row], calibration_rows: list[Row]) -> Iterator[Notice]:
     seen = {row.identity for row in calibration_rows}
     if shared := sum(row.identity in seen for row in scored):
         detail = f"{counted(shared, 'scored sample')} also calibrated it, and so add no evidence to its verdict"
-        yield Caution.CALIBRATED_ON_SCORED_DATA.saying(detail)
+        yield WarningKind.CALIBRATED_ON_SCORED_DATA.message(detail)
 
 
 def _repeat_warnings(scored: list[Row]) -> Iterator[Notice]:
     distinct = len({row.identity for row in scored})
     if distinct < MIN_DISTINCT_SHARE * len(scored):
         detail = f"only {distinct:,} of {len(scored):,} differ, and copies add no evidence to a verdict on quality"
-        yield Caution.REPEATED_SAMPLES.saying(detail)
+        yield WarningKind.REPEATED_SAMPLES.message(detail)

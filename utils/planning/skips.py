@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from veribench.core.common.errors import Skip, Unplannable, UsageError
 from veribench.core.common.files import check_is_text
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.scheduler.file_watch import digests
 from veribench.core.schema import Cell, Spec, System
 from veribench.core.schema.cell_id import cell_id
@@ -23,9 +23,9 @@ from veribench.utils.models.weights import forget_cached_lookups
 from veribench.utils.options.request import Request
 from veribench.utils.planning import refusals
 from veribench.utils.planning.backend import Backend
-from veribench.utils.planning.budget import MemoryBudget
 from veribench.utils.planning.cells import Grid
-from veribench.utils.planning.outlook import build_seconds, round_seconds, script_round_seconds, slow_cpu_refusal
+from veribench.utils.planning.durations import build_seconds, round_seconds, script_round_seconds, slow_cpu_refusal
+from veribench.utils.planning.memory import MemoryBudget
 from veribench.utils.planning.references import needs_reference, reference_spec, with_fallbacks
 from veribench.utils.planning.workers import assign_worker, gpu_locator
 
@@ -93,7 +93,7 @@ class CellChecker:
             check_is_text(path or "", "the path")
         cell = Cell(id=cell_id(spec), spec=spec, data_notes=grid.samples.notes)
         for warning in grid.samples.warnings:
-            if spec.calibration or warning.kind != Caution.CALIBRATED_ON_SCORED_DATA:
+            if spec.calibration or warning.kind != WarningKind.CALIBRATED_ON_SCORED_DATA:
                 cell.warn(warning)
         # ROCm starts its runtime when it is merely asked about devices, and a started runtime cannot be forked.
         cell.forkable = not any(gpu.backend == "rocm" for gpu in self._system.gpus)
@@ -223,7 +223,7 @@ class CellChecker:
         if slow := refusals.emulation(cell.spec, self._system):
             if not grid.device_named and cell.spec.precision != grid.model.precision:
                 raise Skip(f"{slow}, and emulating it is far slower than fp32. Add --device cpu to run it anyway")
-            cell.warn(Caution.EMULATED_PRECISION.saying(f"{slow}, so expect it to be far slower than fp32"))
+            cell.warn(WarningKind.EMULATED_PRECISION.message(f"{slow}, so expect it to be far slower than fp32"))
 
     def _record_user_files(self, cell: Cell, model: ModelInfo) -> None:
         """Store the digests of the user's files in the cell, so that an edit during the run is noticed."""
@@ -249,7 +249,9 @@ def _check_inputs(cell: Cell, model: ModelInfo) -> None:
         cell.warn(warning)
     if model.real_use_case and not spec.data:
         advice = "" if model.real_use_case == UNKNOWN else f"; --use-case {model.real_use_case} measures that"
-        cell.warn(Caution.ONE_FORWARD_PASS.saying(f"this times one call on noise, not the model's whole job{advice}"))
+        cell.warn(
+            WarningKind.ONE_FORWARD_PASS.message(f"this times one call on noise, not the model's whole job{advice}")
+        )
 
 
 def _skip_if(reason: str | None) -> None:

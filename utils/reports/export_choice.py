@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from veribench.core.analysis.metrics.readings import headline_of, typical_latency_ms
 from veribench.core.analysis.quality.assessment import told
 from veribench.core.analysis.ranking.rankings import Place, Ranking, configuration, rankings, rankings_of
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.schema import Result, Run
 from veribench.core.schema.quality import VERDICT_RULES
 from veribench.utils.reports.quality import what_would_decide
@@ -20,7 +20,7 @@ def export_refusal(result: Result) -> str | None:
         return told(quality)
     if quality and quality.verdict == "undecided":
         return f"its quality is undecided: {what_would_decide(result, quality)}"
-    if budget_warning := result.warning_of(Caution.NO_BUDGET):
+    if budget_warning := result.warning_of(WarningKind.NO_BUDGET):
         return f"it is not shown to meet the --budget: {budget_warning}"
     change = _weight_change(result)
     if not quality or not quality.data_digest:
@@ -48,7 +48,7 @@ def _weight_change(result: Result) -> str | None:
 def _why_parity_proves_nothing(result: Result) -> str | None:
     """Return the warning that a parity check over many rows could not compare the outputs, if any."""
     compared_on_many_rows = "parity_rows" in result.metrics
-    return result.warning_of(Caution.NOT_COMPARED) if compared_on_many_rows else None
+    return result.warning_of(WarningKind.NOT_COMPARED) if compared_on_many_rows else None
 
 
 @dataclass

@@ -11,7 +11,7 @@ from veribench.core.schema.axes import AXIS_FLAGS, OPTIONAL_AXES, kind_of_device
 from veribench.utils.config import registry
 from veribench.utils.declaration import TORCH_DEVICES
 from veribench.utils.options.script_args import join
-from veribench.utils.planning.unused import flag_of
+from veribench.utils.planning.unused_options import flag_of
 from veribench.utils.reports.private_paths import without_folders
 
 _FLAGS = {

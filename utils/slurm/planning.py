@@ -13,9 +13,9 @@ from veribench.core.schema import System
 from veribench.utils.machine.system import find_python, fingerprint
 from veribench.utils.options.request import Request, Slurm
 from veribench.utils.planning.backend import Backend
-from veribench.utils.planning.budget import MemoryBudget
-from veribench.utils.planning.entries import entries_of
+from veribench.utils.planning.memory import MemoryBudget
 from veribench.utils.planning.plan import Plan, make_plan
+from veribench.utils.planning.request import entries_of
 from veribench.utils.reports.terminal import make_console, say
 from veribench.utils.slurm import jobs
 

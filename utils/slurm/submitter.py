@@ -11,7 +11,7 @@ from typing import Any
 from veribench.core.analysis.metrics.assemble import assemble
 from veribench.core.common.errors import MachineTrouble
 from veribench.core.common.files import append_line, check_room
-from veribench.core.common.notices import Caution, Fault
+from veribench.core.common.notices import Fault, WarningKind
 from veribench.core.scheduler.cell_runner import log_dir
 from veribench.core.scheduler.orchestrator import by_model
 from veribench.core.schema import Cell, Result
@@ -85,7 +85,9 @@ class _Submitter:
             if "result" in line and self._store.is_pending(line["result"]["id"]):
                 result = Result.model_validate(line["result"])
                 if self._nodes.setdefault(result.spec.contest, line["node"]) != line["node"]:
-                    result.warn(Caution.ANOTHER_NODE.saying("this model's earlier cells ran elsewhere, before a retry"))
+                    result.warn(
+                        WarningKind.ANOTHER_NODE.message("this model's earlier cells ran elsewhere, before a retry")
+                    )
                 self._record(result)
 
     def _record(self, result: Result) -> None:
@@ -130,7 +132,7 @@ class _Submitter:
             self._waiting.insert(0, assignment)
             return
         for cell in assignment.cells:
-            reason = Fault.LOST_JOB.saying(
+            reason = Fault.LOST_JOB.message(
                 f"{problem}, in attempt {assignment.attempts}. Raise --slurm time= or retries="
             )
             result = assemble(cell, [], ("FAIL", reason))

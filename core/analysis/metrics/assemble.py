@@ -21,7 +21,7 @@ from veribench.core.analysis.metrics.load import (
 )
 from veribench.core.analysis.quality.assessment import Assessment, told
 from veribench.core.common.formatting import counted
-from veribench.core.common.notices import Caution, Fault, Notice, kind_of, notice
+from veribench.core.common.notices import Fault, Notice, WarningKind, kind_of, notice
 from veribench.core.schema import Cell, Check, CheckLevel, Observations, Report, Result, Status
 
 MAX_PREFILL_SPEED_UP = 4  # a prefill that is this many times faster than usual came from a cache
@@ -68,11 +68,11 @@ def merge_checks(checks: Iterable[Check]) -> list[Check]:
 def check_failure(checks: Sequence[Check]) -> str | None:
     """Return the reason for a FAIL if a check failed or none was made, and otherwise None."""
     if not checks:
-        return Fault.NO_CHECK.saying(
+        return Fault.NO_CHECK.message(
             "the benchmark made no check; call v.expect_finite() or a sibling in validate_result()"
         )
     failed = [f"{check.name} ({check.detail})" for check in checks if not check.passed]
-    return Fault.CHECK_FAILED.saying("; ".join(failed)) if failed else None
+    return Fault.CHECK_FAILED.message("; ".join(failed)) if failed else None
 
 
 def assemble(
@@ -90,11 +90,11 @@ def assemble(
     checks = merge_checks([*round_checks, *prefill_checks(reports), *assessment.checks])
     failure = check_failure(checks)
     if assessment.quality and [check.name for check in checks if not check.passed] == ["quality"]:
-        failure = Fault.QUALITY_LOST.saying(told(assessment.quality))
+        failure = Fault.QUALITY_LOST.message(told(assessment.quality))
     if len({report.weights_digest for report in reports}) > 1:
-        failure = Fault.MODEL_CHANGED.saying("its rounds ran different weights. Start a new run")
+        failure = Fault.MODEL_CHANGED.message("its rounds ran different weights. Start a new run")
     status, reason = ended or (("FAIL", failure) if failure else ("PASS", ""))
-    if status != "PASS" and not cell.skip and (invented := cell.warning_of(Caution.INVENTED_VALUES)):
+    if status != "PASS" and not cell.skip and (invented := cell.warning_of(WarningKind.INVENTED_VALUES)):
         text = f"{reason.rstrip('.')}. It ran on invented values: {invented}"
         reason = notice(kind_of(reason) or Fault.EXCEPTION, text) if status == "FAIL" else text
     result = Result(
@@ -132,18 +132,18 @@ def _apply_limits(result: Result) -> None:
     """Fail the result if too many requests failed, or if a budget is exceeded or unproven. It keeps its figures."""
     failure = None
     if errors := too_many_errors(result.rounds, result.spec):
-        failure = Fault.REQUESTS_FAILED.saying(errors)
+        failure = Fault.REQUESTS_FAILED.message(errors)
     elif result.status != "PASS":
         return
     elif exceeded := budget_breaches(result):
-        failure = Fault.OVER_BUDGET.saying("; ".join(map(str, exceeded)))
+        failure = Fault.OVER_BUDGET.message("; ".join(map(str, exceeded)))
     elif unproven := unproven_budgets(result):
-        failure = Fault.BUDGET_UNPROVEN.saying("; ".join(unproven))
+        failure = Fault.BUDGET_UNPROVEN.message("; ".join(unproven))
     if failure:
         also = f". Also, {result.reason}" if result.reason else ""
         result.status, result.reason, result.fault = "FAIL", f"{failure}{also}", failure.kind
     elif missing := [name for name in budgeted_metrics(result.spec) if name not in result.metrics]:
-        result.warn(Caution.NO_BUDGET.saying(f"it has no {' or '.join(missing)}, so that limit was not applied"))
+        result.warn(WarningKind.NO_BUDGET.message(f"it has no {' or '.join(missing)}, so that limit was not applied"))
 
 
 def _add_metrics(result: Result) -> None:
@@ -171,14 +171,14 @@ def _collect_warnings(
     if (cv := result.metrics.get("cv_percent", 0)) > NOISY_CV_PERCENT:
         outliers = sum(len(round_.outliers or []) for round_ in result.rounds)
         kept = f", {counted(outliers, 'outlier')} kept" if outliers else ""
-        yield Caution.NOISY.saying(f"CV {cv:.0f}%{kept}")
+        yield WarningKind.NOISY.message(f"CV {cv:.0f}%{kept}")
     if (tally := pooled_tally(result.rounds)) and tally.errors and not too_many_errors(result.rounds, result.spec):
         kinds = ", ".join(tally.errors)
-        yield Caution.FAILED_REQUESTS.saying(f"{tally.error_percent:.2g}% ({kinds}), which are in no other figure")
+        yield WarningKind.FAILED_REQUESTS.message(f"{tally.error_percent:.2g}% ({kinds}), which are in no other figure")
     if unsettled := sum(round_.warmup_settled is False for round_ in result.rounds):
-        yield Caution.UNSETTLED_WARM_UP.saying(
+        yield WarningKind.UNSETTLED_WARM_UP.message(
             f"still speeding up in {unsettled} of {len(reports)} rounds; set --warmup"
         )
     if len({(report.ran.precision, report.ran.device) for report in reports}) > 1:
-        yield Caution.ROUNDS_DISAGREE.saying("they did not all run in the same precision on the same device")
+        yield WarningKind.ROUNDS_DISAGREE.message("they did not all run in the same precision on the same device")
     yield from assessment.warnings

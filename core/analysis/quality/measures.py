@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from veribench.core.analysis.quality.losses import Loss, mean_loss, net_share_lost, share_lost, wilson
 from veribench.core.analysis.quality.row_errors import RowErrors
 from veribench.core.analysis.quality.text_matching import plain_name, word_errors, words
-from veribench.core.common.notices import Caution, Notice
+from veribench.core.common.notices import Notice, WarningKind
 from veribench.core.schema.scores import ScoreKind
 
 import numpy as np
@@ -156,7 +156,7 @@ def _with_accuracy(measures: Measures, outcomes: Counter[tuple[bool, bool]], cha
             "Check the labels and the preprocessing"
         )
         measures.why_not_kept = detail
-        measures.warnings.append(Caution.NO_BETTER_THAN_CHANCE.saying(detail))
+        measures.warnings.append(WarningKind.NO_BETTER_THAN_CHANCE.message(detail))
     else:
         measures.name, measures.loss = "accuracy_percent", loss
     return measures

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from veribench.core.analysis.metrics.from_rounds import NOISY_CV_PERCENT
 from veribench.core.analysis.metrics.readings import typical_latency_ms
 from veribench.core.analysis.ranking.gaps import SpeedComparer
-from veribench.core.common.notices import Caution
+from veribench.core.common.notices import WarningKind
 from veribench.core.schema import Finding, Result
 
 # Operators that only work out shapes are left on the CPU on purpose.
@@ -121,7 +121,7 @@ def _int8_conversions(result: Result, peers: _Peers) -> Explanation:
 
 
 def _emulated_precision(result: Result, peers: _Peers) -> Explanation:
-    evidence = result.warning_of(Caution.EMULATED_PRECISION)
+    evidence = result.warning_of(WarningKind.EMULATED_PRECISION)
     return (evidence, "use fp32 or int8 on this CPU") if evidence else None
 
 
@@ -141,29 +141,29 @@ def _ineffective_pruning(result: Result, peers: _Peers) -> Explanation:
 
 
 def _throttling(result: Result, peers: _Peers) -> Explanation:
-    evidence = result.warning_of(Caution.THROTTLING)
+    evidence = result.warning_of(WarningKind.THROTTLING)
     return (evidence, "check the cooling and the power limit, or lock the clocks") if evidence else None
 
 
 def _noise(result: Result, peers: _Peers) -> Explanation:
     if result.metrics.get("cv_percent", 0) <= NOISY_CV_PERCENT:
         return None
-    evidence = result.warning_of(Caution.NOISY) or f"CV {result.metrics['cv_percent']:.0f}%"
+    evidence = result.warning_of(WarningKind.NOISY) or f"CV {result.metrics['cv_percent']:.0f}%"
     return evidence, "stop other work on the machine or raise --rounds, and compare with live pairs"
 
 
 # A finding that has a warning's kind is shown in place of that warning.
 RULES: dict[str, Rule] = {
-    Caution.PARTIAL_OFFLOAD: _partial_offload,
+    WarningKind.PARTIAL_OFFLOAD: _partial_offload,
     "transfer-bound": _transfer_bound,
     "small batch": _small_batch,
     "slow first call": _slow_first_call,
     "little int8": _low_int8_share,
     "int8 conversions": _int8_conversions,
-    Caution.EMULATED_PRECISION: _emulated_precision,
+    WarningKind.EMULATED_PRECISION: _emulated_precision,
     "pruning changed no shapes": _ineffective_pruning,
-    Caution.THROTTLING: _throttling,
-    Caution.NOISY: _noise,
+    WarningKind.THROTTLING: _throttling,
+    WarningKind.NOISY: _noise,
 }
 
 
