@@ -1,16 +1,20 @@
-"""What is common to runtimes that run a converted graph: caching conversions, and adding up the work by type."""
+"""What runtimes share when they convert a model: finding and caching a conversion, and adding up the work by type."""
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from veribench.benchmarks.base.state import FACTS, State, read_facts
 from veribench.benchmarks.task.task import Task
 from veribench.core.common.cache import cached_folder
+from veribench.core.common.errors import Skip
+from veribench.core.schema import Spec
 from veribench.core.schema.quality import Recipe
 from veribench.utils.config import registry
+
+Conversion = TypeVar("Conversion")
 
 
 def is_torch_model(task: Task) -> bool:
@@ -26,6 +30,13 @@ def has_fixed_export(task: Task) -> bool:
 def with_open_axes(task: Task) -> Task:
     """Return a copy of the task whose export to ONNX leaves as many axes dynamic as the model allows."""
     return type(task)(task.spec, task.params, task.state | {"opens_its_axes": True})
+
+
+def conversion_for(spec: Spec, conversions: Mapping[str, Conversion]) -> Conversion:
+    """Return a runtime's function for the cell's precision. Raise Skip if it has none, so that no label is wrong."""
+    if spec.precision not in conversions:
+        raise Skip(f"{registry().backends[spec.framework].title} has no conversion to {spec.precision}")
+    return conversions[spec.precision]
 
 
 def cached_conversion(

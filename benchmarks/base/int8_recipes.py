@@ -39,7 +39,7 @@ def chosen(spec: Spec) -> dict[str, Any]:
 def recipe_for(task: QuantizedTask, reduce_range: bool, calibration_method: str = "minmax") -> Recipe:
     """Return the cell's int8 recipe: the user's choices over the runtime's defaults, which are the arguments."""
     fields: dict[str, Any] = {"per_channel": True, "reduce_range": reduce_range}
-    if task.spec.precision == "int8":
+    if task.spec.precision_info.needs_calibration:
         fields |= {"calibration_method": calibration_method, "calibrated_on": _calibrated_on(task)}
     return Recipe(**fields | chosen(task.spec))
 

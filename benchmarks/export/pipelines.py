@@ -5,14 +5,13 @@ from pathlib import Path
 from veribench.benchmarks.base.built_in import model_info
 from veribench.benchmarks.base.model_sources import model_folder
 from veribench.benchmarks.export.usage_code import run_afresh, whole
-from veribench.core.common.precision import meaning
+from veribench.core.common.precision import torch_dtype_code
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import Spec
 from veribench.core.schema.replies import Shipment
 from veribench.utils.models.hub_files import loading_options
 
 RANDOM_WEIGHTS = "It was measured with random weights, so there is no model to export."
-TYPES = {"fp16": "torch.float16", "bf16": "torch.bfloat16", "fp32": "torch.float32"}
 
 
 def variant_argument(folder: Path | str) -> str:
@@ -36,7 +35,7 @@ def loading_lines(spec: Spec, library: str, class_name: str) -> list[str]:
     """Return the lines that load the cell's model into the variable `model`, with that class of the library."""
     model = model_info(spec)
     argument = "torch_dtype" if library == "diffusers" else "dtype"
-    dtype = TYPES[meaning(spec.precision).storage]
+    dtype = torch_dtype_code(spec.precision_info.storage)
     arguments = f"{argument}={dtype}{variant_argument(model_folder(model, spec))}"
     return [
         f"import torch, {library}",
@@ -48,10 +47,10 @@ def loading_lines(spec: Spec, library: str, class_name: str) -> list[str]:
 
 def in_its_precision(spec: Spec, lines: list[str]) -> list[str]:
     """Return the lines under autocast, if the cell's precision asks for that."""
-    precision = meaning(spec.precision)
+    precision = spec.precision_info
     if not precision.autocast:
         return lines
     return [
-        f'with torch.autocast("{spec.device_kind}", {TYPES[precision.compute]}):',
+        f'with torch.autocast("{spec.device_kind}", {torch_dtype_code(precision.compute)}):',
         *(f"    {line}" for line in lines),
     ]

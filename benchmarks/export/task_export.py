@@ -176,7 +176,7 @@ def _check_outputs(
     inputs, bound = task.inputs(), parity_bound(task)
     error = _require_close(task, outputs[0], expected, bound, "on the inputs that were timed")
     checked = [f"At {_describe_shapes(inputs)} its relative error against the timed model is {error:.2g}."]
-    if exported.was_fixed and task.spec.precision != "int8_dynamic":  # That scales each row by its neighbours.
+    if exported.was_fixed and not task.spec.precision_info.scales_per_batch:
         beside_others, beside_copies = (
             [output.take(range(task.batch_size), task.batch_axis) for output in batch] for batch in outputs[1:]
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from veribench.benchmarks.base import int8_recipes
 from veribench.benchmarks.base.state import FACTS, Arrays, State, read_facts
-from veribench.benchmarks.converted_models import cached_conversion, is_torch_model, sizes_on_disk
+from veribench.benchmarks.converted_models import cached_conversion, conversion_for, is_torch_model, sizes_on_disk
 from veribench.benchmarks.onnx.conversions import CONVERSIONS
 from veribench.benchmarks.onnx.files import MAX_FILE_BYTES, is_ort_format, load_with_weights, onnx_files
 from veribench.benchmarks.onnx.skeleton import load_skeleton
@@ -76,13 +76,13 @@ def _in_its_precision(task: Task) -> State:
     """Return the state's entries for the model in the cell's precision, converting it unless that is cached."""
     spec = task.spec
     state = export_to_onnx(task) if is_torch_model(task) else _users_file(task)
-    if not task.converts or spec.precision not in CONVERSIONS:
+    if not task.converts or (spec.precision_info.storage == "fp32" and not spec.precision_info.is_quantized):
         return state
-    source, convert = Path(state["onnx"]), CONVERSIONS[spec.precision]
+    source, convert = Path(state["onnx"]), conversion_for(spec, CONVERSIONS)
     key = [*_export_key(task), spec.precision, versions("onnxruntime", "onnxruntime-gpu")]
     if spec.is_int8:
         key += [int8_saturates(), int8_recipes.chosen(spec)]
-    if spec.precision == "int8":
+    if spec.precision_info.needs_calibration:
         key += [task.state.get("inputs_digest"), spec.provider]
     path, facts = cached_conversion("onnx", key, MODEL, lambda target: convert(source, target, task))
     return state | facts | _file_facts(path)

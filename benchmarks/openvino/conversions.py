@@ -1,11 +1,12 @@
 """Makes and caches a cell's OpenVINO IR. One fp32 file serves fp32, fp16 and bf16, since compiling converts it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.base import int8_recipes
 from veribench.benchmarks.base.int8_recipes import HEAD, Operator, Role, head_arithmetic
-from veribench.benchmarks.converted_models import cached_conversion
+from veribench.benchmarks.converted_models import cached_conversion, conversion_for
 from veribench.benchmarks.openvino.compiled import arrays_for_ports, read, skip_on_error
 from veribench.benchmarks.task.task import Task
 from veribench.core.common.cache import versions
@@ -33,13 +34,14 @@ def convert_to_ir(task: Task, source: Path) -> Path:
     Any int8 recipe is added to the task's state.
     """
     spec = task.spec
-    quantizes = spec.precision == "int8" and task.converts
+    quantizes = spec.precision_info.is_quantized and task.converts
     if registry().loaders[task.state["loader"]].home == spec.framework and not quantizes:
         return source
     # The key covers the source's content: an export's path is a digest of it, and the task's identity has a file's.
     key = [task.identity(), source, versions("openvino")]
     if quantizes:
         key += [
+            spec.precision,
             versions("nncf"),
             task.state.get("inputs_digest"),
             spec.device_kind,
@@ -50,15 +52,24 @@ def convert_to_ir(task: Task, source: Path) -> Path:
     def convert(target: Path) -> Recipe | None:
         model, recipe = read(source), None
         if quantizes:
-            recipe = int8_recipes.recipe_for(task, reduce_range=spec.device == "cpu" and int8_saturates())
-            with skip_on_error("NNCF cannot quantize this graph"):
-                model = _quantized(model, task, recipe)
+            model, recipe = conversion_for(spec, CONVERSIONS)(model, task)
         ov.save_model(model, target, compress_to_fp16=False)  # the default would round every weight
         return recipe
 
     path, facts = cached_conversion("openvino", key, MODEL, convert)
     task.state |= facts
     return path
+
+
+def _to_int8(model: Any, task: Task) -> tuple[Any, Recipe]:
+    recipe = int8_recipes.recipe_for(task, reduce_range=task.spec.device == "cpu" and int8_saturates())
+    with skip_on_error("NNCF cannot quantize this graph"):
+        return _quantized(model, task, recipe), recipe
+
+
+# For each quantized precision, a function that takes the fp32 `ov.Model`, and returns the converted one with any int8
+# recipe. Any other precision is a hint to the compiler, in HINTS of compiled.py.
+CONVERSIONS: dict[str, Callable[[Any, Task], tuple[Any, Recipe | None]]] = {"int8": _to_int8}
 
 
 def _quantized(model: Any, task: Task, recipe: Recipe) -> Any:

@@ -30,7 +30,8 @@ def what_ran(compiled: Any, spec: Spec) -> Ran:
     ran.precision_shares, ran.weights = shares(_work_by_type(layers)), _narrower_weights(layers)
     if not ran.precision_shares:  # an NPU's compiler shows no layers
         hint = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-        ran.precision, ran.evidence = spec.precision if spec.is_int8 else TYPES.get(hint, hint), "configured"
+        ran.precision = spec.precision if spec.precision_info.is_quantized else TYPES.get(hint, hint)
+        ran.evidence = "configured"
     return ran
 
 

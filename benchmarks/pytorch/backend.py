@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from veribench.benchmarks.pytorch.files import FILE_KINDS
-from veribench.core.common.precision import meaning
 from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo, registry
@@ -38,13 +37,14 @@ class PyTorchBackend(Backend):
         return self.axes if uses_transformers else self.axes - {"kernels_from"}
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
+        precision = spec.precision_info
         if spec.params.get("cpu_offload") and spec.device == "cpu":
             return "--cpu_offload moves weights between a GPU and the CPU, so it needs a GPU"
         if spec.is_int8 and spec.device != "cpu":
             return "PyTorch's int8 runs only on the CPU: add --device cpu, or use ONNX Runtime with TensorRT"
-        if spec.variant == "aot" and (spec.is_int8 or meaning(spec.precision).autocast):
+        if spec.variant == "aot" and (precision.is_quantized or precision.autocast):
             return f"an AOTInductor package cannot be made in {spec.precision}"
-        if spec.is_int8 and model.precision != "int8" and registry().loaders[model.loader].is_traced:
+        if precision.is_quantized and model.precision != "int8" and registry().loaders[model.loader].is_traced:
             return "PyTorch quantizes only plain modules: give the model by torch.save or module:callable"
         if "peer" in spec.params and spec.device_kind != "cuda":
             return "--peer times a copy from one GPU to another, so it needs a cuda device"

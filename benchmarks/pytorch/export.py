@@ -9,11 +9,11 @@ from veribench.benchmarks.base.built_in import model_info
 from veribench.benchmarks.base.int8_recipes import chosen
 from veribench.benchmarks.base.variants import FlatOutputs
 from veribench.benchmarks.converted_models import with_open_axes
-from veribench.benchmarks.export.pipelines import TYPES, variant_argument
+from veribench.benchmarks.export.pipelines import variant_argument
 from veribench.benchmarks.export.usage_code import NotThisWay, Way, Write
 from veribench.benchmarks.pytorch.quantize import default_recipe
 from veribench.benchmarks.task.task import Task
-from veribench.core.common.precision import meaning
+from veribench.core.common.precision import torch_dtype_code
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import Spec
 from veribench.utils.config import registry
@@ -95,7 +95,7 @@ def _export_as_code(task: Task, folder: Path) -> Way:
     Raise NotThisWay if a few lines of code cannot reproduce the cell.
     """
     spec, loader, notes = task.spec, task.state["loader"], []
-    quantizes = spec.is_int8 and task.converts
+    quantizes = spec.precision_info.is_quantized and task.converts
     has_default_recipe = not quantizes or (
         spec.precision == "int8_dynamic" and not chosen(spec) and default_recipe().per_channel
     )
@@ -103,7 +103,7 @@ def _export_as_code(task: Task, folder: Path) -> Way:
         raise NotThisWay
     lines, call = _loading_lines(task, folder)
     if loader not in ("exported", "aoti"):
-        dtype = f", {TYPES[meaning(spec.precision).storage]}" if task.converts else ""
+        dtype = f", {torch_dtype_code(spec.precision_info.storage)}" if task.converts else ""
         lines.append(f'model = model.eval().to("{spec.device}"{dtype})')
     if quantizes:
         lines += [
@@ -178,7 +178,7 @@ def _sentence_transformers_lines(task: Task, source: list[str]) -> tuple[list[st
 
 def _usage_lines(spec: Spec, loading: list[str], call: str = POSITIONAL_CALL) -> list[str]:
     """Return the whole exported code: the cell's settings, the `loading` lines, and a `run(inputs)` around `call`."""
-    precision = meaning(spec.precision)
+    precision = spec.precision_info
     lines = ["import torch", f"torch.set_num_threads({thread_count(spec.threads)})"]
     if spec.device_kind == "cuda":
         lines.append(
@@ -186,13 +186,13 @@ def _usage_lines(spec: Spec, loading: list[str], call: str = POSITIONAL_CALL) ->
         )
     lines += [*loading, "@torch.inference_mode()"]
     if precision.autocast:
-        lines.append(f'@torch.autocast("{spec.device_kind}", {TYPES[precision.compute]})')
+        lines.append(f'@torch.autocast("{spec.device_kind}", {torch_dtype_code(precision.compute)})')
     lines += [
         "def run(inputs):",
         f'    tensors = {{name: torch.tensor(a, device="{spec.device}") for name, a in inputs.items()}}',
     ]
     if precision.storage != "fp32":
-        cast = f"t.to({TYPES[precision.storage]}) if t.is_floating_point() else t"
+        cast = f"t.to({torch_dtype_code(precision.storage)}) if t.is_floating_point() else t"
         lines.append(f"    tensors = {{name: {cast} for name, t in tensors.items()}}")
     return [
         *lines,

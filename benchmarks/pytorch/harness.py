@@ -6,8 +6,9 @@ from typing import Any
 from veribench.benchmarks.base import variants
 from veribench.benchmarks.base.int8_recipes import recipe_for
 from veribench.benchmarks.base.state import Arrays
+from veribench.benchmarks.converted_models import conversion_for
 from veribench.benchmarks.export.usage_code import Write
-from veribench.benchmarks.pytorch.quantize import default_recipe, quantized
+from veribench.benchmarks.pytorch.quantize import CONVERSIONS, Quantization, default_recipe
 from veribench.benchmarks.task_harness import TaskHarness
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator, build_base_parser, run_main
@@ -19,7 +20,7 @@ VARIANTS_WITH_DYNAMIC_SHAPES = ("eager", "channels_last", "pruned", "pruned_stru
 
 
 class TorchHarness(TaskHarness):
-    """Calls a task's torch module, after applying the cell's variant and any int8 quantization."""
+    """Calls a task's torch module, after applying the cell's variant and any quantization."""
 
     framework = "pytorch"
     device_events = True
@@ -30,8 +31,8 @@ class TorchHarness(TaskHarness):
 
     @property
     def _quantizes(self) -> bool:
-        """Whether the cell must be quantized to int8. A file that is already int8 need not be."""
-        return self.spec.is_int8 and self.task.converts
+        """Whether the cell must be quantized. A file that has the precision already need not be."""
+        return self.spec.precision_info.is_quantized and self.task.converts
 
     def load(self) -> Any:
         model = self.task.on_device(self.device, self.dtype)
@@ -65,13 +66,15 @@ class TorchHarness(TaskHarness):
 
     def _quantized(self, model: Any) -> Any:
         task, defaults = self.task, default_recipe()
-        self.int8_recipe = recipe = recipe_for(task, defaults.reduce_range, defaults.calibration_method or "")
+        recipe = recipe_for(task, defaults.reduce_range, defaults.calibration_method or "")
         recipe.per_channel &= defaults.per_channel
-        batches = (self.feed(model, rows) for rows in task.calibration()) if self.spec.precision == "int8" else ()
+        self.int8_recipe = recipe if self.spec.is_int8 else None
+        samples = task.calibration() if self.spec.precision_info.needs_calibration else ()
+        batches = (self.feed(model, rows) for rows in samples)
         # A user's variant may make another model whenever its code changes, so its calibration is never cached.
         is_cacheable = self.spec.calibration and not self.spec.variant_source
         key = [task.identity(), task.state["inputs_digest"], self.spec.variant] if is_cacheable else None
-        return quantized(model, self.spec.precision, batches, recipe, key)
+        return conversion_for(self.spec, CONVERSIONS)(model, Quantization(recipe, batches, key))
 
     def load_for_any_length(self) -> Any:
         return self.load_model() if self.spec.variant in VARIANTS_WITH_DYNAMIC_SHAPES else None

@@ -1,11 +1,12 @@
-"""Quantizes a torch module to int8, statically or dynamically, for PyTorch's CPU engines."""
+"""Converts a torch module to each quantized precision: static and dynamic int8, for PyTorch's CPU engines."""
 
+import contextlib
 import importlib
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from veribench.benchmarks.base.int8_recipes import (
     HEAD,
@@ -51,25 +52,46 @@ def default_recipe() -> Recipe:
     return Recipe(per_channel=engine() == "x86", reduce_range=engine() == "x86", calibration_method="entropy")
 
 
-def quantized(
-    model: Any, precision: str, calibration: Iterable[list[torch.Tensor]], recipe: Recipe | None = None, key: Any = None
-) -> Any:
-    """Return the model in int8 or int8_dynamic. Only static int8 reads the `calibration` batches.
+class Quantization(NamedTuple):
+    """What a function in CONVERSIONS may use, besides the model."""
 
-    With a `key`, the ranges that calibration finds are cached, so that each round need not find them again.
-    """
+    recipe: Recipe  # the user's int8 options, over PyTorch's defaults
+    calibration: Iterator[list[torch.Tensor]]  # batches of the model's arguments, if the precision needs calibration
+    cache_key: Any  # unless it is None, what calibration finds may be cached under it, to spare each round the work
+
+
+def _to_int8(model: Any, quantization: Quantization) -> Any:
+    recipe, calibration, cache_key = quantization
+    with _int8_engine(recipe):
+        return _quantize_static(getattr(model, "traceable", model), calibration, recipe, cache_key)
+
+
+def _to_int8_dynamic(model: Any, quantization: Quantization) -> Any:
+    with _int8_engine(quantization.recipe):
+        return _quantize_dynamic(model, quantization.recipe)
+
+
+# For each quantized precision, a function that takes the loaded module and returns the one to time. Every round loads
+# a module of its own, so the function may change it in place. Any other precision is made by a cast or by autocast.
+CONVERSIONS: dict[str, Callable[[Any, Quantization], Any]] = {
+    "int8": _to_int8,
+    "int8_dynamic": _to_int8_dynamic,
+}
+
+
+@contextlib.contextmanager
+def _int8_engine(recipe: Recipe) -> Iterator[None]:
+    """Select this CPU's quantized engine, and silence its deprecation notices. Raise Skip if it lacks the recipe."""
     try:
         importlib.import_module("torch.ao.quantization")
     except ImportError as error:
         raise Skip(f"torch {torch.__version__} has no torch.ao.quantization; use --framework onnx") from error
-    torch.backends.quantized.engine, recipe = engine(), recipe or default_recipe()
+    torch.backends.quantized.engine = engine()
     if recipe.calibration_method == "percentile":
         raise Skip("PyTorch has no percentile method: choose minmax or entropy, or another framework")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # deprecation notices
-        if precision == "int8":
-            return _quantize_static(getattr(model, "traceable", model), iter(calibration), recipe, key)
-        return _quantize_dynamic(model, recipe)
+        warnings.simplefilter("ignore")
+        yield
 
 
 def _quantize_dynamic(model: Any, recipe: Recipe) -> Any:

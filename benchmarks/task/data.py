@@ -89,7 +89,7 @@ class TaskData:
 
         Dynamic int8 scales a batch by its largest value, and a user's variant may do anything.
         """
-        return self.task.spec.precision == "int8_dynamic" or bool(self.task.spec.variant_source)
+        return self.task.spec.precision_info.scales_per_batch or bool(self.task.spec.variant_source)
 
     @property
     def batch_size(self) -> int:

@@ -63,4 +63,4 @@ class TaskExport:
     @property
     def keeps_its_batch_size(self) -> bool:
         """Return whether the export must refuse other batch sizes, since its quality was shown only at this one."""
-        return self.task.spec.precision == "int8_dynamic" and self.task.converts
+        return self.task.spec.precision_info.scales_per_batch and self.task.converts

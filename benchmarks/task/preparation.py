@@ -54,7 +54,7 @@ def prepare_task(task: Task, model: ModelInfo) -> State:
     if not spec.data and (task.is_lossy or spec.reference) and task.reference.has_many_rows:
         folder = cached_folder("many_rows", key, lambda target: _save_parity_batches(task, target / ROWS))
         task.state["many_rows"] = str(folder / ROWS)
-    if spec.precision == "int8" and task.converts:
+    if spec.precision_info.needs_calibration and task.converts:
         _prepare_calibration(task, key)
     return task.state
 

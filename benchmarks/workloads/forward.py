@@ -27,6 +27,7 @@ from veribench.core.common.cache import content_digest
 from veribench.core.common.errors import Unavailable, Unplannable
 from veribench.core.common.files import digest
 from veribench.core.common.notices import WarningKind
+from veribench.core.common.precision import precision_named
 from veribench.core.common.providers import CPU
 from veribench.core.harness import Validator
 from veribench.core.schema import BATCH, Input, TimedInput
@@ -306,7 +307,8 @@ class Forward(Task):
     @property
     def is_already_quantized(self) -> bool:
         """Return whether the model was quantized before it was given to Veribench."""
-        return self.state["own_precision"] in ("int8", "int8_dynamic", "native")
+        own_precision = self.state["own_precision"]
+        return own_precision == "native" or precision_named(own_precision).is_quantized
 
     @cached_property
     def probe(self) -> Probe:
@@ -423,8 +425,9 @@ class Forward(Task):
             warnings.append(
                 WarningKind.NOT_COMPARED.message(f"nothing shows that {self.spec.device} gets it right: {why}")
             )
-        if self.spec.precision == "int8" and self.converts and self.stand_ins == "noise" and not self.spec.calibration:
-            advice = "this int8 model is timed but never exported. Give --data"
+        calibrates = self.spec.precision_info.needs_calibration and self.converts
+        if calibrates and self.stand_ins == "noise" and not self.spec.calibration:
+            advice = f"this {self.spec.precision} model is timed but never exported. Give --data"
             warnings.append(WarningKind.CALIBRATED_ON_NOISE.message(advice))
         return warnings
 

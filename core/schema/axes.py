@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from veribench.core.common.arguments import LARGEST_NUMBER, device_name, positive_int, positive_number
-from veribench.core.common.precision import PRECISIONS
+from veribench.core.common.precision import PRECISIONS, Precision, precision_named
 from veribench.core.schema.base_models import Model
 
 from pydantic import Field
@@ -95,9 +95,14 @@ class Axes(Model):
         return tuple(getattr(self, name) for name in MODEL_KEY)
 
     @property
+    def precision_info(self) -> Precision:
+        """Return what is declared about the precision, such as whether it is quantized or needs calibration."""
+        return precision_named(self.precision, self.mode)
+
+    @property
     def is_int8(self) -> bool:
-        """Return whether the precision computes in int8."""
-        return self.precision in PRECISIONS and PRECISIONS[self.precision].compute == "int8"
+        """Return whether the precision computes in int8, and so is made by an int8 recipe."""
+        return self.precision_info.compute == "int8"
 
 
 class OptionalAxes(Model):

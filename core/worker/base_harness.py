@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from veribench.core.analysis.metrics.definitions import figure_for
 from veribench.core.common.arguments import device_name
 from veribench.core.common.errors import UsageError
-from veribench.core.common.precision import meaning
+from veribench.core.common.precision import precision_named
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import Figure, Headline, Mode, Profile, Ran, Spec, TimedInput
 from veribench.core.schema.quality import Recipe
@@ -178,7 +178,7 @@ class Harness:
 
     def parity_bound(self) -> float:
         """Return the largest relative error that `Validator.expect_close` accepts by default."""
-        return self.spec.parity_bound or meaning(self.spec.precision_computed).parity_bound
+        return self.spec.parity_bound or precision_named(self.spec.precision_computed).parity_bound
 
     def energy_units(self) -> dict[str, float]:
         """Return how many of each unit one step produces, for the metrics `joules_per_<unit>`."""

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from veribench.core.common.precision import shares
+from veribench.core.common.precision import NUMBER_TYPES, shares
 from veribench.core.schema import Ran
 from veribench.core.worker.arrays import leaves
 from veribench.core.worker.gpu_properties import has_tf32
@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {name: getattr(torch, type_.torch_dtype) for name, type_ in NUMBER_TYPES.items() if type_.torch_dtype}
 TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from veribench.core.common.errors import Skip
-from veribench.core.common.precision import meaning
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import Profile, Ran, Spec
 from veribench.core.worker.arrays import leaves
@@ -77,7 +76,7 @@ class TorchRuntime(Runtime):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self.precision = meaning(spec.precision, spec.mode)
+        self.precision = spec.precision_info
         self._device_kind = spec.device_kind
         torch.set_num_threads(thread_count(spec.threads))
         torch.manual_seed(0)

@@ -49,7 +49,9 @@ class TrainingHarness(Harness):
         import torch
 
         # At the usual scale of 65536, the first steps would overflow and skip the optimizer, and so do less work.
-        return torch.GradScaler(self.spec.device_kind, init_scale=256, enabled=self.spec.precision in ("fp16", "mixed"))
+        return torch.GradScaler(
+            self.spec.device_kind, init_scale=256, enabled=self.spec.precision_info.compute == "fp16"
+        )
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
         """Do nothing, since the loss is already checked. Override it to add checks."""

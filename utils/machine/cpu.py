@@ -6,17 +6,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+from veribench.core.common.precision import NUMBER_TYPES
 from veribench.core.schema import Cpu
 
 import psutil
 
 RELEVANT_INSTRUCTION_SETS = re.compile(r"sse4_[12]|avx.*|amx.*|fma|f16c|asimd.*|neon|sve.*|sme.*|bf16|i8mm|fphp")
-NATIVE_INSTRUCTION_SETS = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"}}
 
 
 def has_native(cpu: Cpu, compute: str) -> bool:
-    """Return whether the CPU has instructions for a compute type. Only fp16 and bf16 can be missing."""
-    return compute not in NATIVE_INSTRUCTION_SETS or bool(NATIVE_INSTRUCTION_SETS[compute] & set(cpu.instruction_sets))
+    """Return whether the CPU has instructions for a number type, so that it need not emulate it."""
+    instructions = NUMBER_TYPES[compute].cpu_instructions
+    return not instructions or bool(instructions & set(cpu.instruction_sets))
 
 
 def int8_saturates() -> bool:

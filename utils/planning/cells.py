@@ -286,11 +286,12 @@ def _without_unused_int8_options(spec: Spec, model: ModelInfo) -> Spec:
 
     A cell that is left with an empty set of options is the plain cell, and has its id.
     """
-    quantizes = spec.is_int8 and spec.precision != model.precision
-    if quantizes and spec.precision == "int8":
-        return spec
-    update: dict[str, object] = {"calibration": None} if spec.calibration else {}
-    unused = ["calibration_method"] if quantizes else RECIPE_KEYS
+    converts = spec.precision != model.precision
+    calibrates = converts and spec.precision_info.needs_calibration
+    update: dict[str, object] = {"calibration": None} if spec.calibration and not calibrates else {}
+    unused = list(RECIPE_KEYS)
+    if converts and spec.is_int8:
+        unused = [] if calibrates else ["calibration_method"]
     if spec.runtime and any(getattr(spec.runtime, name) is not None for name in unused):
         runtime = spec.runtime.model_copy(update=dict.fromkeys(unused))
         update |= {"runtime": runtime} if runtime.to_dict() else {"runtime": None, "options_name": None}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from veribench.core.common.formatting import size
-from veribench.core.common.precision import meaning
+from veribench.core.common.precision import NUMBER_TYPES
 from veribench.core.process.environment import available_memory
 from veribench.core.schema import Download, Spec, System
 from veribench.core.worker.sensors import sensor_for
@@ -96,7 +96,7 @@ def memory_needed(spec: Spec, model: ModelInfo, workload: Workload) -> dict[str,
 
 
 def _bytes_per_value(spec: Spec) -> int:
-    return 4 if meaning(spec.precision, spec.mode).storage == "fp32" else 2
+    return NUMBER_TYPES[spec.precision_info.storage].size_bytes
 
 
 def _sample_mb(spec: Spec, model: ModelInfo, workload: Workload) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from veribench.core.common.errors import Unplannable, UsageError
+from veribench.core.common.precision import precision_named
 from veribench.core.schema import SERVING, Mode
 from veribench.core.schema.axes import AXIS_FLAGS
 from veribench.utils.config import ModelInfo, Workload, registry
@@ -66,10 +67,11 @@ def find_models(
 
 
 def needs_calibration(model: PlannedModel) -> bool:
-    """Return whether the model will be quantized to static int8, which needs data to calibrate on."""
+    """Return whether the model will be converted to a precision, such as static int8, that is calibrated on data."""
     if model.script or model.info.loader == UNKNOWN:
         return False
-    return "int8" in model.entry.precision and _can_be_quantized(model.info)
+    calibrates = any(precision_named(name).needs_calibration for name in model.entry.precision)
+    return calibrates and _can_be_quantized(model.info)
 
 
 def _can_be_quantized(model: ModelInfo) -> bool:

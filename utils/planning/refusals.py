@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from veribench.core.common.precision import PRECISIONS, meaning
+from veribench.core.common.precision import NUMBER_TYPES
 from veribench.core.schema import Input, Spec, System
 from veribench.core.schema.axes import kind_of_device
 from veribench.utils.config import Loader, ModelInfo, Variant, Workload, registry, workload_name
@@ -25,21 +25,22 @@ def missing_packages(packages: Iterable[str], spec: Spec, system: System) -> str
 
 def hardware_refusal(spec: Spec, system: System) -> str | None:
     """Return why the device is absent or lacks the precision. A CPU can always emulate fp16 and bf16."""
-    compute = meaning(spec.precision).compute
+    compute = spec.precision_info.compute
     if spec.device == "cpu":
-        return "tf32 needs an NVIDIA GPU from Ampere on, or an AMD MI300" if compute == "tf32" else None
+        return NUMBER_TYPES[compute].cpu_refusal
     gpu = next((gpu for gpu in system.gpus if gpu.device == spec.device), None)
     if gpu is None:
         unused = "".join(f". {unused_gpu}".removesuffix(".") for unused_gpu in system.unused_gpus[:1])
         return f"no device {spec.device} here (found: {', '.join([*(g.device for g in system.gpus), 'cpu'])}){unused}"
-    return None if compute in (*gpu.precisions, "int8") else f"{gpu.name} has no native {compute}"
+    is_missing = NUMBER_TYPES[compute].is_gpu_feature and compute not in gpu.precisions
+    return f"{gpu.name} has no native {compute}" if is_missing else None
 
 
 def emulation(spec: Spec, system: System) -> str | None:
     """Return a message if the CPU would have to emulate the cell's precision."""
-    if spec.device != "cpu" or spec.precision not in PRECISIONS:
+    if spec.device != "cpu":
         return None
-    compute = meaning(spec.precision).compute
+    compute = spec.precision_info.compute
     return None if has_native(system.cpu, compute) else f"this CPU has no native {compute}"
 
 
@@ -75,7 +76,7 @@ def conversion_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str 
     stored = model.precision or "fp32"
     if model.only_precisions and spec.precision not in model.only_precisions:
         return f"{spec.precision} would not change what {model.label} computes in, so it would be a wrong label"
-    if spec.is_int8 and not workload.optimisable:
+    if spec.precision_info.is_quantized and not workload.optimisable:
         return f"{spec.precision} is not offered for {workload_name(spec.use_case, spec.mode)}"
     if spec.variant != "eager" and (refusal := _variant_refusal(spec, model)):
         return refusal

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from veribench.core.common.errors import UsageError, suggestion
+from veribench.core.common.precision import precision_named
 from veribench.core.schema import RECIPE_KEYS
 from veribench.core.schema.axes import AXIS_FLAGS, DEFAULTS, LOAD_AXES
 from veribench.core.schema.options import OPT_IN_KEYS
@@ -78,7 +79,8 @@ def _options_of_setup(model: PlannedModel, setup: Setup) -> Iterator[str]:
     for name, runtime in entry.runtime_options.items():
         keys = runtime.model_fields_set
         is_a_recipe = keys and keys <= set(RECIPE_KEYS)
-        if keys <= setup.options and (not is_a_recipe or {"int8", "int8_dynamic"} & set(entry.precision)):
+        has_int8 = any(precision_named(precision).compute == "int8" for precision in entry.precision)
+        if keys <= setup.options and (has_int8 or not is_a_recipe):
             yield f"runtime_options.{name}"
 
 
