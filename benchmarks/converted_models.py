@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from veribench.benchmarks.base.state import FACTS, State, read_facts
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 from veribench.core.common.cache import cached_folder
 from veribench.core.common.errors import Skip
 from veribench.core.schema import Spec

@@ -19,9 +19,9 @@ from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.export.usage_code import Write
 from veribench.benchmarks.quality.passes import Tell
 from veribench.benchmarks.quality.task_scoring import score_task
+from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.model import Postprocess
 from veribench.benchmarks.task.preparation import prepare_task
-from veribench.benchmarks.task.task import Task
 from veribench.core.common.errors import Failure, UsageError, unknown
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator

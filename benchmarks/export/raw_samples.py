@@ -12,8 +12,8 @@ from veribench.benchmarks.quality.on_data import make_predictor
 from veribench.benchmarks.samples.drawn import samples_of
 from veribench.benchmarks.samples.encoders import Encoder, Sample, TextEncoder, read_batches
 from veribench.benchmarks.samples.reference_libraries import Answer, Library, errors_by_sample
+from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.parity import parity_bound
-from veribench.benchmarks.task.task import Task
 from veribench.benchmarks.task.usage import Usage
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.common.precision import PRECISIONS

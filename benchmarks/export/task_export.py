@@ -17,8 +17,8 @@ from veribench.benchmarks.export.raw_samples import RawSampleCheck
 from veribench.benchmarks.export.usage_code import NotThisWay, Trial, Way, Write, run_afresh, whole
 from veribench.benchmarks.quality.any_shape import AnyShapeModel, TaskRunner
 from veribench.benchmarks.samples.reference_libraries import errors_by_sample
+from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.parity import arrays_to_compare, parity_bound
-from veribench.benchmarks.task.task import Task
 from veribench.benchmarks.task.usage import ExportTarget, Usage
 from veribench.core.common.errors import Failure, MachineTrouble, Unavailable
 from veribench.core.harness import Validator

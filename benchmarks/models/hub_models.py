@@ -11,7 +11,7 @@ from veribench.benchmarks.models.positional import PositionalCall
 from veribench.benchmarks.models.user_models import TorchOriginal, tensors_for
 from veribench.benchmarks.samples.encoders import Encoder, TextEncoder
 from veribench.benchmarks.samples.reference_libraries import Library, transformers_image, transformers_text
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 from veribench.core.schema import BATCH, Input
 from veribench.core.worker.arrays import leaves
 from veribench.utils.config import ModelInfo

@@ -8,7 +8,7 @@ from veribench.benchmarks.base.model_sources import describe_files
 from veribench.benchmarks.base.state import Arrays, Reference, State
 from veribench.benchmarks.samples.encoders import Encoder
 from veribench.benchmarks.samples.reference_libraries import Library
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 from veribench.core.common.errors import Skip
 from veribench.core.schema import Input, Spec
 from veribench.utils.config import ModelInfo, registry

@@ -11,7 +11,7 @@ from veribench.benchmarks.base.state import Arrays, Reference, State
 from veribench.benchmarks.models.original import Original
 from veribench.benchmarks.models.pickles import load_pickle
 from veribench.benchmarks.models.positional import ExportedCall, PositionalCall
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 from veribench.core.common.cache import content_digest
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.common.files import digest

@@ -20,7 +20,7 @@ from veribench.benchmarks.base.int8_recipes import (
 from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.converted_models import is_torch_model
 from veribench.benchmarks.onnx.files import load_with_weights
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 from veribench.core.schema.quality import Recipe
 from veribench.utils.machine.cpu import int8_saturates
 

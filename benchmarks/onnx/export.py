@@ -15,7 +15,7 @@ from veribench.benchmarks.onnx.files import MAX_FILE_BYTES, is_ort_format, load_
 from veribench.benchmarks.onnx.model_cache import BATCH, MODEL, prepare_onnx_file
 from veribench.benchmarks.onnx.plugin_providers import chosen_device_index, library_for
 from veribench.benchmarks.onnx.session import TENSORRT, open_session, plain_feed, provider_chain, provider_for
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 from veribench.core.common.errors import Failure
 from veribench.core.common.providers import PLUGIN_MODULES
 from veribench.core.process.environment import thread_count

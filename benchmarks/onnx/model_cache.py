@@ -11,8 +11,8 @@ from veribench.benchmarks.converted_models import cached_conversion, conversion_
 from veribench.benchmarks.onnx.conversions import CONVERSIONS
 from veribench.benchmarks.onnx.files import MAX_FILE_BYTES, is_ort_format, load_with_weights, onnx_files
 from veribench.benchmarks.onnx.skeleton import load_skeleton
+from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.export import FreeAxes
-from veribench.benchmarks.task.task import Task
 from veribench.core.common.cache import cached_folder, content_digest, versions
 from veribench.core.common.errors import Failure
 from veribench.core.common.providers import default_provider

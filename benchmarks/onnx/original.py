@@ -5,7 +5,7 @@ from typing import Any
 
 from veribench.benchmarks.base.state import Arrays, Reference
 from veribench.benchmarks.models.original import Original
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 from veribench.core.worker.arrays import arrays
 
 

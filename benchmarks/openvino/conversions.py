@@ -8,7 +8,7 @@ from veribench.benchmarks.base import int8_recipes
 from veribench.benchmarks.base.int8_recipes import HEAD, Operator, Role, head_arithmetic
 from veribench.benchmarks.converted_models import cached_conversion, conversion_for
 from veribench.benchmarks.openvino.compiled import arrays_for_ports, read, skip_on_error
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 from veribench.core.common.cache import versions
 from veribench.core.common.errors import Skip
 from veribench.core.schema.quality import Recipe

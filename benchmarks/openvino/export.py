@@ -9,7 +9,7 @@ from veribench.benchmarks.export.usage_code import Way, Write
 from veribench.benchmarks.onnx.model_cache import export_to_onnx
 from veribench.benchmarks.openvino.compiled import openvino_device_name, read, settings_for
 from veribench.benchmarks.openvino.conversions import MODEL, convert_to_ir
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 
 
 def export_writers(task: Task, timed: Path) -> list[Write]:

@@ -12,7 +12,7 @@ from veribench.benchmarks.converted_models import with_open_axes
 from veribench.benchmarks.export.pipelines import variant_argument
 from veribench.benchmarks.export.usage_code import NotThisWay, Way, Write
 from veribench.benchmarks.pytorch.quantize import default_recipe
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 from veribench.core.common.precision import torch_dtype_code
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import Spec

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any, ClassVar, Protocol, Self
 
 from veribench.benchmarks.base.state import Arrays, Infer
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 from veribench.core.common.errors import Failure, MachineTrouble, Skip
 from veribench.core.worker.faults import OUT_OF_MEMORY, real_cause
 from veribench.core.worker.runtime import Runtime

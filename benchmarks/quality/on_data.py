@@ -12,7 +12,7 @@ from veribench.benchmarks.quality.passes import NO_ANSWER, RowWriter, Tell, coun
 from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.encoders import Encoder, Sample, read_batches
 from veribench.benchmarks.samples.reference_libraries import Answer
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 from veribench.core.analysis.quality.output_parts import ROWS_TO_FIND_PARTS, Movement, find_splits, parts_of
 from veribench.core.common.notices import kinds_of
 from veribench.core.schema.scores import Scores, Split

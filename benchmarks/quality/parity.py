@@ -8,8 +8,8 @@ from itertools import islice
 from veribench.benchmarks.base.outputs import row_hashes, sketch, split_by_sample
 from veribench.benchmarks.base.state import Infer
 from veribench.benchmarks.quality.passes import Tell
+from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.preparation import MAX_PARITY_SECONDS, MIN_PARITY_BATCHES
-from veribench.benchmarks.task.task import Task
 from veribench.core.analysis.quality.output_parts import (
     ROWS_TO_FIND_PARTS,
     STEADY_SHARE_OF_ONE_ON_NOISE,

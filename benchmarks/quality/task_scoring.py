@@ -11,9 +11,9 @@ from veribench.benchmarks.quality.passes import Tell, cached_scores
 from veribench.benchmarks.samples.drawn import Samples, samples_of
 from veribench.benchmarks.samples.encoders import read_batches
 from veribench.benchmarks.samples.reference_libraries import Library, errors_by_sample
+from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.parity import parity_bound
 from veribench.benchmarks.task.reference import CHUNK_ROWS
-from veribench.benchmarks.task.task import Task
 from veribench.core.common.precision import PRECISIONS
 from veribench.core.harness import Validator
 from veribench.core.schema import Check

@@ -11,9 +11,9 @@ from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.encoders import ArrayEncoder, Encoder, ImageEncoder
 from veribench.benchmarks.samples.preprocessors import IMAGE_PROCESSOR_FILE, find_class_names
 from veribench.benchmarks.samples.reference_libraries import Answer, Library, transformers_image
+from veribench.benchmarks.task import Rerun, Task
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import TaskExport
-from veribench.benchmarks.task.task import Rerun, Task
 from veribench.benchmarks.task.usage import (
     EXAMPLE_IMAGE,
     RUN,

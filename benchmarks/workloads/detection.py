@@ -11,10 +11,10 @@ from veribench.benchmarks.base.model_sources import describe_files
 from veribench.benchmarks.base.state import Arrays, State
 from veribench.benchmarks.samples.encoders import Encoder, ImageEncoder, Sample
 from veribench.benchmarks.samples.reference_libraries import Answer, Library
+from veribench.benchmarks.task import Rerun, Task
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import TaskExport
 from veribench.benchmarks.task.model import Postprocess
-from veribench.benchmarks.task.task import Rerun, Task
 from veribench.benchmarks.task.usage import EXAMPLE_IMAGE, RUN, UPRIGHT_RGB, ExportTarget, Usage, fill_batch_lines
 from veribench.benchmarks.workloads.photo import PHOTO_CROPS, photo_crops, photo_state
 from veribench.core.analysis.quality.measures import SMALLEST_OVERLAP, overlap

@@ -11,10 +11,10 @@ from veribench.benchmarks.base.state import Arrays, State
 from veribench.benchmarks.base.tokens import text_settings, tokenize_to_length
 from veribench.benchmarks.samples.encoders import Encoder, TextEncoder
 from veribench.benchmarks.samples.reference_libraries import Library, load_sentence_transformers
+from veribench.benchmarks.task import Rerun, Task
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import TaskExport
 from veribench.benchmarks.task.model import CALIBRATION_ROWS
-from veribench.benchmarks.task.task import Rerun, Task
 from veribench.core.common.cache import content_digest
 from veribench.core.common.files import digest
 from veribench.core.common.notices import WarningKind

@@ -14,12 +14,12 @@ from veribench.benchmarks.samples import preprocessors, user_model_inputs
 from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.encoders import ArrayEncoder, Encoder
 from veribench.benchmarks.samples.reference_libraries import Answer, Library
+from veribench.benchmarks.task import Rerun, Task
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import FreeAxes, TaskExport
 from veribench.benchmarks.task.model import CALIBRATION_ROWS
 from veribench.benchmarks.task.parity import check_parity
 from veribench.benchmarks.task.reference import GENERATED_ROWS, TaskReference
-from veribench.benchmarks.task.task import Rerun, Task
 from veribench.benchmarks.task.usage import ExportTarget, Usage, image_processor_usage
 from veribench.benchmarks.workloads.forward_checks import SanityCheck, is_constant
 from veribench.benchmarks.workloads.forward_probes import Probe, can_be_probed, probe_model

@@ -9,7 +9,7 @@ from typing import TypedDict
 from veribench.benchmarks.base.outputs import are_identical, split_by_sample
 from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.samples.reference_libraries import errors_by_sample
-from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task import Task
 from veribench.core.common.cache import cached_folder
 from veribench.core.common.precision import PRECISIONS
 from veribench.utils.config import Loader, registry

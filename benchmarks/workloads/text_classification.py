@@ -10,10 +10,10 @@ from veribench.benchmarks.base.tokens import text_settings, tokenize_to_length
 from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.encoders import Encoder, TextEncoder
 from veribench.benchmarks.samples.reference_libraries import Library, load_sentence_transformers, transformers_text
+from veribench.benchmarks.task import Rerun, Task
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import TaskExport
 from veribench.benchmarks.task.model import CALIBRATION_ROWS
-from veribench.benchmarks.task.task import Rerun, Task
 from veribench.core.common.errors import Unavailable
 from veribench.core.harness import Validator
 from veribench.utils.config import ModelInfo, texts
