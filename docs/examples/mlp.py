@@ -8,6 +8,8 @@ import torch
 
 
 class Mlp(InferenceHarness):
+    """Times a two-layer perceptron on random inputs."""
+
     use_case = "mlp"
 
     def load_model(self) -> torch.nn.Module:

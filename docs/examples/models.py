@@ -6,7 +6,7 @@ import torch
 
 
 class Tagger(torch.nn.Module):
-    """Two inputs, and a nested output."""
+    """A small token tagger, which has two inputs and a nested output."""
 
     def __init__(self, width: int = 64) -> None:
         super().__init__()

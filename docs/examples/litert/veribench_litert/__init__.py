@@ -1,9 +1,11 @@
-"""LiteRT as a Veribench back end. The parent imports this module, so it must not import the runtime."""
+"""Declares LiteRT as a Veribench backend. The parent process imports this module, so it must not import the runtime."""
 
 from veribench.benchmarks.plugin import Backend, FileKind, ModelInfo, Spec, System
 
 
 class LiteRtBackend(Backend):
+    """Runs a user's .tflite file as it is, on LiteRT's own kernels or on an external delegate."""
+
     title = "LiteRT"
     packages = ("ai-edge-litert",)
     workloads = {"forward": "veribench_litert.harness"}
@@ -13,11 +15,11 @@ class LiteRtBackend(Backend):
     emulates_half = False
 
     def adapt(self, spec: Spec, model: ModelInfo, system: System, device_named: bool) -> Spec:
-        """--provider is a delegate's library, or XNNPACK for LiteRT's own."""
+        """Return the spec with its device set by --provider: a delegate's library, or XNNPACK for LiteRT's own."""
         spec = super().adapt(spec, model, system, device_named)
         if not spec.provider or spec.provider.lower() == "xnnpack":
             return spec.model_copy(update={"provider": None})
-        return spec.model_copy(update={"device": "delegate"})  # which does not say what hardware it uses
+        return spec.model_copy(update={"device": "delegate"})  # A delegate does not name its hardware.
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
         has_options = spec.runtime and spec.runtime.provider_options

@@ -1,4 +1,4 @@
-"""What an interpreter tells of its graph. Only its private `_get_ops_details` lists the nodes."""
+"""Reads a model's graph from its interpreter. Only the interpreter's private `_get_ops_details` lists the nodes."""
 
 import math
 from collections import Counter
@@ -12,6 +12,7 @@ TYPES = {"float32": "fp32", "float16": "fp16", "uint8": "int8"}
 
 
 def describe(path: str) -> dict[str, Any]:
+    """Return the inputs and the precision of a .tflite file."""
     interpreter = Interpreter(path)
     inputs = [
         {"name": each["name"], "shape": each["shape_signature"].tolist(), "dtype": np.dtype(each["dtype"]).name}
@@ -23,7 +24,10 @@ def describe(path: str) -> dict[str, Any]:
 
 
 def work_by_type(interpreter: Any) -> dict[str, float]:
-    """Multiply-adds, by the narrower operand: LiteRT quantizes float activations that meet int8 weights."""
+    """Return the multiply-adds done in each number type.
+
+    The narrower operand decides, since LiteRT quantizes float activations that meet int8 weights.
+    """
     tensors = {each["index"]: each for each in interpreter.get_tensor_details()}
     work: Counter[str] = Counter()
     for node in interpreter._get_ops_details():
@@ -40,7 +44,7 @@ def work_by_type(interpreter: Any) -> dict[str, float]:
 
 
 def placement(interpreter: Any) -> tuple[int, int, Counter[str]]:
-    """How many partitions and nodes delegates took, and the operators that they left."""
+    """Return how many partitions and nodes the delegates took, and a count of the operators that they left."""
     nodes = interpreter._get_ops_details()
     partitions = [node for node in nodes if node["op_name"] == "DELEGATE"]
     makers = {int(tensor): node for node in nodes if node["op_name"] != "DELEGATE" for tensor in node["outputs"]}

@@ -1,4 +1,4 @@
-"""A .tflite file on LiteRT."""
+"""The worker that runs a .tflite file on LiteRT."""
 
 import os
 from typing import Any
@@ -10,12 +10,14 @@ from ai_edge_litert.interpreter import Interpreter, load_delegate
 
 
 class LiteRtHarness(ArrayHarness):
+    """Loads and calls an interpreter, and reports which nodes a delegate took."""
+
     framework = "litert"
 
     def load(self) -> Any:
         library = self.spec.provider
         try:
-            delegates = [load_delegate(_findable(library), self.provider_options)] if library else []
+            delegates = [load_delegate(_library_path(library), self.provider_options)] if library else []
             interpreter = Interpreter(str(self.model_path), experimental_delegates=delegates, num_threads=self.threads)
         except (OSError, ValueError, AttributeError, RuntimeError) as error:
             if not library:
@@ -51,8 +53,8 @@ class LiteRtHarness(ArrayHarness):
         return ran
 
 
-def _findable(library: str) -> str:
-    """The system's loader would not look for a bare name in the working folder."""
+def _library_path(library: str) -> str:
+    """Return the path to load. The system's loader would not look for a bare name in the working folder."""
     return os.path.abspath(library) if os.path.isfile(library) else os.path.expanduser(library)
 
 
