@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from veribench.benchmarks.openai.api import SERVER_IDENTIFIERS
 from veribench.benchmarks.serving.answers import looks_like_garbage
-from veribench.benchmarks.serving.stream import Reply, _Events
+from veribench.benchmarks.serving.stream import Reply, _EventReader
 from veribench.core.analysis.metrics.load import Window, rates
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.process.credentials import hidden, quote_the_server
@@ -102,11 +102,11 @@ def test_sglangs_type_of_activations_is_not_the_precision(monkeypatch):
 
 def tpot_of(chunks, tokens, **usage):
     """Each chunk is its text, and the number of the token with which it arrives. A token takes 10 ms."""
-    events, reply = _Events(), Reply(Request())
+    events, reply = _EventReader(), Reply(Request())
     for text, token in chunks:
-        events._take({"choices": [{"delta": {"content": text}}]}, 0.01 * token)
+        events._add_event({"choices": [{"delta": {"content": text}}]}, 0.01 * token)
     counts = {"prompt_tokens": 9, "completion_tokens": tokens} | usage
-    events._take({"choices": [{"finish_reason": "length"}], "usage": counts}, 0.01 * token)
+    events._add_event({"choices": [{"finish_reason": "length"}], "usage": counts}, 0.01 * token)
     events.complete(reply)
     reply.record.ttft_ms, reply.record.latency_ms = 1000 * events.times[0], 1000 * events.last_at
     return reply.record.tpot_ms
