@@ -10,7 +10,7 @@ from veribench.core.worker.runtime import Clock
 
 import pytest
 
-import graphs
+import onnx_graphs
 import simulate
 from helpers import BRIEF, measure_here, plan
 
@@ -73,7 +73,7 @@ def test_each_cell_gets_the_limits_that_it_has_figures_for():
 
 @pytest.mark.model
 def test_from_the_command_line(bench):
-    words = ["--model", graphs.product("m.onnx"), *BRIEF]
+    words = ["--model", onnx_graphs.product("m.onnx"), *BRIEF]
     outcome = bench(*words, "--budget", "peak_host_memory_gb=0.000001", "throughput=0.001")
     assert (outcome.code, outcome.result["fault"], "samples/s" in outcome.out) == (1, "over budget", True)
     assert "--budget latency_p50_ms=1e-09" in bench(*words, "--max-latency-ms", 1e-9).out

@@ -15,7 +15,7 @@ import pytest
 from onnx.helper import make_node as node
 from PIL import Image
 
-import graphs
+import onnx_graphs
 from helpers import BRIEF, plan
 
 AS_TEXT = sorted(map(str, range(12)))
@@ -77,7 +77,9 @@ def bars(outputs, names=None):
     weights = np.zeros((3, 16, 16, 12), np.float32)
     weights[:, :, list(map(int, outputs)), range(12)] = 1
     nodes = [node("Flatten", ["x"], ["flat"]), node("MatMul", ["flat", "w"], ["y"])]
-    model = onnx.load(graphs.save("m.onnx", nodes, [graphs.tensor("x", [1, 3, 16, 16])], w=weights.reshape(768, 12)))
+    model = onnx.load(
+        onnx_graphs.save("m.onnx", nodes, [onnx_graphs.tensor("x", [1, 3, 16, 16])], w=weights.reshape(768, 12))
+    )
     onnx.helper.set_model_props(model, {"names": str(dict(enumerate(outputs)))} if names else {})
     onnx.save(model, "m.onnx")
     settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
@@ -113,9 +115,9 @@ def test_numbered_folders_without_names_are_confirmed_or_refused(bench, outputs,
 )
 def test_a_model_that_outputs_only_its_choice_gets_an_accuracy(bench, values):
     nodes = [node("ArgMax", ["h"], ["index"], axis=1, keepdims=0), node("Gather", ["values", "index"], ["y"])]
-    graphs.product("m.onnx", *nodes, outputs=[onnx.helper.make_empty_tensor_value_info("y")], values=values)
-    x = graphs.noise(40, 32)
-    right = (x @ graphs.noise(32, 32)).argmax(axis=1)
+    onnx_graphs.product("m.onnx", *nodes, outputs=[onnx.helper.make_empty_tensor_value_info("y")], values=values)
+    x = onnx_graphs.noise(40, 32)
+    right = (x @ onnx_graphs.noise(32, 32)).argmax(axis=1)
     right[:10] = (right[:10] + 1) % 32
     np.savez("val.npz", x=x, target=np.array(values[right].tolist()))
     result = bench("--model", "m.onnx", "--data", "val.npz", "--columns", "label=target", *BRIEF).result

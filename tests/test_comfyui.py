@@ -11,8 +11,8 @@ from veribench.core.common.notices import WarningKind
 
 import pytest
 
-import fakes
-from fakes import FakeComfyUi, serving
+import fake_servers
+from fake_servers import FakeComfyUi, serving
 from helpers import BRIEF, ending_of, is_gone, measure_served, plan
 
 SCHNELL = ["--model", "comfyui_flux_schnell", *BRIEF]
@@ -65,7 +65,7 @@ def test_a_timeout_takes_only_our_own_job_off_the_server(bench, fault, interrupt
 
 def test_an_own_workflow_runs_on_a_server_started_from_a_checkout(bench):
     (checkout := bench.cwd / "Comfy UI").mkdir()
-    shutil.copy(fakes.__file__, checkout / "main.py")
+    shutil.copy(fake_servers.__file__, checkout / "main.py")
     workflow = own_workflow() | {
         "seed": node("PrimitiveInt", value=1),
         "width": node("PrimitiveInt", value=64),
@@ -89,7 +89,7 @@ def test_an_own_workflow_runs_on_a_server_started_from_a_checkout(bench):
 
 
 def test_the_newest_release_starts_beside_the_users_own_and_on_the_card_that_was_asked_for(tmp_path, monkeypatch):
-    shutil.copy(fakes.__file__, "main.py")
+    shutil.copy(fake_servers.__file__, "main.py")
     Path("newest").touch()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     result = measure_served(ComfyUiWorkflow, **FLUX, server=str(tmp_path), device="cuda:1")

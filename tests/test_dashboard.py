@@ -26,7 +26,7 @@ import psutil
 import pyarrow
 import pytest
 
-import graphs
+import onnx_graphs
 from helpers import BRIEF, ROOT, Command, card, lacking, made_up_system, wait_until
 from openai_mock import running
 from simulate import result, run
@@ -241,14 +241,14 @@ def test_made_up_gpu_energy_image_and_live_pair_results_on_every_page(bench, ope
 
 @pytest.mark.model
 def test_quality_stands_beside_speed_with_the_rejected_below(bench, open_page):
-    np.savez("val.npz", x=graphs.noise(500, 32))
-    wrong = graphs.product("wrong.onnx", graphs.node("Neg", ["h"], ["y"]))
+    np.savez("val.npz", x=onnx_graphs.noise(500, 32))
+    wrong = onnx_graphs.product("wrong.onnx", onnx_graphs.node("Neg", ["h"], ["y"]))
     bench(
         "--model",
         wrong,
-        graphs.product("same.onnx"),
+        onnx_graphs.product("same.onnx"),
         "--reference",
-        graphs.product("m.onnx"),
+        onnx_graphs.product("m.onnx"),
         "--data",
         "val.npz",
         *BRIEF,

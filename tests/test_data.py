@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-import graphs
+import onnx_graphs
 from helpers import plan
 from labelled_data import drawn, save_table
 
@@ -227,11 +227,11 @@ def test_a_doubtful_match_is_an_error_that_shows_both_sides(labels, classes, cau
     ],
 )
 def test_options_that_cannot_work_are_refused(words, cause):
-    np.savez("a.npz", x=graphs.noise(9, 32))
-    np.savez("two.npz", x=graphs.noise(9, 32), z=graphs.noise(9, 2))
-    np.savez("wide.npz", x=graphs.noise(9, 33))
+    np.savez("a.npz", x=onnx_graphs.noise(9, 32))
+    np.savez("two.npz", x=onnx_graphs.noise(9, 32), z=onnx_graphs.noise(9, 2))
+    np.savez("wide.npz", x=onnx_graphs.noise(9, 33))
     with pytest.raises(UsageError, match=cause):
-        plan(f"--model {graphs.product('m.onnx')} {words}")
+        plan(f"--model {onnx_graphs.product('m.onnx')} {words}")
 
 
 @pytest.mark.parametrize(

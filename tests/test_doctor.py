@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fakes import FakeOllama, serving
+from fake_servers import FakeOllama, serving
 from helpers import lacking
 
 pytestmark = pytest.mark.server

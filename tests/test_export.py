@@ -15,11 +15,11 @@ import onnx
 import onnxruntime
 import pytest
 
-import graphs
+import onnx_graphs
 import simulate
-from graphs import node, noise, tensor
+from export_helpers import assert_portable, card_of, run_the_card, shapes_of
 from helpers import BRIEF
-from shipped import assert_portable, card_of, run_the_card, shapes_of
+from onnx_graphs import node, noise, tensor
 
 MODELS = """
 import torch
@@ -42,7 +42,7 @@ class Rigid(Tagger):
 def test_a_fixed_file_with_a_sidecar_becomes_one_open_file_also_later(bench, private_cache):
     nodes = [node("MatMul", ["x", "w"], ["y"], doc_string=f"{Path.cwd()}/train.py:12")]
     options = {"save_as_external_data": True, "location": "w.data"}
-    graphs.save("m.onnx", nodes, [tensor("x", [1, 32])], [tensor("y", [1, 32])], options, w=noise(32, 32))
+    onnx_graphs.save("m.onnx", nodes, [tensor("x", [1, 32])], [tensor("y", [1, 32])], options, w=noise(32, 32))
     np.savez("val.npz", x=4 * noise(600, 32))
     bench("--model", "m.onnx", "--precision", "int8", "--data", "val.npz", *BRIEF).passed()
     outcome = bench("--report", "last", "--export", "ship")
@@ -60,7 +60,7 @@ def test_a_fixed_file_with_a_sidecar_becomes_one_open_file_also_later(bench, pri
 @pytest.mark.model
 def test_a_batch_that_only_looks_open_stays_fixed_and_the_card_says_so(bench):
     nodes = [node("MatMul", ["x", "w"], ["h"]), node("Softmax", ["h"], ["y"], axis=0)]
-    graphs.save("m.onnx", nodes, [tensor("x", [2, 32])], [tensor("y", [2, 32])], w=noise(32, 32))
+    onnx_graphs.save("m.onnx", nodes, [tensor("x", [2, 32])], [tensor("y", [2, 32])], w=noise(32, 32))
     bench("--model", "m.onnx", "--export", "ship", *BRIEF).passed()
     assert shapes_of(onnx.load("ship/model.onnx").graph.input) == {"x": [2, 32]}
     assert "The batch axis could not be made dynamic" in card_of("ship")
@@ -114,8 +114,8 @@ def test_an_undecided_cell_leads_the_ranking_only_if_nothing_else_is_left():
 
 @pytest.mark.model
 def test_a_model_that_has_changed_since_is_not_exported():
-    run = api.run(model=graphs.product("m.onnx"), rounds=1, iterations=2)
-    graphs.save("m.onnx", [node("MatMul", ["x", "w"], ["y"])], [tensor("x", ["batch", 32])], w=noise(32, 32) * 2)
+    run = api.run(model=onnx_graphs.product("m.onnx"), rounds=1, iterations=2)
+    onnx_graphs.save("m.onnx", [node("MatMul", ["x", "w"], ["y"])], [tensor("x", ["batch", 32])], w=noise(32, 32) * 2)
     with pytest.raises(UsageError, match="weights have changed since they were measured"):
         api.export(run, "ship")
     assert not Path("ship").exists()
@@ -124,7 +124,7 @@ def test_a_model_that_has_changed_since_is_not_exported():
 @pytest.mark.model
 def test_rows_that_would_be_mixed_keep_their_batch_and_stray_labels_stay_behind(bench):
     nodes = [node("ReduceMean", ["x"], ["mean"]), node("Sub", ["x", "mean"], ["h"]), node("MatMul", ["h", "w"], ["y"])]
-    graphs.save("m.onnx", nodes, [tensor("x", [1, 32])], [tensor("y", [1, 32])], w=noise(32, 32))
+    onnx_graphs.save("m.onnx", nodes, [tensor("x", [1, 32])], [tensor("y", [1, 32])], w=noise(32, 32))
     Path("labels.txt").write_text("cat\ndog\n")
     bench("--model", "m.onnx", "--export", "ship", *BRIEF).passed()
     assert shapes_of(onnx.load("ship/model.onnx").graph.input) == {"x": [1, 32]}

@@ -19,11 +19,11 @@ from veribench.utils.reports.export_choice import export_choices
 import numpy as np
 import pytest
 
-import graphs
+import onnx_graphs
 import simulate
-from graphs import noise
+from export_helpers import card_of
 from helpers import BRIEF, posix_only, wait_until
-from shipped import card_of
+from onnx_graphs import noise
 
 CARD = "".join(f"| {row} | {{}} |\n" for row in ("Speed", "Timed on", "Files", "Machine", "Run"))
 
@@ -68,7 +68,7 @@ def test_a_faster_cell_that_is_not_proven_is_passed_over(fastest, why):
 
 @pytest.mark.model
 def test_int8_ships_only_once_it_is_kept_on_the_users_samples(bench):
-    words = ["--model", graphs.product("m.onnx"), "--precision", "int8", "--export", "ship", *BRIEF]
+    words = ["--model", onnx_graphs.product("m.onnx"), "--precision", "int8", "--export", "ship", *BRIEF]
     np.savez("few.npz", x=noise(30, 32))
     np.savez("many.npz", x=noise(600, 32))
     for data, advice in [([], "Measure it again with --data"), (["--data", "few.npz"], "samples would decide it")]:
@@ -94,7 +94,7 @@ def test_an_earlier_export_is_replaced_only_once_the_new_one_is_whole():
 def test_an_edited_export_is_not_replaced(bench):
     export_by_hand("ship", new="second")
     Path("ship/new").write_text("edited")
-    outcome = bench("--model", graphs.product("m.onnx"), "--export", "ship")
+    outcome = bench("--model", onnx_graphs.product("m.onnx"), "--export", "ship")
     assert (outcome.code, "holds your own new" in outcome.err, bench.folder.exists()) == (2, True, False)
 
 
@@ -123,7 +123,7 @@ def test_the_users_own_checksums_do_not_make_an_export(others):
 )
 def test_nothing_that_the_run_reads_is_replaced(words, capsys):
     with replacing("ship") as folder:
-        shutil.copy(graphs.product("m.onnx"), folder / "model.onnx")
+        shutil.copy(onnx_graphs.product("m.onnx"), folder / "model.onnx")
         np.savez(folder / "val.npz", x=noise(9, 32))
         (folder / "README.md").write_text(CARD.format(1, 1, "model.onnx, val.npz", 1, 1))
     Path("link.onnx").symlink_to("ship/model.onnx")
@@ -150,7 +150,7 @@ def test_an_export_that_was_killed_while_its_files_moved_in_is_cleared_away(monk
 
 @pytest.mark.model
 def test_a_dry_run_writes_nothing_beside_any_flag(bench):
-    bench("--model", graphs.product("m.onnx"), *BRIEF).passed()
+    bench("--model", onnx_graphs.product("m.onnx"), *BRIEF).passed()
     next(bench.folder.glob("*.html")).unlink()
     before = contents(".")
     outcome = bench("--report", "last", "--dry-run", "--plots", "--export", "ship")
@@ -163,7 +163,7 @@ def test_a_dry_run_writes_nothing_beside_any_flag(bench):
 @posix_only
 @pytest.mark.model
 def test_a_run_that_is_killed_while_it_exports_finishes_that_from_any_folder(bench):
-    process = bench.start("--model", graphs.product("m.onnx"), "--export", "ship", *BRIEF)
+    process = bench.start("--model", onnx_graphs.product("m.onnx"), "--export", "ship", *BRIEF)
     wait_until(lambda: list(Path().glob("ship/.partial-*/model.onnx")))
     process.send_signal(signal.SIGKILL)
     run_file = bench.wait(process).run_file
@@ -179,10 +179,10 @@ def test_a_run_that_is_killed_while_it_exports_finishes_that_from_any_folder(ben
 
 @pytest.mark.model
 def test_a_model_that_now_fails_keeps_its_earlier_export(bench):
-    words = ["--model", graphs.product("a.onnx"), graphs.product("b.onnx"), *BRIEF, "--export"]
+    words = ["--model", onnx_graphs.product("a.onnx"), onnx_graphs.product("b.onnx"), *BRIEF, "--export"]
     bench(*words, "ship").passed()
     before = contents("ship")
-    graphs.product("b.onnx", graphs.node("Div", ["h", "zero"], ["y"]), zero=np.float32(0))
+    onnx_graphs.product("b.onnx", onnx_graphs.node("Div", ["h", "zero"], ["y"]), zero=np.float32(0))
     outcome = bench(*words, "ship")
     assert (outcome.code, contents("ship") == before) == (1, True)
     assert "No cell of b.onnx passed" in outcome.out + outcome.err

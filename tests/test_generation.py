@@ -22,7 +22,7 @@ from veribench.core.worker.sensors import Sensor
 
 import pytest
 
-from fakes import FakeOllama, serving
+from fake_servers import FakeOllama, serving
 from helpers import (
     BRIEF,
     card,

@@ -13,9 +13,9 @@ from veribench.utils.models.lookup import resolve
 import numpy as np
 import pytest
 
-import graphs
-from graphs import INT64, STRING, node, noise, tensor
+import onnx_graphs
 from helpers import BRIEF, plan
+from onnx_graphs import INT64, STRING, node, noise, tensor
 
 
 def arrays_for(*words):
@@ -34,11 +34,11 @@ def hint_in(text, flag):
 
 def one_picture():
     nodes = [node("Unsqueeze", ["x", "axes"], ["u"]), node("Conv", ["u", "w"], ["y"])]
-    return graphs.save("m.onnx", nodes, [tensor("x", [3, 8, 8])], axes=[0], w=noise(2, 3, 3, 3))
+    return onnx_graphs.save("m.onnx", nodes, [tensor("x", [3, 8, 8])], axes=[0], w=noise(2, 3, 3, 3))
 
 
 def convolution(shape):
-    return graphs.save("m.onnx", [node("Conv", ["x", "w"], ["y"])], [tensor("x", shape)], w=noise(2, 3, 1))
+    return onnx_graphs.save("m.onnx", [node("Conv", ["x", "w"], ["y"])], [tensor("x", shape)], w=noise(2, 3, 1))
 
 
 def steps_through_a_linear_layer():
@@ -47,40 +47,40 @@ def steps_through_a_linear_layer():
         node("Unsqueeze", ["h", "axes"], ["u"]),
         node("LSTM", ["u", "w", "r"], ["y"]),
     ]
-    return graphs.save(
+    return onnx_graphs.save(
         "m.onnx", nodes, [tensor("x", [50, 8])], m=noise(8, 8), axes=[1], w=noise(1, 8, 8), r=noise(1, 8, 2)
     )
 
 
 def frames_of_one_clip():
     nodes = [node("Squeeze", ["x", "axes"], ["u"]), node("Conv", ["u", "w"], ["y"])]
-    return graphs.save("m.onnx", nodes, [tensor("x", [1, 16, 3, 8, 8])], axes=[0], w=noise(2, 3, 3, 3))
+    return onnx_graphs.save("m.onnx", nodes, [tensor("x", [1, 16, 3, 8, 8])], axes=[0], w=noise(2, 3, 3, 3))
 
 
 @pytest.mark.parametrize(
     ("build", "words", "batch", "is_a_guess"),
     [
-        (lambda: graphs.lstm("m.onnx", [50, 2, 8]), [], 2, False),
-        (lambda: graphs.lstm("m.onnx", [50, 2, 8], layout=1), [], 50, False),
-        (lambda: graphs.lstm("m.onnx", [5, 8, 30], node("Transpose", ["x"], ["t"], perm=[2, 0, 1])), [], 5, False),
-        (lambda: graphs.lstm("m.onnx", [50, 2, 8]), ["--batch-axis", "0"], 50, False),
+        (lambda: onnx_graphs.lstm("m.onnx", [50, 2, 8]), [], 2, False),
+        (lambda: onnx_graphs.lstm("m.onnx", [50, 2, 8], layout=1), [], 50, False),
+        (lambda: onnx_graphs.lstm("m.onnx", [5, 8, 30], node("Transpose", ["x"], ["t"], perm=[2, 0, 1])), [], 5, False),
+        (lambda: onnx_graphs.lstm("m.onnx", [50, 2, 8]), ["--batch-axis", "0"], 50, False),
         (one_picture, [], 1, False),
         (steps_through_a_linear_layer, [], 1, False),
         (frames_of_one_clip, [], 1, True),
         (lambda: convolution([1, 3, "N"]), ["--shape", "1,3,1024"], 1, False),
-        (lambda: graphs.relu("m.onnx", tensor("x", [1, "N", 64])), ["--shape", "1,500,64"], 1, True),
-        (lambda: graphs.relu("m.onnx", tensor("x", ["N", 64])), ["--shape", "500,64"], 500, False),
-        (lambda: graphs.lstm("m.onnx", ["n", 2, 8]), ["--shape", "50,2,8"], 2, False),
-        (lambda: graphs.lstm("m.onnx", [None, None, 8]), ["--shape", "B,50,8"], 1, True),
-        (lambda: graphs.relu("m.onnx", tensor("x", ["num_boxes", 4])), ["--shape", "20,4"], 1, True),
-        (lambda: graphs.relu("m.onnx", tensor("x", [7, "batch_size", 2])), [], 1, False),
-        (lambda: graphs.relu("m.onnx", tensor("x", ["num_samples"])), ["--shape", "16000"], 1, False),
-        (lambda: graphs.relu("m.onnx", tensor("x", ["frames", 80])), ["--shape", "300,80"], 1, True),
-        (lambda: graphs.relu("m.onnx", tensor("x", [16000])), [], 1, True),
-        (lambda: graphs.relu("m.onnx", tensor("x", [6, 4, 2])), [], 6, True),
-        (lambda: graphs.relu("m.onnx", tensor("x", [6, 4, 2])), ["--batch-axis", "1"], 4, False),
-        (lambda: graphs.relu("m.onnx", tensor("x", [6, 4, 2])), ["--batch-axis", "none"], 1, False),
-        (lambda: graphs.relu("m.onnx", tensor("x", [6, 4, 2])), ["--set", "batch_axis=0"], 6, False),
+        (lambda: onnx_graphs.relu("m.onnx", tensor("x", [1, "N", 64])), ["--shape", "1,500,64"], 1, True),
+        (lambda: onnx_graphs.relu("m.onnx", tensor("x", ["N", 64])), ["--shape", "500,64"], 500, False),
+        (lambda: onnx_graphs.lstm("m.onnx", ["n", 2, 8]), ["--shape", "50,2,8"], 2, False),
+        (lambda: onnx_graphs.lstm("m.onnx", [None, None, 8]), ["--shape", "B,50,8"], 1, True),
+        (lambda: onnx_graphs.relu("m.onnx", tensor("x", ["num_boxes", 4])), ["--shape", "20,4"], 1, True),
+        (lambda: onnx_graphs.relu("m.onnx", tensor("x", [7, "batch_size", 2])), [], 1, False),
+        (lambda: onnx_graphs.relu("m.onnx", tensor("x", ["num_samples"])), ["--shape", "16000"], 1, False),
+        (lambda: onnx_graphs.relu("m.onnx", tensor("x", ["frames", 80])), ["--shape", "300,80"], 1, True),
+        (lambda: onnx_graphs.relu("m.onnx", tensor("x", [16000])), [], 1, True),
+        (lambda: onnx_graphs.relu("m.onnx", tensor("x", [6, 4, 2])), [], 6, True),
+        (lambda: onnx_graphs.relu("m.onnx", tensor("x", [6, 4, 2])), ["--batch-axis", "1"], 4, False),
+        (lambda: onnx_graphs.relu("m.onnx", tensor("x", [6, 4, 2])), ["--batch-axis", "none"], 1, False),
+        (lambda: onnx_graphs.relu("m.onnx", tensor("x", [6, 4, 2])), ["--set", "batch_axis=0"], 6, False),
     ],
 )
 def test_the_batch_is_the_axis_that_is_named_or_used_so(build, words, batch, is_a_guess):
@@ -90,7 +90,7 @@ def test_the_batch_is_the_axis_that_is_named_or_used_so(build, words, batch, is_
 
 
 def test_a_sequence_is_never_taken_for_the_batch():
-    model = graphs.lstm("m.onnx", ["sequence", "batch", 8])
+    model = onnx_graphs.lstm("m.onnx", ["sequence", "batch", 8])
     assert "--shape x=SEQUENCE,B,8 " in plan(["--model", model]).cells[0].skip
     assert arrays_for("--model", model, "--shape", "50,B,8", "--batch_size", 3)["x"].shape == (50, 3, 8)
     assert "named sequence, so it is not the batch" in plan(["--model", model, "--shape", "B,4,8"]).cells[0].skip
@@ -112,14 +112,14 @@ def test_a_sequence_is_never_taken_for_the_batch():
     ],
 )
 def test_the_hint_for_a_shape_can_be_typed_as_printed(inputs, shapes):
-    model = graphs.relu("m.onnx", *inputs)
+    model = onnx_graphs.relu("m.onnx", *inputs)
     hint = hint_in(plan(["--model", model]).cells[0].skip, "--shape")
     assert [array.shape for array in arrays_for("--model", model, *hint).values()] == shapes
 
 
 def test_a_name_that_comes_again_starts_a_cell_and_another_models_input_is_left_to_it():
-    first = graphs.relu("a.onnx", tensor("ids", ["b", "n1"]), tensor("past", ["b", "n2"]))
-    second = graphs.relu("b.onnx", tensor("image", ["b", "side"]))
+    first = onnx_graphs.relu("a.onnx", tensor("ids", ["b", "n1"]), tensor("past", ["b", "n2"]))
+    second = onnx_graphs.relu("b.onnx", tensor("image", ["b", "side"]))
     cells = plan(["--model", first, second, "--shape", "ids=B,4", "past=B,0", "ids=B,8", "image=B,5"]).cells
     assert [(cell.id.rpartition("/")[2], cell.skip) for cell in cells] == [
         ("shape=ids:Bx4 past:Bx0", None),
@@ -140,7 +140,7 @@ def test_a_name_that_comes_again_starts_a_cell_and_another_models_input_is_left_
 def test_a_length_follows_the_axis_that_it_measures(name, data, shape):
     words = [
         "--model",
-        graphs.relu("m.onnx", data, tensor(name, ["batch"], INT64)),
+        onnx_graphs.relu("m.onnx", data, tensor(name, ["batch"], INT64)),
         "--shape",
         shape,
         "--batch_size",
@@ -153,13 +153,13 @@ def test_a_length_follows_the_axis_that_it_measures(name, data, shape):
 def test_the_graph_tells_a_length_whatever_it_is_called_and_tokens_fill_their_table():
     nodes = [node("Gather", ["table", "ids"], ["e"]), node("Slice", ["x", "start", "n", "axes"], ["y"])]
     inputs = [tensor("x", ["b", 9, 50]), tensor("n", [1], INT64), tensor("ids", ["b", 500], INT64)]
-    arrays = arrays_for("--model", graphs.save("m.onnx", nodes, inputs, start=[0], axes=[1], table=noise(20, 2)))
+    arrays = arrays_for("--model", onnx_graphs.save("m.onnx", nodes, inputs, start=[0], axes=[1], table=noise(20, 2)))
     assert (arrays["n"].tolist(), set(arrays["ids"].flat)) == ([9], set(range(20)))
 
 
 @pytest.mark.parametrize("name", ["scales", "onnx::Mul_1.2"])
 def test_an_invented_setting_is_named_with_a_hint_that_settles_it(name):
-    words = ["--model", graphs.relu("m.onnx", tensor("x", ["b", 64]), tensor(name, [3]), tensor("sr", [], INT64))]
+    words = ["--model", onnx_graphs.relu("m.onnx", tensor("x", ["b", 64]), tensor(name, [3]), tensor("sr", [], INT64))]
     (warning,) = plan(words).cells[0].warnings
     assert name in warning
     assert "sr is 16000" in warning
@@ -168,7 +168,7 @@ def test_an_invented_setting_is_named_with_a_hint_that_settles_it(name):
 
 
 def test_a_list_or_a_file_of_the_whole_shape_is_used_as_it_is():
-    model = graphs.relu("m.onnx", tensor("x", ["b", 3]), tensor("scales", [3]), tensor("mel", ["time", "b", 2]))
+    model = onnx_graphs.relu("m.onnx", tensor("x", ["b", 3]), tensor("scales", [3]), tensor("mel", ["time", "b", 2]))
     np.save("scales.npy", [0.5, 1, 2])
     np.save("mel.npy", mel := noise(7, 5, 2))
     for given in ("value=[0.5,1,2]", "file=scales.npy"):
@@ -184,20 +184,22 @@ def test_a_list_or_a_file_of_the_whole_shape_is_used_as_it_is():
 
 def test_a_signal_in_a_file_is_not_cut_to_one_sample():
     np.save("wav.npy", noise(16000))
-    words = ["--model", graphs.relu("m.onnx", tensor("wav", [None])), "--set", "inputs.wav.file=wav.npy"]
+    words = ["--model", onnx_graphs.relu("m.onnx", tensor("wav", [None])), "--set", "inputs.wav.file=wav.npy"]
     assert arrays_for(*words)["wav"].shape == (16000,)
 
 
 def test_a_length_that_is_named_for_no_input_is_a_guess():
-    model = graphs.relu("m.onnx", tensor("x", ["batch", 16]), tensor("output_length", [], INT64))
+    model = onnx_graphs.relu("m.onnx", tensor("x", ["batch", 16]), tensor("output_length", [], INT64))
     assert "output_length is 16" in plan(["--model", model]).cells[0].warnings[0]
 
 
 @pytest.mark.model
 def test_what_was_timed_is_stored_and_shown_and_an_invented_value_is_in_the_reason(bench):
     nodes = [node("Slice", ["x", "start", "length", "axes"], ["y"])]
-    graphs.save("cut.onnx", nodes, [tensor("x", ["b", "time"]), tensor("length", [1], INT64)], start=[0], axes=[1])
-    graphs.save("fold.onnx", [node("Reshape", ["v", "to"], ["y"])], [tensor("v", ["b", 9]), tensor("to", [2], INT64)])
+    onnx_graphs.save("cut.onnx", nodes, [tensor("x", ["b", "time"]), tensor("length", [1], INT64)], start=[0], axes=[1])
+    onnx_graphs.save(
+        "fold.onnx", [node("Reshape", ["v", "to"], ["y"])], [tensor("v", ["b", 9]), tensor("to", [2], INT64)]
+    )
     outcome = bench("--model", "cut.onnx", "fold.onnx", "--shape", "x=B,TIME", *BRIEF)
     cut, fold = outcome.results
     told = [(each["name"], each["shape"], each["shape_from"], each.get("value")) for each in cut["inputs"]]
@@ -211,13 +213,16 @@ def test_what_was_timed_is_stored_and_shown_and_an_invented_value_is_in_the_reas
 
 
 def test_text_is_skipped_by_name_where_the_runtime_takes_none():
-    model = graphs.save("m.onnx", [node("Identity", ["words"], ["y"])], [tensor("words", ["b"], STRING)])
+    model = onnx_graphs.save("m.onnx", [node("Identity", ["words"], ["y"])], [tensor("words", ["b"], STRING)])
     on_onnx, on_openvino = plan(["--model", model, "--framework", "onnx", "openvino"]).cells
     assert (on_onnx.skip, on_openvino.skip.startswith("input words is text")) == (None, True)
 
 
 def test_a_model_that_cannot_be_planned_is_a_skip_when_others_can_run(tmp_path):
-    good, idle = graphs.product("good.onnx"), graphs.save("idle.onnx", [node("Identity", ["w"], ["y"])], [], w=noise(2))
+    good, idle = (
+        onnx_graphs.product("good.onnx"),
+        onnx_graphs.save("idle.onnx", [node("Identity", ["w"], ["y"])], [], w=noise(2)),
+    )
     (tmp_path / "cut.onnx").write_bytes((tmp_path / good).read_bytes()[:900])
     cells = plan(["--model", idle, "cut.onnx", good, "resnet18", "--framework", "onnx"]).cells
     assert [(cell.spec.model, bool(cell.skip)) for cell in cells[:3]] == [

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import labelled_data
+from export_helpers import assert_portable, card_of, run_the_card, shapes_of
 from helpers import BRIEF, ROOT, hub_model
-from shipped import assert_portable, card_of, run_the_card, shapes_of
 
 pytestmark = pytest.mark.model
 

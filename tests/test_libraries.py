@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from export_helpers import card_of, run_the_card
 from helpers import BRIEF, check, hub_model
 from labelled_data import save_table
-from shipped import card_of, run_the_card
 
 pytestmark = pytest.mark.model
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

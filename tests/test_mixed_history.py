@@ -9,8 +9,8 @@ from veribench import api, benchmark, compare
 import numpy as np
 import pytest
 
-import graphs
-from fakes import FakeOllama, serving
+import onnx_graphs
+from fake_servers import FakeOllama, serving
 from helpers import BRIEF, ROOT, SCRIPTS, TOY, Command
 from openai_mock import running
 
@@ -40,10 +40,12 @@ def results(tmp_path_factory):
     """Return the output folder. Each line of its history has six earlier copies, so that steps are looked for."""
     bench = Command(folder := tmp_path_factory.mktemp("mixed"))
     (folder / "train.py").write_text(TRAINING)
-    x = graphs.noise(40, 32)
-    np.savez(folder / "val.npz", x=x, label=(x @ graphs.noise(32, 32)).argmax(axis=1))
+    x = onnx_graphs.noise(40, 32)
+    np.savez(folder / "val.npz", x=x, label=(x @ onnx_graphs.noise(32, 32)).argmax(axis=1))
     twice = [*BRIEF, "--rounds", 2]
-    bench("--model", graphs.product(str(folder / "m.onnx")), "--data", "val.npz", "--batch_size", 1, *twice).passed()
+    bench(
+        "--model", onnx_graphs.product(str(folder / "m.onnx")), "--data", "val.npz", "--batch_size", 1, *twice
+    ).passed()
     bench("--script", "train.py", "--mode", "training", *twice).passed()
     bench("--model", "reduction_ops", "--precision", "fp32", "--device", "cpu", *BRIEF).passed()
     bench("--script", TOY, *twice).passed()

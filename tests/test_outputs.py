@@ -10,10 +10,10 @@ import onnxruntime
 import pytest
 from onnx import helper
 
-import graphs
+import onnx_graphs
 import onnx_suite
-from graphs import INT64, STRING, node, noise, tensor
 from helpers import BRIEF, ROOT, check
+from onnx_graphs import INT64, STRING, node, noise, tensor
 
 
 def by_model(outcome):
@@ -26,30 +26,30 @@ def packed(name, bits, level):
         "MatMulNBits", ["x", "q", "s"], ["y"], domain="com.microsoft", bits=bits, accuracy_level=level, **shape
     )
     weights = np.random.default_rng(0).integers(0, 255, (16, 1, 4 * bits), np.uint8)
-    graphs.save(name, [product], [tensor("x", ["b", 32])], q=weights, s=np.full(16, 0.01, "f"))
+    onnx_graphs.save(name, [product], [tensor("x", ["b", 32])], q=weights, s=np.full(16, 0.01, "f"))
 
 
 @pytest.mark.model
 def test_unusual_inputs_outputs_and_operators(bench):
     labels = {"classlabels_strings": ["a", "b"], "coefficients": noise(8).tolist(), "intercepts": [0.0, 0.0]}
     classify = node("LinearClassifier", ["x"], ["label", "p"], domain="ai.onnx.ml", **labels)
-    graphs.save("labels.onnx", [classify], [tensor("x", [None, 4])], [tensor("label", [None], STRING), "p"])
+    onnx_graphs.save("labels.onnx", [classify], [tensor("x", [None, 4])], [tensor("label", [None], STRING), "p"])
     lower = node("Identity", ["words"], ["y"])
-    graphs.save("words.onnx", [lower], [tensor("words", ["batch", 3], STRING)], [tensor("y", None, STRING)])
+    onnx_graphs.save("words.onnx", [lower], [tensor("words", ["batch", 3], STRING)], [tensor("y", None, STRING)])
     sequence = helper.make_tensor_sequence_value_info("xs", 1, [4])
-    graphs.save("list.onnx", [node("ConcatFromSequence", ["xs"], ["y"], axis=0)], [sequence])
+    onnx_graphs.save("list.onnx", [node("ConcatFromSequence", ["xs"], ["y"], axis=0)], [sequence])
     some = [node("RandomUniformLike", ["x"], ["r"]), node("Round", ["r"], ["k"]), node("NonZero", ["k"], ["y"])]
-    graphs.save("varying.onnx", some, [tensor("x", ["b", 4096])], [tensor("y", None, INT64)])
+    onnx_graphs.save("varying.onnx", some, [tensor("x", ["b", 4096])], [tensor("y", None, INT64)])
     none = [node("Greater", ["h", "high"], ["k"]), node("NonZero", ["k"], ["y"])]
-    graphs.product("empty.onnx", *none, outputs=[tensor("y", None, INT64)], high=np.float32(99))
+    onnx_graphs.product("empty.onnx", *none, outputs=[tensor("y", None, INT64)], high=np.float32(99))
     for name, first, rest in [("masked", -np.inf, 0), ("all_masked", -np.inf, -np.inf), ("overflow", np.inf, 0)]:
-        graphs.product(f"{name}.onnx", node("Add", ["h", "m"], ["y"]), m=np.array([first] + [rest] * 31, "f"))
-    graphs.product("dropout.onnx", node("Dropout", ["h", "p", "on"], ["y"]), p=np.float32(0.5), on=True)
+        onnx_graphs.product(f"{name}.onnx", node("Add", ["h", "m"], ["y"]), m=np.array([first] + [rest] * 31, "f"))
+    onnx_graphs.product("dropout.onnx", node("Dropout", ["h", "p", "on"], ["y"]), p=np.float32(0.5), on=True)
     packed("bits8.onnx", 8, 4)
     packed("bits4.onnx", 4, 0)
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = "small.ort"
-    onnxruntime.InferenceSession(graphs.product("plain/m.onnx"), options, providers=["CPUExecutionProvider"])
+    onnxruntime.InferenceSession(onnx_graphs.product("plain/m.onnx"), options, providers=["CPUExecutionProvider"])
 
     found = by_model(bench("--model", *Path().glob("*.onnx"), "small.ort", *BRIEF))
     others = {name: result["status"] for name, result in found.items() if result["status"] != "PASS"}
@@ -66,11 +66,13 @@ def test_unusual_inputs_outputs_and_operators(bench):
 
 @pytest.mark.model
 def test_conversions_of_masks_constants_and_linked_weights(bench):
-    graphs.product("masked.onnx", node("Add", ["h", "m"], ["y"]), m=np.array([-np.inf] + [0] * 31, "f"))
-    graphs.product("saturated.onnx", node("Add", ["h", "c"], ["z"]), node("Sigmoid", ["z"], ["y"]), c=np.float32(50))
-    graphs.product("one_number.onnx", node("ReduceMax", ["h"], ["y"]))
+    onnx_graphs.product("masked.onnx", node("Add", ["h", "m"], ["y"]), m=np.array([-np.inf] + [0] * 31, "f"))
+    onnx_graphs.product(
+        "saturated.onnx", node("Add", ["h", "c"], ["z"]), node("Sigmoid", ["z"], ["y"]), c=np.float32(50)
+    )
+    onnx_graphs.product("one_number.onnx", node("ReduceMax", ["h"], ["y"]))
     apart = {"save_as_external_data": True, "location": "linked.onnx_data", "size_threshold": 0}
-    graphs.product("snapshot/linked.onnx", options=apart)
+    onnx_graphs.product("snapshot/linked.onnx", options=apart)
     Path("blobs").mkdir()
     for number, link in enumerate(list(Path("snapshot").iterdir())):
         link.rename(f"blobs/{number}")
@@ -99,7 +101,7 @@ def test_indices_are_compared_as_indices(got, wanted, passes):
 def test_an_entry_may_name_a_script(bench):
     Path("conf").mkdir()
     Path("conf/mine.py").write_text((ROOT / "tests/scripts/toy.py").read_text())
-    entries = [{"script": "mine.py", "name": "toy", "batch_size": [1, 2]}, {"model": graphs.product("m.onnx")}]
+    entries = [{"script": "mine.py", "name": "toy", "batch_size": [1, 2]}, {"model": onnx_graphs.product("m.onnx")}]
     Path("conf/c.json").write_text(json.dumps({"models": entries}))
     results = bench("--config", "conf/c.json", *BRIEF).passed()
     assert [(result["model"], result["batch_size"]) for result in results] == [("toy", 1), ("toy", 2), ("m.onnx", 1)]

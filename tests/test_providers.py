@@ -16,9 +16,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
-import graphs
-from graphs import node, noise, tensor
+import onnx_graphs
 from helpers import BRIEF, ROOT, check, lacking, made_up_system, plan
+from onnx_graphs import node, noise, tensor
 
 WEBGPU = "WebGpuExecutionProvider"
 
@@ -35,7 +35,9 @@ def lavapipe(monkeypatch):
 def between_convolutions(name, *nodes, **constants):
     """The nodes lead from `a` to `b`."""
     first, last = (node("Conv", [x, "w"], [y], pads=[1] * 4) for x, y in ("xa", "by"))
-    return graphs.save(name, [first, *nodes, last], [tensor("x", ["batch", 8, 8, 8])], w=noise(8, 8, 3, 3), **constants)
+    return onnx_graphs.save(
+        name, [first, *nodes, last], [tensor("x", ["batch", 8, 8, 8])], w=noise(8, 8, 3, 3), **constants
+    )
 
 
 @pytest.mark.server
@@ -61,7 +63,7 @@ def test_a_whole_graph_and_one_with_an_operator_left_on_the_cpu(bench, lavapipe)
 
 @pytest.mark.server
 def test_it_is_exported_gated_and_diagnosed(bench, compare, lavapipe):
-    words = ["--model", graphs.product("m.onnx"), "--provider", "webgpu", *BRIEF]
+    words = ["--model", onnx_graphs.product("m.onnx"), "--provider", "webgpu", *BRIEF]
     bench(*words, "--export", "ship").passed()
     assert "plugin.get_library_path()" in Path("ship/README.md").read_text(encoding="utf-8")
     bench(*words).passed()
@@ -75,7 +77,7 @@ def test_a_plugin_without_a_device_is_a_skip(bench, lavapipe, monkeypatch):
     monkeypatch.delenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER")
     if any(name.startswith("renderD") for name in (os.listdir("/dev/dri") if os.path.isdir("/dev/dri") else ())):
         pytest.skip("this machine has a GPU")
-    result = bench("--model", graphs.product("m.onnx"), "--provider", "WebGPU", *BRIEF).result
+    result = bench("--model", onnx_graphs.product("m.onnx"), "--provider", "WebGPU", *BRIEF).result
     assert (result["status"], "offers no device on this machine" in result["reason"]) == ("SKIP", True)
     assert "apt install libvulkan1" in result["reason"]
 
@@ -83,7 +85,7 @@ def test_a_plugin_without_a_device_is_a_skip(bench, lavapipe, monkeypatch):
 @pytest.mark.server
 def test_a_model_that_the_cpu_cannot_vouch_for_says_so(bench, lavapipe):
     nodes = [node("RandomNormalLike", ["h"], ["n"]), node("Add", ["h", "n"], ["y"])]
-    (result,) = bench("--model", graphs.product("m.onnx", *nodes), "--provider", "WebGPU", *BRIEF).passed()
+    (result,) = bench("--model", onnx_graphs.product("m.onnx", *nodes), "--provider", "WebGPU", *BRIEF).passed()
     assert (
         "not compared: nothing shows that webgpu gets it right: its outputs differ from call to call"
         in result["warnings"]
@@ -104,7 +106,7 @@ def test_a_model_that_the_cpu_cannot_vouch_for_says_so(bench, lavapipe):
     ],
 )
 def test_a_provider_with_a_device_of_its_own(asked, device, remedy):
-    words, system = ["--model", graphs.product("m.onnx"), "--provider", asked], made_up_system()
+    words, system = ["--model", onnx_graphs.product("m.onnx"), "--provider", asked], made_up_system()
     assert remedy in plan(words, system).cells[0].skip
     system.providers.append(providers.full_name(asked.partition(":")[0]))
     (cell,) = plan(words, system).cells
@@ -113,7 +115,7 @@ def test_a_provider_with_a_device_of_its_own(asked, device, remedy):
 
 def test_tensorrts_engines_are_kept_by_content():
     def folder(name, weights, **settings):
-        graphs.save(name, [node("MatMul", ["x", "w"], ["y"])], [tensor("x", [1, 4])], w=weights)
+        onnx_graphs.save(name, [node("MatMul", ["x", "w"], ["y"])], [tensor("x", [1, 4])], w=weights)
         return tensorrt.cache_options(name, settings)["trt_engine_cache_path"]
 
     first = folder("a/m.onnx", noise(4, 4))
@@ -129,7 +131,7 @@ def test_tensorrt_names_the_version_that_this_wheel_needs():
 
 
 def test_coreml_gets_its_weights_in_one_file(monkeypatch):
-    graphs.product("m.onnx", options={"save_as_external_data": True, "location": "w.data"})
+    onnx_graphs.product("m.onnx", options={"save_as_external_data": True, "location": "w.data"})
     monkeypatch.setattr(export, "_in_its_precision", lambda task: {"onnx": "m.onnx"})
     for device, files in {"cpu": 2, "mps": 1}.items():
         file = Path(export.prepare_onnx_file(type("Task", (), {"spec": Spec(device=device)}))["onnx"])
@@ -139,7 +141,7 @@ def test_coreml_gets_its_weights_in_one_file(monkeypatch):
 
 
 def test_openvinos_provider_gets_the_cells_threads_and_no_emulated_half():
-    system, words = made_up_system(), ["--model", graphs.product("m.onnx"), "--threads", 3, "--provider"]
+    system, words = made_up_system(), ["--model", onnx_graphs.product("m.onnx"), "--threads", 3, "--provider"]
     system.providers.append(providers.OPENVINO)
     options = [
         session.provider_chain(cell.spec, "m.onnx")[0][1]

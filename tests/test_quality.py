@@ -11,16 +11,16 @@ import numpy as np
 import onnxruntime
 import pytest
 
-import graphs
-from graphs import node, noise, tensor
+import onnx_graphs
 from helpers import BRIEF, check, plan
+from onnx_graphs import node, noise, tensor
 
 WEIGHTS = noise(32, 5)
 
 
 def classifier(name, weights=WEIGHTS):
     nodes = [node("MatMul", ["x", "w"], ["y"], name="head")]
-    return graphs.save(name, nodes, [tensor("x", ["batch", 32])], [tensor("y", ["batch", 5])], w=weights)
+    return onnx_graphs.save(name, nodes, [tensor("x", ["batch", 32])], [tensor("y", ["batch", 5])], w=weights)
 
 
 def labelled(name="val.npz", rows=1500, order=slice(None)):
@@ -84,7 +84,7 @@ def test_without_data_every_row_of_a_lossy_cell_counts(bench):
     """The first rows calibrate, and the others lie far outside their range."""
     rows = noise(500, 32) * np.where(np.arange(500) < 300, 1, 20)[:, None].astype(np.float32)
     np.save("wide.npy", rows)
-    words = ["--model", graphs.product("m.onnx"), "--precision", "int8", *BRIEF]
+    words = ["--model", onnx_graphs.product("m.onnx"), "--precision", "int8", *BRIEF]
     result = bench(*words, "--set", "inputs.x.file=wide.npy").result
     assert (result["status"], result["metrics"]["parity_rows"]) == ("FAIL", 500)
     assert check(result, "parity")["detail"].startswith("over 500 distinct rows, 200 past the bound")
@@ -109,7 +109,7 @@ def test_without_data_a_file_must_still_match_the_reference(bench):
 @pytest.mark.model
 def test_a_recipe_is_followed_and_is_other_work(bench):
     nodes = [node("MatMul", ["x", "w"], ["h"], name="body"), node("MatMul", ["h", "v"], ["y"], name="head")]
-    graphs.save("m.onnx", nodes, [tensor("x", ["batch", 32])], w=noise(32, 48), v=noise(48, 16))
+    onnx_graphs.save("m.onnx", nodes, [tensor("x", ["batch", 32])], w=noise(32, 48), v=noise(48, 16))
     sets = {
         "usual": {},
         "coarse": {"per_channel": False, "calibration_method": "percentile"},
@@ -143,7 +143,7 @@ def test_a_recipe_makes_no_second_fp32_cell():
         "--set",
         "runtime_options={a: {per_channel: false}, b: {reduce_range: true}}",
     ]
-    cells = plan(["--model", graphs.product("m.onnx"), *words]).cells
+    cells = plan(["--model", onnx_graphs.product("m.onnx"), *words]).cells
     assert sorted(cell.spec.precision for cell in cells) == ["fp32", "int8", "int8"]
 
 
@@ -195,7 +195,7 @@ def test_a_row_with_no_answer_fails_the_cell_by_its_name(bench):
     rows = np.abs(noise(20, 4)) + 1
     rows[13] *= -1
     np.savez("val.npz", x=rows)
-    graphs.save("m.onnx", [node("Sqrt", ["x"], ["y"])], [tensor("x", ["batch", 4])])
+    onnx_graphs.save("m.onnx", [node("Sqrt", ["x"], ["y"])], [tensor("x", ["batch", 4])])
     assert (
         "NaN or infinite outputs for 1 sample (row 13)"
         in bench("--model", "m.onnx", "--data", "val.npz", *BRIEF).result["reason"]
@@ -207,7 +207,7 @@ def test_the_batch_may_lie_on_any_axis(bench):
     np.savez("val.npz", x=noise(30, 6, 8))
     words = [
         "--model",
-        graphs.lstm("m.onnx", ["time", "batch", 8]),
+        onnx_graphs.lstm("m.onnx", ["time", "batch", 8]),
         "--framework",
         "onnx",
         "openvino",
@@ -225,9 +225,9 @@ def with_two_heads(name, factor=1.0):
         node("ArgMax", ["logits"], ["label"], axis=1, keepdims=0),
         node("MatMul", ["x", "f"], ["features"]),
     ]
-    outputs = [tensor("label", ["batch"], graphs.INT64), "features", "logits"]
+    outputs = [tensor("label", ["batch"], onnx_graphs.INT64), "features", "logits"]
     nodes.insert(0, node("MatMul", ["x", "w"], ["logits"]))
-    return graphs.save(name, nodes, [tensor("x", ["batch", 32])], outputs, w=WEIGHTS, f=noise(32, 12) * factor)
+    return onnx_graphs.save(name, nodes, [tensor("x", ["batch", 32])], outputs, w=WEIGHTS, f=noise(32, 12) * factor)
 
 
 @pytest.mark.model
@@ -258,7 +258,7 @@ def test_one_score_chooses_between_two_labels(bench):
     np.savez("val.npz", x=x, label=is_positive.astype(int))
     for name, last in [("logit.onnx", "Identity"), ("probability.onnx", "Sigmoid")]:
         nodes = [node("MatMul", ["x", "w"], ["h"]), node(last, ["h"], ["y"])]
-        graphs.save(name, nodes, [tensor("x", ["batch", 32])], w=WEIGHTS[:, :1])
+        onnx_graphs.save(name, nodes, [tensor("x", ["batch", 32])], w=WEIGHTS[:, :1])
     reference, other = bench(
         "--model", "probability.onnx", "--reference", "logit.onnx", "--data", "val.npz", *BRIEF
     ).passed()
@@ -269,7 +269,7 @@ def test_one_score_chooses_between_two_labels(bench):
 @pytest.mark.model
 def test_int8_that_rounds_every_answer_to_one_value_does_not_pass_unremarked(bench):
     nodes = [node("Gemm", ["x", "w", "kelvins"], ["y"])]
-    graphs.save("m.onnx", nodes, [tensor("x", ["batch", 32])], w=WEIGHTS[:, :1] / 100, kelvins=np.float32([310]))
+    onnx_graphs.save("m.onnx", nodes, [tensor("x", ["batch", 32])], w=WEIGHTS[:, :1] / 100, kelvins=np.float32([310]))
     np.savez("val.npz", x=noise(500, 32))
     np.save("x.npy", noise(500, 32))
     words = ["--model", "m.onnx", "--precision", "int8", *BRIEF]
@@ -282,7 +282,7 @@ def test_int8_that_rounds_every_answer_to_one_value_does_not_pass_unremarked(ben
 @pytest.mark.model
 def test_an_archive_of_another_type_is_not_cast_in_silence(bench):
     np.savez("halves.npz", x=np.arange(80).reshape(20, 4) + 0.5)
-    graphs.save("whole.onnx", [node("Cast", ["x"], ["y"], to=1)], [tensor("x", ["batch", 4], graphs.INT64)])
+    onnx_graphs.save("whole.onnx", [node("Cast", ["x"], ["y"], to=1)], [tensor("x", ["batch", 4], onnx_graphs.INT64)])
     assert "int64" in bench("--model", "whole.onnx", "--data", "halves.npz", *BRIEF).result["reason"]
 
 

@@ -20,9 +20,9 @@ from veribench.core.schema import Spec
 from veribench.core.schema.serving import Request
 
 import pytest
-from loads import QUICK, SMALL, loaded, steady
 
 from helpers import check, lacking, plan
+from load_helpers import QUICK, SMALL, loaded, steady
 from openai_mock import running
 
 KEY = "sk-TOPSECRET/ab+cd=&0123456789"

@@ -19,9 +19,9 @@ from veribench.core.schema.serving import Request, Tally
 from veribench.utils.planning.plan import server_system
 
 import pytest
-from loads import QUICK, SMALL, loaded, steady
 
 from helpers import check, made_up_system, plan, read_history
+from load_helpers import QUICK, SMALL, loaded, steady
 from openai_mock import prompt_of, running, shared
 
 

@@ -11,7 +11,7 @@ from veribench.utils.results import read_run
 import numpy as np
 import pytest
 
-from graphs import relu, tensor
+from onnx_graphs import relu, tensor
 
 
 @pytest.mark.model

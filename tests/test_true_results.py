@@ -7,9 +7,8 @@ from pathlib import Path
 from veribench import api
 from veribench.benchmarks.onnx.files import onnx_files
 from veribench.core.analysis.ranking.rankings import rankings
-from veribench.core.harness import InferenceHarness
+from veribench.core.harness import InferenceHarness, Validator
 from veribench.core.schema import Ran
-from veribench.core.worker.checks import Validator
 from veribench.utils.options.documents import TEXT_KEYS
 from veribench.utils.options.request import Config
 from veribench.utils.reports.conclusion import verdict

@@ -13,9 +13,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
-import graphs
-from graphs import node, noise, tensor
+import onnx_graphs
 from helpers import BRIEF, check, measure_here, plan
+from onnx_graphs import node, noise, tensor
 
 model = pytest.mark.model
 DETECTOR = """
@@ -58,7 +58,7 @@ def detector(name, scores_factor=1.0):
     ]
     weights = {"w": noise(16, 3, 4, 4) / 2, "w_box": 2 * noise(4, 16, 1, 1), "w_score": 2 * noise(3, 16, 1, 1)}
     scales = {"box_scale": np.float32(1280), "score_scale": np.float32(scores_factor)}
-    return graphs.save(name, nodes, [tensor("images", ["batch", 3, 32, 32])], **weights, **scales)
+    return onnx_graphs.save(name, nodes, [tensor("images", ["batch", 3, 32, 32])], **weights, **scales)
 
 
 def outputs_of(file, rows, batch=1):
@@ -128,7 +128,9 @@ def test_noise_in_a_nearly_constant_part_does_not_fail_a_good_model(bench):
     def with_steady_parts(name, wobble):
         weights = noise(32, 6) * np.float32([1, 1, 1, 1, 1e-6 * wobble, 1e-4 * wobble**2])
         nodes = [node("Gemm", ["x", "w", "b"], ["y"])]
-        return graphs.save(name, nodes, [tensor("x", ["batch", 32])], w=weights, b=np.float32([0, 0, 0, 0, 0, 1000]))
+        return onnx_graphs.save(
+            name, nodes, [tensor("x", ["batch", 32])], w=weights, b=np.float32([0, 0, 0, 0, 0, 1000])
+        )
 
     np.savez("val.npz", x=4 * noise(500, 32))
     words = ["--model", with_steady_parts("noisy.onnx", 100), "--reference", with_steady_parts("m.onnx", 1), *BRIEF]
@@ -140,7 +142,7 @@ def separable(rows):
     """A classifier in m.onnx, and rows that it gets right by a wide margin."""
     rng = np.random.default_rng(0)
     centres, labels = np.float32(rng.normal(size=(4, 16))), rng.integers(0, 4, rows)
-    graphs.save("m.onnx", [node("MatMul", ["x", "w"], ["y"])], [tensor("x", ["batch", 16])], w=centres.T.copy())
+    onnx_graphs.save("m.onnx", [node("MatMul", ["x", "w"], ["y"])], [tensor("x", ["batch", 16])], w=centres.T.copy())
     return np.float32(centres[labels] + 0.2 * rng.normal(size=(rows, 16))), labels
 
 
@@ -179,7 +181,7 @@ def test_dynamic_int8_is_scored_at_each_batch_size(bench):
 def test_a_float_model_that_mixes_its_rows_is_scored_at_each_batch_size(bench):
     x, labels = separable(64)
     np.savez("val.npz", x=x, label=labels)
-    graphs.save("m.onnx", [node("Softmax", ["x"], ["y"], axis=0)], [tensor("x", ["batch", 16])])
+    onnx_graphs.save("m.onnx", [node("Softmax", ["x"], ["y"], axis=0)], [tensor("x", ["batch", 16])])
     results = bench("--model", "m.onnx", "--data", "val.npz", "--batch_size", 2, 8, *BRIEF).passed()
     assert [each["quality"]["batch_size"] for each in results] == [2, 8]
 
@@ -240,16 +242,20 @@ def test_a_users_variant_is_judged_on_every_row_against_the_same_weights(bench):
 def test_integer_pixels_for_a_float_input_are_refused(flag):
     np.savez("bytes.npz", x=np.arange(640).reshape(20, 32).astype(np.uint8))
     with pytest.raises(UsageError, match=r"holds uint8 for input x.*pixels / 255"):
-        plan(["--model", graphs.product("m.onnx"), flag, "bytes.npz", "--precision", "int8"])
+        plan(["--model", onnx_graphs.product("m.onnx"), flag, "bytes.npz", "--precision", "int8"])
 
 
 @model
 def test_no_verdict_rests_on_made_up_inputs_training_mode_or_a_guessed_batch_axis(bench):
     np.savez("val.npz", x=noise(20, 6, 8))
     x = tensor("x", ["batch", 6, 8])
-    graphs.save("two.onnx", [node("Add", ["x", "z"], ["y"])], [x, tensor("z", ["batch", 6, 8])])
-    graphs.save("training.onnx", [node("Dropout", ["x", "p", "on"], ["y"])], [x], p=np.float32(0.5), on=np.array(True))
-    graphs.save("along.onnx", [node("CumSum", ["x", "axis"], ["y"])], [tensor("x", [None, 6, 8])], axis=np.int64(0))
+    onnx_graphs.save("two.onnx", [node("Add", ["x", "z"], ["y"])], [x, tensor("z", ["batch", 6, 8])])
+    onnx_graphs.save(
+        "training.onnx", [node("Dropout", ["x", "p", "on"], ["y"])], [x], p=np.float32(0.5), on=np.array(True)
+    )
+    onnx_graphs.save(
+        "along.onnx", [node("CumSum", ["x", "axis"], ["y"])], [tensor("x", [None, 6, 8])], axis=np.int64(0)
+    )
     results = bench("--model", "two.onnx", "training.onnx", "along.onnx", "--data", "val.npz", *BRIEF).results
     assert [each["status"] for each in results] == ["SKIP"] * 3
     for result, remedy in zip(results, ["--set inputs.z.value=1", "Call .eval()", "Give --batch-axis"], strict=True):
@@ -277,7 +283,7 @@ def test_a_provider_that_computes_fp32_in_a_half_type_gets_that_bound(provider, 
 def test_such_a_provider_is_labelled_as_configured(monkeypatch):
     """The CPU stands in for the NPU."""
     monkeypatch.setattr("veribench.core.schema.spec.half_type_for_fp32", lambda *_: "bf16")
-    source = str(Path(graphs.product("m.onnx")).absolute())
+    source = str(Path(onnx_graphs.product("m.onnx")).absolute())
     result = measure_here(OnnxHarness, framework="onnx", use_case="forward", source=source, batch_size=1)
     assert (result.status, result.ran.precision, result.ran.evidence) == ("PASS", "bf16", "configured")
     assert "bound 0.1" in next(each.detail for each in result.checks if each.name == "parity")
@@ -286,7 +292,7 @@ def test_such_a_provider_is_labelled_as_configured(monkeypatch):
 @model
 def test_an_offset_that_all_classes_share_does_not_make_their_scores_the_same(bench):
     nodes = [node("Add", ["h", "offset"], ["y"])]
-    graphs.product("m.onnx", *nodes, offset=np.float32(-3000))
+    onnx_graphs.product("m.onnx", *nodes, offset=np.float32(-3000))
     x = noise(40, 32)
     np.savez("val.npz", x=x, label=(x @ noise(32, 32)).argmax(1))
     result = bench("--model", "m.onnx", "--data", "val.npz", "--precision", "int8_dynamic", *BRIEF).result
@@ -296,7 +302,7 @@ def test_an_offset_that_all_classes_share_does_not_make_their_scores_the_same(be
 def test_flattened_pixels_of_an_unknown_scale_are_refused():
     np.savez("val.npz", x=np.ones((9, 784), np.int64))
     with pytest.raises(UsageError, match="holds int64 for input x"):
-        plan(["--model", graphs.relu("m.onnx", tensor("x", ["batch", 784])), "--data", "val.npz"])
+        plan(["--model", onnx_graphs.relu("m.onnx", tensor("x", ["batch", 784])), "--data", "val.npz"])
 
 
 def test_a_logit_that_lies_near_zero_by_chance_is_no_part_of_its_own():

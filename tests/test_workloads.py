@@ -14,8 +14,8 @@ from veribench.core.schema import Spec
 import numpy as np
 import pytest
 
+from export_helpers import card_of, run_the_card
 from helpers import BRIEF, ROOT, check, hub_model
-from shipped import card_of, run_the_card
 from tiny_models import built
 
 CPU = ["--device", "cpu", *BRIEF]
