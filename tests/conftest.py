@@ -1,4 +1,7 @@
-"""It imports Veribench late, so that on a borrowed machine a package that is missing only skips what needs it."""
+"""The settings and fixtures that all tests share.
+
+Veribench is imported late, so that a missing package skips only the tests that need it.
+"""
 
 import contextlib
 import gc
@@ -35,7 +38,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """The other files import packages that the GPU tests do without."""
+    """With `-m gpu`, collect only test_gpu.py. The other files import packages that the GPU tests do without."""
     return (
         config.option.markexpr == "gpu" and collection_path.suffix == ".py" and collection_path.stem != "test_gpu"
     ) or None

@@ -1,4 +1,4 @@
-"""Looking at an export as the person who is sent it would."""
+"""Helpers that read and run an export as the person who receives it would."""
 
 import stat
 import subprocess

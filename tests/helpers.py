@@ -1,9 +1,10 @@
-"""Running the real commands, and made-up systems to plan for."""
+"""Helpers that run the real commands, measure in this process, and plan for made-up systems."""
 
 import argparse
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -35,6 +36,10 @@ TOY = SCRIPTS / "toy.py"
 BRIEF = ["--rounds", "1", "--warmup", "1", "--iterations", "2"]
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="forking is for Linux")
+CPU = ["--device", "cpu", *BRIEF]
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RANDOM_RESNET = "--model resnet18 --weights random"
+FIXTURES = ROOT / "tests" / "data"
 
 
 def lacking(reason):
@@ -221,3 +226,24 @@ def read_history(path, warn):
     """Return the whole entry of each line that the history's scanner accepts."""
     offsets = [offset for _, offset in scan(path, Head, warn)]
     return [entry_in(line, str(path)) for line in lines_at(path, offsets)]
+
+
+def shuffled_copy(folder, name="shuffled"):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(folder, name)
+    torch.manual_seed(0)
+    weights = load_file(file := f"{name}/model.safetensors")
+    save_file({key: t.flatten()[torch.randperm(t.numel())].reshape(t.shape) for key, t in weights.items()}, file)
+    return name
+
+
+def variant_of_the_toy(bench, old, new):
+    assert old in TOY.read_text()
+    (bench.cwd / "mine.py").write_text(TOY.read_text().replace(old, new))
+    return ["--script", "mine.py", *BRIEF]
+
+
+def planned_skips(command, system=None, **room):
+    return {cell.spec.model: cell.skip for cell in plan(f"--downloads all {command}", system, **room).cells}

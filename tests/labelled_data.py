@@ -99,3 +99,8 @@ def drawn(path, samples=2000, held_out=False, columns=None):
     """Return the description of a draw from the data, and its rows."""
     source = open_source(str(path), columns)
     return Index(source, source.answers).draw(samples, held_out)
+
+
+def save_text(path, text, encoding="utf-8"):
+    Path(path).write_bytes(text.encode(encoding))
+    return path

@@ -1,4 +1,4 @@
-"""A short load of requests on the mock server, sent from this process."""
+"""Helpers that run a short load test on the mock server, from this process."""
 
 from veribench.benchmarks.openai.serving import OpenAiServing
 
@@ -16,3 +16,7 @@ def loaded(mock, params=None, **spec):
 
 def steady(result):
     return [each for each in result.rounds[0].requests if each.phase == "steady"]
+
+
+def is_long(prompt):
+    return len(prompt.split()) > 100

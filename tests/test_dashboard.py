@@ -120,7 +120,7 @@ def test_a_link_with_an_unknown_value_says_so(bench, open_page):
     assert "vgg is not among these" in said(open_page(of="vgg"))
 
 
-def test_a_step_names_its_build_and_leads_to_its_two_runs(bench, open_page):
+def test_a_step_in_the_history_names_its_build_and_links_to_its_two_runs(bench, open_page):
     write_history(bench.folder)
     app = open_page(page="slower", of="resnet18: classification (inference)", precision="fp32", framework="onnx")
     assert "Slower since run day08 (build8)" in said(app) and "What changed: torch 2.14 -&gt; 2.15" in said(app)
@@ -172,7 +172,7 @@ def test_histories_merge_without_duplicates(bench, open_page):
     assert app.query_params["more"] in (str(other), [str(other)])
 
 
-def test_more_histories_takes_a_run_file_and_names_what_it_cannot(open_page):
+def test_more_histories_accepts_a_run_file_and_names_files_it_cannot_read(open_page):
     Path("notes.txt").write_text("one\ntwo\n")
     app = open_page(more=["~results", "notes.txt", str(next((ROOT / "tests/data/format1").glob("run_*.json")))])
     assert "~results." in said(app) and "neither a history nor a run file" in said(app) and "torn" not in said(app)
@@ -186,7 +186,7 @@ def store(folder, stored):
         file.writelines(entry_of(each, stored, f"2026-01-0{stored.run_id}").to_json() + "\n" for each in stored.results)
 
 
-def test_machines_of_one_name_are_told_apart_and_chart_and_table_agree(bench, open_page):
+def test_machines_with_the_same_name_are_told_apart_in_the_chart_and_the_table(bench, open_page):
     from veribench.utils.dashboard.app import as_csv
 
     for number, (machine, name, ms) in enumerate([("m1", None, 20), ("m2", "left", 40), ("m2", "right", 10)], 1):
@@ -204,7 +204,7 @@ def test_machines_of_one_name_are_told_apart_and_chart_and_table_agree(bench, op
     assert [(row["machine"], row["machine_id"]) for row in rows] == [("EPYC", "m1"), ("left", "m2"), ("right", "m2")]
 
 
-def test_made_up_gpu_energy_image_and_live_pair_results_on_every_page(bench, open_page):
+def test_every_page_shows_gpu_energy_image_and_live_pair_results(bench, open_page):
     from PIL import Image
 
     def picture(precision, seconds):
@@ -240,7 +240,7 @@ def test_made_up_gpu_energy_image_and_live_pair_results_on_every_page(bench, ope
 
 
 @pytest.mark.model
-def test_quality_stands_beside_speed_with_the_rejected_below(bench, open_page):
+def test_quality_is_shown_beside_speed_with_rejected_cells_last(bench, open_page):
     np.savez("val.npz", x=onnx_graphs.noise(500, 32))
     wrong = onnx_graphs.product("wrong.onnx", onnx_graphs.node("Neg", ["h"], ["y"]))
     bench(
@@ -268,7 +268,7 @@ def test_quality_stands_beside_speed_with_the_rejected_below(bench, open_page):
     assert "same" in list(table_with(open_page(page="slower"), "Verdict")["Verdict"])
 
 
-def test_one_result_with_its_evidence(bench, open_page):
+def test_one_result_is_shown_with_its_evidence(bench, open_page):
     bench.toy("--fault markup")
     app = open_page(page="trust")
     assert r"\[bold\]x\[/nope\] &lt;script&gt;" in app.error[0].value

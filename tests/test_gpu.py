@@ -70,7 +70,7 @@ def supported(gpu, names):
     return [name for name in names if PRECISIONS[name].compute in gpu.precisions]
 
 
-def test_the_doctor_finds_it_computing(gpu, bench):
+def test_the_doctor_finds_that_the_gpu_computes(gpu, bench):
     checks = json.loads(bench("--doctor", "--json").out)["checks"]
     assert {"runtime": "PyTorch", "device": gpu.device, "state": "computes"} in checks
 
@@ -107,7 +107,7 @@ def test_the_tf32_switch_changes_the_arithmetic(on_gpu, gpu):
     assert (exact["ran"]["evidence"], rounded["ran"]["evidence"]) == ("observed", "configured")
 
 
-def test_events_and_the_synchronised_clock_both_wait_for_the_device(on_gpu, cuda):
+def test_cuda_events_and_the_synchronised_clock_both_wait_for_the_device(on_gpu, cuda):
     words = [*PRODUCT, "--batch_size", 8192, "--script-args"]
     (events,), (clock,) = (on_gpu(*words, f"--repeat 20 {flag}").passed() for flag in ("--events", ""))
     assert (events["rounds"][0]["clock"], clock["rounds"][0]["clock"]) == ("events", "synchronised")
@@ -165,7 +165,7 @@ def test_power_and_state(on_gpu, gpu):
 
 
 @pytest.mark.parametrize("variant", ["channels_last", "compile", "aot"])
-def test_variants_and_the_profile(on_gpu, gpu, variant):
+def test_variants_and_profiling(on_gpu, gpu, variant):
     precision = supported(gpu, ["fp16", "fp32"])[0]
     words = ["--variant", variant, "--precision", precision, "--batch_size", 4, "--framework", "pytorch", "--profile"]
     result = on_gpu(*RESNET, *words).result

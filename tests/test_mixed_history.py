@@ -1,4 +1,4 @@
-"""Every command and dashboard page, over one history with real runs of every kind."""
+"""Every command and dashboard page works on one history that holds real runs of every kind."""
 
 import json
 import shutil
@@ -70,7 +70,7 @@ def results(tmp_path_factory):
     return bench.folder
 
 
-def test_every_command(results, capsys):
+def test_every_command_reads_every_kind_of_run(results, capsys):
     folder = shutil.copytree(results, Path("benchmark_results"))
     assert compare.main(["--history"]) == 0
     for metric in ("error_percent", "ttft_p95_ms", "accuracy_percent", "load_s", "capacity_users"):
@@ -88,7 +88,7 @@ def test_every_command(results, capsys):
 
 
 @pytest.mark.parametrize("page", ["fastest", "slower", "machines", "trust"])
-def test_every_page_of_the_dashboard(results, monkeypatch, page):
+def test_every_dashboard_page_shows_every_kind_of_run(results, monkeypatch, page):
     from streamlit.testing.v1 import AppTest
 
     monkeypatch.setenv("VERIBENCH_RESULTS", str(results))
