@@ -142,10 +142,14 @@ class Command:
         self.folder = cwd / "benchmark_results"
 
     def start(self, *words, env=None, **options):
+        """Start the command with `env` added to the environment. Its PYTHONPATH goes ahead of the inherited one."""
+        env = {name: str(value) for name, value in (env or {}).items()}
+        if "PYTHONPATH" in env and os.environ.get("PYTHONPATH"):  # The inherited one may be how Veribench is found.
+            env["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
         return subprocess.Popen(
             [sys.executable, self.entry, *map(str, words)],
             cwd=self.cwd,
-            env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+            env=os.environ | env,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             encoding="utf-8",
