@@ -1,4 +1,4 @@
-"""Every command and dashboard page, over one history with real runs of every kind."""
+"""Every command and dashboard page works on one history that holds real runs of every kind."""
 
 import json
 import shutil
@@ -9,8 +9,8 @@ from veribench import api, benchmark, compare
 import numpy as np
 import pytest
 
-import graphs
-from fakes import FakeOllama, serving
+import onnx_graphs
+from fake_servers import FakeOllama, serving
 from helpers import BRIEF, ROOT, SCRIPTS, TOY, Command
 from openai_mock import running
 
@@ -40,10 +40,12 @@ def results(tmp_path_factory):
     """Return the output folder. Each line of its history has six earlier copies, so that steps are looked for."""
     bench = Command(folder := tmp_path_factory.mktemp("mixed"))
     (folder / "train.py").write_text(TRAINING)
-    x = graphs.noise(40, 32)
-    np.savez(folder / "val.npz", x=x, label=(x @ graphs.noise(32, 32)).argmax(axis=1))
+    x = onnx_graphs.noise(40, 32)
+    np.savez(folder / "val.npz", x=x, label=(x @ onnx_graphs.noise(32, 32)).argmax(axis=1))
     twice = [*BRIEF, "--rounds", 2]
-    bench("--model", graphs.product(str(folder / "m.onnx")), "--data", "val.npz", "--batch_size", 1, *twice).passed()
+    bench(
+        "--model", onnx_graphs.product(str(folder / "m.onnx")), "--data", "val.npz", "--batch_size", 1, *twice
+    ).passed()
     bench("--script", "train.py", "--mode", "training", *twice).passed()
     bench("--model", "reduction_ops", "--precision", "fp32", "--device", "cpu", *BRIEF).passed()
     bench("--script", TOY, *twice).passed()
@@ -68,7 +70,7 @@ def results(tmp_path_factory):
     return bench.folder
 
 
-def test_every_command(results, capsys):
+def test_every_command_reads_every_kind_of_run(results, capsys):
     folder = shutil.copytree(results, Path("benchmark_results"))
     assert compare.main(["--history"]) == 0
     for metric in ("error_percent", "ttft_p95_ms", "accuracy_percent", "load_s", "capacity_users"):
@@ -86,7 +88,7 @@ def test_every_command(results, capsys):
 
 
 @pytest.mark.parametrize("page", ["fastest", "slower", "machines", "trust"])
-def test_every_page_of_the_dashboard(results, monkeypatch, page):
+def test_every_dashboard_page_shows_every_kind_of_run(results, monkeypatch, page):
     from streamlit.testing.v1 import AppTest
 
     monkeypatch.setenv("VERIBENCH_RESULTS", str(results))
