@@ -25,9 +25,9 @@ from veribench.utils.models.user_code import locate_code
 from veribench.utils.options.flags import default_output_dir
 from veribench.utils.options.merge import make_request
 from veribench.utils.planning.plan import Plan
-from veribench.utils.reports.files import flat
-from veribench.utils.reports.serving import traffic_outlook
-from veribench.utils.reports.terminal import make_console, say
+from veribench.utils.reports.files import flatten_result
+from veribench.utils.reports.serving import describe_planned_traffic
+from veribench.utils.reports.terminal import make_console, print_line
 from veribench.utils.results import read_run
 from veribench.utils.store.run_lookup import find_run
 
@@ -60,8 +60,8 @@ def run(
     console.quiet = not progress
 
     def print_traffic(planned: Plan) -> None:
-        for line in traffic_outlook(planned.cells):
-            say(console, line)
+        for line in describe_planned_traffic(planned.cells):
+            print_line(console, line)
 
     results_dir = _results_dir(output_dir)
     with tempfile.TemporaryDirectory() as scratch:
@@ -97,7 +97,7 @@ def dataframe(run: Run) -> "pandas.DataFrame":
     """Return a DataFrame with one row for each result, and the columns of the run's CSV file."""
     import pandas
 
-    return pandas.DataFrame(map(flat, run.results))
+    return pandas.DataFrame(map(flatten_result, run.results))
 
 
 def _notebook_html(run: Run) -> str:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from veribench.benchmarks.backends import BACKENDS
-from veribench.core.common.errors import NotExported, UsageError
+from veribench.core.common.errors import NothingToExport, UsageError
 from veribench.core.schema import FORMAT
 from veribench.utils.commands.exit_handling import exit_quickly, run_command
 from veribench.utils.options import flags
-from veribench.utils.planning.durations import learn_from_the_history
+from veribench.utils.planning.durations import update_estimates_from_history
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports import listings, plots, terminal
 from veribench.utils.results import read_run
@@ -68,7 +68,9 @@ def _dispatch(args: argparse.Namespace) -> int:
     plans, resumed = _make_plans(args)
     if args.dry_run:
         for plan in plans:
-            learn_from_the_history(plan.cells, plan.system.machine, resumed.parent if resumed else args.output_dir)
+            update_estimates_from_history(
+                plan.cells, plan.system.machine, resumed.parent if resumed else args.output_dir
+            )
             _print_plan(plan, args.json, bool(args.config or args.set))
         return 0
     if args.prepare_only:
@@ -121,7 +123,7 @@ def _make_plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
 
         plan, path = plan_resume(find_run(args.resume, args.output_dir), flags.given_settings(args), args.dry_run)
         return [plan], path
-    request = flags.request_from(args)
+    request = flags.request_from_args(args)
     if request.export and (request.executor != "local" or args.prepare_only):
         raise UsageError(
             "--export needs a run on this machine. Afterwards, use --report RUN --export DIR where it ran."
@@ -151,7 +153,7 @@ def _run(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) -> i
         BACKENDS,
         progress=progress,
         results=results,
-        on_start=partial(_print_outlook, progress),
+        on_start=partial(_print_plan_summary, progress),
         on_saved=partial(_print_run, args, progress, results),
         resumed=resumed,
         executor=executor,
@@ -161,10 +163,10 @@ def _run(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) -> i
     return outcome.exit_code
 
 
-def _print_outlook(console: Console, plan: Plan) -> None:
+def _print_plan_summary(console: Console, plan: Plan) -> None:
     only_settles_or_exports = not plan.cells and (plan.config.get("settle") or plan.config.get("export"))
     if not only_settles_or_exports:
-        listings.print_outlook(console, plan)
+        listings.print_plan_summary(console, plan)
 
 
 def _print_run(
@@ -174,18 +176,18 @@ def _print_run(
     folder = plots.write_plots(store.run, store.path, args.plots) if args.plots else None
     terminal.print_run(results, store.run, store.path, folder)
     if store.run.pending:
-        terminal.say(progress, f"Interrupted. To measure the rest: --resume {store.path}")
+        terminal.print_line(progress, f"Interrupted. To measure the rest: --resume {store.path}")
     elif was_interrupted and store.run.config.get("settle"):
         unexported = " Nothing was exported." if store.run.export_pending else ""
         advice = f"To go on: --resume {store.path}"
-        terminal.say(progress, f"Interrupted. The live pairs so far are kept.{unexported} {advice}")
+        terminal.print_line(progress, f"Interrupted. The live pairs so far are kept.{unexported} {advice}")
     if args.json:
         print(store.run.to_json())
 
 
-def _print_refusal(console: Console, refusal: NotExported) -> None:
+def _print_refusal(console: Console, refusal: NothingToExport) -> None:
     for sentence in refusal.sentences:
-        terminal.say(console, sentence)
+        terminal.print_line(console, sentence)
 
 
 def _report(args: argparse.Namespace) -> int:
@@ -218,7 +220,7 @@ def _report(args: argparse.Namespace) -> int:
             print_export_plan(run, args.export, path.parent, console)
         else:
             export_winners(run, args.export, path.parent, BACKENDS, console)
-    except NotExported as refusal:
+    except NothingToExport as refusal:
         _print_refusal(console, refusal)
         return 1
     return 0

@@ -6,25 +6,30 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
+from veribench.core.analysis.gate.stored_runs import GateSettings, compare_runs
 from veribench.core.analysis.gate.verdicts import Comparison, hardware_differences
-from veribench.core.analysis.metrics.readings import ask_for_direction, has_direction, metrics_of, split_direction
+from veribench.core.analysis.metrics.readings import (
+    available_metrics,
+    has_direction,
+    missing_direction_message,
+    split_direction,
+)
 from veribench.core.common.arguments import Parser, non_negative_number, percentage, positive_int
-from veribench.core.common.errors import UsageError, unknown
+from veribench.core.common.errors import UsageError, unknown_name_error
 from veribench.core.common.files import user_path
-from veribench.core.process.credentials import hidden
+from veribench.core.process.credentials import redact_secrets
 from veribench.core.schema import Result
 from veribench.utils.commands.exit_handling import exit_quickly, run_command
 from veribench.utils.commands.save_baseline import save_baseline
 from veribench.utils.options.flags import add_output_dir
-from veribench.utils.options.script_args import join
+from veribench.utils.options.script_args import join_words
 from veribench.utils.reports.comparison import comparison_document, show, show_refusal, steps_document
-from veribench.utils.reports.machines import mismatch
-from veribench.utils.reports.reproduce import program, settling_command
+from veribench.utils.reports.machines import hardware_mismatch
+from veribench.utils.reports.reproduce import program_command, settling_command
 from veribench.utils.reports.tables import run_name
 from veribench.utils.reports.text import one_line
-from veribench.utils.results import HISTORY, read_run
-from veribench.utils.store.history_queries import neighbours
+from veribench.utils.results import HISTORY_FILE, read_run
+from veribench.utils.store.history_queries import entries_for_run_variance
 from veribench.utils.store.run_lookup import find_run
 
 EXAMPLES = """examples:
@@ -131,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(args: argparse.Namespace) -> int:
-    gate = Gate(args.threshold, args.metric, args.method == "threshold", args.max_quality_loss)
+    gate = GateSettings(args.threshold, args.metric, args.method == "threshold", args.max_quality_loss)
     if args.save_baseline:
         return _save_baseline(args)
     if args.baseline is not None or args.candidate is not None:
@@ -152,20 +157,24 @@ def _save_baseline(args: argparse.Namespace) -> int:
         raise UsageError("--save-baseline takes one run, such as `last`, and compares nothing.")
     run = read_run(find_run(args.runs[0], args.output_dir))
     save_baseline(run, args.save_baseline)
-    command = f"{program('compare')} {join([str(args.save_baseline), 'last'])}"
+    command = f"{program_command('compare')} {join_words([str(args.save_baseline), 'last'])}"
     print(one_line(f"Saved run {run_name(run)}. To gate against it: {command}"))
     return 0
 
 
-def _compare_stored_runs(args: argparse.Namespace, gate: Gate) -> int:
+def _compare_stored_runs(args: argparse.Namespace, gate: GateSettings) -> int:
     paths = [find_run(name, args.output_dir) for name in args.runs]
     baseline, candidate = map(read_run, paths)
     _check_metrics(gate, baseline.results + candidate.results)
     if hardware_differences(baseline.system, candidate.system) and not args.allow_different_hardware:
-        raise UsageError(f"{mismatch(baseline, candidate)} Add --allow-different-hardware to compare them anyway.")
-    nearby = {(folder / HISTORY).resolve() for folder in [args.output_dir, *(path.parent for path in paths)]}
+        raise UsageError(
+            f"{hardware_mismatch(baseline, candidate)} Add --allow-different-hardware to compare them anyway."
+        )
+    nearby = {(folder / HISTORY_FILE).resolve() for folder in [args.output_dir, *(path.parent for path in paths)]}
     histories = [_history_path(args)] if args.history else sorted(path for path in nearby if os.path.isfile(path))
-    comparison = compare_runs(baseline, candidate, gate, neighbours(histories, baseline, candidate, _warn))
+    comparison = compare_runs(
+        baseline, candidate, gate, entries_for_run_variance(histories, baseline, candidate, _warn)
+    )
     old, new = ({result.id: result for result in run.results} for run in (baseline, candidate))
     for cell in comparison.cells:
         if cell.verdict == "inconclusive":
@@ -173,7 +182,7 @@ def _compare_stored_runs(args: argparse.Namespace, gate: Gate) -> int:
     return _show_comparison(comparison, comparison.exit_code(args.strict), args)
 
 
-def _compare_live_pairs(args: argparse.Namespace, gate: Gate) -> int:
+def _compare_live_pairs(args: argparse.Namespace, gate: GateSettings) -> int:
     from veribench.benchmarks.backends import BACKENDS
     from veribench.utils.commands.live_pairs import compare_live
 
@@ -188,15 +197,15 @@ def _compare_live_pairs(args: argparse.Namespace, gate: Gate) -> int:
     return _show_comparison(comparison, code if is_any_measured or code == 1 else 2, args)
 
 
-def _command_with_more_pairs(args: argparse.Namespace, gate: Gate, max_pairs: int) -> str:
+def _command_with_more_pairs(args: argparse.Namespace, gate: GateSettings, max_pairs: int) -> str:
     """Return the command that repeats this live comparison with a higher --max-pairs, without any credentials."""
-    words = ["--baseline", hidden(args.baseline), "--candidate", hidden(args.candidate)]
+    words = ["--baseline", redact_secrets(args.baseline), "--candidate", redact_secrets(args.candidate)]
     words += ["--threshold", f"{gate.threshold:g}"]
     if gate.metrics:
         words += ["--metric", *gate.metrics]
     if args.whole_rounds:
         words.append("--whole-rounds")
-    return f"{program('compare')} {join(words)} --max-pairs {max_pairs}"
+    return f"{program_command('compare')} {join_words(words)} --max-pairs {max_pairs}"
 
 
 def _show_comparison(comparison: Comparison, code: int, args: argparse.Namespace) -> int:
@@ -204,7 +213,7 @@ def _show_comparison(comparison: Comparison, code: int, args: argparse.Namespace
     show(comparison_document(comparison, args.strict, code, readable=args.format == "markdown"), args.format)
     if code == 2:
         for change in (change for cell in comparison.cells for change in cell.metrics if change.lacks_direction):
-            raise _AlreadyReported(f"{ask_for_direction(change.metric or '')}.")
+            raise _AlreadyReported(f"{missing_direction_message(change.metric or '')}.")
         cause = next((note for cell in comparison.cells for note in cell.notes), "the runs have no cell in common")
         is_partly_compared = any(
             change.change_percent is not None for cell in comparison.cells for change in cell.metrics
@@ -214,9 +223,9 @@ def _show_comparison(comparison: Comparison, code: int, args: argparse.Namespace
     return code
 
 
-def _find_history_steps(args: argparse.Namespace, gate: Gate) -> int:
+def _find_history_steps(args: argparse.Namespace, gate: GateSettings) -> int:
     """Print the lasting changes in speed in the history. With --strict, return 1 if a series' latest is a slowdown."""
-    from veribench.core.analysis.gate.history_steps import FEWEST_RUNS
+    from veribench.core.analysis.gate.history_steps import MIN_SERIES_RUNS
     from veribench.utils.store.history_queries import read_series
 
     if gate.plain_threshold:
@@ -230,32 +239,32 @@ def _find_history_steps(args: argparse.Namespace, gate: Gate) -> int:
     _check_metrics(gate, [one_series.latest for one_series in series])
     for metric, request in (item for one_series in series for item in one_series.requests(gate).items()):
         if request is None:
-            raise UsageError(f"{ask_for_direction(metric)}.")
+            raise UsageError(f"{missing_direction_message(metric)}.")
     steps = [step for one_series in series for step in one_series.steps(gate)]
     code = int(args.strict and any(step.latest and step.verdict == "slower" for step in steps))
-    too_short = sum(len(one_series.runs) < FEWEST_RUNS for one_series in series)
+    too_short = sum(len(one_series.runs) < MIN_SERIES_RUNS for one_series in series)
     show(steps_document(steps, len(series), too_short, args.strict, code), args.format)
     return code
 
 
 def _history_path(args: argparse.Namespace) -> Path:
-    path = user_path(args.history) if args.history else args.output_dir / HISTORY
-    return path / HISTORY if os.path.isdir(path) else path
+    path = user_path(args.history) if args.history else args.output_dir / HISTORY_FILE
+    return path / HISTORY_FILE if os.path.isdir(path) else path
 
 
 def _warn(text: str) -> None:
     print(f"warning: {one_line(text)}", file=sys.stderr)
 
 
-def _check_metrics(gate: Gate, results: Sequence[Result]) -> None:
+def _check_metrics(gate: GateSettings, results: Sequence[Result]) -> None:
     """Raise UsageError if no passing result has a --metric, or if it is not known whether higher is better."""
     passed = [result for result in results if result.status == "PASS"]
-    known = dict.fromkeys(name for result in passed for name in metrics_of(result))
+    known = dict.fromkeys(name for result in passed for name in available_metrics(result))
     for metric in gate.metrics:
         if known and split_direction(metric)[0] not in known:
-            raise unknown("metric", metric, known)
+            raise unknown_name_error("metric", metric, known)
         if passed and not any(has_direction(result, metric) for result in passed):
-            raise UsageError(f"{ask_for_direction(metric)}.")
+            raise UsageError(f"{missing_direction_message(metric)}.")
 
 
 if __name__ == "__main__":

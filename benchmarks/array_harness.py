@@ -18,8 +18,8 @@ from veribench.core.common.errors import Failure, Skip
 from veribench.core.common.precision import shares
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Operator, Profile, Ran
-from veribench.core.schema.replies import Shipment
-from veribench.core.worker.runtime import Clock, Runtime, SynchronisedClock
+from veribench.core.schema.replies import ExportReport
+from veribench.core.worker.runtime import Clock, RuntimeAdapter, SynchronisedClock
 from veribench.utils.config import ModelInfo
 
 __all__ = [
@@ -81,8 +81,8 @@ class ArrayHarness(TaskHarness):
     # The steps of a cell.
 
     @cached_property
-    def runtime(self) -> Runtime:
-        return Runtime(self.spec)  # never torch's, even if a postprocessor has imported torch
+    def runtime(self) -> RuntimeAdapter:
+        return RuntimeAdapter(self.spec)  # never torch's, even if a postprocessor has imported torch
 
     @classmethod
     def choose_device(cls, asked: str) -> str:
@@ -107,7 +107,7 @@ class ArrayHarness(TaskHarness):
         outputs = self.infer(model, inputs)
         return self._postprocess(outputs) if self._postprocess else outputs
 
-    def ship(self, folder: Path) -> Shipment:
+    def ship(self, folder: Path) -> ExportReport:
         with self._running_the_original():
             return super().ship(folder) if self.export_writers() else self._export_a_copy(folder)
 
@@ -133,7 +133,7 @@ class ArrayHarness(TaskHarness):
         harness = stack.enter_context(contextlib.closing(type(self)(spec, self.args, prepared)))
         return harness.inference(harness.load_model())
 
-    def _export_a_copy(self, folder: Path) -> Shipment:
+    def _export_a_copy(self, folder: Path) -> ExportReport:
         """Copy the model's files, and check the copy here, since only the plugin knows how to call its runtime."""
         self.task.refuse_guesses()
         source, rows = self.model_path, self.task.inputs()
@@ -145,4 +145,4 @@ class ArrayHarness(TaskHarness):
         if not v.expect_close("copy", self.inference(self.load_model())(rows), expected):
             raise Failure(f"the copy is wrong: {v.checks[0].detail}")
         title = REGISTRY.backends[self.framework].title
-        return Shipment(checked=[f"{title} loads the copy, which gives the same outputs."])
+        return ExportReport(checked=[f"{title} loads the copy, which gives the same outputs."])

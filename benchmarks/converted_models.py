@@ -11,7 +11,7 @@ from veribench.benchmarks.task import Task
 from veribench.core.common.cache import cached_folder
 from veribench.core.common.errors import Skip
 from veribench.core.schema import Spec
-from veribench.core.schema.quality import Recipe
+from veribench.core.schema.quality import QuantizationRecipe
 from veribench.utils.config import registry
 
 Conversion = TypeVar("Conversion")
@@ -40,7 +40,7 @@ def conversion_for(spec: Spec, conversions: Mapping[str, Conversion]) -> Convers
 
 
 def cached_conversion(
-    kind: str, key: list[Any], file_name: str, convert: Callable[[Path], Recipe | None]
+    kind: str, key: list[Any], file_name: str, convert: Callable[[Path], QuantizationRecipe | None]
 ) -> tuple[Path, State]:
     """Return a converted model's path and its entries for the task's state. It is converted only if not cached.
 

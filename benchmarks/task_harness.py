@@ -22,15 +22,15 @@ from veribench.benchmarks.quality.task_scoring import score_task
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.model import Postprocess
 from veribench.benchmarks.task.preparation import prepare_task
-from veribench.core.common.errors import Failure, UsageError, unknown
+from veribench.core.common.errors import Failure, UsageError, unknown_name_error
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator
 from veribench.core.schema import Profile, Spec, TimedInput
-from veribench.core.schema.quality import Recipe
-from veribench.core.schema.replies import Shipment
+from veribench.core.schema.quality import QuantizationRecipe
+from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
 from veribench.core.worker.arrays import arrays
-from veribench.core.worker.runtime import costliest, median_ms
+from veribench.core.worker.runtime import median_ms, slowest_operators
 from veribench.utils.config import ModelInfo, torchvision_models
 from veribench.utils.declaration import TASK_LOADER
 from veribench.utils.inputs.data_inputs import TOKENS
@@ -105,7 +105,7 @@ class TaskHarness(BuiltIn):
         """Return a profile from each executed operator's type and milliseconds, and a timing of the whole call."""
         copy_ms = 0 if self.spec.device == "cpu" else None  # on another device, only the runtime can time its copies
         return Profile(
-            operators=costliest((name, ms, 1) for name, ms in operator_times),
+            operators=slowest_operators((name, ms, 1) for name, ms in operator_times),
             compute_ms=median_ms(self.clock, lambda: self.run_step(model, inputs)),
             copy_in_ms=copy_ms,
             copy_out_ms=copy_ms,
@@ -147,10 +147,10 @@ class TaskHarness(BuiltIn):
         if "left_out" in state:
             self.warnings.append(WarningKind.UNUSED_WEIGHTS.message(state["left_out"]))
         if "recipe" in state:
-            self.int8_recipe = Recipe.model_validate(state["recipe"])
+            self.int8_recipe = QuantizationRecipe.model_validate(state["recipe"])
         if "calibration" in state and self.spec.source not in REGISTRY.models | torchvision_models():
             detail = f"{self.task.stand_ins}, not your data, so it is timed but never exported. Give --data"
-            self.warnings.append(WarningKind.CALIBRATED_ON_STAND_INS.message(detail))
+            self.warnings.append(WarningKind.CALIBRATED_ON_BUILT_IN_SAMPLES.message(detail))
         sizes = {
             "parameters": state.get("parameters"),
             "disk_gb": state.get("disk_gb"),
@@ -179,7 +179,7 @@ class TaskHarness(BuiltIn):
     def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
         return score_task(self, tell, files, reference)
 
-    def ship(self, folder: Path) -> Shipment:
+    def ship(self, folder: Path) -> ExportReport:
         from veribench.benchmarks.export.task_export import ship_task
 
         writers = self.export_writers()
@@ -188,21 +188,21 @@ class TaskHarness(BuiltIn):
     # Running alone, with no planner.
 
     @classmethod
-    def complete(cls, spec: Spec, script_args: list[str]) -> Spec:
+    def complete_spec(cls, spec: Spec, script_args: list[str]) -> Spec:
         """Fill in the spec. The workload is the subclass's `use_case`, else --use-case, else the model's own."""
         if cls.use_case not in REGISTRY.workloads:
             parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
             parser.add_argument("--use-case", default="")
             chosen, script_args = parser.parse_known_args(script_args)
             spec = spec.model_copy(update={"use_case": chosen.use_case})
-        return super().complete(spec, script_args)
+        return super().complete_spec(spec, script_args)
 
     @classmethod
     def _model_to_run_alone(cls, spec: Spec) -> ModelInfo:
         backend, use_case = REGISTRY.backends[cls.framework], spec.use_case or None
         runnable = [name for name in backend.workloads if REGISTRY.workloads[name].task]
         if use_case and use_case not in runnable:
-            raise unknown("use case", use_case, runnable)
+            raise unknown_name_error("use case", use_case, runnable)
         name = spec.source or (use_case and REGISTRY.workloads[use_case].default_model)
         if not name:
             raise UsageError("give --model, or --use-case for that workload's default model.")

@@ -11,7 +11,7 @@ from veribench.core.worker.checks import Validator
 from veribench.core.worker.flags import build_base_parser
 from veribench.core.worker.generation_harness import Generation, GenerationHarness
 from veribench.core.worker.kernel_harness import KernelHarness, Shape
-from veribench.core.worker.standalone import run_alone
+from veribench.core.worker.standalone import run_standalone
 from veribench.core.worker.training_harness import TrainingHarness
 
 __all__ = [
@@ -37,4 +37,4 @@ def run_main(benchmark: type[Harness], parser: argparse.ArgumentParser) -> NoRet
     """
     if main.parent is not None:
         main.serve(main.parent, benchmark, parser)
-    sys.exit(run_alone(benchmark, parser))
+    sys.exit(run_standalone(benchmark, parser))

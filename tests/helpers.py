@@ -12,20 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veribench.benchmarks.backends import BACKENDS
-from veribench.core.analysis.metrics.assemble import assemble
+from veribench.core.analysis.metrics.assemble import assemble_result
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.schema import Cell, Cpu, Gpu, Spec, System
-from veribench.core.worker.faults import explain
+from veribench.core.worker.faults import status_and_reason
 from veribench.core.worker.round import RoundInProgress
-from veribench.core.worker.runtime import Runtime
+from veribench.core.worker.runtime import RuntimeAdapter
 from veribench.core.worker.standalone import measure
 from veribench.utils.models import hub
 from veribench.utils.options import flags
 from veribench.utils.options.script_args import split_words
 from veribench.utils.planning.memory import MemoryBudget
 from veribench.utils.planning.plan import make_plan
-from veribench.utils.results import entry_in, lines_at
-from veribench.utils.store.history_lines import Head, scan
+from veribench.utils.results import parse_history_entry, read_lines_at
+from veribench.utils.store.history_lines import EntryHeader, scan_history
 
 import psutil
 import pytest
@@ -61,14 +61,14 @@ def check(result, name):
 def measure_here(benchmark, **spec):
     """One short round in this process."""
     spec = Spec(**{"warmup": 0, "iterations": 2, "mode": benchmark.mode, "downloads": "hub"} | spec)
-    return assemble(Cell(id="here", spec=spec), [measure(benchmark, spec, argparse.Namespace())])
+    return assemble_result(Cell(id="here", spec=spec), [measure(benchmark, spec, argparse.Namespace())])
 
 
 def measure_served(benchmark, rounds=1, gpu_locator=None, **spec):
     """Short rounds on a server, from this process."""
     spec = Spec(**{"warmup": 0, "iterations": 2, "precision": "native", "device": "auto"} | spec)
     # A server's worker never imports torch, as other tests have here.
-    benchmark = type(benchmark.__name__, (benchmark,), {"runtime": Runtime(spec)})
+    benchmark = type(benchmark.__name__, (benchmark,), {"runtime": RuntimeAdapter(spec)})
     prepared, reports = benchmark(spec, argparse.Namespace()).prepare(), []
     for _ in range(rounds):
         with contextlib.closing(benchmark(spec, argparse.Namespace(), prepared)) as harness:
@@ -76,7 +76,7 @@ def measure_served(benchmark, rounds=1, gpu_locator=None, **spec):
             for step in (round_.load, round_.warm_up, round_.time):
                 step()
             reports.append(round_.finish())
-    return assemble(Cell(id="here", spec=spec), reports)
+    return assemble_result(Cell(id="here", spec=spec), reports)
 
 
 def ending_of(measure):
@@ -84,7 +84,7 @@ def ending_of(measure):
     try:
         result = measure()
     except (Failure, Skip) as error:
-        return explain(error)
+        return status_and_reason(error)
     return result.status, result.reason
 
 
@@ -220,7 +220,7 @@ def card(index=0, memory_gb=80, precisions=("fp32", "tf32", "fp16", "bf16"), bac
 
 def plan(command, system=None, disk_gb=1000):
     words = split_words(command, "test") if isinstance(command, str) else list(map(str, command))
-    request = flags.request_from(flags.build_parser().parse_args(words))
+    request = flags.request_from_args(flags.build_parser().parse_args(words))
     system = system or made_up_system()
     room = MemoryBudget({"cpu": system.memory_gb} | {gpu.device: gpu.memory_gb for gpu in system.gpus}, disk_gb)
     return make_plan(request, BACKENDS, system, dry_run=True, memory_budget=room)
@@ -228,8 +228,8 @@ def plan(command, system=None, disk_gb=1000):
 
 def read_history(path, warn):
     """Return the whole entry of each line that the history's scanner accepts."""
-    offsets = [offset for _, offset in scan(path, Head, warn)]
-    return [entry_in(line, str(path)) for line in lines_at(path, offsets)]
+    offsets = [offset for _, offset in scan_history(path, EntryHeader, warn)]
+    return [parse_history_entry(line, str(path)) for line in read_lines_at(path, offsets)]
 
 
 def shuffled_copy(folder, name="shuffled"):

@@ -11,7 +11,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
-from veribench.utils.datasets.sampling import Index, open_source
+from veribench.utils.datasets.sampling import RowIndex, open_source
 
 import numpy as np
 from PIL import Image
@@ -98,7 +98,7 @@ def clips(folder):
 def drawn(path, samples=2000, held_out=False, columns=None):
     """Return the description of a draw from the data, and its rows."""
     source = open_source(str(path), columns)
-    return Index(source, source.answers).draw(samples, held_out)
+    return RowIndex(source, source.answers).draw(samples, held_out)
 
 
 def save_text(path, text, encoding="utf-8"):

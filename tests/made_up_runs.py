@@ -1,7 +1,7 @@
 """Small made-up results and runs that the tests of the gate and the reports share."""
 
-from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
-from veribench.core.schema import Headline, Recorded, Round, Spec
+from veribench.core.analysis.gate.stored_runs import GateSettings, compare_runs
+from veribench.core.schema import CustomMetricInfo, Headline, Round, Spec
 from veribench.core.schema.cell_id import cell_id
 
 from simulate import result, run
@@ -21,12 +21,12 @@ def result_on(device, batch=1, model="m", precision="fp32", ms=QUIET):
 
 
 def verdict_on(before, after, history=(), **gate):
-    (cell,) = compare_runs(run(before), run(after), Gate(**gate), history).cells
+    (cell,) = compare_runs(run(before), run(after), GateSettings(**gate), history).cells
     return cell
 
 
 def run_that_records(value, name="top1_percent", direction=None):
-    return run(result("c", QUIET, metrics={name: value}, recorded={name: Recorded(direction=direction)}))
+    return run(result("c", QUIET, metrics={name: value}, recorded={name: CustomMetricInfo(direction=direction)}))
 
 
 def skewed_result(ms, framework="onnx", memory_gb=0.1, source="m", **fields):

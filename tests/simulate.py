@@ -8,12 +8,12 @@ from statistics import median
 
 from veribench.core.analysis.gate.history_steps import change_points
 from veribench.core.analysis.gate.live_pairs import judge_pairs
-from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
+from veribench.core.analysis.gate.stored_runs import GateSettings, compare_runs
 from veribench.core.analysis.ranking.gaps import (
     ALPHA_BEFORE_PAIRS,
-    after_a_look,
-    between_rounds,
-    pairs_for_the_next_look,
+    analyse_duel,
+    gap_from_rounds,
+    pairs_for_next_analysis,
 )
 from veribench.core.analysis.sequential import SequentialTest
 from veribench.core.schema import HistoryEntry, Result, Round, Run, System
@@ -71,7 +71,7 @@ def comparisons(noise, trials, slowdown=1.0, run_sigma=0.0, earlier=0, cells=CEL
 
     for _ in range(trials):
         history = [entry for day in range(earlier) for entry in entries(draw(), day)]
-        yield compare_runs(draw(), draw(slowdown), Gate(), history)
+        yield compare_runs(draw(), draw(slowdown), GateSettings(), history)
 
 
 def alarms(noise, trials, **options):
@@ -91,7 +91,7 @@ def live_pairs(verdict, trials, slowdown, spread=1.0):
             while len(pairs) < look:
                 a, b = rng.sample(rng.choice(NOISE["paired"]), 2)
                 pairs.append([({"": x}, {"": x * (y / x) ** spread * slowdown}) for x, y in zip(a, b, strict=True)])
-            if (found := judge_pairs(side, side, pairs, Gate(), schedule).verdict) != "inconclusive":
+            if (found := judge_pairs(side, side, pairs, GateSettings(), schedule).verdict) != "inconclusive":
                 break
         hits += found == verdict
     return hits / trials
@@ -102,12 +102,12 @@ def settled(outcome, trials, slowdown):
     rng, hits = random.Random(0), 0
     for _ in range(trials):
         speeds = ([-math.log(ms * factor) for ms in recorded(rng, 0)] for factor in (1, slowdown))
-        duel = Duel(first="a", second="b", metric="m", outcome=between_rounds(*speeds, ALPHA_BEFORE_PAIRS).outcome)
-        while duel.outcome == "too_close" and (wanted := pairs_for_the_next_look(duel)) <= 11:
+        duel = Duel(first="a", second="b", metric="m", outcome=gap_from_rounds(*speeds, ALPHA_BEFORE_PAIRS).outcome)
+        while duel.outcome == "too_close" and (wanted := pairs_for_next_analysis(duel)) <= 11:
             while len(duel.log_ratios) < wanted:
                 a, b = rng.sample(rng.choice(NOISE["paired"]), 2)
                 duel.log_ratios.append(median(math.log(slowdown * y / x) for x, y in zip(a, b, strict=True)))
-            duel = after_a_look(duel)
+            duel = analyse_duel(duel)
         hits += duel.outcome in outcome
     return hits / trials
 

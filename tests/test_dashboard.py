@@ -15,11 +15,11 @@ from veribench.core.common.errors import Failure
 from veribench.core.schema import Cpu, Ran, Round, Spec, System
 from veribench.core.schema.run import Duel
 from veribench.utils.dashboard.index import build_index
-from veribench.utils.dashboard.widgets import sortable
+from veribench.utils.dashboard.widgets import sortable_frame
 from veribench.utils.reports.html_page import as_html
 from veribench.utils.reports.tables import Table
 from veribench.utils.results import read_run
-from veribench.utils.store.history_lines import entry_of
+from veribench.utils.store.history_lines import make_history_entry
 
 import numpy as np
 import psutil
@@ -137,7 +137,7 @@ def test_a_step_in_the_history_names_its_build_and_links_to_its_two_runs(bench, 
 
 def test_figures_sort_as_numbers_and_read_as_in_the_reports():
     texts = ["11.1", "157", "20.3", "1,200*", "1,200", "", "rejected", "-3.0% to +1.0%"]
-    styled = sortable(Table("", ["n"], [[text] for text in texts], {"n"}))
+    styled = sortable_frame(Table("", ["n"], [[text] for text in texts], {"n"}))
     assert [texts[i] for i in styled.data["n"].sort_values().index] == [texts[i] for i in (7, 0, 2, 1, 4, 3, 6, 5)]
     assert [line.partition(" ")[2] for line in styled.to_string().splitlines()[1:]] == texts
 
@@ -183,7 +183,9 @@ def store(folder, stored):
     folder.mkdir(exist_ok=True)
     (folder / f"run_{stored.run_id}.json").write_text(stored.to_json(), encoding="utf-8")
     with (folder / "history.jsonl").open("a", encoding="utf-8") as file:
-        file.writelines(entry_of(each, stored, f"2026-01-0{stored.run_id}").to_json() + "\n" for each in stored.results)
+        file.writelines(
+            make_history_entry(each, stored, f"2026-01-0{stored.run_id}").to_json() + "\n" for each in stored.results
+        )
 
 
 def test_machines_with_the_same_name_are_told_apart_in_the_chart_and_the_table(bench, open_page):

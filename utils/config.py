@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from veribench.core.analysis.metrics.definitions import headline_for
-from veribench.core.common.errors import unknown
+from veribench.core.common.errors import unknown_name_error
 from veribench.core.common.precision import PRECISIONS
-from veribench.core.schema import Headline, Input, Mode, Strict
+from veribench.core.schema import Headline, Input, Mode, StrictSchema
 from veribench.core.schema.quality import DataKind, Target
 from veribench.utils.declaration import (
     OWN_VARIANTS,
     TASK_LOADER,
-    Declaration,
+    BackendDeclaration,
     distribution_of,
     load_backend,
     load_plugins,
@@ -32,7 +32,7 @@ WORKLOAD_ENTRY_POINTS = "veribench.workloads"
 NamedHeadline = Annotated[Headline, BeforeValidator(lambda name: headline_for(name) if isinstance(name, str) else name)]
 
 
-class Defaults(Strict):
+class Defaults(StrictSchema):
     """The precisions and batch sizes that a workload runs at on one kind of device, unless the user gives others."""
 
     precisions: list[str]
@@ -44,7 +44,7 @@ def _fp32_at_batch_one() -> Defaults:
     return Defaults(precisions=["fp32"], batch_sizes=[1])
 
 
-class Workload(Strict):
+class Workload(StrictSchema):
     """What the planner knows about a workload, such as classification.
 
     A built-in one is a table in data/registry.toml. An installed package adds one with an entry point in the group
@@ -97,16 +97,16 @@ class Workload(Strict):
         """The modules that a worker needs for this workload, whichever backend runs it."""
         return [self.task.partition(":")[0], *self.imports] if self.task else self.imports
 
-    def params_on(self, framework: str) -> dict[str, Any]:
+    def backend_params(self, framework: str) -> dict[str, Any]:
         """Return all the parameters that it has on a backend, each with its default or its type."""
         return self.params | self.framework_params.get(framework, {})
 
-    def defaults_on(self, framework: str) -> dict[str, Any]:
+    def backend_param_defaults(self, framework: str) -> dict[str, Any]:
         """Return the parameters that have a default on a backend, each with that default."""
-        return {name: value for name, value in self.params_on(framework).items() if value not in PARAM_TYPES}
+        return {name: value for name, value in self.backend_params(framework).items() if value not in PARAM_TYPES}
 
 
-class Loader(Strict):
+class Loader(StrictSchema):
     """A form in which a model can come, such as a torchvision name or an ONNX file, and what can be done with it."""
 
     frameworks: list[str] = []  # the backends that run it, which the registry fills in
@@ -128,12 +128,12 @@ class Loader(Strict):
     original: str | None = None  # the `module:Class`, an Original, that runs such a model as it was given
 
     @property
-    def home(self) -> str:
+    def native_backend(self) -> str:
         """The backend that runs such a model as it is, without converting it."""
         return self.frameworks[0]
 
 
-class Variant(Strict):
+class Variant(StrictSchema):
     """What the planner knows about a built-in variant, whose code is in benchmarks/base/variants.py."""
 
     frameworks: list[str] = ["pytorch"]
@@ -142,7 +142,7 @@ class Variant(Strict):
     building_s: float = 0  # an estimate of how long it takes to compile
 
 
-class ModelInfo(Strict):
+class ModelInfo(StrictSchema):
     """What can be known about a model without loading it."""
 
     label: str = ""  # its name in reports
@@ -171,7 +171,7 @@ class ModelInfo(Strict):
     real_use_case: str | None = None  # for a model that defaults to a forward pass, the one that does its whole job
     architecture: str | None = None  # for a file that holds only weights
     holds: str | None = None  # what such a file holds, in words for a message
-    is_unread: bool = False  # it is a file on the hub, which a dry run does not download
+    is_not_downloaded: bool = False  # it is a file on the hub, which a dry run does not download
     other_files: list[str] = []  # the model files in a repository that has no weights for torch
     gpu_precisions: list[str] = []  # its default precisions on a GPU, in place of its workload's
     only_precisions: list[str] = []  # if given, any other precision would be a wrong label
@@ -179,7 +179,7 @@ class ModelInfo(Strict):
     unavailable: str | None = None  # why it cannot be downloaded or loaded
 
 
-class Registry(Strict):
+class Registry(StrictSchema):
     """Everything that can be named in a request. Get it from `registry()`."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True)
@@ -189,7 +189,7 @@ class Registry(Strict):
     models: dict[str, ModelInfo]
     variants: dict[str, Variant]
     groups: dict[str, list[str]]
-    backends: dict[str, Declaration] = {}
+    backends: dict[str, BackendDeclaration] = {}
     # A message for each plugin that could not be used. The key is a backend's name, or `workload:NAME`.
     broken_backends: dict[str, str] = {}
 
@@ -237,7 +237,7 @@ class Registry(Strict):
         self.workloads[name] = workload
         self.models |= models
 
-    def _check_backend(self, backend: Declaration) -> None:
+    def _check_backend(self, backend: BackendDeclaration) -> None:
         """Raise an error that says what is wrong, if the backend declares too little or names what does not exist."""
         if not (backend.worker or backend.workloads) or not (backend.loaders or backend.file_kinds):
             raise ValueError("it must declare `worker` or `workloads`, and `loaders` or `file_kinds`")
@@ -275,7 +275,7 @@ class Registry(Strict):
 def _check_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            raise unknown(kind, name, list(known))
+            raise unknown_name_error(kind, name, list(known))
 
 
 def _check_modules_exist(modules: Iterable[str]) -> None:

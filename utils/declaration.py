@@ -46,7 +46,7 @@ class FileKind:
         return self.signature is not None and re.match(self.signature, start, re.DOTALL) is not None
 
 
-class Declaration:
+class BackendDeclaration:
     """The facts about a backend. Subclass `Backend`, which adds the methods that the planner calls."""
 
     # These two are set when the backend is loaded.
@@ -83,7 +83,7 @@ class Declaration:
         return bool(re.fullmatch(self.wheels, package)) if self.wheels else package in self.packages[:1]
 
     @contextlib.contextmanager
-    def blamed(self, error_type: type[Exception]) -> Iterator[None]:
+    def plugin_errors_as(self, error_type: type[Exception]) -> Iterator[None]:
         """Turn an unexpected error of a plugin into an `error_type` that names it. A built-in's errors pass as is."""
         try:
             yield
@@ -108,10 +108,10 @@ def load_plugins(group: str, register: Callable[[metadata.EntryPoint], None]) ->
     return broken
 
 
-def load_backend(entry: metadata.EntryPoint) -> Declaration:
+def load_backend(entry: metadata.EntryPoint) -> BackendDeclaration:
     """Import the class that the entry point names, and return an instance that knows its name and its package."""
     backend_class = entry.load()
-    if not (isinstance(backend_class, type) and issubclass(backend_class, Declaration)):
+    if not (isinstance(backend_class, type) and issubclass(backend_class, BackendDeclaration)):
         raise TypeError(f"{entry.value} is no subclass of Backend")
     backend = backend_class()
     backend.name, backend.title, backend.distribution = entry.name, backend.title or entry.name, distribution_of(entry)

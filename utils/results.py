@@ -11,19 +11,19 @@ from typing import Any, BinaryIO, TypeVar
 
 from veribench.core.common.errors import UsageError
 from veribench.core.common.files import check_starts_as_json, read_bytes
-from veribench.core.common.formatting import size
+from veribench.core.common.formatting import format_size
 from veribench.core.scheduler.cell_runner import log_dir
 from veribench.core.schema import FORMAT, HistoryEntry, Result, Run
 
 from pydantic import BaseModel, ValidationError
 
-HISTORY = "history.jsonl"
+HISTORY_FILE = "history.jsonl"
 MAX_RUN_BYTES = 2_000_000_000
 MAX_LINE_BYTES = 64_000_000
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
-class NewerFormat(UsageError):
+class NewerFormatError(UsageError):
     """A stored file has a format that only a later version of Veribench can read."""
 
 
@@ -37,12 +37,12 @@ def journal_path(output_dir: Path, run_id: str) -> Path:
     return log_dir(output_dir, run_id) / "journal.jsonl"
 
 
-def run_lock(output_dir: Path, run_id: str) -> Path:
+def run_lock_path(output_dir: Path, run_id: str) -> Path:
     """Return the path of the lock that is held for as long as the run is in progress."""
     return log_dir(output_dir, run_id) / "running.lock"
 
 
-def history_lock(output_dir: Path) -> Path:
+def history_lock_path(output_dir: Path) -> Path:
     """Return the path of the lock that is held while the history is written."""
     return output_dir / "logs" / "history.lock"
 
@@ -51,7 +51,9 @@ def _validate(model: type[ModelT], fields: Any, where: str) -> ModelT:
     """Return the JSON as that model, or raise UsageError. `where` names the file or line in the message."""
     version = fields.get("format", FORMAT) if isinstance(fields, dict) else FORMAT
     if isinstance(version, int | float) and version > FORMAT:
-        raise NewerFormat(f"{where} has format {version}, and this version reads up to {FORMAT}. Upgrade Veribench.")
+        raise NewerFormatError(
+            f"{where} has format {version}, and this version reads up to {FORMAT}. Upgrade Veribench."
+        )
     try:
         return model.model_validate(fields)
     except ValidationError as error:
@@ -92,7 +94,7 @@ def read_run(path: Path) -> Run:
 def _add_journal_results(run: Run, output_dir: Path) -> None:
     """Add to an unfinished run the results that reached its journal after its file was last written."""
     finished = {result.id for result in run.results}
-    entries = journal(output_dir, run.run_id)
+    entries = read_journal(output_dir, run.run_id)
     journal_results = [Result.model_validate(entry["result"]) for entry in entries if "result" in entry]
     run.results += [result for result in journal_results if result.id not in finished]
     finished |= {result.id for result in journal_results}
@@ -101,12 +103,12 @@ def _add_journal_results(run: Run, output_dir: Path) -> None:
     run.pending = [cell for cell in run.pending if cell.id not in finished]
 
 
-def journal(output_dir: Path, run_id: str) -> Iterator[dict[str, Any]]:
+def read_journal(output_dir: Path, run_id: str) -> Iterator[dict[str, Any]]:
     """Yield the entries of a run's journal, if it has one."""
-    return json_lines(journal_path(output_dir, run_id))
+    return read_json_lines(journal_path(output_dir, run_id))
 
 
-def json_lines(path: Path) -> Iterator[dict[str, Any]]:
+def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Yield each valid line of a JSON Lines file. A missing file has none."""
     for line in path.read_bytes().splitlines() if path.is_file() else []:
         try:
@@ -124,21 +126,21 @@ def _open_history(path: Path) -> Iterator[BinaryIO]:
         raise UsageError(f"cannot read {path}: {error.strerror or error}.") from error
 
 
-def history_lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
+def read_history_lines(path: Path) -> Iterator[tuple[int, int, bytes]]:
     """Yield the line number, the byte offset and the content of each line that is not blank."""
     with _open_history(path) as file:
         offset = 0
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES), b""), 1):
             if len(line) == MAX_LINE_BYTES:
                 raise UsageError(
-                    f"line {number} of {path} is over {size(MAX_LINE_BYTES / 1e9)}, so it is not a history file."
+                    f"line {number} of {path} is over {format_size(MAX_LINE_BYTES / 1e9)}, so it is not a history file."
                 )
             if not line.isspace():
                 yield number, offset, line.removeprefix(codecs.BOM_UTF8)
             offset += len(line)
 
 
-def lines_at(path: Path, offsets: Iterable[int]) -> Iterator[bytes]:
+def read_lines_at(path: Path, offsets: Iterable[int]) -> Iterator[bytes]:
     """Yield the line that starts at each of the byte offsets."""
     with _open_history(path) as file:
         for offset in offsets:
@@ -146,7 +148,7 @@ def lines_at(path: Path, offsets: Iterable[int]) -> Iterator[bytes]:
             yield file.readline().removeprefix(codecs.BOM_UTF8)
 
 
-def entry_in(line: bytes, where: str) -> HistoryEntry:
+def parse_history_entry(line: bytes, where: str) -> HistoryEntry:
     """Return a history line as a fully validated entry, or raise UsageError, which names the line as `where`."""
     try:
         return _validate(HistoryEntry, json.loads(line), where)
@@ -155,10 +157,10 @@ def entry_in(line: bytes, where: str) -> HistoryEntry:
 
 
 def report_unreadable(line: bytes, number: int, path: Path, warn: Callable[[str], object]) -> None:
-    """Warn about what is wrong with a history line that a fast reader rejected. A newer format raises NewerFormat."""
+    """Warn about the fault in a history line that a fast reader rejected. A newer format raises NewerFormatError."""
     try:
-        entry_in(line, f"line {number} of {path}")
-    except NewerFormat:
+        parse_history_entry(line, f"line {number} of {path}")
+    except NewerFormatError:
         raise
     except UsageError as error:
         warn(f"{error} Skipped.")

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
-from veribench.core.common.errors import Unavailable, UsageError
+from veribench.core.common.errors import SkipModel, UsageError
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Harness
 from veribench.core.schema import Headline, Spec
-from veribench.core.schema.replies import Shipment
+from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
 from veribench.utils.config import ModelInfo, Workload, registry
 from veribench.utils.models.lookup import resolve
@@ -45,11 +45,11 @@ class BuiltIn(Harness):
         return model
 
     @classmethod
-    def complete(cls, spec: Spec, script_args: list[str]) -> Spec:
+    def complete_spec(cls, spec: Spec, script_args: list[str]) -> Spec:
         """Return the spec with what the planner would have filled in, for a harness that is run alone."""
         model = cls._model_to_run_alone(spec)
         workload = REGISTRY.workload(model.use_case, cls.mode)
-        params, rest = parse_params(script_args, workload.params_on(cls.framework))
+        params, rest = parse_params(script_args, workload.backend_params(cls.framework))
         if model.only_precisions and spec.precision not in model.only_precisions:
             raise UsageError(f"{model.label} runs only in {', '.join(model.only_precisions)}.")
         fields: dict[str, Any] = {
@@ -65,7 +65,7 @@ class BuiltIn(Harness):
             fields["precision"] = model.precision
         if cls.served:
             fields["precision"] = "native"
-        return super().complete(spec.model_copy(update=fields), rest)
+        return super().complete_spec(spec.model_copy(update=fields), rest)
 
     @property
     def _workload(self) -> Workload:
@@ -74,7 +74,9 @@ class BuiltIn(Harness):
     @property
     def params(self) -> dict[str, Any]:
         """Return the workload's parameters: its defaults, overridden by the model's own and then by the user's."""
-        return self._workload.defaults_on(self.framework) | self.prepared.get("params", {}) | self.spec.params
+        return (
+            self._workload.backend_param_defaults(self.framework) | self.prepared.get("params", {}) | self.spec.params
+        )
 
     def headline(self) -> Headline:
         return self._workload.headline
@@ -87,17 +89,17 @@ class BuiltIn(Harness):
         `files` are the digests of the user's files. `reference` is the prepared state of the cell's reference, and is
         None for the reference itself.
         """
-        return Scores(why_not=f"{REGISTRY.backends[self.framework].title} has no measure of quality for this work")
+        return Scores(why_unscored=f"{REGISTRY.backends[self.framework].title} has no measure of quality for this work")
 
-    def ship(self, folder: Path) -> Shipment:
+    def ship(self, folder: Path) -> ExportReport:
         """Write the model's files into the folder, check them, and return what the model card says.
 
         By default there are no files.
         """
-        return Shipment()
+        return ExportReport()
 
-    def ship_to(self, folder: str, weights_digest: str | None) -> Shipment:
-        """Export the model. Raise Unavailable if its weights are no longer those that were measured."""
+    def ship_to(self, folder: str, weights_digest: str | None) -> ExportReport:
+        """Export the model. Raise SkipModel if its weights are no longer those that were measured."""
         if weights_digest != self.weights_digest:
-            raise Unavailable("its weights have changed since they were measured. Start a new run")
+            raise SkipModel("its weights have changed since they were measured. Start a new run")
         return self.ship(Path(folder))

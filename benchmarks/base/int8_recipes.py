@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
-from veribench.core.common.errors import Skip, suggestion
-from veribench.core.common.formatting import counted
+from veribench.core.common.errors import Skip, did_you_mean
+from veribench.core.common.formatting import pluralize
 from veribench.core.schema import RECIPE_KEYS, RuntimeOptions, Spec
-from veribench.core.schema.quality import Recipe
+from veribench.core.schema.quality import QuantizationRecipe
 
 # A "product" is a matrix product, and a "norm" is a layer norm or its like.
 Role = Literal["convolution", "product", "softmax", "norm", "arithmetic", "other"]
@@ -36,22 +36,24 @@ def chosen(spec: Spec) -> dict[str, Any]:
     return (spec.runtime or RuntimeOptions()).model_dump(include=set(RECIPE_KEYS), exclude_none=True)
 
 
-def recipe_for(task: QuantizedTask, reduce_range: bool, calibration_method: str = "minmax") -> Recipe:
+def recipe_for(task: QuantizedTask, reduce_range: bool, calibration_method: str = "minmax") -> QuantizationRecipe:
     """Return the cell's int8 recipe: the user's choices over the runtime's defaults, which are the arguments."""
     fields: dict[str, Any] = {"per_channel": True, "reduce_range": reduce_range}
     if task.spec.precision_info.needs_calibration:
         fields |= {"calibration_method": calibration_method, "calibrated_on": _calibrated_on(task)}
-    return Recipe(**fields | chosen(task.spec))
+    return QuantizationRecipe(**fields | chosen(task.spec))
 
 
 def _calibrated_on(task: QuantizedTask) -> str:
     """Return a phrase that names the data which calibrates the cell."""
     if not (data := task.spec.calibration):
         return task.stand_ins
-    return f"{counted(data.samples, 'sample')} of {data.name}" + (", kept out of the scoring" if data.held_out else "")
+    return f"{pluralize(data.samples, 'sample')} of {data.name}" + (
+        ", kept out of the scoring" if data.held_out else ""
+    )
 
 
-def in_the_workload(spec: Spec, recipe: Recipe | None) -> list[Any]:
+def in_the_workload(spec: Spec, recipe: QuantizationRecipe | None) -> list[Any]:
     """Return what an int8 recipe adds to the workload digest, so that different recipes never share a history.
 
     Stored results whose digest has no recipe left nothing in floating point, and their dynamic int8 on PyTorch and ONNX
@@ -64,7 +66,7 @@ def in_the_workload(spec: Spec, recipe: Recipe | None) -> list[Any]:
     return [{"per_channel": True} | choices] if is_per_channel_dynamic or choices else []
 
 
-def excluded(recipe: Recipe, operators: Iterable[tuple[str, str]]) -> list[str]:
+def excluded(recipe: QuantizationRecipe, operators: Iterable[tuple[str, str]]) -> list[str]:
     """Return the names of the operators that `exclude_operators` keeps in floating point.
 
     `operators` holds each operator's name and type. Raise Skip if an entry of the option matches neither.
@@ -75,7 +77,7 @@ def excluded(recipe: Recipe, operators: Iterable[tuple[str, str]]) -> list[str]:
         names = [name for name, kind in types.items() if entry == name or kind.lower() in synonyms]
         if not names:
             hint = (
-                suggestion(entry, {*types, *types.values()})
+                did_you_mean(entry, {*types, *types.values()})
                 or f" Its types are {', '.join(sorted(set(types.values())))}."
             )
             raise Skip(f"exclude_operators names {entry}, which is no operator or type of this model here.{hint}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from veribench.benchmarks.base.state import State
 from veribench.core.common.cache import content_digest
-from veribench.core.common.errors import Skip, Unavailable
+from veribench.core.common.errors import Skip, SkipModel
 from veribench.core.schema import Spec
 from veribench.core.worker.arrays import leaves
 from veribench.utils.config import ModelInfo
@@ -28,7 +28,7 @@ def model_folder(model: ModelInfo, spec: Spec, needs: tuple[str, ...] = ()) -> P
     try:
         return hub.fetch(model.repo, spec.downloads, needs, weights=spec.weights == "pretrained")
     except Skip as why:
-        raise Unavailable(f"{why}. {RANDOM_WEIGHTS_HINT}" if spec.weights == "pretrained" else str(why)) from why
+        raise SkipModel(f"{why}. {RANDOM_WEIGHTS_HINT}" if spec.weights == "pretrained" else str(why)) from why
 
 
 def model_folder_with_optional(
@@ -37,7 +37,7 @@ def model_folder_with_optional(
     """Return the model's folder, also with the `optional` files if the model has them and they can be downloaded."""
     try:
         return model_folder(model, spec, (*needs, *optional))
-    except Unavailable:
+    except SkipModel:
         return model_folder(model, spec, needs)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-from veribench.core.schema import Origin
+from veribench.core.schema import ShapeOrigin
 
 import numpy as np
 
@@ -73,7 +73,7 @@ class State(TypedDict, total=False):
     batch_is_a_guess: bool  # neither the model nor the user says which axis is the batch
     fixed_inputs: list[str]  # those whose last axis the model's own graph fixes
     inputs_digest: str
-    input_origin: Origin  # where a built-in task's input shapes came from
+    input_origin: ShapeOrigin  # where a built-in task's input shapes came from
     sizes: dict[str, int]  # the size of each of the graph's named dimensions
     calibration: str  # the folder of built-in calibration rows
     calibration_rows: str  # a file of batches from the user's data

@@ -21,16 +21,16 @@ class TextHarness(GenerationHarness, BuiltIn):
     """The part of a text generation benchmark that is the same on every backend."""
 
     @property
-    def wanted_tokens(self) -> tuple[int, int]:
+    def requested_tokens(self) -> tuple[int, int]:
         return self.params["prompt_tokens"], self.params["max_tokens"]
 
     def context_tokens(self) -> int:
         """Return the context length for one sequence, with a margin, since a full context would end the reply early."""
-        return 256 * (1 + (sum(self.wanted_tokens) + ANSWER_TOKENS) // 256)
+        return 256 * (1 + (sum(self.requested_tokens) + ANSWER_TOKENS) // 256)
 
     def check_context(self, limit: int | None, needed: int | None = None) -> None:
         """Raise Skip if the prompt and the reply do not fit the model's context of `limit` tokens."""
-        if limit and (needed or sum(self.wanted_tokens)) > limit:
+        if limit and (needed or sum(self.requested_tokens)) > limit:
             raise Skip(f"the model's context holds {limit} tokens; lower --prompt_tokens or --max_tokens")
 
     def prompts(self, passage: Sequence[int]) -> list[list[int]]:
@@ -38,7 +38,7 @@ class TextHarness(GenerationHarness, BuiltIn):
 
         Each keeps the passage's first token, which may be beginning-of-text.
         """
-        length = self.wanted_tokens[0] - 1
+        length = self.requested_tokens[0] - 1
         starts = range(0, 7 * self.batch_size, 7)
         return [[passage[0], *itertools.islice(itertools.cycle(passage[1:]), s, s + length)] for s in starts]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from veribench.benchmarks.base.model_sources import settings_digest
 from veribench.benchmarks.base.state import Arrays, TextSettings
-from veribench.core.common.cache import cached_folder, versions
+from veribench.core.common.cache import cached_folder, package_versions
 from veribench.core.common.errors import Skip
 from veribench.utils.inputs.data_inputs import TOKENS
 
@@ -34,7 +34,7 @@ def text_settings(folder: Path, as_sentence_model: bool = True) -> TextSettings:
     def save(target: Path) -> None:
         (target / "text.json").write_text(json.dumps(_read_settings(folder, as_sentence_model)), "utf-8")
 
-    key = [settings_digest(folder), as_sentence_model, versions("transformers")]
+    key = [settings_digest(folder), as_sentence_model, package_versions("transformers")]
     settings: TextSettings = json.loads((cached_folder("text", key, save) / "text.json").read_bytes())
     return settings
 

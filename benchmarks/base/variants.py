@@ -7,7 +7,7 @@ arguments, on the device) and `options`.
 from pathlib import Path
 from typing import Any
 
-from veribench.core.common.cache import cached_folder, versions
+from veribench.core.common.cache import cached_folder, package_versions
 from veribench.core.common.errors import Failure
 from veribench.core.schema import Spec
 from veribench.core.worker.arrays import leaves
@@ -75,7 +75,7 @@ class Aot(Eager):
         device = self.inputs[0].device
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else describe_cpu().to_dict()
         arguments = [(t.shape, t.dtype, t.device) for t in self.inputs]
-        key = [self.identity, arguments, hardware, torch.get_num_threads(), versions("torch")]
+        key = [self.identity, arguments, hardware, torch.get_num_threads(), package_versions("torch")]
         file = cached_folder("aot", key, build) / "model.pt2"
         return OpaqueModule(model, torch._inductor.aoti_load_package(str(file)), file)
 

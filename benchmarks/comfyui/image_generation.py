@@ -19,7 +19,7 @@ from veribench.benchmarks.comfyui.workflows import Workflow, read_workflow
 from veribench.benchmarks.serving.client import Client, client_at, remote_warning
 from veribench.benchmarks.serving.server_process import ServerProcess, free_port
 from veribench.core.common.errors import Failure, Skip
-from veribench.core.common.formatting import size
+from veribench.core.common.formatting import format_size
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
@@ -55,7 +55,7 @@ class ComfyUiWorkflow(ImageHarness):
         self._client = (
             self._start(location) if isinstance(location, Path) else client_at("ComfyUI", location, self.spec.timeout_s)
         )
-        self.uses_foreign_server = self._server is None
+        self.uses_external_server = self._server is None
         self.warnings += remote_warning(self._client.url)
         self._gpu_gb_before = gpu_memory_gb(self._client.json("/system_stats"))[1]
         return self._client
@@ -121,7 +121,7 @@ class ComfyUiWorkflow(ImageHarness):
         version = stats["system"].get("comfyui_version")
         return Ran(device=device, device_shares={device: 1}, server=f"ComfyUI {version}", evidence="configured")
 
-    def foreign_gpu_gb(self) -> float | None:
+    def external_server_gpu_gb(self) -> float | None:
         return max(gpu_memory_gb(self._client.json("/system_stats")))
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:
@@ -137,7 +137,7 @@ class ComfyUiWorkflow(ImageHarness):
             server_gb = torch_gb
         else:
             server_gb = 0
-            detail = f"{size(in_use_gb)} of the GPU is in use, and ComfyUI does not report its share"
+            detail = f"{format_size(in_use_gb)} of the GPU is in use, and ComfyUI does not report its share"
             detail += ". Give --comfyui a checkout"
             self.warnings.append(WarningKind.NO_MEMORY_FIGURE.message(detail))
         return figures | ({"server_device_memory_gb": server_gb} if server_gb else {})

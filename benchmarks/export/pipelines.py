@@ -8,7 +8,7 @@ from veribench.benchmarks.export.usage_code import run_afresh, whole
 from veribench.core.common.precision import torch_dtype_code
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import Spec
-from veribench.core.schema.replies import Shipment
+from veribench.core.schema.replies import ExportReport
 from veribench.utils.models.hub_files import loading_options
 
 RANDOM_WEIGHTS = "It was measured with random weights, so there is no model to export."
@@ -19,16 +19,16 @@ def variant_argument(folder: Path | str) -> str:
     return "".join(f", {name}={value!r}" for name, value in loading_options(folder).items())
 
 
-def rebuilt(spec: Spec, library: str, class_name: str, usage_lines: list[str], folder: Path) -> Shipment:
+def rebuilt(spec: Spec, library: str, class_name: str, usage_lines: list[str], folder: Path) -> ExportReport:
     """Export a model as lines of code and no files, after checking that those lines run.
 
     `class_name` is the class of `library` that loads it, and `usage_lines` do its job with the variable `model`.
     """
     if spec.weights == "random":
-        return Shipment(notes=[RANDOM_WEIGHTS])
+        return ExportReport(notes=[RANDOM_WEIGHTS])
     lines = [*loading_lines(spec, library, class_name), *in_its_precision(spec, usage_lines)]
     run_afresh(whole(lines, spec, for_the_card=False), folder)
-    return Shipment(lines=whole(lines, spec, for_the_card=True), checked=["The lines run."])
+    return ExportReport(lines=whole(lines, spec, for_the_card=True), checked=["The lines run."])
 
 
 def loading_lines(spec: Spec, library: str, class_name: str) -> list[str]:

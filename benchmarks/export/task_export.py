@@ -20,11 +20,11 @@ from veribench.benchmarks.samples.reference_libraries import errors_by_sample
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.parity import arrays_to_compare, parity_bound
 from veribench.benchmarks.task.usage import ExportTarget, Usage
-from veribench.core.common.errors import Failure, MachineTrouble, Unavailable
+from veribench.core.common.errors import Failure, MachineError, SkipModel
 from veribench.core.harness import Validator
-from veribench.core.schema.replies import Shipment
+from veribench.core.schema.replies import ExportReport
 from veribench.core.worker.checks import ROW_ALLOWANCE
-from veribench.core.worker.faults import real_cause
+from veribench.core.worker.faults import describe_root_cause
 from veribench.core.worker.runtime import Clock
 from veribench.utils.inputs.data_inputs import TOKENS
 
@@ -66,7 +66,7 @@ class OtherShape(NamedTuple):
     expected: list[np.ndarray]
 
 
-def ship_task(harness: TaskRunner, writers: Sequence[Write], folder: Path) -> Shipment:
+def ship_task(harness: TaskRunner, writers: Sequence[Write], folder: Path) -> ExportReport:
     """Write the model with the first of these writers whose result passes the checks. Raise Failure if none does."""
     harness.task.refuse_guesses()
     benchmarked, failures = BenchmarkedModel(harness), []
@@ -75,10 +75,10 @@ def ship_task(harness: TaskRunner, writers: Sequence[Write], folder: Path) -> Sh
             return _finish_export(benchmarked, _guard_batch_size(write(folder), harness.task), folder)
         except NotThisWay:
             continue
-        except (MachineTrouble, MemoryError, Unavailable):
+        except (MachineError, MemoryError, SkipModel):
             raise
         except Exception as error:  # An exporter or a tracer raises whatever the model's own code does.
-            failures.append(str(error) if isinstance(error, Failure) else real_cause(error))
+            failures.append(str(error) if isinstance(error, Failure) else describe_root_cause(error))
             print(f"One method of exporting it failed: {failures[-1]}")
             _empty_folder(folder)
     raise Failure("; tried another way, ".join(dict.fromkeys(failures)))
@@ -113,7 +113,7 @@ def _guard_batch_size(exported: Way, task: Task) -> Way:
     )
 
 
-def _finish_export(benchmarked: BenchmarkedModel, exported: Way, folder: Path) -> Shipment:
+def _finish_export(benchmarked: BenchmarkedModel, exported: Way, folder: Path) -> ExportReport:
     """Write the labels and preprocessing beside the model, check and time it, and return what the model card says."""
     task = benchmarked.harness.task
     expected = benchmarked(task.inputs())
@@ -122,9 +122,9 @@ def _finish_export(benchmarked: BenchmarkedModel, exported: Way, folder: Path) -
     target = ExportTarget(folder, exported.open_axes, None if has_dynamic_batch else task.batch_size)
     usage = task.export.write_usage(target)
     notes = [*exported.notes, *(usage.notes if usage else [])]
-    report = Shipment(axes=_describe_axes(task, exported), fixed=_fixed_axis_kinds(task, exported), notes=notes)
+    report = ExportReport(axes=_describe_axes(task, exported), fixed=_fixed_axis_kinds(task, exported), notes=notes)
     report.checked += _check_export(benchmarked, exported, usage, expected, folder)
-    report.timed_ms, report.shipped_ms = _time_side_by_side(benchmarked, exported, folder)
+    report.benchmarked_ms, report.exported_ms = _time_side_by_side(benchmarked, exported, folder)
     report.lines = [*whole(exported.lines, task.spec, for_the_card=True), "", *(usage.lines if usage else [])]
     return report
 

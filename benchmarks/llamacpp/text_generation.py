@@ -17,14 +17,14 @@ from veribench.benchmarks.serving.client import Client
 from veribench.benchmarks.serving.server_process import ServerProcess
 from veribench.core.common.cache import file_digest
 from veribench.core.common.errors import Failure, Skip
-from veribench.core.common.formatting import counted
+from veribench.core.common.formatting import pluralize
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
-from veribench.core.schema.replies import Shipment
-from veribench.core.schema.scores import NEEDS_DATA, Scores
+from veribench.core.schema.replies import ExportReport
+from veribench.core.schema.scores import NEEDS_DATA_MESSAGE, Scores
 from veribench.utils.config import texts
-from veribench.utils.options.script_args import join
+from veribench.utils.options.script_args import join_words
 
 GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "cache_prompt": False, "ignore_eos": True}
 
@@ -58,14 +58,14 @@ class LlamaCppGeneration(TextHarness):
             if seen := re.search(r"main_gpu: \d+ \(available devices: (\d+)", str(error)):
                 advice = "Install a build of llama.cpp for your GPU, or leave out --device"
                 raise Skip(
-                    f"llama-server sees {counted(int(seen[1]), 'GPU')}, so it has no {self.spec.device}. {advice}"
+                    f"llama-server sees {pluralize(int(seen[1]), 'GPU')}, so it has no {self.spec.device}. {advice}"
                 ) from None
             raise
         return self._client
 
     def batching_flags(self) -> dict[str, Any]:
         """Return flags under which all the sequences finish their prefill before any of them decodes."""
-        return {"--batch-size": max(2048, self.batch_size * self.wanted_tokens[0])}
+        return {"--batch-size": max(2048, self.batch_size * self.requested_tokens[0])}
 
     def _model_flags(self) -> list[str]:
         flags: dict[str, Any] = {"--model": self.spec.source, "--threads": self.threads}
@@ -79,13 +79,13 @@ class LlamaCppGeneration(TextHarness):
 
     def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
         if not (data := self.spec.data):
-            return Scores(why_not=NEEDS_DATA)
+            return Scores(why_unscored=NEEDS_DATA_MESSAGE)
         if not (program := find_perplexity_program(self.prepared["program"][0])):
-            return Scores(why_not=f"scoring needs {PROGRAM}, which is not beside llama-server")
+            return Scores(why_unscored=f"scoring needs {PROGRAM}, which is not beside llama-server")
         command, key = [program, *self._model_flags()], [self.weights_digest, file_digest(Path(program))]
         return cached_scores(self.spec, key, lambda file: scores_of(window_losses(command, data, tell), data, file))
 
-    def ship(self, folder: Path) -> Shipment:
+    def ship(self, folder: Path) -> ExportReport:
         source = Path(self.spec.source)
         for part in gguf_shards(source):
             shutil.copyfile(part, folder / part.name)
@@ -95,8 +95,8 @@ class LlamaCppGeneration(TextHarness):
         if not (answers := v.checks[0]).passed:
             raise Failure(f"the copy is wrong: {answers.detail}")
         self.spec = self.spec.model_copy(update={"source": source.name})
-        command = join(["llama-server", *self._model_flags(), "--parallel", str(self.batch_size)])
-        return Shipment(
+        command = join_words(["llama-server", *self._model_flags(), "--parallel", str(self.batch_size)])
+        return ExportReport(
             lines=[command], language="sh", checked=["A new server loads the copy, which gives the known answers."]
         )
 
@@ -106,7 +106,7 @@ class LlamaCppGeneration(TextHarness):
 
     def run_step(self, model: Client, inputs: list[list[int]]) -> Generation:
         timer, text, timings = self.token_timer(), [], []
-        request = GREEDY | {"prompt": inputs, "n_predict": self.wanted_tokens[1], "stream": True}
+        request = GREEDY | {"prompt": inputs, "n_predict": self.requested_tokens[1], "stream": True}
         for event in model.stream("/completion", request):
             if event.get("stop"):
                 timings.append(event["timings"])

@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 from typing import Any
 
-from veribench.core.common.errors import UsageError, suggestion
+from veribench.core.common.errors import UsageError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -79,4 +79,4 @@ def check_name(name: str) -> None:
         import timm
 
         known, advice = known + timm.list_models(), ""
-    raise UsageError(f"unknown architecture '{name}'.{suggestion(name, known)}{advice}")
+    raise UsageError(f"unknown architecture '{name}'.{did_you_mean(name, known)}{advice}")

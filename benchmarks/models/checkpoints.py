@@ -14,10 +14,10 @@ from veribench.benchmarks.models.pickles import load_pickle
 from veribench.benchmarks.models.user_models import DefinedInCode
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.common.files import digest
-from veribench.core.common.formatting import counted
+from veribench.core.common.formatting import pluralize
 from veribench.core.schema import Input, Spec
 from veribench.utils.config import ModelInfo
-from veribench.utils.models.file_kinds import picture
+from veribench.utils.models.file_kinds import image_input
 from veribench.utils.models.user_code import import_seeded
 
 import torch
@@ -43,7 +43,7 @@ class Checkpoint(DefinedInCode):
         module, architecture = load_checkpoint(self.spec)
         transform = architecture.transform(module)
         first, second = (transform(Image.new("RGB", (side, side))).shape for side in (480, 640))
-        return [picture(*first).but(shape_from="preprocessor" if first == second else "guess")]
+        return [image_input(*first).with_changes(shape_from="preprocessor" if first == second else "guess")]
 
     def describe(self, model: ModelInfo) -> State:
         if ":" in (self.spec.architecture or ""):
@@ -63,7 +63,7 @@ def describe_checkpoint(spec: Spec) -> State:
 def _describe_unused_tensors(spec: Spec) -> State:
     """Return a sentence about the checkpoint's layers that the architecture does not use, if there are any."""
     names = load_checkpoint(spec)[0].tensors_left_out
-    detail = f"{spec.architecture} has no place for {counted(len(names), 'tensor')} ({', '.join(names[:3])})"
+    detail = f"{spec.architecture} has no place for {pluralize(len(names), 'tensor')} ({', '.join(names[:3])})"
     return {"left_out": f"{detail}. If your model uses them, give it whole, as module:callable"} if names else {}
 
 

@@ -106,7 +106,7 @@ class Torchvision(Classifier):
 
         overrides = {}
         if "folder" in self.state:
-            config = hub_files.config_in(Path(self.state["folder"]))["pretrained_cfg"]
+            config = hub_files.read_model_config(Path(self.state["folder"]))["pretrained_cfg"]
             side = config["input_size"][-1]
             overrides = {"crop_size": side, "resize_size": int(side / config["crop_pct"])}
             overrides |= {"mean": config["mean"], "std": config["std"]}
@@ -176,7 +176,7 @@ class Transformers(Classifier):
         from transformers import AutoImageProcessor
 
         processor = AutoImageProcessor.from_pretrained(self.state["folder"])
-        channels = hub_files.config_in(Path(self.state["folder"])).get("num_channels", 3)
+        channels = hub_files.read_model_config(Path(self.state["folder"])).get("num_channels", 3)
         return lambda image: preprocess_image(processor, image, channels)
 
     def labels(self, module: Any) -> list[str]:

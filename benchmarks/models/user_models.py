@@ -20,7 +20,7 @@ from veribench.core.worker.arrays import arrays
 from veribench.utils.config import ModelInfo
 from veribench.utils.inputs.arrays import make_array
 from veribench.utils.inputs.model_input import ModelInput
-from veribench.utils.models.user_code import import_seeded, users_files
+from veribench.utils.models.user_code import import_seeded, loaded_user_files
 
 import torch
 
@@ -66,7 +66,7 @@ class DefinedInCode(TorchOriginal):
             raise Skip("the callable returns a half-precision model: return it in fp32, and give --precision")
         if "weights_digest" not in state:
             state["weights_digest"] = weights_digest(module)
-        code = content_digest({*users_files(), *source_files(module)})
+        code = content_digest({*loaded_user_files(), *source_files(module)})
         return state | {"settings_digest": digest(self.spec.source, self.spec.architecture, self.spec.kwargs, code)}
 
 

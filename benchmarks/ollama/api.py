@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from veribench.benchmarks.serving.client import PLANNING_TIMEOUT_S, Client, Unreachable, client_at
-from veribench.core.common.errors import Skip, suggestion
+from veribench.core.common.errors import Skip, did_you_mean
 
 DEFAULT_PREFIXES = ("registry.ollama.ai/", "library/")
 
@@ -61,4 +61,4 @@ def pulled_models() -> dict[str, Any]:
 
 def not_pulled_message(name: str, pulled: dict[str, Any]) -> str:
     """Return the message for a model that the server lacks, with the command that would download it."""
-    return f"{name} is not on the server: run `ollama pull {name}`, or add --pull.{suggestion(name, pulled)}"
+    return f"{name} is not on the server: run `ollama pull {name}`, or add --pull.{did_you_mean(name, pulled)}"

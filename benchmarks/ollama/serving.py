@@ -11,7 +11,7 @@ class OllamaServing(ManagedServing):
 
     framework = "ollama"
     default_model = OllamaGeneration.default_model
-    uses_foreign_server = True
+    uses_external_server = True
 
     def new_manager(self) -> OllamaGeneration:
         return OllamaGeneration(self.spec, self.args, self.prepared)

@@ -14,13 +14,13 @@ from veribench.benchmarks.ollama.api import connect, listed_name, models_at, not
 from veribench.benchmarks.ollama.inspection import context_tokens, default_draft_tokens, describe_loaded_model
 from veribench.benchmarks.serving.client import Client, is_local, remote_warning
 from veribench.benchmarks.serving.gpu_numbering import CUDA, HIP, visible_gpus
-from veribench.core.common.errors import Failure, Skip, suggestion
+from veribench.core.common.errors import Failure, Skip, did_you_mean
 from veribench.core.common.notices import Fault, WarningKind
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
-from veribench.core.schema.replies import Shipment
+from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
-from veribench.utils.options.script_args import join
+from veribench.utils.options.script_args import join_words
 
 GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "presence_penalty": 0, "seed": 0, "stop": []}
 # A prompt opens with random letters, one token each, and then counts upwards.
@@ -36,7 +36,7 @@ class OllamaGeneration(TextHarness):
     served = True
     default_model = "llama3.1:8b"
     may_stop_early = True
-    uses_foreign_server = True
+    uses_external_server = True
     _loaded_by_us = False
     _draft_tokens: int | None = None
 
@@ -54,9 +54,9 @@ class OllamaGeneration(TextHarness):
             except Failure as error:
                 raise Skip(f"{name} could not be pulled: {error}") from error
             if listed not in (pulled := pulled_models()):
-                raise Skip(f"{name} was pulled, but the server does not list it.{suggestion(listed, pulled)}")
+                raise Skip(f"{name} was pulled, but the server does not list it.{did_you_mean(listed, pulled)}")
         description = self._client.json("/api/show", {"model": name})
-        if not (self.spec.is_a_load and self.spec.data):  # The user's prompts have their own lengths.
+        if not (self.spec.is_load_test and self.spec.data):  # The user's prompts have their own lengths.
             self.check_context(context_tokens(description))
         if self.params.get("draft_tokens") and default_draft_tokens(description) is None:
             raise Skip(f"{name} has no draft model, so --draft_tokens would do nothing")
@@ -84,7 +84,7 @@ class OllamaGeneration(TextHarness):
 
         Ollama has no route for tokenizing, so the length is found by trial.
         """
-        wanted = self.wanted_tokens[0]
+        wanted = self.requested_tokens[0]
         if self._opening_letters < MIN_SAFE_LETTERS:
             safe = MIN_SAFE_LETTERS + MIN_COUNTING_TOKENS
             detail = f"so short a prompt may come again, and shorten the prefill. Give --prompt_tokens {safe} or more"
@@ -104,7 +104,7 @@ class OllamaGeneration(TextHarness):
     def run_step(self, model: None, inputs: str) -> Generation:
         timer, text = self.token_timer(), list[str]()
         for event in self._client.stream(
-            "/api/generate", self._request(self._with_random_opening(inputs), self.wanted_tokens[1])
+            "/api/generate", self._request(self._with_random_opening(inputs), self.requested_tokens[1])
         ):
             if event.get("done"):
                 # Fields that are zero are left out. eval_duration spans the steps after the first token.
@@ -132,11 +132,12 @@ class OllamaGeneration(TextHarness):
         self, tell: Callable[[int, int], None], files: list[str], reference: dict[str, Any] | None
     ) -> Scores:
         return Scores(
-            why_not="Ollama gives no likelihoods for a prompt, so it has no perplexity; score its GGUF file instead"
+            why_unscored="Ollama gives no likelihoods for a prompt, so it has no perplexity; "
+            "score its GGUF file instead"
         )
 
-    def ship(self, folder: Path) -> Shipment:
-        return Shipment(lines=[join(["ollama", "run", self.spec.source])], language="sh")
+    def ship(self, folder: Path) -> ExportReport:
+        return ExportReport(lines=[join_words(["ollama", "run", self.spec.source])], language="sh")
 
     def observe(self, model: None, inputs: str) -> Ran:
         description = self._client.json("/api/show", {"model": self.spec.source})
@@ -153,7 +154,7 @@ class OllamaGeneration(TextHarness):
             return None
         if (description.get("details") or {}).get("format") == "safetensors":
             tokens, detail = None, "Ollama's MLX runner cannot be told to stop, and a counting prompt may flatter it"
-        elif self.spec.is_a_load:  # OpenAI's protocol has no field for it.
+        elif self.spec.is_load_test:  # OpenAI's protocol has no field for it.
             tokens, detail = default_tokens, "it is on, as the model sets it" if default_tokens else ""
         elif tokens := self.params.get("draft_tokens", 0):
             detail = "the prompt counts upwards, which is easier to guess than real text"
@@ -171,7 +172,7 @@ class OllamaGeneration(TextHarness):
         drafting = [] if self._draft_tokens is None else [self._draft_tokens]
         return [*super().workload(inputs), *drafting]
 
-    def foreign_gpu_gb(self) -> float | None:
+    def external_server_gpu_gb(self) -> float | None:
         return self.memory(0).get("server_device_memory_gb")
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:
@@ -185,7 +186,7 @@ class OllamaGeneration(TextHarness):
 
     @property
     def _opening_letters(self) -> int:
-        return max(1, min(MAX_OPENING_LETTERS, self.wanted_tokens[0] - MIN_COUNTING_TOKENS))
+        return max(1, min(MAX_OPENING_LETTERS, self.requested_tokens[0] - MIN_COUNTING_TOKENS))
 
     def _with_random_opening(self, rest: str) -> str:
         """Return the prompt after random letters, since the server silently reuses any prefix that it has seen."""

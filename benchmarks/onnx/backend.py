@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from veribench.benchmarks.onnx.files import ORT_SIGNATURE, describe_onnx
 from veribench.core.common import providers
-from veribench.core.common.errors import suggestion
+from veribench.core.common.errors import did_you_mean
 from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.core.schema.axes import kind_of_device
 from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import EXPORTABLE_LOADERS, TORCH_DEVICES, FileKind
 from veribench.utils.planning.backend import Backend
-from veribench.utils.planning.refusals import emulation, hardware_refusal, missing_packages, precision_refusal
+from veribench.utils.planning.refusals import emulation_message, hardware_refusal, missing_packages, precision_refusal
 
 
 class OnnxBasedBackend(Backend):
@@ -33,7 +33,7 @@ class OnnxBasedBackend(Backend):
 
 def _has_onnxruntime(system: System) -> bool:
     """Return whether ONNX Runtime is installed, under any of its package names."""
-    return any(providers.is_a_wheel(name, version) for name, version in system.libraries.items())
+    return any(providers.is_onnxruntime_build(name, version) for name, version in system.libraries.items())
 
 
 def _default_provider(device: str, system: System) -> str:
@@ -46,12 +46,12 @@ def _default_provider(device: str, system: System) -> str:
 
 def _missing_provider_message(provider: str, system: System) -> str:
     """Return why the provider cannot be used, with how to install it or a likely correct spelling."""
-    short_names = [name.removesuffix(providers.SUFFIX) for name in (*system.providers, *providers.KNOWN)]
+    short_names = [name.removesuffix(providers.SUFFIX) for name in (*system.providers, *providers.KNOWN_PROVIDERS)]
     asked, hint = provider.removesuffix(providers.SUFFIX), ""
-    if remedy := providers.how_to_get(provider, system.libraries):
+    if remedy := providers.install_advice(provider, system.libraries):
         hint = f" {remedy}"
     elif asked not in short_names:
-        hint = suggestion(asked, short_names)
+        hint = did_you_mean(asked, short_names)
     return f"this ONNX Runtime has no {provider} (it has {', '.join(system.providers) or 'none'}).{hint}"
 
 
@@ -59,7 +59,7 @@ class OnnxBackend(OnnxBasedBackend):
     """Declares what ONNX Runtime can run, and matches each cell's execution provider with its device."""
 
     title = "ONNX Runtime"
-    wheels = providers.WHEELS
+    wheels = providers.WHEEL_PATTERN
     worker = "veribench.benchmarks.onnx.harness"
     file_kinds = (
         FileKind("ort", (".ort",), ORT_SIGNATURE, "veribench.benchmarks.onnx.ort_format:describe_ort"),
@@ -83,7 +83,7 @@ class OnnxBackend(OnnxBasedBackend):
         spec = super().adapt(spec, model, system, device_named)
         if not spec.provider:
             return spec
-        provider = providers.full_name(spec.provider, system.providers)
+        provider = providers.full_provider_name(spec.provider, system.providers)
         kind, device = providers.device_kind(provider), spec.device
         if not device_named and kind != spec.device_kind:
             # The cell is labelled with the provider's device, never with one that it does not use.
@@ -100,10 +100,10 @@ class OnnxBackend(OnnxBasedBackend):
         if provider not in system.providers and not (spec.runtime and spec.runtime.provider_library):
             return _missing_provider_message(provider, system)
         on_the_cpu = provider == providers.OPENVINO and spec.provider_settings().get("device_type", "CPU") == "CPU"
-        if on_the_cpu and (slow := emulation(spec.model_copy(update={"device": "cpu"}), system)):
+        if on_the_cpu and (slow := emulation_message(spec.model_copy(update={"device": "cpu"}), system)):
             return f"{slow}, so OpenVINO would compute in fp32"
         kind = providers.device_kind(provider)
-        if kind != spec.device_kind and spec.device_kind in providers.BY_DEVICE:
+        if kind != spec.device_kind and spec.device_kind in providers.PROVIDERS_BY_DEVICE:
             return f"{provider} does not run on {spec.device}; leave out --device"
         if spec.precision == "tf32" and provider != "CUDAExecutionProvider":
             return "tf32 needs the CUDA provider and a GPU from Ampere on"
@@ -129,7 +129,7 @@ class OnnxBackend(OnnxBasedBackend):
             kind, runtime = providers.device_kind(provider), f"{self.title}, {provider.removesuffix(providers.SUFFIX)}"
             devices = [gpu.device for gpu in system.gpus if kind_of_device(gpu.device) == kind]
             if provider not in system.providers:
-                remedy = providers.how_to_get(provider, system.libraries)
+                remedy = providers.install_advice(provider, system.libraries)
                 yield Diagnosis(
                     runtime=runtime, device=devices[0], state="absent", detail="this wheel lacks it", remedy=remedy
                 )

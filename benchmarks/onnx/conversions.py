@@ -21,7 +21,7 @@ from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.converted_models import is_torch_model
 from veribench.benchmarks.onnx.files import load_with_weights
 from veribench.benchmarks.task import Task
-from veribench.core.schema.quality import Recipe
+from veribench.core.schema.quality import QuantizationRecipe
 from veribench.utils.machine.cpu import int8_saturates
 
 PER_CHANNEL_OPSET = 13
@@ -58,7 +58,7 @@ def _load_for_quantizing(source: Path) -> Any:
     return model
 
 
-def _to_int8(source: Path, target: Path, task: Task) -> Recipe:
+def _to_int8(source: Path, target: Path, task: Task) -> QuantizationRecipe:
     """Quantize weights and activations, calibrated on the task's batches. Return the recipe that was used."""
     from onnxruntime import quantization
 
@@ -111,7 +111,7 @@ def _to_int8(source: Path, target: Path, task: Task) -> Recipe:
     return recipe
 
 
-def _to_int8_dynamic(source: Path, target: Path, task: Task) -> Recipe:
+def _to_int8_dynamic(source: Path, target: Path, task: Task) -> QuantizationRecipe:
     """Quantize the weights, and leave activations to be quantized at each call. Return the recipe that was used."""
     from onnxruntime import quantization
 
@@ -173,7 +173,7 @@ def _with_per_channel_opset(model: Any) -> Any:
         return model
 
 
-def _excluded_nodes(model: Any, recipe: Recipe) -> list[str]:
+def _excluded_nodes(model: Any, recipe: QuantizationRecipe) -> list[str]:
     """Return the names of the nodes that the recipe keeps in floating point. Nodes without a name are given one."""
     for number, node in enumerate(model.graph.node):
         node.name = node.name or f"{node.op_type}_{number}"
@@ -182,7 +182,7 @@ def _excluded_nodes(model: Any, recipe: Recipe) -> list[str]:
 
 
 # For each precision, a function that writes the converted model to its second path, and returns any int8 recipe.
-CONVERSIONS: dict[str, Callable[[Path, Path, Task], Recipe | None]] = {
+CONVERSIONS: dict[str, Callable[[Path, Path, Task], QuantizationRecipe | None]] = {
     "fp16": _to_fp16,
     "int8": _to_int8,
     "int8_dynamic": _to_int8_dynamic,

@@ -8,9 +8,9 @@ from typing import Any, get_args
 
 from veribench.core.common.errors import UsageError
 from veribench.core.schema import TypeName
-from veribench.utils.inputs.model_input import ModelInput, unnamed
-from veribench.utils.models.class_names import classes_in_literal
-from veribench.utils.models.file_kinds import commonest_precision
+from veribench.utils.inputs.model_input import ModelInput, unnamed_axis
+from veribench.utils.models.class_names import parse_class_literal
+from veribench.utils.models.file_kinds import dominant_precision
 
 SAMPLE_DATA = "test_data_set_0"  # beside a model, in the layout of ONNX's tests and model zoo
 MAX_FILE_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph
@@ -43,11 +43,11 @@ def describe_onnx(path: Path) -> dict[str, Any]:
     for tensor in graph.initializer:
         if "float" in (name := onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name):
             weights[name] += math.prod(tensor.dims)
-    precision = _quantized_precision({node.op_type for node in graph.node}) or commonest_precision(weights)
+    precision = _quantized_precision({node.op_type for node in graph.node}) or dominant_precision(weights)
     names = next(
         (entry.value for entry in model.metadata_props if entry.key == "names"), ""
     )  # as Ultralytics writes them
-    facts = {"precision": precision, "sidecars": list(map(str, sidecars)), "classes": classes_in_literal(names)}
+    facts = {"precision": precision, "sidecars": list(map(str, sidecars)), "classes": parse_class_literal(names)}
     return facts | {"inputs": inputs, "training_operators": roles.training_operators()} | _sample_data(path, inputs)
 
 
@@ -59,7 +59,7 @@ def _sample_data(path: Path, inputs: list[ModelInput]) -> dict[str, Any]:
     if set(folder.glob("input_*.pb")) != set(files) or not files or len(list(path.parent.glob("*.onnx"))) > 1:
         return {}
     return {
-        "inputs": [given.but(file=str(file)) for given, file in zip(inputs, files, strict=True)],
+        "inputs": [given.with_changes(file=str(file)) for given, file in zip(inputs, files, strict=True)],
         "sample_outputs": [str(file) for file in sorted(folder.glob("output_*.pb"), key=lambda f: (len(f.name), f))],
     }
 
@@ -87,7 +87,7 @@ def _onnx_input(value: Any) -> ModelInput:
     if dtype not in get_args(TypeName) or dtype == "bfloat16":
         raise _unsupported_input(value.name, dtype)
     dims = [dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in tensor.shape.dim]
-    shape = [dim or unnamed(axis, value.name) for axis, dim in enumerate(["", *dims] if as_list else dims)]
+    shape = [dim or unnamed_axis(axis, value.name) for axis, dim in enumerate(["", *dims] if as_list else dims)]
     return ModelInput.model_construct(
         name=value.name,
         shape=shape if tensor.HasField("shape") else None,

@@ -35,10 +35,10 @@ from veribench.core.common.precision import shares
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Profile, Ran, Spec
 from veribench.core.worker.arrays import arrays, shapes
-from veribench.core.worker.runtime import Clock, Runtime, SynchronisedClock, median_ms
+from veribench.core.worker.runtime import Clock, RuntimeAdapter, SynchronisedClock, median_ms
 
 
-class OnnxRuntime(Runtime):
+class OnnxRuntime(RuntimeAdapter):
     """Gives a round its clock, and reads back which provider and types ONNX Runtime really used."""
 
     trace_suffix = ".json"
@@ -61,12 +61,12 @@ class OnnxRuntime(Runtime):
             by_device["cpu" if name == providers.CPU else self.spec.device] += count
         if provider == vitis.PROVIDER:
             by_device = vitis.nodes_by_device(provider_chain(self.spec, self._prepared["onnx"])[0][1]) or by_device
-        is_narrowed = self.spec.precision_computed != self.spec.precision  # the profile does not show this
+        is_narrowed = self.spec.compute_precision != self.spec.precision  # the profile does not show this
         is_hidden = work["opaque"] or not work["by_type"] or is_narrowed
         is_mostly_on_the_cpu = not is_hidden and work.get("share_on_the_cpu", 0) > 0.5  # of the multiply-adds
         # Where the work cannot be seen, the label is that of the graph handed over, or what its provider makes of that.
         return Ran(
-            precision=self.spec.precision_computed if is_hidden else None,
+            precision=self.spec.compute_precision if is_hidden else None,
             precision_shares=None if is_hidden else shares(work["by_type"]),
             weights=work.get("weights"),
             training_operators=self._prepared.get("training_operators") or None,
@@ -96,7 +96,7 @@ class OnnxHarness(TaskHarness):
     framework = "onnx"
 
     @cached_property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> RuntimeAdapter:
         return OnnxRuntime(self.spec, self.task.state)
 
     def prepare_for_runtime(self) -> None:
@@ -182,10 +182,10 @@ class OnnxHarness(TaskHarness):
         super().validate_result(model, inputs, output, v)
         if dependence := self.task.state["work"].get("follows_the_noise"):
             detail = f"{dependence}, so this figure may not hold for real inputs"
-            self.warnings.append(WarningKind.WORK_FOLLOWS_DATA.message(f"{detail}; {self.task.asking_for_data()}"))
-        if (computed := self.spec.precision_computed) != self.spec.precision:
+            self.warnings.append(WarningKind.DATA_DEPENDENT_WORK.message(f"{detail}; {self.task.real_data_advice()}"))
+        if (computed := self.spec.compute_precision) != self.spec.precision:
             detail = f"{provider_for(self.spec)} computes an fp32 model in {computed}; this is a figure for {computed}"
-            self.warnings.append(WarningKind.OTHER_PRECISION.message(detail))
+            self.warnings.append(WarningKind.PRECISION_MISMATCH.message(detail))
         if fell_back_to_cpu(self.spec):
             self.warnings.append(WarningKind.CPU_ONLY.message(f"{provider_for(self.spec)} found no device but the CPU"))
         if self.spec.is_int8 and not self.task.state["work"]["opaque"] and not self._runs_asynchronously:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from veribench.utils.inputs import graph_axes
-from veribench.utils.inputs.graph_axes import Batches, Passes, Use
+from veribench.utils.inputs.graph_axes import ForwardsAxes, TensorUse, UsesBatchAxis
 from veribench.utils.inputs.model_input import ModelInput
 
 import onnx
@@ -55,7 +55,7 @@ class Graph:
         self._constants = {tensor.name: tensor for tensor in graph.initializer} | {
             node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant" and node.attribute
         }
-        self._uses: defaultdict[str, list[Use]] = defaultdict(list)
+        self._uses: defaultdict[str, list[TensorUse]] = defaultdict(list)
         self._readers: defaultdict[str, list[Any]] = defaultdict(list)
         for node in nodes_in(graph):
             for operand in node.input:
@@ -71,9 +71,9 @@ class Graph:
         described = []
         for given in inputs:
             name = given.name or ""
-            batch = graph_axes.used_as_batch(name, len(given.shape), self._uses) if given.shape else None
+            batch = graph_axes.find_batch_axis(name, len(given.shape), self._uses) if given.shape else None
             described.append(
-                given.but(used_as_batch=batch, measures=lengths.get(name), table_rows=self._table_rows(name))
+                given.with_changes(used_as_batch=batch, measures=lengths.get(name), table_rows=self._table_rows(name))
             )
         return described
 
@@ -114,33 +114,38 @@ class Graph:
             return None
         return list(onnx.numpy_helper.to_array(tensor).reshape(-1).tolist())
 
-    def _uses_in(self, node: Any) -> Iterator[tuple[str, Use]]:
+    def _uses_in(self, node: Any) -> Iterator[tuple[str, TensorUse]]:
         """Yield what a node shows about each operand: which axis is the batch, or how its axes pass on."""
         operator, first, result = node.op_type, node.input[0], node.output[0]
         if operator in BATCH_FIRST:
-            yield first, Batches(0)
+            yield first, UsesBatchAxis(0)
         elif operator in RECURRENT:
             axis = 0 if attributes_of(node).get("layout") else 1
-            yield from ((operand, Batches(axis, 3)) for operand in (first, *node.input[5:7]))
-            yield from ((operand, Batches(0, 1)) for operand in node.input[4:5])
+            yield from ((operand, UsesBatchAxis(axis, 3)) for operand in (first, *node.input[5:7]))
+            yield from ((operand, UsesBatchAxis(0, 1)) for operand in node.input[4:5])
         elif operator in TABULAR:
-            yield first, Batches(0, 2, batchless_rank=1)
+            yield first, UsesBatchAxis(0, 2, batchless_rank=1)
         elif operator in ("Gemm", "MatMul", "MatMulNBits", "MatMulInteger") and node.input[1] in self._constants:
-            yield first, Batches(attributes_of(node).get("transA", 0), 2, batchless_rank=1, is_weak=True)
-            yield first, Passes(result)
+            yield first, UsesBatchAxis(attributes_of(node).get("transA", 0), 2, batchless_rank=1, is_weak=True)
+            yield first, ForwardsAxes(result)
         elif operator in KEEP_AXES:
-            yield first, Passes(result)
+            yield first, ForwardsAxes(result)
         elif operator in COMBINING:  # only the first computed operand counts, since another may be broadcast
             computed = [operand for operand in node.input if operand not in self._constants]
-            yield from ((operand, Passes(result)) for operand in (computed if operator == "Concat" else computed[:1]))
+            yield from (
+                (operand, ForwardsAxes(result)) for operand in (computed if operator == "Concat" else computed[:1])
+            )
         elif operator == "Transpose":
-            yield first, Passes(result, graph_axes.permuted(attributes_of(node).get("perm")))
+            yield first, ForwardsAxes(result, graph_axes.permuted(attributes_of(node).get("perm")))
         elif operator == "Gather" and first in self._constants and len(self._constants[first].dims) == 2:
-            yield node.input[1], Passes(result, graph_axes.looked_up)
+            yield node.input[1], ForwardsAxes(result, graph_axes.after_embedding_lookup)
         elif operator in ("Unsqueeze", "Squeeze") and (
             axes := attributes_of(node).get("axes") or self._constant_operand(node, 1)
         ):
-            yield first, Passes(result, (graph_axes.squeezed if operator == "Squeeze" else graph_axes.unsqueezed)(axes))
+            yield (
+                first,
+                ForwardsAxes(result, (graph_axes.squeezed if operator == "Squeeze" else graph_axes.unsqueezed)(axes)),
+            )
 
     def _length_inputs(self) -> Iterator[tuple[str, tuple[str, int]]]:
         """Yield each tensor that is used as a length, with the tensor and the axis that it is the length of."""

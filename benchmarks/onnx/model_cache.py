@@ -13,10 +13,10 @@ from veribench.benchmarks.onnx.files import MAX_FILE_BYTES, is_ort_format, load_
 from veribench.benchmarks.onnx.skeleton import load_skeleton
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.export import FreeAxes
-from veribench.core.common.cache import cached_folder, content_digest, versions
+from veribench.core.common.cache import cached_folder, content_digest, package_versions
 from veribench.core.common.errors import Failure
 from veribench.core.common.providers import default_provider
-from veribench.core.worker.faults import real_cause
+from veribench.core.worker.faults import describe_root_cause
 from veribench.utils.machine.cpu import int8_saturates
 
 import numpy as np
@@ -79,7 +79,7 @@ def _in_its_precision(task: Task) -> State:
     if not task.converts or (spec.precision_info.storage == "fp32" and not spec.precision_info.is_quantized):
         return state
     source, convert = Path(state["onnx"]), conversion_for(spec, CONVERSIONS)
-    key = [*_export_key(task), spec.precision, versions("onnxruntime", "onnxruntime-gpu")]
+    key = [*_export_key(task), spec.precision, package_versions("onnxruntime", "onnxruntime-gpu")]
     if spec.is_int8:
         key += [int8_saturates(), int8_recipes.chosen(spec)]
     if spec.precision_info.needs_calibration:
@@ -94,7 +94,7 @@ def _users_file(task: Task) -> State:
 
 def _export_key(task: Task) -> list[Any]:
     """Return everything that decides the fp32 export, for the key of the cache."""
-    key = [task.identity(), task.spec.variant, versions("onnx", "onnxscript"), task.open_axes]
+    key = [task.identity(), task.spec.variant, package_versions("onnx", "onnxscript"), task.open_axes]
     return key if task.by_rows else [*key, task.state["inputs"], task.state.get("opens_its_axes")]
 
 
@@ -149,7 +149,7 @@ def _export_program(task: Task, module: Any, inputs: Arrays, axes: FreeAxes) -> 
             module, example, dynamo=True, dynamic_shapes=dynamic, input_names=list(inputs), verbose=False
         )
     except torch.onnx.errors.OnnxExporterError as error:
-        raise Failure(f"the export to ONNX failed: {real_cause(error)}") from error
+        raise Failure(f"the export to ONNX failed: {describe_root_cause(error)}") from error
     assert program is not None
     _name_axes_and_outputs(program.model.graph, axes, task.export.names_of_outputs(len(program.model.graph.outputs)))
     return program

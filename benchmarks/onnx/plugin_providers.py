@@ -17,7 +17,7 @@ def library_for(provider: str, spec: Spec) -> str | None:
     """Return the path of the provider's plugin library, or None if the provider is built in or not installed."""
     if spec.runtime and spec.runtime.provider_library:
         return spec.runtime.provider_library
-    return None if provider in _built_in_providers() else providers.plugins().get(provider)
+    return None if provider in _built_in_providers() else providers.plugin_libraries().get(provider)
 
 
 @cache

@@ -13,7 +13,7 @@ from veribench.core.common import providers
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import RuntimeOptions, Spec
-from veribench.core.schema.replies import Untried
+from veribench.core.schema.replies import TrialNotPossible
 from veribench.core.worker.arrays import arrays
 from veribench.core.worker.faults import OUT_OF_MEMORY
 
@@ -119,7 +119,7 @@ def compute_on(provider: str, device: str) -> str | None:
     if not is_right:
         raise Failure("its answer is wrong")
     if provider not in (nodes_by_provider(session) or [provider]):
-        raise Untried("it starts, but leaves a small graph to the CPU. Try it on your model")
+        raise TrialNotPossible("it starts, but leaves a small graph to the CPU. Try it on your model")
     return plugin_providers.device_name(spec)
 
 

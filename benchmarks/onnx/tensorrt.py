@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from veribench.benchmarks.onnx.files import onnx_files
-from veribench.core.common.cache import cache_dir, content_digest, name_its_model, versions
+from veribench.core.common.cache import cache_dir, content_digest, package_versions, record_model_name
 from veribench.core.common.errors import Skip
 from veribench.core.common.files import digest
 
@@ -49,8 +49,10 @@ def cache_options(model: str, settings: Mapping[str, object]) -> dict[str, str]:
     TensorRT names an engine for the graph's nodes alone, so in a shared folder other weights would find a stale one.
     """
     folder = (
-        cache_dir() / "tensorrt" / digest(content_digest(onnx_files(Path(model))), dict(settings), versions(*PACKAGES))
+        cache_dir()
+        / "tensorrt"
+        / digest(content_digest(onnx_files(Path(model))), dict(settings), package_versions(*PACKAGES))
     )
     folder.mkdir(parents=True, exist_ok=True)
-    name_its_model(folder)
+    record_model_name(folder)
     return {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(folder)}

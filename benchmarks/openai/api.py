@@ -6,9 +6,15 @@ from typing import Any
 
 from veribench.benchmarks.serving.client import Client, Unreachable
 from veribench.core.common.errors import Failure, Skip
-from veribench.core.process.credentials import KEY_VARIABLE, headers_for, hidden, holds_the_key, query_for
+from veribench.core.process.credentials import (
+    KEY_VARIABLE,
+    auth_headers,
+    contains_api_key,
+    query_parameters,
+    redact_secrets,
+)
 from veribench.core.schema import Ran
-from veribench.utils.reports.private_paths import in_every_text
+from veribench.utils.reports.private_paths import map_strings
 
 TIMEOUT_S = 10
 ROUTE = re.compile(r"/(chat/completions|completions|models)$")
@@ -27,7 +33,7 @@ def route_in(url: str) -> str | None:
 
 
 def _client(url: str, base: str) -> Client:
-    return Client("the server", base, TIMEOUT_S, headers_for(url), query_for(url))
+    return Client("the server", base, TIMEOUT_S, auth_headers(url), query_parameters(url))
 
 
 class ListingRefused(Skip):
@@ -47,7 +53,7 @@ def list_models(url: str) -> dict[str, dict[str, Any]]:
         )
     try:
         listed = {str(model["id"]): model for model in response.json()["data"] or []}
-        return {name: model for name, model in listed.items() if not holds_the_key(name)}
+        return {name: model for name, model in listed.items() if not contains_api_key(name)}
     except (ValueError, KeyError, TypeError):
         return {}
 
@@ -66,7 +72,7 @@ def identify_server(url: str, model: str, listed: dict[str, dict[str, Any]]) -> 
     with contextlib.suppress(Failure, Skip, KeyError, TypeError, AttributeError):
         owner = (listed.get(model) or next(iter(listed.values()), {})).get("owned_by", "")
         reported = SERVER_IDENTIFIERS.get(owner, _identify_ollama)(client, model)
-        return Ran.model_validate(in_every_text(reported.to_dict(), hidden))
+        return Ran.model_validate(map_strings(reported.to_dict(), redact_secrets))
     return Ran()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from veribench.benchmarks.openai.api import base_url, list_models, list_models_if_allowed
 from veribench.benchmarks.serving.backend import LOAD_OPTIONS, ServedBackend
-from veribench.core.common.errors import Failure, Skip, UsageError, suggestion
+from veribench.core.common.errors import Failure, Skip, UsageError, did_you_mean
 from veribench.core.process.credentials import without_secrets
 from veribench.core.schema import SERVING, Spec, System
 from veribench.core.schema.replies import Diagnosis
@@ -24,13 +24,13 @@ class OpenAiBackend(ServedBackend):
     def begin_plan(self) -> None:
         self._listings: dict[str, dict[str, dict[str, object]]] = {}
 
-    def models_at(self, server: str) -> list[str]:
+    def list_server_models(self, server: str) -> list[str]:
         try:
             return list(list_models(server))
         except (Skip, Failure) as error:
             raise UsageError(f"{error}.") from error
 
-    def identify(self, server: str) -> str:
+    def canonical_url(self, server: str) -> str:
         return base_url(server) + "".join(server.partition("#")[1:])
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
@@ -42,7 +42,7 @@ class OpenAiBackend(ServedBackend):
         # llama-server answers to any name, with the one model that it has.
         is_unlisted = not listed.keys() & {spec.source, f"{spec.source}:latest"}
         if is_unlisted and any(entry.get("owned_by") == "llamacpp" for entry in listed.values()):
-            return f"the server has {first_few(list(listed), 5)}, not {spec.source}.{suggestion(spec.source, listed)}"
+            return f"the server has {first_few(list(listed), 5)}, not {spec.source}.{did_you_mean(spec.source, listed)}"
         return super().skip_reason(spec, model, system)
 
     def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:

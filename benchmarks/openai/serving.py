@@ -10,10 +10,10 @@ from veribench.benchmarks.serving.client import is_local
 from veribench.benchmarks.serving.harness import ServingHarness
 from veribench.benchmarks.serving.requester import Requester
 from veribench.benchmarks.serving.stream import Address
-from veribench.core.common.errors import Skip, UsageError, suggestion
+from veribench.core.common.errors import Skip, UsageError, did_you_mean
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import build_base_parser, run_main
-from veribench.core.process.credentials import headers_for, hidden, query_for
+from veribench.core.process.credentials import auth_headers, query_parameters, redact_secrets
 from veribench.core.schema import Ran, Spec
 from veribench.utils.reports.text import first_few
 
@@ -25,10 +25,10 @@ class OpenAiServing(ServingHarness):
     """Measures the server that --server names."""
 
     framework = "openai"
-    uses_foreign_server = True
+    uses_external_server = True
 
     @classmethod
-    def complete(cls, spec: Spec, script_args: list[str]) -> Spec:
+    def complete_spec(cls, spec: Spec, script_args: list[str]) -> Spec:
         raise UsageError("this workload does not run alone. Use benchmark.py with --server.")
 
     @property
@@ -39,7 +39,7 @@ class OpenAiServing(ServingHarness):
         url = self.spec.server or ""
         if self.spec.power and not is_local(url):
             self.warnings.append(WarningKind.REMOTE_SERVER.message("its power cannot be read from here"))
-        return Address(base_url(url), self.spec.source, headers_for(url), query_for(url))
+        return Address(base_url(url), self.spec.source, auth_headers(url), query_parameters(url))
 
     async def check_the_model(self, requester: Requester) -> None:
         """Raise Skip if the server would answer with another model than the one that was asked for.
@@ -48,7 +48,7 @@ class OpenAiServing(ServingHarness):
         """
         name, served = self.spec.source, requester.first_reply.model
         self._listed = list_models_if_allowed(self.spec.server or "")
-        self._served = hidden(served[:200]) if served and served != name else None
+        self._served = redact_secrets(served[:200]) if served and served != name else None
         if self._listed.keys() & {name, f"{name}:latest"}:
             return
         text, tokens = prompts.story_prompt(prompts.SHORT), requester.request_format.trial_tokens
@@ -70,7 +70,7 @@ class OpenAiServing(ServingHarness):
         if not available and self._served and not is_an_echo:
             available = [self._served]
         if available:
-            hint = suggestion(name, available)
+            hint = did_you_mean(name, available)
             raise Skip(f"the server answers to any name, and has {first_few(available, 5)}, not {name}.{hint}")
         self.warnings.append(
             WarningKind.UNVERIFIED_LABEL.message("the server answers to any name, and does not report its model")

@@ -9,9 +9,9 @@ from veribench.benchmarks.base.int8_recipes import HEAD, Operator, Role, head_ar
 from veribench.benchmarks.converted_models import cached_conversion, conversion_for
 from veribench.benchmarks.openvino.compiled import arrays_for_ports, read, skip_on_error
 from veribench.benchmarks.task import Task
-from veribench.core.common.cache import versions
+from veribench.core.common.cache import package_versions
 from veribench.core.common.errors import Skip
-from veribench.core.schema.quality import Recipe
+from veribench.core.schema.quality import QuantizationRecipe
 from veribench.utils.config import registry
 from veribench.utils.machine.cpu import int8_saturates
 
@@ -35,21 +35,21 @@ def convert_to_ir(task: Task, source: Path) -> Path:
     """
     spec = task.spec
     quantizes = spec.precision_info.is_quantized and task.converts
-    if registry().loaders[task.state["loader"]].home == spec.framework and not quantizes:
+    if registry().loaders[task.state["loader"]].native_backend == spec.framework and not quantizes:
         return source
     # The key covers the source's content: an export's path is a digest of it, and the task's identity has a file's.
-    key = [task.identity(), source, versions("openvino")]
+    key = [task.identity(), source, package_versions("openvino")]
     if quantizes:
         key += [
             spec.precision,
-            versions("nncf"),
+            package_versions("nncf"),
             task.state.get("inputs_digest"),
             spec.device_kind,
             int8_saturates(),
             int8_recipes.chosen(spec),
         ]
 
-    def convert(target: Path) -> Recipe | None:
+    def convert(target: Path) -> QuantizationRecipe | None:
         model, recipe = read(source), None
         if quantizes:
             model, recipe = conversion_for(spec, CONVERSIONS)(model, task)
@@ -61,7 +61,7 @@ def convert_to_ir(task: Task, source: Path) -> Path:
     return path
 
 
-def _to_int8(model: Any, task: Task) -> tuple[Any, Recipe]:
+def _to_int8(model: Any, task: Task) -> tuple[Any, QuantizationRecipe]:
     recipe = int8_recipes.recipe_for(task, reduce_range=task.spec.device == "cpu" and int8_saturates())
     with skip_on_error("NNCF cannot quantize this graph"):
         return _quantized(model, task, recipe), recipe
@@ -69,10 +69,10 @@ def _to_int8(model: Any, task: Task) -> tuple[Any, Recipe]:
 
 # For each quantized precision, a function that takes the fp32 `ov.Model`, and returns the converted one with any int8
 # recipe. Any other precision is a hint to the compiler, in HINTS of compiled.py.
-CONVERSIONS: dict[str, Callable[[Any, Task], tuple[Any, Recipe | None]]] = {"int8": _to_int8}
+CONVERSIONS: dict[str, Callable[[Any, Task], tuple[Any, QuantizationRecipe | None]]] = {"int8": _to_int8}
 
 
-def _quantized(model: Any, task: Task, recipe: Recipe) -> Any:
+def _quantized(model: Any, task: Task, recipe: QuantizationRecipe) -> Any:
     """Return the model quantized by NNCF, and note in the recipe what stays in floating point."""
     import nncf
     from nncf.quantization.advanced_parameters import QuantizationParameters

@@ -7,9 +7,9 @@ from typing import Any
 from xml.etree import ElementTree
 
 from veribench.core.common.errors import UsageError
-from veribench.utils.inputs.graph_axes import Batches, Passes, Use, used_as_batch
-from veribench.utils.inputs.model_input import ModelInput, unnamed
-from veribench.utils.models.file_kinds import commonest_precision
+from veribench.utils.inputs.graph_axes import ForwardsAxes, TensorUse, UsesBatchAxis, find_batch_axis
+from veribench.utils.inputs.model_input import ModelInput, unnamed_axis
+from veribench.utils.models.file_kinds import dominant_precision
 
 FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 TYPES = FLOATS | {"i64": "int64", "i32": "int32", "i16": "int16", "i8": "int8", "u8": "uint8", "boolean": "bool"}
@@ -47,22 +47,22 @@ def describe_ir(path: Path) -> dict[str, Any]:
     }
 
 
-def _uses_by_layer(layers: list[ElementTree.Element], edges: list[ElementTree.Element]) -> dict[str, list[Use]]:
+def _uses_by_layer(layers: list[ElementTree.Element], edges: list[ElementTree.Element]) -> dict[str, list[TensorUse]]:
     """Return what the graph does with the axes of each layer's output, by the layer's id."""
     kinds = {layer.get("id"): layer.get("type") for layer in layers}
-    uses: defaultdict[str, list[Use]] = defaultdict(list)
+    uses: defaultdict[str, list[TensorUse]] = defaultdict(list)
     for edge in (edge for edge in edges if edge.get("to-port") == "0"):
         source, target = edge.attrib["from-layer"], edge.attrib["to-layer"]
         if kinds.get(target) in BATCH_FIRST:
-            uses[source].append(Batches(0))
+            uses[source].append(UsesBatchAxis(0))
         elif kinds.get(target) == "MatMul":
-            uses[source].append(Batches(0, 2))
+            uses[source].append(UsesBatchAxis(0, 2))
         elif kinds.get(target) in KEEP_AXES:
-            uses[source].append(Passes(target))
+            uses[source].append(ForwardsAxes(target))
     return uses
 
 
-def _input(layer: ElementTree.Element, uses: dict[str, list[Use]]) -> ModelInput:
+def _input(layer: ElementTree.Element, uses: dict[str, list[TensorUse]]) -> ModelInput:
     """Return the description of the input that a Parameter layer stands for."""
     data, port = layer.find("data"), layer.find("output/port")
     if data is None or port is None:
@@ -73,9 +73,9 @@ def _input(layer: ElementTree.Element, uses: dict[str, list[Use]]) -> ModelInput
     if data.attrib["element_type"] not in TYPES:
         raise UsageError(f"input {name} is of the type {data.attrib['element_type']}. Wrap the model in a --script.")
     sizes = [size.strip() for size in data.attrib["shape"].split(",") if size.strip()]
-    shape = [int(size) if size.isdecimal() else unnamed(axis, name) for axis, size in enumerate(sizes)]
+    shape = [int(size) if size.isdecimal() else unnamed_axis(axis, name) for axis, size in enumerate(sizes)]
     return ModelInput.model_construct(
-        used_as_batch=used_as_batch(layer.attrib["id"], len(shape), uses),
+        find_batch_axis=find_batch_axis(layer.attrib["id"], len(shape), uses),
         name=name,
         shape=None if sizes == ["..."] else shape,
         dtype=TYPES[data.attrib["element_type"]],
@@ -101,4 +101,4 @@ def _precision(layers: list[ElementTree.Element], constants: list[dict[str, str]
     if integer_elements > float_elements:  # the weights are compressed
         return "native"
     ports = (port for layer in layers if layer.get("type") != "Const" for port in layer.iterfind("output/port"))
-    return commonest_precision(Counter(filter(None, (PORT_FLOATS.get(port.get("precision", "")) for port in ports))))
+    return dominant_precision(Counter(filter(None, (PORT_FLOATS.get(port.get("precision", "")) for port in ports))))

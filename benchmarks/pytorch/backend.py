@@ -7,7 +7,7 @@ from veribench.core.schema import RECIPE_KEYS, Spec, System
 from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.declaration import EXPORTABLE_LOADERS, OWN_VARIANTS, TORCH_DEVICES
-from veribench.utils.machine.toolchain import compiling_refusal
+from veribench.utils.machine.toolchain import compile_refusal
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.refusals import hardware_refusal, missing_packages
 
@@ -51,14 +51,14 @@ class PyTorchBackend(Backend):
         return (
             missing_packages(self.packages, spec, system)
             or hardware_refusal(spec, system)
-            or compiling_refusal(spec, system)
+            or compile_refusal(spec, system)
         )
 
     def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:
         for device in ["cpu", *(gpu.device for gpu in system.gpus)]:
-            yield self.try_device(device, python, "veribench.utils.machine.torch_gpus:compute_on", device)
+            yield self.try_device(device, python, "veribench.utils.machine.torch_gpus:check_device_computes", device)
             for variant in ("compile", "aot"):
-                if refusal := compiling_refusal(Spec(device=device, variant=variant), system):
+                if refusal := compile_refusal(Spec(device=device, variant=variant), system):
                     cause, _, remedy = refusal.partition(". ")
                     yield Diagnosis(runtime=self.title, device=device, state="limited", detail=cause, remedy=remedy)
         for gpu in system.unused_gpus:

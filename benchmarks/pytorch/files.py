@@ -11,10 +11,10 @@ from typing import Any
 from veribench.core.common.errors import UsageError
 from veribench.utils.declaration import FileKind
 from veribench.utils.inputs import graph_axes
-from veribench.utils.inputs.graph_axes import Axes, Batches, Passes, Use, used_as_batch
-from veribench.utils.inputs.model_input import ModelInput, unnamed
+from veribench.utils.inputs.graph_axes import Axes, ForwardsAxes, TensorUse, UsesBatchAxis, find_batch_axis
+from veribench.utils.inputs.model_input import ModelInput, unnamed_axis
 from veribench.utils.models import hub_files
-from veribench.utils.models.file_kinds import LIVE_SUFFIX, commonest_precision
+from veribench.utils.models.file_kinds import LIVE_SUFFIX, dominant_precision
 
 STORAGE_PRECISIONS = {b"Float": "fp32", b"Half": "fp16", b"BFloat16": "bf16", b"Double": "native"}
 # torch.export's numbers for types.
@@ -35,7 +35,7 @@ def _describe_archive(path: Path) -> dict[str, Any]:
 
 
 def _describe_safetensors(path: Path) -> dict[str, Any]:
-    if not hub_files.is_as_long_as_it_says(path):
+    if not hub_files.is_complete_safetensors(path):
         raise UsageError(f"{path} is truncated. Copy or download it again.")
     return {"loader": "state_dict", "holds": "a safetensors state_dict: weights without an architecture"}
 
@@ -91,19 +91,19 @@ def _describe_exported_program(module: dict[str, Any]) -> dict[str, Any]:
     for spec in module["signature"]["input_specs"]:
         if name := spec.get("user_input", {}).get("arg", {}).get("as_tensor", {}).get("name"):
             sizes = tensors[name]["sizes"]
-            shape = [size.get("as_int", unnamed(axis, name)) for axis, size in enumerate(sizes)]
-            dtype, batch = EXPORTED_TYPES.get(tensors[name]["dtype"]), used_as_batch(name, len(shape), uses)
-            inputs.append(ModelInput.model_construct(name=name, shape=shape, dtype=dtype, used_as_batch=batch))
+            shape = [size.get("as_int", unnamed_axis(axis, name)) for axis, size in enumerate(sizes)]
+            dtype, batch = EXPORTED_TYPES.get(tensors[name]["dtype"]), find_batch_axis(name, len(shape), uses)
+            inputs.append(ModelInput.model_construct(name=name, shape=shape, dtype=dtype, find_batch_axis=batch))
         elif name := spec.get("parameter", {}).get("arg", {}).get("name"):
             weights[EXPORTED_TYPES.get(tensors[name]["dtype"], "")] += math.prod(
                 s.get("as_int", 1) for s in tensors[name]["sizes"]
             )
-    return {"loader": "exported", "inputs": inputs, "precision": commonest_precision(weights)}
+    return {"loader": "exported", "inputs": inputs, "precision": dominant_precision(weights)}
 
 
-def _uses_by_tensor(nodes: list[dict[str, Any]]) -> dict[str, list[Use]]:
+def _uses_by_tensor(nodes: list[dict[str, Any]]) -> dict[str, list[TensorUse]]:
     """Return what an exported program's nodes do with the axes of each tensor, from which the batch axis follows."""
-    uses: defaultdict[str, list[Use]] = defaultdict(list)
+    uses: defaultdict[str, list[TensorUse]] = defaultdict(list)
     for node in nodes:
         operator = [*node["target"].split("."), "", "", ""][3]  # torch.ops.aten.conv2d.default
         arguments = {item["name"]: next(iter(item["arg"].values())) for item in node["inputs"]}
@@ -114,7 +114,7 @@ def _uses_by_tensor(nodes: list[dict[str, Any]]) -> dict[str, list[Use]]:
     return uses
 
 
-def _uses_of_operand(operator: str, arguments: dict[str, Any], result: str) -> list[Use]:
+def _uses_of_operand(operator: str, arguments: dict[str, Any], result: str) -> list[TensorUse]:
     """Return what one operator shows about its main operand: which axis is the batch, or how its axes pass on."""
 
     def transposed(axes: Axes) -> Axes:
@@ -123,23 +123,23 @@ def _uses_of_operand(operator: str, arguments: dict[str, Any], result: str) -> l
         return swapped
 
     if operator in SPATIAL_RANKS:
-        return [Batches(0, batchless_rank=SPATIAL_RANKS[operator] + 1)]
+        return [UsesBatchAxis(0, batchless_rank=SPATIAL_RANKS[operator] + 1)]
     if operator in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-        return [Batches(0 if arguments.get("batch_first") else 1, 3, batchless_rank=2)]
+        return [UsesBatchAxis(0 if arguments.get("batch_first") else 1, 3, batchless_rank=2)]
     match operator:
         case "batch_norm":
-            return [Batches(0)]
+            return [UsesBatchAxis(0)]
         case "linear":
-            return [Batches(0, 2, batchless_rank=1, is_weak=True), Passes(result)]
+            return [UsesBatchAxis(0, 2, batchless_rank=1, is_weak=True), ForwardsAxes(result)]
         case "embedding":
-            return [Passes(result, graph_axes.looked_up)]
+            return [ForwardsAxes(result, graph_axes.after_embedding_lookup)]
         case "unsqueeze":
-            return [Passes(result, graph_axes.unsqueezed([arguments["dim"]]))]
+            return [ForwardsAxes(result, graph_axes.unsqueezed([arguments["dim"]]))]
         case "permute":
-            return [Passes(result, graph_axes.permuted(arguments["dims"]))]
+            return [ForwardsAxes(result, graph_axes.permuted(arguments["dims"]))]
         case "transpose":
-            return [Passes(result, transposed)]
-    return [Passes(result)] if operator in KEEP_AXES else []
+            return [ForwardsAxes(result, transposed)]
+    return [ForwardsAxes(result)] if operator in KEEP_AXES else []
 
 
 FILE_KINDS = (

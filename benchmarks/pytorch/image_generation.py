@@ -11,7 +11,7 @@ from veribench.benchmarks.base.model_sources import describe_folder, model_folde
 from veribench.benchmarks.export.pipelines import rebuilt
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
-from veribench.core.schema.replies import Shipment
+from veribench.core.schema.replies import ExportReport
 from veribench.core.worker.arrays import to_numpy
 from veribench.core.worker.torch_counter import WorkCounter
 from veribench.utils.models import hub_files
@@ -37,7 +37,7 @@ class ImageGeneration(ImageHarness):
     def load_model(self) -> Any:
         folder = Path(self.prepared["folder"])
         parts = _random_parts(folder, self.dtype) if self.spec.weights == "random" else {}
-        if "safety_checker" in hub_files.config_in(
+        if "safety_checker" in hub_files.read_model_config(
             folder
         ):  # it swaps images for black ones, and is no part of the model
             parts |= {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
@@ -73,7 +73,7 @@ class ImageGeneration(ImageHarness):
             three.multiply_adds[key] += (steps - 3) * (work - two.multiply_adds[key])
         return three.ran()
 
-    def ship(self, folder: Path) -> Shipment:
+    def ship(self, folder: Path) -> ExportReport:
         settings = "".join(
             f", {argument}={self.params[name]}" for argument, name in PIPELINE_ARGUMENTS.items() if name in self.params
         )
@@ -93,7 +93,7 @@ class ImageGeneration(ImageHarness):
 def _random_parts(folder: Path, dtype: torch.dtype) -> dict[str, Any]:
     """Return each model of the pipeline, built from its config with random weights."""
     parts = {}
-    for name, (library, class_name) in hub_files.pipeline_parts(hub_files.config_in(folder)).items():
+    for name, (library, class_name) in hub_files.pipeline_parts(hub_files.read_model_config(folder)).items():
         if library not in ("diffusers", "transformers"):
             continue
         part_class = getattr(importlib.import_module(library), class_name)

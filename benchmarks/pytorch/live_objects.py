@@ -9,7 +9,7 @@ from typing import Any
 
 from veribench.benchmarks.pytorch.files import LIVE_SUFFIX
 from veribench.core.common.errors import UsageError
-from veribench.utils.models.user_code import users_files
+from veribench.utils.models.user_code import loaded_user_files
 
 
 class LiveObjects:
@@ -122,7 +122,7 @@ def _users_code_by_value() -> Iterator[None]:
     """
     import cloudpickle
 
-    files, installed = set(map(str, users_files())), metadata.packages_distributions()
+    files, installed = set(map(str, loaded_user_files())), metadata.packages_distributions()
     modules = [
         module
         for name, module in list(sys.modules.items())

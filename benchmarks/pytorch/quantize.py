@@ -19,7 +19,7 @@ from veribench.benchmarks.base.int8_recipes import (
 )
 from veribench.core.common.cache import cached_folder
 from veribench.core.common.errors import Skip
-from veribench.core.schema.quality import Recipe
+from veribench.core.schema.quality import QuantizationRecipe
 
 import torch
 
@@ -43,19 +43,21 @@ def engine() -> str:
     return "x86" if "x86" in torch.backends.quantized.supported_engines else "qnnpack"
 
 
-def default_recipe() -> Recipe:
+def default_recipe() -> QuantizationRecipe:
     """Return PyTorch's default int8 settings on this CPU.
 
     Its histogram observer seeks the range with the least error. We call that the entropy method, which has the same
     aim.
     """
-    return Recipe(per_channel=engine() == "x86", reduce_range=engine() == "x86", calibration_method="entropy")
+    return QuantizationRecipe(
+        per_channel=engine() == "x86", reduce_range=engine() == "x86", calibration_method="entropy"
+    )
 
 
 class Quantization(NamedTuple):
     """What a function in CONVERSIONS may use, besides the model."""
 
-    recipe: Recipe  # the user's int8 options, over PyTorch's defaults
+    recipe: QuantizationRecipe  # the user's int8 options, over PyTorch's defaults
     calibration: Iterator[list[torch.Tensor]]  # batches of the model's arguments, if the precision needs calibration
     cache_key: Any  # unless it is None, what calibration finds may be cached under it, to spare each round the work
 
@@ -80,7 +82,7 @@ CONVERSIONS: dict[str, Callable[[Any, Quantization], Any]] = {
 
 
 @contextlib.contextmanager
-def _int8_engine(recipe: Recipe) -> Iterator[None]:
+def _int8_engine(recipe: QuantizationRecipe) -> Iterator[None]:
     """Select this CPU's quantized engine, and silence its deprecation notices. Raise Skip if it lacks the recipe."""
     try:
         importlib.import_module("torch.ao.quantization")
@@ -94,7 +96,7 @@ def _int8_engine(recipe: Recipe) -> Iterator[None]:
         yield
 
 
-def _quantize_dynamic(model: Any, recipe: Recipe) -> Any:
+def _quantize_dynamic(model: Any, recipe: QuantizationRecipe) -> Any:
     """Quantize the linear and recurrent layers in place, and return the model.
 
     A reduced range here takes one bit from the weights. By default PyTorch takes it from the inputs, which costs more
@@ -119,7 +121,7 @@ def _quantize_dynamic(model: Any, recipe: Recipe) -> Any:
     return model
 
 
-def _excluded_layers(model: Any, recipe: Recipe) -> list[str]:
+def _excluded_layers(model: Any, recipe: QuantizationRecipe) -> list[str]:
     """Return the full names of the layers that the recipe keeps in floating point.
 
     The recipe names them as in the user's own module, which may be inside our wrapper.
@@ -129,7 +131,7 @@ def _excluded_layers(model: Any, recipe: Recipe) -> list[str]:
     return [prefix + name for name in excluded(recipe, ((name.removeprefix(prefix), kind) for name, kind in layers))]
 
 
-def _quantize_static(model: Any, batches: Any, recipe: Recipe, key: Any) -> Any:
+def _quantize_static(model: Any, batches: Any, recipe: QuantizationRecipe, key: Any) -> Any:
     """Return the model traced by FX, calibrated on the batches and converted. Raise Skip if it cannot be traced."""
     from torch.ao.quantization import quantize_fx
 
@@ -162,7 +164,7 @@ def _quantize_static(model: Any, batches: Any, recipe: Recipe, key: Any) -> Any:
     return quantize_fx.convert_fx(observed)
 
 
-def _with_float_parts(model: Any, settings: Any, recipe: Recipe) -> tuple[Any, Any]:
+def _with_float_parts(model: Any, settings: Any, recipe: QuantizationRecipe) -> tuple[Any, Any]:
     """Return the model to quantize and its `PrepareCustomConfig`. Note in `settings` what stays in floating point."""
     from torch.ao.quantization.fx.custom_config import PrepareCustomConfig
     from torch.ao.quantization.fx.tracer import QuantizationTracer
@@ -210,7 +212,7 @@ def _with_head_as_module(traced: Any, head: list[Any]) -> Any:
     return traced
 
 
-def _qconfig_mapping(model: Any, recipe: Recipe) -> Any:
+def _qconfig_mapping(model: Any, recipe: QuantizationRecipe) -> Any:
     """Return the `QConfigMapping` that applies the recipe."""
     from torch.ao import quantization
 

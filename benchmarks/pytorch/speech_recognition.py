@@ -15,12 +15,12 @@ from veribench.benchmarks.quality.passes import NO_ANSWER, RowWriter, Tell, coun
 from veribench.benchmarks.samples.drawn import samples_of
 from veribench.benchmarks.samples.encoders import Unreadable, read_sound, resampled
 from veribench.core.analysis.metrics.definitions import figure_for
-from veribench.core.analysis.quality.text_matching import word_errors, words
+from veribench.core.analysis.quality.text_matching import normalized_words, word_errors
 from veribench.core.common.errors import Failure
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Figure, TimedInput
 from veribench.core.schema.quality import DataSet
-from veribench.core.schema.replies import Shipment
+from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
 from veribench.utils.models.downloads import reference_clip
 
@@ -98,7 +98,7 @@ class SpeechRecognition(BuiltIn):
             self._processor.batch_decode(output, skip_special_tokens=self._generates),
         )
         errors, worst = max((word_errors(text, expected), text) for text in transcripts)
-        percent = 100 * errors / len(words(expected))
+        percent = 100 * errors / len(normalized_words(expected))
         if not self.spec.data:  # with --data, this metric is measured on the user's clips
             v.record("word_error_percent", percent)
         v.record("disk_gb", self.prepared["disk_gb"])
@@ -107,10 +107,10 @@ class SpeechRecognition(BuiltIn):
         if self.prepared.get("known_answer_is_waived"):
             v.waive_known_answers()
 
-    def ship(self, folder: Path) -> Shipment:
+    def ship(self, folder: Path) -> ExportReport:
         """Export code that transcribes audio. It must agree with scoring on a short, a usual and a long clip."""
         if self.spec.weights == "random":
-            return Shipment(notes=[RANDOM_WEIGHTS])
+            return ExportReport(notes=[RANDOM_WEIGHTS])
         runtime, model = self.runtime, self._model_for_any_language()
         rate = self._processor.feature_extractor.sampling_rate
         steps = in_its_precision(self.spec, self._transcribing_lines())
@@ -129,13 +129,13 @@ class SpeechRecognition(BuiltIn):
         for (name, clip), transcript in zip(clips.items(), transcripts, strict=True):
             with runtime.context():
                 expected = self._transcribe(model, clip)
-            if word_errors(transcript, expected) > MAX_SHARE_OF_WORDS_CHANGED * len(words(expected)):
+            if word_errors(transcript, expected) > MAX_SHARE_OF_WORDS_CHANGED * len(normalized_words(expected)):
                 raise Failure(
                     f"the exported code transcribes {name} as {transcript[:100]!r}, "
                     f"and transformers as {expected[:100]!r}"
                 )
         checked = f"The code gives the same transcript as transformers for: {', '.join(clips)}."
-        return Shipment(lines=whole(lines, self.spec, for_the_card=True), checked=[checked])
+        return ExportReport(lines=whole(lines, self.spec, for_the_card=True), checked=[checked])
 
     def _transcribing_lines(self) -> list[str]:
         """Return the exported code that turns `audio` into `text`."""

@@ -17,7 +17,7 @@ from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
 from veribench.core.schema.quality import DataSet
-from veribench.core.schema.replies import Shipment
+from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
 from veribench.utils.config import texts
 
@@ -85,7 +85,7 @@ class TextGeneration(TextHarness):
         model_class = AutoModelForSeq2SeqLM if self._has_an_encoder else AutoModelForCausalLM
         model = load(model_class, folder, self.spec, self.dtype, self.device).eval()
         max_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        prompt, reply = self.wanted_tokens
+        prompt, reply = self.requested_tokens
         self.check_context(max_positions, max(prompt, reply + 1) if self._has_an_encoder else None)
         if missing := missing_fast_kernels(model.config):
             detail = f"this model is faster on a GPU after `pip install {' '.join(missing)}`"
@@ -100,7 +100,7 @@ class TextGeneration(TextHarness):
         return torch.tensor(self.prompts(self.prepared["passage"]), device=self.device)
 
     def run_step(self, model: Any, inputs: torch.Tensor) -> Generation:
-        return self._generate(model, inputs, self.wanted_tokens[1])
+        return self._generate(model, inputs, self.requested_tokens[1])
 
     def _generate(self, model: Any, prompts: torch.Tensor, count: int) -> Generation:
         """Generate exactly `count` tokens for each prompt, and note when each one arrives."""
@@ -156,7 +156,7 @@ class TextGeneration(TextHarness):
         reply_perplexity = torch.nn.functional.cross_entropy(logits, reply[0, 1:]).exp().item()
         v.expect_between("reply_perplexity", reply_perplexity, 1, MAX_PERPLEXITY)
 
-    def ship(self, folder: Path) -> Shipment:
+    def ship(self, folder: Path) -> ExportReport:
         usage = [
             "tokenizer = transformers.AutoTokenizer.from_pretrained(SOURCE)",
             'prompt = tokenizer("Your own text", return_tensors="pt").to(model.device)',
@@ -173,7 +173,7 @@ class TextGeneration(TextHarness):
         """Score the user's text in windows, of which the first half is only context."""
         runtime, model = self.runtime, self.load_model()
         if self._has_an_encoder:
-            return Scores(why_not="a model with an encoder has no perplexity on plain text")
+            return Scores(why_unscored="a model with an encoder has no perplexity on plain text")
         tokenizer, size = AutoTokenizer.from_pretrained(self.prepared["folder"]), perplexity.WINDOW
         tokens = torch.tensor(tokenizer(perplexity.joined(data), split_special_tokens=True, verbose=False)["input_ids"])
         if (count := len(tokens) // size) < perplexity.FEWEST_WINDOWS:

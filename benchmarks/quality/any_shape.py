@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Protocol, Self
 
 from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.task import Task
-from veribench.core.common.errors import Failure, MachineTrouble, Skip
-from veribench.core.worker.faults import OUT_OF_MEMORY, real_cause
-from veribench.core.worker.runtime import Runtime
+from veribench.core.common.errors import Failure, MachineError, Skip
+from veribench.core.worker.faults import OUT_OF_MEMORY, describe_root_cause
+from veribench.core.worker.runtime import RuntimeAdapter
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class TaskRunner(Protocol):
         """Return the task that it runs."""
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> RuntimeAdapter:
         """Return the runtime, whose context every call must be made in."""
 
     def at_batch(self, batch_size: int) -> Self:
@@ -89,14 +89,14 @@ class AnyShapeModel(contextlib.ExitStack):
             infer = self._dynamic or self._by_shapes.get(shapes) or self._load_for(rows)
             with self._runtime.context():
                 return infer(rows)
-        except (Skip, Failure, MachineTrouble, MemoryError):
+        except (Skip, Failure, MachineError, MemoryError):
             raise
         except Exception as error:  # The runtime or the model's own code may raise anything.
             if shapes == _shapes(self._timed_batch) or OUT_OF_MEMORY.search(str(error)):
                 raise
             size = "x".join(map(str, rows[self._harness.task.input_of_any_length].shape))
             raise Skip(
-                f"it does not run on a sample of {size} ({real_cause(error)[:200]}). "
+                f"it does not run on a sample of {size} ({describe_root_cause(error)[:200]}). "
                 "Time it at the model's whole length or, if the model reads no more than was timed, "
                 "set model_max_length in its tokenizer_config.json"
             ) from error

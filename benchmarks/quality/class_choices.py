@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.reference_libraries import Answer
 from veribench.benchmarks.task.data import TaskData
-from veribench.core.analysis.quality.losses import wilson
-from veribench.core.analysis.quality.text_matching import plain_name, whole_number
-from veribench.core.common.errors import Unavailable, Unplannable
-from veribench.core.common.formatting import counted
+from veribench.core.analysis.quality.losses import wilson_interval
+from veribench.core.analysis.quality.text_matching import normalize_class_name, parse_whole_number
+from veribench.core.common.errors import PlanningError, SkipModel
+from veribench.core.common.formatting import pluralize
 from veribench.core.common.notices import WarningKind, kinds_of
 from veribench.core.schema.scores import Scores
-from veribench.utils.datasets.labels import SYNSET, LabelMatch, Labels, ways_to_match
+from veribench.utils.datasets.labels import SYNSET, LabelMatch, Labels, candidate_matches
 
 IMAGENET_CLASSES = 1000
 MANY_CLASSES = 20
@@ -39,15 +39,15 @@ class ClassChooser:
         """
         choice, scores = outputs[self.scores.choice], self.scores
         if self.by_value is not None:
-            value = plain_name(choice.astype(str).item())
+            value = normalize_class_name(choice.astype(str).item())
             return self.by_value.get(value, len(self.by_value) + zlib.crc32(value.encode()))
-        if scores.index_among:
+        if scores.index_class_count:
             return int(choice.item())
-        if not scores.lone_score:
+        if not scores.binary_score_kind:
             return int(choice.argmax())
         if not 0 <= choice.item() <= 1:
-            scores.lone_score = "logit"
-        return int(choice.item() > (0.5 if scores.lone_score == "probability" else 0))
+            scores.binary_score_kind = "logit"
+        return int(choice.item() > (0.5 if scores.binary_score_kind == "probability" else 0))
 
 
 def make_chooser(task_data: TaskData, samples: Samples, outputs: Answer) -> ClassChooser:
@@ -66,7 +66,7 @@ def make_chooser(task_data: TaskData, samples: Samples, outputs: Answer) -> Clas
         warnings = [WarningKind.LABELS_UNUSED.message(detail)] if labels else []
         return ClassChooser(Scores(kind="forward", warnings=kinds_of(warnings)))
     scores = Scores(kind="classes", classes=names, choice=choice)
-    scores.lone_score = "probability" if outputs[choice].size == 1 else None
+    scores.binary_score_kind = "probability" if outputs[choice].size == 1 else None
     return ClassChooser(scores, possible_matches(samples.labels, classes, count) if labels else [])
 
 
@@ -89,26 +89,26 @@ def _chooser_by_index(samples: Samples, classes: list[str], choice: int, is_text
     The choice is a class index or, as in scikit-learn's models, the label itself.
     """
     labels = samples.labels
-    numbers = [whole_number(name.removeprefix("-")) for name in labels.names]
+    numbers = [parse_whole_number(name.removeprefix("-")) for name in labels.names]
     if is_text or not (classes or labels.are_folders or labels.order or None in numbers):
         values = list(dict.fromkeys(map(_label_as_value, labels.names)))
         by_value = {value: n for n, value in enumerate(values)}
         match = LabelMatch({label: by_value[_label_as_value(label)] for label in labels.names}, max(2, len(values)))
         names = sorted(labels.names, key=match.classes.__getitem__) if len(values) == len(labels.names) else values
-        scores = Scores(kind="classes", classes=names, choice=choice, index_among=match.count)
+        scores = Scores(kind="classes", classes=names, choice=choice, index_class_count=match.count)
         return ClassChooser(scores, [match], by_value)
     count = len(classes) or len(labels.order) or max(2, len(labels.names), *(n + 1 for n in numbers if n is not None))
-    scores = Scores(kind="classes", classes=classes, choice=choice, index_among=count)
+    scores = Scores(kind="classes", classes=classes, choice=choice, index_class_count=count)
     return ClassChooser(scores, possible_matches(labels, classes, count))
 
 
 def _label_as_value(label: str) -> str:
     """Return a label as a model would output it. A table of floats holds the label -1 as -1.0."""
-    return plain_name(label.removesuffix(".0") if label.startswith("-") else label)
+    return normalize_class_name(label.removesuffix(".0") if label.startswith("-") else label)
 
 
 def possible_matches(labels: Labels, classes: Sequence[str], count: int) -> list[LabelMatch]:
-    """Match the data's labels to `count` classes, whose names may be unknown. Raise Unavailable if they do not fit."""
+    """Match the data's labels to `count` classes, whose names may be unknown. Raise SkipModel if they do not fit."""
     remedy = "" if len(classes) == count else f", or {LABELS_ADVICE}"
     if classes and remedy:
         remedy, classes = f"{remedy}. It has {count:,} classes, and {len(classes):,} names were found", []
@@ -116,9 +116,9 @@ def possible_matches(labels: Labels, classes: Sequence[str], count: int) -> list
     if are_synsets and not any(map(SYNSET.match, classes)):
         classes = _imagenet_synsets(labels.names)
     try:
-        return ways_to_match(labels, classes or [f"LABEL_{index}" for index in range(count)])
-    except Unplannable as error:
-        raise Unavailable(str(error).removesuffix(".") + remedy) from error
+        return candidate_matches(labels, classes or [f"LABEL_{index}" for index in range(count)])
+    except PlanningError as error:
+        raise SkipModel(str(error).removesuffix(".") + remedy) from error
 
 
 def _imagenet_synsets(labels: Sequence[str]) -> Sequence[str]:
@@ -126,14 +126,14 @@ def _imagenet_synsets(labels: Sequence[str]) -> Sequence[str]:
     if len(labels) == IMAGENET_CLASSES:
         return labels
     if not importlib.util.find_spec("timm"):
-        raise Unavailable("matching some of ImageNet's synsets to classes needs timm's list. Run `pip install timm`")
+        raise SkipModel("matching some of ImageNet's synsets to classes needs timm's list. Run `pip install timm`")
     from timm.data import ImageNetInfo
 
     return list(ImageNetInfo().label_names())
 
 
 def confirm_the_guess(match: LabelMatch, confusion: Counter[tuple[int, int]]) -> None:
-    """Raise Unavailable unless the reference's answers bear out a guessed order of the classes.
+    """Raise SkipModel unless the reference's answers bear out a guessed order of the classes.
 
     `confusion` counts each pair of a label's class and the class that the reference chose.
     """
@@ -151,9 +151,9 @@ def confirm_the_guess(match: LabelMatch, confusion: Counter[tuple[int, int]]) ->
     }
     # A weak class loses its samples to a strong one. In a wrong order, the class that gets them has lost its own too.
     is_permuted = any(answer in mistaken for answer in mistaken.values())
-    if is_permuted or accuracy < best_accuracy / 2 or wilson(accuracy, total)[0] <= 1 / match.count:
-        raise Unavailable(
+    if is_permuted or accuracy < best_accuracy / 2 or wilson_interval(accuracy, total)[0] <= 1 / match.count:
+        raise SkipModel(
             f"the labels do not name the model's classes, and its answers do not confirm that {match.guess}: it would "
-            f"be right on {accuracy:.0%} of {counted(total, 'sample')}. To get an accuracy, label the data "
+            f"be right on {accuracy:.0%} of {pluralize(total, 'sample')}. To get an accuracy, label the data "
             f"with the model's own names. If it has none, {LABELS_ADVICE}. To do without, give --columns label="
         )

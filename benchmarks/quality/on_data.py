@@ -13,9 +13,14 @@ from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.encoders import Encoder, Sample, read_batches
 from veribench.benchmarks.samples.reference_libraries import Answer
 from veribench.benchmarks.task import Task
-from veribench.core.analysis.quality.output_parts import ROWS_TO_FIND_PARTS, Movement, find_splits, parts_of
+from veribench.core.analysis.quality.output_parts import (
+    ROWS_TO_FIND_PARTS,
+    PartVariation,
+    find_splits,
+    split_into_parts,
+)
 from veribench.core.common.notices import kinds_of
-from veribench.core.schema.scores import Scores, Split
+from veribench.core.schema.scores import OutputSplit, Scores
 from veribench.utils.datasets.labels import LabelMatch
 
 import numpy as np
@@ -42,7 +47,7 @@ def score_samples(
     predict: Predict,
     file: Path,
     progress: Tell,
-    splits: list[Split] | None,
+    splits: list[OutputSplit] | None,
 ) -> Scores:
     """Run every sample, write its label and outputs to `file`, and return the description of that file.
 
@@ -62,7 +67,7 @@ def score_samples(
         # The first rows are run twice, since keeping them could take gigabytes.
         leading = (outputs for _, outputs in itertools.islice(answers_for(all_numbers), ROWS_TO_FIND_PARTS))
         scores.splits = find_splits(leading) if splits is None else splits
-    movement, confusion = Movement(scores.splits), Counter[tuple[int, int]]()
+    movement, confusion = PartVariation(scores.splits), Counter[tuple[int, int]]()
     with file.open("wb") as opened:
         writer = RowWriter(opened, samples, task.spec.calibration)
         for number, outputs in itertools.chain([first], answers):
@@ -71,9 +76,9 @@ def score_samples(
             if scores.kind == "classes":
                 chosen = chooser.chosen_class(outputs)
                 confusion[label, chosen] += 1
-                if scores.index_among:
+                if scores.index_class_count:
                     stored[scores.choice] = np.array(chosen)
-            parts = parts_of(outputs, scores.splits)
+            parts = split_into_parts(outputs, scores.splits)
             movement.add(parts)
             writer.write(number, np.array(label), [*stored, *map(sketch, parts)])
         if match and match.guess and splits is None:

@@ -13,16 +13,16 @@ from veribench.benchmarks.task.preparation import MAX_PARITY_SECONDS, MIN_PARITY
 from veribench.core.analysis.quality.output_parts import (
     ROWS_TO_FIND_PARTS,
     STEADY_SHARE_OF_ONE_ON_NOISE,
-    Movement,
+    PartVariation,
     find_splits,
-    parts_of,
+    split_into_parts,
 )
-from veribench.core.analysis.quality.row_errors import SMALLEST_VARIATION, unmasked
-from veribench.core.common.formatting import counted
+from veribench.core.analysis.quality.row_errors import SMALLEST_VARIATION, zero_masked_values
+from veribench.core.common.formatting import pluralize
 from veribench.core.common.notices import Notice, WarningKind, kinds_of
 from veribench.core.harness import Validator
 from veribench.core.schema import Check
-from veribench.core.schema.scores import Scores, Split, read_rows
+from veribench.core.schema.scores import OutputSplit, Scores, read_rows
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def compare(task: Task, infer: Infer, file: str, name: str, bound: float, progre
     """
     stored = (row for outputs in islice(read_rows(file), 1, None, 2) for row in _by_sample(task, outputs))
     splits = [] if task.by_rows else find_splits(islice(stored, ROWS_TO_FIND_PARTS), MIN_VALUES_IN_A_PART)
-    movement = Movement(splits, STEADY_SHARE_OF_ONE_ON_NOISE)
+    movement = PartVariation(splits, STEADY_SHARE_OF_ONE_ON_NOISE)
     rows = dict(_run_rows(task, infer, file, progress, splits, movement))
     actual, expected = (_stack_by_output([pair[side] for pair in rows.values()]) for side in (0, 1))
     is_uninformative = False
@@ -74,7 +74,7 @@ def compare(task: Task, infer: Infer, file: str, name: str, bound: float, progre
     v.expect_close(name, actual, expected)
     check, errors = v.checks[0], _row_errors(actual, expected, len(rows))
     past_bound = int((errors > bound).sum())
-    check.detail = f"over {counted(len(rows), 'distinct row')}, {past_bound:,} past the bound: {check.detail}"
+    check.detail = f"over {pluralize(len(rows), 'distinct row')}, {past_bound:,} past the bound: {check.detail}"
     check.passed &= past_bound <= MAX_SHARE_PAST_THE_BOUND * len(rows)
     warnings = []
     if check.passed and is_uninformative:
@@ -90,7 +90,7 @@ def _error_exceeds_variation(actual: np.ndarray, expected: np.ndarray) -> bool:
     """Return whether the expected output varies from row to row, but by no more than the error."""
     if expected.ndim != 2 or expected.dtype.kind != "f":
         return False
-    a, b = unmasked(actual), unmasked(expected)
+    a, b = zero_masked_values(actual), zero_masked_values(expected)
     error, variation, size = (np.sqrt(np.square(values).sum()) for values in (a - b, b - b.mean(axis=0), b))
     return bool(SMALLEST_VARIATION * size < variation <= error * (1 + SMALLEST_VARIATION))
 
@@ -100,7 +100,7 @@ def _by_sample(task: Task, outputs: list[np.ndarray]) -> list[list[np.ndarray]]:
 
 
 def _run_rows(
-    task: Task, infer: Infer, file: str, progress: Tell, splits: list[Split], movement: Movement
+    task: Task, infer: Infer, file: str, progress: Tell, splits: list[OutputSplit], movement: PartVariation
 ) -> Iterator[tuple[bytes, list[list[np.ndarray]]]]:
     """Run the stored batches, and yield a hash of each row's inputs with its actual and expected outputs and parts."""
     names, batch_size, stored = list(task.inputs(1)), task.data.batch_size, read_rows(file)
@@ -113,9 +113,9 @@ def _run_rows(
         hashes = row_hashes(inputs, batch_size, task.batch_axis)
         rows = zip(hashes, _by_sample(task, actual_batch), _by_sample(task, expected_batch), strict=True)
         for row_hash, actual, expected in rows:
-            expected_parts = parts_of(expected, splits)
+            expected_parts = split_into_parts(expected, splits)
             movement.add(expected_parts)
-            pair = [*actual, *parts_of(actual, splits)], [*expected, *expected_parts]
+            pair = [*actual, *split_into_parts(actual, splits)], [*expected, *expected_parts]
             yield row_hash, [list(map(sketch, side)) for side in pair]
 
 
@@ -135,7 +135,7 @@ def _row_errors(actual: list[np.ndarray], expected: list[np.ndarray], count: int
     for a, b in zip(actual, expected, strict=False):
         if a.shape == b.shape and b.ndim == 2 and b.size and b.dtype.kind == "f":
             with np.errstate(all="ignore"):
-                a, b = unmasked(a), unmasked(b)
+                a, b = zero_masked_values(a), zero_masked_values(b)
                 sizes = np.square(b).sum(axis=1)
                 scales = np.maximum(sizes, max(sizes.mean(), 1e-12))
                 errors = np.fmax(errors, np.sqrt(np.square(a - b).sum(axis=1) / scales))

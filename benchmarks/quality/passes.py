@@ -9,12 +9,12 @@ from typing import Any, BinaryIO
 
 from veribench.benchmarks.base.outputs import has_nan_or_inf
 from veribench.benchmarks.samples.drawn import Samples, samples_of
-from veribench.core.common.cache import cached_folder, content_digest, versions
-from veribench.core.common.formatting import counted, some_of
+from veribench.core.common.cache import cached_folder, content_digest, package_versions
+from veribench.core.common.formatting import abbreviated_list, pluralize
 from veribench.core.common.notices import WarningKind, kinds_of
 from veribench.core.schema import Check, Spec
 from veribench.core.schema.quality import DataSet
-from veribench.core.schema.scores import NEEDS_DATA, ROWS, Scores, write_row
+from veribench.core.schema.scores import NEEDS_DATA_MESSAGE, ROWS, Scores, write_row
 from veribench.utils.config import registry
 from veribench.utils.machine.cpu import describe_cpu
 
@@ -45,7 +45,7 @@ def cached_scores(spec: Spec, key: Any, score: Callable[[Path], Scores]) -> Scor
         key,
         spec.model_dump(mode="json", include=SPEC_FIELDS_IN_THE_KEY),
         [data and data.digest for data in (spec.data, spec.calibration)],
-        [versions(*RUNTIMES, *backend.packages), content_digest(code)],
+        [package_versions(*RUNTIMES, *backend.packages), content_digest(code)],
         describe_cpu().to_dict() if spec.device == "cpu" else platform.node(),
     ]
     folder = cached_folder(
@@ -65,7 +65,7 @@ def scores_on_the_data(spec: Spec, prepared: Mapping[str, Any], score: Callable[
     """
     data = spec.data
     if not data:
-        return Scores(why_not=NEEDS_DATA)
+        return Scores(why_unscored=NEEDS_DATA_MESSAGE)
     key = [prepared.get(name) for name in ("weights_digest", "settings_digest")]
     return cached_scores(spec, key, lambda file: score(data, file))
 
@@ -104,14 +104,18 @@ class RowWriter:
     def finish(self, scores: Scores) -> Scores:
         """Record the remaining samples as unreadable, and return `scores` with the warnings and checks added."""
         self._skip_unreadable(len(self._rows))
-        scores.no_evidence = list(self._duplicates())
-        scores.marks = [row.mark for row in self._rows] if scores.kind == "classes" and self._rows[0].answer else []
+        scores.excluded_rows = list(self._duplicates())
+        scores.sample_hashes = (
+            [row.sample_hash for row in self._rows] if scores.kind == "classes" and self._rows[0].answer else []
+        )
         if self._unreadable:
-            detail = f"{len(self._unreadable):,} of the samples were not scored ({some_of(sorted(self._unreadable))})"
+            names = abbreviated_list(sorted(self._unreadable))
+            detail = f"{len(self._unreadable):,} of the samples were not scored ({names})"
             scores.warnings |= kinds_of([WarningKind.UNREADABLE.message(detail)])
         if self._not_finite:
             detail = (
-                f"NaN or infinite outputs for {counted(len(self._not_finite), 'sample')} ({some_of(self._not_finite)})"
+                f"NaN or infinite outputs for {pluralize(len(self._not_finite), 'sample')} "
+                f"({abbreviated_list(self._not_finite)})"
             )
             scores.checks.append(Check(name="finite_on_the_data", passed=False, detail=detail, level="finite"))
         return scores

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from veribench.benchmarks.quality.passes import NO_ANSWER
 from veribench.benchmarks.samples.drawn import samples_of
-from veribench.core.common.errors import Unavailable
+from veribench.core.common.errors import SkipModel
 from veribench.core.schema import Check
 from veribench.core.schema.quality import DataSet
 from veribench.core.schema.scores import Scores, write_row
@@ -24,11 +24,9 @@ def joined(data: DataSet) -> str:
     return "\n".join(row.text or "" for row in samples_of(data).rows)
 
 
-def too_short(data: DataSet) -> Unavailable:
+def too_short(data: DataSet) -> SkipModel:
     """Return the error for data that has too few tokens for a perplexity."""
-    return Unavailable(
-        f"a perplexity needs {FEWEST_WINDOWS * WINDOW} tokens, and the samples of {data.name} have fewer"
-    )
+    return SkipModel(f"a perplexity needs {FEWEST_WINDOWS * WINDOW} tokens, and the samples of {data.name} have fewer")
 
 
 def _distinct_share(data: DataSet) -> float:

@@ -18,7 +18,7 @@ from veribench.core.common.precision import PRECISIONS
 from veribench.core.harness import Validator
 from veribench.core.schema import Check
 from veribench.core.schema.quality import DataSet
-from veribench.core.schema.scores import NEEDS_DATA, REFERENCE_PARITY, Scores, Split
+from veribench.core.schema.scores import NEEDS_DATA_MESSAGE, REFERENCE_PARITY_CHECK, OutputSplit, Scores
 
 SAMPLES_TO_COMPARE = 3  # the timed module must agree with the model's library on these, and on the longest text
 
@@ -35,7 +35,7 @@ def score_task(harness: TaskRunner, progress: Tell, files: list[str], reference:
     reference_rows = None if task.by_rows else (reference or {}).get("many_rows")
     splits = None if reference is None else reference.get("splits", [])
     if not (spec.data or original_rows or reference_rows):
-        return Scores(why_not=NEEDS_DATA)
+        return Scores(why_unscored=NEEDS_DATA_MESSAGE)
     if spec.data:
         task.refuse_guesses(spec.data)
 
@@ -56,7 +56,7 @@ def _score_on_data(harness: TaskRunner, data: DataSet, file: Path, progress: Tel
     """Score the cell on the user's data. One that runs the model unchanged is scored through the model's library."""
     task, samples = harness.task, samples_of(data)
     encoder = task.data.encoder(samples)
-    known_splits = None if splits is None else list(map(Split.model_validate, splits))
+    known_splits = None if splits is None else list(map(OutputSplit.model_validate, splits))
     with AnyShapeModel(harness, shapes_vary=task.takes_any_length and data.kind != "arrays") as model:
         if harness.framework != "pytorch" and data.kind == "images":
             import torch
@@ -94,13 +94,13 @@ def _score_without_data(
     task: Task, infer: Infer, original_rows: str | None, reference_rows: str | None, progress: Tell
 ) -> Scores:
     """Compare the cell with the stored outputs of its original and of `--reference`, whichever files are given."""
-    scores, bound = Scores(why_not=NEEDS_DATA), parity_bound(task)
+    scores, bound = Scores(why_unscored=NEEDS_DATA_MESSAGE), parity_bound(task)
     if original_rows:
         result = parity.compare(task, infer, original_rows, "parity", bound, progress)
         result.add_to(scores)
         scores.timed_error = max(result.worst_row_error, _error_on_timed_inputs(task, infer) or 0)
     if reference_rows and parity.can_take_inputs(task, reference_rows):
-        parity.compare(task, infer, reference_rows, REFERENCE_PARITY, bound, progress).add_to(scores)
+        parity.compare(task, infer, reference_rows, REFERENCE_PARITY_CHECK, bound, progress).add_to(scores)
     return scores
 
 

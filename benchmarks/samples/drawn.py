@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 
 from veribench.core.common.cache import cached_folder
-from veribench.core.common.errors import Unavailable, UsageError
+from veribench.core.common.errors import SkipModel, UsageError
 from veribench.core.common.files import sha256
 from veribench.core.schema.quality import DataSet
 from veribench.utils.datasets.labels import Labels
 from veribench.utils.datasets.rows import Row
-from veribench.utils.datasets.sampling import Index, open_source
+from veribench.utils.datasets.sampling import RowIndex, open_source
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Samples:
 
 
 def samples_of(data: DataSet) -> Samples:
-    """Return the samples that planning drew. Raise Unavailable if they must be drawn again and the data has changed."""
+    """Return the samples that planning drew. Raise SkipModel if they must be drawn again and the data has changed."""
     folder = cached_folder("data", [data.path, data.columns, data.digest], lambda target: _save(data, target))
     stored_rows, label_fields = json.loads((folder / LISTING).read_bytes())
     rows, labels = _with_absolute_paths([Row(*values) for values in stored_rows], folder), Labels(*label_fields)
@@ -57,14 +57,14 @@ def _is_unchanged(row: Row) -> bool:
 
 
 def _draw(data: DataSet, folder: Path) -> tuple[list[Row], Labels]:
-    """Draw the samples again. Raise Unavailable if they are not the ones that planning drew."""
+    """Draw the samples again. Raise SkipModel if they are not the ones that planning drew."""
     try:
-        index = Index(open_source(data.path, data.columns), data.target)
+        index = RowIndex(open_source(data.path, data.columns), data.target)
         drawn, rows = index.draw(data.samples, bool(data.held_out), folder)
     except UsageError as error:
-        raise Unavailable(f"the data can no longer be read: {error}") from error
+        raise SkipModel(f"the data can no longer be read: {error}") from error
     if drawn.digest != data.digest:
-        raise Unavailable(f"{data.path} has changed since the run was planned. Start a new run")
+        raise SkipModel(f"{data.path} has changed since the run was planned. Start a new run")
     return rows, index.known_labels
 
 

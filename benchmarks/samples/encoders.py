@@ -11,7 +11,7 @@ from typing import Any
 from veribench.benchmarks.base.state import Arrays, TextSettings
 from veribench.benchmarks.base.tokens import load_tokenizer
 from veribench.benchmarks.samples.drawn import Samples
-from veribench.core.common.errors import Unavailable
+from veribench.core.common.errors import SkipModel
 from veribench.core.common.notices import Notice, WarningKind
 
 import numpy as np
@@ -49,7 +49,7 @@ class Encoder(ABC):
 
 
 def read_batches(samples: Samples, encoder: Encoder, numbers: Iterable[int], size: int) -> Iterator[dict[int, Sample]]:
-    """Yield batches of raw samples by their numbers, leaving out damaged ones. Raise Unavailable if all are damaged."""
+    """Yield batches of raw samples by their numbers, leaving out damaged ones. Raise SkipModel if all are damaged."""
 
     def readable() -> Iterator[tuple[int, Sample]]:
         for number in numbers:
@@ -59,7 +59,7 @@ def read_batches(samples: Samples, encoder: Encoder, numbers: Iterable[int], siz
     rows = readable()
     batch = dict(itertools.islice(rows, size))
     if not batch:
-        raise Unavailable(f"no sample of {samples.data.name} could be read, such as {samples.rows[0].name}")
+        raise SkipModel(f"no sample of {samples.data.name} could be read, such as {samples.rows[0].name}")
     while batch:
         yield batch
         batch = dict(itertools.islice(rows, size))
@@ -109,11 +109,11 @@ def read_picture(file: str) -> Any:
             image.getexif()[ExifTags.Base.Orientation] = opened.getexif().get(ExifTags.Base.Orientation, 1)
             image = ImageOps.exif_transpose(image)
             if image.mode == "F" or (image.mode, opened.format) == ("I", "TIFF"):
-                raise Unavailable(f"{file} has signed or 32-bit pixels, with no set white. Save it with 8 or 16 bits")
+                raise SkipModel(f"{file} has signed or 32-bit pixels, with no set white. Save it with 8 or 16 bits")
             if image.mode.startswith("I"):  # converting would clip 16 bits rather than scale them
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             return image.convert("RGB")
-    except (Unavailable, MemoryError):
+    except (SkipModel, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise errors of many kinds on a damaged file
         raise Unreadable from error
@@ -124,7 +124,7 @@ def read_sound(file: str, rate: int) -> np.ndarray:
     try:
         import soundfile
     except ImportError as error:
-        raise Unavailable("reading audio needs soundfile. Run `pip install soundfile`") from error
+        raise SkipModel("reading audio needs soundfile. Run `pip install soundfile`") from error
     try:
         with open(file, "rb") as opened, soundfile.SoundFile(opened) as audio:
             if audio.frames > MAX_AUDIO_FRAMES:  # libsndfile cannot read a FLAC stream of unknown length to its end
@@ -205,7 +205,7 @@ class TextEncoder(Encoder):
             return []
         limit = f"the model's own limit of {self.settings['most_tokens']} tokens"
         return [
-            WarningKind.CUT_TEXTS.message(
+            WarningKind.TRUNCATED_TEXTS.message(
                 f"{count:,} of {len(self._truncated):,} reach {limit}, and are truncated there"
             )
         ]

@@ -9,13 +9,13 @@ from veribench.benchmarks.base.state import State
 from veribench.benchmarks.base.tokens import text_settings
 from veribench.benchmarks.samples.encoders import ImageEncoder, TextEncoder
 from veribench.benchmarks.samples.user_model_inputs import image_inputs
-from veribench.core.common.errors import Skip, Unavailable, UsageError
+from veribench.core.common.errors import Skip, SkipModel, UsageError
 from veribench.core.schema import Spec
 from veribench.core.schema.quality import DataKind
 from veribench.utils.inputs.data_inputs import TOKEN_INPUTS, TOKENS
 from veribench.utils.inputs.model_input import ModelInput
 from veribench.utils.models import hub
-from veribench.utils.models.class_names import classes_in, config_in
+from veribench.utils.models.class_names import read_class_names, read_optional_config
 from veribench.utils.models.lookup import resolve
 
 import numpy as np
@@ -50,21 +50,23 @@ def _candidate_folders(spec: Spec, state: State) -> Iterator[Path]:
 def find_preprocessor_folder(spec: Spec, state: State, kind: DataKind) -> Path | None:
     """Return the first folder that holds the model's preprocessing for that kind of data, or None if none does."""
     for folder in _candidate_folders(spec, state):
-        if any(folder.glob(SETTINGS_PATTERNS[kind])) or (kind == "images" and "pretrained_cfg" in config_in(folder)):
+        if any(folder.glob(SETTINGS_PATTERNS[kind])) or (
+            kind == "images" and "pretrained_cfg" in read_optional_config(folder)
+        ):
             return folder
     return None
 
 
 def find_class_names(spec: Spec, state: State) -> list[str]:
     """Return the class names in the first of the model's folders that has any, or an empty list."""
-    return next(filter(None, map(classes_in, _candidate_folders(spec, state))), [])
+    return next(filter(None, map(read_class_names, _candidate_folders(spec, state))), [])
 
 
 def text_encoder(folder: Path, inputs: Sequence[ModelInput], as_sentence_model: bool) -> TextEncoder:
-    """Return the encoder for the tokenizer in `folder`. Raise Unavailable if the model takes no tokens."""
+    """Return the encoder for the tokenizer in `folder`. Raise SkipModel if the model takes no tokens."""
     names, settings = [str(item.name) for item in inputs], text_settings(folder, as_sentence_model)
     if TOKENS[0] not in names:
-        raise Unavailable(f"it has no input named {TOKENS[0]}, so give --data as an .npz of {', '.join(names)}")
+        raise SkipModel(f"it has no input named {TOKENS[0]}, so give --data as an .npz of {', '.join(names)}")
     return TextEncoder(folder, settings, [name for name in names if name in TOKEN_INPUTS])
 
 
@@ -80,7 +82,7 @@ def has_variable_output_size(folder: Path) -> bool:
 
 
 def image_encoder(folder: Path, inputs: Sequence[ModelInput], any_size: bool) -> ImageEncoder:
-    """Return the encoder for the image processor in `folder`. Raise Unavailable unless one input takes images.
+    """Return the encoder for the image processor in `folder`. Raise SkipModel unless one input takes images.
 
     With `any_size`, the model takes whatever height and width its preprocessor makes.
     """
@@ -88,7 +90,7 @@ def image_encoder(folder: Path, inputs: Sequence[ModelInput], any_size: bool) ->
 
     targets = image_inputs(inputs)
     if len(targets) != 1:
-        raise Unavailable("it does not have exactly one image input, so give --data as an .npz of its inputs")
+        raise SkipModel("it does not have exactly one image input, so give --data as an .npz of its inputs")
     processor, shape = AutoImageProcessor.from_pretrained(folder), tuple((targets[0].shape or [])[1:])
 
     def preprocess(image: object) -> np.ndarray:
@@ -96,7 +98,7 @@ def image_encoder(folder: Path, inputs: Sequence[ModelInput], any_size: bool) ->
         for candidate in (pixels, pixels.transpose(1, 2, 0)):
             if candidate.shape == shape or any_size:
                 return candidate
-        raise Unavailable(f"its preprocessor makes images of {pixels.shape}, and {targets[0].name} takes {shape}")
+        raise SkipModel(f"its preprocessor makes images of {pixels.shape}, and {targets[0].name} takes {shape}")
 
     return ImageEncoder(str(targets[0].name), preprocess)
 

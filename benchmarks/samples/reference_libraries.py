@@ -12,7 +12,7 @@ from typing import Any
 
 from veribench.benchmarks.samples.encoders import Sample
 from veribench.core.analysis.quality.row_errors import RowErrors
-from veribench.core.common.errors import Unavailable
+from veribench.core.common.errors import SkipModel
 from veribench.core.worker.arrays import arrays
 from veribench.utils.models.hub_files import loading_options
 
@@ -38,9 +38,9 @@ def errors_by_sample(actual: Sequence[Answer], expected: Sequence[Answer]) -> np
 
 
 def load_sentence_transformers(class_name: str, folder: str, device: str) -> Any:
-    """Load the model in fp32 with that class of sentence-transformers. Raise Unavailable if it is not installed."""
+    """Load the model in fp32 with that class of sentence-transformers. Raise SkipModel if it is not installed."""
     if not importlib.util.find_spec("sentence_transformers"):
-        raise Unavailable(
+        raise SkipModel(
             "its answers are checked against sentence-transformers, which is not installed. "
             "Run `pip install sentence-transformers`"
         )

@@ -6,9 +6,9 @@ from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.samples.drawn import samples_of
 from veribench.benchmarks.samples.encoders import REAL_TOKENS
 from veribench.core.common.cache import cached_folder
-from veribench.core.common.errors import Unavailable
+from veribench.core.common.errors import SkipModel
 from veribench.core.schema.quality import DataSet
-from veribench.utils.inputs.data_inputs import TOKEN_INPUTS, arrays_by_input, filled_by
+from veribench.utils.inputs.data_inputs import TOKEN_INPUTS, arrays_by_input, mark_filled_from_data
 from veribench.utils.inputs.model_input import ModelInput
 
 import numpy as np
@@ -26,9 +26,9 @@ def attach_data_files(data: DataSet | None, inputs: list[ModelInput]) -> list[Mo
         if axis:
             rows = np.moveaxis(samples.arrays[array], 0, axis)
             file = cached_folder("data", [data.digest, array, axis], lambda to: np.save(to / "0.npy", rows)) / "0.npy"
-        return item.but(file=str(file), key=None)
+        return item.with_changes(file=str(file), key=None)
 
-    return [with_file(item) if item.name in arrays else item for item in filled_by(data, inputs)]
+    return [with_file(item) if item.name in arrays else item for item in mark_filled_from_data(data, inputs)]
 
 
 def unfilled_inputs(data: DataSet, inputs: list[ModelInput]) -> list[str]:
@@ -50,7 +50,7 @@ def make_batch(encoded: Sequence[Arrays], inputs: Sequence[ModelInput], timed: A
     """Stack encoded samples into a batch with the shapes and dtypes of the `timed` one, repeating them if need be.
 
     An input that the data lacks keeps its timed value. With `any_length`, the samples keep their own size. Raise
-    Unavailable if the data does not fit.
+    SkipModel if the data does not fit.
     """
     batch = dict(timed)
     for item in inputs:
@@ -59,15 +59,13 @@ def make_batch(encoded: Sequence[Arrays], inputs: Sequence[ModelInput], timed: A
         name, axis = str(item.name), item.batch_axis
         example = timed[name]
         if len({row[name].shape for row in encoded}) > 1:
-            raise Unavailable(
-                "its preprocessor makes images of several sizes, which fill no batch. Give --batch_size 1"
-            )
+            raise SkipModel("its preprocessor makes images of several sizes, which fill no batch. Give --batch_size 1")
         if axis is None:
             rows = encoded[0][name][None] if example.ndim > encoded[0][name].ndim else encoded[0][name]
         else:
             rows = np.stack([encoded[row % len(encoded)][name] for row in range(example.shape[axis])], axis)
         if rows.size != example.size and not any_length:
-            raise Unavailable(f"the data gives {name} the shape {rows.shape}, and it is timed with {example.shape}")
+            raise SkipModel(f"the data gives {name} the shape {rows.shape}, and it is timed with {example.shape}")
         batch[name] = np.array(
             rows if any_length else rows.reshape(example.shape), str if example.dtype.kind == "U" else example.dtype
         )
@@ -77,10 +75,10 @@ def make_batch(encoded: Sequence[Arrays], inputs: Sequence[ModelInput], timed: A
 
 
 def _require_exact_cast(name: str, given: np.ndarray, cast: np.ndarray) -> None:
-    """Raise Unavailable if casting the data to an integer or boolean input has changed a value."""
+    """Raise SkipModel if casting the data to an integer or boolean input has changed a value."""
     changed = given.ravel()[cast.ravel() != given.ravel()]
     if changed.size:
-        raise Unavailable(f"the data gives {name} the value {changed[0]}, which its type {cast.dtype} cannot hold")
+        raise SkipModel(f"the data gives {name} the value {changed[0]}, which its type {cast.dtype} cannot hold")
 
 
 def without_padding(outputs: list[np.ndarray], encoded: Arrays, token_axes: list[list[int]] | None) -> list[np.ndarray]:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from veribench.core.common.errors import Failure, ServerError, Skip
 from veribench.core.common.notices import WarningKind
-from veribench.core.process.credentials import login_for, query_for, without_secrets
+from veribench.core.process.credentials import basic_auth_header, query_parameters, without_secrets
 from veribench.core.worker.faults import OUT_OF_MEMORY
 from veribench.utils.machine.system import is_local
 
@@ -154,4 +154,4 @@ def client_at(name: str, url: str, timeout_s: float) -> Client:
     except ValueError:  # Its message may hold a password.
         raise Skip(f"{name}'s address is not an http or https URL") from None
     plain, _, mark = marked.partition("#")
-    return Client(name, plain, timeout_s, login_for(marked) if mark else {}, query_for(marked))
+    return Client(name, plain, timeout_s, basic_auth_header(marked) if mark else {}, query_parameters(marked))

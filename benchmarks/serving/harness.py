@@ -26,23 +26,23 @@ from veribench.core.analysis.metrics.definitions import (
     FIRST_TOKEN,
     METRICS,
     OUTPUT_TOKEN,
-    Timed,
+    TimedMetric,
     figure_for,
 )
 from veribench.core.analysis.metrics.load import (
     Rates,
-    answers_under_load,
+    known_answer_check_under_load,
     load_size,
     mean_sizes,
-    rates,
     steady_replies,
-    tally,
-    token_times_ms,
+    steady_state_rates,
+    tally_requests,
+    times_per_output_token_ms,
 )
 from veribench.core.common.errors import Skip
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator
-from veribench.core.schema import SERVING, Figure, Origin, Report, TimedInput
+from veribench.core.schema import SERVING, Figure, Report, ShapeOrigin, TimedInput
 from veribench.core.schema.serving import Request
 from veribench.core.worker.loop import Sample
 from veribench.core.worker.round import RoundInProgress
@@ -62,13 +62,13 @@ class LoadRound(RoundInProgress):
             traffic = harness.send_load()
         harness.discard_false_token_times()  # Its extra request must not count in the energy.
         requests = self._round.requests = sorted(traffic.requests, key=lambda request: request.due_ms)
-        throughput = rates(requests, traffic.window, harness.spec)
+        throughput = steady_state_rates(requests, traffic.window, harness.spec)
         steady = steady_replies(requests)
-        self._round.tally = tally(requests, throughput, harness.spec)
+        self._round.tally = tally_requests(requests, throughput, harness.spec)
         self._round.energy = self._monitor.energy({"token": sum(request.output_tokens or 0 for request in requests)})
         recording.samples_ms = [request.latency_ms for request in steady]
         recording.series[FIRST_TOKEN] = [request.ttft_ms or 0 for request in steady]
-        recording.series[OUTPUT_TOKEN] = token_times_ms(steady)
+        recording.series[OUTPUT_TOKEN] = times_per_output_token_ms(steady)
         if throughput.tokens:
             recording.series[EACH_TOKEN] = [1000 / throughput.tokens]
             recording.series[EACH_REQUEST] = [1000 / throughput.requests]
@@ -123,7 +123,7 @@ class ServingHarness(BuiltIn):
         await self.check_the_model(requester)
         self._prompts: SyntheticPrompts | UserPrompts
         if self.user_prompts:
-            first = self.round_number * load_size(spec).most
+            first = self.round_number * load_size(spec).max_requests
             self._prompts = user_prompts = UserPrompts(self.user_prompts, requester.rate, shared, first)
             longest = await self._detect_truncation(user_prompts.of(user_prompts.longest).text)
             filler_words = round((longest - requester.rate.overhead - shared) / requester.rate.per_word)
@@ -217,7 +217,7 @@ class ServingHarness(BuiltIn):
         v.expect("whole_replies", steady, f"{len(steady)} of {sent} steady requests were answered in full", "finite")
         if steady and not throughput.tokens:
             v.expect("steady_window", False, "no token arrived while timed. Raise --iterations or --warmup", "finite")
-        v.checks += answers_under_load(traffic.requests)
+        v.checks += known_answer_check_under_load(traffic.requests)
         for name, value in mean_sizes(steady).items():
             v.record(name, value)
         self._warn(traffic, steady, throughput)
@@ -230,7 +230,7 @@ class ServingHarness(BuiltIn):
             self.warnings += load_warnings.queue_warnings(steady, self.spec.rate, throughput.requests)
         if not traffic.is_steady:
             detail = "the round ended, or its window opened, before the server settled. Raise --timeout or --iterations"
-            self.warnings.append(WarningKind.NOT_STEADY.message(detail))
+            self.warnings.append(WarningKind.NO_STEADY_STATE.message(detail))
         if failed := self._requester.failed_trials:
             detail = f"{len(failed)} before the load ({', '.join(dict.fromkeys(failed))})"
             self.warnings.append(WarningKind.FAILED_TRIALS.message(detail))
@@ -239,7 +239,7 @@ class ServingHarness(BuiltIn):
         return {
             name: figure_for(name)
             for name, metric in METRICS.items()
-            if isinstance(metric, Timed) and SERVING in metric.use_cases
+            if isinstance(metric, TimedMetric) and SERVING in metric.use_cases
         }
 
     def workload(self, inputs: None) -> Any:
@@ -251,7 +251,7 @@ class ServingHarness(BuiltIn):
         return work
 
     def timed_inputs(self, inputs: None) -> list[TimedInput]:
-        origin: Origin = "user" if self.spec.data or "prompt_tokens" in self.spec.params else "guess"
+        origin: ShapeOrigin = "user" if self.spec.data or "prompt_tokens" in self.spec.params else "guess"
         length = round(self.metrics.get("prompt_tokens", self.params["prompt_tokens"]))
         values: Any = "data" if self.spec.data else "noise"
         return [

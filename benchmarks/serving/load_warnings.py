@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 
-from veribench.core.analysis.metrics.load import token_times_ms
+from veribench.core.analysis.metrics.load import times_per_output_token_ms
 from veribench.core.analysis.metrics.statistics import percentile
 from veribench.core.common.notices import Notice, WarningKind
 from veribench.core.schema.serving import Request
@@ -37,7 +37,7 @@ def reply_warnings(steady: Sequence[Request], max_tokens: int, reusable_tokens: 
         yield WarningKind.STOPPED_EARLY.message(
             f"{tokens:.0f} of {max_tokens} tokens on average; figures use the real count"
         )
-    if not token_times_ms(steady):
+    if not times_per_output_token_ms(steady):
         untimed = sum(request.tpot_ms is None for request in steady)
         detail = f"{untimed} of {len(steady)} replies did not stream token by token, so there is no TPOT"
         yield WarningKind.NOT_STREAMED.message(

@@ -33,8 +33,8 @@ class ManagedServing(ServingHarness):
     def observe(self, model: Address, inputs: Any) -> Ran:
         return Ran.model_validate(self.manager.observe(self.client, None))
 
-    def foreign_gpu_gb(self) -> float | None:
-        return self.manager.foreign_gpu_gb()  # type: ignore[no-any-return]
+    def external_server_gpu_gb(self) -> float | None:
+        return self.manager.external_server_gpu_gb()  # type: ignore[no-any-return]
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:
         return dict(self.manager.memory(0))

@@ -10,7 +10,7 @@ from veribench.benchmarks.serving import prompts
 from veribench.benchmarks.serving.stream import Address, Reply, new_session, send
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.common.notices import Fault
-from veribench.core.process.credentials import KEY_VARIABLE, quote_the_server
+from veribench.core.process.credentials import KEY_VARIABLE, log_server_text
 from veribench.core.schema.serving import Request
 
 ROUTES = {"chat": "chat/completions", "completions": "completions"}
@@ -127,7 +127,7 @@ class Requester:
         """Write the server's message to the log, unless it is there already or the log has enough of them."""
         if message and message not in self._quoted and len(self._quoted) < MAX_QUOTES_PER_ROUND:
             self._quoted.add(message)
-            quote_the_server(message)
+            log_server_text(message)
 
     def _failure_when_idle(self, reply: Reply) -> Failure:
         self.quote(reply.error_message)

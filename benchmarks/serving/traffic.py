@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 
-from veribench.core.analysis.metrics.load import LoadSize, Window
+from veribench.core.analysis.metrics.load import LoadSize, SteadyWindow
 from veribench.core.schema.serving import Phase, Request
 
 # Sends one request, given when it was due and whether it is a known-answer question, and returns its record.
@@ -38,10 +38,10 @@ class Traffic:
         self._questions = 0
 
     @property
-    def window(self) -> Window:
+    def window(self) -> SteadyWindow:
         """Return when the steady phase began and ended, in milliseconds from the start of the load."""
         closed = self._window_end or time.perf_counter()
-        return Window(1000 * ((self._window_start or closed) - self._began), 1000 * (closed - self._began))
+        return SteadyWindow(1000 * ((self._window_start or closed) - self._began), 1000 * (closed - self._began))
 
     async def send_from_users(self, users: int, idle_latency_s: float, staggers_users: bool) -> None:
         """Keep `users` requests in flight: each user sends the next request as soon as the last has ended."""

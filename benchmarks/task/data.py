@@ -9,7 +9,7 @@ from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.encoders import ArrayEncoder, Encoder
 from veribench.benchmarks.samples.reference_libraries import Answer, Library
 from veribench.benchmarks.task.model import TaskModel
-from veribench.core.common.errors import Unavailable
+from veribench.core.common.errors import SkipModel
 from veribench.core.schema.scores import ScoreKind
 from veribench.utils.inputs.data_inputs import arrays_by_input
 from veribench.utils.models import hub_files
@@ -34,12 +34,12 @@ class TaskData:
         return None
 
     def encoder(self, samples: Samples) -> Encoder:
-        """Return the preprocessing for this data. Raise Unavailable if the model cannot take it."""
+        """Return the preprocessing for this data. Raise SkipModel if the model cannot take it."""
         if encoder := self.raw_encoder():
             return encoder
         names = self.task.state["input_names"]
         if not samples.data.arrays:
-            raise Unavailable(f"this workload has no preprocessing, so give --data as an .npz of {', '.join(names)}")
+            raise SkipModel(f"this workload has no preprocessing, so give --data as an .npz of {', '.join(names)}")
         return ArrayEncoder(arrays_by_input(samples.data, names))
 
     def open_library(self, device: str) -> Library | None:
@@ -80,7 +80,7 @@ class TaskData:
         """Return whether an output may be a choice of one class. Multi-label and multi-target models make none."""
         if self.task.state["loader"] != "transformers":
             return True
-        problem_type = hub_files.config_in(Path(self.task.state["folder"])).get("problem_type")
+        problem_type = hub_files.read_model_config(Path(self.task.state["folder"])).get("problem_type")
         return problem_type in (None, "single_label_classification") or len(self.class_names()) == 1
 
     @property

@@ -9,7 +9,7 @@ from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.model import TaskModel
 from veribench.benchmarks.task.usage import ExportTarget, Usage, array_usage, text_usage
 from veribench.utils.inputs.data_inputs import TOKENS
-from veribench.utils.models.class_names import LABELS
+from veribench.utils.models.class_names import LABELS_FILE
 
 FreeAxes = list[dict[int, str]]  # for each input, the name of each dynamic axis
 
@@ -47,7 +47,9 @@ class TaskExport:
             names = find_class_names(task.spec, task.state)
         names = names or self.data.class_names()
         if names and (len(names) in output_sizes or not is_users_file):
-            (folder / LABELS).write_text("".join(" ".join(name.split()) + "\n" for name in names), encoding="utf-8")
+            (folder / LABELS_FILE).write_text(
+                "".join(" ".join(name.split()) + "\n" for name in names), encoding="utf-8"
+            )
 
     def free_axes(self) -> list[FreeAxes]:
         """Return the choices of dynamic axes to try, from the most that are hoped for to the fewest that will do."""

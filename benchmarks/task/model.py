@@ -9,7 +9,7 @@ from typing import Any, ClassVar, cast
 
 from veribench.benchmarks.base.model_sources import source_files, weights_digest
 from veribench.benchmarks.base.state import INPUTS, Arrays, Infer, State, read_arrays
-from veribench.core.common.cache import content_digest, versions
+from veribench.core.common.cache import content_digest, package_versions
 from veribench.core.schema import Spec, TimedInput
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.inputs.data_inputs import TOKENS
@@ -118,7 +118,7 @@ class TaskModel(ABC):
     def identity(self) -> list[Any]:
         """Return a cache key of everything that decides what the module computes."""
         facts = [self.state.get(key) for key in ("loader", "architecture", "weights_digest", "settings_digest")]
-        return [type(self).__name__, self.version, facts, self.params, versions(*LIBRARIES)]
+        return [type(self).__name__, self.version, facts, self.params, package_versions(*LIBRARIES)]
 
     # Its inputs.
 
@@ -161,7 +161,7 @@ class TaskModel(ABC):
         """Return a second random batch of the same shapes, or None if the timed inputs are not random."""
         return None
 
-    def asking_for_data(self) -> str:
+    def real_data_advice(self) -> str:
         """Return the phrase that tells the user how to replace random inputs with real data."""
         return "give real data"
 
@@ -201,10 +201,10 @@ class TaskModel(ABC):
     @property
     def is_lossy(self) -> bool:
         """Return whether the weights or the arithmetic differ from the original's. One batch cannot then judge it."""
-        return self.changes_weights or self.spec.precision_computed != self.state.get("own_precision", "fp32")
+        return self.changes_weights or self.spec.compute_precision != self.state.get("own_precision", "fp32")
 
     @property
     def runs_unchanged(self) -> bool:
         """Return whether the cell runs the model as it was given: in eager mode, in fp32 and on its home framework."""
-        spec, home = self.spec, registry().loaders[self.state["loader"]].home
+        spec, home = self.spec, registry().loaders[self.state["loader"]].native_backend
         return (spec.variant, spec.precision, spec.framework) == ("eager", "fp32", home)

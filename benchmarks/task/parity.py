@@ -13,7 +13,7 @@ import numpy as np
 def parity_bound(task: TaskModel) -> float:
     """Return the largest relative error against the original model that the cell may have."""
     is_coarse = task.changes_weights or task.spec.precision == "native"
-    precision = "int8" if is_coarse else task.spec.precision_computed
+    precision = "int8" if is_coarse else task.spec.compute_precision
     return task.spec.parity_bound or PRECISIONS[precision].parity_bound
 
 
@@ -37,7 +37,7 @@ def check_parity(task: TaskModel, outputs: list[np.ndarray], v: Validator) -> No
     actual, expected = arrays_to_compare(task, outputs, task.read_prepared(OUTPUTS, task.batch_size))
     bound = parity_bound(task) if task.changes_weights else v.parity_bound
     # Once scoring has judged the cell, this check only guards against a round that differs from what was scored.
-    is_exact = (task.spec.variant, task.spec.precision_computed) == ("eager", "fp32")
+    is_exact = (task.spec.variant, task.spec.compute_precision) == ("eager", "fp32")
     scored_bound = 0 if is_exact else ROW_ALLOWANCE * (task.state.get("scored_error") or 0)
     v.expect_close("parity", actual, expected, max(bound, scored_bound))
     if scored_bound > bound:

@@ -17,12 +17,12 @@ from veribench.benchmarks.samples.encoders import TextEncoder, read_batches
 from veribench.benchmarks.task.reference import CHUNK_ROWS
 from veribench.benchmarks.task.task import Task
 from veribench.core.common.cache import cached_folder
-from veribench.core.common.errors import MachineTrouble
+from veribench.core.common.errors import MachineError
 from veribench.core.common.files import digest
 from veribench.core.schema.quality import DataSet
 from veribench.core.schema.scores import ROWS, write_row
 from veribench.utils.config import ModelInfo
-from veribench.utils.models.class_names import classes_of
+from veribench.utils.models.class_names import model_class_names
 
 # The limits on comparing a lossy cell with the original on many rows.
 MAX_PARITY_BYTES = 400_000_000
@@ -50,7 +50,7 @@ def prepare_task(task: Task, model: ModelInfo) -> State:
     task.state["mixes_rows"] = task.data.may_mix_rows and task.batch_size > 1
     key.append(task.data.batch_size)
     if model.classes and (spec.data or not task.by_rows):
-        task.state["classes"] = classes_of(model)
+        task.state["classes"] = model_class_names(model)
     if not spec.data and (task.is_lossy or spec.reference) and task.reference.has_many_rows:
         folder = cached_folder("many_rows", key, lambda target: _save_parity_batches(task, target / ROWS))
         task.state["many_rows"] = str(folder / ROWS)
@@ -64,7 +64,7 @@ def _prepare_reference(task: Task, key: list[Any]) -> None:
     reference = task.reference
     try:
         folder = cached_folder("references", [*key, reference.row_count], lambda to: reference.compute().save(to))
-    except MachineTrouble:
+    except MachineError:
         if reference.is_needed:
             raise
     else:

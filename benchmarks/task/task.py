@@ -11,7 +11,7 @@ from veribench.benchmarks.task.export import TaskExport
 from veribench.benchmarks.task.model import TaskModel
 from veribench.benchmarks.task.parity import check_parity
 from veribench.benchmarks.task.reference import TaskReference
-from veribench.core.common.errors import Unavailable
+from veribench.core.common.errors import SkipModel
 from veribench.core.harness import Validator
 from veribench.core.schema.quality import DataSet
 from veribench.core.schema.scores import read_rows
@@ -78,9 +78,9 @@ class Task(TaskModel):
             yield f"{left_out}; if it does not, save its state_dict alone"
 
     def refuse_guesses(self, data: DataSet | None = None) -> None:
-        """Raise Unavailable if a verdict on that data, or without data an export, would rest on a guess."""
+        """Raise SkipModel if a verdict on that data, or without data an export, would rest on a guess."""
         if guess := next(self.guesses(data), None):
-            raise Unavailable(f"{'its quality' if data else 'an export'} would rest on a guess: {guess}")
+            raise SkipModel(f"{'its quality' if data else 'an export'} would rest on a guess: {guess}")
 
     def calibration(self) -> Iterator[Arrays]:
         """Yield the batches from which static int8 learns the range of each activation: the user's, if given."""

@@ -24,7 +24,7 @@ from veribench.benchmarks.task.usage import (
     image_processor_usage,
 )
 from veribench.benchmarks.workloads.photo import PHOTO_CROPS, photo_crops, photo_state
-from veribench.core.common.errors import Unavailable
+from veribench.core.common.errors import SkipModel
 from veribench.core.harness import Validator
 from veribench.core.schema.quality import DataSet
 from veribench.utils.config import ModelInfo
@@ -48,7 +48,7 @@ class ClassificationData(TaskData):
             return self.raw_encoder()
         if [(rows.shape[1:], rows.dtype.kind) for rows in arrays.values()] != [(input_shape, "f")]:
             contents = ", ".join(f"{name} as {rows.dtype} rows of {rows.shape[1:]}" for name, rows in arrays.items())
-            raise Unavailable(
+            raise SkipModel(
                 f"{samples.data.name} holds {contents}. Give one array, of {input_shape} floats or of uint8 images"
             )
         return ArrayEncoder({"pixels": next(iter(arrays))})

@@ -17,7 +17,7 @@ from veribench.benchmarks.task.export import TaskExport
 from veribench.benchmarks.task.model import Postprocess
 from veribench.benchmarks.task.usage import EXAMPLE_IMAGE, RUN, UPRIGHT_RGB, ExportTarget, Usage, fill_batch_lines
 from veribench.benchmarks.workloads.photo import PHOTO_CROPS, photo_crops, photo_state
-from veribench.core.analysis.quality.measures import SMALLEST_OVERLAP, overlap
+from veribench.core.analysis.quality.measures import MIN_IOU, box_iou
 from veribench.core.harness import Validator
 from veribench.core.worker.arrays import arrays
 from veribench.utils.config import ModelInfo
@@ -226,5 +226,5 @@ class Detection(Task):
         best = max(matches, key=lambda row: row[2], default=None)
         detail = f"{photo['animal']} at {best[2]:.2f}" if best is not None else f"no {photo['animal']} found"
         if v.expect("finds_the_animal", matches, f"{photo['name']}: {detail}") and best is not None:
-            iou = overlap(best[3:], np.array(self.state["box"]))
-            v.expect("box_overlaps", iou >= SMALLEST_OVERLAP, f"IoU {iou:.2f}, at least {SMALLEST_OVERLAP} needed")
+            iou = box_iou(best[3:], np.array(self.state["box"]))
+            v.expect("box_overlaps", iou >= MIN_IOU, f"IoU {iou:.2f}, at least {MIN_IOU} needed")

@@ -24,7 +24,7 @@ from veribench.benchmarks.task.usage import ExportTarget, Usage, image_processor
 from veribench.benchmarks.workloads.forward_checks import SanityCheck, is_constant
 from veribench.benchmarks.workloads.forward_probes import Probe, can_be_probed, probe_model
 from veribench.core.common.cache import content_digest
-from veribench.core.common.errors import Unavailable, Unplannable
+from veribench.core.common.errors import PlanningError, SkipModel
 from veribench.core.common.files import digest
 from veribench.core.common.notices import WarningKind
 from veribench.core.common.precision import precision_named
@@ -34,8 +34,8 @@ from veribench.core.schema import BATCH, Input, TimedInput
 from veribench.core.schema.quality import DataKind, DataSet
 from veribench.utils.config import ModelInfo, registry
 from veribench.utils.inputs.arrays import make_array, read_onnx_value
-from veribench.utils.inputs.data_inputs import TOKEN_INPUTS, TOKENS, arrays_by_input, known_inputs, with_data
-from veribench.utils.inputs.fixed_values import asking_for_data, input_warnings, is_settled_by_us
+from veribench.utils.inputs.data_inputs import TOKEN_INPUTS, TOKENS, arrays_by_input, known_inputs, with_data_shapes
+from veribench.utils.inputs.fixed_values import has_guessed_value, input_warnings, real_data_advice
 from veribench.utils.inputs.model_input import ModelInput
 from veribench.utils.inputs.shapes import concrete_inputs
 
@@ -131,7 +131,7 @@ class ForwardData(TaskData):
         if encoder := self.raw_encoder():
             return encoder
         missing = "tokenizer.json" if samples.data.kind == "text" else preprocessors.IMAGE_PROCESSOR_FILE
-        raise Unavailable(
+        raise SkipModel(
             f"the model has no preprocessing for {samples.data.name}. Put its {missing} beside it, "
             "or give --data as an .npz with an array for each input"
         )
@@ -255,7 +255,7 @@ class Forward(Task):
         spec, loader = self.spec, registry().loaders[model.loader]
         state: State = {"loader": model.loader, "training_operators": model.training_operators}
         declared = original_model(spec, state).inputs(model)
-        given = with_data(declared, spec.inputs, spec.data or spec.calibration, spec.batch_axis)
+        given = with_data_shapes(declared, spec.inputs, spec.data or spec.calibration, spec.batch_axis)
         inputs, state["sizes"] = concrete_inputs(declared, given, self.batch_size, loader.has_graph, spec.batch_axis)
         inputs = user_model_inputs.attach_data_files(spec.data or spec.calibration, inputs)
         state["inputs"] = [item.model_dump(mode="json", exclude_none=True, exclude={"declared"}) for item in inputs]
@@ -265,8 +265,8 @@ class Forward(Task):
         state["own_precision"] = model.precision or "fp32"
         state["derived"] = (
             spec.variant != "eager"
-            or spec.precision_computed != state["own_precision"]
-            or (spec.framework != loader.home and loader.original is not None)
+            or spec.compute_precision != state["own_precision"]
+            or (spec.framework != loader.native_backend and loader.original is not None)
         )
         is_on_cpu = spec.device == "cpu" and spec.provider in (None, CPU)
         state["moved"] = not (state["derived"] or is_on_cpu or loader.is_sealed or loader.original is None)
@@ -336,11 +336,11 @@ class Forward(Task):
         return self.generate_batch(0)
 
     def timed_inputs(self) -> list[TimedInput]:
-        return [item.as_timed() for item in self.model_inputs]
+        return [item.to_timed_input() for item in self.model_inputs]
 
     def settings(self) -> list[Any]:
         inputs = self.model_inputs
-        values = [item.value for item in inputs if is_settled_by_us(item) or isinstance(item.value, list)]
+        values = [item.value for item in inputs if has_guessed_value(item) or isinstance(item.value, list)]
         if self.state.get("work", {}).get("follows_the_noise"):
             values += [item.table_rows for item in inputs if item.table_rows and item.values_from == "noise"]
         return values
@@ -348,8 +348,8 @@ class Forward(Task):
     def other_noise(self) -> Arrays | None:
         return self.generate_batch(1) if self._has_random_inputs else None
 
-    def asking_for_data(self) -> str:
-        return asking_for_data(self.model_inputs)
+    def real_data_advice(self) -> str:
+        return real_data_advice(self.model_inputs)
 
     @property
     def stand_ins(self) -> str:
@@ -405,7 +405,7 @@ class Forward(Task):
         """Check that the outputs are sane, and that they match the original's if the cell differs from it."""
         self._sanity_check(outputs, v)
         if self.state.get("reference_is_constant"):
-            advice = f"; {self.asking_for_data()}" if self._has_random_inputs else ""
+            advice = f"; {self.real_data_advice()}" if self._has_random_inputs else ""
             v.expect("parity", False, f"the reference is constant, which proves nothing{advice}", "parity")
         elif self.reference.is_needed:
             check_parity(self, outputs, v)
@@ -413,10 +413,10 @@ class Forward(Task):
     @cached_property
     def _sanity_check(self) -> SanityCheck:
         if self._has_random_inputs:
-            return SanityCheck(self.asking_for_data(), [])
+            return SanityCheck(self.real_data_advice(), [])
         try:
             return SanityCheck(None, list(map(read_onnx_value, self.state.get("sample_outputs", []))))
-        except Unplannable:  # The sample outputs are not plain tensors.
+        except PlanningError:  # The sample outputs are not plain tensors.
             return SanityCheck(None, [])
 
     def warnings(self) -> list[str]:

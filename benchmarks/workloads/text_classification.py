@@ -14,7 +14,7 @@ from veribench.benchmarks.task import Rerun, Task
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import TaskExport
 from veribench.benchmarks.task.model import CALIBRATION_ROWS
-from veribench.core.common.errors import Unavailable
+from veribench.core.common.errors import SkipModel
 from veribench.core.harness import Validator
 from veribench.utils.config import ModelInfo, texts
 from veribench.utils.inputs.data_inputs import TOKENS
@@ -48,7 +48,7 @@ class SentimentData(TaskData):
 
     def encoder(self, samples: Samples) -> Encoder:
         if self.task.state["text"]["cross_encoder_activation"] and not samples.data.has_pairs:
-            raise Unavailable(
+            raise SkipModel(
                 f"it is a cross-encoder, which scores pairs of texts, and {samples.data.name} holds none. "
                 "Name them with --columns text=NAME text_pair=NAME"
             )

@@ -127,7 +127,9 @@ def between_run_variance(*periods: Sequence[Sequence[float]]) -> Variance | None
     return Variance(max(0, total.value - explained), max(total.df, MIN_HISTORY_DF)) if total.df else None
 
 
-def difference(before: Sequence[float], after: Sequence[float], within: Variance, between: Variance | None) -> Estimate:
+def estimate_difference(
+    before: Sequence[float], after: Sequence[float], within: Variance, between: Variance | None
+) -> Estimate:
     """Return the estimated change in the mean from `before` to `after`, with Satterthwaite's degrees of freedom.
 
     `within` is the variance between rounds, and `between` is what a whole run adds to it.

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from veribench.core.common.errors import suggestion
+from veribench.core.common.errors import did_you_mean
 
 LARGEST_NUMBER = 10**9
 
@@ -41,19 +41,19 @@ class Parser(argparse.ArgumentParser):
         """Parse the arguments. An unknown flag is an error that suggests the closest known one."""
         parsed, extra = self.parse_known_args(args, namespace)
         if extra:
-            hint = suggestion(extra[0].partition("=")[0], self._option_string_actions) if extra[0][:1] == "-" else ""
+            hint = did_you_mean(extra[0].partition("=")[0], self._option_string_actions) if extra[0][:1] == "-" else ""
             self.error(f"unrecognized arguments: {' '.join(extra)}.{hint}")
         return parsed
 
 
 def positive_int(text: str) -> int:
     """Parse a whole number from 1 to LARGEST_NUMBER."""
-    if not text.isdecimal() or not count(text):
+    if not text.isdecimal() or not non_negative_int(text):
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
-    return count(text)
+    return non_negative_int(text)
 
 
-def count(text: str) -> int:
+def non_negative_int(text: str) -> int:
     """Parse a whole number from 0 to LARGEST_NUMBER."""
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number, 0 or more")
@@ -94,6 +94,6 @@ def device_name(text: str, other_kinds: Sequence[str] = ()) -> str:
     if kind in ("cuda", "rocm"):
         return f"cuda:{int(number or 0)}"
     if kind not in kinds or (number and kind in ("cpu", "mps")):
-        hint = suggestion(text, kinds) or f" Use one of: {', '.join(kinds)}."
+        hint = did_you_mean(text, kinds) or f" Use one of: {', '.join(kinds)}."
         raise argparse.ArgumentTypeError(f"unknown device '{text}'.{hint}")
     return f"{kind}:{int(number)}" if number else kind

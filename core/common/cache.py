@@ -13,8 +13,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from veribench.core.common.errors import MachineTrouble
-from veribench.core.common.files import check_room, digest, sha256, trouble_behind, user_path, write_atomically
+from veribench.core.common.errors import MachineError
+from veribench.core.common.files import as_machine_error, check_disk_space, digest, sha256, user_path, write_atomically
 
 import platformdirs
 
@@ -24,7 +24,7 @@ MIN_MEMOIZED_BYTES = 1_000_000  # a smaller file is hashed again each time
 
 
 @dataclass
-class Usage:
+class CacheUsage:
     """What this process has used of the cache, and how long it spent building it."""
 
     model: str | None = None  # the model that this process works on
@@ -32,7 +32,7 @@ class Usage:
     building_s: float = 0  # the time spent building folders
 
 
-usage = Usage()
+usage = CacheUsage()
 
 
 def cache_dir() -> Path:
@@ -41,7 +41,7 @@ def cache_dir() -> Path:
     return user_path(override).absolute() if override else platformdirs.user_cache_path("veribench")
 
 
-def versions(*packages: str) -> dict[str, str]:
+def package_versions(*packages: str) -> dict[str, str]:
     """Return the version of each of the packages that is installed, without importing them."""
     installed = {}
     for package in packages:
@@ -58,23 +58,23 @@ def cached_folder(kind: str, key: Any, build: Callable[[Path], object]) -> Path:
     `kind` names the subfolder of the cache. No process ever sees a folder that is half filled.
     """
     folder = cache_dir() / kind / digest(LAYOUT_VERSION, key, length=24)
-    if not is_whole(folder):
+    if not is_intact(folder):
         from filelock import FileLock  # slow to import, and a warm cache does not need it
 
         with contextlib.ExitStack() as stack:
             with _cache_write_errors():
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(folder.with_suffix(".lock")))
-            if not is_whole(folder):
+            if not is_intact(folder):
                 started, earlier = time.monotonic(), usage.building_s  # one folder may be built within another
                 _build_folder(folder, build)
                 usage.building_s = earlier + time.monotonic() - started
     usage.folders.add(folder)
-    name_its_model(folder)
+    record_model_name(folder)
     return folder
 
 
-def name_its_model(folder: Path) -> None:
+def record_model_name(folder: Path) -> None:
     """Record beside a cache folder which model it belongs to, for --cache. A failure to write is ignored."""
     label = folder.with_suffix(".model")
     if usage.model and not label.exists():
@@ -82,7 +82,7 @@ def name_its_model(folder: Path) -> None:
             write_atomically(label, usage.model)
 
 
-def is_whole(folder: Path) -> bool:
+def is_intact(folder: Path) -> bool:
     """Return whether the cache folder exists, and each of its files still has the digest that it was built with."""
     try:
         digests = json.loads(folder.with_suffix(".manifest").read_bytes())
@@ -97,7 +97,7 @@ def _cache_write_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise MachineTrouble(
+        raise MachineError(
             f"cannot write to the cache {cache_dir()}, which VERIBENCH_CACHE can move: {error.strerror}"
         ) from error
 
@@ -112,11 +112,11 @@ def _build_folder(folder: Path, build: Callable[[Path], object]) -> None:
         try:
             build(partial)
         except Exception as error:
-            if machine_error := trouble_behind(error, partial):
+            if machine_error := as_machine_error(error, partial):
                 raise machine_error from None
-            check_room([cache_dir()])  # before the partial folder is removed, which frees space again
+            check_disk_space([cache_dir()])  # before the partial folder is removed, which frees space again
             raise
-        check_room([cache_dir()])  # some writers raise no error when a full disk truncates their file
+        check_disk_space([cache_dir()])  # some writers raise no error when a full disk truncates their file
         with _cache_write_errors():
             files = [path for path in partial.rglob("*") if path.is_file()]
             digests = {path.relative_to(partial).as_posix(): sha256(path) for path in files}

@@ -8,15 +8,15 @@ class UsageError(Exception):
     """A flag, an input file or the output folder cannot be used. Commands exit with code 2."""
 
 
-class MachineTrouble(UsageError):
+class MachineError(UsageError):
     """The machine has a problem, such as a full disk. It stops the run, and never counts against a cell."""
 
 
-class Unplannable(UsageError):
+class PlanningError(UsageError):
     """A model exists, but no cell can be planned for it. It becomes a SKIP if any other cell can run."""
 
 
-class NotExported(UsageError):
+class NothingToExport(UsageError):
     """A model has no verified cell whose export passes its checks. This is a verdict, so commands exit with code 1."""
 
     def __init__(self, sentences: list[str]) -> None:
@@ -28,8 +28,8 @@ class Skip(Exception):
     """Raised by a benchmark that cannot run here. The message says why and what to do."""
 
 
-class Unavailable(Skip):
-    """The model's files cannot be obtained, so its other cells are skipped without trying again."""
+class SkipModel(Skip):
+    """The model's files or data cannot be used, so its other cells are skipped too, without trying again."""
 
 
 class Failure(Exception):
@@ -44,7 +44,7 @@ class ServerError(Failure):
         self.server_text = server_text
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" with the one or two closest known names, or "" if none is close."""
     by_lower = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(name.lower(), by_lower, n=2, cutoff=0.6)
@@ -54,8 +54,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(by_lower[match] for match in close)}?" if close else ""
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+def unknown_name_error(kind: str, name: str, known: Iterable[str]) -> UsageError:
     """Return the error for an unknown name, which suggests a close one or else lists the known names."""
     choices = list(known)
-    hint = suggestion(name, choices) or (f" Choose from: {', '.join(choices)}." if choices else "")
+    hint = did_you_mean(name, choices) or (f" Choose from: {', '.join(choices)}." if choices else "")
     return UsageError(f"unknown {kind} '{name}'.{hint}")

@@ -13,8 +13,8 @@ from pathlib import Path
 from stat import S_ISREG
 from typing import Any, BinaryIO
 
-from veribench.core.common.errors import MachineTrouble, UsageError
-from veribench.core.common.formatting import size
+from veribench.core.common.errors import MachineError, UsageError
+from veribench.core.common.formatting import format_size
 
 MIN_FREE_BYTES = 256_000  # a disk with less free space counts as full
 DISK_FULL_CODES = {errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)}
@@ -35,7 +35,7 @@ def working_folder() -> str | None:
         return None
 
 
-def matching(pattern: Path) -> list[str]:
+def glob_paths(pattern: Path) -> list[str]:
     """Return the paths that match a pattern in which `*` is the only wildcard."""
     return glob.glob("*".join(map(glob.escape, str(pattern).split("*"))))
 
@@ -49,7 +49,7 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
                 return file.read()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from error
-    raise UsageError(f"{path} is not a file of under {size(limit / 1e9)}, which is the limit for such files.")
+    raise UsageError(f"{path} is not a file of under {format_size(limit / 1e9)}, which is the limit for such files.")
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
@@ -76,7 +76,7 @@ def check_starts_as_json(path: Path, expected: str) -> None:
         raise UsageError(f"{path} is not {expected}: it begins with {text[:4]!r}, and not as a JSON object in UTF-8.")
 
 
-def check_is_text(text: str, what: str) -> None:
+def check_valid_utf8(text: str, what: str) -> None:
     """Raise UsageError if a name is not valid UTF-8. `what` says in the message what the name is of.
 
     Python represents the invalid bytes of a file name or an argument as surrogates, which JSON cannot hold.
@@ -90,12 +90,12 @@ def check_is_text(text: str, what: str) -> None:
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Write a file so that a crash leaves either the old contents or the new."""
-    with replacing(path) as file:
+    with atomic_replace(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def atomic_replace(path: Path) -> Iterator[BinaryIO]:
     """Yield a temporary file that replaces `path` if the block ends without an error."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -139,22 +139,22 @@ def _exception_chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def trouble_behind(error: BaseException, default_location: Path | str) -> MachineTrouble | None:
+def as_machine_error(error: BaseException, default_location: Path | str) -> MachineError | None:
     """Return a MachineError if that, or a full disk, is what caused the error. Otherwise return None.
 
     The message names `default_location` if the error names no file.
     """
     for cause in _exception_chain(error):
-        if isinstance(cause, MachineTrouble):
+        if isinstance(cause, MachineError):
             return cause
         if isinstance(cause, OSError) and cause.errno in DISK_FULL_CODES:
-            return MachineTrouble(f"cannot write to {cause.filename or default_location}: {cause.strerror}")
+            return MachineError(f"cannot write to {cause.filename or default_location}: {cause.strerror}")
     # Libraries in C++ and Rust pass on only the text of the system's error.
     reason = next((text for text in DISK_FULL_TEXTS if text in str(error)), None)
-    return MachineTrouble(f"cannot write to {default_location}: {reason}") if reason else None
+    return MachineError(f"cannot write to {default_location}: {reason}") if reason else None
 
 
-def check_room(folders: Iterable[Path]) -> None:
+def check_disk_space(folders: Iterable[Path]) -> None:
     """Raise MachineError if the disk of any of the folders is full.
 
     Call it after a failure of unknown cause: a write that ran out of space leaves its disk with nothing free.
@@ -165,4 +165,4 @@ def check_room(folders: Iterable[Path]) -> None:
         except OSError:
             continue
         if is_full:
-            raise MachineTrouble(f"cannot write to {folder}: {os.strerror(errno.ENOSPC)}")
+            raise MachineError(f"cannot write to {folder}: {os.strerror(errno.ENOSPC)}")

@@ -31,7 +31,7 @@ def kinds_of(texts: Iterable[str]) -> dict[str, str]:
     return {str(text): text.kind for text in texts if isinstance(text, Notice)}
 
 
-class Kind(StrEnum):
+class NoticeKind(StrEnum):
     """A kind of message, declared as its stored value and optionally a label.
 
     Its messages begin with the label and a colon. The label defaults to the value, and an empty label adds no prefix.
@@ -54,7 +54,7 @@ class Kind(StrEnum):
         return text.removeprefix(self.message(""))
 
 
-class Fault(Kind):
+class Fault(NoticeKind):
     """The reasons why a cell can be a FAIL."""
 
     CHECK_FAILED = "check failed"
@@ -65,7 +65,7 @@ class Fault(Kind):
     CRASH = "crash", ""
     TERMINATED = "terminated", ""
     NO_RESULT = "no result", ""
-    FLOOD = "flood", ""
+    LOG_FLOOD = "flood", ""
     LOST_JOB = "lost job", ""
     MODEL_CHANGED = "model changed"
     QUALITY_LOST = "quality lost"
@@ -74,7 +74,7 @@ class Fault(Kind):
     REQUESTS_FAILED = "requests failed"
 
 
-class WarningKind(Kind):
+class WarningKind(NoticeKind):
     """The subjects that a warning can have."""
 
     ALREADY_LOADED = "already loaded"
@@ -83,11 +83,11 @@ class WarningKind(Kind):
     BUSY_GPU = "busy GPU"
     CALIBRATED_ON_NOISE = "calibrated on noise"
     CALIBRATED_ON_SCORED_DATA = "calibrated on scored data"
-    CALIBRATED_ON_STAND_INS = "calibrated on stand-ins"
+    CALIBRATED_ON_BUILT_IN_SAMPLES = "calibrated on stand-ins"
     CHANGED_INPUTS = "changed inputs"
     CLIENT_LAG = "client lag"
     CPU_ONLY = "CPU only"
-    CUT_TEXTS = "cut texts"
+    TRUNCATED_TEXTS = "cut texts"
     EMPTY_OUTPUT = "empty output"
     EMULATED_PRECISION = "emulated precision"
     FAILED_REQUESTS = "failed requests"
@@ -96,26 +96,26 @@ class WarningKind(Kind):
     GUESSED_BATCH = "guessed batch"
     GUESSED_POOLING = "guessed pooling"
     IGNORED_SETTINGS = "ignored settings"
-    INVENTED_VALUES = "invented values"
+    GUESSED_INPUT_VALUES = "invented values"
     LABELS_UNUSED = "labels unused"
-    LEFT_OUT = "left out"
+    SKIPPED_SAMPLES = "left out"
     NOISY = "noisy"
     NO_BETTER_THAN_CHANCE = "no better than chance"
-    NO_BUDGET = "no budget"
+    BUDGET_NOT_APPLIED = "no budget"
     NO_HUB_KERNELS = "no hub kernels"
     NO_MEMORY_FIGURE = "no memory figure"
     NO_POWER_FIGURE = "no power figure"
     NO_POWER_SENSOR = "no power sensor"
     NOT_COMPARED = "not compared"
     NOT_SETTLED = "not settled"
-    NOT_STEADY = "not steady"
+    NO_STEADY_STATE = "not steady"
     NOT_STREAMED = "not streamed"
     NOT_OBSERVED = "not observed"
     NOT_FINITE = "not finite"
     ONE_FORWARD_PASS = "one forward pass"
-    OTHER_DEVICE = "other device"
-    OTHER_THREADS = "other thread count"
-    OTHER_PRECISION = "other precision", ""
+    DEVICE_MISMATCH = "other device"
+    THREAD_COUNT_MISMATCH = "other thread count"
+    PRECISION_MISMATCH = "other precision", ""
     PARTIAL_OFFLOAD = "partial offload"
     PAUSED = "paused"
     PROMPTS_REUSED = "prompts reused"
@@ -133,4 +133,4 @@ class WarningKind(Kind):
     UNSETTLED_WARM_UP = "unsettled warm-up"
     UNUSED_WEIGHTS = "unused weights"
     UNVERIFIED_LABEL = "unverified label"
-    WORK_FOLLOWS_DATA = "work follows the data"
+    DATA_DEPENDENT_WORK = "work follows the data"

@@ -95,7 +95,7 @@ def label_that_ran(requested: str, mode: str, by_type: dict[str, float]) -> tupl
     wanted = precision_named(requested, mode)
     share = by_type.get(wanted.compute, 0.0)
     if share < 0.5:
-        return most, WarningKind.OTHER_PRECISION.message(
+        return most, WarningKind.PRECISION_MISMATCH.message(
             f"asked for {requested}, but {wanted.compute} did {share * 100:.2g}% of the "
             f"multiply-adds; this is a figure for {most}"
         )

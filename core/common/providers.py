@@ -14,7 +14,7 @@ CPU = "CPUExecutionProvider"
 OPENVINO = "OpenVINOExecutionProvider"
 MIGRAPHX = "MIGraphXExecutionProvider"
 # The default provider for a device is the first here that the installed wheel has.
-BY_DEVICE = {
+PROVIDERS_BY_DEVICE = {
     "cpu": [CPU, "XnnpackExecutionProvider"],
     "cuda": [
         "CUDAExecutionProvider",
@@ -24,7 +24,7 @@ BY_DEVICE = {
     ],
     "mps": ["CoreMLExecutionProvider"],
 }
-KNOWN = (
+KNOWN_PROVIDERS = (
     "CPU",
     "CUDA",
     "Tensorrt",
@@ -39,7 +39,7 @@ KNOWN = (
     "WebGpu",
 )
 # These packages all install the same folder, so they conflict. Other packages with such names are add-ons.
-WHEELS = r"onnxruntime(-(?!ep-|extensions|genai).*)?"
+WHEEL_PATTERN = r"onnxruntime(-(?!ep-|extensions|genai).*)?"
 PLUGIN_MODULES = r"onnxruntime_(ep_\w+|qnn)"
 PACKAGE_BY_PROVIDER = {
     "CUDA": "onnxruntime-gpu",
@@ -52,15 +52,15 @@ PACKAGE_BY_PROVIDER = {
 }
 
 
-def is_a_wheel(package: str, version: str = "1") -> bool:
+def is_onnxruntime_build(package: str, version: str = "1") -> bool:
     """Return whether the package is a build of ONNX Runtime itself, rather than an add-on or a plugin.
 
     QNN's package is a build in version 1, and a plugin from version 2.
     """
-    return bool(re.fullmatch(WHEELS, package)) and (package != "onnxruntime-qnn" or version.startswith("1"))
+    return bool(re.fullmatch(WHEEL_PATTERN, package)) and (package != "onnxruntime-qnn" or version.startswith("1"))
 
 
-def how_to_get(provider: str, libraries: Mapping[str, str]) -> str | None:
+def install_advice(provider: str, libraries: Mapping[str, str]) -> str | None:
     """Return advice on installing a provider, or None if its package is unknown or is already in `libraries`."""
     short = provider.removesuffix(SUFFIX)
     if short == "VitisAI":
@@ -68,13 +68,15 @@ def how_to_get(provider: str, libraries: Mapping[str, str]) -> str | None:
     if (package := PACKAGE_BY_PROVIDER.get(short)) is None or package in libraries:
         return None
     conflicting = [
-        name for name, version in libraries.items() if is_a_wheel(name, version) and is_a_wheel(package, "2")
+        name
+        for name, version in libraries.items()
+        if is_onnxruntime_build(name, version) and is_onnxruntime_build(package, "2")
     ]
     uninstall = f"`pip uninstall -y {' '.join(conflicting)}`, then " if conflicting else ""
     return f"Run {uninstall}`pip install {package}`"
 
 
-def plugins() -> dict[str, str]:
+def plugin_libraries() -> dict[str, str]:
     """Return the path of the shared library for each provider of the installed plugin packages."""
     libraries: dict[str, str] = {}
     for name in sorted(
@@ -89,17 +91,17 @@ def plugins() -> dict[str, str]:
     return libraries
 
 
-def full_name(provider: str, installed: Sequence[str] = ()) -> str:
+def full_provider_name(provider: str, installed: Sequence[str] = ()) -> str:
     """Return a provider's full name, such as `CUDAExecutionProvider` for `cuda`. An unknown name keeps its spelling."""
     short = provider[: -len(SUFFIX)] if provider.lower().endswith(SUFFIX.lower()) else provider
-    names = [*KNOWN, *(name.removesuffix(SUFFIX) for name in installed)]
+    names = [*KNOWN_PROVIDERS, *(name.removesuffix(SUFFIX) for name in installed)]
     spellings = {name.lower(): name for name in names} | {"directml": "Dml"}
     return spellings.get(short.lower(), short) + SUFFIX
 
 
 def device_kind(provider: str) -> str | None:
     """Return the kind of device that a provider runs on, or None if it has its own, such as an NPU."""
-    return next((kind for kind, providers in BY_DEVICE.items() if provider in providers), None)
+    return next((kind for kind, providers in PROVIDERS_BY_DEVICE.items() if provider in providers), None)
 
 
 def device_of(provider: str, index: int = 0) -> str:
@@ -120,4 +122,6 @@ def half_type_for_fp32(provider: str | None, options: Mapping[str, str]) -> str 
 
 def default_provider(kind: str, available: Sequence[str]) -> str:
     """Return the first available provider for a kind of device, or the preferred one if none is available."""
-    return next((provider for provider in BY_DEVICE[kind] if provider in available), BY_DEVICE[kind][0])
+    return next(
+        (provider for provider in PROVIDERS_BY_DEVICE[kind] if provider in available), PROVIDERS_BY_DEVICE[kind][0]
+    )

@@ -7,7 +7,7 @@ from typing import Any
 Message = dict[str, Any]
 
 
-class Closed(EOFError):
+class ChannelClosed(EOFError):
     """The other process closed the channel.
 
     This is a class of its own so that a benchmark's EOFError is not mistaken for it.
@@ -27,7 +27,7 @@ def receive(connection: Connection) -> Message:
     try:
         data = connection.recv_bytes()
     except (OSError, EOFError) as error:
-        raise Closed from error
+        raise ChannelClosed from error
     message = json.loads(data)
     if not isinstance(message, dict):
         raise ValueError("the message is not a JSON object")

@@ -22,7 +22,7 @@ FULL_URLS_VARIABLE = "VERIBENCH_WHOLE_URLS"
 URL_LOGIN = re.compile(r"(?<=://)[^\s/]*@")
 MIN_SECRET_LENGTH = 4  # hiding a shorter one would garble the text
 MIN_PIECE_LENGTH = 8  # the shortest part of a secret that is hidden in Veribench's messages
-SERVER_SAID = "The server said: "  # begins the log lines that are kept out of every file made for sharing
+SERVER_TEXT_PREFIX = "The server said: "  # begins the log lines that are kept out of every file made for sharing
 MAX_LOGGED_CHARACTERS = 400
 # This matches one character, plain or escaped as in JSON, Python, a URL or HTML, even if it was escaped twice.
 CHARACTER = re.compile(
@@ -48,7 +48,7 @@ def without_secrets(url: str) -> str:
     return f"{plain}#{parts.fragment}" if parts.fragment else plain
 
 
-def for_workers() -> dict[str, str]:
+def worker_environment() -> dict[str, str]:
     """Return the environment variables that pass the remembered URLs on to a worker."""
     return {FULL_URLS_VARIABLE: json.dumps(_full_urls)} if _full_urls else {}
 
@@ -58,7 +58,7 @@ def _known_full_urls() -> dict[str, str]:
     return dict(json.loads(os.environ.get(FULL_URLS_VARIABLE, "{}"))) | _full_urls
 
 
-def login_for(url: str) -> dict[str, str]:
+def basic_auth_header(url: str) -> dict[str, str]:
     """Return the Basic authorization header for the user and password that the URL had, or {} if it had none.
 
     Raise Skip if the URL's secrets are not known, as when it comes from a stored run.
@@ -72,9 +72,9 @@ def login_for(url: str) -> dict[str, str]:
     return {}
 
 
-def headers_for(url: str) -> dict[str, str]:
+def auth_headers(url: str) -> dict[str, str]:
     """Return the authorization header for a server: from the URL's login, or else from the API key, if any."""
-    if login := login_for(url):
+    if login := basic_auth_header(url):
         return login
     key = _api_key()
     if not key.isprintable() or not key.isascii():
@@ -82,19 +82,19 @@ def headers_for(url: str) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-def query_for(url: str) -> dict[str, str]:
+def query_parameters(url: str) -> dict[str, str]:
     """Return the query parameters that the URL had before its secrets were removed."""
     return dict(parse_qsl(urlsplit(_known_full_urls().get(url, url)).query))
 
 
-def quote_the_server(text: str) -> None:
+def log_server_text(text: str) -> None:
     """Write text from a server to the worker's log, as one truncated line without even a short piece of a secret."""
-    safe = hidden(text[: 4 * MAX_LOGGED_CHARACTERS], MIN_SECRET_LENGTH)
+    safe = redact_secrets(text[: 4 * MAX_LOGGED_CHARACTERS], MIN_SECRET_LENGTH)
     printable = "".join(character if character.isprintable() else " " for character in " ".join(safe.split()))
-    print(SERVER_SAID + printable[:MAX_LOGGED_CHARACTERS], file=sys.stderr, flush=True)
+    print(SERVER_TEXT_PREFIX + printable[:MAX_LOGGED_CHARACTERS], file=sys.stderr, flush=True)
 
 
-def hidden(text: str, min_piece_length: int = MIN_PIECE_LENGTH) -> str:
+def redact_secrets(text: str, min_piece_length: int = MIN_PIECE_LENGTH) -> str:
     """Return the text with *** in place of each secret, or piece of one, however it is escaped or encoded.
 
     The user and password of any URL in it are removed too.
@@ -113,7 +113,7 @@ def hidden(text: str, min_piece_length: int = MIN_PIECE_LENGTH) -> str:
     return "".join("***" if hide else "".join(character for character, _ in group) for hide, group in groups)
 
 
-def holds_the_key(text: str) -> bool:
+def contains_api_key(text: str) -> bool:
     """Return whether the text contains the whole API key.
 
     A short key is a placeholder, such as `ollama`, and does not count.
@@ -131,9 +131,9 @@ def _secrets() -> tuple[str, ...]:
     secrets = [_api_key()]
     for plain, full_url in _known_full_urls().items():
         parts = urlsplit(full_url)
-        secrets += [parts.query, *query_for(plain).values(), unquote(parts.password or parts.username or "")]
+        secrets += [parts.query, *query_parameters(plain).values(), unquote(parts.password or parts.username or "")]
         if parts.username or parts.password:
-            secrets.append(headers_for(plain)["Authorization"].partition(" ")[2])
+            secrets.append(auth_headers(plain)["Authorization"].partition(" ")[2])
     return tuple(secret for secret in secrets if len(secret) >= MIN_SECRET_LENGTH)
 
 

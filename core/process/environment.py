@@ -14,7 +14,7 @@ import psutil
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def asks_for_hub_kernels() -> bool:
+def hub_kernels_enabled() -> bool:
     """Return whether the environment switches on transformers' kernels from the Hugging Face Hub."""
     return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")
 

@@ -9,7 +9,7 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP"
 
 
 @contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
+def defer_stop_signals() -> Iterator[None]:
     """Delay the stop signals until the block has ended, for work that must not be left half done.
 
     Outside the main thread it does nothing.

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from veribench.core.analysis.metrics.assemble import assemble, check_failure
-from veribench.core.analysis.metrics.budgets import Breach, budget_breaches
-from veribench.core.analysis.metrics.definitions import OfSamples, Timed, metric_named
+from veribench.core.analysis.metrics.assemble import assemble_result, check_failure_reason
+from veribench.core.analysis.metrics.budgets import BudgetBreach, budget_breaches
+from veribench.core.analysis.metrics.definitions import SampleStatistic, TimedMetric, metric_definition
 from veribench.core.analysis.metrics.from_rounds import pooled_samples, pooled_tally
-from veribench.core.analysis.metrics.load import MOST_USERS, max_error_percent, too_many_errors
-from veribench.core.common.formatting import counted
+from veribench.core.analysis.metrics.load import DEFAULT_MAX_USERS, describe_excess_errors, max_error_percent
+from veribench.core.common.formatting import pluralize
 from veribench.core.common.notices import Fault
-from veribench.core.scheduler.cell_runner import Bench
+from veribench.core.scheduler.cell_runner import CellRunner
 from veribench.core.scheduler.worker_handle import CellEnded
 from veribench.core.schema import Cell, Report, Result
 from veribench.core.schema.serving import Capacity, Probe
@@ -20,7 +20,7 @@ MAX_ROUNDS_FACTOR = 3  # one number of users gets at most this many times --roun
 BUDGET_FAULTS = (Fault.OVER_BUDGET, Fault.BUDGET_UNPROVEN)
 
 
-def _ceiling_breaches(result: Result) -> list[Breach]:
+def _ceiling_breaches(result: Result) -> list[BudgetBreach]:
     """Return the upper limits that the result exceeds. Only those get worse with more users."""
     return [breach for breach in budget_breaches(result) if breach.is_ceiling]
 
@@ -32,13 +32,13 @@ def _may_be_chance(result: Result) -> bool:
     broken limit would often show as many.
     """
     p_values = []
-    if (tally := pooled_tally(result.rounds)) and too_many_errors(result.rounds, result.spec):
+    if (tally := pooled_tally(result.rounds)) and describe_excess_errors(result.rounds, result.spec):
         p_values.append(_binomial_p_value(tally.failed, tally.sent, max_error_percent(result.spec)))
     for breach in _ceiling_breaches(result):
-        metric = metric_named(breach.metric)
+        metric = metric_definition(breach.metric)
         if tally and breach.metric == "error_percent":
             p_values.append(_binomial_p_value(tally.failed, tally.sent, breach.limit))
-        elif isinstance(metric, Timed | OfSamples) and metric.percentile and metric.samples_needed:
+        elif isinstance(metric, TimedMetric | SampleStatistic) and metric.percentile and metric.samples_needed:
             samples = pooled_samples(result.rounds, metric.series)
             slow = sum(sample > breach.limit for sample in samples)
             p_values.append(_binomial_p_value(slow, len(samples), 100 - metric.percentile))
@@ -90,11 +90,11 @@ def _confirmation_needs_more_rounds(result: Result) -> bool:
 class CapacitySearch:
     """Finds a server's capacity: doubles the users until a limit breaks, bisects, and confirms with fresh rounds."""
 
-    def __init__(self, cell: Cell, runner: Bench, on_progress: Callable[[str], None]) -> None:
+    def __init__(self, cell: Cell, runner: CellRunner, on_progress: Callable[[str], None]) -> None:
         self._cell = cell
         self._runner = runner
         self._on_progress = on_progress
-        self._max_users = cell.spec.most_users or MOST_USERS
+        self._max_users = cell.spec.most_users or DEFAULT_MAX_USERS
         self._probes: dict[int, Probe] = {}
 
     def run(self) -> Result:
@@ -135,14 +135,14 @@ class CapacitySearch:
         reports: list[Report] = []
         ended = None
         while True:
-            self._on_progress(f"{stage} {counted(users, 'user')}, round {len(reports) + 1}")
+            self._on_progress(f"{stage} {pluralize(users, 'user')}, round {len(reports) + 1}")
             try:
                 reports.append(self._runner.measure(cell))
             except CellEnded as error:
                 ended = error
-            result = assemble(cell, reports, (ended.status, ended.reason) if ended else None)
+            result = assemble_result(cell, reports, (ended.status, ended.reason) if ended else None)
             is_last = len(reports) == MAX_ROUNDS_FACTOR * cell.spec.rounds
-            if ended or is_last or check_failure(result.checks) or not needs_more_rounds(result):
+            if ended or is_last or check_failure_reason(result.checks) or not needs_more_rounds(result):
                 break
         self._probes[users] = Probe(
             concurrency=users, metrics=result.metrics, unsupported=result.unsupported, broke=_broken_limits(result)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from veribench.core.analysis.metrics.assemble import assemble
-from veribench.core.common.cache import cache_dir, is_whole
-from veribench.core.common.errors import MachineTrouble
+from veribench.core.analysis.metrics.assemble import assemble_result
+from veribench.core.common.cache import cache_dir, is_intact
+from veribench.core.common.errors import MachineError
 from veribench.core.process.environment import thread_count
 from veribench.core.scheduler import logs
 from veribench.core.scheduler.control_workload import ControlWorkload
@@ -33,14 +33,14 @@ class RoundDisturbed(Exception):
 
 
 def retry_if_disturbed(measure: Callable[[], Measured]) -> Measured:
-    """Return what `measure` returns, repeating it if it is disturbed. Raise MachineTrouble if that keeps happening."""
+    """Return what `measure` returns, repeating it if it is disturbed. Raise MachineError if that keeps happening."""
     for _ in range(MAX_RETRIES):
         with contextlib.suppress(RoundDisturbed):
             return measure()
     try:
         return measure()
     except RoundDisturbed as disturbance:
-        raise MachineTrouble(f"{disturbance}, {MAX_RETRIES + 1} times in a row") from disturbance
+        raise MachineError(f"{disturbance}, {MAX_RETRIES + 1} times in a row") from disturbance
 
 
 @dataclass
@@ -51,7 +51,7 @@ class _Prepared:
     cached_folders: list[str] = field(default_factory=list)
 
 
-class Bench:
+class CellRunner:
     """Runs each step of a cell in a worker: preparing, scoring and timed rounds. One instance serves one run."""
 
     def __init__(self, launcher: Launcher, output_dir: Path, run_id: str) -> None:
@@ -120,7 +120,7 @@ class Bench:
             files = list(cell.files.values())
             try:
                 return Scores.model_validate(
-                    self.untimed(cell, "score", on_progress, files=files, reference=reference_state)
+                    self.run_untimed_step(cell, "score", on_progress, files=files, reference=reference_state)
                 )
             except CellEnded:
                 self._repair_cache(cell)
@@ -128,7 +128,7 @@ class Bench:
 
         return retry_if_disturbed(attempt)
 
-    def untimed(
+    def run_untimed_step(
         self, cell: Cell, step: str, on_progress: Callable[[int, int], None] | None = None, **arguments: Any
     ) -> Any:
         """Run one untimed step of a prepared cell in a fresh worker, and return the step's value."""
@@ -195,7 +195,7 @@ class Bench:
 
         def attempt() -> Report:
             preparation = self._preparations[cell.id]
-            has_control = not cell.spec.is_a_load  # a server may be on another machine
+            has_control = not cell.spec.is_load_test  # a server may be on another machine
             if has_control:
                 self._control.before_round(thread_count(cell.spec.threads))
             started, prepared_s = time.monotonic(), preparation.seconds
@@ -208,7 +208,7 @@ class Bench:
             return report
 
         report = retry_if_disturbed(attempt)
-        report.named_files_digest = self._file_watch(cell).named_digest
+        report.named_files_digest = self._file_watch(cell).named_files_digest
         return report
 
     def _raise_if_disturbed(self, cell: Cell, worker: Worker) -> None:
@@ -222,7 +222,7 @@ class Bench:
     def _repair_cache(self, cell: Cell) -> None:
         """If the cell's cached files are damaged, prepare it again and raise RoundDisturbed to retry the step."""
         prepared = self._prepared.get(cell.id, _Prepared())
-        if not all(is_whole(Path(folder)) for folder in prepared.cached_folders):
+        if not all(is_intact(Path(folder)) for folder in prepared.cached_folders):
             for _, ended in self.prepare([cell]):
                 raise ended
             raise RoundDisturbed(f"files in the cache {cache_dir()} were damaged or removed")
@@ -249,18 +249,20 @@ class Bench:
 
     def result(self, cell: Cell, reports: Sequence[Report], ended: CellEnded | None = None) -> Result:
         """Return the cell's final result, with its quality, preparation and log. An empty log file is deleted."""
-        result = assemble(cell, reports, (ended.status, ended.reason) if ended else None, self.scorer.assessment(cell))
+        result = assemble_result(
+            cell, reports, (ended.status, ended.reason) if ended else None, self.scorer.assessment(cell)
+        )
         result.changes_weights = self.prepared_state(cell).get("changes_weights")
         log = self._log_path(cell)
         self._watches.pop(cell.id, None)
         if reports and not cell.downloads:  # the time of a download says nothing about the next run
             result.preparation = self._preparations[cell.id].model_copy()
-        log_ending = logs.read_ending(log)
+        log_ending = logs.read_tail(log)
         if log_ending.content:
             result.log = log.relative_to(self._output_dir).as_posix()
         else:
             log.unlink(missing_ok=True)
-        if result.status == "FAIL" and not (cell.spec.is_a_load and cell.spec.data):  # a server may log its prompts
+        if result.status == "FAIL" and not (cell.spec.is_load_test and cell.spec.data):  # a server may log its prompts
             result.log_tail = log_ending.tail()
         result.server_quotes = log_ending.server_quotes()
         return result

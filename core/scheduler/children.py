@@ -17,7 +17,7 @@ from veribench.core.scheduler import reaper
 
 import psutil
 
-BOOT = str(Path(__file__).parent.parent / "process" / "boot.py")
+BOOT_SCRIPT = str(Path(__file__).parent.parent / "process" / "boot.py")
 TEMPLATE_TIMEOUT_S = 300
 
 
@@ -43,7 +43,7 @@ class Child:
     def end(self) -> int | None:
         """Kill the child's whole process tree, and return its exit code, which is negative for a signal."""
         if not self._ended:
-            reaper.end(self.mark, self.pid)
+            reaper.kill_marked(self.mark, self.pid)
             self._ended = True
             self.connection.close()
             self._code = self.reap()
@@ -68,17 +68,17 @@ def spawn(python: str, module: str, environment: dict[str, str], mark: str, log:
         options["pass_fds"] = [child_end.fileno()]
     with child_end, log.open("ab") as output:
         process = subprocess.Popen(
-            [python, BOOT, module, str(child_end.fileno())],
+            [python, BOOT_SCRIPT, module, str(child_end.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=os.environ | environment | {reaper.MARK: mark},
+            env=os.environ | environment | {reaper.MARK_VARIABLE: mark},
             **options,
         )
     return Child(process.pid, cast(Any, parent_end), mark, "spawn", process.wait)
 
 
-class Template:
+class ForkTemplate:
     """A process that has imported a runtime, and forks workers so that they need not import it again.
 
     Its methods raise OSError, EOFError or ValueError once it can no longer be used.
@@ -93,13 +93,16 @@ class Template:
         if self._receive_reply()["threads"] > 1:
             raise ValueError("a library started a thread on import")
 
-    def fork(self, mark: str, log: Path, prove: str | None = None) -> Child:
-        """Fork a worker. If `prove` names a device, the child only tests that a forked process can use it."""
+    def fork(self, mark: str, log: Path, test_device: str | None = None) -> Child:
+        """Fork a worker. If `test_device` names a device, the child only tests that a forked process can use it."""
         if sys.platform == "win32":
             raise OSError("Windows cannot fork")
         parent_end, child_end = multiprocessing.Pipe()
         with child_end:
-            send(self._child.connection, {"environment": {reaper.MARK: mark}, "log": str(log), "prove": prove})
+            send(
+                self._child.connection,
+                {"environment": {reaper.MARK_VARIABLE: mark}, "log": str(log), "test_device": test_device},
+            )
             reduction.send_handle(self._child.connection, child_end.fileno(), self._child.pid)
             pid = self._receive_reply()["pid"]
         return Child(pid, parent_end, mark, "fork", lambda: self._reap(pid))
@@ -111,7 +114,7 @@ class Template:
     def _reap(self, pid: int) -> int | None:
         """Kill what a dead worker left behind, and return its exit code, or None if the template cannot report it."""
         if self._child.is_running():
-            reaper.end_strays(self._child.mark, self._child.pid)
+            reaper.kill_strays(self._child.mark, self._child.pid)
         with contextlib.suppress(OSError, EOFError):
             send(self._child.connection, {"reap": pid})
             return self._receive_reply().get("code")

@@ -77,7 +77,7 @@ class FileWatch:
         self._written_this_round: set[str] = set()  # in the attempts at it that did not count
 
     @property
-    def named_digest(self) -> str | None:
+    def named_files_digest(self) -> str | None:
         """Return one digest of the watched files that the user's code names, or None if there are none."""
         return digest(self._named) if self._named else None
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from veribench.core.process.channel import poll, receive
-from veribench.core.process.credentials import for_workers
+from veribench.core.process.credentials import worker_environment
 from veribench.core.process.environment import THREAD_VARIABLES, runtime_settings, thread_count
-from veribench.core.scheduler.children import Child, Template, spawn
+from veribench.core.scheduler.children import Child, ForkTemplate, spawn
 from veribench.core.scheduler.watchdog import Watchdog
 from veribench.core.schema import Cell
 
@@ -41,7 +41,13 @@ def _environment(key: _TemplateKey) -> dict[str, str]:
     """Return the environment variables to set for a template or a fresh worker."""
     logging = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "PYTHONIOENCODING": "utf-8"}
     kernels = {"USE_HUB_KERNELS": "YES"} if key.kernels_from == "hub" else {}
-    return runtime_settings() | for_workers() | logging | kernels | dict.fromkeys(THREAD_VARIABLES, str(key.threads))
+    return (
+        runtime_settings()
+        | worker_environment()
+        | logging
+        | kernels
+        | dict.fromkeys(THREAD_VARIABLES, str(key.threads))
+    )
 
 
 class Launcher:
@@ -51,7 +57,7 @@ class Launcher:
         self._log = log_dir / "templates.log"
         self._mark = uuid.uuid4().hex
         self._serial = itertools.count()
-        self._templates: dict[_TemplateKey, Template | None] = {}
+        self._templates: dict[_TemplateKey, ForkTemplate | None] = {}
 
     def __enter__(self) -> Self:
         self._watchdog = Watchdog(self._mark)
@@ -91,13 +97,13 @@ class Launcher:
         """Return a unique mark for a child. It starts with the run's mark, by which the watchdog finds every child."""
         return f"{self._mark}.{next(self._serial)}."
 
-    def _start_template(self, key: _TemplateKey) -> Template | None:
+    def _start_template(self, key: _TemplateKey) -> ForkTemplate | None:
         """Start a template and try a fork of it. Return None, and log why, if forking is not safe."""
         module = "veribench.core.worker.template"
-        template = Template(spawn(key.python, module, _environment(key), self._next_mark(), self._log))
+        template = ForkTemplate(spawn(key.python, module, _environment(key), self._next_mark(), self._log))
         try:
             template.load(["veribench.core.harness", *key.imports])
-            trial = template.fork(self._next_mark(), self._log, prove=key.device)
+            trial = template.fork(self._next_mark(), self._log, test_device=key.device)
             try:
                 if not poll(trial.connection, TRIAL_FORK_TIMEOUT_S):
                     raise TimeoutError("a forked child hung")

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
-from veribench.core.analysis.metrics.assemble import check_failure
+from veribench.core.analysis.metrics.assemble import check_failure_reason
 from veribench.core.common.notices import Fault
 from veribench.core.scheduler.capacity import CapacitySearch
-from veribench.core.scheduler.cell_runner import Bench
+from veribench.core.scheduler.cell_runner import CellRunner
 from veribench.core.scheduler.worker_handle import CellEnded
 from veribench.core.schema import Cell, Report, Result
 
@@ -45,12 +45,12 @@ class Progress:
         """Report a cell's final result."""
 
 
-def by_model(cells: Sequence[Cell]) -> list[list[Cell]]:
+def group_by_model(cells: Sequence[Cell]) -> list[list[Cell]]:
     """Return the cells that are not skipped, in the groups that are prepared together and ranked against each other."""
     groups: defaultdict[tuple[str, ...], list[Cell]] = defaultdict(list)
     for cell in cells:
         if not cell.skip:
-            groups[cell.spec.contest].append(cell)
+            groups[cell.spec.ranking_group].append(cell)
     return list(groups.values())
 
 
@@ -63,7 +63,7 @@ def _rounds_of_same_model(reports: Sequence[Report], latest: Report) -> list[Rep
 class Orchestrator:
     """Runs cells one model at a time, and interleaves the rounds of each model's cells."""
 
-    def __init__(self, runner: Bench, recorder: Recorder, progress: Progress) -> None:
+    def __init__(self, runner: CellRunner, recorder: Recorder, progress: Progress) -> None:
         self._runner = runner
         self._recorder = recorder
         self._progress = progress
@@ -87,7 +87,7 @@ class Orchestrator:
         for cell in cells:
             if cell.skip:
                 self._finish(cell, CellEnded("SKIP", cell.skip))
-        for group in by_model(cells):
+        for group in group_by_model(cells):
             self._runner.launcher.keep_only(group)
             self._run_model(group)
 
@@ -133,13 +133,13 @@ class Orchestrator:
 
     def _smaller_oom_batch(self, cell: Cell) -> int | None:
         """Return a smaller batch size at which this configuration has run out of memory, if there is one."""
-        smallest = self._smallest_oom.get(cell.spec.but_for("batch_size"))
+        smallest = self._smallest_oom.get(cell.spec.key_ignoring("batch_size"))
         return smallest if smallest and smallest < (cell.spec.batch_size or 0) else None
 
     def _is_complete(self, cell: Cell) -> bool:
         """Return whether the cell has all its rounds, or has failed a check."""
         reports = self._reports[cell.id]
-        return len(reports) >= cell.spec.rounds or any(check_failure(report.checks) for report in reports)
+        return len(reports) >= cell.spec.rounds or any(check_failure_reason(report.checks) for report in reports)
 
     def _finish(self, cell: Cell, ended: CellEnded | None = None) -> None:
         self._record(self._runner.result(cell, self._reports.pop(cell.id, []), ended))
@@ -152,5 +152,5 @@ class Orchestrator:
 
     def _record_oom(self, result: Result) -> None:
         if result.fault == Fault.OUT_OF_MEMORY and result.batch_size:
-            key = result.spec.but_for("batch_size")
+            key = result.spec.key_ignoring("batch_size")
             self._smallest_oom[key] = min(result.batch_size, self._smallest_oom.get(key, result.batch_size))

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from veribench.core.analysis.gate.live_pairs import Pair, Slice, judge_pairs
-from veribench.core.analysis.gate.stored_runs import Gate
+from veribench.core.analysis.gate.live_pairs import Pair, SliceMedians, judge_pairs
+from veribench.core.analysis.gate.stored_runs import GateSettings
 from veribench.core.analysis.gate.verdicts import CellVerdict
-from veribench.core.analysis.metrics.assemble import assemble, check_failure
+from veribench.core.analysis.metrics.assemble import assemble_result, check_failure_reason
 from veribench.core.analysis.sequential import SequentialTest
 from veribench.core.common.notices import Fault
 from veribench.core.process.environment import available_memory
-from veribench.core.scheduler.cell_runner import Bench, retry_if_disturbed
+from veribench.core.scheduler.cell_runner import CellRunner, retry_if_disturbed
 from veribench.core.scheduler.orchestrator import Recorder
 from veribench.core.scheduler.worker_handle import CellEnded, Worker
 from veribench.core.schema import Cell, Report
@@ -29,7 +29,7 @@ class Side:
     """One of the two cells of a live pair, with its rounds so far."""
 
     cell: Cell
-    runner: Bench
+    runner: CellRunner
     recorder: Recorder
     reports: list[Report] = field(default_factory=list)
     ended: CellEnded | None = None
@@ -37,7 +37,7 @@ class Side:
     @property
     def has_ended(self) -> bool:
         """Return whether the cell has failed, been skipped or failed a check, and so gets no more rounds."""
-        return bool(self.ended) or any(check_failure(report.checks) for report in self.reports)
+        return bool(self.ended) or any(check_failure_reason(report.checks) for report in self.reports)
 
     def add_report(self, report: Report) -> None:
         """Keep the report of a round, and store it."""
@@ -108,7 +108,7 @@ class PairedCells:
 def run_pairs(
     baseline: Side,
     candidate: Side,
-    gate: Gate,
+    gate: GateSettings,
     test: SequentialTest,
     whole_rounds: bool,
     on_pair: Callable[[int], None],
@@ -118,7 +118,7 @@ def run_pairs(
     `on_pair` is called with the number of each pair as it starts.
     """
     sides = (baseline, candidate)
-    are_loads = any(side.cell.spec.is_a_load for side in sides)  # a slice would be all ramp-up
+    are_loads = any(side.cell.spec.is_load_test for side in sides)  # a slice would be all ramp-up
     for side in sides:
         prepare_side(side)
     paired = PairedCells(baseline, candidate, whole_rounds or are_loads)
@@ -127,7 +127,7 @@ def run_pairs(
         on_pair(len(pairs) + 1)
         if not paired.add_pair():
             break
-        before, after = (assemble(side.cell, side.reports) for side in sides)
+        before, after = (assemble_result(side.cell, side.reports) for side in sides)
         verdict_so_far = judge_pairs(before, after, pairs, gate, test).verdict
         is_decided = len(pairs) in test.analysis_points and verdict_so_far != "inconclusive"
         if is_decided or verdict_so_far == "not_comparable" or len(pairs) == test.max_pairs:
@@ -203,7 +203,7 @@ def _take_turns(workers: list[tuple[Side, Worker]]) -> Pair:
         is_over_budget = not any(iterations) and time.monotonic() - started > PAIR_BUDGET_S
         if is_over_budget and turn >= MIN_TURNS and turn % 2 == 0:
             break
-        slices: dict[int, Slice] = {}
+        slices: dict[int, SliceMedians] = {}
         for index in (0, 1) if turn % 2 == 0 else (1, 0):
             (side, worker), count = workers[index], iterations[index]
             slice_size = (

@@ -12,7 +12,7 @@ import time
 
 import psutil
 
-MARK = "VERIBENCH_PROCESS"
+MARK_VARIABLE = "VERIBENCH_PROCESS"
 
 
 def process_tree(pid: int) -> list[psutil.Process]:
@@ -37,12 +37,12 @@ def _marked(mark: str) -> list[int]:
     pids = []
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError, SystemError):  # macOS gives the last for a protected process
-            if psutil.Process(pid).environ().get(MARK, "").startswith(mark):
+            if psutil.Process(pid).environ().get(MARK_VARIABLE, "").startswith(mark):
                 pids.append(pid)
     return pids
 
 
-def end(mark: str, leader: int | None = None) -> None:
+def kill_marked(mark: str, leader: int | None = None) -> None:
     """Kill `leader`, everything whose mark starts with `mark`, and all their groups and children."""
     deadline = time.monotonic() + 10  # freeing a large model takes a moment
     while time.monotonic() < deadline:
@@ -61,7 +61,7 @@ def end(mark: str, leader: int | None = None) -> None:
             time.sleep(0.002)
 
 
-def end_strays(mark: str, root: int) -> None:
+def kill_strays(mark: str, root: int) -> None:
     """Kill what carries `mark` but no longer descends from `root`.
 
     A process that only forks shows its template's environment, and so its template's mark.
@@ -76,4 +76,4 @@ def main() -> None:
     """Run as the watchdog: read the run's mark, and kill the marked processes when the pipe from the parent closes."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals the whole tree at once
     if mark := sys.stdin.read().strip():
-        end(mark)
+        kill_marked(mark)

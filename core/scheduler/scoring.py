@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from veribench.core.analysis.quality.assessment import Assessment, assess, assess_without_reference
 from veribench.core.scheduler.worker_handle import CellEnded
 from veribench.core.schema import Cell
-from veribench.core.schema.scores import REFERENCE_PARITY, Scores
+from veribench.core.schema.scores import REFERENCE_PARITY_CHECK, Scores
 
 # It is called with the cell that is being scored, the samples done so far, and their total.
 OnProgress = Callable[[Cell, int, int], None]
@@ -35,7 +35,7 @@ class ScoringRunner(Protocol):
 
 def _configuration_key(cell: Cell) -> str:
     """Return a key that is equal for cells that run one model in one way, at any batch size and thread count."""
-    return cell.spec.but_for("batch_size", "threads", "model", "profile", "rates")
+    return cell.spec.key_ignoring("batch_size", "threads", "model", "profile", "rates")
 
 
 def _reference_name(reference: Cell) -> str:
@@ -78,7 +78,7 @@ class Scorer:
             )
             is_exact = cell.spec.source == reference.spec.source and cell.spec.precision == "fp32" and not is_lossy
             assessment = assess(cell.spec, scores, reference_scores, _reference_name(reference), is_lossy=not is_exact)
-            if not cell.spec.data and any(check.name == REFERENCE_PARITY for check in scores.checks):
+            if not cell.spec.data and any(check.name == REFERENCE_PARITY_CHECK for check in scores.checks):
                 assessment.quality = None  # parity with the reference has judged it
         self._assessments[self._key(cell)] = assessment
 

@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable
 
 from veribench.core.analysis.gate.live_pairs import log_ratios
-from veribench.core.analysis.metrics.assemble import assemble, merge_checks
+from veribench.core.analysis.metrics.assemble import assemble_result, merge_checks
 from veribench.core.analysis.ranking.gaps import (
     MIN_PAIRS_TO_ANALYSE,
-    after_a_look,
-    pairs_for_the_next_look,
+    analyse_duel,
+    pairs_for_next_analysis,
     speed_reading,
 )
-from veribench.core.analysis.ranking.rankings import open_duels
+from veribench.core.analysis.ranking.rankings import undecided_duels
 from veribench.core.common.notices import Fault, WarningKind
-from veribench.core.scheduler.cell_runner import Bench
+from veribench.core.scheduler.cell_runner import CellRunner
 from veribench.core.scheduler.pairs import PairedCells, Side, prepare_side
 from veribench.core.scheduler.worker_handle import CellEnded
 from veribench.core.schema import Cell, Report, Result, Run
@@ -38,7 +38,7 @@ class Settler:
     """
 
     def __init__(
-        self, run: Run, runner: Bench, on_pair: Callable[[Duel], None], replace_result: Callable[[Result], None]
+        self, run: Run, runner: CellRunner, on_pair: Callable[[Duel], None], replace_result: Callable[[Result], None]
     ) -> None:
         """Set up for a run. `on_pair` is called before each pair, and `replace_result` for a cell that fails in one."""
         self._run = run
@@ -58,7 +58,7 @@ class Settler:
         """
         deadline = time.monotonic() + (seconds or math.inf)
         while time.monotonic() < deadline:
-            waiting = list(filter(self._can_continue, open_duels(self._run)))
+            waiting = list(filter(self._can_continue, undecided_duels(self._run)))
             if not waiting:
                 break
             duel = min(waiting, key=lambda other: other.looks)
@@ -70,7 +70,7 @@ class Settler:
 
     def _run_to_next_analysis(self, duel: Duel, deadline: float) -> None:
         """Add pairs to a duel up to its next interim analysis, and store it. A duel that falls short is given up."""
-        started, pairs_before, pairs_needed = time.monotonic(), len(duel.log_ratios), pairs_for_the_next_look(duel)
+        started, pairs_before, pairs_needed = time.monotonic(), len(duel.log_ratios), pairs_for_next_analysis(duel)
         paired = self._paired_cells(duel)
         duel = duel.model_copy(deep=True)
         try:
@@ -80,7 +80,7 @@ class Settler:
                     duel.log_ratios += _latest_log_ratio(paired, duel)
         finally:  # an interrupt keeps the pairs so far
             if len(duel.log_ratios) > pairs_before:
-                self._store(after_a_look(duel) if len(duel.log_ratios) >= MIN_PAIRS_TO_ANALYSE else duel)
+                self._store(analyse_duel(duel) if len(duel.log_ratios) >= MIN_PAIRS_TO_ANALYSE else duel)
         self._spent_s[_cell_ids(duel)] = self._spent_s.get(_cell_ids(duel), 0) + time.monotonic() - started
         if len(duel.log_ratios) < pairs_needed:
             self._given_up.add(_duel_key(duel))
@@ -118,7 +118,7 @@ class Settler:
         """
         result = self._results[side.cell.id]
         if side.ended and (side.ended.status == "SKIP" or side.ended.fault == Fault.MODEL_CHANGED):
-            if not result.warning_of(WarningKind.NOT_SETTLED):
+            if not result.warning_text(WarningKind.NOT_SETTLED):
                 result.warn(WarningKind.NOT_SETTLED.message(side.ended.reason))
         elif side.has_ended:
             failed = self._runner.result(side.cell, side.reports, side.ended)
@@ -138,12 +138,12 @@ def _duel_key(duel: Duel) -> tuple[frozenset[str], str]:
 
 
 def _are_rivals(first: Cell, second: Cell) -> bool:
-    return first.spec.contest == second.spec.contest
+    return first.spec.ranking_group == second.spec.ranking_group
 
 
 def _latest_log_ratio(paired: PairedCells, duel: Duel) -> list[float]:
     """Return a list with the latest pair's log(first cell's speed / second cell's speed), if the pair gave one."""
-    before, after = (assemble(side.cell, side.reports[-1:]) for side in (paired.first, paired.second))
+    before, after = (assemble_result(side.cell, side.reports[-1:]) for side in (paired.first, paired.second))
     old, new = (speed_reading(result, duel.metric) for result in (before, after))
     assert old and new
     favours_first = (after.id == duel.first) == new.higher_is_better

@@ -5,8 +5,8 @@ import subprocess
 import sys
 import threading
 
-from veribench.core.common.errors import MachineTrouble
-from veribench.core.scheduler.children import BOOT, detached_options
+from veribench.core.common.errors import MachineError
+from veribench.core.scheduler.children import BOOT_SCRIPT, detached_options
 
 MAX_RESTARTS = 20
 
@@ -24,9 +24,9 @@ class Watchdog:
         self._keeper.start()
 
     def check(self) -> None:
-        """Raise MachineTrouble if the watchdog could not be kept alive."""
+        """Raise MachineError if the watchdog could not be kept alive."""
         if not self._keeper.is_alive():
-            raise MachineTrouble("the watchdog that ends the workers keeps dying, so none is started")
+            raise MachineError("the watchdog that ends the workers keeps dying, so none is started")
 
     def stop(self) -> None:
         """Stop the watchdog, and return once it has killed any process that is left."""
@@ -38,7 +38,7 @@ class Watchdog:
 
     def _start(self) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(
-            [sys.executable, BOOT, "veribench.core.scheduler.reaper"],
+            [sys.executable, BOOT_SCRIPT, "veribench.core.scheduler.reaper"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from veribench.core.common.cache import cache_dir
-from veribench.core.common.errors import MachineTrouble
-from veribench.core.common.files import check_room
+from veribench.core.common.errors import MachineError
+from veribench.core.common.files import check_disk_space
 from veribench.core.common.notices import Fault, WarningKind, kind_of, notice
 from veribench.core.process.channel import Message, poll, receive, send
 from veribench.core.process.environment import kernel_oom_kills
@@ -74,7 +74,7 @@ class Worker:
             if self._idle:
                 self.resume()
                 self._timeout_s = self._waited_s + CLOSE_TIMEOUT_S
-                with contextlib.suppress(CellEnded, MachineTrouble):
+                with contextlib.suppress(CellEnded, MachineError):
                     self.ask("close")
         finally:
             self._child.end()
@@ -134,11 +134,11 @@ class Worker:
             if self.on_progress:
                 self.on_progress(*reply["progress"])
         self._idle = True
-        if "trouble" in reply:
-            check_room(self._disks)  # this raises first if a disk is full, and names it
-            raise MachineTrouble(reply["trouble"])
+        if "machine_error" in reply:
+            check_disk_space(self._disks)  # this raises first if a disk is full, and names it
+            raise MachineError(reply["machine_error"])
         if "status" in reply:
-            check_room(self._disks)
+            check_disk_space(self._disks)
             raise CellEnded(**reply)
         return reply.get("value")
 
@@ -169,7 +169,7 @@ class Worker:
             if logs.size(self._log) - self._log_start > logs.FLOOD_BYTES:
                 self._child.end()
                 logs.truncate(self._log)
-                self._fail(Fault.FLOOD, f"the worker flooded its output with over {logs.FLOOD_BYTES // 10**6} MB")
+                self._fail(Fault.LOG_FLOOD, f"the worker flooded its output with over {logs.FLOOD_BYTES // 10**6} MB")
             if answered:
                 return
             # A child of the worker may hold the pipe open after the worker itself has died.
@@ -202,5 +202,5 @@ class Worker:
         """Kill the worker and raise a FAIL, unless a full disk is to blame."""
         self._idle = False
         self._child.end()
-        check_room(self._disks)
+        check_disk_space(self._disks)
         raise CellEnded("FAIL", kind.message(detail))

@@ -13,26 +13,26 @@ Some early files of format 1 lack a field, and hold its value only inside a mess
 `_upgrade_*` fill in those fields as a file is read. No other code parses a message or an id.
 """
 
-from veribench.core.schema.axes import Axes, Mode, OptionalAxes, Positive, Weights
-from veribench.core.schema.base_models import Model, Strict
+from veribench.core.schema.axes import Axes, Mode, OptionalAxes, PositiveInt, Weights
+from veribench.core.schema.base_models import BaseSchema, StrictSchema
 from veribench.core.schema.options import Downloads, Isolation
-from veribench.core.schema.quality import CalibrationMethod, DataSet, NamedArray, Quality, Recipe
+from veribench.core.schema.quality import CalibrationMethod, DataSet, NamedArray, Quality, QuantizationRecipe
 from veribench.core.schema.report import (
     Check,
     CheckLevel,
+    CustomMetricInfo,
     Direction,
     Figure,
     Headline,
     Milliseconds,
     Observations,
     Operator,
-    Origin,
     Profile,
     Ran,
-    Recorded,
     Report,
     Round,
     Series,
+    ShapeOrigin,
     TimedInput,
     Timings,
     ValuesOrigin,
@@ -62,6 +62,7 @@ __all__ = [
     "SERVING",
     "SIZE_NAME",
     "Axes",
+    "BaseSchema",
     "BatchAxis",
     "CalibrationMethod",
     "Capacity",
@@ -69,6 +70,7 @@ __all__ = [
     "Check",
     "CheckLevel",
     "Cpu",
+    "CustomMetricInfo",
     "DataSet",
     "Direction",
     "Download",
@@ -83,21 +85,18 @@ __all__ = [
     "Isolation",
     "Milliseconds",
     "Mode",
-    "Model",
     "NamedArray",
     "Observations",
     "Operator",
     "OptionalAxes",
-    "Origin",
-    "Positive",
+    "PositiveInt",
     "Preparation",
     "Probe",
     "Profile",
     "Quality",
+    "QuantizationRecipe",
     "Ran",
     "Rate",
-    "Recipe",
-    "Recorded",
     "Report",
     "Request",
     "Result",
@@ -105,9 +104,10 @@ __all__ = [
     "Run",
     "RuntimeOptions",
     "Series",
+    "ShapeOrigin",
     "Spec",
     "Status",
-    "Strict",
+    "StrictSchema",
     "System",
     "Tally",
     "TimedInput",

@@ -10,14 +10,14 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from veribench.core.common.arguments import LARGEST_NUMBER, device_name, positive_int, positive_number
 from veribench.core.common.precision import PRECISIONS, Precision, precision_named
-from veribench.core.schema.base_models import Model
+from veribench.core.schema.base_models import BaseSchema
 
 from pydantic import Field
 
 Mode = Literal["inference", "training"]
 Weights = Literal["pretrained", "random"]
 KernelSource = Literal["local", "hub"]
-Positive = Annotated[int, Field(gt=0, le=LARGEST_NUMBER)]
+PositiveInt = Annotated[int, Field(gt=0, le=LARGEST_NUMBER)]
 RequestRate = Annotated[float, Field(ge=0.001, le=100_000)]
 Declaration = TypeVar("Declaration")
 LOAD_AXES = ("concurrency", "rate")  # A cell has one or the other, never both.
@@ -57,7 +57,7 @@ def kind_of_device(device: str) -> str:
     return device.partition(":")[0]
 
 
-class Axes(Model):
+class Axes(BaseSchema):
     """The main axes, which every cell has. A cell's id begins with their values, in this order."""
 
     framework: Annotated[str, Axis("--framework", help="{frameworks}", column="Framework")] = "python"
@@ -86,7 +86,7 @@ class Axes(Model):
     ] = "cpu"
     batch_size: Annotated[
         int | None,
-        Axis("--batch_size", "N", "default: set by the workload", positive_int, Positive, in_id="b{}".format),
+        Axis("--batch_size", "N", "default: set by the workload", positive_int, PositiveInt, in_id="b{}".format),
     ] = None
 
     @property
@@ -105,7 +105,7 @@ class Axes(Model):
         return self.precision_info.compute == "int8"
 
 
-class OptionalAxes(Model):
+class OptionalAxes(BaseSchema):
     """The axes that appear in an id only when they differ from their default.
 
     Add a new axis here, so that no existing id changes.
@@ -116,7 +116,7 @@ class OptionalAxes(Model):
     ] = "pretrained"
     options_name: Annotated[str | None, Axis(None, label="options")] = None
     threads: Annotated[
-        int | None, Axis("--threads", "N", "default: OMP_NUM_THREADS, or the physical cores", positive_int, Positive)
+        int | None, Axis("--threads", "N", "default: OMP_NUM_THREADS, or the physical cores", positive_int, PositiveInt)
     ] = None
     provider: Annotated[
         str | None,
@@ -136,7 +136,8 @@ class OptionalAxes(Model):
         ),
     ] = "local"
     concurrency: Annotated[
-        int | None, Axis("--concurrency", "N", "load an LLM server with N requests in flight", positive_int, Positive)
+        int | None,
+        Axis("--concurrency", "N", "load an LLM server with N requests in flight", positive_int, PositiveInt),
     ] = None
     rate: Annotated[
         float | None,
@@ -151,7 +152,7 @@ class OptionalAxes(Model):
     ] = None
 
 
-def declarations(model: type[Model], kind: type[Declaration]) -> dict[str, Declaration]:
+def field_annotations(model: type[BaseSchema], kind: type[Declaration]) -> dict[str, Declaration]:
     """Return the `kind` objects that annotate the model's fields, by field name and in the order of the fields."""
     return {
         name: annotation
@@ -161,8 +162,8 @@ def declarations(model: type[Model], kind: type[Declaration]) -> dict[str, Decla
     }
 
 
-MAIN_AXES = declarations(Axes, Axis)
-OPTIONAL_AXES = declarations(OptionalAxes, Axis)
+MAIN_AXES = field_annotations(Axes, Axis)
+OPTIONAL_AXES = field_annotations(OptionalAxes, Axis)
 AXES = MAIN_AXES | OPTIONAL_AXES
 AXIS_FLAGS = {name: axis.flag for name, axis in AXES.items() if axis.flag}
 DEFAULTS = {name: field.default for name, field in (Axes.model_fields | OptionalAxes.model_fields).items()}

@@ -7,7 +7,7 @@ from veribench.core.common.notices import Notice, WarningKind
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
-class Model(BaseModel):
+class BaseSchema(BaseModel):
     """A record that ignores unknown fields, so that a later version can add fields without changing the format."""
 
     model_config = ConfigDict(defer_build=True, protected_namespaces=())
@@ -21,13 +21,13 @@ class Model(BaseModel):
         return self.model_dump(mode="json", exclude_none=True)
 
 
-class Strict(Model):
+class StrictSchema(BaseSchema):
     """A record that people write by hand, in which an unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid")
 
 
-class WithId(Model):
+class CellRecord(BaseSchema):
     """A record that belongs to one cell, and holds that cell's id."""
 
     id: str
@@ -43,7 +43,7 @@ class WithId(Model):
         return self
 
 
-class WithWarnings(Model):
+class WithWarnings(BaseSchema):
     """A record that holds warnings, each with its kind."""
 
     warnings: list[str] = Field(default_factory=list)
@@ -65,6 +65,6 @@ class WithWarnings(Model):
         self.warnings.append(str(warning))
         self.warning_kinds[str(warning)] = warning.kind
 
-    def warning_of(self, kind: WarningKind) -> str | None:
+    def warning_text(self, kind: WarningKind) -> str | None:
         """Return the text of the first warning of that kind without its label, or None if there is none."""
         return next((kind.without_label(text) for text in self.warnings if self.kind_of(text) == kind), None)

@@ -11,10 +11,10 @@ from veribench.core.schema.spec import Input, Spec
 def cell_id(spec: Spec) -> str:
     """Return the id of the cell: its main axes and then its other options, joined by slashes."""
     parts = [axis.in_id(value) for name, axis in MAIN_AXES.items() if (value := getattr(spec, name)) is not None]
-    return "/".join(parts + options(spec))
+    return "/".join(parts + option_labels(spec))
 
 
-def options(spec: Spec) -> list[str]:
+def option_labels(spec: Spec) -> list[str]:
     """Return what the user set besides the main axes, each as `name=value`."""
     optional_axes = {
         axis.label or name: axis.in_id(getattr(spec, name))

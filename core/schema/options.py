@@ -13,14 +13,14 @@ from typing import Annotated, Any, Literal
 
 from veribench.core.common.arguments import (
     LARGEST_NUMBER,
-    count,
+    non_negative_int,
     non_negative_number,
     percentage,
     positive_int,
     positive_number,
 )
-from veribench.core.schema.axes import Positive, declarations
-from veribench.core.schema.base_models import Model
+from veribench.core.schema.axes import PositiveInt, field_annotations
+from veribench.core.schema.base_models import BaseSchema
 
 from pydantic import Field
 
@@ -82,22 +82,23 @@ class Option(Flag):
     is_reproduced: bool = True
 
 
-class CellOptions(Model):
+class CellOptions(BaseSchema):
     """The part of a `Spec` that says how the cell is measured. A field's name is stored in run files."""
 
     rounds: Annotated[
         int,
         # The caller of `as_flags` chooses the number of rounds, since live pairs take none.
         Option(
-            "--rounds", "N", "fresh processes for each cell (default 3)", positive_int, Positive, is_reproduced=False
+            "--rounds", "N", "fresh processes for each cell (default 3)", positive_int, PositiveInt, is_reproduced=False
         ),
     ] = 3
     warmup: Annotated[
-        int | None, Option("--warmup", "N", "untimed calls first (default: until the timings settle)", count, Count)
+        int | None,
+        Option("--warmup", "N", "untimed calls first (default: until the timings settle)", non_negative_int, Count),
     ] = None
     iterations: Annotated[
         int | None,
-        Option("--iterations", "N", "samples per round (default: set by --min-time)", positive_int, Positive),
+        Option("--iterations", "N", "samples per round (default: set by --min-time)", positive_int, PositiveInt),
     ] = None
     min_time_s: Annotated[
         float,
@@ -231,6 +232,6 @@ class CellOptions(Model):
         return words
 
 
-OPTIONS = declarations(CellOptions, Option)  # by the name of the spec's field
+OPTIONS = field_annotations(CellOptions, Option)  # by the name of the spec's field
 OPT_IN_KEYS = tuple(option.key for option in OPTIONS.values() if option.scope == "opt_in")
 SCORED_KEYS = tuple(option.key for option in OPTIONS.values() if option.scope == "scored")

@@ -3,12 +3,12 @@
 from pathlib import PurePath
 from typing import Literal
 
-from veribench.core.schema.base_models import Model
+from veribench.core.schema.base_models import BaseSchema
 
 DEFAULT_SAMPLES = 2000  # how many rows are drawn from the user's data
-DEFAULT_LIMIT = 1.0  # the loss of quality that is accepted, in points
-MARK_LENGTH = 6  # the characters in a mark, which is a base64 digest of one sample and its label
-VERDICT_RULES = 2  # raise it when a stored `kept` can no longer be trusted for an export
+DEFAULT_MAX_QUALITY_LOSS = 1.0  # the loss of quality that is accepted, in points
+SAMPLE_HASH_LENGTH = 6  # the characters in the base64 hash of one sample and its label
+VERDICT_RULES_VERSION = 2  # raise it when a stored `kept` can no longer be trusted for an export
 
 DataKind = Literal["images", "audio", "text", "arrays"]
 Target = Literal["label", "transcript"]
@@ -18,14 +18,14 @@ CalibrationMethod = Literal["minmax", "percentile", "entropy"]
 QualityVerdict = Literal["reference", "kept", "undecided", "lost"]
 
 
-class NamedArray(Model):
+class NamedArray(BaseSchema):
     """The shape and type of one array in a data set of arrays."""
 
     shape: list[int]  # of one row
     dtype: str
 
 
-class DataSet(Model):
+class DataSet(BaseSchema):
     """A seeded random draw of samples from the user's file or folder."""
 
     path: str
@@ -45,7 +45,7 @@ class DataSet(Model):
         return PurePath(self.path).name
 
 
-class Recipe(Model):
+class QuantizationRecipe(BaseSchema):
     """The settings with which a model was quantized to int8."""
 
     per_channel: bool
@@ -56,7 +56,7 @@ class Recipe(Model):
     left_in_float: list[str] | None = None  # in words: what the default recipe does not quantize in this model
 
 
-class Quality(Model):
+class Quality(BaseSchema):
     """How a cell's answers on the user's data compare with the reference's.
 
     Losses are in points of the measure. A point is one percent of a perplexity, or one hundredth of a cosine.
@@ -78,7 +78,7 @@ class Quality(Model):
     samples_needed: int | None = None  # to reach a verdict, if the loss stays as it is
     flips: dict[str, int] | None = None  # the most common changes, as "the reference's class -> this cell's"
     why_undecided: str | None = None  # set if more samples would not help
-    # These marks of the samples that it got right and wrong let the gate compare runs whose data differs a little.
+    # The hashes of the samples that it got right and wrong let the gate compare runs whose data differs a little.
     outcomes: dict[Literal["right", "wrong"], str] | None = None
 
     @property

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from veribench.core.schema.base_models import Model
+from veribench.core.schema.base_models import BaseSchema
 
 
-class Diagnosis(Model):
+class Diagnosis(BaseSchema):
     """What --doctor found out about one runtime on one device."""
 
     runtime: str
@@ -17,11 +17,11 @@ class Diagnosis(Model):
     remedy: str | None = None
 
 
-class Untried(Exception):
+class TrialNotPossible(Exception):
     """Raised by a trial for --doctor that shows neither that the device works nor that it fails."""
 
 
-class Shipment(Model):
+class ExportReport(BaseSchema):
     """What a worker reports after exporting a model: how to run the files, and how they were checked."""
 
     lines: list[str] = []  # example code that runs the exported files, or rebuilds a model that has none
@@ -30,5 +30,5 @@ class Shipment(Model):
     fixed: list[str] = []  # which of "batch" and "sequence" could not be made dynamic
     checked: list[str] = []  # the checks that the export passed, in words
     notes: list[str] = []
-    shipped_ms: float | None = None  # one call of the exported model
-    timed_ms: float | None = None  # one call of the benchmarked model, timed in turn with the exported one
+    exported_ms: float | None = None  # one call of the exported model
+    benchmarked_ms: float | None = None  # one call of the benchmarked model, timed in turn with the exported one

@@ -3,33 +3,33 @@
 from statistics import median
 from typing import Annotated, Any, Literal
 
-from veribench.core.schema.base_models import Model, WithWarnings
-from veribench.core.schema.quality import Recipe
+from veribench.core.schema.base_models import BaseSchema, WithWarnings
+from veribench.core.schema.quality import QuantizationRecipe
 from veribench.core.schema.serving import Request, Tally
 
 from pydantic import Field
 
 Direction = Literal["higher", "lower"]
 CheckLevel = Literal["finite", "parity", "known_answer"]  # from the weakest evidence to the strongest
-Origin = Literal["graph", "preprocessor", "user", "guess"]  # where an input's shape came from
+ShapeOrigin = Literal["graph", "preprocessor", "user", "guess"]  # where an input's shape came from
 ValuesOrigin = Literal["noise", "data", "user", "length", "guess"]  # where an input's values came from
 Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class TimedInput(Model):
+class TimedInput(BaseSchema):
     """One input of the model, as it was timed."""
 
     name: str | None = None
     shape: list[int]
     dtype: str | None = None
-    shape_from: Origin
+    shape_from: ShapeOrigin
     batch_axis: int | None = None
     batch_is_a_guess: bool | None = None
     values_from: ValuesOrigin | None = None
     value: float | str | list[Any] | None = None  # for an input that is a setting, such as a length or a rate
 
 
-class Headline(Model):
+class Headline(BaseSchema):
     """The main metric of a cell, by which it is shown and ranked."""
 
     name: str = "throughput"
@@ -37,7 +37,7 @@ class Headline(Model):
     higher_is_better: bool = True
 
 
-class Figure(Model):
+class Figure(BaseSchema):
     """How a metric follows from timings: a rate is `amount` per second, and a time is `amount` times milliseconds."""
 
     kind: Literal["rate", "time"]
@@ -57,14 +57,14 @@ def shape_metric_name(metric: str, shape: str) -> str:
     return f"{metric}[{shape}]"
 
 
-class Recorded(Model):
+class CustomMetricInfo(BaseSchema):
     """The unit and direction that a benchmark declared for a custom metric, with `Validator.record`."""
 
     unit: str | None = None
     direction: Direction | None = None  # the direction that is better
 
 
-class Check(Model):
+class Check(BaseSchema):
     """The outcome of one check on the model's output."""
 
     name: str
@@ -74,7 +74,7 @@ class Check(Model):
     remark: str | None = None  # a miss that was tolerated, which the table shows
 
 
-class Ran(Model):
+class Ran(BaseSchema):
     """What really ran, as read back from the runtime. A field is None if the runtime does not report it."""
 
     precision: str | None = None
@@ -96,7 +96,7 @@ class Ran(Model):
     evidence: Literal["observed", "configured"] | None = None  # whether execution was seen, or only its settings
 
 
-class Timings(Model):
+class Timings(BaseSchema):
     """A list of timing samples, or its summary. A run file holds the samples; the history and baselines do not."""
 
     samples_ms: list[Milliseconds] | None = None
@@ -142,7 +142,7 @@ class Round(Timings):
         return self if series is None else (self.series or {}).get(series)
 
 
-class Operator(Model):
+class Operator(BaseSchema):
     """The time that one operator took in a profile."""
 
     name: str
@@ -151,7 +151,7 @@ class Operator(Model):
     calls: int
 
 
-class Profile(Model):
+class Profile(BaseSchema):
     """Where one call spends its time, as measured in a separate pass for --profile."""
 
     operators: list[Operator] = []
@@ -172,11 +172,11 @@ class Observations(WithWarnings):
     ran: Ran = Field(default_factory=Ran)
     checks: list[Check] = []
     metrics: dict[str, Annotated[float, Field(allow_inf_nan=False)] | int] = {}
-    recorded: dict[str, Recorded] = {}  # the declarations of custom metrics, whose values are in `metrics`
+    recorded: dict[str, CustomMetricInfo] = {}  # the declarations of custom metrics, whose values are in `metrics`
     artifacts: dict[str, str] = {}  # paths relative to the output folder
     model_file: str | None = None  # the ONNX file or compiled package that ran
     profile: Profile | None = None
-    recipe: Recipe | None = None
+    recipe: QuantizationRecipe | None = None
 
 
 class Report(Observations):

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from veribench.core.common.files import working_folder
 from veribench.core.common.notices import Fault
 from veribench.core.schema.axes import Axes
-from veribench.core.schema.base_models import Model, WithId
+from veribench.core.schema.base_models import BaseSchema, CellRecord
 from veribench.core.schema.quality import Quality
 from veribench.core.schema.report import CheckLevel, Figure, Observations, Round, shape_metric_name
 from veribench.core.schema.serving import Capacity
@@ -21,7 +21,7 @@ Status = Literal["PASS", "FAIL", "SKIP"]
 Outcome = Literal["faster", "slower", "tie", "too_close"]
 
 
-class Preparation(Model):
+class Preparation(BaseSchema):
     """The time that a cell took outside its rounds, from which a later run estimates its duration."""
 
     seconds: float = 0
@@ -29,7 +29,7 @@ class Preparation(Model):
     folders: list[str] = []  # the cache folders that it used, relative to the cache
 
 
-class Result(Observations, Axes, WithId):
+class Result(Observations, Axes, CellRecord):
     """The outcome of one cell: its status, its metrics, and the rounds that they come from."""
 
     status: Status
@@ -68,7 +68,7 @@ class Result(Observations, Axes, WithId):
         """Return the value of the cell's main metric, or None if it was not measured."""
         return self.metrics.get(self.headline.name)
 
-    def shapes_of(self, metric: str) -> dict[str, Figure]:
+    def figures_by_shape(self, metric: str) -> dict[str, Figure]:
         """Return the figures that give `metric` for each shape of a kernel, by name. Other cells have none."""
         return {
             name: figure
@@ -77,7 +77,7 @@ class Result(Observations, Axes, WithId):
         }
 
 
-class Finding(Model):
+class Finding(BaseSchema):
     """Something notable about one cell of a run, with the evidence for it and what to try next."""
 
     kind: str
@@ -86,7 +86,7 @@ class Finding(Model):
     next_step: str
 
 
-class Duel(Model):
+class Duel(BaseSchema):
     """The live pairs that --settle measured between two cells, to decide which is faster.
 
     The outcome, the speed-up and its interval are those of the first cell relative to the second.
@@ -102,7 +102,7 @@ class Duel(Model):
     looks: int = 0  # how often the outcome was tested; each test spends some of the 5% chance of a false winner
 
 
-class Run(Model):
+class Run(BaseSchema):
     """The contents of a run file: the request, the system, and a result for each cell that has finished."""
 
     format: int = FORMAT
@@ -124,7 +124,7 @@ class Run(Model):
     duels: list[Duel] = []
     results: list[Result] = []
 
-    def path_from_here(self, path: str) -> str:
+    def resolve_config_path(self, path: str) -> str:
         """Return a path from the run's config in a form that is valid in the current working folder."""
         if self.working_folder is None or self.working_folder == working_folder():
             return path

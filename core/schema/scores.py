@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
-from veribench.core.schema.base_models import Model
+from veribench.core.schema.base_models import BaseSchema
 from veribench.core.schema.report import Check
 
 if TYPE_CHECKING:
     import numpy as np
 
 ScoreKind = Literal["classes", "embedding", "detection", "speech", "language", "forward"]
-NEEDS_DATA = "give --data to compare it with the reference"
+NEEDS_DATA_MESSAGE = "give --data to compare it with the reference"
 ROWS = "rows.npys"
-REFERENCE_PARITY = "parity_with_reference"  # the name of the check that replaces quality if there is no data
+REFERENCE_PARITY_CHECK = "parity_with_reference"  # the name of the check that replaces quality if there is no data
 
 
-class Split(Model):
+class OutputSplit(BaseSchema):
     """How one output divides into parts of different scales, such as boxes and scores."""
 
     output: int  # the output's position
@@ -29,7 +29,7 @@ class Split(Model):
         return max(self.parts) + 1
 
 
-class Scores(Model):
+class Scores(BaseSchema):
     """The outcome of running a cell's model over the data.
 
     Each row of `file` holds the right answer or -1, then the outputs, and then the parts of the outputs that are split.
@@ -38,15 +38,15 @@ class Scores(Model):
 
     kind: ScoreKind | None = None
     file: str | None = None
-    why_not: str | None = None  # why this runtime or model has no measure of quality
+    why_unscored: str | None = None  # why this runtime or model has no measure of quality
     classes: list[str] = []  # the class names, if there are any
     choice: int = 0  # the position of the output that chooses the class
-    lone_score: Literal["probability", "logit"] | None = None  # if that output is one number, for class 1 of two
-    index_among: int | None = None  # the number of classes, if that output is a class index and not scores
-    splits: list[Split] = []  # found in the reference's outputs
+    binary_score_kind: Literal["probability", "logit"] | None = None  # if that output is one number, for class 1 of two
+    index_class_count: int | None = None  # the number of classes, if that output is a class index and not scores
+    splits: list[OutputSplit] = []  # found in the reference's outputs
     steady_norms: list[float | None] = []  # the norm of each nearly constant part of the reference, as its scale
-    marks: list[str] = []  # a short digest of each row, if the rows have labels
-    no_evidence: list[int] = []  # the rows that duplicate an earlier row, or were used for calibration
+    sample_hashes: list[str] = []  # a short digest of each row, if the rows have labels
+    excluded_rows: list[int] = []  # the rows that duplicate an earlier row, or were used for calibration
     distinct_share: float = 1  # of a text that is scored in windows, the share that repeats no earlier line
     batch_size: int | None = None  # at which it was scored, if its answers depend on that
     timed_error: float | None = None  # the error against the original model, on the timed inputs

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from veribench.core.schema.base_models import Model
+from veribench.core.schema.base_models import BaseSchema
 
 Phase = Literal["ramp-up", "steady", "drain"]
 RequestError = Literal[
@@ -19,7 +19,7 @@ RequestError = Literal[
 ]
 
 
-class Request(Model):
+class Request(BaseSchema):
     """One request of a load test. Its times count from when it was due, and its token counts are the server's."""
 
     phase: Phase = "steady"
@@ -43,7 +43,7 @@ class Request(Model):
         return (self.latency_ms - self.ttft_ms) / tokens
 
 
-class Tally(Model):
+class Tally(BaseSchema):
     """A summary of a round's requests, which the history keeps in their place."""
 
     sent: int = 0  # in all phases, not counting known-answer questions
@@ -61,7 +61,7 @@ class Tally(Model):
         return 100 * self.failed / max(1, self.sent)
 
 
-class Probe(Model):
+class Probe(BaseSchema):
     """The measurement at one concurrency, in the search for a server's capacity."""
 
     concurrency: int
@@ -70,7 +70,7 @@ class Probe(Model):
     broke: str | None = None  # the limit that it exceeded, with the measured value and the limit
 
 
-class Capacity(Model):
+class Capacity(BaseSchema):
     """How many concurrent users a server can handle within its limits, and the probes that showed it."""
 
     users: int  # the highest concurrency that stayed within the limits

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from veribench.core.common.arguments import LARGEST_NUMBER
 from veribench.core.common.providers import half_type_for_fp32
-from veribench.core.schema.axes import Axes, OptionalAxes, Positive, kind_of_device
-from veribench.core.schema.base_models import Model, Strict, WithId, WithWarnings
+from veribench.core.schema.axes import Axes, OptionalAxes, PositiveInt, kind_of_device
+from veribench.core.schema.base_models import BaseSchema, CellRecord, StrictSchema, WithWarnings
 from veribench.core.schema.options import CellOptions
 from veribench.core.schema.quality import CalibrationMethod, DataSet
 from veribench.core.schema.report import Headline
@@ -50,7 +50,7 @@ def _parse_dtype(value: Any) -> str:
     return aliases.get(name, name)
 
 
-class Input(Strict):
+class Input(StrictSchema):
     """One input of a user's own model. Without a range, a value or a file, it is seeded noise."""
 
     name: str | None = None
@@ -71,12 +71,12 @@ class Input(Strict):
         return self
 
 
-class RuntimeOptions(Strict):
+class RuntimeOptions(StrictSchema):
     """Settings for the runtime that runs the model. Each back end reads those that it understands."""
 
     compile: dict[str, Any] | None = None  # arguments of torch.compile
-    threads: Positive | None = None
-    inter_op_threads: Positive | None = None
+    threads: PositiveInt | None = None
+    inter_op_threads: PositiveInt | None = None
     optimization_level: Literal["disable", "basic", "extended", "all"] | None = None
     provider: str | None = None
     provider_options: dict[str, str | int | float | bool] | None = None
@@ -91,7 +91,7 @@ class RuntimeOptions(Strict):
 RECIPE_KEYS = ("calibration_method", "per_channel", "reduce_range", "exclude_operators")
 
 
-class Rate(Strict):
+class Rate(StrictSchema):
     """A custom metric, whose value is `per_sample` times the samples per second."""
 
     per_sample: Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -135,17 +135,17 @@ class Spec(CellOptions, OptionalAxes, Axes):
         return int(self.device.partition(":")[2] or 0)
 
     @property
-    def is_a_load(self) -> bool:
+    def is_load_test(self) -> bool:
         """Return whether the cell is a load test of a server. A user's script is none, whatever its use case."""
         return self.use_case == SERVING and not self.script
 
     @property
-    def contest(self) -> tuple[str, ...]:
+    def ranking_group(self) -> tuple[str, ...]:
         """Return a key that is equal for the cells that are measured in turn and ranked together."""
         return (self.reference, self.mode) if self.reference else self.model_key
 
     @property
-    def precision_computed(self) -> str:
+    def compute_precision(self) -> str:
         """Return the precision of the arithmetic. Some providers compute an fp32 model in fp16 or bf16."""
         is_fp32 = self.precision == "fp32"
         return (is_fp32 and half_type_for_fp32(self.provider, self.provider_settings())) or self.precision
@@ -159,19 +159,19 @@ class Spec(CellOptions, OptionalAxes, Axes):
         """Return the value of each main axis, by name."""
         return {name: getattr(self, name) for name in Axes.model_fields}
 
-    def but_for(self, *fields: str) -> str:
+    def key_ignoring(self, *fields: str) -> str:
         """Return a key that is equal for the cells of a run that differ only in the given fields."""
         return self.model_dump_json(exclude=set(fields))
 
 
-class Download(Model):
+class Download(BaseSchema):
     """Something that must be downloaded before a cell can run."""
 
     name: str
     size_gb: float | None = None
 
 
-class Cell(WithWarnings, WithId):
+class Cell(WithWarnings, CellRecord):
     """A planned cell: its request, and what the parent needs in order to start workers for it."""
 
     spec: Spec

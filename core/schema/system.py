@@ -1,11 +1,11 @@
 """The hardware and software that a run used."""
 
-from veribench.core.schema.base_models import Model
+from veribench.core.schema.base_models import BaseSchema
 
 from pydantic import Field
 
 
-class Cpu(Model):
+class Cpu(BaseSchema):
     """The machine's processor."""
 
     name: str = "unknown"
@@ -16,7 +16,7 @@ class Cpu(Model):
     instruction_sets: list[str] = []
 
 
-class Gpu(Model):
+class Gpu(BaseSchema):
     """A GPU that can be benchmarked."""
 
     device: str = "cuda:0"
@@ -29,7 +29,7 @@ class Gpu(Model):
     is_integrated: bool | None = None  # it shares the host's memory
 
 
-class UnusedGpu(Model):
+class UnusedGpu(BaseSchema):
     """A GPU that the machine has, but that PyTorch cannot use."""
 
     name: str
@@ -40,7 +40,7 @@ class UnusedGpu(Model):
         return f"{self.name}: {self.cause}. {self.remedy}."
 
 
-class System(Model):
+class System(BaseSchema):
     """The machine that a run was measured on, with its drivers and libraries."""
 
     machine: str | None = None  # a digest of the hardware alone

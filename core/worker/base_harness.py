@@ -13,11 +13,11 @@ from veribench.core.common.errors import UsageError
 from veribench.core.common.precision import precision_named
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import Figure, Headline, Mode, Profile, Ran, Spec, TimedInput
-from veribench.core.schema.quality import Recipe
+from veribench.core.schema.quality import QuantizationRecipe
 from veribench.core.worker.arrays import shapes
 from veribench.core.worker.checks import Validator
 from veribench.core.worker.loop import Sample
-from veribench.core.worker.runtime import Clock, Runtime
+from veribench.core.worker.runtime import Clock, RuntimeAdapter
 
 
 class Harness:
@@ -33,7 +33,7 @@ class Harness:
     device_events: ClassVar[bool] = False  # time with CUDA events; safe only if the step uses just the current stream
     min_samples: ClassVar[int] = 5  # in a round, however slow the step is
     served: ClassVar[bool] = False  # a server holds the model, and chooses its precision and device
-    uses_foreign_server = False  # Veribench did not start the server, so its CPU time is not a sign of a busy machine
+    uses_external_server = False  # Veribench did not start the server, so its CPU time is not a sign of a busy machine
     round_class: ClassVar[Any] = None  # a subclass of RoundInProgress, for a scenario other than a timed loop
     round_number = 0  # the position of this round among the cell's rounds
 
@@ -50,7 +50,7 @@ class Harness:
         self.artifacts: dict[str, Path] = {}
         self.model_file: Path | None = None
         self.artifact_stem: Path | None = None  # the start of every artifact's path
-        self.int8_recipe: Recipe | None = None
+        self.int8_recipe: QuantizationRecipe | None = None
 
     # A benchmark must define these.
 
@@ -90,13 +90,13 @@ class Harness:
         return self.runtime.dtype  # type: ignore[attr-defined]
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> RuntimeAdapter:
         """Return the adapter for the library that computes: PyTorch's if torch is imported, or else the generic one."""
         # This is decided on each use, since a script may import torch as late as inside load_model().
-        return self._torch_runtime if "torch" in sys.modules else Runtime(self.spec)
+        return self._torch_runtime if "torch" in sys.modules else RuntimeAdapter(self.spec)
 
     @cached_property
-    def _torch_runtime(self) -> Runtime:
+    def _torch_runtime(self) -> RuntimeAdapter:
         from veribench.core.worker.torch_runtime import TorchRuntime
 
         return TorchRuntime(self.spec)
@@ -127,7 +127,7 @@ class Harness:
         return "mps" if torch and torch.backends.mps.is_available() else "cpu"
 
     @classmethod
-    def complete(cls, spec: Spec, script_args: list[str]) -> Spec:
+    def complete_spec(cls, spec: Spec, script_args: list[str]) -> Spec:
         """Return the spec with what planning would have filled in, when the script is run directly.
 
         `script_args` are the arguments that the script's parser did not recognise.
@@ -178,13 +178,13 @@ class Harness:
 
     def parity_bound(self) -> float:
         """Return the largest relative error that `Validator.expect_close` accepts by default."""
-        return self.spec.parity_bound or precision_named(self.spec.precision_computed).parity_bound
+        return self.spec.parity_bound or precision_named(self.spec.compute_precision).parity_bound
 
     def energy_units(self) -> dict[str, float]:
         """Return how many of each unit one step produces, for the metrics `joules_per_<unit>`."""
         return {"sample": self.batch_size}
 
-    def foreign_gpu_gb(self) -> float | None:
+    def external_server_gpu_gb(self) -> float | None:
         """Return the GPU memory that an external server says it uses, or None if that is unknown.
 
         It shows whether the server is on the GPU whose sensors are being read.

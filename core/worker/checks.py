@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from typing import Any, get_args
 
 from veribench.core.common.errors import Failure
-from veribench.core.schema import Check, CheckLevel, Direction, Recorded
+from veribench.core.schema import Check, CheckLevel, CustomMetricInfo, Direction
 from veribench.core.worker.arrays import arrays, is_text
 
 import numpy as np
@@ -23,7 +23,7 @@ class Validator:
         self.parity_bound = parity_bound
         self.checks: list[Check] = []
         self.metrics: dict[str, float] = {}
-        self.recorded: dict[str, Recorded] = {}
+        self.recorded: dict[str, CustomMetricInfo] = {}
 
     def expect(self, name: str, passed: object, detail: str = "", level: CheckLevel = "known_answer") -> bool:
         """Check that `passed` is true.
@@ -116,7 +116,7 @@ class Validator:
             self.metrics[name] = value if isinstance(value, int) else float(value)
         # A metric that is declared but has no value tells the gate that it has become NaN.
         if unit or direction or name not in self.metrics:
-            self.recorded[name] = Recorded(unit=unit, direction=direction)
+            self.recorded[name] = CustomMetricInfo(unit=unit, direction=direction)
 
 
 def _are_labels(*sides: np.ndarray) -> bool:

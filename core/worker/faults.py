@@ -7,7 +7,7 @@ import traceback
 
 from veribench.core.common.errors import Failure, ServerError, Skip, UsageError
 from veribench.core.common.notices import COLOUR_CODES, Fault, kind_of, notice
-from veribench.core.process.credentials import hidden, quote_the_server
+from veribench.core.process.credentials import log_server_text, redact_secrets
 from veribench.core.schema import Status
 
 OUT_OF_MEMORY = re.compile(
@@ -18,7 +18,7 @@ OUT_OF_MEMORY = re.compile(
 MAX_REASON_LENGTH = 600
 
 
-def real_cause(error: BaseException) -> str:
+def describe_root_cause(error: BaseException) -> str:
     """Return the type and first paragraph of the error's root cause, which libraries may bury in advice."""
     while error.__cause__:
         error = error.__cause__
@@ -26,20 +26,20 @@ def real_cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_paragraph}"
 
 
-def explain(error: BaseException) -> tuple[Status, str]:
+def status_and_reason(error: BaseException) -> tuple[Status, str]:
     """Return SKIP or FAIL for an exception, with a one-line reason that holds no secret.
 
     The reason of a FAIL is a Notice that carries its fault. The traceback of an unexpected error is printed, and so
     ends up in the cell's log.
     """
-    text = " ".join(COLOUR_CODES.sub("", hidden(str(error))).encode(errors="replace").decode().split())
+    text = " ".join(COLOUR_CODES.sub("", redact_secrets(str(error))).encode(errors="replace").decode().split())
     if isinstance(error, ServerError):
-        quote_the_server(error.server_text)
+        log_server_text(error.server_text)
     if isinstance(error, Skip):
         return "SKIP", text or "the benchmark skipped itself without giving a reason"
     if not isinstance(error, Failure) or error.__context__:  # a plain Failure needs no traceback
         with contextlib.suppress(OSError):  # the log's disk may be full
-            print(hidden("".join(traceback.format_exception(error))), file=sys.stderr)
+            print(redact_secrets("".join(traceback.format_exception(error))), file=sys.stderr)
     name = type(error).__name__
     summary = text if isinstance(error, Failure | UsageError) else f"{name}: {text}".removesuffix(": ")
     if len(summary) > MAX_REASON_LENGTH:

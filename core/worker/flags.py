@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import get_args
 
-from veribench.core.common.arguments import Parser, count, device_name, positive_int, positive_number
+from veribench.core.common.arguments import Parser, device_name, non_negative_int, positive_int, positive_number
 from veribench.core.common.precision import PRECISIONS
 from veribench.core.schema import Downloads, Spec, Weights
 
@@ -24,7 +24,7 @@ def build_base_parser(title: str) -> argparse.ArgumentParser:
     add("--threads", type=positive_int)
     add("--weights", choices=get_args(Weights), default="pretrained")
     add("--downloads", choices=get_args(Downloads), default=os.environ.get("VERIBENCH_DOWNLOADS") or "all")
-    add("--warmup", type=count, help="default: until the timings settle")
+    add("--warmup", type=non_negative_int, help="default: until the timings settle")
     add("--iterations", type=positive_int, help="default: as many as fit in --min-time")
     add("--min-time", type=positive_number, default=1.0, metavar="SECONDS")
     add("--power", action="store_true", help="also measure watts and joules")
@@ -40,13 +40,13 @@ def _parse_device(text: str) -> str:
         return text
 
 
-def flags_for(spec: Spec) -> list[str]:
+def script_arguments(spec: Spec) -> list[str]:
     """Return the command-line arguments with which a worker runs the cell's script."""
     values = {name: getattr(spec, name) for name in SPEC_FLAGS} | {"model": spec.source or None}
     return [f"--{name}={value}" for name, value in values.items() if value is not None] + spec.script_args
 
 
-def spec_from(args: argparse.Namespace, script: str) -> Spec:
+def spec_from_args(args: argparse.Namespace, script: str) -> Spec:
     """Return the spec of a single round, from the arguments of a script that was run directly."""
     fields = {name: getattr(args, name) for name in SPEC_FLAGS}
     fields["model"] = args.model or Path(script).stem

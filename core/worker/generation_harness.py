@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from veribench.core.analysis.metrics.definitions import figure_for, headline_for
 from veribench.core.common.errors import Failure
 from veribench.core.common.notices import WarningKind
-from veribench.core.schema import Figure, Headline, Origin, TimedInput
+from veribench.core.schema import Figure, Headline, ShapeOrigin, TimedInput
 from veribench.core.worker.base_harness import Harness
 from veribench.core.worker.checks import Validator
 from veribench.core.worker.loop import Sample
@@ -64,7 +64,7 @@ class GenerationHarness(Harness):
         self._token_counts: list[tuple[int, int, int | None]] = []  # prompt, generated and cached, for each request
 
     @property
-    def wanted_tokens(self) -> tuple[int | None, int | None]:
+    def requested_tokens(self) -> tuple[int | None, int | None]:
         """Return the requested lengths of the prompt and of the reply. Each is None if it is not fixed."""
         return getattr(self.args, "prompt_tokens", None), getattr(self.args, "max_tokens", None)
 
@@ -89,7 +89,7 @@ class GenerationHarness(Harness):
     def check(self, model: Any, inputs: Any, output: Any, v: Validator, final: bool) -> None:
         """Check the token counts of every request so far, and then call `validate_result` on this output."""
         prompts, replies, reused = zip(*self._token_counts, strict=True)
-        prompt_tokens, max_tokens = self.wanted_tokens
+        prompt_tokens, max_tokens = self.requested_tokens
         v.record("prompt_tokens", min(prompts))
         v.record("generated_tokens", min(replies))
         if prompt_tokens:
@@ -123,11 +123,11 @@ class GenerationHarness(Harness):
         return {name: figure_for(name, amount) for name, amount in amounts.items()}
 
     def workload(self, inputs: Any) -> Any:
-        return [self.metrics["prompt_tokens"], self.wanted_tokens[1] or self.metrics["generated_tokens"]]
+        return [self.metrics["prompt_tokens"], self.requested_tokens[1] or self.metrics["generated_tokens"]]
 
     def timed_inputs(self, inputs: Any) -> list[TimedInput]:
         shape = [self.batch_size, int(self.metrics["prompt_tokens"])]
-        origin: Origin = "user" if self.spec.script or "prompt_tokens" in self.spec.params else "guess"
+        origin: ShapeOrigin = "user" if self.spec.script or "prompt_tokens" in self.spec.params else "guess"
         return [TimedInput(name="prompt", shape=shape, shape_from=origin, batch_axis=0)]
 
     def energy_units(self) -> dict[str, float]:

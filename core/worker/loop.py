@@ -43,7 +43,7 @@ def warm_up(sample: Callable[[], Sample], count: int | None) -> tuple[list[float
 
 
 @dataclass
-class Recording:
+class TimedSamples:
     """The timed samples of a round, which may be taken in several slices."""
 
     samples_ms: list[float] = field(default_factory=list)

@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from veribench.core.common.cache import usage
-from veribench.core.common.errors import Failure, Skip, Unavailable
-from veribench.core.common.files import trouble_behind
+from veribench.core.common.errors import Failure, Skip, SkipModel
+from veribench.core.common.files import as_machine_error
 from veribench.core.common.notices import kind_of
-from veribench.core.process.channel import Closed, Message, receive, send
+from veribench.core.process.channel import ChannelClosed, Message, receive, send
 from veribench.core.schema import Cell, Spec
 from veribench.core.worker.base_harness import Harness
-from veribench.core.worker.faults import explain
-from veribench.core.worker.flags import flags_for
+from veribench.core.worker.faults import status_and_reason
+from veribench.core.worker.flags import script_arguments
 from veribench.core.worker.round import RoundInProgress
 
 # The channel to the parent is set only in a worker, which is how `run_main` knows that it is in one.
@@ -40,7 +40,7 @@ def main(connection: Connection) -> NoReturn:
         code = exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
         if isinstance(exit_.code, str):
             print(exit_.code, file=sys.stderr)
-    except Closed:
+    except ChannelClosed:
         pass
     except BaseException as error:
         _report_error(connection, error)
@@ -58,21 +58,21 @@ def _run_script(cell: Cell) -> None:
         if not found or not found.origin:
             raise Failure(f"this environment has no module {cell.module}: install the plug-in that has it")
         path = found.origin
-    sys.argv = [path, *flags_for(cell.spec)]
+    sys.argv = [path, *script_arguments(cell.spec)]
     runpy.run_path(path, run_name="__main__")
 
 
 def _report_error(connection: Connection, error: BaseException) -> None:
     """Send an error to the parent: as a problem of the machine if it is one, or else as the cell's status."""
-    if machine_error := trouble_behind(error, "a file or the worker's log"):
+    if machine_error := as_machine_error(error, "a file or the worker's log"):
         with contextlib.suppress(OSError):  # the log may be on the disk that is full
             traceback.print_exception(error)
-        send(connection, {"trouble": str(machine_error)})
+        send(connection, {"machine_error": str(machine_error)})
         return
-    status, reason = explain(error)
+    status, reason = status_and_reason(error)
     send(
         connection,
-        {"status": status, "reason": reason, "fault": kind_of(reason), "whole_model": isinstance(error, Unavailable)},
+        {"status": status, "reason": reason, "fault": kind_of(reason), "whole_model": isinstance(error, SkipModel)},
     )
 
 
@@ -105,7 +105,7 @@ class _StepRunner:
     def run(self, request: Message) -> Any:
         """Carry out one request and return its JSON reply. A step that is not named here is a method of the round."""
         step = request.pop("step")
-        if step in ("prepare", "score", "ship"):  # a worker that does one of these is never timed
+        if step in ("prepare", "score", "export"):  # a worker that does one of these is never timed
             gc.collect()  # frees the models that an earlier cell left in reference cycles
             gc.set_threshold(50_000)  # at the default, collecting takes a fifth of the time of imports and tracing
         if step == "prepare":
@@ -121,7 +121,7 @@ class _StepRunner:
             round_class = self._harness.round_class or RoundInProgress
             self._round = round_class(self._harness, Path(request["output_dir"]), request["gpu_locator"])
             return self._round.load()
-        if step in ("score", "ship"):  # only built-in workloads get these requests, and they have the methods
+        if step in ("score", "export"):  # only built-in workloads get these requests, and they have the methods
             built_in: Any = self._make_harness(request.pop("spec"), request.pop("prepared"))
             self._harness = built_in
             reply = (
@@ -151,7 +151,7 @@ class _StepRunner:
             )
         usage.model = spec.model
         self._parser.error = _raise_argument_error  # type: ignore[method-assign]
-        return self._benchmark(spec, self._parser.parse_args(flags_for(spec)), prepared)
+        return self._benchmark(spec, self._parser.parse_args(script_arguments(spec)), prepared)
 
 
 def _raise_argument_error(message: str) -> NoReturn:

@@ -24,7 +24,7 @@ def peak_rss(process: psutil.Process) -> int:
     return int(getattr(info, "peak_wset", info.rss))
 
 
-def settle_the_allocator() -> None:
+def warm_up_allocator() -> None:
     """Put glibc's malloc in the state that it reaches in any process that has once freed a large block.
 
     Until then it may return a model's buffers to the system after every call, and page them in again. Whether it does

@@ -114,7 +114,7 @@ class Monitor:
             return {}
         return {"peak_device_memory_gb": (self._memory_peak - self._memory_before) / GB}
 
-    def warnings(self, uses_foreign_server: bool) -> list[str]:
+    def warnings(self, uses_external_server: bool) -> list[str]:
         """Return warnings about missing power readings, throttling, and other processes' load.
 
         A server that Veribench did not start looks like another process, so with one there is no warning of a busy CPU.
@@ -135,6 +135,6 @@ class Monitor:
         if self._other_gpu_processes > 0:
             warnings.append(WarningKind.BUSY_GPU.message("another process computed on it during the timing"))
         cores = self.state.get("other_cpu_cores", 0)
-        if cores > max(0.25, 0.05 * (os.cpu_count() or 1)) and not uses_foreign_server:
+        if cores > max(0.25, 0.05 * (os.cpu_count() or 1)) and not uses_external_server:
             warnings.append(WarningKind.BUSY_CPU.message(f"other processes used {cores:.1f} cores during the timing"))
         return warnings

@@ -8,19 +8,19 @@ from statistics import median
 from typing import Any
 
 from veribench.core.analysis.metrics.assemble import merge_checks
-from veribench.core.analysis.metrics.budgets import samples_a_round
+from veribench.core.analysis.metrics.budgets import samples_per_round
 from veribench.core.analysis.metrics.statistics import outliers
 from veribench.core.common.errors import Skip
 from veribench.core.common.files import digest
-from veribench.core.common.formatting import size
+from veribench.core.common.formatting import format_size
 from veribench.core.common.notices import Fault, WarningKind, kind_of, kinds_of
 from veribench.core.common.precision import label_that_ran
-from veribench.core.schema import Check, Figure, Profile, Ran, Recorded, Report, Round, Series
+from veribench.core.schema import Check, CustomMetricInfo, Figure, Profile, Ran, Report, Round, Series
 from veribench.core.worker.base_harness import Harness
 from veribench.core.worker.checks import Validator
-from veribench.core.worker.faults import explain
-from veribench.core.worker.loop import Recording, warm_up
-from veribench.core.worker.memory import HostMemory, settle_the_allocator
+from veribench.core.worker.faults import status_and_reason
+from veribench.core.worker.loop import TimedSamples, warm_up
+from veribench.core.worker.memory import HostMemory, warm_up_allocator
 from veribench.core.worker.monitor import Monitor
 from veribench.core.worker.sensors import Sensor, sensor_for
 
@@ -41,7 +41,7 @@ class RoundInProgress:
         self._harness = harness
         self._output_dir = output_dir
         self._round = Round(pid=os.getpid(), started_at=datetime.now(UTC).isoformat(timespec="milliseconds"))
-        self._recording = Recording()
+        self._recording = TimedSamples()
         spec = harness.spec
         self._monitor = Monitor(
             sensor_for(gpu_locator, on_cpu=spec.power and spec.device in ("cpu", "auto")), spec.power
@@ -49,7 +49,7 @@ class RoundInProgress:
         self._has_gpu_sensor = gpu_locator is not None
         self._is_live_pair = False  # if so, the driver's memory reading includes the other side's
         self._checks: list[Check] = []
-        self._recorded: dict[str, Recorded] = {}
+        self._recorded: dict[str, CustomMetricInfo] = {}
 
     def load(self) -> None:
         """Load the model, make the first call, check its output, and read back what really runs."""
@@ -76,7 +76,7 @@ class RoundInProgress:
                 del output
                 self._ran = self._review(self._observe())
         self._runtime.reset_peak()
-        settle_the_allocator()
+        warm_up_allocator()
 
     def warm_up(self) -> None:
         """Call the step until its timings settle, or as many times as the spec says."""
@@ -95,7 +95,7 @@ class RoundInProgress:
     def _samples_for_budget(self) -> int:
         """Return how many samples the budget's percentiles need, limited to what fits in half the round's timeout."""
         spec, step_ms = self._harness.spec, (self._round.warmup_ms or [self._round.first_call_ms or 0])[-1]
-        return min(samples_a_round(spec), int(1000 * spec.timeout_s / 2 / max(step_ms, 0.001)))
+        return min(samples_per_round(spec), int(1000 * spec.timeout_s / 2 / max(step_ms, 0.001)))
 
     def time_slice(self, seconds: float, count: int = 1) -> dict[str, float]:
         """Run a short slice of the timed loop for live pairs, and return the median of each series in it.
@@ -134,7 +134,7 @@ class RoundInProgress:
             for name, rate in spec.rates.items()
         }
         profiled = self._profile() if profile else None
-        warnings = harness.warnings + self._monitor.warnings(harness.uses_foreign_server)
+        warnings = harness.warnings + self._monitor.warnings(harness.uses_external_server)
         return Report(
             profile=profiled,
             model_file=str(harness.model_file) if harness.model_file else None,
@@ -166,7 +166,7 @@ class RoundInProgress:
             return self._harness.observe(self._model, self._inputs)
         except (RuntimeError, TypeError, AssertionError) as error:
             # The step itself has just worked, so some operator fails only while it is being observed.
-            if kind_of(explain(error)[1]) == Fault.OUT_OF_MEMORY:
+            if kind_of(status_and_reason(error)[1]) == Fault.OUT_OF_MEMORY:
                 raise
             self._harness.warnings.append(
                 WarningKind.NOT_OBSERVED.message(
@@ -218,7 +218,7 @@ class RoundInProgress:
                 warnings.append(warning)
         if ran.threads and ran.threads != self._harness.threads:
             detail = f"the runtime was given {self._harness.threads}, and used {ran.threads}"
-            warnings.append(WarningKind.OTHER_THREADS.message(detail))
+            warnings.append(WarningKind.THREAD_COUNT_MISMATCH.message(detail))
         if ran.training_operators:
             detail = f"{' and '.join(ran.training_operators)} ran as in training. Call .eval() before saving the model"
             warnings.append(WarningKind.TRAINING_MODE.message(detail))
@@ -247,7 +247,7 @@ class RoundInProgress:
                 warnings.append(WarningKind.PARTIAL_OFFLOAD.message(detail))
         elif ran.device and ran.device not in requested:
             detail = f"asked for {spec.device}, but this is a figure for {ran.device}"
-            warnings.append(WarningKind.OTHER_DEVICE.message(detail))
+            warnings.append(WarningKind.DEVICE_MISMATCH.message(detail))
 
     def _choose_sensor(self, ran: Ran) -> None:
         """Replace the monitor if its sensor does not belong to the device on which the model ran."""
@@ -255,7 +255,7 @@ class RoundInProgress:
         if self._has_gpu_sensor and ran.device == "cpu" and spec.device == "auto":
             warnings.append(WarningKind.CPU_ONLY.message("this machine has a GPU, but the server did not use it"))
             self._monitor = Monitor(sensor_for(None, on_cpu=spec.power), spec.power)
-        if self._has_gpu_sensor and self._harness.uses_foreign_server and ran.device != "cpu":
+        if self._has_gpu_sensor and self._harness.uses_external_server and ran.device != "cpu":
             self._drop_sensor_of_another_gpu()
         if spec.power and (reason := self._no_power_reason(ran)):
             warnings.append(WarningKind.NO_POWER_SENSOR.message(f"{reason}, so no power is reported"))
@@ -270,15 +270,15 @@ class RoundInProgress:
         if not self._is_server_remote():
             if used_gb is None:
                 return
-            server_gb = harness.foreign_gpu_gb() or 0
+            server_gb = harness.external_server_gpu_gb() or 0
             if used_gb >= MIN_SERVER_MEMORY_SHARE * server_gb:
                 return
-            sizes = f"the server holds {size(server_gb)} on a GPU, and only {size(used_gb)} is in use on"
+            sizes = f"the server holds {format_size(server_gb)} on a GPU, and only {format_size(used_gb)} is in use on"
             if harness.spec.device != "auto":
                 advice = "Start the server with CUDA_VISIBLE_DEVICES set to that GPU, or leave out --device"
                 raise Skip(f"{sizes} {harness.spec.device}, so it is on another GPU. {advice}")
             detail = f"{sizes} the GPU that Veribench sees, so no GPU is monitored"
-            harness.warnings.append(WarningKind.OTHER_DEVICE.message(detail))
+            harness.warnings.append(WarningKind.DEVICE_MISMATCH.message(detail))
         self._drop_sensor()
 
     def _no_power_reason(self, ran: Ran) -> str | None:

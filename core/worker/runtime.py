@@ -47,7 +47,7 @@ class SynchronisedClock(Clock):
         return (time.perf_counter_ns() - started) / 1e6
 
 
-def costliest(calls: Iterable[tuple[str, float, int]]) -> list[Operator]:
+def slowest_operators(calls: Iterable[tuple[str, float, int]]) -> list[Operator]:
     """Return the operators that took the most time, from (name, milliseconds, number of calls) records.
 
     The milliseconds must exclude nested operators. Records with the same name are added up.
@@ -72,7 +72,7 @@ def median_ms(clock: Clock, action: Callable[[], object]) -> float:
     return median(samples)
 
 
-def session_in(model: Any) -> Any:
+def find_onnx_session(model: Any) -> Any:
     """Return the ONNX Runtime session that a script's model is or directly holds, or None."""
     if isinstance(model, Mapping):
         parts = list(model.values())
@@ -81,7 +81,7 @@ def session_in(model: Any) -> Any:
     return next((part for part in (model, *parts) if hasattr(type(part), "get_providers")), None)
 
 
-class Runtime:
+class RuntimeAdapter:
     """The adapter between a round and the library that computes. Each library has a subclass.
 
     This base class serves plain Python, and can only read back an ONNX Runtime session that a script holds.
@@ -110,7 +110,7 @@ class Runtime:
 
     def observe(self, model: Any, step: Callable[[], object]) -> Ran:
         """Return what really runs, such as the precision and the device. It may call `step` once, untimed."""
-        if not (session := session_in(model)):
+        if not (session := find_onnx_session(model)):
             return Ran()
         provider = session.get_providers()[0]
         options = session.get_provider_options() if hasattr(session, "get_provider_options") else {}
@@ -136,7 +136,7 @@ class Runtime:
             (getattr(entry.code, "co_name", str(entry.code)), 1000 * entry.inlinetime, entry.callcount)
             for entry in profiler.getstats()
         )
-        return Profile(operators=costliest(calls), compute_ms=median_ms(Clock(), step))
+        return Profile(operators=slowest_operators(calls), compute_ms=median_ms(Clock(), step))
 
     def size(self, model: Any) -> dict[str, float]:
         """Return the model's `parameters` and `weights_gb`, as far as they are known."""

@@ -6,24 +6,24 @@ import os
 import sys
 from collections.abc import Iterator
 
-from veribench.core.analysis.metrics.assemble import assemble
-from veribench.core.common.errors import UsageError, unknown
-from veribench.core.common.files import trouble_behind
+from veribench.core.analysis.metrics.assemble import assemble_result
+from veribench.core.common.errors import UsageError, unknown_name_error
+from veribench.core.common.files import as_machine_error
 from veribench.core.common.precision import PRECISIONS
 from veribench.core.schema import Cell, Report, Spec
 from veribench.core.schema.cell_id import cell_id
 from veribench.core.worker.base_harness import Harness
-from veribench.core.worker.faults import explain
-from veribench.core.worker.flags import spec_from
+from veribench.core.worker.faults import status_and_reason
+from veribench.core.worker.flags import spec_from_args
 from veribench.core.worker.round import RoundInProgress
 
 EXIT_CODES = {"PASS": 0, "FAIL": 1, "SKIP": 3}
 
 
-def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
+def run_standalone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
     """Measure one round as the command line asks, print the result as JSON, and return the exit code."""
     args, unknown_args = parser.parse_known_args()
-    spec = spec_from(args, sys.argv[0]).model_copy(
+    spec = spec_from_args(args, sys.argv[0]).model_copy(
         update={
             "framework": "pytorch" if "torch" in sys.modules else "python",
             "use_case": benchmark.use_case,
@@ -32,8 +32,8 @@ def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
     )
     try:
         if spec.precision not in PRECISIONS:
-            raise unknown("precision", spec.precision, PRECISIONS)
-        spec = benchmark.complete(
+            raise unknown_name_error("precision", spec.precision, PRECISIONS)
+        spec = benchmark.complete_spec(
             spec.model_copy(update={"device": benchmark.choose_device(args.device)}), unknown_args
         )
     except (UsageError, argparse.ArgumentTypeError) as error:
@@ -41,11 +41,11 @@ def run_alone(benchmark: type[Harness], parser: argparse.ArgumentParser) -> int:
     cell = Cell(id=cell_id(spec), spec=spec)
     with _stdout_to_stderr():
         try:
-            result = assemble(cell, [measure(benchmark, spec, args)])
+            result = assemble_result(cell, [measure(benchmark, spec, args)])
         except Exception as error:
-            if machine_error := trouble_behind(error, "a file"):
+            if machine_error := as_machine_error(error, "a file"):
                 parser.exit(2, f"error: {machine_error}\n")
-            result = assemble(cell, [], explain(error))
+            result = assemble_result(cell, [], status_and_reason(error))
     print(result.to_json())
     return EXIT_CODES[result.status]
 

@@ -44,7 +44,7 @@ def main(parent: Connection) -> NoReturn:
 def _fork(parent: Connection, request: Message, modules: list[ModuleType]) -> int:
     """Fork a worker on the connection that the parent sends next, and return its process id.
 
-    If the request has a device under "prove", the child only runs each module's `prove_fork`, to show that a forked
+    If the request has a "test_device", the child only runs each module's `prove_fork`, to show that a forked
     process can compute on that device.
     """
     with Connection(recv_handle(parent)) as connection:
@@ -54,7 +54,7 @@ def _fork(parent: Connection, request: Message, modules: list[ModuleType]) -> in
             parent.close()
             os.set_inheritable(connection.fileno(), False)
             _become_worker(request)
-            if device := request.get("prove"):
+            if device := request.get("test_device"):
                 for module in modules:
                     getattr(module, "prove_fork", lambda _: None)(device)
                 send(connection, {"value": None})

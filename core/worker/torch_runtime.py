@@ -11,7 +11,14 @@ from veribench.core.process.environment import thread_count
 from veribench.core.schema import Profile, Ran, Spec
 from veribench.core.worker.arrays import leaves
 from veribench.core.worker.memory import GB
-from veribench.core.worker.runtime import Clock, Runtime, SynchronisedClock, costliest, median_ms, session_in
+from veribench.core.worker.runtime import (
+    Clock,
+    RuntimeAdapter,
+    SynchronisedClock,
+    find_onnx_session,
+    median_ms,
+    slowest_operators,
+)
 from veribench.core.worker.torch_counter import DTYPES, WorkCounter, tf32_allowed
 
 import torch
@@ -69,7 +76,7 @@ class EventClock(Clock):
         return float(self._begin.elapsed_time(self._end))
 
 
-class TorchRuntime(Runtime):
+class TorchRuntime(RuntimeAdapter):
     """The runtime for PyTorch. Creating it sets the thread count, the seed, the current GPU and TF32."""
 
     trace_suffix = ".json"
@@ -124,7 +131,7 @@ class TorchRuntime(Runtime):
         # Compiled code cannot be observed, so the eager code that it was compiled from is observed instead.
         with torch.compiler.set_stance("force_eager"), WorkCounter(self._device_kind) as counter:
             step()
-        if not counter.multiply_adds and session_in(model):  # torch only converts the inputs or outputs
+        if not counter.multiply_adds and find_onnx_session(model):  # torch only converts the inputs or outputs
             return super().observe(model, step)
         ran = counter.ran()
         ran.hub_kernels = _hub_kernels()
@@ -151,7 +158,9 @@ class TorchRuntime(Runtime):
         calls = (
             (e.key, (e.self_device_time_total if on_cuda else e.self_cpu_time_total) / 1000, e.count) for e in events
         )
-        profile = Profile(operators=costliest(calls), compute_ms=median_ms(clock, step), copy_in_ms=0, copy_out_ms=0)
+        profile = Profile(
+            operators=slowest_operators(calls), compute_ms=median_ms(clock, step), copy_in_ms=0, copy_out_ms=0
+        )
         if self._device_kind != "cpu":
             input_tensors, output_tensors = (
                 [t for t in leaves(side) if isinstance(t, torch.Tensor)] for side in (inputs, output)

@@ -9,7 +9,7 @@ from pathlib import Path
 from veribench import api
 from veribench.core.harness import InferenceHarness
 from veribench.utils.models.scripts import inspect_script
-from veribench.utils.reports.tables import labels_of
+from veribench.utils.reports.tables import label_columns
 
 import pytest
 
@@ -111,7 +111,7 @@ def test_a_scripts_cuda_session_is_not_labelled_cpu(held):
             v.expect_finite("finite", output)
 
     found = measure_here(Mine)
-    assert (found.status, labels_of(found)["Device"]) == ("PASS", "cuda:1 (asked cpu, configured)")
+    assert (found.status, label_columns(found)["Device"]) == ("PASS", "cuda:1 (asked cpu, configured)")
     assert "other device: asked for cpu, but this is a figure for cuda:1" in found.warnings
 
 

@@ -20,7 +20,7 @@ from veribench.benchmarks.pytorch.classification import ImageClassification
 from veribench.benchmarks.pytorch.kernels import Kernels
 from veribench.core.harness import InferenceHarness
 from veribench.core.schema import Spec
-from veribench.core.worker.loop import Recording
+from veribench.core.worker.loop import TimedSamples
 from veribench.core.worker.round import RoundInProgress
 from veribench.utils.models import hub
 
@@ -102,7 +102,7 @@ def per_sample():
 
     harness, count = Nothing(Spec(), argparse.Namespace()), 100_000
     started = time.perf_counter()
-    Recording().record(lambda: harness.sample(None, None), count, 0)
+    TimedSamples().record(lambda: harness.sample(None, None), count, 0)
     return f"{(time.perf_counter() - started) / count * 1e6:.2f} microseconds", "2"
 
 

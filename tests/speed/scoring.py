@@ -15,7 +15,7 @@ from statistics import median
 from veribench import api
 from veribench.benchmarks.backends import BACKENDS
 from veribench.core.process.environment import runtime_settings
-from veribench.core.scheduler.cell_runner import Bench, log_dir
+from veribench.core.scheduler.cell_runner import CellRunner, log_dir
 from veribench.core.scheduler.launcher import Launcher
 from veribench.utils.models import hub
 from veribench.utils.options.merge import make_request
@@ -63,7 +63,7 @@ def turns(count, model, repo, framework, data, script):
         for kind in ("scores", "data"):
             shutil.rmtree(Path("cache", kind))
         with Launcher(Path()) as launcher:
-            bench = Bench(launcher, Path(), "run")
+            bench = CellRunner(launcher, Path(), "run")
             assert not list(bench.prepare([cell]))
         with Launcher(Path()) as bench.launcher:  # a new one, so that scoring pays for its imports too
             ours = seconds(lambda bench=bench: bench.score(cell, None, lambda *_: None))

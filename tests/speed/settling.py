@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 from veribench import api
-from veribench.core.analysis.ranking.rankings import rankings_of
+from veribench.core.analysis.ranking.rankings import rank_run
 
 from other_load import other_load
 
@@ -30,7 +30,7 @@ def trial(variant):
         started = time.perf_counter()
         subprocess.run([sys.executable, ROOT / "benchmark.py", *words], capture_output=True, check=True)
         seconds, run = time.perf_counter() - started, api.load(output_dir=folder)
-    lead = rankings_of(run)[0].leads[-1]
+    lead = rank_run(run)[0].leads[-1]
     outcome = "too close to call" if lead.too_close else "tie" if lead.ties else f"{lead.leader.variant} wins"
     return outcome, sum(len(duel.log_ratios) for duel in run.duels), seconds
 

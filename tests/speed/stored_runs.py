@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 from veribench import api
-from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
+from veribench.core.analysis.gate.stored_runs import GateSettings, compare_runs
 
 from other_load import other_load
 
@@ -36,7 +36,7 @@ if __name__ == "__main__":
     for _ in range(int(sys.argv[1]) if sys.argv[1:] else 20):
         candidates = {name: measure(*case) for name, case in reversed(CASES.items())}
         for name, candidate in candidates.items():
-            verdicts[name][compare_runs(baseline, candidate, Gate()).cells[0].verdict] += 1
+            verdicts[name][compare_runs(baseline, candidate, GateSettings()).cells[0].verdict] += 1
         baseline = candidates["unchanged"]
     for name, counts in verdicts.items():
         print(f"{name}: {dict(counts)}")

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from veribench.core.common.errors import Failure, Skip, UsageError
 from veribench.core.common.files import user_path
-from veribench.core.common.formatting import size
-from veribench.core.process.credentials import hidden
+from veribench.core.common.formatting import format_size
+from veribench.core.process.credentials import redact_secrets
 from veribench.core.schema import FORMAT, System
 from veribench.core.schema.replies import Diagnosis
 from veribench.utils.machine.system import find_python, fingerprint
 from veribench.utils.planning.backend import Backend
 from veribench.utils.reports import tables
 from veribench.utils.reports.private_paths import without_paths
-from veribench.utils.reports.terminal import make_console, print_note, print_table, print_unused_gpus, say
+from veribench.utils.reports.terminal import make_console, print_line, print_note, print_table, print_unused_gpus
 
 
 def run_doctor(backends: Mapping[str, Backend], settings: Mapping[str, object], as_json: bool) -> None:
@@ -48,7 +48,7 @@ def _diagnose(backend: Backend, system: System, python: str | None, server: str 
         )
         return
     try:
-        with backend.blamed(Failure):
+        with backend.plugin_errors_as(Failure):
             yield from backend.diagnose(system, python, server)
     except (Skip, Failure, UsageError) as error:
         yield Diagnosis(
@@ -65,26 +65,28 @@ def _redact_paths(diagnosis: Diagnosis, python: str | None, locations: Iterable[
         for folder, placeholder in folders.items():
             if len(folder) > 1:
                 diagnosis.detail = diagnosis.detail.replace(folder, placeholder)
-        diagnosis.detail = hidden(without_paths(diagnosis.detail))
+        diagnosis.detail = redact_secrets(without_paths(diagnosis.detail))
     return diagnosis
 
 
 def _print_tables(system: System, diagnoses: list[Diagnosis]) -> None:
     console = make_console()
-    say(console, tables.system_line(system), "dim")
-    devices = [["cpu", system.cpu.name, size(system.memory_gb or 0), ""]]
-    devices += [[gpu.device, gpu.name, size(gpu.memory_gb or 0), " ".join(gpu.precisions)] for gpu in system.gpus]
+    print_line(console, tables.system_line(system), "dim")
+    devices = [["cpu", system.cpu.name, format_size(system.memory_gb or 0), ""]]
+    devices += [
+        [gpu.device, gpu.name, format_size(gpu.memory_gb or 0), " ".join(gpu.precisions)] for gpu in system.gpus
+    ]
     devices += [["not usable", gpu.name, "", ""] for gpu in system.unused_gpus]
     header = ["Device", "Name", "Memory", "Native types"]
     print_table(
-        console, tables.table_of("Devices", [dict(zip(header, row, strict=True)) for row in devices], {"Memory"})
+        console, tables.make_table("Devices", [dict(zip(header, row, strict=True)) for row in devices], {"Memory"})
     )
     rows = [
         {"Runtime": diagnosis.runtime, "On": diagnosis.device or "", "State": diagnosis.state}
         | {"Detail": ". ".join(filter(None, [diagnosis.detail, diagnosis.remedy]))}
         for diagnosis in diagnoses
     ]
-    print_table(console, tables.table_of("Runtimes and servers", rows, set()))
+    print_table(console, tables.make_table("Runtimes and servers", rows, set()))
     console.print()
     for warning in system.warnings:
         print_note(console, "warning", warning)

@@ -7,18 +7,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from veribench.core.common.errors import MachineTrouble
-from veribench.core.common.formatting import counted
-from veribench.core.scheduler.cell_runner import Bench, log_dir
+from veribench.core.common.errors import MachineError
+from veribench.core.common.formatting import pluralize
+from veribench.core.scheduler.cell_runner import CellRunner, log_dir
 from veribench.core.scheduler.launcher import Launcher
-from veribench.core.scheduler.orchestrator import Orchestrator, by_model
+from veribench.core.scheduler.orchestrator import Orchestrator, group_by_model
 from veribench.core.scheduler.settling import Settler
 from veribench.core.schema import Cell, Run
 from veribench.utils.commands.exit_handling import exit_code_for
 from veribench.utils.commands.recorder import RunStore
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports.progress import ProgressDisplay
-from veribench.utils.reports.terminal import print_note, say
+from veribench.utils.reports.terminal import print_line, print_note
 
 from rich.console import Console
 
@@ -61,20 +61,20 @@ def execute(stores: Sequence[RunStore], console: Console) -> None:
         Launcher(log_dir(store.output_dir, run.run_id)) as launcher,
         _ProgressWithPreloading(console, cells, done) as progress,
     ):
-        bench = Bench(launcher, store.output_dir, run.run_id)
+        runner = CellRunner(launcher, store.output_dir, run.run_id)
         try:
-            Orchestrator(bench, store, progress).run(cells, store.earlier_rounds, list(run.results))
+            Orchestrator(runner, store, progress).run(cells, store.earlier_rounds, list(run.results))
             if seconds := run.config.get("settle"):
-                Settler(run, bench, progress.pair_started, store.replace_result).settle(
+                Settler(run, runner, progress.pair_started, store.replace_result).settle(
                     None if seconds is True else seconds
                 )
-        except (OSError, MachineTrouble) as error:
+        except (OSError, MachineError) as error:
             raise run_stopped_error(error, run) from error
 
 
-def run_stopped_error(cause: object, run: Run) -> MachineTrouble:
+def run_stopped_error(cause: object, run: Run) -> MachineError:
     """Return the error for a problem with the machine that stops the run. It says how to resume."""
-    return MachineTrouble(f"the run cannot go on: {cause}. Fix that, then use --resume {run.run_id}.")
+    return MachineError(f"the run cannot go on: {cause}. Fix that, then use --resume {run.run_id}.")
 
 
 def prepare_only(plan: Plan, console: Console) -> int:
@@ -86,16 +86,16 @@ def prepare_only(plan: Plan, console: Console) -> int:
     with tempfile.TemporaryDirectory() as folder:
         log_dir(Path(folder), "").mkdir()
         with Launcher(Path(folder)) as launcher:
-            for group in by_model(plan.cells):
+            for group in group_by_model(plan.cells):
                 on_cpu = {"device": "cpu", "provider": None, "runtime": None}
                 cells = [cell.model_copy(update={"spec": cell.spec.model_copy(update=on_cpu)}) for cell in group]
-                say(console, f"preparing {cells[0].spec.model}")
+                print_line(console, f"preparing {cells[0].spec.model}")
                 launcher.keep_only(cells)
-                stopped = list(Bench(launcher, Path(folder), "").prepare(cells))
+                stopped = list(CellRunner(launcher, Path(folder), "").prepare(cells))
                 ready += len(cells) - len(stopped)
                 faults += [(fault.status, cell.spec.model, fault.reason) for cell, fault in stopped]
     skips = [("SKIP", cell.spec.model, cell.skip) for cell in plan.cells if cell.skip]
     for status, model, reason in dict.fromkeys([*faults, *skips]):
         print_note(console, status, f"{model}: {reason}")
-    say(console, f"{counted(ready, 'cell')} prepared.", "bold")
+    print_line(console, f"{pluralize(ready, 'cell')} prepared.", "bold")
     return exit_code_for([status for status, *_ in faults] + (["PASS"] if ready else []))

@@ -16,11 +16,11 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn, TextIO
 
 from veribench.core.common.errors import UsageError
-from veribench.core.process.credentials import hidden
+from veribench.core.process.credentials import redact_secrets
 from veribench.core.process.signals import STOP_SIGNALS
 from veribench.utils.reports.text import one_line
 
-INTERRUPTED = 130
+INTERRUPTED_EXIT_CODE = 130
 MAX_ERROR_LENGTH = 2000
 
 
@@ -57,9 +57,13 @@ def run_command(command: Callable[[], int]) -> int:
             return _run_and_flush(command)
         except Exception as error:
             # An interrupt in the middle of an import comes out as some other error.
-            return INTERRUPTED if interrupted.is_set() and not isinstance(error, UsageError) else _print_error(error)
+            return (
+                INTERRUPTED_EXIT_CODE
+                if interrupted.is_set() and not isinstance(error, UsageError)
+                else _print_error(error)
+            )
     except KeyboardInterrupt:
-        return INTERRUPTED
+        return INTERRUPTED_EXIT_CODE
     finally:
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)
@@ -114,7 +118,7 @@ def _print_error(error: Exception) -> int:
     if len(text) > MAX_ERROR_LENGTH:
         text = f"{text[: MAX_ERROR_LENGTH // 2]} ... {text[-MAX_ERROR_LENGTH // 2 :]}"
     try:
-        print(f"error: {one_line(hidden(text))}", file=sys.stderr, flush=True)
+        print(f"error: {one_line(redact_secrets(text))}", file=sys.stderr, flush=True)
     except OSError:
         _redirect_to_null(sys.stderr)
     return 2
@@ -127,7 +131,7 @@ def _log_traceback(error: Exception) -> str:
     """
     try:
         with tempfile.NamedTemporaryFile("wb", prefix="veribench-", suffix=".log", delete=False) as log:
-            log.write(hidden("".join(traceback.format_exception(error))).encode(errors="backslashreplace"))
+            log.write(redact_secrets("".join(traceback.format_exception(error))).encode(errors="backslashreplace"))
     except OSError:
         return ""
     return f" The traceback is in {log.name}"

@@ -5,24 +5,24 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from veribench.core.common.errors import NotExported, UsageError
+from veribench.core.common.errors import NothingToExport, UsageError
 from veribench.core.common.notices import WarningKind
-from veribench.core.scheduler.cell_runner import Bench, log_dir
+from veribench.core.scheduler.cell_runner import CellRunner, log_dir
 from veribench.core.scheduler.launcher import Launcher
 from veribench.core.scheduler.worker_handle import CellEnded
 from veribench.core.schema import Cell, Result, Run
-from veribench.core.schema.replies import Shipment
-from veribench.utils.commands.export_folder import check_folder, check_inputs_are_outside, files_in, replacing
-from veribench.utils.commands.recorder import in_its_working_folder
+from veribench.core.schema.replies import ExportReport
+from veribench.utils.commands.export_folder import check_folder, check_inputs_are_outside, files_in, staged_export
+from veribench.utils.commands.recorder import in_run_working_folder
 from veribench.utils.machine.system import fingerprint
 from veribench.utils.models.file_kinds import LIVE_SUFFIX, with_architecture
-from veribench.utils.models.lookup import is_a_sentence_model, resolve
+from veribench.utils.models.lookup import is_sentence_transformer, resolve
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.plan import replan_cell
 from veribench.utils.reports.export_choice import ExportChoice, export_choices, models_without_a_choice
-from veribench.utils.reports.model_card import CARD, card, remarks_on
+from veribench.utils.reports.model_card import MODEL_CARD, deployment_notes, render_model_card
 from veribench.utils.reports.tables import short_name
-from veribench.utils.reports.terminal import say
+from veribench.utils.reports.terminal import print_line
 
 from rich.console import Console
 
@@ -32,7 +32,7 @@ def export_winners(
 ) -> None:
     """Export each model's fastest cell whose answers are verified, to the folder `destination`.
 
-    Raise NotExported if some model has no such cell. The other models are still exported then, unless that would
+    Raise NothingToExport if some model has no such cell. The other models are still exported then, unless that would
     replace an earlier export.
     """
     choices = _checked_choices(run, destination, output_dir)
@@ -40,24 +40,24 @@ def export_winners(
     shown_folder, output_dir = Path(destination), output_dir.absolute()
     _require_a_winner(choices, run)
     failed, earlier_files = models_without_a_choice(run, choices), files_in(check_folder(destination))
-    with replacing(destination) as folder, in_its_working_folder(run):
+    with staged_export(destination) as folder, in_run_working_folder(run):
         for choice, subfolder in zip(choices, _subfolders(choices, failed), strict=True):
             exported = _export_best_cell(choice, folder / subfolder, output_dir, backends, console)
             if exported and choice.winner:
                 messages.append(
-                    f"Exported {short_name(choice.winner.result)} to {shown_folder / subfolder}. See its {CARD}."
+                    f"Exported {short_name(choice.winner.result)} to {shown_folder / subfolder}. See its {MODEL_CARD}."
                 )
-                messages += [*choice.passed_over(), *remarks_on(exported)]
+                messages += [*choice.ruled_out_sentences(), *deployment_notes(exported)]
         _require_a_winner(choices, run)
-        not_exported = [line for choice in choices if not choice.winner for line in choice.passed_over()]
+        not_exported = [line for choice in choices if not choice.winner for line in choice.ruled_out_sentences()]
         not_exported += [f"No cell of {model} passed within the limits." for model in failed]
         if not_exported and earlier_files:
             advice = f"The earlier export in {destination} stays as it was. To export the others, give a new folder."
-            raise NotExported(["Nothing was exported, since not every model could be.", *not_exported, advice])
+            raise NothingToExport(["Nothing was exported, since not every model could be.", *not_exported, advice])
     for line in messages:
-        say(console, line)
+        print_line(console, line)
     if not_exported:
-        raise NotExported(["Not every model was exported.", *not_exported])
+        raise NothingToExport(["Not every model was exported.", *not_exported])
 
 
 def print_export_plan(run: Run, destination: str, output_dir: Path, console: Console) -> None:
@@ -66,9 +66,9 @@ def print_export_plan(run: Run, destination: str, output_dir: Path, console: Con
     _require_a_winner(choices, run)
     for choice, subfolder in zip(choices, _subfolders(choices, models_without_a_choice(run, choices)), strict=True):
         if choice.winner:
-            say(console, f"Would export {short_name(choice.winner.result)} to {Path(destination) / subfolder}.")
-        for line in choice.passed_over():
-            say(console, line)
+            print_line(console, f"Would export {short_name(choice.winner.result)} to {Path(destination) / subfolder}.")
+        for line in choice.ruled_out_sentences():
+            print_line(console, line)
 
 
 def _checked_choices(run: Run, destination: str, output_dir: Path) -> list[ExportChoice]:
@@ -76,17 +76,19 @@ def _checked_choices(run: Run, destination: str, output_dir: Path) -> list[Expor
     if run.pending:
         raise UsageError(f"run {run.run_id} is not finished, so it has no winner yet. Use --resume {run.run_id}.")
     folder, output_dir = str(check_folder(destination)), output_dir.absolute()
-    with in_its_working_folder(run):
+    with in_run_working_folder(run):
         check_inputs_are_outside(folder, (result.spec for result in run.results), output_dir)
     return export_choices(run)
 
 
 def _require_a_winner(choices: list[ExportChoice], run: Run) -> None:
-    """Raise NotExported unless at least one model has a cell to export."""
+    """Raise NothingToExport unless at least one model has a cell to export."""
     if not choices:
-        raise NotExported([f"Nothing was exported, since no cell of run {run.run_id} passed within the limits."])
+        raise NothingToExport([f"Nothing was exported, since no cell of run {run.run_id} passed within the limits."])
     if not any(choice.winner for choice in choices):
-        raise NotExported(["Nothing was exported.", *(line for choice in choices for line in choice.passed_over())])
+        raise NothingToExport(
+            ["Nothing was exported.", *(line for choice in choices for line in choice.ruled_out_sentences())]
+        )
 
 
 def _subfolders(choices: list[ExportChoice], failed: list[str]) -> list[str]:
@@ -103,42 +105,44 @@ def _subfolders(choices: list[ExportChoice], failed: list[str]) -> list[str]:
 
 def _export_best_cell(
     choice: ExportChoice, folder: Path, output_dir: Path, backends: Mapping[str, Backend], console: Console
-) -> Shipment | None:
+) -> ExportReport | None:
     """Export the best cell whose export passes its checks, and write its model card. Return None if none does."""
     while winner := choice.winner:
         result = winner.result
-        say(console, f"     exporting {short_name(result)}")
+        print_line(console, f"     exporting {short_name(result)}")
         folder.mkdir(exist_ok=True)
         try:
             exported = (
-                Shipment()
+                ExportReport()
                 if result.spec.script
                 else _export_in_worker(result, choice.run, folder, output_dir, backends)
             )
         except CellEnded as ended:
-            choice.pass_over(result, f"its export failed: {ended.reason}", ended.whole_model)
+            choice.rule_out(result, f"its export failed: {ended.reason}", ended.whole_model)
             for file in files_in(folder):
                 (folder / file).unlink()
         else:
-            (folder / CARD).write_text(card(winner, choice, exported, files_in(folder)), encoding="utf-8")
+            (folder / MODEL_CARD).write_text(
+                render_model_card(winner, choice, exported, files_in(folder)), encoding="utf-8"
+            )
             return exported
     return None
 
 
 def _export_in_worker(
     result: Result, run: Run, folder: Path, output_dir: Path, backends: Mapping[str, Backend]
-) -> Shipment:
+) -> ExportReport:
     """Have a worker write and check the result's model. Raise CellEnded if that fails."""
     cell = _replan_cell(result, run, backends)
     name = f"{run.run_id}/export"
     logs = log_dir(output_dir, name)
     logs.mkdir(parents=True, exist_ok=True)
     with Launcher(logs) as launcher:
-        bench = Bench(launcher, output_dir, name)
-        for _, ended in bench.prepare([cell]):
+        runner = CellRunner(launcher, output_dir, name)
+        for _, ended in runner.prepare([cell]):
             raise ended
-        return Shipment.model_validate(
-            bench.untimed(cell, "ship", folder=str(folder), weights_digest=result.weights_digest)
+        return ExportReport.model_validate(
+            runner.run_untimed_step(cell, "export", folder=str(folder), weights_digest=result.weights_digest)
         )
 
 
@@ -154,7 +158,7 @@ def _replan_cell(result: Result, run: Run, backends: Mapping[str, Backend]) -> C
     model = with_architecture(
         resolve(spec.source, spec.use_case, spec.downloads, [spec.framework])[0], spec.architecture
     )
-    if result.warning_of(WarningKind.ONE_FORWARD_PASS) and is_a_sentence_model(model, spec.downloads):
+    if result.warning_text(WarningKind.ONE_FORWARD_PASS) and is_sentence_transformer(model, spec.downloads):
         raise CellEnded("SKIP", "only its network was measured, without its pooling. Measure it with --export", True)
     cell = replan_cell(spec, model, backends, system)
     if cell.skip:

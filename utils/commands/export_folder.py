@@ -18,7 +18,7 @@ from veribench.utils.models.user_files import paths_read
 from veribench.utils.options.request import Request
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.plan import Plan, make_plan
-from veribench.utils.reports.model_card import CARD, lists_file
+from veribench.utils.reports.model_card import MODEL_CARD, lists_file
 
 MANIFEST = "checksums.json"
 STAGING = ".partial-" + "[0-9a-f]" * 8  # a glob for the folders in which an export is put together
@@ -85,7 +85,7 @@ def _exported_files(folder: Path) -> set[tuple[str, str]]:
 
 
 def _is_listed_in_model_card(file: Path) -> bool:
-    model_card = file.with_name(CARD)
+    model_card = file.with_name(MODEL_CARD)
     return model_card.is_file() and lists_file(model_card.read_text(encoding="utf-8"), file.name)
 
 
@@ -96,7 +96,7 @@ def _read_journal(staging: Path) -> set[tuple[str, str]]:
 
 
 @contextlib.contextmanager
-def replacing(name: str) -> Iterator[Path]:
+def staged_export(name: str) -> Iterator[Path]:
     """Yield a staging folder to fill. Its files replace the earlier export only if the block ends without an error."""
     from filelock import FileLock  # slow to import
 

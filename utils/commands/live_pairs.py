@@ -7,22 +7,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from veribench.core.analysis.gate.stored_runs import Gate
+from veribench.core.analysis.gate.stored_runs import GateSettings
 from veribench.core.analysis.gate.verdicts import Comparison, system_differences
 from veribench.core.analysis.sequential import DEFAULT_MAX_PAIRS, DEFAULT_MIN_PAIRS, SequentialTest
 from veribench.core.common.errors import UsageError
-from veribench.core.common.formatting import counted
-from veribench.core.scheduler.cell_runner import Bench, log_dir
+from veribench.core.common.formatting import pluralize
+from veribench.core.scheduler.cell_runner import CellRunner, log_dir
 from veribench.core.scheduler.launcher import Launcher
 from veribench.core.scheduler.pairs import Side, run_pairs
 from veribench.utils.commands.recorder import RunStore
 from veribench.utils.options import flags
 from veribench.utils.options.request import Request
-from veribench.utils.options.script_args import join, split_words
+from veribench.utils.options.script_args import join_words, split_words
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.plan import Plan, make_plan
-from veribench.utils.reports.serving import traffic_outlook
-from veribench.utils.reports.terminal import make_console, print_note, print_unused_gpus, say
+from veribench.utils.reports.serving import describe_planned_traffic
+from veribench.utils.reports.terminal import make_console, print_line, print_note, print_unused_gpus
 
 # A side may give any setting of a request except these.
 REFUSED_SETTINGS = ("profile", "executor", "slurm", "export", "budget", "find_capacity", "settle")
@@ -38,7 +38,7 @@ class _PlannedSide:
 def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Backend]) -> _PlannedSide:
     """Plan the side `name` from its benchmark.py flags. A bare URL stands for `--server URL`."""
     if re.fullmatch(r"https?://\S+", text.strip()):
-        text = join(["--server", text.strip()])
+        text = join_words(["--server", text.strip()])
     parser = flags.build_parser(f"compare.py --{name}")
     parser.set_defaults(output_dir=output_dir, tag=f"live-{name}")
     args = parser.parse_args(split_words(text, f"--{name}"))
@@ -46,7 +46,7 @@ def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Ba
         if value and (flag in REFUSED_SETTINGS or flag not in (*Request.model_fields, *OTHER_ACCEPTED_FLAGS)):
             raise UsageError(f"--{flag.replace('_', '-')} does not apply inside --{name}.")
     try:
-        request = flags.request_from(args)
+        request = flags.request_from_args(args)
         if request.executor != "local":
             raise UsageError("live pairs run on this machine, not on Slurm.")
         if request.find_capacity or request.budget or any(entry.budget for entry in request.models):
@@ -58,7 +58,7 @@ def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Ba
 
 def compare_live(
     sides: Mapping[str, str],
-    gate: Gate,
+    gate: GateSettings,
     output_dir: Path,
     backends: Mapping[str, Backend],
     max_pairs: int | None = None,
@@ -84,26 +84,26 @@ def compare_live(
     total = f"{fewest}" if schedule.max_pairs == fewest else f"at most {schedule.max_pairs}"
     console, verdicts = make_console(stderr=True), []
     print_unused_gpus(console, new.plan.system)
-    for line in traffic_outlook([*old.plan.cells, *new.plan.cells], rounds=schedule.max_pairs):
-        say(console, line)
+    for line in describe_planned_traffic([*old.plan.cells, *new.plan.cells], rounds=schedule.max_pairs):
+        print_line(console, line)
     with contextlib.ExitStack() as stack:
         created = RunStore.create_pair([(side.args.output_dir, side.plan) for side in (old, new)])
         stores = [stack.enter_context(store) for store in created]
         launcher = stack.enter_context(Launcher(log_dir(stores[0].output_dir, stores[0].run.run_id)))
-        benches = [Bench(launcher, store.output_dir, store.run.run_id) for store in stores]
+        benches = [CellRunner(launcher, store.output_dir, store.run.run_id) for store in stores]
         for cells in cell_pairs:
             launcher.keep_only(cells)
             baseline, candidate = (Side(*parts) for parts in zip(cells, benches, stores, strict=True))
 
             def show_progress(number: int, name: str = cells[1].id) -> None:
-                say(console, f"     pair {number} of {total}: {name}")
+                print_line(console, f"     pair {number} of {total}: {name}")
 
             verdict = run_pairs(baseline, candidate, gate, schedule, whole_rounds, show_progress)
             verdicts.append(verdict)
-            print_note(console, verdict.verdict, f"after {counted(verdict.pairs or 0, 'pair')}: {verdict.id}")
+            print_note(console, verdict.verdict, f"after {pluralize(verdict.pairs or 0, 'pair')}: {verdict.id}")
             for store, cell in zip(stores, cells, strict=True):
                 for line in next(result for result in store.run.results if result.id == cell.id).server_quotes:
-                    say(console, f"     {line}")
+                    print_line(console, f"     {line}")
     return Comparison(
         baseline=stores[0].run.run_id,
         candidate=stores[1].run.run_id,

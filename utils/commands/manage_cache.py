@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veribench.core.common.cache import cache_dir
-from veribench.core.common.errors import unknown
+from veribench.core.common.errors import unknown_name_error
 from veribench.core.common.files import user_path
-from veribench.utils.commands.deleting import confirm_deletion, files_under, format_bytes, remove, total_bytes
+from veribench.utils.commands.deletion import confirm_deletion, files_under, format_bytes, remove, total_bytes
 from veribench.utils.config import registry, torchvision_models
-from veribench.utils.reports.tables import table_of
-from veribench.utils.reports.terminal import make_console, print_table, say
+from veribench.utils.reports.tables import make_table
+from veribench.utils.reports.terminal import make_console, print_line, print_table
 
 from filelock import FileLock, Timeout
 
@@ -92,7 +92,7 @@ def show_cache(as_json: bool) -> None:
         print(json.dumps({"folder": str(cache_dir()), "bytes": total, "models": listed}))
         return
     console = make_console()
-    say(console, f"The cache is {cache_dir()}, and takes {format_bytes(total)}. VERIBENCH_CACHE moves it.")
+    print_line(console, f"The cache is {cache_dir()}, and takes {format_bytes(total)}. VERIBENCH_CACHE moves it.")
     rows = [
         {
             "Model": model,
@@ -103,10 +103,10 @@ def show_cache(as_json: bool) -> None:
         for model in models
     ]
     if rows:
-        print_table(console, table_of("", rows, {"Size", "Downloaded"}))
+        print_table(console, make_table("", rows, {"Size", "Downloaded"}))
         console.print()
-    say(console, f"Downloads are kept apart, most in {_hub_cache()}, which other programs share.")
-    say(console, "--clean-cache empties the cache, or with --model that model's part. It leaves all downloads.")
+    print_line(console, f"Downloads are kept apart, most in {_hub_cache()}, which other programs share.")
+    print_line(console, "--clean-cache empties the cache, or with --model that model's part. It leaves all downloads.")
 
 
 def clean_cache(models: Sequence[str], yes: bool) -> None:
@@ -116,17 +116,17 @@ def clean_cache(models: Sequence[str], yes: bool) -> None:
     wanted = [model if model in known else Path(model).name for model in models]
     for model, name in zip(models, wanted, strict=True):
         if name not in known:
-            raise unknown("model in the cache", model, known)
+            raise unknown_name_error("model in the cache", model, known)
     chosen = [entry for entry in entries if not models or entry.model in wanted]
     if not chosen:
-        say(console, f"The cache {cache_dir()} is empty.")
+        print_line(console, f"The cache {cache_dir()} is empty.")
         return
     amount = format_bytes(total_bytes(file for entry in chosen for file in entry.files))
-    say(console, f"{amount} in {cache_dir()} can be deleted. It is built again when it is needed.")
+    print_line(console, f"{amount} in {cache_dir()} can be deleted. It is built again when it is needed.")
     if confirm_deletion("Delete it?", yes):
         freed = [_remove_unless_busy(entry) for entry in chosen]
         busy = " What a running benchmark is building was left." if None in freed else ""
-        say(console, f"Deleted {format_bytes(sum(filter(None, freed)))}.{busy}")
+        print_line(console, f"Deleted {format_bytes(sum(filter(None, freed)))}.{busy}")
 
 
 def _remove_unless_busy(entry: CacheEntry) -> int | None:

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veribench.core.common.errors import UsageError
-from veribench.core.common.formatting import counted
-from veribench.core.process.signals import uninterrupted
+from veribench.core.common.formatting import pluralize
+from veribench.core.process.signals import defer_stop_signals
 from veribench.core.scheduler.cell_runner import log_dir
 from veribench.core.schema import Run
-from veribench.utils.commands.deleting import confirm_deletion, files_under, format_bytes, remove, total_bytes
+from veribench.utils.commands.deletion import confirm_deletion, files_under, format_bytes, remove, total_bytes
 from veribench.utils.reports import tables
-from veribench.utils.reports.terminal import make_console, print_note, print_table, say
+from veribench.utils.reports.terminal import make_console, print_line, print_note, print_table
 from veribench.utils.reports.text import first_few
-from veribench.utils.results import HISTORY, read_run, run_lock, run_path
-from veribench.utils.store.history_lines import Head, scan
-from veribench.utils.store.history_removal import remove_from_the_history
+from veribench.utils.results import HISTORY_FILE, read_run, run_lock_path, run_path
+from veribench.utils.store.history_lines import EntryHeader, scan_history
+from veribench.utils.store.history_removal import remove_from_history
 from veribench.utils.store.run_lookup import find_run, run_files
 
 from filelock import FileLock, Timeout
@@ -68,7 +68,7 @@ class StoredRun:
     def __str__(self) -> str:
         if not self.run:
             return f"Run {self.run_id}, which has no readable run file"
-        return f"Run {tables.run_name(self.run)}: {_model_names(self.run)}; {tables.tally(self.run)}"
+        return f"Run {tables.run_name(self.run)}: {_model_names(self.run)}; {tables.status_summary(self.run)}"
 
 
 def _model_names(run: Run) -> str:
@@ -96,9 +96,9 @@ def list_runs(output_dir: Path, as_json: bool) -> None:
             {
                 "Run": run.run_id,
                 "Tag": run.tag or "",
-                "Commit": tables.commit_of(run),
+                "Commit": tables.commit_label(run),
                 "Models": _model_names(run),
-                "Cells": tables.tally(run),
+                "Cells": tables.status_summary(run),
                 "Machine": run.system.given_name or run.system.machine_name or "",
                 "Size": format_bytes(size_bytes),
                 "Remark": remark,
@@ -109,10 +109,10 @@ def list_runs(output_dir: Path, as_json: bool) -> None:
     if as_json:
         print(json.dumps(listed))
     elif rows:
-        title = f"{counted(len(rows), 'run')} in {output_dir}, oldest first. An id is the run's start in UTC."
-        print_table(console, tables.table_of(title, rows, {"Size"}))
+        title = f"{pluralize(len(rows), 'run')} in {output_dir}, oldest first. An id is the run's start in UTC."
+        print_table(console, tables.make_table(title, rows, {"Size"}))
     else:
-        say(console, f"There are no runs in {output_dir}.")
+        print_line(console, f"There are no runs in {output_dir}.")
 
 
 def _find_deletable_run(name: str, output_dir: Path) -> StoredRun:
@@ -123,7 +123,11 @@ def _find_deletable_run(name: str, output_dir: Path) -> StoredRun:
     try:
         path = find_run(name, output_dir)
     except UsageError:
-        history = scan(output_dir / HISTORY, Head, lambda _: None) if os.path.isfile(output_dir / HISTORY) else ()
+        history = (
+            scan_history(output_dir / HISTORY_FILE, EntryHeader, lambda _: None)
+            if os.path.isfile(output_dir / HISTORY_FILE)
+            else ()
+        )
         if RUN_ID.fullmatch(name) and any(line.run_id == name for line, _ in history):
             return StoredRun(output_dir, name, None)
         raise
@@ -146,27 +150,27 @@ def delete_runs(names: Sequence[str], output_dir: Path, yes: bool) -> None:
             _lock_run(stored, locks)
         for stored in chosen:
             files = stored.files
-            say(console, f"{stored}; {counted(len(files), 'file')}, {format_bytes(total_bytes(files))}")
+            print_line(console, f"{stored}; {pluralize(len(files), 'file')}, {format_bytes(total_bytes(files))}")
         for name, stored in zip(names, matches, strict=True):
             if stored.run and (name == stored.run.tag or (stored.run.commit or "").startswith(name)):
-                say(console, f"{name} stands for its newest run alone. --list-runs shows any others.")
+                print_line(console, f"{name} stands for its newest run alone. --list-runs shows any others.")
         them = "it, with its" if len(chosen) == 1 else "them, with their"
         if not confirm_deletion(f"Delete {them} lines in the history?", yes):
             return
         for stored in chosen:
-            with uninterrupted():
-                lines = remove_from_the_history(stored.output_dir, stored.run_id, stored.run)
+            with defer_stop_signals():
+                lines = remove_from_history(stored.output_dir, stored.run_id, stored.run)
                 remove(stored.files, [])
-            say(console, f"Deleted run {stored.run_id}, and {counted(lines, 'line')} of the history.")
+            print_line(console, f"Deleted run {stored.run_id}, and {pluralize(lines, 'line')} of the history.")
     for stored in chosen:
         remove([], stored.folders)
         for folder in filter(os.path.lexists, stored.folders):
-            say(console, f"{folder} is left, since it holds files that the run did not write.")
+            print_line(console, f"{folder} is left, since it holds files that the run did not write.")
 
 
 def _lock_run(stored: StoredRun, locks: contextlib.ExitStack) -> None:
     """Hold the run's lock until `locks` closes, so that it cannot be resumed. Raise UsageError if it is running."""
-    path = run_lock(stored.output_dir, stored.run_id)
+    path = run_lock_path(stored.output_dir, stored.run_id)
     if log_dir(stored.output_dir, stored.run_id).is_dir():
         try:
             lock = FileLock(path, timeout=0)

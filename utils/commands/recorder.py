@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from veribench.core.analysis.ranking.findings import findings
-from veribench.core.analysis.ranking.rankings import open_duels
+from veribench.core.analysis.ranking.rankings import undecided_duels
 from veribench.core.common.errors import UsageError
 from veribench.core.common.files import append_line, working_folder, write_atomically
-from veribench.core.process.signals import uninterrupted
+from veribench.core.process.signals import defer_stop_signals
 from veribench.core.scheduler.cell_runner import log_dir
 from veribench.core.schema import Cell, Report, Result, Run
 from veribench.utils.commands.git_commit import commit_of_cells, working_commit
@@ -24,10 +24,18 @@ from veribench.utils.models.file_kinds import LIVE_SUFFIX
 from veribench.utils.planning.plan import Plan
 from veribench.utils.planning.workers import refresh_workers
 from veribench.utils.reports.files import write_reports
-from veribench.utils.reports.private_paths import in_every_text, without_paths
-from veribench.utils.results import HISTORY, history_lock, journal, journal_path, read_run, run_lock, run_path
-from veribench.utils.store.history_lines import Head, entry_of, scan
-from veribench.utils.store.history_removal import remove_from_the_history
+from veribench.utils.reports.private_paths import map_strings, without_paths
+from veribench.utils.results import (
+    HISTORY_FILE,
+    history_lock_path,
+    journal_path,
+    read_journal,
+    read_run,
+    run_lock_path,
+    run_path,
+)
+from veribench.utils.store.history_lines import EntryHeader, make_history_entry, scan_history
+from veribench.utils.store.history_removal import remove_from_history
 
 from filelock import FileLock, Timeout
 from pydantic_core import to_json
@@ -52,7 +60,7 @@ def _check_writable(output_dir: Path) -> None:
     """Raise UsageError if the results folder is read-only or full, before time is spent on measuring."""
     with _explain_write_errors(output_dir, "Choose another --output-dir."):
         (output_dir / "logs").mkdir(parents=True, exist_ok=True)
-        (output_dir / HISTORY).open("ab").close()
+        (output_dir / HISTORY_FILE).open("ab").close()
         free = shutil.disk_usage(output_dir).free
     if free < MIN_FREE_BYTES:
         raise UsageError(
@@ -66,12 +74,12 @@ def history_line(result: Result, run: Run) -> str:
 
     The cell's id is left as it is, since it decides which series the line belongs to.
     """
-    entry = entry_of(result, run, _now())
+    entry = make_history_entry(result, run, _now())
     fields = entry.model_dump(mode="json", exclude_none=True, exclude={"quality": {"outcomes"}})
-    return to_json(in_every_text(fields, without_paths) | {"id": result.id}, inf_nan_mode="null").decode()
+    return to_json(map_strings(fields, without_paths) | {"id": result.id}, inf_nan_mode="null").decode()
 
 
-def in_its_working_folder(run: Run) -> contextlib.AbstractContextManager[None]:
+def in_run_working_folder(run: Run) -> contextlib.AbstractContextManager[None]:
     """Return a context that changes to the folder where the run was started, if it still exists.
 
     A script, its arguments or a config may hold paths relative to that folder.
@@ -99,7 +107,7 @@ class RunStore:
         self._is_closed = False
         self._advice = f"What was measured is kept: fix that, then use --resume {run.run_id}."
         self._journal.parent.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(run_lock(self.output_dir, run.run_id))
+        self._lock = FileLock(run_lock_path(self.output_dir, run.run_id))
         try:
             self._lock.acquire(timeout=0)
         except Timeout:
@@ -155,11 +163,11 @@ class RunStore:
         run = store.run
         refresh_workers([*run.pending, *run.contenders])
         run.config, run.export_pending = config, bool(config.get("export")) or None
-        for entry in journal(path.parent, run.run_id):
+        for entry in read_journal(path.parent, run.run_id):
             store._order = entry.get("order", store._order)
             if entry.get("cell") in store._pending:
                 store.earlier_rounds[entry["cell"]].append(Report.model_validate(entry["report"]))
-        history = scan(path.parent / HISTORY, Head, warn=lambda _: None)
+        history = scan_history(path.parent / HISTORY_FILE, EntryHeader, warn=lambda _: None)
         recorded = {line.id for line, _ in history if line.run_id == run.run_id}
         for result in run.results:
             if result.id not in recorded:  # The process died after saving the result, before adding it to the history.
@@ -174,7 +182,7 @@ class RunStore:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @uninterrupted()
+    @defer_stop_signals()
     def close(self) -> None:
         """Save the run, write its reports and release its lock. A second call does nothing."""
         if self._is_closed:
@@ -194,7 +202,7 @@ class RunStore:
             self._journal.unlink(missing_ok=True)
             Path(self._lock.lock_file).unlink(missing_ok=True)
 
-    @uninterrupted()
+    @defer_stop_signals()
     def clear_pending_export(self) -> None:
         """Save that --resume has no export left to make. Call it after `close`."""
         self.run.export_pending = None
@@ -204,7 +212,7 @@ class RunStore:
     def _drop_decided_contenders(self) -> None:
         """Keep only the cells that a later --settle could measure: undecided ones that were not in-memory objects."""
         if self.run.contenders:
-            names = {name for duel in open_duels(self.run) for name in (duel.first, duel.second)}
+            names = {name for duel in undecided_duels(self.run) for name in (duel.first, duel.second)}
             self.run.contenders = [
                 cell for cell in self.run.contenders if cell.id in names and not cell.spec.source.endswith(LIVE_SUFFIX)
             ]
@@ -213,13 +221,13 @@ class RunStore:
         """Return whether the cell has no result yet."""
         return cell_id in self._pending
 
-    @uninterrupted()
+    @defer_stop_signals()
     def add_round(self, cell: Cell, report: Report) -> None:
         """Append a finished round to the journal, so that --resume need not measure it again."""
         with _explain_write_errors(self.output_dir, self._advice):
             append_line(self._journal, f'{{"cell": {json.dumps(cell.id)}, "report": {report.to_json()}}}')
 
-    @uninterrupted()
+    @defer_stop_signals()
     def add_result(self, result: Result) -> None:
         """Record the result of a pending cell in the journal, the run and the history."""
         with _explain_write_errors(self.output_dir, self._advice):
@@ -232,18 +240,18 @@ class RunStore:
             if time.monotonic() >= self._next_save:
                 self._save()
 
-    @uninterrupted()
+    @defer_stop_signals()
     def replace_result(self, result: Result) -> None:
         """Replace the stored result that has the same id, in the run file and in the history."""
         with _explain_write_errors(self.output_dir, self._advice):
             self.run.results = [result if stored.id == result.id else stored for stored in self.run.results]
             self._save()
-            remove_from_the_history(self.output_dir, self.run.run_id, self.run, result.id)
+            remove_from_history(self.output_dir, self.run.run_id, self.run, result.id)
             self._add_to_history(result)
 
     def _add_to_history(self, result: Result) -> None:
-        with FileLock(history_lock(self.output_dir)):
-            append_line(self.output_dir / HISTORY, history_line(result, self.run))
+        with FileLock(history_lock_path(self.output_dir)):
+            append_line(self.output_dir / HISTORY_FILE, history_line(result, self.run))
 
     def _save(self) -> None:
         started = time.monotonic()

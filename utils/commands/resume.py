@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from veribench.core.analysis.gate.verdicts import system_differences
-from veribench.core.analysis.ranking.rankings import open_duels
+from veribench.core.analysis.ranking.rankings import undecided_duels
 from veribench.core.common.errors import UsageError
 from veribench.core.common.files import user_path, working_folder
 from veribench.core.scheduler.file_watch import changed_files
 from veribench.core.schema import Cell, Run
 from veribench.utils.commands.export_folder import check_folder, check_inputs_are_outside
-from veribench.utils.commands.recorder import in_its_working_folder
+from veribench.utils.commands.recorder import in_run_working_folder
 from veribench.utils.machine.system import fingerprint
 from veribench.utils.models.scripts import inspect_script
 from veribench.utils.planning.plan import Plan
@@ -30,7 +30,7 @@ def plan_resume(path: Path, settings: Mapping[str, Any], dry_run: bool) -> tuple
         path = path.absolute()
         if settings.get("export"):
             settings["export"] = str(user_path(settings["export"]).absolute())
-    with in_its_working_folder(run):
+    with in_run_working_folder(run):
         plan = _plan_the_rest(run, path, settings, dry_run)
         if folder := plan.config.get("export"):
             check_folder(folder)
@@ -59,7 +59,7 @@ def _plan_the_rest(run: Run, path: Path, settings: Mapping[str, Any], dry_run: b
 
 def _lacks_cells_to_settle(run: Run) -> bool:
     """Return whether a finished run has undecided rankings, but has not kept the cells to measure again."""
-    return not run.pending and bool(open_duels(run)) and not run.contenders
+    return not run.pending and bool(undecided_duels(run)) and not run.contenders
 
 
 def _resumed_config(run: Run, path: Path, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from veribench.core.analysis.metrics.budgets import idle_budgets
-from veribench.core.common.errors import NotExported, UsageError, suggestion
-from veribench.core.process.signals import uninterrupted
+from veribench.core.analysis.metrics.budgets import unmeasured_budgets
+from veribench.core.common.errors import NothingToExport, UsageError, did_you_mean
+from veribench.core.process.signals import defer_stop_signals
 from veribench.core.schema import Run
 from veribench.utils.commands.execute import execute
-from veribench.utils.commands.exit_handling import INTERRUPTED, exit_code_for
-from veribench.utils.commands.recorder import RunStore, in_its_working_folder
+from veribench.utils.commands.exit_handling import INTERRUPTED_EXIT_CODE, exit_code_for
+from veribench.utils.commands.recorder import RunStore, in_run_working_folder
 from veribench.utils.planning.backend import Backend
-from veribench.utils.planning.durations import learn_from_the_history
+from veribench.utils.planning.durations import update_estimates_from_history
 from veribench.utils.planning.plan import Plan
 
 from rich.console import Console
@@ -21,7 +21,7 @@ Executor = Callable[[Sequence[RunStore], Console], None]  # measures the stores'
 
 
 @dataclass
-class Outcome:
+class RunOutcome:
     """How `run_and_export` ended.
 
     Attributes:
@@ -32,13 +32,13 @@ class Outcome:
 
     runs: list[Run]
     interrupt: KeyboardInterrupt | None = None
-    export_refusal: NotExported | None = None
+    export_refusal: NothingToExport | None = None
 
     @property
     def exit_code(self) -> int:
         """Return the exit code of benchmark.py."""
         if self.interrupt:
-            return INTERRUPTED
+            return INTERRUPTED_EXIT_CODE
         code = exit_code_for([result.status for run in self.runs for result in run.results])
         return code or (1 if self.export_refusal else 0)
 
@@ -54,7 +54,7 @@ def run_and_export(
     on_saved: Callable[[RunStore, bool], None] | None = None,
     resumed: Path | None = None,
     executor: Executor = execute,
-) -> Outcome:
+) -> RunOutcome:
     """Measure each plan, store it as a run, and make the export that its config asks for.
 
     A failed cell, a refused export and an interrupt during the measurement are all part of the outcome, and are not
@@ -72,21 +72,21 @@ def run_and_export(
         executor: Measures the cells. The default does so on this machine.
     """
     for plan in plans:
-        learn_from_the_history(plan.cells, plan.system.machine, resumed.parent if resumed else output_dir)
+        update_estimates_from_history(plan.cells, plan.system.machine, resumed.parent if resumed else output_dir)
     stores, interrupt = [], None
     try:
-        with uninterrupted():
+        with defer_stop_signals():
             if resumed:
                 stores = [RunStore.reopen(resumed, plans[0].config)]
             else:
                 stores = [RunStore.create(output_dir, plan) for plan in plans]
         for plan in plans:
             on_start(plan)
-        with in_its_working_folder(stores[0].run):
+        with in_run_working_folder(stores[0].run):
             executor(stores, progress)
     except KeyboardInterrupt as error:
         interrupt = error
-    outcome = Outcome([store.run for store in stores], interrupt)
+    outcome = RunOutcome([store.run for store in stores], interrupt)
     for store in stores:
         store.close()  # An interrupt may have come before the executor entered the store, or as it left it.
         if on_saved:
@@ -99,14 +99,14 @@ def run_and_export(
 
 def _check_budgets_applied(run: Run) -> None:
     """Raise UsageError if a finished run had a budget on a metric that no cell has, which is probably a typo."""
-    if not run.pending and (unused := idle_budgets(run.results)):
+    if not run.pending and (unused := unmeasured_budgets(run.results)):
         known = dict.fromkeys(name for result in run.results for name in result.metrics)
         raise UsageError(
-            f"--budget {unused[0]} applied to no cell, since none has that metric.{suggestion(unused[0], known)}"
+            f"--budget {unused[0]} applied to no cell, since none has that metric.{did_you_mean(unused[0], known)}"
         )
 
 
-def _export(store: RunStore, backends: Mapping[str, Backend], console: Console) -> NotExported | None:
+def _export(store: RunStore, backends: Mapping[str, Backend], console: Console) -> NothingToExport | None:
     """Make the export that the run was started with, and return the refusal if some model was not exported.
 
     Any other error leaves the export pending, so that --resume tries it again.
@@ -115,8 +115,8 @@ def _export(store: RunStore, backends: Mapping[str, Backend], console: Console) 
 
     run, refusal = store.run, None
     try:
-        export_winners(run, run.path_from_here(run.config["export"]), store.output_dir, backends, console)
-    except NotExported as error:
+        export_winners(run, run.resolve_config_path(run.config["export"]), store.output_dir, backends, console)
+    except NothingToExport as error:
         refusal = error
     store.clear_pending_export()
     return refusal

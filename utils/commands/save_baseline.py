@@ -9,7 +9,7 @@ from typing import Any
 from veribench.core.common.errors import UsageError
 from veribench.core.common.files import write_atomically
 from veribench.core.schema import Result, Run
-from veribench.utils.reports.private_paths import in_every_text, without_folders
+from veribench.utils.reports.private_paths import map_strings, without_folders
 from veribench.utils.results import read_run
 from veribench.utils.store.history_lines import without_samples
 
@@ -60,4 +60,4 @@ def _baseline_fields(result: Result) -> dict[str, Any]:
     summary = without_samples(result, with_every_statistic=True)
     fields = summary.model_dump(mode="json", exclude=DROPPED_RESULT_FIELDS, exclude_defaults=True)  # type: ignore[arg-type]
     compared = {name: fields[name] for name in ("id", "inputs") if name in fields}
-    return in_every_text(fields, without_folders) | compared
+    return map_strings(fields, without_folders) | compared

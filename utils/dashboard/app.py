@@ -12,7 +12,7 @@ from veribench.utils.dashboard.index import CHUNK_ROWS, HistoryIndex, current_in
 from veribench.utils.dashboard.machines_page import show_machines_page
 from veribench.utils.dashboard.slower_page import show_slower_page
 from veribench.utils.dashboard.trust_page import show_trust_page
-from veribench.utils.reports.files import RUN_COLUMNS, flat, rows_as_csv
+from veribench.utils.reports.files import RUN_COLUMNS, flatten_result, rows_as_csv
 from veribench.utils.reports.text import one_line
 
 import pandas as pd
@@ -102,7 +102,7 @@ def as_csv(index: HistoryIndex, rows: pd.DataFrame, names: Mapping[str, str] | N
         name = (names or {}).get(machine_ids[entry.machine or "", entry.given_name or ""])
         run_values = [entry.time, entry.run_id, entry.tag, entry.commit]
         machine_values = [name or entry.given_name or entry.machine_name, entry.machine, entry.machine_name]
-        return dict(zip(RUN_COLUMNS, [*run_values, *machine_values], strict=True)) | flat(entry)
+        return dict(zip(RUN_COLUMNS, [*run_values, *machine_values], strict=True)) | flatten_result(entry)
 
     chunks = (index.entries(rows[start : start + CHUNK_ROWS]) for start in range(0, len(rows), CHUNK_ROWS))
     return rows_as_csv([row_of(entry) for chunk in chunks for entry in chunk])

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from veribench.core.analysis.ranking.rankings import Ranking, is_a_load, rankings
+from veribench.core.analysis.ranking.rankings import Ranking, is_load_test, rankings
 from veribench.core.schema import HistoryEntry, Result
 from veribench.core.schema.run import Duel
 from veribench.utils.dashboard import widgets
@@ -28,7 +28,7 @@ def show_fastest_page(index: HistoryIndex, rows: pd.DataFrame) -> None:
     ranked = rankings(timed, duels=duels)
     for sentence in summary_sentences(timed, ranked):
         show_text(sentence)
-    if timed and is_a_load(timed[0]):
+    if timed and is_load_test(timed[0]):
         _show_loads(timed)
     elif timed:
         _show_ranked_cells(timed, ranked, duels)
@@ -73,7 +73,7 @@ def _live_pairs(index: HistoryIndex, rows: pd.DataFrame, entries: list[HistoryEn
     """Return the live pairs whose two cells are both shown from the run that measured them."""
     shown: defaultdict[str, set[str]] = defaultdict(set)
     for entry in entries:
-        if not is_a_load(entry):  # a load is never ranked, and its run file is large
+        if not is_load_test(entry):  # a load is never ranked, and its run file is large
             shown[entry.run_id].add(entry.id)
     duels = []
     for run_id, ids in shown.items():

@@ -12,8 +12,8 @@ from typing import Any
 
 from veribench.core.common.errors import UsageError
 from veribench.core.schema import FORMAT, HistoryEntry, Run
-from veribench.utils.results import HISTORY, history_lines, lines_at, read_run, run_path
-from veribench.utils.store.history_lines import KEY_FIELDS, entry_of
+from veribench.utils.results import HISTORY_FILE, read_history_lines, read_lines_at, read_run, run_path
+from veribench.utils.store.history_lines import KEY_FIELDS, make_history_entry
 from veribench.utils.store.partial_types import partial_type
 
 import msgspec
@@ -49,7 +49,7 @@ class HistoryIndex:
             if path in self.run_files:
                 lines = _as_history_lines(self.run_files[path], source_rows["offset"])
             else:
-                lines = lines_at(path, source_rows["offset"])
+                lines = read_lines_at(path, source_rows["offset"])
             for line in lines:
                 with contextlib.suppress(ValueError):  # the line is damaged in a field that is not indexed
                     entries.append(HistoryEntry.model_validate_json(line))
@@ -79,7 +79,7 @@ class HistoryIndex:
 def _as_history_lines(run: Run, positions: Iterable[int]) -> Iterator[bytes]:
     """Return the run's results at `positions` as lines of a history."""
     time = run.finished_at or run.started_at or ""
-    return (entry_of(run.results[position], run, time).to_json().encode() for position in positions)
+    return (make_history_entry(run.results[position], run, time).to_json().encode() for position in positions)
 
 
 def _read_rows(path: Path, source: int, run: Run | None, warnings: list[str]) -> Iterator[tuple[Any, ...]]:
@@ -88,7 +88,7 @@ def _read_rows(path: Path, source: int, run: Run | None, warnings: list[str]) ->
     lines = (
         enumerate(_as_history_lines(run, range(len(run.results))))
         if run
-        else (numbered[1:] for numbered in history_lines(path))
+        else (numbered[1:] for numbered in read_history_lines(path))
     )
     try:
         for offset, line in lines:
@@ -145,7 +145,7 @@ def _machine_ids(rows: pd.DataFrame) -> pd.Series:
 
 def history_paths(paths: Sequence[Path]) -> list[Path]:
     """Return the real path of each file, or of each folder's history, without duplicates."""
-    files = (path / HISTORY if os.path.isdir(path) else path for path in paths)
+    files = (path / HISTORY_FILE if os.path.isdir(path) else path for path in paths)
     return list(dict.fromkeys(Path(os.path.realpath(file)) for file in files))
 
 

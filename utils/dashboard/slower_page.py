@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from veribench.core.analysis.gate.stored_runs import RECENT_RUNS, Gate, compare_runs
+from veribench.core.analysis.gate.stored_runs import RECENT_RUNS, GateSettings, compare_runs
 from veribench.core.analysis.gate.verdicts import hardware_differences
 from veribench.core.analysis.metrics.readings import metrics_to_judge
 from veribench.core.schema import Run
@@ -11,7 +11,7 @@ from veribench.utils.dashboard.index import HistoryIndex
 from veribench.utils.dashboard.widgets import show_charts, show_table, show_text
 from veribench.utils.reports import charts, tables
 from veribench.utils.reports.comparison import comparison_document, describe_step_cause, format_change
-from veribench.utils.reports.machines import mismatch
+from veribench.utils.reports.machines import hardware_mismatch
 from veribench.utils.reports.text import format_number
 
 import pandas as pd
@@ -27,7 +27,7 @@ TABS = {"time": "Over time", "runs": "Two runs compared"}
 def show_slower_page(index: HistoryIndex, rows: pd.DataFrame) -> None:
     """Draw the threshold and the page's two tabs."""
     with st.columns([1, 5])[0]:
-        gate = Gate(widgets.pick_threshold())
+        gate = GateSettings(widgets.pick_threshold())
     keys = {title: key for key, title in TABS.items()}
     open_tab = TABS.get(st.query_params.get("tab", ""), TABS["time"])
     over_time, two_runs = st.tabs(list(keys), **widgets.bind_to_url("tab", open_tab, keys.__getitem__))
@@ -37,9 +37,9 @@ def show_slower_page(index: HistoryIndex, rows: pd.DataFrame) -> None:
         _show_two_runs(index, rows, gate)
 
 
-def _show_over_time(index: HistoryIndex, rows: pd.DataFrame, gate: Gate) -> None:
+def _show_over_time(index: HistoryIndex, rows: pd.DataFrame, gate: GateSettings) -> None:
     """Draw the chosen cell's charts over time, with its lasting steps."""
-    from veribench.core.analysis.gate.history_steps import FEWEST_RUNS, series_in, steps_in
+    from veribench.core.analysis.gate.history_steps import MIN_SERIES_RUNS, find_steps, group_into_series
 
     left, right = st.columns(2)
     with left:
@@ -48,15 +48,15 @@ def _show_over_time(index: HistoryIndex, rows: pd.DataFrame, gate: Gate) -> None
         rows = widgets.pick_machine(rows)
     passes = (rows["status"] == "PASS").groupby(rows["id"]).sum().sort_values(ascending=False, kind="stable")
     rows = rows[rows["id"] == widgets.pick("Cell", "cell", list(passes.index))]
-    all_series = series_in(index.entries(rows.tail(MAX_RUNS)))  # one for each workload that the cell has had
+    all_series = group_into_series(index.entries(rows.tail(MAX_RUNS)))  # one for each workload that the cell has had
     if not all_series and passes.any():
         st.info("This cell has nothing to plot over time: failed runs, skipped runs and live pairs are left out.")
     for series in all_series:
-        steps = steps_in(series, gate)
+        steps = find_steps(series, gate)
         for step in reversed(steps):
             _show_step(step, rows)
-        if len(series) < FEWEST_RUNS:
-            st.info(f"A step needs {FEWEST_RUNS} runs to show, and this cell has {len(series)}.")
+        if len(series) < MIN_SERIES_RUNS:
+            st.info(f"A step needs {MIN_SERIES_RUNS} runs to show, and this cell has {len(series)}.")
         elif not steps:
             st.success(f"No lasting step of over {gate.threshold:g}% in {len(series):,} runs.")
         for metric in metrics_to_judge(series[-1], []):
@@ -83,7 +83,7 @@ def _show_step(step: "Step", rows: pd.DataFrame) -> None:
         st.button("Compare it with the run before", key, on_click=widgets.update_url, args=[link])
 
 
-def _show_two_runs(index: HistoryIndex, rows: pd.DataFrame, gate: Gate) -> None:
+def _show_two_runs(index: HistoryIndex, rows: pd.DataFrame, gate: GateSettings) -> None:
     """Draw the gate's comparison of two chosen runs."""
     left, right = st.columns(2)
     with left:
@@ -92,7 +92,7 @@ def _show_two_runs(index: HistoryIndex, rows: pd.DataFrame, gate: Gate) -> None:
         after = widgets.pick_run("Candidate", "candidate", rows, default=_run_position(rows, 0))
     (baseline, _), (candidate, _) = index.run(before), index.run(after)
     if hardware_differences(baseline.system, candidate.system):
-        show_text(f"The gate gives no verdict, since {mismatch(baseline, candidate)}", st.warning)
+        show_text(f"The gate gives no verdict, since {hardware_mismatch(baseline, candidate)}", st.warning)
         anyway = widgets.bind_to_url("anyway", "anyway" in st.query_params, lambda is_on: "yes" if is_on else "")
         if not st.checkbox("Compare them anyway", **anyway):
             return

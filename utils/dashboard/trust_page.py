@@ -7,10 +7,10 @@ from veribench.core.schema import Result, Run
 from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.index import HistoryIndex
 from veribench.utils.dashboard.widgets import show_charts, show_quality, show_table, show_text
-from veribench.utils.options.script_args import join
+from veribench.utils.options.script_args import join_words
 from veribench.utils.reports import charts, tables
 from veribench.utils.reports.conclusion import describe_speed
-from veribench.utils.reports.reproduce import flags_of
+from veribench.utils.reports.reproduce import reproduce_flags
 from veribench.utils.reports.text import format_number, one_line
 
 import pandas as pd
@@ -43,7 +43,7 @@ def show_trust_page(index: HistoryIndex, rows: pd.DataFrame) -> None:
     _show_evidence(result, run)
     _show_image_and_log(result, folder)
     st.subheader("Measure it again")
-    st.code(f"veribench {one_line(join(flags_of(result)))}", "bash", wrap_lines=True)
+    st.code(f"veribench {one_line(join_words(reproduce_flags(result)))}", "bash", wrap_lines=True)
 
 
 def _format_field(name: str, value: object) -> str:
@@ -68,7 +68,7 @@ def _show_evidence(result: Result, run: Run) -> None:
     for title, rows in rows_by_title.items():
         if rows:
             st.subheader(title)
-            show_table(tables.table_of("", rows, {"Round", "Median ms", "First call ms", "Load s"}))
+            show_table(tables.make_table("", rows, {"Round", "Median ms", "First call ms", "Load s"}))
     finding_by_kind = {
         finding.kind: f"{finding.kind}: {finding.evidence}. Next: {finding.next_step}."
         for finding in findings(run.results)

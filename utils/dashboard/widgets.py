@@ -195,12 +195,12 @@ def show_table(table: Table | None) -> None:
         name: st.column_config.Column(width=min(700, 20 + 7 * longest[name])) for name in longest.keys() - table.numeric
     }
     height = ROW_PX * (len(table.rows) + 1) + 3
-    st.dataframe(sortable(table), hide_index=True, height=height, column_config=widths, placeholder="")
+    st.dataframe(sortable_frame(table), hide_index=True, height=height, column_config=widths, placeholder="")
     for note in table.notes:
         show_text(note, st.caption)
 
 
-def sortable(table: Table) -> Any:
+def sortable_frame(table: Table) -> Any:
     """Return the table as a data frame whose figures read as in every other report, but sort as numbers."""
     columns: dict[str, list[Any]] = {
         name: [one_line(row[i]) for row in table.rows] for i, name in enumerate(table.header)

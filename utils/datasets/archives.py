@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import IO
 
 from veribench.core.common.errors import UsageError
-from veribench.core.common.formatting import some_of
+from veribench.core.common.formatting import abbreviated_list
 from veribench.core.schema.quality import Columns, NamedArray
-from veribench.utils.datasets.rows import Row, Source, checksum
+from veribench.utils.datasets.rows import DataSource, Row, checksum
 
 import numpy as np
 
@@ -21,13 +21,13 @@ LABEL_ARRAYS = ("label", "labels")
 BLOCK_BYTES = 1 << 26
 
 
-def open_npz(path: Path, user_columns: Columns) -> Source:
+def open_npz(path: Path, user_columns: Columns) -> DataSource:
     """Open an .npz file as a source. The array named label or labels, or by --columns, holds the answers."""
     with _open_arrays(path) as members:
         headers = {name: _read_header(file, f"{name} in {path}") for name, file in members.items()}
     label = user_columns.get("label") or next((name for name in LABEL_ARRAYS if name in headers), None)
     if label and label not in headers:
-        raise UsageError(f"{path} has no array {label}; it has {some_of(list(headers))}.")
+        raise UsageError(f"{path} has no array {label}; it has {abbreviated_list(list(headers))}.")
     uses_labels = bool(user_columns.get("label", label))  # an empty name turns the labels off
     counts = {name: shape[0] if shape else 0 for name, (shape, *_) in headers.items()}
     if len(set(counts.values())) != 1 or list(headers) == [label]:
@@ -49,7 +49,7 @@ def open_npz(path: Path, user_columns: Columns) -> Source:
             yield Row(f"row {position}", answer, position=position, content=content)
 
     columns: Columns = {"label": label} if label and uses_labels else {}
-    return Source(path, "arrays", rows, "label" if columns else None, arrays, columns)
+    return DataSource(path, "arrays", rows, "label" if columns else None, arrays, columns)
 
 
 def _label_as_text(label: object, path: Path) -> str | None:

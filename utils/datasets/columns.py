@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from veribench.core.analysis.quality.text_matching import words
-from veribench.core.common.errors import UsageError, suggestion
-from veribench.core.common.formatting import some_of
+from veribench.core.analysis.quality.text_matching import normalized_words
+from veribench.core.common.errors import UsageError, did_you_mean
+from veribench.core.common.formatting import abbreviated_list
 from veribench.core.schema.quality import Columns, DataKind, Role
 from veribench.utils.datasets.rows import media_kind
 
 # These are the usual names of the columns in each role.
-TEXTS = ("text", "sentence", "prompt")
-PAIRS = (
+TEXT_COLUMNS = ("text", "sentence", "prompt")
+TEXT_PAIR_COLUMNS = (
     ("text", "text_pair"),
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
@@ -25,16 +25,25 @@ PAIRS = (
     ("text1", "text2"),
     ("text_a", "text_b"),
 )
-FILES = ("file", "file_name", "filename", "path", "image_file_name", "audio_file_name", "audio", "audio_filepath")
-IMAGES = ("image", "img", "image_path")  # used only if there is no text, which they would merely illustrate
-LABELS = ("label", "labels", "class")
-LIKELY_LABELS = ("target", "category", "sentiment")  # just as often metadata beside the real label
-TRANSCRIPTS = ("transcript", "transcription", "text", "sentence")
-TEXT_NAMES = {*TEXTS, *(name for pair in PAIRS for name in pair)}
+FILE_COLUMNS = (
+    "file",
+    "file_name",
+    "filename",
+    "path",
+    "image_file_name",
+    "audio_file_name",
+    "audio",
+    "audio_filepath",
+)
+IMAGE_COLUMNS = ("image", "img", "image_path")  # used only if there is no text, which they would merely illustrate
+LABEL_COLUMNS = ("label", "labels", "class")
+LIKELY_LABEL_COLUMNS = ("target", "category", "sentiment")  # just as often metadata beside the real label
+TRANSCRIPT_COLUMNS = ("transcript", "transcription", "text", "sentence")
+TEXT_NAMES = {*TEXT_COLUMNS, *(name for pair in TEXT_PAIR_COLUMNS for name in pair)}
 
 NAMED_LIKE_A_LABEL = re.compile(r"(^|_)(labels?|class|target|category|sentiment|gold|y)(_|$)")
 # Columns such as ids, dates and sources are not asked about.
-BOOKKEEPING = re.compile(
+METADATA_COLUMN = re.compile(
     r"^(#|no\.?|n|row|unnamed.*|__index.*|)$|(^|_)(id|idx|index|uid|uuid|guid|key|date|time|timestamp|year|at|url|link|"
     r"split|fold|source|lang|language|locale|user|username|author|speaker|width|height|duration|length)$"
 )
@@ -45,7 +54,7 @@ class TablePreview:
     """The first records of a table, by column. The columns are chosen from these."""
 
     values: dict[str, list[Any]]  # without the missing ones
-    is_whole: bool  # whether these are all the records
+    has_all_records: bool  # whether these are all the records
     media: Mapping[str, DataKind]  # the columns that the file itself declares to hold images or audio
 
 
@@ -55,7 +64,7 @@ class ColumnChoice:
 
     kind: DataKind
     columns: Columns
-    doubts: dict[Role, str]  # by role, a message about an unused column that may be meant for it
+    column_warnings: dict[Role, str]  # by role, a message about an unused column that may be meant for it
 
 
 def normalize_column_name(name: object) -> str:
@@ -65,14 +74,19 @@ def normalize_column_name(name: object) -> str:
 
 def has_known_column(names: Sequence[str], user_columns: Columns) -> bool:
     """Return whether any of `names` is a usual name for a column of texts or files, or one that the user gave."""
-    known = {*TEXT_NAMES, *FILES, *IMAGES, *(normalize_column_name(name) for name in user_columns.values() if name)}
+    known = {
+        *TEXT_NAMES,
+        *FILE_COLUMNS,
+        *IMAGE_COLUMNS,
+        *(normalize_column_name(name) for name in user_columns.values() if name),
+    }
     return not known.isdisjoint(map(normalize_column_name, names))
 
 
 def has_label_column(names: Sequence[str], user_columns: Columns) -> bool:
     """Return whether any of `names` is the user's name for the column of labels or, without one, a usual name."""
     label = user_columns.get("label")
-    known = {normalize_column_name(label)} if label else {*LABELS, *LIKELY_LABELS}
+    known = {normalize_column_name(label)} if label else {*LABEL_COLUMNS, *LIKELY_LABEL_COLUMNS}
     return not known.isdisjoint(map(normalize_column_name, names))
 
 
@@ -108,7 +122,9 @@ def choose_columns(path: Path, preview: TablePreview, user_columns: Columns) -> 
     for given_role, name in user_columns.items():
         column = _find_column(name, names, path) if name else ""
         if column is None:
-            raise UsageError(f"{path} has no column {name}; it has {some_of(names)}.{suggestion(name, names)}")
+            raise UsageError(
+                f"{path} has no column {name}; it has {abbreviated_list(names)}.{did_you_mean(name, names)}"
+            )
         named[given_role] = column
 
     def usual(candidates: Sequence[str]) -> list[str]:
@@ -116,16 +132,16 @@ def choose_columns(path: Path, preview: TablePreview, user_columns: Columns) -> 
         matches = (_find_column(name, names, path) for name in candidates)
         return [name for name in matches if name and name not in named.values()]
 
-    texts = _text_columns(preview, named, [pair for pair in map(usual, PAIRS) if len(pair) == 2], usual)
+    texts = _text_columns(preview, named, [pair for pair in map(usual, TEXT_PAIR_COLUMNS) if len(pair) == 2], usual)
     embedded = [
         name for name, values in preview.values.items() if name in preview.media or any(map(_is_embedded, values))
     ]
-    embedded = [name for name in embedded if normalize_column_name(name) in (*FILES, *IMAGES)] or embedded
+    embedded = [name for name in embedded if normalize_column_name(name) in (*FILE_COLUMNS, *IMAGE_COLUMNS)] or embedded
     if len(embedded) > 1 and "file" not in named and not named.get("text"):
         raise UsageError(
-            f"{path} has files in several columns: {some_of(embedded)}. Name one with --columns file=NAME."
+            f"{path} has files in several columns: {abbreviated_list(embedded)}. Name one with --columns file=NAME."
         )
-    files = [*embedded, *usual(FILES), *([] if texts else usual(IMAGES))]
+    files = [*embedded, *usual(FILE_COLUMNS), *([] if texts else usual(IMAGE_COLUMNS))]
     if "file" in named or named.get("text"):
         files = [named["file"]] if named.get("file") else []
     file, kind = _first_media_column(files, preview)
@@ -133,7 +149,7 @@ def choose_columns(path: Path, preview: TablePreview, user_columns: Columns) -> 
         first = next(iter(preview.values[files[0]]), None)
         raise UsageError(f"the column `{files[0]}` of {path} names no image or audio file: {first!r:.80}.")
     if not kind and not texts:
-        raise no_columns_error(path, f"it has {some_of(names)}")
+        raise no_columns_error(path, f"it has {abbreviated_list(names)}")
 
     columns: Columns = {"file": file} if kind else texts
     answer_role: Role = "transcript" if kind == "audio" else "label"
@@ -145,7 +161,7 @@ def choose_columns(path: Path, preview: TablePreview, user_columns: Columns) -> 
     answers = (
         [named[answer_role]]
         if answer_role in named
-        else usual(TRANSCRIPTS if kind == "audio" else (*LABELS, *LIKELY_LABELS))
+        else usual(TRANSCRIPT_COLUMNS if kind == "audio" else (*LABEL_COLUMNS, *LIKELY_LABEL_COLUMNS))
     )
     if any(answers):
         columns[answer_role] = answers[0]
@@ -162,7 +178,10 @@ def _text_columns(
     elif pairs and not named.get("text_pair"):
         first, second = pairs[0]
     else:
-        first, second = next(iter(usual([*TEXTS, *(pair[0] for pair in PAIRS if "text_pair" in named)])), ""), ""
+        first, second = (
+            next(iter(usual([*TEXT_COLUMNS, *(pair[0] for pair in TEXT_PAIR_COLUMNS if "text_pair" in named)])), ""),
+            "",
+        )
     second = named.get("text_pair", second)
     if not first:
         return {}
@@ -219,7 +238,7 @@ def _column_questions(
         and values
         and (
             NAMED_LIKE_A_LABEL.search(normalize_column_name(name))
-            or not BOOKKEEPING.search(normalize_column_name(name))
+            or not METADATA_COLUMN.search(normalize_column_name(name))
         )
     ]
     texts = [name for name in unused if _looks_like_text(name, preview.values[name])]
@@ -227,9 +246,14 @@ def _column_questions(
     if "text" in columns and "text_pair" not in named:
         if "text_pair" not in columns and texts:
             questions["text_pair"] = _question(path, texts, "text_pair", "a second text", "text_pair=")
-        elif "text" not in named and (others := [name for name in texts if normalize_column_name(name) in TEXTS]):
+        elif "text" not in named and (
+            others := [name for name in texts if normalize_column_name(name) in TEXT_COLUMNS]
+        ):
             questions["text_pair"] = _question(path, others, "text", "the text", f"text_pair={columns['text_pair']}")
-    if answer_role not in named and normalize_column_name(columns.get(answer_role, "")) not in (*LABELS, *TRANSCRIPTS):
+    if answer_role not in named and normalize_column_name(columns.get(answer_role, "")) not in (
+        *LABEL_COLUMNS,
+        *TRANSCRIPT_COLUMNS,
+    ):
         labels = [name for name in unused if name not in texts and _looks_like_labels(name, preview)]
         others = texts if answer_role == "transcript" else labels
         if others:
@@ -242,7 +266,7 @@ def _question(path: Path, names: list[str], role: Role, meaning: str, opt_out: s
     """Return a message that asks about the unused columns `names`, with the --columns to use or ignore one."""
     use, leave = (f'"{argument}"' if " " in argument else argument for argument in (f"{role}={names[0]}", opt_out))
     return (
-        f"{path} has a column that may be {meaning} and would not be used: {some_of(names)}. "
+        f"{path} has a column that may be {meaning} and would not be used: {abbreviated_list(names)}. "
         f"Add --columns {use} to use it, or --columns {leave} to leave it out."
     )
 
@@ -254,7 +278,7 @@ def _looks_like_text(name: str, values: list[Any]) -> bool:
         return False
     if not texts or normalize_column_name(name) in TEXT_NAMES:
         return bool(texts)
-    lengths = [len(text.split() if text.isascii() else words(text[:200])) for text in texts]
+    lengths = [len(text.split() if text.isascii() else normalized_words(text[:200])) for text in texts]
     min_words = 2 if 2 * len(set(texts)) > len(texts) else 3  # a two-word value that repeats is a category
     return 2 * sum(length >= min_words for length in lengths) > len(values)
 
@@ -264,7 +288,7 @@ def _looks_like_labels(name: str, preview: TablePreview) -> bool:
     values = preview.values[name]
     if any(isinstance(value, list | dict) or re.fullmatch(r"-?\d*\.\d*[1-9]\d*", str(value)) for value in values):
         return False
-    min_distinct = 2 if preview.is_whole else 1  # a table that is sorted by its labels begins with only one
+    min_distinct = 2 if preview.has_all_records else 1  # a table that is sorted by its labels begins with only one
     return bool(NAMED_LIKE_A_LABEL.search(normalize_column_name(name))) or min_distinct <= len(
         set(values)
     ) <= 0.8 * len(values)

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from veribench.core.common.errors import UsageError
 from veribench.core.schema.quality import Columns
 from veribench.utils.datasets.columns import has_known_column, has_label_column, no_columns_error, normalize_column_name
-from veribench.utils.datasets.rows import Record, Table
+from veribench.utils.datasets.rows import DataTable, TableRecord
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 20
@@ -47,7 +47,7 @@ def read_lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def delimited_table(path: Path, user_columns: Columns) -> Table:
+def delimited_table(path: Path, user_columns: Columns) -> DataTable:
     """Open a CSV or TSV file, detecting its header, its delimiter and whether its fields are quoted."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
     first_lines = list(itertools.islice(read_lines(path), HEADER_SEARCH_LINES))
@@ -67,7 +67,7 @@ def delimited_table(path: Path, user_columns: Columns) -> Table:
     if width == 1 and path.suffix.lower() != ".csv":
         delimiter = "\t"
     quoting = csv.QUOTE_MINIMAL if _is_quoted(path, header_index, delimiter, width) else csv.QUOTE_NONE
-    return Table(path, partial(_delimited_records, path, header_index, delimiter, quoting))
+    return DataTable(path, partial(_delimited_records, path, header_index, delimiter, quoting))
 
 
 def _find_header(rows: dict[str, list[list[str]]], user_columns: Columns) -> tuple[int, list[str]]:
@@ -166,7 +166,7 @@ class _UsualRows:
         return 2 < len(lines) == sum(delimiter in row and f"{delimiter} " not in row for row in rows)
 
 
-def _delimited_records(path: Path, header_index: int, delimiter: str, quoting: Any) -> Iterator[Record]:
+def _delimited_records(path: Path, header_index: int, delimiter: str, quoting: Any) -> Iterator[TableRecord]:
     """Yield the records below the header, skipping blank rows and repeated headers."""
     lines = itertools.islice(read_lines(path), header_index, None)
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
@@ -184,20 +184,22 @@ def _delimited_records(path: Path, header_index: int, delimiter: str, quoting: A
                     f"Put quotation marks around a text that holds {delimiter!r}."
                 )
             if "".join(values).strip() and values != header:
-                yield Record(f"line {line_number}", dict(itertools.zip_longest(header, values[: len(header)])), path)
+                yield TableRecord(
+                    f"line {line_number}", dict(itertools.zip_longest(header, values[: len(header)])), path
+                )
             line_number = header_index + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(f"line {line_number} of {path} has a stray quotation mark ({error}). Double it.") from error
 
 
-def json_table(path: Path) -> Table:
+def json_table(path: Path) -> DataTable:
     """Open an array of objects, or a file with one object on each line."""
     with _open_text(path) as file:
         is_an_array = file.read(CHUNK_CHARACTERS).lstrip().startswith("[")
-    return Table(path, partial(_json_array if is_an_array else _json_lines, path))
+    return DataTable(path, partial(_json_array if is_an_array else _json_lines, path))
 
 
-def _json_lines(path: Path) -> Iterator[Record]:
+def _json_lines(path: Path) -> Iterator[TableRecord]:
     for number, line in enumerate(read_lines(path), 1):
         if not line.strip():
             continue
@@ -209,10 +211,10 @@ def _json_lines(path: Path) -> Iterator[Record]:
             raise UsageError(
                 f"line {number} of {path} is not a whole JSON object. Save one on each line, or an array of them."
             )
-        yield Record(f"line {number}", record, path)
+        yield TableRecord(f"line {number}", record, path)
 
 
-def _json_array(path: Path) -> Iterator[Record]:
+def _json_array(path: Path) -> Iterator[TableRecord]:
     """Yield the objects of a JSON array, without loading the whole file.
 
     It decodes one item at a time with `json`, since the streaming libraries refuse the NaN that Python writes.
@@ -238,6 +240,6 @@ def _json_array(path: Path) -> Iterator[Record]:
             number += 1
             if not isinstance(item, dict):
                 raise UsageError(f'item {number} of {path} is not an object such as {{"text": "..."}}.')
-            yield Record(f"item {number}", item, path)
+            yield TableRecord(f"item {number}", item, path)
         if (text[position + 1 :] + file.read(CHUNK_CHARACTERS)).strip():
             raise UsageError(f"{path} is not a whole JSON array: more follows after item {number}, where it ends.")

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from veribench.core.common.errors import UsageError
 from veribench.core.common.files import read_text
-from veribench.core.common.formatting import some_of
+from veribench.core.common.formatting import abbreviated_list
 from veribench.core.schema.quality import Columns, DataKind
 from veribench.utils.datasets.parquet import PARQUET_EXTENSIONS, parquet_table
-from veribench.utils.datasets.rows import MEDIA_EXTENSIONS, Row, Source, Unusable, media_kind
+from veribench.utils.datasets.rows import MEDIA_EXTENSIONS, DataSource, Row, UnusableRow, media_kind
 from veribench.utils.datasets.tables import TABLE_EXTENSIONS, open_table, table_source
 
 MAX_TRANSCRIPT_BYTES = 10_000_000
@@ -31,7 +31,7 @@ SPLITS = {
 }
 
 
-def open_folder(path: Path, user_columns: Columns) -> Source:
+def open_folder(path: Path, user_columns: Columns) -> DataSource:
     """Open a folder as a source of whatever it holds most of: Parquet shards, images or audio.
 
     Raise UsageError if it holds none of them, or several splits.
@@ -40,7 +40,7 @@ def open_folder(path: Path, user_columns: Columns) -> Source:
     subfolders: set[str] = set()
     metadata, shards, has_transcripts, other_file = list[Path](), list[str](), False, ""
     for name in _walk(path):
-        if isinstance(name, Unusable) or _is_hidden(name):
+        if isinstance(name, UnusableRow) or _is_hidden(name):
             other_file = other_file or (name if isinstance(name, str) else name.name)
         elif kind := media_kind(name):
             kinds[kind] += 1
@@ -69,9 +69,9 @@ def open_folder(path: Path, user_columns: Columns) -> Source:
     classes = {parts[len(common_parts)] for parts in nested if len(parts) > len(common_parts)}
     _refuse_several_splits(path.joinpath(*common_parts), classes)
     if kinds["audio"] > kinds["images"]:
-        source = Source(path, "audio", lambda: _rows(path, "audio"), "transcript" if has_transcripts else None)
+        source = DataSource(path, "audio", lambda: _rows(path, "audio"), "transcript" if has_transcripts else None)
     else:
-        source = Source(path, "images", lambda: _rows(path, "images", len(common_parts)))
+        source = DataSource(path, "images", lambda: _rows(path, "images", len(common_parts)))
         if len(classes) > 1:
             source = replace(source, answers="label", has_class_folders=True)
     if not metadata and _split_of(path.name):
@@ -96,31 +96,31 @@ def _refuse_several_splits(folder: Path, subfolders: Collection[str]) -> None:
     if len(set(splits.values())) > 1 and 2 * len(splits) >= len(subfolders):
         best = min(splits, key=lambda name: list(SPLITS).index(splits[name]))
         raise UsageError(
-            f"{folder} holds several splits ({some_of(list(splits))}), which are not classes. "
+            f"{folder} holds several splits ({abbreviated_list(list(splits))}), which are not classes. "
             f"Name one of them, such as {folder / best}."
         )
 
 
-def _open_shards(folder: Path, names: list[str], user_columns: Columns) -> Source:
+def _open_shards(folder: Path, names: list[str], user_columns: Columns) -> DataSource:
     """Open Parquet shards as one table. Raise UsageError if they are partitioned or from several splits."""
     splits = {_split_of(name): name for name in names}
     partitions = sorted({name.split("/")[0] for name in names if "=" in name.split("/")[0]})
     if len(splits) == 1 and partitions:
         raise UsageError(
-            f"{folder} is partitioned ({some_of(partitions)}), so that column is in none of its files. "
+            f"{folder} is partitioned ({abbreviated_list(partitions)}), so that column is in none of its files. "
             "Save it as one Parquet file, or as shards without partitions."
         )
     if len(splits) > 1 or len({os.path.dirname(name) for name in names}) > 1:
         best = next((splits[split] for split in SPLITS if split in splits), names[0])
         pattern = re.sub(r"\d+(-of-\d+[^/]*)?(?=\.\w+$)", "*", best)
         raise UsageError(
-            f"{folder} holds the shards of several splits or subsets ({some_of(names)}). "
+            f"{folder} holds the shards of several splits or subsets ({abbreviated_list(names)}). "
             f"Name those of one, such as '{folder / pattern}', with the quotation marks."
         )
     return table_source(parquet_table(folder, [folder / name for name in names]), user_columns)
 
 
-def _with_metadata(folder: Source, files: list[Path], user_columns: Columns) -> Source:
+def _with_metadata(folder: DataSource, files: list[Path], user_columns: Columns) -> DataSource:
     """Return a source of the files that the metadata lists, with its answers. Other files are left out."""
     for first, second in itertools.combinations(files, 2):
         if first.parent == second.parent:
@@ -133,7 +133,7 @@ def _with_metadata(folder: Source, files: list[Path], user_columns: Columns) -> 
                 "with the same kind of answers as any other metadata file."
             )
 
-    def rows() -> Iterator[Row | Unusable]:
+    def rows() -> Iterator[Row | UnusableRow]:
         import numpy as np
 
         listed = array("q")  # hashes of the paths, which take less memory than a set of them
@@ -150,16 +150,16 @@ def _with_metadata(folder: Source, files: list[Path], user_columns: Columns) -> 
                 key = hash(os.path.normpath(row.file or ""))
                 position = bisect.bisect_left(listed, key)
                 if key not in listed[position : position + 1]:
-                    yield Unusable(row.name, f"not in {files[0].name}")
+                    yield UnusableRow(row.name, f"not in {files[0].name}")
 
     return replace(tables[0], path=folder.path, read=rows)
 
 
-def _walk(folder: Path, prefix: str = "", ancestors: tuple[str, ...] = ()) -> Iterator[str | Unusable]:
+def _walk(folder: Path, prefix: str = "", ancestors: tuple[str, ...] = ()) -> Iterator[str | UnusableRow]:
     """Yield the relative path of every file under `folder`, or an Unusable for a link loop or an unreadable entry."""
     real_path = os.path.realpath(folder)
     if real_path in ancestors:
-        yield Unusable(prefix, "a link to a parent folder")
+        yield UnusableRow(prefix, "a link to a parent folder")
         return
     try:
         with os.scandir(folder) as entries:
@@ -167,9 +167,9 @@ def _walk(folder: Path, prefix: str = "", ancestors: tuple[str, ...] = ()) -> It
                 if entry.is_dir():
                     yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*ancestors, real_path))
                 else:
-                    yield prefix + entry.name if entry.is_file() else Unusable(prefix + entry.name, "unreadable")
+                    yield prefix + entry.name if entry.is_file() else UnusableRow(prefix + entry.name, "unreadable")
     except OSError:
-        yield Unusable(prefix or folder.name, "unreadable")
+        yield UnusableRow(prefix or folder.name, "unreadable")
 
 
 def _is_hidden(name: str) -> bool:
@@ -181,19 +181,19 @@ def _transcript_of(clip: Path) -> Path:
     return clip.with_suffix(".txt")
 
 
-def _rows(folder: Path, kind: DataKind, depth: int = 0) -> Iterator[Row | Unusable]:
+def _rows(folder: Path, kind: DataKind, depth: int = 0) -> Iterator[Row | UnusableRow]:
     """Yield a row for each file of this kind, and an Unusable for any other file but a transcript.
 
     The subfolders that name the classes lie `depth` levels down.
     """
     for name in _walk(folder):
-        if isinstance(name, Unusable):
+        if isinstance(name, UnusableRow):
             yield name
         elif _is_hidden(name) or media_kind(name) != kind:
             is_a_transcript = kind == "audio" and name.endswith(".txt") and _has_audio_file(folder / name)
             if not is_a_transcript:
                 is_a_table = name.lower().endswith(TABLE_EXTENSIONS) and not _is_hidden(name)
-                yield Unusable(
+                yield UnusableRow(
                     name, "stray, unless it holds the answers: then name it as --data" if is_a_table else "stray"
                 )
         elif kind == "images":

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from veribench.core.analysis.quality.text_matching import plain_name, whole_number
-from veribench.core.common.errors import Unplannable
-from veribench.core.common.formatting import some_of
+from veribench.core.analysis.quality.text_matching import normalize_class_name, parse_whole_number
+from veribench.core.common.errors import PlanningError
+from veribench.core.common.formatting import abbreviated_list
 
 SYNSET = re.compile(r"n\d{8}")
 PLACEHOLDER = re.compile(r"LABEL_\d+")
@@ -36,13 +36,13 @@ class LabelMatch:
     guess: str | None = None  # what is assumed, in words, if the mapping is not certain
 
 
-def ways_to_match(labels: Labels, classes: Sequence[str]) -> list[LabelMatch]:
+def candidate_matches(labels: Labels, classes: Sequence[str]) -> list[LabelMatch]:
     """Return the one certain match of labels to classes, or guesses that the model's answers must confirm.
 
-    Raise Unplannable if no match is possible.
+    Raise PlanningError if no match is possible.
     """
     names, count = labels.names, len(classes)
-    are_numbers = all(whole_number(name) is not None for name in names)
+    are_numbers = all(parse_whole_number(name) is not None for name in names)
     if are_numbers and set(names) <= set(classes) and len(set(classes)) == count:
         by_name = {name: classes.index(name) for name in names}
         may_be_indices = not (labels.are_folders or labels.order) and max(map(_as_int, names)) < count
@@ -60,18 +60,18 @@ def ways_to_match(labels: Labels, classes: Sequence[str]) -> list[LabelMatch]:
             if max(map(_as_int, labels.order)) < count
             else []
         )
-        guess = f"they are in the file's order ({some_of(labels.order)})"
+        guess = f"they are in the file's order ({abbreviated_list(labels.order)})"
         return [*matches, LabelMatch({name: labels.order.index(name) for name in names}, count, guess)]
     try:
         return [LabelMatch(match_labels(names, classes), count)]
-    except Unplannable:
+    except PlanningError:
         if match := _match_by_position(labels, classes):
             return [match]
         raise
 
 
 def _as_int(name: str) -> int:
-    return whole_number(name) or 0
+    return parse_whole_number(name) or 0
 
 
 def _index_guess(match: Match, count: int) -> LabelMatch:
@@ -108,10 +108,14 @@ def _match_by_position(labels: Labels, classes: Sequence[str]) -> LabelMatch | N
     """
     names, count, is_nameless = labels.names, len(classes), all(map(PLACEHOLDER.fullmatch, classes))
     if len(labels.order) == count == len(set(labels.order)):
-        same_position = sum(plain_name(a) == plain_name(b) for a, b in zip(labels.order, classes, strict=True))
-        shared = len(set(map(plain_name, labels.order)) & set(map(plain_name, classes)))
+        same_position = sum(
+            normalize_class_name(a) == normalize_class_name(b) for a, b in zip(labels.order, classes, strict=True)
+        )
+        shared = len(set(map(normalize_class_name, labels.order)) & set(map(normalize_class_name, classes)))
         guess = (
-            None if shared == same_position > count / 2 else f"they are in the file's order ({some_of(labels.order)})"
+            None
+            if shared == same_position > count / 2
+            else f"they are in the file's order ({abbreviated_list(labels.order)})"
         )
         match = {name: labels.order.index(name) for name in names}
         return LabelMatch(match, count, guess) if 2 * same_position >= shared else None
@@ -119,16 +123,16 @@ def _match_by_position(labels: Labels, classes: Sequence[str]) -> LabelMatch | N
         guess = None if is_nameless else f"True means {classes[1]}"
         return LabelMatch({name: TRUTH_VALUES[name.casefold()] for name in names}, count, guess)
     if labels.are_folders and is_nameless and len(names) == count:  # as torchvision's ImageFolder numbers them
-        guess = f"they are the folders in sorted order ({some_of(names)})"
+        guess = f"they are the folders in sorted order ({abbreviated_list(names)})"
         return LabelMatch({name: n for n, name in enumerate(names)}, count, guess)
     return None
 
 
 def match_labels(labels: Collection[str], classes: Sequence[str]) -> Match:
-    """Match each label by its name, or else all by their indices. Raise Unplannable if that is in doubt."""
+    """Match each label by its name, or else all by their indices. Raise PlanningError if that is in doubt."""
     tables = _lookup_tables(classes)
     by_name = {label: _classes_named(label, tables) for label in sorted(labels)}
-    by_index = {label: n for label in labels if (n := whole_number(label)) is not None and n < len(classes)}
+    by_index = {label: n for label in labels if (n := parse_whole_number(label)) is not None and n < len(classes)}
     candidates = [{label: indices[0] for label, indices in by_name.items() if indices}, by_index]
     complete = [candidate for candidate in candidates if len(candidate) == len(labels)]
     if ambiguous := next((label for label, indices in by_name.items() if len(indices) > 1), None):
@@ -143,14 +147,14 @@ def match_labels(labels: Collection[str], classes: Sequence[str]) -> Match:
         raise _mismatch_error(f"the label {label} is ambiguous: it may mean {meanings}", labels, classes)
     if not complete:
         unmatched = sorted(set(labels) - max(candidates, key=len).keys())
-        raise _mismatch_error(f"no class of the model matches {some_of(unmatched)}", labels, classes)
+        raise _mismatch_error(f"no class of the model matches {abbreviated_list(unmatched)}", labels, classes)
     return complete[0]
 
 
 def _classes_named(label: str, tables: list[dict[str, list[int]]]) -> list[int]:
     """Return the indices of the classes that a label names, from the strictest lookup table that has it."""
     exact, normalized, parts = tables
-    return exact.get(label) or normalized.get(plain_name(label)) or parts.get(plain_name(label), [])
+    return exact.get(label) or normalized.get(normalize_class_name(label)) or parts.get(normalize_class_name(label), [])
 
 
 def _lookup_tables(classes: Sequence[str]) -> list[dict[str, list[int]]]:
@@ -162,8 +166,8 @@ def _lookup_tables(classes: Sequence[str]) -> list[dict[str, list[int]]]:
     exact, normalized, parts = defaultdict(list), defaultdict(list), defaultdict(list)
     for index, name in enumerate(classes):
         exact[name].append(index)
-        normalized[plain_name(name)].append(index)
-        for part in set(map(plain_name, [*name.split(","), *_number_and_rest(name)])):
+        normalized[normalize_class_name(name)].append(index)
+        for part in set(map(normalize_class_name, [*name.split(","), *_number_and_rest(name)])):
             parts[part].append(index)
     return [exact, normalized, parts]
 
@@ -173,14 +177,16 @@ def _number_and_rest(name: str) -> Sequence[str]:
     return match.groups() if match else ()
 
 
-def _mismatch_error(cause: str, labels: Collection[str], classes: Sequence[str]) -> Unplannable:
+def _mismatch_error(cause: str, labels: Collection[str], classes: Sequence[str]) -> PlanningError:
     """Return the error for labels that cannot be matched, which shows both the labels and the classes."""
     is_nameless = all(PLACEHOLDER.fullmatch(name) for name in classes)
     class_list = (
-        f"have no names, and are numbered 0 to {len(classes) - 1}" if is_nameless else f"are {some_of(classes)}"
+        f"have no names, and are numbered 0 to {len(classes) - 1}"
+        if is_nameless
+        else f"are {abbreviated_list(classes)}"
     )
     unlabelled = "If -1 marks a row that has no label, empty those fields. " if "-1" in labels else ""
-    return Unplannable(
-        f"{cause}. The data's labels are {some_of(sorted(labels))}. The model's classes {class_list}. "
+    return PlanningError(
+        f"{cause}. The data's labels are {abbreviated_list(sorted(labels))}. The model's classes {class_list}. "
         f"{unlabelled}Label the data with the model's own names, or with its indices from 0."
     )

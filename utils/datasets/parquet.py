@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from veribench.core.common.errors import UsageError
-from veribench.core.common.formatting import some_of
+from veribench.core.common.formatting import abbreviated_list
 from veribench.core.schema.quality import DataKind
-from veribench.utils.datasets.rows import Record, Table
+from veribench.utils.datasets.rows import DataTable, TableRecord
 
 PARQUET_EXTENSIONS = (".parquet", ".pq")
 MEDIA: dict[str, DataKind] = {"Image": "images", "Audio": "audio"}
@@ -19,7 +19,7 @@ BATCH_BYTES = 1 << 22
 MAX_BATCH_ROWS = 1000
 
 
-def parquet_table(path: Path, shards: Sequence[Path]) -> Table:
+def parquet_table(path: Path, shards: Sequence[Path]) -> DataTable:
     """Open `shards` as one table, which messages call `path`. Raise UsageError if their columns differ."""
     with _open_file(shards[0]) as file:
         names, features = file.schema_arrow.names, _features(file)
@@ -32,12 +32,12 @@ def parquet_table(path: Path, shards: Sequence[Path]) -> Table:
                     "table. Name one file, or several by a pattern such as 'test-*.parquet'."
                 )
 
-    def records() -> Iterator[Record]:
+    def records() -> Iterator[TableRecord]:
         for shard in shards:
             yield from _records(shard, class_names, f" of {shard.name}" if shard != path else "")
 
     media = {name: MEDIA[kind] for name, feature in features.items() if (kind := str(feature.get("_type"))) in MEDIA}
-    return Table(path, records, class_names, media)
+    return DataTable(path, records, class_names, media)
 
 
 @contextlib.contextmanager
@@ -71,7 +71,7 @@ def _class_names(features: dict[str, dict[str, Any]]) -> dict[str, list[str]]:
     }
 
 
-def _records(shard: Path, class_names: dict[str, list[str]], place_suffix: str) -> Iterator[Record]:
+def _records(shard: Path, class_names: dict[str, list[str]], place_suffix: str) -> Iterator[TableRecord]:
     """Yield a shard's records, with class indices replaced by their names. `place_suffix` names it in messages."""
     with _open_file(shard) as file:
         batch_rows = BATCH_BYTES * file.metadata.num_rows // shard.stat().st_size
@@ -87,7 +87,7 @@ def _records(shard: Path, class_names: dict[str, list[str]], place_suffix: str) 
                     if index != NO_LABEL and index not in range(len(names)):
                         raise UsageError(
                             f"the {column} in row {number} of {shard} is {index}, and the file names only "
-                            f"{len(names)} classes: {some_of(names)}."
+                            f"{len(names)} classes: {abbreviated_list(names)}."
                         )
                     values[column] = None if index == NO_LABEL else names[int(index)]
-            yield Record(f"row {number}{place_suffix}", values, shard)
+            yield TableRecord(f"row {number}{place_suffix}", values, shard)

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from veribench.core.schema.quality import MARK_LENGTH, Columns, DataKind, NamedArray, Role, Target
+from veribench.core.schema.quality import SAMPLE_HASH_LENGTH, Columns, DataKind, NamedArray, Role, Target
 
 MEDIA_EXTENSIONS: dict[DataKind, tuple[str, ...]] = {
     "images": (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"),
     "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"),
 }
-END_BYTES = 4096
+FINGERPRINT_END_BYTES = 4096
 
 
 def media_kind(name: str) -> DataKind | None:
@@ -51,9 +51,11 @@ class Row:
         return self.answer, self.text, self.content, *([self.text_pair] if self.text_pair else [])
 
     @property
-    def mark(self) -> str:
+    def sample_hash(self) -> str:
         """Return a short hash that identifies a drawn row in every run without revealing its content."""
-        return base64.urlsafe_b64encode(hashlib.sha256(ascii(self.summary).encode()).digest()).decode()[:MARK_LENGTH]
+        return base64.urlsafe_b64encode(hashlib.sha256(ascii(self.summary).encode()).digest()).decode()[
+            :SAMPLE_HASH_LENGTH
+        ]
 
     def fingerprint(self) -> int:
         """Return a 64-bit hash of the row's content, which ignores its name and position.
@@ -62,25 +64,29 @@ class Row:
         """
         hasher = hashlib.blake2b(ascii(self.summary).encode(), digest_size=8)
         if self.embedded is not None:
-            hasher.update(b"%d" % len(self.embedded) + self.embedded[:END_BYTES] + self.embedded[-END_BYTES:])
+            hasher.update(
+                b"%d" % len(self.embedded)
+                + self.embedded[:FINGERPRINT_END_BYTES]
+                + self.embedded[-FINGERPRINT_END_BYTES:]
+            )
         elif self.file:
             with open(self.file, "rb") as file:
                 size = os.fstat(file.fileno()).st_size
-                hasher.update(str(size).encode() + file.read(END_BYTES))
-                file.seek(max(0, size - END_BYTES))
+                hasher.update(str(size).encode() + file.read(FINGERPRINT_END_BYTES))
+                file.seek(max(0, size - FINGERPRINT_END_BYTES))
                 hasher.update(file.read())
         return int.from_bytes(hasher.digest())
 
 
 @dataclass(frozen=True, slots=True)
-class Unusable:
+class UnusableRow:
     """A file or record that cannot be used as a sample, and why."""
 
     name: str
     why: str
 
 
-class Record(NamedTuple):
+class TableRecord(NamedTuple):
     """One row of a table, with all its columns."""
 
     place: str  # such as `line 3`
@@ -94,25 +100,25 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class DataTable:
     """A table in any file format, before its columns are given roles."""
 
     path: Path
-    records: Callable[[], Iterator[Record]]
+    records: Callable[[], Iterator[TableRecord]]
     class_names: dict[str, list[str]] = field(default_factory=dict)  # by column, where the file lists them
     media: dict[str, DataKind] = field(default_factory=dict)  # the columns that it declares to hold images or audio
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     """An opened data set, whose samples can be read any number of times."""
 
     path: Path
     kind: DataKind
-    read: Callable[[], Iterator[Row | Unusable]]  # in the same order every time
+    read: Callable[[], Iterator[Row | UnusableRow]]  # in the same order every time
     answers: Target | None = None  # whether the answers are labels or transcripts
     arrays: dict[str, NamedArray] = field(default_factory=dict)
     columns: Columns = field(default_factory=dict)  # the column that is used for each role
-    doubts: dict[Role, str] = field(default_factory=dict)  # by role, a message about an unused column
+    column_warnings: dict[Role, str] = field(default_factory=dict)  # by role, a message about an unused column
     class_order: list[str] = field(default_factory=list)  # its own list of classes, if it has one
     has_class_folders: bool = False

@@ -14,23 +14,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from veribench.core.common.errors import UsageError
-from veribench.core.common.files import check_is_text, digest, matching, sha256
-from veribench.core.common.formatting import some_of
+from veribench.core.common.files import check_valid_utf8, digest, glob_paths, sha256
+from veribench.core.common.formatting import abbreviated_list
 from veribench.core.schema.quality import Columns, DataSet, Target
 from veribench.utils.datasets import tables
 from veribench.utils.datasets.folders import open_folder
 from veribench.utils.datasets.labels import Labels
 from veribench.utils.datasets.parquet import PARQUET_EXTENSIONS, parquet_table
-from veribench.utils.datasets.rows import Row, Source, Unusable, checksum
+from veribench.utils.datasets.rows import DataSource, Row, UnusableRow, checksum
 
-LEFT_OUT = 0  # the fingerprint of anything that is left out
+SKIPPED_FINGERPRINT = 0  # the fingerprint of anything that is left out
 MAX_LABELS = 100_000
 
 
-def open_source(name: str, columns: Columns | None = None) -> Source:
+def open_source(name: str, columns: Columns | None = None) -> DataSource:
     """Open a file, a folder, or the Parquet shards that a pattern matches. `columns` are those that the user named."""
     path, user_columns = Path(os.path.abspath(os.path.expanduser(name))), columns or {}
-    check_is_text(str(path), "the path")
+    check_valid_utf8(str(path), "the path")
     source = _open_by_format(name, path, user_columns)
     for role, column in user_columns.items():
         if column and role not in source.columns:
@@ -38,12 +38,12 @@ def open_source(name: str, columns: Columns | None = None) -> Source:
     return replace(source, answers=None) if source.answers and user_columns.get(source.answers) == "" else source
 
 
-def _open_by_format(name: str, path: Path, user_columns: Columns) -> Source:
+def _open_by_format(name: str, path: Path, user_columns: Columns) -> DataSource:
     ending = path.suffix.lower()
     if os.path.isdir(path):
         return open_folder(path, user_columns)
     if not os.path.isfile(path):
-        if ending in PARQUET_EXTENSIONS and (shards := sorted(matching(path))):
+        if ending in PARQUET_EXTENSIONS and (shards := sorted(glob_paths(path))):
             return tables.table_source(parquet_table(path, list(map(Path, shards))), user_columns)
         raise UsageError(f"no such file or folder of data: {name}")
     if ending == ".npz":
@@ -60,13 +60,13 @@ def _open_by_format(name: str, path: Path, user_columns: Columns) -> Source:
     )
 
 
-class Index:
+class RowIndex:
     """A fingerprint of every usable row of a source, from which samples are drawn.
 
     It reads the source once, and keeps 8 bytes for each row.
     """
 
-    def __init__(self, source: Source, target: Target | None) -> None:
+    def __init__(self, source: DataSource, target: Target | None) -> None:
         """Index the source, or raise UsageError if no row is usable.
 
         With a `target`, rows that lack that answer are left out.
@@ -88,12 +88,12 @@ class Index:
     def left_out(self) -> str:
         """Return how many rows were left out for each reason, with examples, or "" if none was."""
         return "; ".join(
-            f"{count:,} {why} ({some_of(self._examples[why], count)})" for why, count in self._left_out.items()
+            f"{count:,} {why} ({abbreviated_list(self._examples[why], count)})" for why, count in self._left_out.items()
         )
 
-    def _fingerprint(self, row: Row | Unusable) -> int:
+    def _fingerprint(self, row: Row | UnusableRow) -> int:
         """Return a row's fingerprint and note its label, or else count the row as left out."""
-        if isinstance(row, Unusable):
+        if isinstance(row, UnusableRow):
             why = row.why
         elif self.target and row.answer is None:
             why = f"without a {self.target}"
@@ -108,7 +108,7 @@ class Index:
                 return fingerprint
         self._left_out[why] += 1
         self._examples[why] = sorted([*self._examples[why], row.name])[:20]
-        return LEFT_OUT
+        return SKIPPED_FINGERPRINT
 
     def _without_unused_answer(self, row: Row) -> Row:
         """Return the row without its answer if the answers are not used, so that they cannot affect the draw."""
@@ -153,7 +153,7 @@ class Index:
         import numpy as np
 
         for fingerprint, copies in itertools.groupby(map(int, np.sort(self._fingerprints))):
-            for copy, _ in enumerate(copies if fingerprint != LEFT_OUT else ()):
+            for copy, _ in enumerate(copies if fingerprint != SKIPPED_FINGERPRINT else ()):
                 yield hashlib.blake2b(b"%d %d" % (fingerprint, copy), digest_size=8).digest(), fingerprint
 
 

@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from veribench.core.common.errors import Unplannable, suggestion
+from veribench.core.common.errors import PlanningError, did_you_mean
 from veribench.core.schema import Input
 from veribench.utils.config import texts
 from veribench.utils.inputs.model_input import ModelInput
@@ -28,14 +28,14 @@ def _load_file(input_: Input) -> np.ndarray:
             if input_.as_list and not input_.key and key not in names:
                 return _as_objects(list(loaded.values()))
             if key not in names:
-                raise Unplannable(
-                    f"{input_.file} holds {', '.join(names)}: choose one with `key`.{suggestion(key, names)}"
+                raise PlanningError(
+                    f"{input_.file} holds {', '.join(names)}: choose one with `key`.{did_you_mean(key, names)}"
                 )
             loaded = loaded[key]
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise Unplannable(f"{input_.file} is not a whole .npy or .npz file of numbers or text ({error}).") from error
+        raise PlanningError(f"{input_.file} is not a whole .npy or .npz file of numbers or text ({error}).") from error
     if loaded.dtype.kind not in "biufUS":
-        raise Unplannable(f"{input_.file} holds neither numbers nor text.")
+        raise PlanningError(f"{input_.file} holds neither numbers nor text.")
     return np.char.decode(loaded, errors="replace") if loaded.dtype.kind == "S" else loaded
 
 
@@ -53,7 +53,7 @@ def read_onnx_value(file: str, is_a_list: bool = False, is_optional: bool = Fals
         else:
             value = convert.to_array(onnx.TensorProto.FromString(data))
     except (OSError, DecodeError, TypeError, ValueError, KeyError) as error:
-        raise Unplannable(f"{file} is not a whole ONNX tensor ({error}).") from error
+        raise PlanningError(f"{file} is not a whole ONNX tensor ({error}).") from error
     if isinstance(value, list):
         return _as_objects(value)
     return np.asarray(value, str if value is not None and value.dtype == object else None)
@@ -69,7 +69,7 @@ def given_values(input_: Input) -> np.ndarray:
         values = _load_file(input_)
         if input_.dtype and values.dtype != object and (values.dtype.kind == "U") != (input_.dtype == "string"):
             held = "text" if values.dtype.kind == "U" else "numbers"
-            raise Unplannable(f"{input_.file} holds {held}, and input {input_.name} takes {input_.dtype}.")
+            raise PlanningError(f"{input_.file} holds {held}, and input {input_.name} takes {input_.dtype}.")
         return values
     try:
         if input_.dtype == "string":
@@ -78,7 +78,7 @@ def given_values(input_: Input) -> np.ndarray:
         if not np.isfinite(values).all() and isinstance(input_.value, list):
             raise ValueError("it holds a null or a value that is not finite")
     except (ValueError, TypeError, OverflowError) as error:
-        raise Unplannable(
+        raise PlanningError(
             f"the value of input {input_.name} is no number or even list of numbers ({error})."
         ) from error
     return values
@@ -107,7 +107,7 @@ def make_array(input_: Input, position: int, draw: int = 0) -> np.ndarray:
         try:
             return np.array(np.broadcast_to(values, shape), dtype, order="C")
         except ValueError as error:
-            raise Unplannable(
+            raise PlanningError(
                 f"the value of {input_.name} has the shape {values.shape}, and it takes {shape}."
             ) from error
     rng = np.random.default_rng([position, draw])
@@ -132,9 +132,9 @@ def _take_rows(input_: Input, values: np.ndarray, shape: tuple[int, ...], draw: 
     if axis is None and shape[:1] == (1,):
         axis = 0
     if axis is None or not shape:
-        raise Unplannable(f"{input_.file} has the shape {values.shape}, and input {input_.name} takes {shape}.")
+        raise PlanningError(f"{input_.file} has the shape {values.shape}, and input {input_.name} takes {shape}.")
     rows = np.expand_dims(values, axis) if values.ndim == len(shape) - 1 else values
     row_shape, expected = ((*sizes[:axis], *sizes[axis + 1 :]) for sizes in (rows.shape, shape))
     if row_shape != expected or not rows.shape[axis]:
-        raise Unplannable(f"{input_.file} has rows of shape {row_shape}, and input {input_.name} takes {expected}.")
+        raise PlanningError(f"{input_.file} has rows of shape {row_shape}, and input {input_.name} takes {expected}.")
     return np.take(rows, (draw * shape[axis] + np.arange(shape[axis])) % rows.shape[axis], axis)

@@ -6,7 +6,7 @@ Throughput is the batch size over the time, so a wrong axis gives a wrong figure
 import re
 from typing import Literal
 
-from veribench.core.common.errors import Unplannable
+from veribench.core.common.errors import PlanningError
 from veribench.core.schema import BATCH, BatchAxis
 from veribench.utils.inputs.model_input import ModelInput
 
@@ -26,7 +26,7 @@ def with_batch_axes(inputs: list[ModelInput], chosen: BatchAxis | None) -> list[
     for input_ in shaped:
         marked = _axis_marked_b(input_)
         if chosen is not None and marked not in (None, chosen):
-            raise Unplannable(
+            raise PlanningError(
                 f"--batch-axis is {chosen}, but the shape of {input_.name or 'the input'} has B at {marked}."
             )
     if chosen == "none" or not shaped:
@@ -36,18 +36,18 @@ def with_batch_axes(inputs: list[ModelInput], chosen: BatchAxis | None) -> list[
     def axis_of(input_: ModelInput) -> int | None:
         batch_axis = axis if input_ is leader else _following_axis(input_, leader, axis, chosen)
         if batch_axis is not None and (input_.shape or [])[batch_axis] == 0:
-            raise Unplannable(f"axis {batch_axis} of {input_.name or 'the input'} is the batch, so it cannot be 0.")
+            raise PlanningError(f"axis {batch_axis} of {input_.name or 'the input'} is the batch, so it cannot be 0.")
         return batch_axis
 
     return [
-        input_.but(batch_axis=axis_of(input_), batch_is_a_guess=is_a_guess) if input_.shape else input_
+        input_.with_changes(batch_axis=axis_of(input_), batch_is_a_guess=is_a_guess) if input_.shape else input_
         for input_ in inputs
     ]
 
 
-def cannot_be_the_batch(input_: ModelInput, axis: int) -> bool:
+def is_non_batch_axis(input_: ModelInput, axis: int) -> bool:
     """Return whether the graph's name for an axis shows that it is a sequence or a part of one sample."""
-    name = input_.name_of(axis)
+    name = input_.axis_name(axis)
     return not BATCH_NAME.fullmatch(name) and bool(SEQUENCE_NAME.search(name) or SAMPLE_PART_NAME.search(name))
 
 
@@ -56,7 +56,7 @@ def _contradicts_graph(input_: ModelInput, axis: int | None) -> bool:
     return (
         axis == _axis_marked_b(input_)
         and input_.used_as_batch not in (None, "none", axis)
-        and not BATCH_NAME.fullmatch(input_.name_of(axis or 0))
+        and not BATCH_NAME.fullmatch(input_.axis_name(axis or 0))
     )
 
 
@@ -71,17 +71,17 @@ def _indicated_axis(input_: ModelInput) -> IndicatedAxis:
     It is "none" if they show that there is no batch axis, and None if they show nothing.
     """
     shape = input_.shape or []
-    named = [axis for axis in range(len(shape)) if BATCH_NAME.fullmatch(input_.name_of(axis))]
-    if BATCH in shape and not cannot_be_the_batch(input_, shape.index(BATCH)):
+    named = [axis for axis in range(len(shape)) if BATCH_NAME.fullmatch(input_.axis_name(axis))]
+    if BATCH in shape and not is_non_batch_axis(input_, shape.index(BATCH)):
         return shape.index(BATCH)
     if named:
         return named[0]
     used = input_.used_as_batch
-    if used is None and shape and input_.name_of(0) in ("N", "n"):  # On any other axis, N may count anything.
+    if used is None and shape and input_.axis_name(0) in ("N", "n"):  # On any other axis, N may count anything.
         return 0
     if isinstance(used, int) and used < len(shape):
-        return None if cannot_be_the_batch(input_, used) else used
-    return "none" if used or all(cannot_be_the_batch(input_, axis) for axis in range(len(shape))) else None
+        return None if is_non_batch_axis(input_, used) else used
+    return "none" if used or all(is_non_batch_axis(input_, axis) for axis in range(len(shape))) else None
 
 
 def _leading_input(shaped: list[ModelInput], chosen: int | None) -> tuple[ModelInput, int | None, bool]:
@@ -89,7 +89,7 @@ def _leading_input(shaped: list[ModelInput], chosen: int | None) -> tuple[ModelI
     if chosen is not None:
         with_that_axis = [input_ for input_ in shaped if len(input_.shape or []) > chosen]
         if not with_that_axis:
-            raise Unplannable(f"--batch-axis is {chosen}, and no input has such an axis. The first is 0.")
+            raise PlanningError(f"--batch-axis is {chosen}, and no input has such an axis. The first is 0.")
         return with_that_axis[0], chosen, False
     indicated = [(input_, axis) for input_ in shaped if isinstance(axis := _indicated_axis(input_), int)]
     if indicated:  # An input with a dynamic batch goes before one with a single row that all samples share.
@@ -104,7 +104,7 @@ def _leading_input(shaped: list[ModelInput], chosen: int | None) -> tuple[ModelI
 def _may_start_with_the_batch(input_: ModelInput) -> bool:
     first, *rest = input_.shape or [0]
     is_a_list_of_samples = isinstance(first, str) and not input_.file  # A file with one axis is one signal.
-    return first != 0 and (bool(rest) or is_a_list_of_samples) and not cannot_be_the_batch(input_, 0)
+    return first != 0 and (bool(rest) or is_a_list_of_samples) and not is_non_batch_axis(input_, 0)
 
 
 def _following_axis(input_: ModelInput, leader: ModelInput, leading_axis: int | None, chosen: int | None) -> int | None:
@@ -112,12 +112,12 @@ def _following_axis(input_: ModelInput, leader: ModelInput, leading_axis: int | 
     shape = input_.shape or []
     if leading_axis is None:
         return None
-    size, name = (leader.shape or [])[leading_axis], leader.name_of(leading_axis)
-    same_name = [axis for axis in range(len(shape)) if name and input_.name_of(axis) == name]
+    size, name = (leader.shape or [])[leading_axis], leader.axis_name(leading_axis)
+    same_name = [axis for axis in range(len(shape)) if name and input_.axis_name(axis) == name]
     indicated = _indicated_axis(input_) if chosen is None or len(shape) <= chosen else None
     if indicated == "none":
         return None
     axis = next(iter(same_name), (chosen or 0) if indicated is None else indicated)
-    if axis >= len(shape) or (not same_name and cannot_be_the_batch(input_, axis)):
+    if axis >= len(shape) or (not same_name and is_non_batch_axis(input_, axis)):
         return None
     return axis if isinstance(shape[axis], str) or shape[axis] == size or same_name else None

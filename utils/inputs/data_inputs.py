@@ -2,7 +2,7 @@
 
 import math
 
-from veribench.core.common.errors import Unplannable
+from veribench.core.common.errors import PlanningError
 from veribench.core.schema import BATCH, BatchAxis, Input
 from veribench.core.schema.quality import DataSet, NamedArray
 from veribench.utils.inputs.batch_axis import with_batch_axes
@@ -24,7 +24,7 @@ def arrays_by_input(data: DataSet, names: list[str]) -> dict[str, str]:
     if len(names) == len(arrays) == 1:
         return {names[0]: arrays[0]}
     if unmatched := [name for name in arrays if names and name not in names]:
-        raise Unplannable(
+        raise PlanningError(
             f"{data.name} holds {unmatched[0]}, and the model's inputs are {', '.join(names)}. "
             "Name each array for its input, and the right answers `label`."
         )
@@ -34,11 +34,13 @@ def arrays_by_input(data: DataSet, names: list[str]) -> dict[str, str]:
 def known_inputs(graph: list[Input], given: list[Input], axis: BatchAxis | None) -> list[ModelInput]:
     """Return the inputs with their batch axes, as far as they are known without the data."""
     return with_batch_axes(
-        [ModelInput.from_input(input_).but(declared=input_.shape) for input_ in graph or given], axis
+        [ModelInput.from_input(input_).with_changes(declared=input_.shape) for input_ in graph or given], axis
     )
 
 
-def with_data(graph: list[Input], given: list[Input], data: DataSet | None, axis: BatchAxis | None) -> list[Input]:
+def with_data_shapes(
+    graph: list[Input], given: list[Input], data: DataSet | None, axis: BatchAxis | None
+) -> list[Input]:
     """Return the inputs that the user described, with the shapes that the data adds. The user's settings win."""
     if not data or data.kind == "images":
         return given
@@ -53,7 +55,7 @@ def with_data(graph: list[Input], given: list[Input], data: DataSet | None, axis
         arrays = data.arrays or {}
         name = next(iter(ANSWER_NAMES & set(arrays)), None)
         if not known and len(arrays) == 2 and name:
-            raise Unplannable(
+            raise PlanningError(
                 f"{data.name} holds {name}. If those are the right answers, name them `label`. "
                 "If they are an input, name both inputs under `inputs` in a config file."
             )
@@ -68,16 +70,17 @@ def with_data(graph: list[Input], given: list[Input], data: DataSet | None, axis
     return list((from_data | {name: input_ for name, input_ in from_user.items() if name not in from_data}).values())
 
 
-def filled_by(data: DataSet | None, inputs: list[ModelInput]) -> list[ModelInput]:
+def mark_filled_from_data(data: DataSet | None, inputs: list[ModelInput]) -> list[ModelInput]:
     """Return the inputs, with those that an .npz fills marked as data. Its rows are also what is timed."""
     filled = arrays_by_input(data, [str(input_.name) for input_ in inputs]) if data and data.arrays else {}
     return [
-        input_.but(value=None, range=None, values_from="data") if input_.name in filled else input_ for input_ in inputs
+        input_.with_changes(value=None, range=None, values_from="data") if input_.name in filled else input_
+        for input_ in inputs
     ]
 
 
 def check_scale_is_known(data: DataSet | None, inputs: list[ModelInput]) -> None:
-    """Raise Unplannable if an .npz holds pixels or audio as integers, for an input that takes floats.
+    """Raise PlanningError if an .npz holds pixels or audio as integers, for an input that takes floats.
 
     Such a model may expect them from 0 to 1, from -1 to 1, normalized or as they are, and nothing tells which.
     """
@@ -88,7 +91,7 @@ def check_scale_is_known(data: DataSet | None, inputs: list[ModelInput]) -> None
         array = data.arrays[arrays[str(input_.name)]]
         is_like_a_signal = len(array.shape) > 1 or math.prod(array.shape) >= MIN_IMAGE_PIXELS
         if array.dtype in NARROW_INTEGERS or ("int" in array.dtype and is_like_a_signal):
-            raise Unplannable(
+            raise PlanningError(
                 f"{data.name} holds {array.dtype} for input {input_.name}, which takes {input_.dtype}, "
                 "and nothing tells how the model expects them to be scaled. "
                 "Save the array as the float32 values that the model takes, "

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from veribench.core.common.notices import Notice, WarningKind
 from veribench.utils.inputs.batch_axis import SEQUENCE_NAME
 from veribench.utils.inputs.model_input import ModelInput
-from veribench.utils.options.script_args import join
+from veribench.utils.options.script_args import join_words
 
 MAX_SETTING_VALUES = 8  # An input with more values for each sample is data, not a setting.
 MAX_INPUTS_NAMED = 4
@@ -25,12 +25,12 @@ SAMPLE_RATE = re.compile(r"\b(sr|sampl(e|ing) ?rate)\b")
 SETTING = re.compile(r"\b(shapes?|sizes?|scales?|rate|speed|factor|count|num|steps|len|lens|lengths?)\b")
 
 
-def with_values(inputs: list[ModelInput]) -> list[ModelInput]:
+def with_fixed_values(inputs: list[ModelInput]) -> list[ModelInput]:
     """Return the inputs with a value for each that looks like a setting. Their shapes must be fully known."""
     return [_with_value(input_, [other for other in inputs if other is not input_]) for input_ in inputs]
 
 
-def is_settled_by_us(input_: ModelInput) -> bool:
+def has_guessed_value(input_: ModelInput) -> bool:
     """Return whether Veribench, and not the user, chose a fixed value for the input."""
     return input_.value is not None and input_.values_from in ("length", "guess")
 
@@ -41,7 +41,7 @@ def input_warnings(inputs: list[ModelInput]) -> Iterator[Notice]:
         values = ", ".join(f"{input_.name} is {_value_text(input_)}" for input_ in invented)
         examples = {input_.name or "": _example_value(input_) for input_ in invented}
         advice = f"set the real values, as in {_set_flag('value', examples)}"
-        yield WarningKind.INVENTED_VALUES.message(f"{values}, which may decide how much work is done; {advice}")
+        yield WarningKind.GUESSED_INPUT_VALUES.message(f"{values}, which may decide how much work is done; {advice}")
     if guessed := [input_ for input_ in inputs if input_.batch_is_a_guess]:
         batched = next((input_ for input_ in guessed if input_.batch_axis is not None), None)
         taken = f"axis {batched.batch_axis} of {batched.name} is" if batched else "no axis is"
@@ -73,24 +73,24 @@ def _is_integer(input_: ModelInput) -> bool:
 def _with_value(input_: ModelInput, others: list[ModelInput]) -> ModelInput:
     """Return the input with the source of its values set, and with a value if its name suggests one."""
     if input_.file:
-        return input_.but(values_from="data")
+        return input_.with_changes(values_from="data")
     if input_.value is not None or input_.range:
-        return input_.but(values_from="user") if input_.values_from == "user" else input_
+        return input_.with_changes(values_from="user") if input_.values_from == "user" else input_
     words, count = _words(input_.name), math.prod(_sample_shape(input_))
     if VOICE.search(words) and "float" in (input_.dtype or ""):  # A random voice vector changes how long the speech is.
-        return input_.but(value=0, values_from="guess")
+        return input_.with_changes(value=0, values_from="guess")
     if not 0 < count <= MAX_SETTING_VALUES or input_.dtype == "string" or "mask" in words:
         return input_
     measured = _measured_length(input_, others) if count == 1 and _is_integer(input_) else None
     if measured:
         length, is_certain = measured
-        return input_.but(value=length, values_from="length" if is_certain else "guess")
+        return input_.with_changes(value=length, values_from="length" if is_certain else "guess")
     if SAMPLE_RATE.search(words):
-        return input_.but(value=16000, values_from="guess")
+        return input_.with_changes(value=16000, values_from="guess")
     if FACTOR.search(words) or (LENGTH.search(words) and not _is_integer(input_)):  # a relative length
-        return input_.but(value=1, values_from="guess")
+        return input_.with_changes(value=1, values_from="guess")
     is_a_setting = len(input_.shape or []) <= 1 or SETTING.search(words) or (count == 1 and _is_integer(input_))
-    return input_.but(values_from="guess") if is_a_setting and not words.endswith(" ids") else input_
+    return input_.with_changes(values_from="guess") if is_a_setting and not words.endswith(" ids") else input_
 
 
 def _measured_length(input_: ModelInput, others: list[ModelInput]) -> tuple[int, bool] | None:
@@ -102,7 +102,7 @@ def _measured_length(input_: ModelInput, others: list[ModelInput]) -> tuple[int,
         shape = other.shape or []
         if input_.measures and input_.measures[0] == other.name and -len(shape) <= input_.measures[1] < len(shape):
             return int(shape[input_.measures[1]]), True
-        if named := [axis for axis in range(len(shape)) if other.name_of(axis) == input_.name]:
+        if named := [axis for axis in range(len(shape)) if other.axis_name(axis) == input_.name]:
             return int(shape[named[0]]), True
     if not (match := LENGTH.search(_words(input_.name))):
         return None
@@ -121,12 +121,12 @@ def _measured_length(input_: ModelInput, others: list[ModelInput]) -> tuple[int,
 def _sequence_axes(input_: ModelInput) -> list[int]:
     """Return the axes that are most likely a sequence: named so, or else dynamic, or else all but the batch."""
     axes = [axis for axis in range(len(input_.shape or [])) if axis != input_.batch_axis]
-    named = [axis for axis in axes if SEQUENCE_NAME.search(input_.name_of(axis))]
+    named = [axis for axis in axes if SEQUENCE_NAME.search(input_.axis_name(axis))]
     free = [axis for axis in axes if input_.declared and isinstance(input_.declared[axis], str)]
     return named or free or axes
 
 
-def asking_for_data(inputs: list[ModelInput]) -> str:
+def real_data_advice(inputs: list[ModelInput]) -> str:
     """Return advice that shows the flag with which to give these inputs files of real data."""
     names = [input_.name or "" for input_ in inputs if not input_.file and input_.value is None][:MAX_INPUTS_NAMED]
     files = {name: f"{re.sub(r'[^A-Za-z0-9_]+', '_', name)}.npy" for name in names}
@@ -150,5 +150,5 @@ def _set_flag(key: str, values: Mapping[str, object]) -> str:
         return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
     if all(re.fullmatch(r"\w+", name) for name in values):
-        return join(["--set", *(f"inputs.{name}.{key}={text(value)}" for name, value in values.items())])
-    return join(["--set", f"inputs={text({name: {key: value} for name, value in values.items()})}"])
+        return join_words(["--set", *(f"inputs.{name}.{key}={text(value)}" for name, value in values.items())])
+    return join_words(["--set", f"inputs={text({name: {key: value} for name, value in values.items()})}"])

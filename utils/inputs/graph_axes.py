@@ -11,7 +11,7 @@ Axes = list[int | None]  # For each axis of a tensor, the input's axis that it c
 
 
 @dataclass(frozen=True)
-class Passes:
+class ForwardsAxes:
     """An operator that passes the axes of its operand on to the tensor `result`, possibly rearranged."""
 
     result: str
@@ -19,7 +19,7 @@ class Passes:
 
 
 @dataclass(frozen=True)
-class Batches:
+class UsesBatchAxis:
     """An operator that treats `axis` of its operand as the batch."""
 
     axis: int
@@ -28,10 +28,10 @@ class Batches:
     is_weak: bool = False  # It treats all rows alike, so they may also be time steps.
 
 
-Use = Passes | Batches
+TensorUse = ForwardsAxes | UsesBatchAxis
 
 
-def used_as_batch(name: str, rank: int, uses: Mapping[str, Sequence[Use]]) -> int | Literal["none"] | None:
+def find_batch_axis(name: str, rank: int, uses: Mapping[str, Sequence[TensorUse]]) -> int | Literal["none"] | None:
     """Return the axis of an input that the graph treats as the batch.
 
     `uses` lists what is done with each tensor. The result is "none" if the input is a single sample, and None if the
@@ -44,7 +44,7 @@ def used_as_batch(name: str, rank: int, uses: Mapping[str, Sequence[Use]]) -> in
             break
         tensor, axes = waiting.popleft()
         for use in uses.get(tensor, ()):
-            if isinstance(use, Passes):
+            if isinstance(use, ForwardsAxes):
                 try:
                     waiting.append((use.result, use.rearrange(axes)))
                 except IndexError:  # Broadcasting on the way has changed the rank.
@@ -58,7 +58,7 @@ def used_as_batch(name: str, rank: int, uses: Mapping[str, Sequence[Use]]) -> in
     return next(iter(weak_evidence), None)
 
 
-def _batch_axis_of(use: Batches, axes: Axes) -> int | Literal["none"] | None:
+def _batch_axis_of(use: UsesBatchAxis, axes: Axes) -> int | Literal["none"] | None:
     """Return the axis of the input that this operator treats as the batch, "none", or None if it shows nothing."""
     if len(axes) == use.batchless_rank:
         return "none"
@@ -89,6 +89,6 @@ def squeezed(places: Sequence[int]) -> Callable[[Axes], Axes]:
     return lambda axes: [source for axis, source in enumerate(axes) if not {axis, axis - len(axes)} & set(places)]
 
 
-def looked_up(axes: Axes) -> Axes:
+def after_embedding_lookup(axes: Axes) -> Axes:
     """Return the axes after an embedding lookup, which adds one at the end."""
     return [*axes, None]

@@ -3,13 +3,13 @@
 import re
 from typing import Literal, Self
 
-from veribench.core.schema import Input, Origin, TimedInput, ValuesOrigin
+from veribench.core.schema import Input, ShapeOrigin, TimedInput, ValuesOrigin
 
 Shape = list[int | str]
-UNNAMED = re.compile(r"axis \d+ of .*")
+UNNAMED_AXIS = re.compile(r"axis \d+ of .*")
 
 
-def unnamed(axis: int, name: str | None) -> str:
+def unnamed_axis(axis: int, name: str | None) -> str:
     """Return the placeholder name for a dynamic axis that the graph does not name."""
     return f"axis {axis} of {name}"
 
@@ -27,7 +27,7 @@ class ModelInput(Input):
 
     # Planning works these out.
     shape_is_given: bool = False  # The user wrote the shape, and it does not come from a file of data.
-    shape_from: Origin = "graph"
+    shape_from: ShapeOrigin = "graph"
     batch_axis: int | None = None
     batch_is_a_guess: bool = False
     values_from: ValuesOrigin = "noise"
@@ -37,17 +37,17 @@ class ModelInput(Input):
         """Return a copy of any `Input` as a `ModelInput`, without validating it again."""
         return cls.model_construct(**dict(input_))
 
-    def but(self, **changes: object) -> Self:
+    def with_changes(self, **changes: object) -> Self:
         """Return a copy with these fields changed."""
         return self.model_copy(update=changes)
 
-    def name_of(self, axis: int) -> str:
+    def axis_name(self, axis: int) -> str:
         """Return the graph's name for an axis, or an empty string if it has none."""
         declared = self.declared or []
         dim = declared[axis] if len(declared) == len(self.shape or declared) > axis else 0
-        return dim if isinstance(dim, str) and not UNNAMED.fullmatch(dim) else ""
+        return dim if isinstance(dim, str) and not UNNAMED_AXIS.fullmatch(dim) else ""
 
-    def as_timed(self) -> TimedInput:
+    def to_timed_input(self) -> TimedInput:
         """Return the description that a result stores. A long value is left out."""
         fields = self.model_dump(include=TimedInput.model_fields.keys() - {"value", "batch_is_a_guess"})
         is_short = len(str(self.value)) <= 80

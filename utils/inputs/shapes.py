@@ -9,13 +9,13 @@ import re
 from collections import defaultdict
 from typing import TypeVar
 
-from veribench.core.common.errors import Skip, Unplannable, UsageError, suggestion
+from veribench.core.common.errors import PlanningError, Skip, UsageError, did_you_mean
 from veribench.core.schema import BATCH, SIZE_NAME, BatchAxis, Input
-from veribench.utils.inputs.batch_axis import cannot_be_the_batch, with_batch_axes
-from veribench.utils.inputs.fixed_values import with_values
-from veribench.utils.inputs.model_input import UNNAMED, ModelInput, Shape
+from veribench.utils.inputs.batch_axis import is_non_batch_axis, with_batch_axes
+from veribench.utils.inputs.fixed_values import with_fixed_values
+from veribench.utils.inputs.model_input import UNNAMED_AXIS, ModelInput, Shape
 from veribench.utils.options.request import Entry
-from veribench.utils.options.script_args import join
+from veribench.utils.options.script_args import join_words
 
 from pydantic import ValidationError
 
@@ -76,7 +76,7 @@ def _data_file(name: str) -> str:
 def _merge(known: list[AnyInput], given: list[AnyInput], strict: bool = False) -> list[AnyInput]:
     """Return the `known` inputs, updated with the fields that `given` sets.
 
-    They are matched by name, or else by position. One without a match is added, or raises Unplannable if `strict`.
+    They are matched by name, or else by position. One without a match is added, or raises PlanningError if `strict`.
     """
     inputs, names = list(known), [input_.name or "" for input_ in known]
     for position, input_ in enumerate(given):
@@ -92,7 +92,9 @@ def _merge(known: list[AnyInput], given: list[AnyInput], strict: bool = False) -
             inputs[index] = inputs[index].model_copy(update=cleared | update)
         elif strict:
             name = input_.name or f"number {position + 1}"
-            raise Unplannable(f"it has no input {name}; it has {', '.join(names) or 'none'}.{suggestion(name, names)}")
+            raise PlanningError(
+                f"it has no input {name}; it has {', '.join(names) or 'none'}.{did_you_mean(name, names)}"
+            )
         else:
             inputs.append(input_)
     return inputs
@@ -102,7 +104,7 @@ def fixed_batch(graph: list[Input], given: list[Input], batch_axis: BatchAxis | 
     """Return the batch size that the shapes are fixed at, as a list of one, or an empty list if it is dynamic."""
     try:
         return _fixed_batch(with_batch_axes(_combine(graph, given, has_graph=False), batch_axis))
-    except Unplannable:  # Each cell reports that error when it is checked.
+    except PlanningError:  # Each cell reports that error when it is checked.
         return []
 
 
@@ -115,13 +117,15 @@ def concrete_inputs(
     Skip if the shapes do not allow this batch size, or if a size is missing.
     """
     if not graph and not given:
-        raise Unplannable(
+        raise PlanningError(
             "it has no inputs, so there is no work to time."
             if has_graph
             else "it does not tell its inputs. Give them, as in --shape B,3,224,224, or under `inputs` in a config."
         )
     inputs = with_batch_axes(_combine(graph, given, has_graph), batch_axis)
-    inputs = [input_.but(name=input_.name or (f"input_{n}" if n else "input")) for n, input_ in enumerate(inputs)]
+    inputs = [
+        input_.with_changes(name=input_.name or (f"input_{n}" if n else "input")) for n, input_ in enumerate(inputs)
+    ]
     inputs = [_with_shape_of_values(input_, batch_axis, has_graph) for input_ in inputs]
     _check_batch_size(inputs, batch)
     inputs = [_at_batch(input_, batch) for input_ in inputs]
@@ -131,14 +135,14 @@ def concrete_inputs(
     inputs, sizes = _with_shared_sizes(inputs)
     if any(isinstance(dim, str) for input_ in inputs for dim in input_.shape or []):
         raise Skip(_missing_sizes_message(inputs))
-    return with_values(inputs), sizes
+    return with_fixed_values(inputs), sizes
 
 
 def _combine(graph: list[Input], given: list[Input], has_graph: bool) -> list[ModelInput]:
     """Return the graph's inputs, updated with what the user gave."""
-    declared = [ModelInput.from_input(input_).but(declared=input_.shape) for input_ in graph]
+    declared = [ModelInput.from_input(input_).with_changes(declared=input_.shape) for input_ in graph]
     if any(input_.shape is not None for input_ in given):  # The sample data beside a model has other shapes.
-        declared = [input_.but(file=None) for input_ in declared]
+        declared = [input_.with_changes(file=None) for input_ in declared]
     return _merge(declared, list(map(_from_user, given)), strict=has_graph)
 
 
@@ -146,11 +150,13 @@ def _from_user(given: Input) -> ModelInput:
     """Return an input that the user gave, marked as such, with a guess for each name in its shape."""
     input_ = ModelInput.from_input(given)
     if input_.value is not None or input_.range:
-        input_ = input_.but(values_from="user")
+        input_ = input_.with_changes(values_from="user")
     if input_.shape is None:
         return input_
     shape = [_guessed_size(dim) if isinstance(dim, str) and dim != BATCH else dim for dim in input_.shape]
-    return input_.but(shape=shape, shape_is_given=True, shape_from="user" if shape == input_.shape else "guess")
+    return input_.with_changes(
+        shape=shape, shape_is_given=True, shape_from="user" if shape == input_.shape else "guess"
+    )
 
 
 def _fixed_batch(inputs: list[ModelInput]) -> list[int]:
@@ -167,9 +173,9 @@ def _check_batch_size(inputs: list[ModelInput], batch: int) -> None:
         if BATCH not in shape:
             continue
         axis = shape.index(BATCH)
-        if axis != input_.batch_axis and cannot_be_the_batch(input_, axis):
+        if axis != input_.batch_axis and is_non_batch_axis(input_, axis):
             raise Skip(
-                f"axis {axis} of {input_.name} is named {input_.name_of(axis)}, so it is not the batch: "
+                f"axis {axis} of {input_.name} is named {input_.axis_name(axis)}, so it is not the batch: "
                 f"give it a size. If it is the batch all the same, add --batch-axis {axis}"
             )
     fixed = _fixed_batch(inputs)
@@ -194,21 +200,23 @@ def _with_shape_of_values(input_: ModelInput, chosen: BatchAxis | None, has_grap
     if input_.shape is not None and not input_.file and not isinstance(input_.value, list):
         return input_
     if not input_.file and input_.value is None:
-        raise Unplannable(f"input {input_.name} needs a shape, or a file of data.")
+        raise PlanningError(f"input {input_.name} needs a shape, or a file of data.")
     from veribench.utils.inputs.arrays import given_values, input_type_of  # NumPy is slow to import
 
     values = given_values(input_)
-    input_, data_shape = input_.but(dtype=input_.dtype or input_type_of(values)), list(values.shape)
+    input_, data_shape = input_.with_changes(dtype=input_.dtype or input_type_of(values)), list(values.shape)
     if input_.as_list and values.dtype == object:  # The tensors of a list may differ in shape.
-        return input_.but(shape=data_shape, declared=None, batch_axis=None, batch_is_a_guess=False, shape_from="user")
+        return input_.with_changes(
+            shape=data_shape, declared=None, batch_axis=None, batch_is_a_guess=False, shape_from="user"
+        )
     if input_.shape_is_given:
         return input_
     if input_.shape is None:
         axis = 0 if chosen is None else chosen
         if input_.file and axis != "none" and axis < len(data_shape) and data_shape[axis]:
             shape: Shape = [*data_shape[:axis], BATCH, *data_shape[axis + 1 :]]
-            return input_.but(shape=shape, batch_axis=axis, batch_is_a_guess=chosen is None, shape_from="user")
-        return input_.but(shape=data_shape, shape_from="user")
+            return input_.with_changes(shape=shape, batch_axis=axis, batch_is_a_guess=chosen is None, shape_from="user")
+        return input_.with_changes(shape=data_shape, shape_from="user")
     if input_.file:
         shape = _shape_of_rows(input_.shape, input_.batch_axis, data_shape)
     else:  # A list of values fills the last axes.
@@ -216,8 +224,8 @@ def _with_shape_of_values(input_: ModelInput, chosen: BatchAxis | None, has_grap
         if input_.batch_axis is not None:
             shape[input_.batch_axis] = input_.shape[input_.batch_axis]
     if not values.size:
-        return input_.but(shape=data_shape, batch_axis=None, shape_from="user")
-    return input_ if shape == input_.shape and has_graph else input_.but(shape=shape, shape_from="user")
+        return input_.with_changes(shape=data_shape, batch_axis=None, shape_from="user")
+    return input_ if shape == input_.shape and has_graph else input_.with_changes(shape=shape, shape_from="user")
 
 
 def _shape_of_rows(shape: Shape, axis: int | None, data_shape: list[int]) -> Shape:
@@ -234,17 +242,19 @@ def _shape_of_rows(shape: Shape, axis: int | None, data_shape: list[int]) -> Sha
 
 def _at_batch(input_: ModelInput, batch: int) -> ModelInput:
     dims = enumerate(input_.shape or [])
-    return input_.but(shape=[batch if dim == BATCH or axis == input_.batch_axis else dim for axis, dim in dims])
+    return input_.with_changes(
+        shape=[batch if dim == BATCH or axis == input_.batch_axis else dim for axis, dim in dims]
+    )
 
 
 def _check_against_the_graph(input_: ModelInput) -> None:
-    """Raise Unplannable if the input's shape contradicts the one that the graph declares."""
+    """Raise PlanningError if the input's shape contradicts the one that the graph declares."""
     declared, shape = input_.declared, input_.shape or []
     if declared is None:
         return
     if len(declared) != len(shape) or any(isinstance(a, int) and a != b for a, b in zip(declared, shape, strict=True)):
-        expected = ",".join("?" if UNNAMED.fullmatch(str(dim)) else str(dim) for dim in declared)
-        raise Unplannable(
+        expected = ",".join("?" if UNNAMED_AXIS.fullmatch(str(dim)) else str(dim) for dim in declared)
+        raise PlanningError(
             f"input {input_.name} has the shape {expected or '()'}, not {','.join(map(str, shape)) or '()'}."
         )
 
@@ -255,19 +265,21 @@ def _with_shared_sizes(inputs: list[ModelInput]) -> tuple[list[ModelInput], dict
     ambiguous = set()
     for input_ in inputs:
         for axis, size in enumerate(input_.shape or []):
-            name = input_.name_of(axis)
+            name = input_.axis_name(axis)
             if name and isinstance(size, int) and known.setdefault(name, (size, input_))[0] != size:
                 ambiguous.add(name)  # Some exporters give different axes one name, such as "?".
     by_name = {input_.name: input_ for input_ in inputs}
 
     def completed(input_: ModelInput) -> ModelInput:
         if input_.shape_like in by_name and not input_.shape_is_given and not input_.file:
-            return input_.but(**by_name[input_.shape_like].model_dump(include={"shape", "shape_from", "batch_axis"}))
+            return input_.with_changes(
+                **by_name[input_.shape_like].model_dump(include={"shape", "shape_from", "batch_axis"})
+            )
         sources = [known[dim][1] for dim in input_.shape or [] if isinstance(dim, str) and dim in known]
         if not sources:
             return input_
         shape = [known[dim][0] if isinstance(dim, str) and dim in known else dim for dim in input_.shape or []]
-        return input_.but(
+        return input_.with_changes(
             shape=shape, shape_from="guess" if "guess" in [source.shape_from for source in sources] else "user"
         )
 
@@ -290,11 +302,11 @@ def _missing_sizes_message(inputs: list[ModelInput]) -> str:
         shape = input_.shape or []
         if new := [axis for axis, dim in enumerate(shape) if isinstance(dim, str) and dim not in seen]:
             seen.update(shape)
-            names = (input_.name_of(axis) or f"axis {axis}" for axis in new)
+            names = (input_.axis_name(axis) or f"axis {axis}" for axis in new)
             asked.append(f"input {input_.name} has no size for {' and '.join(names)}")
             forms.append(f"{input_.name}={','.join(_axis_in_flag(input_, axis) for axis in range(len(shape)))}")
     missing = ", ".join(asked[:3]) + (", and so on" if len(asked) > 3 else "")
-    return f"{missing}; give {join(['--shape', *forms])} with your own sizes. A name that is left in is guessed"
+    return f"{missing}; give {join_words(['--shape', *forms])} with your own sizes. A name that is left in is guessed"
 
 
 def _axis_in_flag(input_: ModelInput, axis: int) -> str:
@@ -304,7 +316,7 @@ def _axis_in_flag(input_: ModelInput, axis: int) -> str:
         return BATCH
     if isinstance(shape[axis], int):
         return str(shape[axis])
-    name = "_".join(re.findall(r"[A-Z0-9]+", input_.name_of(axis).upper()))
+    name = "_".join(re.findall(r"[A-Z0-9]+", input_.axis_name(axis).upper()))
     if SIZE_NAME.fullmatch(name) and name not in (BATCH, "N", "BATCH"):
         return name
     if len(shape) == 4 and shape[1] in (1, 3, 4) and axis > 1:

@@ -14,7 +14,7 @@ import psutil
 RELEVANT_INSTRUCTION_SETS = re.compile(r"sse4_[12]|avx.*|amx.*|fma|f16c|asimd.*|neon|sve.*|sme.*|bf16|i8mm|fphp")
 
 
-def has_native(cpu: Cpu, compute: str) -> bool:
+def has_native_support(cpu: Cpu, compute: str) -> bool:
     """Return whether the CPU has instructions for a number type, so that it need not emulate it."""
     instructions = NUMBER_TYPES[compute].cpu_instructions
     return not instructions or bool(instructions & set(cpu.instruction_sets))

@@ -15,7 +15,7 @@ from importlib import metadata
 from multiprocessing.connection import Connection
 from typing import Any
 
-from veribench.core.common.providers import is_a_wheel, plugins
+from veribench.core.common.providers import is_onnxruntime_build, plugin_libraries
 from veribench.core.process.channel import receive, send
 from veribench.utils.machine.torch_gpus import gpu_facts, gpu_facts_without_pytorch
 
@@ -56,7 +56,9 @@ def _system_facts(packages: list[str], isolated: bool) -> dict[str, Any]:
         facts |= gpu_facts_without_pytorch()
     for name, read_facts in {"torch": lambda: gpu_facts(isolated), "onnxruntime": _onnx_providers}.items():
         try:
-            if name in libraries or any(is_a_wheel(library) for library in libraries if library.startswith(f"{name}-")):
+            if name in libraries or any(
+                is_onnxruntime_build(library) for library in libraries if library.startswith(f"{name}-")
+            ):
                 facts |= read_facts()
         except Exception as error:
             facts["warnings"].append(f"{name} is installed but does not load: {type(error).__name__}: {error}")
@@ -80,4 +82,4 @@ def _onnx_providers() -> dict[str, Any]:
     import onnxruntime
 
     built_in = onnxruntime.get_available_providers()
-    return {"providers": [*built_in, *(name for name in plugins() if name not in built_in)]}
+    return {"providers": [*built_in, *(name for name in plugin_libraries() if name not in built_in)]}

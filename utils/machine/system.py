@@ -21,7 +21,7 @@ from veribench import __version__
 from veribench.core.common.cache import cache_dir
 from veribench.core.common.errors import UsageError
 from veribench.core.common.files import digest, user_path, write_atomically
-from veribench.core.common.providers import is_a_wheel
+from veribench.core.common.providers import is_onnxruntime_build
 from veribench.core.process.channel import poll, receive, send
 from veribench.core.process.environment import THREAD_VARIABLES, runtime_settings
 from veribench.core.scheduler import logs
@@ -112,7 +112,7 @@ def fingerprint(python: str | None = None, remember: bool = True) -> System:
     )
     gpu_names = [f"{gpus.count(name)}x {name}".removeprefix("1x ") for name in dict.fromkeys(gpus)]
     system.machine_name = ", ".join([*gpu_names, cpu.name, f"{cpu.cores} cores", f"{memory_gib} GiB"])
-    wheels = [name for name, version in system.libraries.items() if is_a_wheel(name, version)]
+    wheels = [name for name, version in system.libraries.items() if is_onnxruntime_build(name, version)]
     if len(wheels) > 1:
         system.warnings.append(f"{' and '.join(wheels)} overwrite each other: uninstall them all, then install one")
     return system

@@ -38,7 +38,7 @@ def missing_tools(headers: str, backends: set[str | None]) -> list[str]:
     return [name for name, is_present in is_installed.items() if not is_present]
 
 
-def compiling_refusal(spec: Spec, system: System) -> str | None:
+def compile_refusal(spec: Spec, system: System) -> str | None:
     """Return why the spec's `compile` or `aot` variant cannot be built here, and the fix. Return None if it can."""
     backend = ((spec.runtime and spec.runtime.compile) or {}).get("backend", "inductor")
     if spec.variant not in ("compile", "aot") or spec.variant_source or backend != "inductor":

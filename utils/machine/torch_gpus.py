@@ -35,7 +35,7 @@ def gpu_facts(isolated: bool = False) -> dict[str, Any]:
             name = gpu["name"]
             if isolated:
                 _check_in_subprocess(gpu["device"])
-            compute_on(gpu["device"], allow_busy=True)
+            check_device_computes(gpu["device"], allow_busy=True)
             gpus.append(gpu)
         except Exception as error:
             device = next(
@@ -44,7 +44,7 @@ def gpu_facts(isolated: bool = False) -> dict[str, Any]:
             unused.append(diagnose_gpu(device, torch, _first_line(error)))
     if torch.backends.mps.is_available():
         try:
-            compute_on("mps")
+            check_device_computes("mps")
             gpus.append(_describe_apple_gpu(torch))
         except Exception as error:
             unused.append(diagnose_gpu(InstalledGpu("Apple GPU", "mps"), torch, _first_line(error)))
@@ -81,7 +81,7 @@ def _check_in_subprocess(device: str) -> None:
         raise RuntimeError(f"computing on it crashes. {''.join(process.stderr.strip().splitlines()[:1])}")
 
 
-def compute_on(device: str, allow_busy: bool = False) -> None:
+def check_device_computes(device: str, allow_busy: bool = False) -> None:
     """Run a small computation on the device, and raise RuntimeError if it fails or is wrong.
 
     It uses one of PyTorch's kernels and one from the vendor's library. `allow_busy` accepts a GPU that another process

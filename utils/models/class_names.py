@@ -10,24 +10,26 @@ from veribench.core.common.files import read_text
 from veribench.utils.config import ModelInfo
 from veribench.utils.models.hub_configs import class_names
 
-LABELS = "labels.txt"
+LABELS_FILE = "labels.txt"
 MAX_LABELS_BYTES = 10_000_000
 INDEX_FIRST = re.compile(r"(?P<index>\d{1,9})(?:\s*[:,;=.)]\s*|\s+-\s+|\s+)(?P<name>.+)")
 HEADER = re.compile(r"(\b|_)(id|idx|index|number|name|class|classes|label|labels)(\b|_)", re.IGNORECASE)
 INDEX_LAST = re.compile(r"(?P<name>.*?[^\s:,;=])[\s:,;=]{1,9}(?P<index>\d{1,9})")
 
 
-def classes_of(model: ModelInfo) -> list[str]:
+def model_class_names(model: ModelInfo) -> list[str]:
     """Return the names that are known before the model is loaded. A labels.txt beside its file takes priority."""
     if not model.path or not (file := Path(model.path)).is_file():
         return model.classes
-    return classes_in(file.parent) if (file.parent / LABELS).is_file() or not model.classes else model.classes
+    return (
+        read_class_names(file.parent) if (file.parent / LABELS_FILE).is_file() or not model.classes else model.classes
+    )
 
 
-def classes_in(folder: Path) -> list[str]:
+def read_class_names(folder: Path) -> list[str]:
     """Return the names in a folder's labels.txt, or in the settings that transformers, timm or Ultralytics wrote."""
-    if (folder / LABELS).is_file():
-        return listed_classes(read_text(folder / LABELS, MAX_LABELS_BYTES))
+    if (folder / LABELS_FILE).is_file():
+        return parse_label_file(read_text(folder / LABELS_FILE, MAX_LABELS_BYTES))
     if (folder / "metadata.yaml").is_file():
         import yaml
 
@@ -35,10 +37,10 @@ def classes_in(folder: Path) -> list[str]:
             return _names_by_index(yaml.safe_load(read_text(folder / "metadata.yaml", MAX_LABELS_BYTES))["names"])
         except (yaml.YAMLError, KeyError, TypeError):  # Some other tool wrote this file.
             pass
-    return class_names(config_in(folder))
+    return class_names(read_optional_config(folder))
 
 
-def config_in(folder: Path) -> dict[str, Any]:
+def read_optional_config(folder: Path) -> dict[str, Any]:
     """Return the folder's config.json, or an empty dict if it has none that can be read."""
     try:
         return dict(json.loads((folder / "config.json").read_bytes()))
@@ -46,7 +48,7 @@ def config_in(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def classes_in_literal(text: str) -> list[str]:
+def parse_class_literal(text: str) -> list[str]:
     """Return the names in a list or a dict as Python prints it, or none if the text is something else."""
     try:
         return _names_by_index(ast.literal_eval(text.strip()))
@@ -54,9 +56,9 @@ def classes_in_literal(text: str) -> list[str]:
         return []
 
 
-def listed_classes(text: str) -> list[str]:
+def parse_label_file(text: str) -> list[str]:
     """Return the names in a label file: one on each line, with or without its index, or else a list or a dict."""
-    if text.lstrip().startswith(("{", "[")) and (names := classes_in_literal(text)):
+    if text.lstrip().startswith(("{", "[")) and (names := parse_class_literal(text)):
         return names
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     for pattern in (INDEX_FIRST, INDEX_LAST):

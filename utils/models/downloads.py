@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from veribench.core.common.cache import cache_dir
-from veribench.core.common.errors import Skip, Unavailable
+from veribench.core.common.errors import Skip, SkipModel
 from veribench.core.common.files import sha256, user_path
 from veribench.core.schema import Downloads
 from veribench.utils.config import DATA, ModelInfo, registry
@@ -69,18 +69,18 @@ def weights_path(model: ModelInfo) -> Path:
 
 
 def fetch_weights(url: str, path: Path, downloads: Downloads) -> None:
-    """Download the weights unless they are at `path` already. Raise Unavailable if that is not possible."""
+    """Download the weights unless they are at `path` already. Raise SkipModel if that is not possible."""
     try:
         if not path.is_file():
             if why := download_refusal(path.name, downloads):
                 raise Skip(why)
             download(url, path)
     except Skip as why:
-        raise Unavailable(f"{why}. {RANDOM_WEIGHTS_HINT}") from why
+        raise SkipModel(f"{why}. {RANDOM_WEIGHTS_HINT}") from why
 
 
 @dataclass(frozen=True)
-class Photo:
+class ReferencePhoto:
     """A reference photo, with the answers that a correct model gives for it."""
 
     path: Path
@@ -90,9 +90,9 @@ class Photo:
     box: list[float]  # left, top, right, bottom, as fractions of the photo
 
 
-def _photo(name: str, path: Path) -> Photo:
+def _photo(name: str, path: Path) -> ReferencePhoto:
     facts = _manifest()[name]
-    return Photo(path, **{key: facts[key] for key in Photo.__annotations__ if key != "path"})
+    return ReferencePhoto(path, **{key: facts[key] for key in ReferencePhoto.__annotations__ if key != "path"})
 
 
 def reference_clip() -> tuple[Path, str]:
@@ -111,7 +111,7 @@ def find_dog_photo() -> Path | None:
     return next((path for path in _asset_paths("dog.jpg") if path.is_file() and sha256(path) == checksum), None)
 
 
-def reference_photo(downloads: Downloads) -> Photo:
+def reference_photo(downloads: Downloads) -> ReferencePhoto:
     """Return the dog photo, downloading it if that is allowed, or else the cat photo that Veribench includes."""
     if downloads == "all" and not find_dog_photo():
         dog = _manifest()["dog"]

@@ -8,11 +8,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from veribench.core.common.errors import Unplannable, UsageError
+from veribench.core.common.errors import PlanningError, UsageError
 from veribench.core.schema import BATCH, Input
 from veribench.utils.config import ModelInfo, registry, torchvision_models
-from veribench.utils.declaration import Declaration, FileKind
-from veribench.utils.inputs.model_input import ModelInput, unnamed
+from veribench.utils.declaration import BackendDeclaration, FileKind
+from veribench.utils.inputs.model_input import ModelInput, unnamed_axis
 from veribench.utils.machine.system import call_in_child
 from veribench.utils.models.user_code import locate_code
 
@@ -28,7 +28,7 @@ def describe_file(path: Path) -> ModelInfo:
     try:
         backend, kind = _kind_of(path)
         guesses = {"use_case": "forward", "loader": kind.loader, "parameters_m": path.stat().st_size / 4e6}
-        with backend.blamed(UsageError):
+        with backend.plugin_errors_as(UsageError):
             facts = (
                 guesses
                 | _read_fields(backend, kind, path)
@@ -39,7 +39,7 @@ def describe_file(path: Path) -> ModelInfo:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from error
 
 
-def _read_fields(backend: Declaration, kind: FileKind, path: Path) -> dict[str, Any]:
+def _read_fields(backend: BackendDeclaration, kind: FileKind, path: Path) -> dict[str, Any]:
     """Return the fields of a ModelInfo that the backend reads from the file."""
     if isinstance(kind.describe, str):
         try:
@@ -58,7 +58,7 @@ def _as_input(given: Input | dict[str, Any]) -> Input:
     checked = ModelInput.model_validate(given | {"shape": None})
     if given.get("shape") is not None:
         checked.shape = [
-            unnamed(axis, checked.name) if size == -1 else size for axis, size in enumerate(given["shape"])
+            unnamed_axis(axis, checked.name) if size == -1 else size for axis, size in enumerate(given["shape"])
         ]
     return checked
 
@@ -73,13 +73,13 @@ def loader_by_ending(name: str) -> str:
     return next((kind.loader for _, kind in _kinds() if name.endswith(kind.endings)), "pickle")
 
 
-def _kinds() -> list[tuple[Declaration, FileKind]]:
+def _kinds() -> list[tuple[BackendDeclaration, FileKind]]:
     """Return each kind of file with its backend. Plugins come first, since one byte marks some built-in kinds."""
     backends = sorted(registry().backends.values(), key=lambda backend: backend.distribution is None)
     return [(backend, kind) for backend in backends for kind in backend.file_kinds]
 
 
-def _kind_of(path: Path) -> tuple[Declaration, FileKind]:
+def _kind_of(path: Path) -> tuple[BackendDeclaration, FileKind]:
     """Return the backend and the kind that the file's first bytes match, or else its ending."""
     with path.open("rb") as file:
         start = file.read(64)
@@ -100,7 +100,7 @@ def _kind_of(path: Path) -> tuple[Declaration, FileKind]:
     )
 
 
-def commonest_precision(elements: Counter[str]) -> str:
+def dominant_precision(elements: Counter[str]) -> str:
     """Return the precision of most weights, given their number for each float type as NumPy names it."""
     return PRECISION_BY_DTYPE.get(elements.most_common(1)[0][0], "native") if elements else "fp32"
 
@@ -113,20 +113,20 @@ def with_architecture(model: ModelInfo, name: str | None) -> ModelInfo:
     if not registry().loaders[model.loader].needs_architecture:
         return model
     if not name:
-        raise Unplannable(f"{model.source} is {model.holds}, not a model. {ARCHITECTURE_HINT}.")
+        raise PlanningError(f"{model.source} is {model.holds}, not a model. {ARCHITECTURE_HINT}.")
     if ":" in name:
         if not (code := locate_code(name)):
             raise UsageError(f"cannot find the architecture {name}. Give it as file.py:function or module:function.")
         if model.use_case != "forward":
-            raise Unplannable(
+            raise PlanningError(
                 f"{name} does not say how its images are preprocessed, so it cannot be measured as {model.use_case}."
             )
         return model.model_copy(update={"architecture": code})
     if name not in torchvision_models():  # Only the libraries themselves know the other names.
         call_in_child(None, "veribench.benchmarks.models.architectures:check_name", name)
-    return model.model_copy(update={"architecture": name, "inputs": [picture(3, 224, 224)]})
+    return model.model_copy(update={"architecture": name, "inputs": [image_input(3, 224, 224)]})
 
 
-def picture(*sizes: int) -> ModelInput:
+def image_input(*sizes: int) -> ModelInput:
     """Return an image input with a batch axis and then these sizes."""
     return ModelInput(name="input", shape=[BATCH, *sizes], shape_from="preprocessor")

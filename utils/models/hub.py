@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from veribench.core.common.cache import cached_folder
-from veribench.core.common.errors import MachineTrouble, Skip, UsageError, suggestion
+from veribench.core.common.errors import MachineError, Skip, UsageError, did_you_mean
 from veribench.core.schema import Downloads
 from veribench.utils.models.hub_files import (
     PIPELINE_INDEX,
     WEIGHTS,
-    config_in,
-    is_whole,
+    has_complete_weights,
     pipeline_parts,
+    read_model_config,
+    required_files,
     truncated_files,
-    wanted,
 )
 
 TIMEOUT_S = 10
@@ -49,13 +49,17 @@ def _cached_folder(repo: str) -> Path | None:
     return next((Path(path).parent for path in paths if isinstance(path, str)), None)
 
 
-def cached(repo: str, needs: Sequence[str] = (), weights: bool = True) -> Path | None:
+def cached_snapshot(repo: str, needs: Sequence[str] = (), weights: bool = True) -> Path | None:
     """Return the folder of the cached copy, or None if it is incomplete.
 
     It must have a file for each pattern in `needs`, and all its weights unless `weights` is False.
     """
     folder = _cached_folder(repo)
-    if folder and all(_has_file(folder, pattern) for pattern in needs) and (not weights or is_whole(folder)):
+    if (
+        folder
+        and all(_has_file(folder, pattern) for pattern in needs)
+        and (not weights or has_complete_weights(folder))
+    ):
         return folder
     return None
 
@@ -64,7 +68,7 @@ def _has_file(folder: Path, pattern: str) -> bool:
     return any(any(folder.glob(option)) for option in (pattern, *(OLDER_TOKENIZERS if pattern == TOKENIZER else ())))
 
 
-def check_allowed(repo: str, downloads: Downloads) -> None:
+def check_download_allowed(repo: str, downloads: Downloads) -> None:
     """Raise Skip if downloads are off. Call it only for a model that is not in the cache."""
     if downloads == "none":
         raise Skip(f"{repo} is not in the cache, and downloads are off (--downloads none)")
@@ -73,7 +77,7 @@ def check_allowed(repo: str, downloads: Downloads) -> None:
 @contextmanager
 def _hub_access(repo: str, downloads: Downloads) -> Iterator[None]:
     """Allow requests to the hub, with telemetry off, and turn any failure among them into a Skip that says why."""
-    check_allowed(repo, downloads)
+    check_download_allowed(repo, downloads)
     from huggingface_hub import constants, errors
 
     # This covers only Veribench's requests. The environment variable is left alone, since it belongs to the caller.
@@ -104,7 +108,7 @@ def _file_sizes(repo: str, folder: str | None = None) -> dict[str, int]:
     return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
 
 
-def files_ending(repo: str, endings: tuple[str, ...], downloads: Downloads) -> list[str]:
+def files_with_endings(repo: str, endings: tuple[str, ...], downloads: Downloads) -> list[str]:
     """Return the repository's files that have one of these endings, the shortest name first."""
     with _hub_access(repo, downloads):
         return sorted(
@@ -126,12 +130,12 @@ def cached_file(repo: str, name: str) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
-def parts_of_file(repo: str, name: str, downloads: Downloads) -> dict[str, int]:
+def model_file_sizes(repo: str, name: str, downloads: Downloads) -> dict[str, int]:
     """Return the sizes of a model file and of the files beside it that hold its weights."""
     with _hub_access(repo, downloads):
         sizes = _file_sizes(repo, name.rpartition("/")[0])
     if name not in sizes:
-        raise UsageError(f"{repo} has no file {name}.{suggestion(name, sizes)}")
+        raise UsageError(f"{repo} has no file {name}.{did_you_mean(name, sizes)}")
     stem = name.rpartition(".")[0]
     return {
         file: size for file, size in sizes.items() if file.startswith(name) or file in (f"{stem}.bin", f"{stem}.data")
@@ -141,7 +145,7 @@ def parts_of_file(repo: str, name: str, downloads: Downloads) -> dict[str, int]:
 def fetch_file(repo: str, name: str, downloads: Downloads) -> Path:
     """Download a model file with its weights, and return its path."""
     # The model comes last, so that finding it in the cache means that its weights are there too.
-    names = sorted(parts_of_file(repo, name, downloads), key=name.__eq__)
+    names = sorted(model_file_sizes(repo, name, downloads), key=name.__eq__)
     with _hub_access(repo, downloads):
         from huggingface_hub import hf_hub_download
 
@@ -154,7 +158,7 @@ def _files_to_download(repo: str, needs: Sequence[str] = ()) -> dict[str, int]:
     if PIPELINE_INDEX in sizes:  # Some repositories also hold folders for other programs.
         parts = {PIPELINE_INDEX, *pipeline_parts(_remote_json(repo, PIPELINE_INDEX))}
         sizes = {name: size for name, size in sizes.items() if name.partition("/")[0] in parts}
-    names = wanted(list(sizes)) + [name for name in sizes if any("/" in n and fnmatch(name, n) for n in needs)]
+    names = required_files(list(sizes)) + [name for name in sizes if any("/" in n and fnmatch(name, n) for n in needs)]
     return {name: sizes[name] for name in names}
 
 
@@ -180,20 +184,20 @@ def download_mb(repo: str, downloads: Downloads) -> float:
 def read_config(repo: str, downloads: Downloads) -> dict[str, Any]:
     """Return config.json, or a pipeline's index. It writes nothing, so a dry run may call it."""
     if folder := _cached_folder(repo):
-        return config_in(folder)
+        return read_model_config(folder)
     with _hub_access(repo, downloads):
         return _remote_json(repo, PIPELINE_INDEX if PIPELINE_INDEX in _files_to_download(repo) else "config.json")
 
 
 def fetch(repo: str, downloads: Downloads, needs: Sequence[str] = (), weights: bool = True) -> Path:
-    """Return the model's folder, downloading what the cache lacks. `needs` and `weights` are as for `cached`."""
-    if not (folder := cached(repo, needs, weights)):
+    """Return the model's folder, downloading what the cache lacks. See `cached_snapshot` for the last two arguments."""
+    if not (folder := cached_snapshot(repo, needs, weights)):
         return _download(repo, downloads, needs, weights)
     # Without a tokenizer.json, only the hub can tell which files a tokenizer has. It is asked once for each copy.
     if TOKENIZER in needs and not (folder / "tokenizer.json").exists():
-        with suppress(Skip, MachineTrouble):
+        with suppress(Skip, MachineError):
             cached_folder("hub", folder, lambda _: _download(repo, downloads, needs, weights))
-    return cached(repo, needs, weights) or folder
+    return cached_snapshot(repo, needs, weights) or folder
 
 
 def _download(repo: str, downloads: Downloads, needs: Sequence[str], weights: bool) -> Path:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from veribench.core.common.errors import Unplannable
+from veribench.core.common.errors import PlanningError
 from veribench.core.schema import BATCH, Input
 from veribench.utils.config import ModelInfo
 from veribench.utils.inputs.data_inputs import TOKENS
@@ -31,7 +31,7 @@ DATA_KIND_BY_INPUT = {"input_ids": "text", "pixel_values": "images", "input_feat
 
 
 def from_config(config: Config, use_case: str | None, size_mb: float, **facts: Any) -> ModelInfo:
-    """Return the model that a config describes. Raise Unplannable if it cannot be measured as `use_case`.
+    """Return the model that a config describes. Raise PlanningError if it cannot be measured as `use_case`.
 
     `size_mb` is the size of its weights, and `facts` are further fields of the ModelInfo.
     """
@@ -39,7 +39,7 @@ def from_config(config: Config, use_case: str | None, size_mb: float, **facts: A
     facts["parameters_m"] = size_mb / (2 if is_16_bit else 4) or None
     if "_class_name" in config:
         if not str(config["_class_name"]).endswith("Pipeline"):
-            raise Unplannable(
+            raise PlanningError(
                 f"{facts['label']} is one part of a pipeline. Name the whole, which has a model_index.json."
             )
         gpu_precision = "bf16" if "transformer" in config else "fp16"
@@ -57,10 +57,10 @@ def from_config(config: Config, use_case: str | None, size_mb: float, **facts: A
         return ModelInfo(use_case="forward", loader="transformers", inputs=inputs, **facts)
     if chosen not in DATA_KIND_BY_USE_CASE:
         offered = ", ".join([*DATA_KIND_BY_USE_CASE, "forward"])
-        raise Unplannable(f"a transformers model cannot be measured as {chosen}. Choose --use-case from: {offered}.")
+        raise PlanningError(f"a transformers model cannot be measured as {chosen}. Choose --use-case from: {offered}.")
     kinds, needed = _data_kinds(inputs), DATA_KIND_BY_USE_CASE[chosen]
     if use_case and kinds and needed not in kinds:
-        raise Unplannable(f"{facts['label']} takes {kinds[0]}, and {chosen} needs a model of {needed}.")
+        raise PlanningError(f"{facts['label']} takes {kinds[0]}, and {chosen} needs a model of {needed}.")
     facts["token_mb"] = _token_mb(config.get("text_config", config))
     return ModelInfo(use_case=chosen, loader="transformers", classes=class_names(config), **facts)
 
@@ -124,7 +124,7 @@ def _default_inputs(config: Config) -> list[Input]:
     if "vocab_size" in text:
         if not inputs or "text_config" in config:
             token_ids = _token_input("input_ids", text)
-            inputs += [token_ids, token_ids.but(name="attention_mask", range=None, shape_like="input_ids")]
+            inputs += [token_ids, token_ids.with_changes(name="attention_mask", range=None, shape_like="input_ids")]
         if config.get("is_encoder_decoder"):
             inputs.append(_token_input("decoder_input_ids", text))
     return inputs

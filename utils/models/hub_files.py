@@ -46,7 +46,7 @@ def _variant_needed(names: Sequence[str]) -> str | None:
     return next((variant for variant in VARIANTS if lacking and all(variant in kinds for kinds in lacking)), None)
 
 
-def wanted(names: Sequence[str]) -> list[str]:
+def required_files(names: Sequence[str]) -> list[str]:
     """Return the files that a model needs: its settings, and one copy of its weights, as safetensors if possible."""
     variant, by_folder = _variant_needed(names), _variants_by_folder(names)
 
@@ -66,7 +66,7 @@ def _names_in(folder: Path) -> list[str]:
 
 def weight_files(folder: Path) -> list[Path]:
     """Return the files of the one copy of the weights that is loaded from a folder."""
-    return [folder / name for name in wanted(_names_in(folder)) if name.endswith(WEIGHTS)]
+    return [folder / name for name in required_files(_names_in(folder)) if name.endswith(WEIGHTS)]
 
 
 def loading_options(folder: Path | str) -> dict[str, str]:
@@ -75,7 +75,7 @@ def loading_options(folder: Path | str) -> dict[str, str]:
     return {"variant": variant} if variant else {}
 
 
-def config_in(folder: Path) -> dict[str, Any]:
+def read_model_config(folder: Path) -> dict[str, Any]:
     """Return a pipeline's index, or else the folder's config.json."""
     index = folder / PIPELINE_INDEX
     return dict(json.loads((index if index.is_file() else folder / "config.json").read_bytes()))
@@ -87,12 +87,12 @@ def pipeline_parts(index: dict[str, Any]) -> dict[str, list[str]]:
     return {name: part for name, part in parts.items() if name != "safety_checker"}
 
 
-def is_whole(folder: Path) -> bool:
+def has_complete_weights(folder: Path) -> bool:
     """Return whether a folder holds all of its model's weights, and none of them truncated."""
-    names = wanted(_names_in(folder))
+    names = required_files(_names_in(folder))
     if PIPELINE_INDEX not in names:
         return _has_all_weights(folder, names) and not truncated_files(folder)
-    for part in pipeline_parts(config_in(folder)):
+    for part in pipeline_parts(read_model_config(folder)):
         part_files = [name.partition("/")[2] for name in names if name.startswith(f"{part}/")]
         if not (folder / part).is_dir() or (
             "config.json" in part_files and not _has_all_weights(folder / part, part_files)
@@ -115,10 +115,12 @@ def _has_all_weights(folder: Path, names: Sequence[str]) -> bool:
 
 def truncated_files(folder: Path) -> list[Path]:
     """Return the safetensors files that are shorter than their headers say."""
-    return [file for file in weight_files(folder) if file.suffix == ".safetensors" and not is_as_long_as_it_says(file)]
+    return [
+        file for file in weight_files(folder) if file.suffix == ".safetensors" and not is_complete_safetensors(file)
+    ]
 
 
-def is_as_long_as_it_says(file: Path) -> bool:
+def is_complete_safetensors(file: Path) -> bool:
     """Return whether a safetensors file is at least as long as its header says."""
     with file.open("rb") as opened:
         header_bytes = int.from_bytes(opened.read(8), "little")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from veribench.core.common.errors import Skip, Unplannable, UsageError, suggestion
-from veribench.core.common.files import check_is_text
+from veribench.core.common.errors import PlanningError, Skip, UsageError, did_you_mean
+from veribench.core.common.files import check_valid_utf8
 from veribench.core.schema import Downloads
 from veribench.utils.config import ModelInfo, registry, torchvision_models
 from veribench.utils.models import hub, hub_files
@@ -17,7 +17,7 @@ from veribench.utils.models.hub_configs import UNKNOWN, from_config
 from veribench.utils.models.user_code import locate_code
 
 ULTRALYTICS_NAME = re.compile(r"(yolov?\d+(-?[a-z]{1,5}\d?u?))(\.pt|\.yaml)?")
-SENTENCE_STEPS = "modules.json"
+SENTENCE_MODULES_FILE = "modules.json"
 FILE_IN_A_REPO = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+)", re.ASCII)
 OLLAMA_NAME = re.compile(r"\w[\w./-]*:\w[\w.-]*")
 
@@ -59,7 +59,7 @@ def resolve(
         return [_from_hub_file(in_a_repo[1], in_a_repo[2], downloads, dry_run)]
     if os.sep in name or "/" in name or names_a_file:
         raise UsageError(f"no such file or folder: {name}")
-    hint = suggestion(name, [*known, *registry().groups]) or " See --list-benchmarks."
+    hint = did_you_mean(name, [*known, *registry().groups]) or " See --list-benchmarks."
     raise UsageError(f"unknown model '{name}'.{hint}")
 
 
@@ -85,13 +85,13 @@ def _from_ultralytics(name: str, stem: str, has_weights: bool) -> ModelInfo:
 
 
 def _from_path(path: Path, use_case: str | None) -> ModelInfo:
-    check_is_text(str(path), "the path")
+    check_valid_utf8(str(path), "the path")
     if not path.is_dir():
         return _from_file(path, use_case)
     try:
-        config = hub_files.config_in(path)
+        config = hub_files.read_model_config(path)
     except (OSError, ValueError, TypeError) as error:
-        raise Unplannable(f"{path} is not a model folder: it has no readable config.json ({error}).") from error
+        raise PlanningError(f"{path} is not a model folder: it has no readable config.json ({error}).") from error
     size_mb = sum(file.stat().st_size for file in hub_files.weight_files(path)) / 1e6
     return from_config(config, use_case, size_mb, label=path.resolve().name, source=str(path), path=str(path))
 
@@ -100,7 +100,7 @@ def _from_file(path: Path, use_case: str | None) -> ModelInfo:
     try:
         model = describe_file(path)
     except UsageError as error:
-        raise Unplannable(str(error)) from error
+        raise PlanningError(str(error)) from error
     is_a_classifier = use_case == "classification" and registry().loaders[model.loader].needs_architecture
     return model.model_copy(update={"use_case": use_case}) if is_a_classifier else model
 
@@ -112,22 +112,22 @@ def _from_hub_file(repo: str, name: str, downloads: Downloads, dry_run: bool) ->
     """
     label = f"{repo}/{name}"
     if path := hub.cached_file(repo, name):
-        with contextlib.suppress(Unplannable):  # Another program may have fetched it without its weights.
+        with contextlib.suppress(PlanningError):  # Another program may have fetched it without its weights.
             return _from_file(path, None).model_copy(update={"label": label})
     unread = ModelInfo(label=label, source=label, use_case="forward", loader=loader_by_ending(name))
     try:
         if dry_run:
-            size_mb = sum(hub.parts_of_file(repo, name, downloads).values()) / 1e6
-            return unread.model_copy(update={"is_unread": True, "download_mb": size_mb})
+            size_mb = sum(hub.model_file_sizes(repo, name, downloads).values()) / 1e6
+            return unread.model_copy(update={"is_not_downloaded": True, "download_mb": size_mb})
         return _from_file(hub.fetch_file(repo, name, downloads), None).model_copy(update={"label": label})
     except Skip as why:
-        raise Unplannable(f"{label} is no file here, and {why}.") from why
+        raise PlanningError(f"{label} is no file here, and {why}.") from why
 
 
 def _other_files(repo: str, downloads: Downloads) -> list[str]:
     """Return the model files for other runtimes in a repository that has no weights for PyTorch."""
     try:
-        return hub.files_ending(repo, (".onnx", ".ort", ".gguf"), downloads)
+        return hub.files_with_endings(repo, (".onnx", ".ort", ".gguf"), downloads)
     except Skip:
         return []
 
@@ -137,7 +137,7 @@ def _from_hub(repo: str, use_case: str | None, downloads: Downloads) -> ModelInf
     fields: dict[str, Any] = {"label": repo, "source": repo, "repo": repo}
     try:
         config = hub.read_config(repo, downloads)
-        folder = hub.cached(repo)
+        folder = hub.cached_snapshot(repo)
         if folder:
             size_mb = sum(file.stat().st_size for file in hub_files.weight_files(folder)) / 1e6
         else:
@@ -165,18 +165,18 @@ def likely_use_case(model: ModelInfo, architecture: str | None) -> str | None:
 
 def use_case_for_export(model: ModelInfo, downloads: Downloads) -> str | None:
     """Return the use case to measure a model in, if an export of its plain forward pass would lack its last steps."""
-    return "embedding" if model.real_use_case == "embedding" and is_a_sentence_model(model, downloads) else None
+    return "embedding" if model.real_use_case == "embedding" and is_sentence_transformer(model, downloads) else None
 
 
-def is_a_sentence_model(model: ModelInfo, downloads: Downloads) -> bool:
+def is_sentence_transformer(model: ModelInfo, downloads: Downloads) -> bool:
     """Return whether sentence-transformers runs steps after this model's network, such as its pooling."""
     if model.loader != "transformers":
         return False
     if not model.repo:
-        return Path(model.source, SENTENCE_STEPS).is_file()
-    if hub.cached_file(model.repo, SENTENCE_STEPS):
+        return Path(model.source, SENTENCE_MODULES_FILE).is_file()
+    if hub.cached_file(model.repo, SENTENCE_MODULES_FILE):
         return True
     try:
-        return SENTENCE_STEPS in hub.files_ending(model.repo, (SENTENCE_STEPS,), downloads)
+        return SENTENCE_MODULES_FILE in hub.files_with_endings(model.repo, (SENTENCE_MODULES_FILE,), downloads)
     except Skip:
         return False

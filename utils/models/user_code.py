@@ -10,7 +10,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from veribench.core.common.errors import Failure, suggestion
+from veribench.core.common.errors import Failure, did_you_mean
 
 
 def locate_code(source: str) -> str | None:
@@ -64,10 +64,10 @@ def _import_code(source: str) -> Any:
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError as error:
-        raise Failure(f"{location} has no '{name}'.{suggestion(name, dir(module))}") from error
+        raise Failure(f"{location} has no '{name}'.{did_you_mean(name, dir(module))}") from error
 
 
-def users_files() -> list[Path]:
+def loaded_user_files() -> list[Path]:
     """Return the files of the loaded modules that are neither installed nor part of Veribench.
 
     A cached model must be rebuilt when one of them changes.

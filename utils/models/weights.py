@@ -20,7 +20,7 @@ def downloads_for(spec: Spec, model: ModelInfo) -> list[Download]:
         names = [f"{model.repo}/{name}" for name in model.other_files[:MAX_FILES_LISTED]]
         more = f", and {len(model.other_files) - len(names)} more" if len(names) < len(model.other_files) else ""
         raise Skip(f"{model.repo} has no weights for PyTorch. Give --model one of its files: {', '.join(names)}{more}")
-    if model.is_unread:
+    if model.is_not_downloaded:
         return [Download(name=model.source, size_gb=model.download_mb and model.download_mb / 1000)]
     if model.unavailable and not loader.has_weights:
         raise Skip(model.unavailable)
@@ -36,7 +36,7 @@ def downloads_for(spec: Spec, model: ModelInfo) -> list[Download]:
             raise Skip(f"{why}. {RANDOM_WEIGHTS_HINT}") from why
         if name:
             needed.append(Download(name=name, size_gb=model.download_mb and model.download_mb / 1000))
-    elif model.repo and not needs_only_code and not hub.cached(model.repo, weights=False):
+    elif model.repo and not needs_only_code and not hub.cached_snapshot(model.repo, weights=False):
         _name_to_download(model.repo, None, model.gated, spec.downloads)
         needed.append(Download(name=f"the settings of {model.repo}", size_gb=0.001))
     uses_photo = registry().workload(spec.use_case, "inference").uses_reference_photo
@@ -59,8 +59,8 @@ def _has_dog_photo() -> bool:
 @cache
 def _name_to_download(repo: str | None, file: Path | None, gated: bool, downloads: Downloads) -> str | None:
     """Return the name of the repository or file that must be downloaded, if any. Raise Skip if it may not be."""
-    if repo and not hub.cached(repo):
-        hub.check_allowed(repo, downloads)
+    if repo and not hub.cached_snapshot(repo):
+        hub.check_download_allowed(repo, downloads)
         if gated and not hub.has_token():
             raise Skip(hub.gated_message(repo))
         return repo

@@ -15,12 +15,12 @@ from typing import Any
 from veribench import __version__
 from veribench.core.common.arguments import Parser, device_name
 from veribench.core.common.files import user_path
-from veribench.core.schema.axes import AXES, AXIS_FLAGS, declarations
+from veribench.core.schema.axes import AXES, AXIS_FLAGS, field_annotations
 from veribench.core.schema.options import Flag, HelpSection
 from veribench.utils.config import registry
 from veribench.utils.options.merge import make_request
 from veribench.utils.options.request import Request
-from veribench.utils.options.script_args import join, split_words
+from veribench.utils.options.script_args import join_words, split_words
 
 EXAMPLES = """examples:
   %(prog)s --preset quick
@@ -82,7 +82,7 @@ def given_settings(args: argparse.Namespace) -> dict[str, object]:
     return {name: value for name, value in vars(args).items() if name in Request.model_fields and value is not None}
 
 
-def request_from(args: argparse.Namespace) -> Request:
+def request_from_args(args: argparse.Namespace) -> Request:
     """Return the request that the parsed flags make, together with their --config and --set."""
     fields = given_settings(args)
     if args.script_args:
@@ -96,7 +96,7 @@ def _add_settings(group: argparse._ArgumentGroup, section: HelpSection) -> None:
 
     Each defaults to None, so that a flag that was not typed does not override the config.
     """
-    flags = [flag for flag in declarations(Request, Flag).values() if flag.section == section]
+    flags = [flag for flag in field_annotations(Request, Flag).values() if flag.section == section]
     for flag in sorted(flags, key=lambda flag: flag.name not in MAIN_FLAGS):
         if flag.is_switch:
             group.add_argument(flag.name, action="store_true", default=None, help=flag.help)
@@ -128,7 +128,7 @@ def _add_workload_parameters(group: argparse._ArgumentGroup) -> None:
         for framework in workload.frameworks:
             # A plugin's parameter might have the name of one of our flags.
             if not (workload.distribution or registry().backends[framework].distribution):
-                for parameter, default in workload.params_on(framework).items():
+                for parameter, default in workload.backend_params(framework).items():
                     workloads_taking[parameter, isinstance(default, bool)][name] = None
     for (parameter, is_switch), names in workloads_taking.items():
         group.add_argument(
@@ -178,7 +178,7 @@ class _AppendToScriptArgs(argparse.Action):
 
     def __call__(self, parser: object, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
         words = self.option_strings if value == [] else [*self.option_strings, value]
-        namespace.script_args = [*(namespace.script_args or []), join(list(words))]
+        namespace.script_args = [*(namespace.script_args or []), join_words(list(words))]
 
 
 class _ShortHelp(argparse.Action):

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from veribench.core.common.errors import UsageError, suggestion
-from veribench.core.common.files import check_is_text, matching
+from veribench.core.common.errors import UsageError, did_you_mean
+from veribench.core.common.files import check_valid_utf8, glob_paths
 from veribench.utils.options.documents import CONFIG_KEYS, MAX_DEPTH, TOO_DEEP, parse_yaml, read_document
 from veribench.utils.options.request import Choices, Config, Entry, Request
 
@@ -85,7 +85,7 @@ def _check_storable(value: Any, key: str, depth: int = 0) -> None:
     if depth > MAX_DEPTH + 4:  # Shared settings lie a little deeper once they are copied into each model.
         raise UsageError(f"in {key}: {TOO_DEEP}")
     if isinstance(value, str):
-        check_is_text(value, f"the {key}")
+        check_valid_utf8(value, f"the {key}")
     elif isinstance(value, BaseModel | dict):
         for name, item in dict(value).items():
             _check_storable(name, "name", depth + 1)
@@ -146,7 +146,7 @@ def _position_of(step: str, entries: list[Any], where: str) -> int:
         return names.index(step)
     if step.isdecimal() and int(step) < len(entries):
         return int(step)
-    raise UsageError(f"{where} has no entry '{step}'.{suggestion(step, names)}")
+    raise UsageError(f"{where} has no entry '{step}'.{did_you_mean(step, names)}")
 
 
 def _validate(model: type[Validated], fields: dict[str, Any], where: str) -> Validated:
@@ -158,13 +158,15 @@ def _validate(model: type[Validated], fields: dict[str, Any], where: str) -> Val
         first = next((problem for problem in problems if problem["type"] == "extra_forbidden"), problems[0])
         key = ".".join(map(str, first["loc"]))
         if first["type"] == "extra_forbidden":
-            raise UsageError(f"{where}unknown key '{key}'.{suggestion(str(first['loc'][-1]), CONFIG_KEYS)}") from error
+            raise UsageError(
+                f"{where}unknown key '{key}'.{did_you_mean(str(first['loc'][-1]), CONFIG_KEYS)}"
+            ) from error
         accepted = str(first.get("ctx", {}).get("expected", "")).replace(" or ", ", ").replace("'", "").split(", ")
         if key in ("server", "comfyui"):  # The value is not repeated, since it may hold a password.
             raise UsageError(f"{where}{key}: should be an http or https URL.") from None
         got = "" if first["type"] == "missing" else f", not {first['input']!r:.80}"
         message = first["msg"].removeprefix("Value error, ").replace("Input should", "should")
-        raise UsageError(f"{where}{key}: {message}{got}.{suggestion(str(first['input']), accepted)}") from error
+        raise UsageError(f"{where}{key}: {message}{got}.{did_you_mean(str(first['input']), accepted)}") from error
 
 
 def _resolve_paths(settings: Config, folder: Path) -> None:
@@ -197,7 +199,7 @@ def _resolve_paths(settings: Config, folder: Path) -> None:
             choices.architecture = resolve(choices.architecture)
         for name in ("data", "calibration"):
             if path := getattr(choices, name):
-                setattr(choices, name, str(folder / path) if matching(folder / path) else path)
+                setattr(choices, name, str(folder / path) if glob_paths(folder / path) else path)
         for model_input in choices.inputs:
             model_input.file = model_input.file and resolve(model_input.file)
 

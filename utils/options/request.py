@@ -10,11 +10,11 @@ from collections.abc import Collection
 from types import GenericAlias
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
-from veribench.core.common.arguments import count, positive_int, positive_number
+from veribench.core.common.arguments import non_negative_int, positive_int, positive_number
 from veribench.core.common.files import user_path
 from veribench.core.process.credentials import without_secrets
-from veribench.core.schema import BatchAxis, Input, Mode, Rate, RuntimeOptions, Strict
-from veribench.core.schema.axes import AXES, AXIS_FLAGS, Axis, Positive
+from veribench.core.schema import BatchAxis, Input, Mode, Rate, RuntimeOptions, StrictSchema
+from veribench.core.schema.axes import AXES, AXIS_FLAGS, Axis, PositiveInt
 from veribench.core.schema.options import OPTIONS, CellOptions, Count, Downloads, Flag, PositiveNumber
 from veribench.core.schema.quality import Columns, Role
 from veribench.utils.options.script_args import split_words
@@ -23,7 +23,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, create_model
 
 Limit = Annotated[float, Field(allow_inf_nan=False)]
 Label = Annotated[str, Field(coerce_numbers_to_str=True)]
-SEVERAL_VALUES = {"nargs": "+", "action": "extend"}  # for argparse
+LIST_ARGUMENT = {"nargs": "+", "action": "extend"}  # for argparse
 
 
 def _as_list(value: Any) -> Any:
@@ -55,7 +55,7 @@ def _inputs_as_list(value: Any) -> Any:
 
 
 def _parse_batch_axis(text: str) -> int | str:
-    return "none" if text.lower() == "none" else count(text)
+    return "none" if text.lower() == "none" else non_negative_int(text)
 
 
 def _parse_budget(value: Any) -> Any:
@@ -131,7 +131,7 @@ def _option_field(name: str) -> tuple[Any, Any]:
 
 if TYPE_CHECKING:  # The type checker cannot see generated fields, so this lists those that code reads by name.
 
-    class _AxisValues(Strict):
+    class _AxisValues(StrictSchema):
         framework: list[str] = []
         use_case: list[str] = []
         mode: list[Mode] = []
@@ -145,7 +145,9 @@ if TYPE_CHECKING:  # The type checker cannot see generated fields, so this lists
 
 else:
     _AxisValues = create_model(
-        "_AxisValues", __base__=Strict, **{name: (_axis_type(AXES[name]), []) for name in AXIS_FLAGS if name != "model"}
+        "_AxisValues",
+        __base__=StrictSchema,
+        **{name: (_axis_type(AXES[name]), []) for name in AXIS_FLAGS if name != "model"},
     )
 
 
@@ -162,7 +164,7 @@ class Choices(_AxisValues):
             "SHAPE",
             "the inputs of your own model: [NAME=]B,3,224,224[:TYPE]",
             section="model",
-            argparse_settings=SEVERAL_VALUES,
+            argparse_settings=LIST_ARGUMENT,
         ),
     ] = []
     script_args: Annotated[
@@ -216,7 +218,7 @@ class Choices(_AxisValues):
             "ROLE=NAME",
             "a table's columns for text, text_pair, file, label and transcript",
             section="quality",
-            argparse_settings=SEVERAL_VALUES,
+            argparse_settings=LIST_ARGUMENT,
         ),
     ] = {}
     kwargs: dict[str, Any] = {}
@@ -225,7 +227,7 @@ class Choices(_AxisValues):
     budget: Annotated[
         dict[str, Limit],
         BeforeValidator(_parse_budget, dict[str, float] | list[str] | str),
-        Flag("--budget", "METRIC=LIMIT", "a cell that misses a limit is a FAIL", argparse_settings=SEVERAL_VALUES),
+        Flag("--budget", "METRIC=LIMIT", "a cell that misses a limit is a FAIL", argparse_settings=LIST_ARGUMENT),
     ] = {}
 
 
@@ -247,17 +249,17 @@ class Entry(Choices):
         return is_end_of_path or name in (self.name, path) or os.path.abspath(name) == os.path.normpath(path)
 
 
-class Slurm(Strict):
+class Slurm(StrictSchema):
     """The settings of Slurm jobs. Each combination of a partition and a constraint gets its own run."""
 
     partition: Names = []
     constraint: Names = []
     gpus: Count = 0
-    time: Annotated[Positive, BeforeValidator(_as_minutes, Positive | str)] = 120  # minutes for each job
-    parallelism: Positive = 4  # jobs at once, for each kind of hardware
+    time: Annotated[PositiveInt, BeforeValidator(_as_minutes, PositiveInt | str)] = 120  # minutes for each job
+    parallelism: PositiveInt = 4  # jobs at once, for each kind of hardware
     exclusive: bool = True
     retries: Count = 1
-    cpus: Positive | None = None
+    cpus: PositiveInt | None = None
     mem: str | None = None
     account: str | None = None
     qos: str | None = None
@@ -274,7 +276,7 @@ class _Selection(Choices):
     ] = []
     script: Annotated[
         Texts,
-        Flag("--script", "FILE.py", "your own benchmark script", section="selection", argparse_settings=SEVERAL_VALUES),
+        Flag("--script", "FILE.py", "your own benchmark script", section="selection", argparse_settings=LIST_ARGUMENT),
     ] = []
     variants: dict[str, str] = {}  # from a name for --variant to its `file.py:Class` or `module:Class`
 
@@ -306,7 +308,7 @@ class Config(_OptionValues):
     """A Veribench config file. Keys are named as the flags of benchmark.py are."""
 
     max_samples: Annotated[
-        Positive | None,
+        PositiveInt | None,
         Flag(
             "--max-samples", "N", "score a seeded sample of this size (default 2000)", positive_int, section="quality"
         ),
@@ -336,7 +338,7 @@ class Config(_OptionValues):
         "local"
     )
     slurm: Annotated[
-        Slurm | None, Flag("--slurm", "KEY=VALUE", ", ".join(Slurm.model_fields), argparse_settings=SEVERAL_VALUES)
+        Slurm | None, Flag("--slurm", "KEY=VALUE", ", ".join(Slurm.model_fields), argparse_settings=LIST_ARGUMENT)
     ] = None
     server: Annotated[
         Annotated[str, AfterValidator(without_secrets)] | None,

@@ -7,13 +7,13 @@ import subprocess
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from veribench.core.common.arguments import Parser, count, non_negative_number, positive_int
+from veribench.core.common.arguments import Parser, non_negative_int, non_negative_number, positive_int
 from veribench.core.common.errors import UsageError
 from veribench.utils.config import PARAM_TYPES
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "int": positive_int,
-    "count": count,
+    "count": non_negative_int,
     "float": non_negative_number,
     "str": str,
 }
@@ -28,7 +28,7 @@ def split_words(text: str, flag: str) -> list[str]:
         raise UsageError(f"cannot read {flag} {text!r}: {str(error).lower()}.") from error
 
 
-def join(words: list[str]) -> str:
+def join_words(words: list[str]) -> str:
     """Join words into a command line, quoted for this platform's shell."""
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 
 from veribench.core.common.errors import Failure, Skip, UsageError
 from veribench.core.schema import Download, RuntimeOptions, Spec, System
-from veribench.core.schema.replies import Diagnosis, Untried
+from veribench.core.schema.replies import Diagnosis, TrialNotPossible
 from veribench.utils.config import ModelInfo, registry
-from veribench.utils.declaration import Declaration
+from veribench.utils.declaration import BackendDeclaration
 from veribench.utils.machine.system import ChildError, call_in_child
 from veribench.utils.models.weights import downloads_for
 
 SERVER_BACKEND = "openai"  # the name of the backend that --server uses, and of its loader
 # The messages of these errors are written for the user, so they are shown without the error's type.
-SELF_EXPLAINING_ERRORS = (Skip.__name__, Failure.__name__, Untried.__name__)
+SELF_EXPLAINING_ERRORS = (Skip.__name__, Failure.__name__, TrialNotPossible.__name__)
 
 
-class Backend(Declaration):
-    """A backend tells planning what its runtime can do. Most need only the attributes of `Declaration`.
+class Backend(BackendDeclaration):
+    """A backend tells planning what its runtime can do. Most need only the attributes of `BackendDeclaration`.
 
     It runs in the parent process, so it must not import its runtime.
     """
@@ -66,11 +66,11 @@ class Backend(Declaration):
         """
         return loader_imports
 
-    def models_at(self, server: str) -> list[str]:
+    def list_server_models(self, server: str) -> list[str]:
         """Return the models that a server lists. Only the backend of --server is asked."""
         return []
 
-    def identify(self, server: str) -> str:
+    def canonical_url(self, server: str) -> str:
         """Return one address for all the spellings of a server's URL. Only the backend of --server is asked."""
         return server
 
@@ -97,7 +97,7 @@ class Backend(Declaration):
         try:
             diagnosis.detail = call_in_child(python, function, *arguments)
         except ChildError as error:
-            diagnosis.state = "untried" if error.kind == Untried.__name__ else "fails"
+            diagnosis.state = "untried" if error.kind == TrialNotPossible.__name__ else "fails"
             diagnosis.detail = error.message if error.kind in SELF_EXPLAINING_ERRORS else str(error)
         except UsageError as error:  # the child gave no answer
             diagnosis.state, diagnosis.detail = "fails", str(error)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from veribench.core.analysis.metrics.definitions import METRICS, OF_QUALITY, metric_named
+from veribench.core.analysis.metrics.definitions import METRICS, QUALITY_METRICS, metric_definition
 from veribench.core.analysis.metrics.readings import split_direction
-from veribench.core.common.errors import UsageError, unknown
+from veribench.core.common.errors import UsageError, unknown_name_error
 from veribench.core.schema import Cell, Spec
 from veribench.utils.config import registry
 
@@ -39,7 +39,7 @@ def _may_report(spec: Spec, name: str) -> bool:
         "capacity_users": bool(spec.find_capacity),
         "peak_host_memory_gb": spec.precision != "native" or spec.device != "auto",
         **dict.fromkeys(POWER_METRICS, spec.power),
-        **dict.fromkeys(OF_QUALITY.keys() - {"perplexity", "word_error_percent"}, bool(spec.data)),
+        **dict.fromkeys(QUALITY_METRICS.keys() - {"perplexity", "word_error_percent"}, bool(spec.data)),
     }
     return conditions.get(name, True) and (not metric.use_cases or spec.use_case in metric.use_cases)
 
@@ -48,7 +48,7 @@ def _check_limit(key: str, specs: list[Spec]) -> None:
     """Raise UsageError if no spec kept this limit, or if it is unclear whether it is an upper or a lower one."""
     name, direction = split_direction(key)
     if not specs and name not in METRICS:
-        raise unknown("metric", name, METRICS)
+        raise unknown_name_error("metric", name, METRICS)
     if not specs:
         advice = ""
         if METRICS[name].use_cases:
@@ -62,4 +62,4 @@ def _check_limit(key: str, specs: list[Spec]) -> None:
 
 def _is_upper_limit(key: str) -> bool:
     name, higher_is_better = split_direction(key)
-    return higher_is_better is False or (higher_is_better is None and metric_named(name).better == "lower")
+    return higher_is_better is False or (higher_is_better is None and metric_definition(name).better == "lower")

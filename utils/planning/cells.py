@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from veribench.core.common.errors import Unplannable, UsageError
+from veribench.core.common.errors import PlanningError, UsageError
 from veribench.core.common.precision import PRECISIONS
-from veribench.core.process.environment import asks_for_hub_kernels
+from veribench.core.process.environment import hub_kernels_enabled
 from veribench.core.schema import RECIPE_KEYS, SERVING, Input, Spec, System
 from veribench.core.schema.axes import AXIS_FLAGS, LOAD_AXES, OPTIONAL_AXES, kind_of_device
 from veribench.core.schema.options import SCORED_KEYS
 from veribench.utils.config import ModelInfo, Workload, registry
-from veribench.utils.inputs.data_inputs import with_data
+from veribench.utils.inputs.data_inputs import with_data_shapes
 from veribench.utils.inputs.shapes import fixed_batch, input_sets
 from veribench.utils.models.hub_configs import UNKNOWN
 from veribench.utils.models.scripts import Script
@@ -44,7 +44,7 @@ class Grid:
     samples: Samples = field(default_factory=Samples)
     from_preset: bool = False  # the user did not name the model
     device_named: bool = False  # the user chose the device
-    error: Unplannable | None = None  # why the model has only this one cell, which is a SKIP
+    error: PlanningError | None = None  # why the model has only this one cell, which is a SKIP
 
     @property
     def size(self) -> int:
@@ -96,7 +96,7 @@ class _Expander:
             return [self._refused_grid(model, model.error)]
         try:
             return [grid for setup in model.setups for grid in self._setup_grids(model, setup)]
-        except Unplannable as error:
+        except PlanningError as error:
             if model.is_reference:
                 raise
             return [self._refused_grid(model, error)]
@@ -119,7 +119,7 @@ class _Expander:
         for device in entry.device or [_best_device(self.system) if takes_a_device else "cpu"]:
             yield Grid(model.info, fixed | {"device": device}, axes, script, device_named=bool(entry.device))
 
-    def _refused_grid(self, model: PlannedModel, error: Unplannable) -> Grid:
+    def _refused_grid(self, model: PlannedModel, error: PlanningError) -> Grid:
         fixed = _model_fields(self.request, model) | {"mode": next(iter(model.entry.mode), "inference")}
         fixed |= {"framework": next(iter(model.entry.framework), UNKNOWN), "precision": "native"}
         return Grid(model.info, fixed, error=error)
@@ -142,7 +142,7 @@ class _Expander:
         """Return the fields that are the same in all the cells of a setup."""
         request, entry, backend = self.request, model.entry, self.backends[setup.framework]
         fixed = _model_fields(request, model, setup.workload) | {"framework": setup.framework, "mode": setup.mode}
-        fixed["params"] = parse_params(entry.script_args, setup.workload.params_on(setup.framework))[0]
+        fixed["params"] = parse_params(entry.script_args, setup.workload.backend_params(setup.framework))[0]
         fixed = request.spec_options(setup.options) | fixed
         if backend.server_option:
             fixed["server"] = getattr(request, backend.server_option)
@@ -169,7 +169,7 @@ class _Expander:
     def _axes(self, model: PlannedModel, setup: Setup, device: str, inputs: list[list[Input]]) -> list[list[Fields]]:
         entry, backend = model.entry, self.backends[setup.framework]
         values = {name: getattr(entry, name) for name in PLAIN_AXES if name in setup.options}
-        if "kernels_from" in setup.options and not entry.kernels_from and asks_for_hub_kernels():
+        if "kernels_from" in setup.options and not entry.kernels_from and hub_kernels_enabled():
             values["kernels_from"] = ["hub"]
         if "precision" in setup.options and not entry.precision:
             values["precision"] = self._default_precisions(model.info, backend, setup.workload, device)
@@ -263,7 +263,7 @@ def _inputs_and_batch_sizes(model: PlannedModel, setup: Setup, device: str, sets
         requested, defaults = [], defaults[:1]
 
     def size_fixed_by(inputs: list[Input]) -> list[int]:
-        given = with_data(model_inputs, inputs, data, entry.batch_axis) if workload.own_models else inputs
+        given = with_data_shapes(model_inputs, inputs, data, entry.batch_axis) if workload.own_models else inputs
         return fixed_batch(model_inputs, given, entry.batch_axis)
 
     points: list[Fields] = []

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 from veribench.core.analysis.metrics.load import load_size
 from veribench.core.common.cache import cache_dir
-from veribench.core.common.formatting import duration
+from veribench.core.common.formatting import format_duration
 from veribench.core.process.environment import thread_count
-from veribench.core.scheduler.orchestrator import by_model
+from veribench.core.scheduler.orchestrator import group_by_model
 from veribench.core.schema import SERVING, Cell, Spec
 from veribench.core.schema.cell_id import cell_id
 from veribench.utils.config import ModelInfo, Variant, Workload, registry
-from veribench.utils.results import HISTORY
+from veribench.utils.results import HISTORY_FILE
 
 if TYPE_CHECKING:
-    from veribench.utils.store.history_queries import Past
+    from veribench.utils.store.history_queries import PastDuration
 
 # These are billions of multiply-adds a second, for a modest machine.
 GMACS_PER_CORE = 25
@@ -30,7 +30,7 @@ SCRIPT_STEP_S = 0.03  # a guess, until the script has run
 LOSSY_CELL_CALLS = 150  # to calibrate a lossy cell and to check it, counting the reference's calls
 
 
-def round_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:
+def estimate_round_s(spec: Spec, model: ModelInfo, workload: Workload) -> float:
     """Return a rough estimate of one round, including the loading of the model."""
     if spec.use_case == SERVING:  # This assumes 50 tokens a second for each user.
         size = load_size(spec)
@@ -40,19 +40,19 @@ def round_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:
     return 0.5 + (model.parameters_m or 0) / 300 + (model.working_gb or 0) / 2 + _loop_seconds(spec, step_s)
 
 
-def script_round_seconds(spec: Spec) -> float:
+def estimate_script_round_s(spec: Spec) -> float:
     """Return a guess at one round of a user's script, whose work is not known."""
     return 0.5 + _loop_seconds(spec, SCRIPT_STEP_S)
 
 
-def build_seconds(spec: Spec, model: ModelInfo, workload: Workload) -> float:
+def estimate_build_s(spec: Spec, model: ModelInfo, workload: Workload) -> float:
     """Return a rough estimate of converting, compiling and scoring the model when the cache is empty."""
     loader, millions = registry().loaders[model.loader], model.parameters_m or 0
     if not loader.prepares or not workload.optimisable:
         return 0
     row_s = _step_seconds(spec, model, workload) / (spec.batch_size or 1)
     seconds = 0.5 + registry().variants.get(spec.variant, Variant()).building_s
-    if spec.framework != loader.home:
+    if spec.framework != loader.native_backend:
         seconds += EXPORTER_START_S + millions / 10 if loader.is_torch else 1 + millions / 100
     if spec.precision != (model.precision or "fp32"):
         seconds += 2 + millions / 5 + LOSSY_CELL_CALLS * row_s
@@ -67,11 +67,12 @@ def slow_cpu_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str | 
     if spec.device != "cpu":
         return None
     default_loop = spec.model_copy(update={"warmup": None, "iterations": None, "min_time_s": 1})
-    seconds = round_seconds(default_loop, model, workload)
+    seconds = estimate_round_s(default_loop, model, workload)
     if seconds <= MAX_PRESET_CPU_ROUND_S and not workload.presets_need_gpu:
         return None
     return (
-        f"no GPU, and a round would take about {duration(seconds)} on this CPU; name it with --model to run it anyway"
+        f"no GPU, and a round would take about {format_duration(seconds)} on this CPU; "
+        "name it with --model to run it anyway"
     )
 
 
@@ -101,7 +102,7 @@ def count_shared_work_once(cells: Sequence[Cell]) -> None:
     """
     built = set()
     templates: set[tuple[object, ...]] = set()
-    for group in by_model(cells):
+    for group in group_by_model(cells):
         previous_templates, templates = templates, set()
         for cell in group:
             spec = cell.spec
@@ -116,13 +117,13 @@ def count_shared_work_once(cells: Sequence[Cell]) -> None:
             templates.add(template)
 
 
-def learn_from_the_history(cells: Sequence[Cell], machine: str | None, output_dir: Path) -> None:
+def update_estimates_from_history(cells: Sequence[Cell], machine: str | None, output_dir: Path) -> None:
     """Replace each cell's estimates by what it took on this machine before, at the same or another batch size."""
     from veribench.utils.store.history_queries import recent_results
 
     models = {cell.spec.model for cell in cells}
-    history: defaultdict[str, list[tuple[Spec, Past]]] = defaultdict(list)
-    for past in recent_results(output_dir / HISTORY, machine):
+    history: defaultdict[str, list[tuple[Spec, PastDuration]]] = defaultdict(list)
+    for past in recent_results(output_dir / HISTORY_FILE, machine):
         with contextlib.suppress(ValueError):
             if past.spec.get("model") in models:
                 spec = Spec.model_validate(past.spec)
@@ -141,10 +142,10 @@ def _id_without_batch(spec: Spec) -> str:
     return cell_id(spec.model_copy(update={"batch_size": None}))
 
 
-def _update_round_estimate(cell: Cell, past_spec: Spec, past: "Past") -> None:
+def _update_round_estimate(cell: Cell, past_spec: Spec, past: "PastDuration") -> None:
     step_s = median(round_.median_ms or 0 for round_ in past.rounds) / 1000
     wall_times = [round_.wall_s for round_ in past.rounds if round_.wall_s]
-    if past_spec.is_a_load:
+    if past_spec.is_load_test:
         if wall_times and (past_spec.iterations, past_spec.min_time_s) == (cell.spec.iterations, cell.spec.min_time_s):
             cell.round_estimate_s, cell.has_run_before = median(wall_times), not past_spec.find_capacity
         return
@@ -154,7 +155,7 @@ def _update_round_estimate(cell: Cell, past_spec: Spec, past: "Past") -> None:
     cell.round_estimate_s, cell.has_run_before = outside_loop_s + _loop_seconds(cell.spec, step_s), True
 
 
-def _update_prepare_estimate(cell: Cell, earlier: list["Past"]) -> None:
+def _update_prepare_estimate(cell: Cell, earlier: list["PastDuration"]) -> None:
     preparations = [past.preparation for past in earlier if past.preparation]
     if not preparations:
         return

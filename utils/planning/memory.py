@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from veribench.core.common.formatting import size
+from veribench.core.common.formatting import format_size
 from veribench.core.common.precision import NUMBER_TYPES
 from veribench.core.process.environment import available_memory
 from veribench.core.schema import Download, Spec, System
@@ -52,7 +52,7 @@ class MemoryBudget:
         if not shortage:
             return None
         offloaded = spec.model_copy(update={"params": spec.params | {"cpu_offload": True}})
-        if "cpu_offload" in workload.params_on(spec.framework) and not self._shortage(offloaded, model, workload):
+        if "cpu_offload" in workload.backend_params(spec.framework) and not self._shortage(offloaded, model, workload):
             return f"{shortage}; --cpu_offload needs less; {OVERRIDE_HINT}"
         return f"{shortage}; {OVERRIDE_HINT}"
 
@@ -62,7 +62,8 @@ class MemoryBudget:
         needed = sum(download.size_gb or 0 for download in new)
         if needed > self.disk:
             return (
-                f"needs {size(needed)} of disk for its download, and {size(self.disk)} would be free; {OVERRIDE_HINT}"
+                f"needs {format_size(needed)} of disk for its download, "
+                f"and {format_size(self.disk)} would be free; {OVERRIDE_HINT}"
             )
         self.disk -= needed
         self._reserved |= {download.name for download in new}
@@ -73,7 +74,7 @@ class MemoryBudget:
             place = device if device in self.memory else "cpu"  # An NPU or the like has no more than the host.
             if needed > self.memory.get(place, needed):
                 kind = "RAM" if place == "cpu" else f"memory on {device}"
-                return f"needs about {size(needed)} of {kind}, and {size(self.memory[place])} is free"
+                return f"needs about {format_size(needed)} of {kind}, and {format_size(self.memory[place])} is free"
         return None
 
 
@@ -101,7 +102,7 @@ def _bytes_per_value(spec: Spec) -> int:
 
 def _sample_mb(spec: Spec, model: ModelInfo, workload: Workload) -> float:
     """Return the working memory for one row of the batch, in fp32."""
-    params = workload.defaults_on(spec.framework) | model.params | spec.params
+    params = workload.backend_param_defaults(spec.framework) | model.params | spec.params
     if "max_tokens" in params:
         return workload.sample_mb + (model.token_mb or 0) * (params["prompt_tokens"] + params["max_tokens"])
     model_mb = model.training_mb if spec.mode == "training" else model.sample_mb

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from veribench.core.common.errors import Unplannable, UsageError
+from veribench.core.common.errors import PlanningError, UsageError
 from veribench.core.common.precision import precision_named
 from veribench.core.schema import SERVING, Mode
 from veribench.core.schema.axes import AXIS_FLAGS
@@ -40,7 +40,7 @@ class PlannedModel:
     setups: list[Setup] = field(default_factory=list)  # a script has none, since it uses no backend
     script: Script | None = None
     is_reference: bool = False  # --reference names it
-    error: Unplannable | None = None  # why it cannot be measured at all
+    error: PlanningError | None = None  # why it cannot be measured at all
 
 
 def find_models(
@@ -88,7 +88,7 @@ def _look_up(request: Request, entry: Entry, picker: SamplePicker, dry_run: bool
         return
     try:
         infos = [_server_model(entry.model)] if request.server else _resolve_entry(request, entry, picker, dry_run)
-    except Unplannable as error:
+    except PlanningError as error:
         label = entry.name or os.path.basename(os.path.normpath(entry.model))
         yield PlannedModel(
             entry, ModelInfo(label=label, source=entry.model, use_case=UNKNOWN, loader=UNKNOWN), error=error
@@ -162,7 +162,7 @@ def _with_samples(model: PlannedModel, picker: SamplePicker, hold_out: bool) -> 
             replace(setup, samples=picker.pick(model.entry, model.info, setup.workload, hold_out))
             for setup in model.setups
         ]
-    except Unplannable as error:
+    except PlanningError as error:
         if model.is_reference:
             raise
         return replace(model, error=error)
@@ -203,17 +203,17 @@ def _possible_frameworks(model: ModelInfo, mode: Mode) -> list[str]:
     return [name for name in registry().workload(model.use_case, mode).frameworks if name in can_load]
 
 
-def _no_cell_error(entry: Entry, model: ModelInfo) -> Unplannable:
+def _no_cell_error(entry: Entry, model: ModelInfo) -> PlanningError:
     flags = [f"{AXIS_FLAGS[axis]} {' '.join(getattr(entry, axis))}" for axis in SELECTING_AXES if getattr(entry, axis)]
     frameworks = " and ".join(_possible_frameworks(model, "inference"))
-    return Unplannable(
+    return PlanningError(
         f"{model.label} is a {model.use_case} model for {frameworks}, so it has no cell with {' '.join(flags)}."
     )
 
 
 def _applicable_options(model: ModelInfo, backend: Backend, workload: Workload) -> frozenset[str]:
     """Return the axes and options that apply to this model on this backend."""
-    with backend.blamed(UsageError):
+    with backend.plugin_errors_as(UsageError):
         options, loader = set(backend.axes_for(model)), registry().loaders[model.loader]
     if not workload.cpu.batch_sizes:
         options.discard("batch_size")

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from veribench.core.common.cache import cache_dir
-from veribench.core.common.files import check_is_text, digest
+from veribench.core.common.files import check_valid_utf8, digest
 from veribench.core.schema import Cell, Download, Spec, System
 from veribench.utils.config import ModelInfo
 from veribench.utils.machine.system import find_python, fingerprint, is_local
@@ -18,7 +18,7 @@ from veribench.utils.planning.cells import Grid, expand_cells
 from veribench.utils.planning.durations import count_shared_work_once
 from veribench.utils.planning.memory import MemoryBudget
 from veribench.utils.planning.models import find_models
-from veribench.utils.planning.request import entries_of, with_server_model
+from veribench.utils.planning.request import model_entries, with_server_model
 from veribench.utils.planning.skips import CellChecker, decide_skips
 from veribench.utils.planning.unused_options import refuse_unused_options
 
@@ -55,13 +55,13 @@ def make_plan(
 
     `system` and `memory_budget` default to this machine's. A dry run downloads nothing.
     """
-    check_is_text(str(cache_dir()), "the cache folder")
+    check_valid_utf8(str(cache_dir()), "the cache folder")
     request = request.model_copy(update={"python": find_python(request.python)})
     system = system or fingerprint(request.python, remember=not dry_run)
     config = request.resolved()
 
     request = with_server_model(request, backends)
-    entries = entries_of(request, bool(system.gpus), backends)
+    entries = model_entries(request, bool(system.gpus), backends)
     models = find_models(request, entries, backends, dry_run)
     grids = expand_cells(request, models, system, backends)
     refuse_unused_options(request, entries, models, grids)
@@ -94,7 +94,7 @@ def _system_to_record(request: Request, system: System, backends: Mapping[str, B
         name = os.environ.get("VERIBENCH_MACHINE_NAME")
     if not name:
         return system
-    check_is_text(name, "the machine's name")
+    check_valid_utf8(name, "the machine's name")
     return system.model_copy(update={"given_name": name})
 
 
@@ -103,7 +103,7 @@ def server_system(url: str, client: System, backends: Mapping[str, Backend]) -> 
 
     It holds none of the client's hardware, since even a loopback address may be a tunnel to another machine.
     """
-    address = backends[SERVER_BACKEND].identify(url)
+    address = backends[SERVER_BACKEND].canonical_url(url)
     parts = urlsplit(address)
     fragment = f"#{parts.fragment}" if parts.fragment else ""
     return System(

@@ -36,14 +36,14 @@ def needs_reference(cell: Cell) -> bool:
 def reference_spec(spec: Spec, reference_grid: Grid) -> Spec:
     """Return the spec that runs the grid's model unoptimized on its default backend, and otherwise like `spec`."""
     model, fields = reference_grid.model, dict(UNOPTIMIZED_FIELDS)
-    backend = registry().backends[registry().loaders[model.loader].home]
+    backend = registry().backends[registry().loaders[model.loader].native_backend]
     workload = registry().workload(model.use_case, spec.mode)
     if model.source != spec.source:
         first_spec = next(reference_grid.specs())
         fields |= {name: getattr(first_spec, name) for name in MODEL_FIELDS}
         if workload.own_models and spec.inputs:
             fields["inputs"] = spec.inputs
-    params = workload.params_on(backend.name)
+    params = workload.backend_params(backend.name)
     picks_its_device = spec.device == "auto" and spec.framework == backend.name
     can_use_device = kind_of_device(spec.device) in backend.devices or picks_its_device
     fields |= {

@@ -6,8 +6,8 @@ from veribench.core.common.precision import NUMBER_TYPES
 from veribench.core.schema import Input, Spec, System
 from veribench.core.schema.axes import kind_of_device
 from veribench.utils.config import Loader, ModelInfo, Variant, Workload, registry, workload_name
-from veribench.utils.declaration import OWN_VARIANTS, Declaration
-from veribench.utils.machine.cpu import has_native
+from veribench.utils.declaration import OWN_VARIANTS, BackendDeclaration
+from veribench.utils.machine.cpu import has_native_support
 
 # A worker itself imports these, so an environment named by --python must have them.
 WORKER_PACKAGES = ("numpy", "pydantic", "psutil", "platformdirs")
@@ -36,22 +36,22 @@ def hardware_refusal(spec: Spec, system: System) -> str | None:
     return f"{gpu.name} has no native {compute}" if is_missing else None
 
 
-def emulation(spec: Spec, system: System) -> str | None:
+def emulation_message(spec: Spec, system: System) -> str | None:
     """Return a message if the CPU would have to emulate the cell's precision."""
     if spec.device != "cpu":
         return None
     compute = spec.precision_info.compute
-    return None if has_native(system.cpu, compute) else f"this CPU has no native {compute}"
+    return None if has_native_support(system.cpu, compute) else f"this CPU has no native {compute}"
 
 
-def device_refusal(backend: Declaration, device: str) -> str | None:
+def device_refusal(backend: BackendDeclaration, device: str) -> str | None:
     """Return a message if the backend does not run on this kind of device."""
     if kind_of_device(device) in backend.devices:
         return None
     return f"{backend.title} has no device {device}; it runs on {', '.join(backend.devices)}"
 
 
-def precision_refusal(backend: Declaration, spec: Spec, model: ModelInfo) -> str | None:
+def precision_refusal(backend: BackendDeclaration, spec: Spec, model: ModelInfo) -> str | None:
     """Return why the backend cannot run the model in the cell's precision."""
     if "precision" not in backend.axes or spec.precision in (*backend.precisions, model.precision):
         return None
@@ -61,7 +61,7 @@ def precision_refusal(backend: Declaration, spec: Spec, model: ModelInfo) -> str
     return f"{spec.precision} is for {others}; {backend.title} runs {', '.join(backend.precisions)}"
 
 
-def input_refusal(backend: Declaration, loader: Loader, inputs: Iterable[Input]) -> str | None:
+def input_refusal(backend: BackendDeclaration, loader: Loader, inputs: Iterable[Input]) -> str | None:
     """Return a message if an input is text or a list of tensors, and the backend takes no such input."""
     for input_ in inputs:
         if input_.dtype == "string" and (loader.is_torch or not backend.takes_text):
@@ -98,6 +98,6 @@ def _variant_refusal(spec: Spec, model: ModelInfo) -> str | None:
     return None if device in (None, spec.device_kind) else f"{spec.variant} needs a {device} device"
 
 
-def _titles(offers: Callable[[Declaration], bool]) -> str:
+def _titles(offers: Callable[[BackendDeclaration], bool]) -> str:
     """Return the titles of the backends for which `offers` is true, joined by "and"."""
     return " and ".join(backend.title for backend in registry().backends.values() if offers(backend))

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable, Mapping
 
 from veribench.core.common.arguments import device_name
-from veribench.core.common.errors import UsageError, unknown
+from veribench.core.common.errors import UsageError, unknown_name_error
 from veribench.core.common.precision import PRECISIONS
 from veribench.utils.config import presets, registry
 from veribench.utils.options.request import Choices, Entry, Request
@@ -24,7 +24,7 @@ def with_server_model(request: Request, backends: Mapping[str, Backend]) -> Requ
             raise UsageError(f"--{name} does not apply beside --server.")
     if request.model or request.models:
         return request
-    names = backends[SERVER_BACKEND].models_at(request.server)
+    names = backends[SERVER_BACKEND].list_server_models(request.server)
     if not names:
         raise UsageError(f"the server at {request.server} lists no model. Name one with --model.")
     if len(names) > 1:
@@ -33,13 +33,13 @@ def with_server_model(request: Request, backends: Mapping[str, Backend]) -> Requ
     return request.model_copy(update={"model": names})
 
 
-def entries_of(request: Request, has_gpu: bool, frameworks: Iterable[str]) -> list[Entry]:
+def model_entries(request: Request, has_gpu: bool, frameworks: Iterable[str]) -> list[Entry]:
     """Return an entry for each model or script that the request asks for. The --reference model comes first.
 
     A flag replaces that axis in every entry, except that --mode selects among a preset's entries.
     """
     if request.preset and request.preset not in presets():
-        raise unknown("preset", request.preset, presets())
+        raise unknown_name_error("preset", request.preset, presets())
     given = {axis: getattr(request, axis) for axis in Choices.model_fields}
     flags = {axis: values for axis, values in given.items() if values or values == 0}
     if request.script:
@@ -102,7 +102,7 @@ def _validate(entry: Entry, request: Request, frameworks: list[str]) -> Entry:
             plugin = {"framework": name, "use_case": f"workload:{name}"}.get(axis)
             if plugin in registry().broken_backends:
                 raise UsageError(f"{registry().broken_backends[plugin]}.")
-            raise unknown(axis.replace("_", " "), name, names)
+            raise unknown_name_error(axis.replace("_", " "), name, names)
     try:
         devices = [device_name(name, registry().devices) for name in entry.device]
         return entry.model_copy(update={"device": list(dict.fromkeys(devices))})

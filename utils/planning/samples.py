@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import get_args
 
-from veribench.core.common.errors import Unplannable, UsageError
-from veribench.core.common.formatting import counted, some_of
+from veribench.core.common.errors import PlanningError, UsageError
+from veribench.core.common.formatting import abbreviated_list, pluralize
 from veribench.core.common.notices import Notice, WarningKind
 from veribench.core.schema.quality import DEFAULT_SAMPLES, Columns, DataKind, DataSet, Role, Target
 from veribench.utils.config import ModelInfo, Workload
-from veribench.utils.datasets.labels import SYNSET, ways_to_match
-from veribench.utils.datasets.rows import Row, Source
-from veribench.utils.datasets.sampling import Index, open_source
-from veribench.utils.models.class_names import classes_of
+from veribench.utils.datasets.labels import SYNSET, candidate_matches
+from veribench.utils.datasets.rows import DataSource, Row
+from veribench.utils.datasets.sampling import RowIndex, open_source
+from veribench.utils.models.class_names import model_class_names
 from veribench.utils.options.request import Entry
-from veribench.utils.options.script_args import join
+from veribench.utils.options.script_args import join_words
 
 MAX_HELD_OUT_SAMPLES = 64  # of --data, for calibration
 MAX_CALIBRATION_SAMPLES = 256  # of --calibration
@@ -39,12 +39,12 @@ class SamplePicker:
 
     def __init__(self, max_samples: int | None) -> None:
         self._max_samples = max_samples or DEFAULT_SAMPLES
-        self._sources: dict[tuple[str, frozenset[tuple[Role, str]]], Source] = {}
-        self._indexes: dict[tuple[int, Target | None], Index] = {}
-        self._draws: dict[tuple[Index, int, bool], tuple[DataSet, list[Row]]] = {}
+        self._sources: dict[tuple[str, frozenset[tuple[Role, str]]], DataSource] = {}
+        self._indexes: dict[tuple[int, Target | None], RowIndex] = {}
+        self._draws: dict[tuple[RowIndex, int, bool], tuple[DataSet, list[Row]]] = {}
 
     def pick(self, entry: Entry, model: ModelInfo, workload: Workload, hold_out: bool) -> Samples:
-        """Return the model's samples. Raise Unplannable if the data does not suit the model.
+        """Return the model's samples. Raise PlanningError if the data does not suit the model.
 
         With `hold_out`, an entry without --calibration keeps some of its data apart to calibrate int8.
         """
@@ -79,7 +79,7 @@ class SamplePicker:
             ]
         return Samples(data, calibration, list(dict.fromkeys(warnings)), notes)
 
-    def open(self, path: str, columns: Columns) -> Source:
+    def open(self, path: str, columns: Columns) -> DataSource:
         """Return the data at a path, opening it only the first time."""
         key = path, frozenset(columns.items())
         if key not in self._sources:
@@ -98,30 +98,30 @@ class SamplePicker:
                 return columns
         return {} if entry.data else inputs
 
-    def _index(self, path: str, columns: Columns, model: ModelInfo, workload: Workload, with_answers: bool) -> Index:
+    def _index(self, path: str, columns: Columns, model: ModelInfo, workload: Workload, with_answers: bool) -> RowIndex:
         """Return the index of the data's usable rows, after checking that the workload takes such data."""
         source = self.open(path, columns)
         if source.kind not in workload.data:
             takes = " or ".join(KIND_NAMES[kind] for kind in workload.data)
             remedy = " --columns names other columns of a table." if source.columns and not source.arrays else ""
-            raise Unplannable(f"{path} is {KIND_NAMES[source.kind]}, and {model.label} is scored on {takes}.{remedy}")
+            raise PlanningError(f"{path} is {KIND_NAMES[source.kind]}, and {model.label} is scored on {takes}.{remedy}")
         if "text_pair" in source.columns and not workload.takes_pairs:
-            words = join([f"text={source.columns['text']}", "text_pair="])
-            raise Unplannable(
+            words = join_words([f"text={source.columns['text']}", "text_pair="])
+            raise PlanningError(
                 f"{path} holds pairs of texts, and {model.label} takes one text. "
                 f"Give --columns {words} to use only the first."
             )
-        if workload.takes_pairs and "text_pair" in source.doubts:
-            raise UsageError(source.doubts["text_pair"])
-        if with_answers and workload.answers and workload.answers in source.doubts:
-            raise UsageError(source.doubts[workload.answers])
+        if workload.takes_pairs and "text_pair" in source.column_warnings:
+            raise UsageError(source.column_warnings["text_pair"])
+        if with_answers and workload.answers and workload.answers in source.column_warnings:
+            raise UsageError(source.column_warnings[workload.answers])
         target = source.answers if with_answers and source.answers == workload.answers else None
         key = id(source), target
         if key not in self._indexes:
-            self._indexes[key] = Index(source, target)
+            self._indexes[key] = RowIndex(source, target)
         return self._indexes[key]
 
-    def _draw(self, index: Index, columns: Columns, count: int, held_out: bool = False) -> tuple[DataSet, list[Row]]:
+    def _draw(self, index: RowIndex, columns: Columns, count: int, held_out: bool = False) -> tuple[DataSet, list[Row]]:
         key = index, count, held_out
         if key not in self._draws:
             data, rows = index.draw(count, held_out)
@@ -134,45 +134,47 @@ def _held_out_count(rows: int) -> int:
     return min(MAX_HELD_OUT_SAMPLES, max(rows // 10, min(8, rows // 2)))
 
 
-def _describe_source(index: Index) -> str:
+def _describe_source(index: RowIndex) -> str:
     source = index.source
     used = {role: name for role, name in source.columns.items() if role not in get_args(Target) or role == index.target}
-    columns = f", with the columns {join([f'{role}={name}' for role, name in used.items()])}" if used else ""
+    columns = f", with the columns {join_words([f'{role}={name}' for role, name in used.items()])}" if used else ""
     folders = ", labelled by their folders" if index.target and source.has_class_folders else ""
-    return f"{source.path.name} has {counted(index.rows, 'row')} of {source.kind}{columns}{folders}."
+    return f"{source.path.name} has {pluralize(index.rows, 'row')} of {source.kind}{columns}{folders}."
 
 
-def _label_notes(index: Index, model: ModelInfo) -> list[str]:
-    """Return a note on how the labels map to the model's classes. Raise Unplannable if they cannot be mapped.
+def _label_notes(index: RowIndex, model: ModelInfo) -> list[str]:
+    """Return a note on how the labels map to the model's classes. Raise PlanningError if they cannot be mapped.
 
     A model file is never refused here, since only running it shows whether it is a classifier at all.
     """
     if not index.labels:
         return []
-    labels, classes = index.known_labels, classes_of(model)
-    later = [f"The labels {some_of(labels.names)} are matched to the classes of {model.label} once it is loaded."]
+    labels, classes = index.known_labels, model_class_names(model)
+    later = [
+        f"The labels {abbreviated_list(labels.names)} are matched to the classes of {model.label} once it is loaded."
+    ]
     if not classes or all(map(SYNSET.fullmatch, labels.names)):
         return later
     try:
-        match, *others = ways_to_match(labels, classes)
-    except Unplannable as error:
+        match, *others = candidate_matches(labels, classes)
+    except PlanningError as error:
         if model.path and os.path.isfile(model.path):
             return later
-        raise Unplannable(f"{model.label} on {index.source.path.name}: {error}") from error
+        raise PlanningError(f"{model.label} on {index.source.path.name}: {error}") from error
     pairs = [f"{label} -> {n} ({classes[n]})" for label, n in sorted(match.classes.items(), key=lambda pair: pair[1])]
     doubt = " That is a guess, which the reference's answers must confirm." if match.guess or others else ""
-    return [f"The labels map to the classes of {model.label} so: {some_of(pairs)}.{doubt}"]
+    return [f"The labels map to the classes of {model.label} so: {abbreviated_list(pairs)}.{doubt}"]
 
 
-def _left_out_warnings(index: Index) -> Iterator[Notice]:
+def _left_out_warnings(index: RowIndex) -> Iterator[Notice]:
     if index.left_out:
-        yield WarningKind.LEFT_OUT.message(f"in {index.source.path.name}, {index.left_out}")
+        yield WarningKind.SKIPPED_SAMPLES.message(f"in {index.source.path.name}, {index.left_out}")
 
 
 def _overlap_warnings(scored: list[Row], calibration_rows: list[Row]) -> Iterator[Notice]:
     seen = {row.identity for row in calibration_rows}
     if shared := sum(row.identity in seen for row in scored):
-        detail = f"{counted(shared, 'scored sample')} also calibrated it, and so add no evidence to its verdict"
+        detail = f"{pluralize(shared, 'scored sample')} also calibrated it, and so add no evidence to its verdict"
         yield WarningKind.CALIBRATED_ON_SCORED_DATA.message(detail)
 
 

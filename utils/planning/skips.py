@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from veribench.core.common.errors import Skip, Unplannable, UsageError
-from veribench.core.common.files import check_is_text
+from veribench.core.common.errors import PlanningError, Skip, UsageError
+from veribench.core.common.files import check_valid_utf8
 from veribench.core.common.notices import WarningKind
 from veribench.core.scheduler.file_watch import digests
 from veribench.core.schema import Cell, Spec, System
 from veribench.core.schema.cell_id import cell_id
 from veribench.utils.config import ModelInfo, Variant, registry
-from veribench.utils.declaration import TORCH_DEVICES, Declaration
-from veribench.utils.inputs.data_inputs import check_scale_is_known, filled_by, with_data
+from veribench.utils.declaration import TORCH_DEVICES, BackendDeclaration
+from veribench.utils.inputs.data_inputs import check_scale_is_known, mark_filled_from_data, with_data_shapes
 from veribench.utils.inputs.fixed_values import input_warnings
 from veribench.utils.inputs.shapes import concrete_inputs
 from veribench.utils.machine.system import call_in_child
@@ -24,7 +24,12 @@ from veribench.utils.options.request import Request
 from veribench.utils.planning import refusals
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.cells import Grid
-from veribench.utils.planning.durations import build_seconds, round_seconds, script_round_seconds, slow_cpu_refusal
+from veribench.utils.planning.durations import (
+    estimate_build_s,
+    estimate_round_s,
+    estimate_script_round_s,
+    slow_cpu_refusal,
+)
 from veribench.utils.planning.memory import MemoryBudget
 from veribench.utils.planning.references import needs_reference, reference_spec, with_fallbacks
 from veribench.utils.planning.workers import assign_worker, gpu_locator
@@ -47,7 +52,7 @@ def decide_skips(
     checker = CellChecker(backends, system, memory_budget or MemoryBudget.free_now(system), dry_run)
     forget_cached_lookups()
     for name in {grid.fixed["framework"] for grid in grids} & backends.keys():
-        with backends[name].blamed(UsageError):
+        with backends[name].plugin_errors_as(UsageError):
             backends[name].begin_plan()
     cells: dict[str, Cell] = {}
     for grid in grids:
@@ -77,7 +82,7 @@ class CellChecker:
     def __init__(
         self, backends: Mapping[str, Backend], system: System, memory_budget: MemoryBudget, dry_run: bool = False
     ) -> None:
-        self.errors: list[Unplannable] = []  # those that became SKIPs
+        self.errors: list[PlanningError] = []  # those that became SKIPs
         self._backends = backends
         self._system = system
         self._memory_budget = memory_budget
@@ -90,7 +95,7 @@ class CellChecker:
         """Return the cell for a spec. If it cannot run, its `skip` says why."""
         input_files = (model_input.file for model_input in spec.inputs)
         for path in (spec.source, spec.script, spec.variant_source, spec.python, *input_files):
-            check_is_text(path or "", "the path")
+            check_valid_utf8(path or "", "the path")
         cell = Cell(id=cell_id(spec), spec=spec, data_notes=grid.samples.notes)
         for warning in grid.samples.warnings:
             if spec.calibration or warning.kind != WarningKind.CALIBRATED_ON_SCORED_DATA:
@@ -101,9 +106,9 @@ class CellChecker:
             self._raise_unless_it_runs(cell, grid)
         except Skip as why:
             cell.skip = str(why)
-        except Unplannable as error:
+        except PlanningError as error:
             cell.skip = str(error).removesuffix(".")
-            self.errors.append(error if grid.error else Unplannable(f"{spec.model}: {error}"))
+            self.errors.append(error if grid.error else PlanningError(f"{spec.model}: {error}"))
         if not cell.skip and not self._dry_run:
             self._record_user_files(cell, grid.model)
         cell.gpu_locator = gpu_locator(cell.spec, self._system)
@@ -134,7 +139,7 @@ class CellChecker:
         return cell
 
     def _raise_unless_it_runs(self, cell: Cell, grid: Grid) -> None:
-        """Fill in the cell, and raise Skip or Unplannable at the first reason why it cannot run."""
+        """Fill in the cell, and raise Skip or PlanningError at the first reason why it cannot run."""
         if grid.error:
             raise grid.error
         spec = cell.spec
@@ -143,14 +148,14 @@ class CellChecker:
         if grid.script:
             self._check_script(cell, grid, grid.script)
             return
-        with registry().backends[spec.framework].blamed(Skip):
+        with registry().backends[spec.framework].plugin_errors_as(Skip):
             self._fill_in(cell, grid)
             self._check_support(cell, grid, requested_device=spec.device)
             self._check_resources(cell, grid)
 
     def _check_script(self, cell: Cell, grid: Grid, script: Script) -> None:
         assign_worker(cell, script.imports)
-        cell.round_estimate_s = script_round_seconds(cell.spec)
+        cell.round_estimate_s = estimate_script_round_s(cell.spec)
         cell.prepares, cell.script_digest = script.prepares, script.digest
         _skip_if(refusals.missing_packages(refusals.WORKER_PACKAGES, cell.spec, self._system))
         _skip_if(refusals.hardware_refusal(cell.spec, self._system))
@@ -167,8 +172,8 @@ class CellChecker:
         cell.forkable &= registry().backends[spec.framework].forkable
         cell.headline = model.headline or workload.headline
         cell.prepares = loader.prepares
-        cell.round_estimate_s = round_seconds(spec, model, workload)
-        cell.prepare_estimate_s = build_seconds(spec, model, workload)
+        cell.round_estimate_s = estimate_round_s(spec, model, workload)
+        cell.prepare_estimate_s = estimate_build_s(spec, model, workload)
 
     def _check_support(self, cell: Cell, grid: Grid, requested_device: str) -> None:
         """Raise Skip unless the backend, the installed packages and the hardware all support the cell."""
@@ -185,7 +190,7 @@ class CellChecker:
         _skip_if(refusals.missing_packages([*declared.packages, *packages], spec, self._system))
         if declared.emulates_half:
             self._check_emulation(cell, grid)
-        if workload.own_models and not (model.unavailable or model.other_files or model.is_unread):
+        if workload.own_models and not (model.unavailable or model.other_files or model.is_not_downloaded):
             _check_inputs(cell, model)
 
     def _check_resources(self, cell: Cell, grid: Grid) -> None:
@@ -198,7 +203,7 @@ class CellChecker:
         cell.downloads = self._backends[spec.framework].downloads(spec, model)
         _skip_if(self._memory_budget.reserve_disk(cell.downloads))
 
-    def _check_device_is_present(self, backend: Declaration, spec: Spec) -> None:
+    def _check_device_is_present(self, backend: BackendDeclaration, spec: Spec) -> None:
         if spec.device == "cpu":
             return
         if not backend.device_probe:
@@ -220,7 +225,7 @@ class CellChecker:
 
     def _check_emulation(self, cell: Cell, grid: Grid) -> None:
         """Raise Skip if the CPU must emulate the precision. Only warn if the user chose the CPU or the file is so."""
-        if slow := refusals.emulation(cell.spec, self._system):
+        if slow := refusals.emulation_message(cell.spec, self._system):
             if not grid.device_named and cell.spec.precision != grid.model.precision:
                 raise Skip(f"{slow}, and emulating it is far slower than fp32. Add --device cpu to run it anyway")
             cell.warn(WarningKind.EMULATED_PRECISION.message(f"{slow}, so expect it to be far slower than fp32"))
@@ -233,19 +238,19 @@ class CellChecker:
         if key not in self._files:
             self._files[key] = user_files_of(cell.spec, model)
             for path in (*self._files[key].read, *self._files[key].mentioned):
-                check_is_text(path, "the path")
+                check_valid_utf8(path, "the path")
         cell.files, cell.named_files = digests(self._files[key].read), self._files[key].mentioned
 
 
 def _check_inputs(cell: Cell, model: ModelInfo) -> None:
     """Raise unless every input of a user's model has a full shape that the backend takes. Warn of what is guessed."""
     spec, loader = cell.spec, registry().loaders[model.loader]
-    given = with_data(model.inputs, spec.inputs, spec.data or spec.calibration, spec.batch_axis)
+    given = with_data_shapes(model.inputs, spec.inputs, spec.data or spec.calibration, spec.batch_axis)
     inputs, _ = concrete_inputs(model.inputs, given, spec.batch_size or 1, loader.has_graph, spec.batch_axis)
     _skip_if(refusals.input_refusal(registry().backends[spec.framework], loader, inputs))
     for data in (spec.data, spec.calibration):
         check_scale_is_known(data, inputs)
-    for warning in input_warnings(filled_by(spec.data or spec.calibration, inputs)):
+    for warning in input_warnings(mark_filled_from_data(spec.data or spec.calibration, inputs)):
         cell.warn(warning)
     if model.real_use_case and not spec.data:
         advice = "" if model.real_use_case == UNKNOWN else f"; --use-case {model.real_use_case} measures that"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from veribench.core.common.errors import UsageError, suggestion
+from veribench.core.common.errors import UsageError, did_you_mean
 from veribench.core.common.precision import precision_named
 from veribench.core.schema import RECIPE_KEYS
 from veribench.core.schema.axes import AXIS_FLAGS, DEFAULTS, LOAD_AXES
@@ -99,7 +99,7 @@ def _check_script_args(models: Sequence[PlannedModel]) -> None:
     known_flags: set[str] = set()
     for model in models:
         for setup in model.setups:
-            params, words = setup.workload.params_on(setup.framework), model.entry.script_args
+            params, words = setup.workload.backend_params(setup.framework), model.entry.script_args
             known_flags |= {f"--{name}" for name in params}
             leftovers[tuple(words)] = parse_params(leftovers.get(tuple(words), words), params)[1]
     leftover = next((words[0] for words in leftovers.values() if words), None)
@@ -111,5 +111,5 @@ def _check_script_args(models: Sequence[PlannedModel]) -> None:
         raise UsageError(
             f"{flag} applies to no workload of this matrix. It is for --use-case {' or '.join(use_cases)}."
         )
-    hint = suggestion(flag, flags) or (f" They take: {', '.join(flags)}." if flags else "")
+    hint = did_you_mean(flag, flags) or (f" They take: {', '.join(flags)}." if flags else "")
     raise UsageError(f"--script-args {flag} applies to no workload of this matrix.{hint}")

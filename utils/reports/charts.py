@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from veribench.core.analysis.metrics.readings import figure_of, headline_of, read
-from veribench.core.analysis.ranking.rankings import interval_of, is_a_load, is_rejected, keeps_its_figures
+from veribench.core.analysis.metrics.readings import read_metric, reported_headline, reported_value
+from veribench.core.analysis.ranking.rankings import confidence_interval, has_valid_timings, is_load_test, is_rejected
 from veribench.core.schema import HistoryEntry, Result
 from veribench.utils.reports.serving import load_curves, served_model_name
-from veribench.utils.reports.tables import labels_of, run_name
+from veribench.utils.reports.tables import label_columns, run_name
 
 # This is the colour-blind-safe Okabe-Ito palette, without the shades that vanish on white or on black.
 PALETTE = ["#3B8BC8", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#8C8C8C"]
@@ -49,7 +49,7 @@ class Chart:
 
 def cell_label(result: Result, with_batch: bool = True) -> str:
     """Return a label that tells a cell from the other cells of the same model."""
-    labels = labels_of(result)
+    labels = label_columns(result)
     details = labels["Model"].removeprefix("" if result.spec.reference else result.model).strip()
     batch = f"b{result.batch_size}" if with_batch and result.batch_size else ""
     return " ".join(filter(None, [labels["Framework"], labels["Precision"], labels["Device"], details, batch]))
@@ -61,8 +61,12 @@ def _headline_axis(result: Result) -> str:
 
 def _median_mark(result: Result, metric: str) -> Mark | None:
     """Return a cell's bar for a metric. Like the ranking and the gate, it uses the rounds' medians."""
-    figure = figure_of(result, metric)
-    return None if figure is None else Mark(result.framework, cell_label(result), figure, interval_of(result, metric))
+    figure = reported_value(result, metric)
+    return (
+        None
+        if figure is None
+        else Mark(result.framework, cell_label(result), figure, confidence_interval(result, metric))
+    )
 
 
 def _bar_chart(title: str, axis: str, marks: Iterable[Mark | None], descending: bool = False) -> Chart:
@@ -75,7 +79,7 @@ def model_charts(results: Sequence[Result]) -> list[Chart]:
 
     Cells that lost too much quality appear only in the chart of quality against speed.
     """
-    if is_a_load(results[0]):
+    if is_load_test(results[0]):
         return _load_charts(results)
     passed = [result for result in results if not is_rejected(result)]
     return [*(_speed_charts(passed) if passed else []), *_quality_charts(results)]
@@ -124,10 +128,10 @@ def _quality_charts(results: Sequence[Result]) -> list[Chart]:
 def _speed_charts(results: Sequence[Result]) -> list[Chart]:
     """Return a bar chart for each metric that the cells have, or one chart by shape if they time several."""
     first, name = results[0], results[0].headline.name
-    shapes = [(r, metric, figure.series) for r in results for metric, figure in r.shapes_of(name).items()]
+    shapes = [(r, metric, figure.series) for r in results for metric, figure in r.figures_by_shape(name).items()]
     if shapes:
         marks = (
-            Mark(r.precision, f"{shape}, {cell_label(r)}", figure_of(r, m) or 0, interval_of(r, m))
+            Mark(r.precision, f"{shape}, {cell_label(r)}", reported_value(r, m) or 0, confidence_interval(r, m))
             for r, m, shape in shapes
         )
         return [Chart("bars", "Speed by shape", _headline_axis(first), list(marks))]
@@ -157,13 +161,13 @@ def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
     A chart is left out if it would have only one configuration or one batch size.
     """
     first, charts = results[0], list[Chart]()
-    if is_a_load(first):
+    if is_load_test(first):
         return charts
     results = [result for result in results if not is_rejected(result)]
     errors = [
         Mark(cell_label(r, with_batch=False), max(r.metrics["parity_relative_error"], 1e-8), speed)
         for r in results
-        if "parity_relative_error" in r.metrics and not r.spec.data and (speed := headline_of(r))
+        if "parity_relative_error" in r.metrics and not r.spec.data and (speed := reported_headline(r))
     ]
     if len({mark.group for mark in errors}) > 1:
         axis = "relative error against fp32 (exact is drawn at 1e-8)"
@@ -178,7 +182,7 @@ def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
     }
     for metric, (title, axis, scale) in by_batch.items():
         marks = [
-            Mark(cell_label(r, False), r.batch_size, scale * (figure_of(r, metric) or 0))
+            Mark(cell_label(r, False), r.batch_size, scale * (reported_value(r, metric) or 0))
             for r in results
             if metric in r.metrics
         ]
@@ -198,7 +202,7 @@ def is_charted(result: Result) -> bool:
 
     Passing cells do, as do cells that lost too much quality and loads whose timings are valid.
     """
-    return result.status == "PASS" or is_rejected(result) or (is_a_load(result) and keeps_its_figures(result))
+    return result.status == "PASS" or is_rejected(result) or (is_load_test(result) and has_valid_timings(result))
 
 
 def charts_by_model(
@@ -211,14 +215,14 @@ def charts_by_model(
     groups: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in results:
         if is_charted(result):
-            groups[result.spec.contest if result.spec.reference else result.model_key].append(result)
+            groups[result.spec.ranking_group if result.spec.reference else result.model_key].append(result)
     by_title = {model_title(members[0].model_key): make_charts(members) for members in groups.values()}
     return {title: charts for title, charts in by_title.items() if charts}
 
 
 def history_chart(series: Sequence[HistoryEntry], metric: str, steps: list[tuple[str, str]]) -> Chart:
     """Return a line chart of one cell's metric across runs. `steps` holds the time and caption of each step."""
-    readings = [(entry, reading) for entry in series if (reading := read(entry, metric))]
+    readings = [(entry, reading) for entry in series if (reading := read_metric(entry, metric))]
     marks = [Mark(entry.id, entry.time, reading.typical, detail=run_name(entry)) for entry, reading in readings]
     better = "higher" if readings and readings[0][1].higher_is_better else "lower"
     axis = f"median {readings[0][1].unit if readings else ''} ({better} is better)"

@@ -9,13 +9,13 @@ from xml.etree import ElementTree
 
 from veribench.core.analysis.gate.verdicts import WORST_FIRST, CellVerdict, Change, Comparison
 from veribench.core.analysis.metrics.definitions import METRICS
-from veribench.core.analysis.metrics.readings import is_a_tail
-from veribench.core.common.formatting import counted
-from veribench.core.process.credentials import hidden
+from veribench.core.analysis.metrics.readings import is_tail_percentile
+from veribench.core.common.formatting import pluralize
+from veribench.core.process.credentials import redact_secrets
 from veribench.core.schema import Result, Run
 from veribench.utils.reports import terminal
-from veribench.utils.reports.private_paths import in_every_text, without_paths
-from veribench.utils.reports.tables import Table, build_label, noise_warning, run_name, short_name, table_of
+from veribench.utils.reports.private_paths import map_strings, without_paths
+from veribench.utils.reports.tables import Table, build_label, make_table, noise_warning, run_name, short_name
 from veribench.utils.reports.text import escape_markdown, format_number, markdown_code, markdown_table, one_line
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def _change_columns(change: Change, result: Result | None = None) -> dict[str, s
         title = metric.column or (f"{metric.memory} MB" if metric.memory else title)
         scale = metric.column_scale
     return {
-        "Metric": f"{title} by round" if is_a_tail(name) else title,
+        "Metric": f"{title} by round" if is_tail_percentile(name) else title,
         "Before": format_number(change.baseline and change.baseline * scale),
         "After": format_number(change.candidate and change.candidate * scale),
         "Change": format_change(change),
@@ -88,7 +88,7 @@ def _verdict_in_words(change: Change) -> str:
 
 
 def _table(rows: list[dict[str, str]], notes: Sequence[str | None] = ()) -> Table:
-    return table_of("", rows, {"Before", "After", "Change", "Interval", "Pairs"}, notes)
+    return make_table("", rows, {"Before", "After", "Change", "Interval", "Pairs"}, notes)
 
 
 def _detail(change: Change, notes: Sequence[str]) -> str:
@@ -149,7 +149,7 @@ def comparison_document(
     ]
     notes = [f"{names.get(cell.id, cell.id)}: {note}" for cell in listed for note in _cell_notes(cell, names)]
     if len(listed) < len(shown):
-        notes.append(f"The filters hide {counted(len(shown) - len(listed), 'cell')}, which the gate still counts.")
+        notes.append(f"The filters hide {pluralize(len(shown) - len(listed), 'cell')}, which the gate still counts.")
     if comparison.system_differences:
         notes.append(f"The systems differ: {', '.join(map(str, comparison.system_differences))}.")
     verdict_counts = Counter(verdict_text(cell) for cell in shown)
@@ -212,7 +212,7 @@ def steps_document(
         table=_table(rows, ["Before and After are the medians of the runs on each side of the step."]),
         notes=notes,
         commands=[],
-        summary=f"{counted(len(steps), 'lasting step')} in {series} series.",
+        summary=f"{pluralize(len(steps), 'lasting step')} in {series} series.",
         cases=[
             JUnitCase(
                 f"{step.id} since {step.run_id}",
@@ -231,7 +231,7 @@ def show(document: ComparisonDocument, format_name: str) -> None:
     if format_name == "json":
         print(_as_json(document))
         return
-    shareable = in_every_text(replace(document, data={}), without_paths)
+    shareable = map_strings(replace(document, data={}), without_paths)
     if format_name == "text":
         # The commands keep their full paths, since a shell does not expand a quoted ~.
         _print_text(replace(shareable, commands=document.commands))
@@ -241,22 +241,22 @@ def show(document: ComparisonDocument, format_name: str) -> None:
 
 def show_refusal(cause: str) -> None:
     """Print as Markdown why the gate gave no verdict, so that a pull request's comment is not left empty."""
-    print(f"## The gate gave no verdict\n\n{escape_markdown(without_paths(hidden(cause)))}")
+    print(f"## The gate gave no verdict\n\n{escape_markdown(without_paths(redact_secrets(cause)))}")
 
 
 def _print_text(document: ComparisonDocument) -> None:
     console = terminal.make_console()
-    terminal.say(console, document.title, "bold")
+    terminal.print_line(console, document.title, "bold")
     if document.table.rows:
         terminal.print_table(console, document.table)
     console.print()
     for note in document.notes:
-        terminal.say(console, note)
+        terminal.print_line(console, note)
     if document.commands:
-        terminal.say(console, "To settle what is inconclusive:")
+        terminal.print_line(console, "To settle what is inconclusive:")
     for command in document.commands:
-        terminal.say(console, f"  {command}")
-    terminal.say(console, document.summary, "bold")
+        terminal.print_line(console, f"  {command}")
+    terminal.print_line(console, document.summary, "bold")
 
 
 def _as_markdown(document: ComparisonDocument) -> str:

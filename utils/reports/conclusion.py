@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from veribench.core.analysis.metrics.readings import figure_of, headline_of, typical_latency_ms
-from veribench.core.analysis.ranking.gaps import Gap
-from veribench.core.analysis.ranking.rankings import Lead, Ranking, is_a_load, is_undecided
-from veribench.core.common.formatting import counted
+from veribench.core.analysis.metrics.readings import reported_headline, reported_value, typical_latency_ms
+from veribench.core.analysis.ranking.gaps import SpeedGap
+from veribench.core.analysis.ranking.rankings import Lead, Ranking, is_load_test, is_quality_undecided
+from veribench.core.common.formatting import pluralize
 from veribench.core.schema import Result, Run
-from veribench.utils.options.script_args import join
+from veribench.utils.options.script_args import join_words
 from veribench.utils.reports import serving
 from veribench.utils.reports.export_choice import export_refusal
-from veribench.utils.reports.reproduce import program
+from veribench.utils.reports.reproduce import program_command
 from veribench.utils.reports.tables import short_name
 from veribench.utils.reports.text import format_number, format_speed_up
 
@@ -27,12 +27,12 @@ def summary_sentences(
 
     `max_latency_ms` is the limit within which the best throughput is chosen.
     """
-    lines = [line for ranking in rankings for line in verdict(ranking, max_latency_ms)]
+    lines = [line for ranking in rankings for line in winner_sentences(ranking, max_latency_ms)]
     ranked = {place.result.id for ranking in rankings for place in (*ranking.places, *ranking.rejected)}
-    unranked = [r for r in results if r.status == "PASS" and r.id not in ranked and not is_a_load(r)]
+    unranked = [r for r in results if r.status == "PASS" and r.id not in ranked and not is_load_test(r)]
     lines += [f"{short_name(result)}: {describe_speed(result)}." for result in unranked[:MAX_UNRANKED]]
     if len(unranked) > MAX_UNRANKED:
-        lines.append(f"The tables have {counted(len(unranked) - MAX_UNRANKED, 'more cell')}.")
+        lines.append(f"The tables have {pluralize(len(unranked) - MAX_UNRANKED, 'more cell')}.")
     return [*lines, *serving.best_load_sentences(results), *serving.capacity_sentences(results)]
 
 
@@ -61,15 +61,15 @@ def _winning_files(rankings: Sequence[Ranking]) -> Iterator[str]:
 
 def describe_speed(result: Result) -> str:
     """Return a cell's headline figure and its latency as a phrase."""
-    rate = f"{format_number(headline_of(result))} {result.headline.unit}"
-    if result.shapes_of(result.headline.name):
+    rate = f"{format_number(reported_headline(result))} {result.headline.unit}"
+    if result.figures_by_shape(result.headline.name):
         return f"{rate} at its best shape"
-    if first_token_ms := figure_of(result, "ttft_ms"):
+    if first_token_ms := reported_value(result, "ttft_ms"):
         return f"{rate}, and the first token after {format_number(first_token_ms)} ms"
     return f"{rate}, at a median of {format_number(typical_latency_ms(result))} ms"
 
 
-def verdict(ranking: Ranking, max_latency_ms: float | None) -> list[str]:
+def winner_sentences(ranking: Ranking, max_latency_ms: float | None) -> list[str]:
     """Return the sentences that name a ranking's best latency and best throughput, with their caveats."""
     if not ranking.places:
         return [f"Every cell of {ranking.model} lost too much quality."]
@@ -87,13 +87,13 @@ def verdict(ranking: Ranking, max_latency_ms: float | None) -> list[str]:
             for rival, gap in _closest_rivals(lead)
         ),
     ]
-    if ranking.flattens_at:
-        lines.append(f"Throughput flattens at batch {ranking.flattens_at}.")
-    elif ranking.still_rises:
+    if ranking.plateau_batch_size:
+        lines.append(f"Throughput flattens at batch {ranking.plateau_batch_size}.")
+    elif ranking.is_still_rising:
         lines.append("Throughput still rises at the largest batch measured.")
-    if is_undecided(best_throughput.leader):
+    if is_quality_undecided(best_throughput.leader):
         lines.append("No cell is shown to keep the quality, so these are the best of those whose quality is undecided.")
-    elif any(is_undecided(place.result) for place in ranking.places):
+    elif any(is_quality_undecided(place.result) for place in ranking.places):
         lines.append("A cell whose quality is undecided does not win.")
     return lines
 
@@ -102,25 +102,27 @@ def _describe_lead(lead: Lead, unit: str) -> str:
     """Name the leader with its figure and any ties, or else the cells that are too close to call."""
 
     def list_cells(results: Sequence[Result]) -> str:
-        shown = [f"{short_name(r)} ({format_number(figure_of(r, lead.metric))} {unit})" for r in results[:MAX_NAMED]]
+        shown = [
+            f"{short_name(r)} ({format_number(reported_value(r, lead.metric))} {unit})" for r in results[:MAX_NAMED]
+        ]
         if len(results) > MAX_NAMED:
             shown.append(f"{len(results) - MAX_NAMED} more")
         return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
     if lead.too_close:
         return f"too close to call between {list_cells(lead.cells)}"
-    winner = f"{short_name(lead.leader)}, {format_number(figure_of(lead.leader, lead.metric))} {unit}"
+    winner = f"{short_name(lead.leader)}, {format_number(reported_value(lead.leader, lead.metric))} {unit}"
     return f"{winner}; a tie with {list_cells(lead.ties)}" if lead.ties else winner
 
 
-def _closest_rivals(lead: Lead) -> list[tuple[Result, Gap]]:
+def _closest_rivals(lead: Lead) -> list[tuple[Result, SpeedGap]]:
     """Return the rivals that came closest to the leader in live pairs, each with its gap."""
     return sorted(lead.live, key=lambda rival_and_gap: rival_and_gap[1].change)[
         : max(1, min(len(lead.too_close), MAX_NAMED))
     ]
 
 
-def _describe_live_pairs(leader: Result, rival: Result, gap: Gap) -> str:
+def _describe_live_pairs(leader: Result, rival: Result, gap: SpeedGap) -> str:
     ratio, *bounds = (format_speed_up(math.exp(log_ratio)) for log_ratio in (gap.change, *(gap.interval or ())))
     against = f"{short_name(leader)} was {ratio} as fast as {short_name(rival)}"
     return f"In {gap.pairs} live pairs, {against} ({' to '.join(bounds)})."
@@ -139,6 +141,6 @@ def _how_to_settle(run: Run, leads: Sequence[Lead], run_file: Path | None) -> It
         longer_time = [str(max(120, round(2 * run.config.get("settle", 0))))] if run.config.get("settle") else []
         arguments = ["--resume", str(run_file or run.run_id), "--settle", *longer_time]
         if run_file and (folder := run.config.get("export")):
-            arguments += ["--export", run.path_from_here(folder)]
+            arguments += ["--export", run.resolve_config_path(folder)]
         where = "" if run_file else ", with the run's --output-dir if it had one"
-        yield f"To decide it{where}: {program('benchmark')} {join(arguments)}"
+        yield f"To decide it{where}: {program_command('benchmark')} {join_words(arguments)}"

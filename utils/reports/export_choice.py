@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass, field
 
-from veribench.core.analysis.metrics.readings import headline_of, typical_latency_ms
-from veribench.core.analysis.quality.assessment import told
-from veribench.core.analysis.ranking.rankings import Place, Ranking, configuration, rankings, rankings_of
+from veribench.core.analysis.metrics.readings import reported_headline, typical_latency_ms
+from veribench.core.analysis.quality.assessment import describe_quality
+from veribench.core.analysis.ranking.rankings import RankedCell, Ranking, configuration_key, rank_run, rankings
 from veribench.core.common.notices import WarningKind
 from veribench.core.schema import Result, Run
-from veribench.core.schema.quality import VERDICT_RULES
-from veribench.utils.reports.quality import what_would_decide
+from veribench.core.schema.quality import VERDICT_RULES_VERSION
+from veribench.utils.reports.quality import explain_undecided
 from veribench.utils.reports.tables import short_name
 
 
@@ -17,10 +17,10 @@ def export_refusal(result: Result) -> str | None:
     """Return why a cell must not be exported, with what would decide it. Return None if it may be."""
     quality = result.quality
     if quality and quality.verdict == "lost":
-        return told(quality)
+        return describe_quality(quality)
     if quality and quality.verdict == "undecided":
-        return f"its quality is undecided: {what_would_decide(result, quality)}"
-    if budget_warning := result.warning_of(WarningKind.NO_BUDGET):
+        return f"its quality is undecided: {explain_undecided(result, quality)}"
+    if budget_warning := result.warning_text(WarningKind.BUDGET_NOT_APPLIED):
         return f"it is not shown to meet the --budget: {budget_warning}"
     change = _weight_change(result)
     if not quality or not quality.data_digest:
@@ -28,7 +28,7 @@ def export_refusal(result: Result) -> str | None:
             return f"it is {change}, and was not scored on your own samples. Measure it again with --data"
         if result.precision != "fp32" and result.spec.precision != "native":
             return _why_parity_proves_nothing(result)
-    elif change and quality.rules != VERDICT_RULES:
+    elif change and quality.rules != VERDICT_RULES_VERSION:
         return f"it is {change}, and an earlier Veribench with weaker checks gave its verdict. Measure it again"
     return None
 
@@ -50,7 +50,7 @@ def _weight_change(result: Result) -> str | None:
 def _why_parity_proves_nothing(result: Result) -> str | None:
     """Return the warning that a parity check over many rows could not compare the outputs, if any."""
     compared_on_many_rows = "parity_rows" in result.metrics
-    return result.warning_of(WarningKind.NOT_COMPARED) if compared_on_many_rows else None
+    return result.warning_text(WarningKind.NOT_COMPARED) if compared_on_many_rows else None
 
 
 @dataclass
@@ -58,7 +58,7 @@ class ExportChoice:
     """The cells of one model that are within the latency limit, and why some of them cannot be exported."""
 
     run: Run
-    places: list[Place]
+    places: list[RankedCell]
     refusals: dict[str, str] = field(default_factory=dict)  # the reason, by cell id
 
     @classmethod
@@ -70,7 +70,7 @@ class ExportChoice:
         return cls(run, places, {cell_id: reason for cell_id, reason in reasons.items() if reason})
 
     @property
-    def winner(self) -> Place | None:
+    def winner(self) -> RankedCell | None:
         """Return the cell with the best throughput among those that are not ruled out."""
         ranking = self._ranking_of_remaining()
         leader = ranking.for_throughput[0] if ranking else None
@@ -82,17 +82,17 @@ class ExportChoice:
         ranking = self._ranking_of_remaining()
         return ranking.leads[-1].too_close if ranking else []
 
-    def pass_over(self, result: Result, reason: str, whole_model: bool) -> None:
+    def rule_out(self, result: Result, reason: str, whole_model: bool) -> None:
         """Rule out a cell whose export failed, at every batch size.
 
         With `whole_model`, also rule out every other cell that has the same model source.
         """
         for other in (place.result for place in self.places):
             is_same_model = other.spec.source == result.spec.source
-            if configuration(other) == configuration(result) or (whole_model and is_same_model):
+            if configuration_key(other) == configuration_key(result) or (whole_model and is_same_model):
                 self.refusals.setdefault(other.id, reason)
 
-    def passed_over(self) -> list[str]:
+    def ruled_out_sentences(self) -> list[str]:
         """Return a sentence for each ruled-out configuration that is faster than the winner.
 
         If there is no winner, every ruled-out configuration gets one.
@@ -102,7 +102,7 @@ class ExportChoice:
         faster = [result for result in refused if not winner or _speed(result) > _speed(winner.result)]
         fastest: dict[tuple[str, str], Result] = {}
         for result in sorted(faster, key=_speed, reverse=True):
-            fastest.setdefault((configuration(result), self.refusals[result.id]), result)
+            fastest.setdefault((configuration_key(result), self.refusals[result.id]), result)
         verb = "is faster, but was passed over" if winner else "was passed over"
         return [f"{short_name(result)} {verb}: {reason.rstrip('.')}." for (_, reason), result in fastest.items()]
 
@@ -113,7 +113,7 @@ class ExportChoice:
 
 def export_choices(run: Run) -> list[ExportChoice]:
     """Return a choice for each model that was timed in inference."""
-    choices = (ExportChoice.of(run, ranking) for ranking in rankings_of(run, include_single_cells=True))
+    choices = (ExportChoice.of(run, ranking) for ranking in rank_run(run, include_single_cells=True))
     return [choice for choice in choices if choice.places and choice.places[0].result.mode == "inference"]
 
 
@@ -126,5 +126,5 @@ def models_without_a_choice(run: Run, choices: list[ExportChoice]) -> list[str]:
 
 def _speed(result: Result) -> float:
     """Return the headline figure, signed so that higher is always better."""
-    value = headline_of(result) or 0
+    value = reported_headline(result) or 0
     return value if result.headline.higher_is_better else -value

@@ -5,9 +5,9 @@ import io
 from pathlib import Path
 from typing import Any
 
-from veribench.core.analysis.metrics.definitions import METRICS, OfSamples, Timed
-from veribench.core.analysis.metrics.readings import headline_of, typical_latency_ms
-from veribench.core.analysis.ranking.rankings import keeps_its_figures
+from veribench.core.analysis.metrics.definitions import METRICS, SampleStatistic, TimedMetric
+from veribench.core.analysis.metrics.readings import reported_headline, typical_latency_ms
+from veribench.core.analysis.ranking.rankings import has_valid_timings
 from veribench.core.common.files import write_atomically
 from veribench.core.schema import Result, Run
 from veribench.core.schema.axes import MAIN_AXES, OPTIONAL_AXES
@@ -30,11 +30,11 @@ def write_reports(run: Run, run_file: Path) -> None:
     from veribench.utils.reports.html_page import as_html, as_markdown
 
     write_atomically(run_file.with_suffix(".html"), as_html(run))
-    write_atomically(run_file.with_suffix(".csv"), rows_as_csv(list(map(flat, run.results))))
+    write_atomically(run_file.with_suffix(".csv"), rows_as_csv(list(map(flatten_result, run.results))))
     write_atomically(run_file.with_suffix(".md"), as_markdown(run))
 
 
-def flat(result: Result) -> dict[str, object]:
+def flatten_result(result: Result) -> dict[str, object]:
     """Return a result as one flat row: what was requested, what ran, and every metric.
 
     Invalid timings, such as those of a wrong answer, are left empty. A metric whose name is already a column gets the
@@ -61,21 +61,21 @@ def flat(result: Result) -> dict[str, object]:
     } | _quality_columns(result)
     if result.ran.device_name:
         row["ran_device_name"] = result.ran.device_name
-    has_valid_timings = keeps_its_figures(result)
-    row["median_headline"] = headline_of(result) if has_valid_timings else None
-    row["median_latency_ms"] = typical_latency_ms(result) if has_valid_timings else None
+    is_valid = has_valid_timings(result)
+    row["median_headline"] = reported_headline(result) if is_valid else None
+    row["median_latency_ms"] = typical_latency_ms(result) if is_valid else None
     reserved = {*row, *OPTIONAL_AXES, *RUN_COLUMNS, *QUALITY_COLUMNS}
     for name, value in result.metrics.items():
         column = name
         while column in reserved or (column != name and column in result.metrics):
             column = f"recorded_{column}"
-        row[column] = value if has_valid_timings or not _is_a_timing(result, name) else None
+        row[column] = value if is_valid or not _is_a_timing(result, name) else None
     return row
 
 
 def _is_a_timing(result: Result, name: str) -> bool:
     is_energy = any(name in (round_.energy or {}) for round_ in result.rounds)
-    return name in result.figures or isinstance(METRICS.get(name), Timed | OfSamples) or is_energy
+    return name in result.figures or isinstance(METRICS.get(name), TimedMetric | SampleStatistic) or is_energy
 
 
 def _quality_columns(result: Result) -> dict[str, object]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from veribench.core.schema import Run
 from veribench.utils.config import DATA
 from veribench.utils.reports.charts import PALETTE, Chart
-from veribench.utils.reports.run_report import Aside, Block, Note, Notes, Sentences, run_report
+from veribench.utils.reports.run_report import Block, Footnote, Note, Notes, Sentences, run_report
 from veribench.utils.reports.tables import Table
 from veribench.utils.reports.text import escape_markdown, format_number, markdown_table, one_line
 
@@ -39,7 +39,7 @@ def _markdown_block(block: Block) -> str:
             )
         case Sentences(lines):
             return "\n".join(f"- {escape_markdown(line)}" for line in lines)
-        case Aside(text):
+        case Footnote(text):
             return escape_markdown(text)
         case Notes():
             return "\n".join(map(_markdown_note, block.notes))

@@ -2,36 +2,36 @@
 
 from collections.abc import Sequence
 
-from veribench.core.common.formatting import counted, duration, size
+from veribench.core.common.formatting import format_duration, format_size, pluralize
 from veribench.utils.config import presets, registry, torchvision_models
 from veribench.utils.models.file_kinds import file_endings
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports import tables
-from veribench.utils.reports.serving import traffic_outlook
-from veribench.utils.reports.terminal import print_note, print_table, print_unused_gpus, say
+from veribench.utils.reports.serving import describe_planned_traffic
+from veribench.utils.reports.terminal import print_line, print_note, print_table, print_unused_gpus
 
 from rich.console import Console
 
 
-def print_outlook(console: Console, plan: Plan) -> None:
+def print_plan_summary(console: Console, plan: Plan) -> None:
     """Print a summary of the plan: the system, the number of cells, the estimated time and the downloads."""
     print_unused_gpus(console, plan.system)
-    say(console, tables.system_line(plan.system), "dim")
+    print_line(console, tables.system_line(plan.system), "dim")
     for warning in plan.system.warnings:
         print_note(console, "warning", warning)
     skipped = sum(bool(cell.skip) for cell in plan.cells)
-    measured = f"{counted(len(plan.cells) - skipped, 'cell')} to measure"
+    measured = f"{pluralize(len(plan.cells) - skipped, 'cell')} to measure"
     parts = [f"{measured}, {skipped:,} skipped" if skipped else measured]
     if plan.estimate_s:
         live_pairs = ", then any live pairs" if plan.config.get("settle") else ""
-        parts.append(f"roughly {duration(plan.estimate_s)} ({_source_of_estimate(plan)}){live_pairs}")
+        parts.append(f"roughly {format_duration(plan.estimate_s)} ({_source_of_estimate(plan)}){live_pairs}")
     total_gb = sum(download.size_gb or 0 for download in plan.downloads)
     at_least = "at least " if any(download.size_gb is None for download in plan.downloads) else ""
-    parts.append(f"{at_least}{size(total_gb)} to download" if plan.downloads else "nothing to download")
-    say(console, "; ".join(parts) + ".")
+    parts.append(f"{at_least}{format_size(total_gb)} to download" if plan.downloads else "nothing to download")
+    print_line(console, "; ".join(parts) + ".")
     data_notes = dict.fromkeys(note for cell in plan.cells if not cell.skip for note in cell.data_notes)
-    for line in (*data_notes, *traffic_outlook(plan.cells)):
-        say(console, line)
+    for line in (*data_notes, *describe_planned_traffic(plan.cells)):
+        print_line(console, line)
 
 
 def _source_of_estimate(plan: Plan) -> str:
@@ -46,11 +46,11 @@ def print_plan(console: Console, plan: Plan, with_config: bool = False) -> None:
     if with_config:
         import yaml
 
-        say(console, "# The resolved config", "bold")
+        print_line(console, "# The resolved config", "bold")
         config = yaml.safe_dump(plan.config, default_flow_style=None, sort_keys=False, allow_unicode=True)
         for line in config.split("\n"):
-            say(console, line)
-    print_outlook(console, plan)
+            print_line(console, line)
+    print_plan_summary(console, plan)
     console.print()
     for cell in plan.cells:
         remark = cell.skip or "; ".join(cell.warnings)
@@ -62,9 +62,9 @@ def print_plan(console: Console, plan: Plan, with_config: bool = False) -> None:
     if plan.downloads:
         console.print()
     for download in plan.downloads:
-        say(
+        print_line(
             console,
-            f"Would download {download.name} ({size(download.size_gb) if download.size_gb else 'size unknown'})",
+            f"Would download {download.name} ({format_size(download.size_gb) if download.size_gb else 'size unknown'})",
         )
     print_unused_gpus(console, plan.system)
 
@@ -81,17 +81,21 @@ def print_catalogue(console: Console) -> None:
         members = [label for label, model in models.items() if model.use_case == name] or [
             "any classifier" if name == "training" else "your own"
         ]
-        flags = " ".join(f"--{param}" for param in {p: 0 for fw in workload.frameworks for p in workload.params_on(fw)})
+        flags = " ".join(
+            f"--{param}" for param in {p: 0 for fw in workload.frameworks for p in workload.backend_params(fw)}
+        )
         rows.append([name, workload.summary, " ".join(workload.frameworks), ", ".join(members), flags])
     header = ["Workload", "What", "Frameworks", "Models", "--script-args"]
     print_table(console, tables.Table("", header, [list(row) for row in rows], set()))
     console.print()
     for name, members in registry().groups.items():
-        say(console, f"Group {name}: {', '.join(members)}")
+        print_line(console, f"Group {name}: {', '.join(members)}")
     for name, preset in presets().items():
-        say(console, f"Preset {name}: {preset['summary']}")
-    say(console, f"Variants: {', '.join(registry().variants)}")
-    say(console, "--model also takes any torchvision or Ultralytics name, a Hugging Face id, an Ollama name:tag,")
-    say(console, f"module:callable, a model folder, or a file: {' '.join(file_endings())}")
+        print_line(console, f"Preset {name}: {preset['summary']}")
+    print_line(console, f"Variants: {', '.join(registry().variants)}")
+    print_line(
+        console, "--model also takes any torchvision or Ultralytics name, a Hugging Face id, an Ollama name:tag,"
+    )
+    print_line(console, f"module:callable, a model folder, or a file: {' '.join(file_endings())}")
     for cause in registry().broken_backends.values():
         print_note(console, "warning", cause)

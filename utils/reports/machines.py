@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from veribench.core.analysis.metrics.readings import figure_of, read
-from veribench.core.analysis.ranking.gaps import between_rounds, signed_logs
+from veribench.core.analysis.metrics.readings import read_metric, reported_value
+from veribench.core.analysis.ranking.gaps import gap_from_rounds, log_speeds
 from veribench.core.schema import Result, Run, System
 from veribench.utils.reports.charts import cell_label
-from veribench.utils.reports.tables import MEDIANS_NOTE, Table, noise_warning, run_name, table_of
+from veribench.utils.reports.tables import MEDIANS_NOTE, Table, make_table, noise_warning, run_name
 from veribench.utils.reports.text import format_number, format_speed_up
 
 
@@ -36,7 +36,7 @@ def _differing(systems: Sequence[dict[str, object]]) -> dict[str, list[str]]:
     return {name: values for name, values in by_name.items() if len(set(values)) > 1}
 
 
-def mismatch(baseline: Run, candidate: Run) -> str:
+def hardware_mismatch(baseline: Run, candidate: Run) -> str:
     """Return why the gate refuses to compare two runs that come from different hardware or servers."""
     runs = (baseline, candidate)
     where = "; ".join(f"{run_name(run)} ran on {run.system.title}" for run in runs)
@@ -63,13 +63,13 @@ def ratios_table(results: Mapping[str, Sequence[Result]], against: str) -> Table
     by_cell: defaultdict[tuple[str, str], dict[str, Result]] = defaultdict(dict)
     for machine, machine_results in results.items():
         for result in machine_results:
-            for metric in result.shapes_of(result.headline.name) or [result.headline.name]:
+            for metric in result.figures_by_shape(result.headline.name) or [result.headline.name]:
                 by_cell[result.id, metric][machine] = result
     rows = [
         {
             "Cell": _row_name(result, metric),
             "Machine": machine,
-            result.headline.unit: format_number(figure_of(result, metric)),
+            result.headline.unit: format_number(reported_value(result, metric)),
         }
         | {"Ratio": "" if machine == against else _ratio(result, by_machine.get(against), metric)}
         for (_, metric), by_machine in sorted(by_cell.items(), key=lambda item: item[0][0])
@@ -82,11 +82,13 @@ def ratios_table(results: Mapping[str, Sequence[Result]], against: str) -> Table
         MEDIANS_NOTE,
         noise_warning(result for machine_results in results.values() for result in machine_results),
     ]
-    return table_of("", [dict.fromkeys(columns, "") | row for row in rows], columns.keys() - {"Cell", "Machine"}, notes)
+    return make_table(
+        "", [dict.fromkeys(columns, "") | row for row in rows], columns.keys() - {"Cell", "Machine"}, notes
+    )
 
 
 def _row_name(result: Result, metric: str) -> str:
-    shape = result.shapes_of(result.headline.name).get(metric)
+    shape = result.figures_by_shape(result.headline.name).get(metric)
     return f"{shape.series}, {cell_label(result)}" if shape else cell_label(result)
 
 
@@ -96,6 +98,6 @@ def _ratio(result: Result, against: Result | None, metric: str) -> str:
         return ""
     if result.workload != against.workload:
         return "different workload"
-    gap = between_rounds(signed_logs(read(result, metric)), signed_logs(read(against, metric)))
+    gap = gap_from_rounds(log_speeds(read_metric(result, metric)), log_speeds(read_metric(against, metric)))
     interval = " to ".join(format_speed_up(math.exp(bound)) for bound in gap.interval or ())
     return f"{format_speed_up(math.exp(gap.change))} ({interval or 'one round'})"

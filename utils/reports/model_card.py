@@ -3,20 +3,20 @@
 import re
 from collections.abc import Sequence
 
-from veribench.core.analysis.metrics.definitions import OF_QUALITY
-from veribench.core.analysis.metrics.readings import headline_of, typical_latency_ms
-from veribench.core.analysis.quality.assessment import told
-from veribench.core.analysis.ranking.rankings import Place
-from veribench.core.common.formatting import counted
+from veribench.core.analysis.metrics.definitions import QUALITY_METRICS
+from veribench.core.analysis.metrics.readings import reported_headline, typical_latency_ms
+from veribench.core.analysis.quality.assessment import describe_quality
+from veribench.core.analysis.ranking.rankings import RankedCell
+from veribench.core.common.formatting import pluralize
 from veribench.core.schema import Result
-from veribench.core.schema.replies import Shipment
+from veribench.core.schema.replies import ExportReport
 from veribench.utils.models.file_kinds import LIVE_SUFFIX
-from veribench.utils.options.script_args import join
+from veribench.utils.options.script_args import join_words
 from veribench.utils.reports import quality
 from veribench.utils.reports.export_choice import ExportChoice
 from veribench.utils.reports.input_shapes import list_inputs
 from veribench.utils.reports.private_paths import without_folders
-from veribench.utils.reports.reproduce import flags_of
+from veribench.utils.reports.reproduce import reproduce_flags
 from veribench.utils.reports.tables import CHECK_LEVEL_NAMES, run_name, short_name, system_line
 from veribench.utils.reports.text import (
     escape_markdown,
@@ -27,11 +27,11 @@ from veribench.utils.reports.text import (
     markdown_table,
 )
 
-CARD = "README.md"
+MODEL_CARD = "README.md"
 NOTICEABLE_SLOWDOWN = 1.05
 
 
-def card(place: Place, choice: ExportChoice, exported: Shipment, files: Sequence[str]) -> str:
+def render_model_card(place: RankedCell, choice: ExportChoice, exported: ExportReport, files: Sequence[str]) -> str:
     """Return the model card for the winner at `place`, as Markdown. `files` are the names of the exported files."""
     result, run = place.result, choice.run
     facts = _speed_and_quality(place) | {
@@ -49,43 +49,43 @@ def card(place: Place, choice: ExportChoice, exported: Shipment, files: Sequence
             ["What", "Value"], [[name, text] for name, text in facts.items() if isinstance(text, str)], set()
         ),
     ]
-    notes = [*choice.passed_over(), *(f"{text}." for text in result.warnings)]
-    if remarks := [*remarks_on(exported), *map(without_folders, notes)]:
+    notes = [*choice.ruled_out_sentences(), *(f"{text}." for text in result.warnings)]
+    if remarks := [*deployment_notes(exported), *map(without_folders, notes)]:
         parts.append("\n".join(f"- {escape_markdown(line)}" for line in remarks))
     if exported.lines:
         parts += ["## Running it", "From inside this folder:", markdown_code(exported.lines).rstrip()]
     if exported.checked:
         parts += ["## Checked in a fresh process", "\n".join(f"- {escape_markdown(line)}" for line in exported.checked)]
     if not result.spec.source.endswith(LIVE_SUFFIX):
-        parts += ["## Measuring it again", markdown_code([command_of(result)])]
+        parts += ["## Measuring it again", markdown_code([reproduce_command(result)])]
     return "\n\n".join(parts) + "\n"
 
 
 def lists_file(text: str, name: str) -> bool:
     """Return whether `text` is a model card that lists the file `name`. A model card counts as listing itself."""
     rows = dict(re.findall(r"^\| (Speed|Timed on|Files|Machine|Run) \| (.*) \|$", text, re.MULTILINE))
-    return len(rows) == 5 and (name == CARD or f", {escape_markdown(name)}, " in f", {rows['Files']}, ")
+    return len(rows) == 5 and (name == MODEL_CARD or f", {escape_markdown(name)}, " in f", {rows['Files']}, ")
 
 
-def command_of(result: Result) -> str:
+def reproduce_command(result: Result) -> str:
     """Return the command that measures the cell again, without private folders."""
     reference = ["--reference", result.spec.reference] if result.spec.reference else []
-    return join(["veribench", *map(without_folders, flags_of(result) + reference)])
+    return join_words(["veribench", *map(without_folders, reproduce_flags(result) + reference)])
 
 
-def _speed_and_quality(place: Place) -> dict[str, object]:
+def _speed_and_quality(place: RankedCell) -> dict[str, object]:
     """Return the model card's rows about speed and quality. A row that does not apply is None."""
     result, scored = place.result, place.result.quality
     metrics = [
         f"{name} {quality.format_quality_metric(name, result.metrics[name])}"
-        for name in OF_QUALITY
+        for name in QUALITY_METRICS
         if name in result.metrics
     ]
     parity = next((check.detail for check in result.checks if check.name.startswith("parity")), None)
-    threads = f", on {counted(result.ran.threads, 'thread')}" if result.ran.threads else ""
-    rate = f"{format_number(headline_of(result))} {result.headline.unit}"
+    threads = f", on {pluralize(result.ran.threads, 'thread')}" if result.ran.threads else ""
+    rate = f"{format_number(reported_headline(result))} {result.headline.unit}"
     if scored:
-        verdict = f"{scored.verdict}: {told(scored)}"
+        verdict = f"{scored.verdict}: {describe_quality(scored)}"
     else:
         verdict = f"not scored on data; checked by {CHECK_LEVEL_NAMES[result.check_level]}"
     return {
@@ -98,15 +98,15 @@ def _speed_and_quality(place: Place) -> dict[str, object]:
     }
 
 
-def remarks_on(exported: Shipment) -> list[str]:
+def deployment_notes(exported: ExportReport) -> list[str]:
     """Return what someone who deploys the export must know: its notes, its fixed axes and its speed."""
     remarks = list(exported.notes)
     if exported.fixed:
         axes = f"{' and '.join(exported.fixed)} {'axes' if len(exported.fixed) > 1 else 'axis'}"
         remarks.append(f"The {axes} could not be made dynamic. The model takes {exported.axes}.")
-    if exported.shipped_ms and exported.timed_ms:
-        slowdown = exported.shipped_ms / exported.timed_ms
-        exported_ms, benchmarked_ms = format_number(exported.shipped_ms), format_number(exported.timed_ms)
+    if exported.exported_ms and exported.benchmarked_ms:
+        slowdown = exported.exported_ms / exported.benchmarked_ms
+        exported_ms, benchmarked_ms = format_number(exported.exported_ms), format_number(exported.benchmarked_ms)
         remark = (
             f"The exported model runs at {format_number(1 / slowdown)} times the speed of the benchmarked model "
             f"({exported_ms} ms a call against {benchmarked_ms} ms, timed alternately)."

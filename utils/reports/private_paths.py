@@ -28,17 +28,17 @@ LEADING_FOLDERS = re.compile(rf"""(?<![^\s"'=(])(?:~[/\\]|(?:[A-Za-z]:)?[/\\]{FO
 HUB_SNAPSHOT = re.compile(r".*[/\\]models--(.+?)--([^/\\]+)[/\\]snapshots[/\\]\w+[/\\]")
 
 
-def without_paths(text: str, is_for_here: bool = False) -> str:
+def without_paths(text: str, is_for_local_use: bool = False) -> str:
     """Return the text with each path made relative to its package, the working folder or `~`.
 
-    Other paths stay as they are. `is_for_here` keeps other users' home folders, so that every path still leads to its
+    Other paths stay as they are. `is_for_local_use` keeps other users' home folders, so that every path leads to its
     file on this machine.
     """
     if "/" not in text and "\\" not in text:
         return text
     for folder, replacement in _known_folders(_working_folder(), os.path.expanduser("~")):
         text = folder.sub(replacement, text)
-    return INSTALL_FOLDER.sub("", text if is_for_here else ANY_HOME.sub("~", text))
+    return INSTALL_FOLDER.sub("", text if is_for_local_use else ANY_HOME.sub("~", text))
 
 
 def without_folders(text: str) -> str:
@@ -71,16 +71,16 @@ def _known_folders(working: str, home: str) -> list[tuple[re.Pattern[str], str]]
     ]
 
 
-def in_every_text(value: Value, transform: Callable[[str], str]) -> Value:
+def map_strings(value: Value, transform: Callable[[str], str]) -> Value:
     """Return a copy of `value` with `transform` applied to every string in its dataclasses and containers."""
     old: Any = value
     new = old
     if isinstance(old, str):
         new = transform(old)
     elif isinstance(old, dict):
-        new = {in_every_text(key, transform): in_every_text(item, transform) for key, item in old.items()}
+        new = {map_strings(key, transform): map_strings(item, transform) for key, item in old.items()}
     elif isinstance(old, list | tuple | set):
-        new = type(old)(in_every_text(item, transform) for item in old)
+        new = type(old)(map_strings(item, transform) for item in old)
     elif dataclasses.is_dataclass(old) and not isinstance(old, type):
-        new = dataclasses.replace(old, **{name: in_every_text(item, transform) for name, item in vars(old).items()})
+        new = dataclasses.replace(old, **{name: map_strings(item, transform) for name, item in vars(old).items()})
     return new  # type: ignore[no-any-return]

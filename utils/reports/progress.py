@@ -4,17 +4,17 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
-from veribench.core.analysis.metrics.readings import headline_of
-from veribench.core.common.formatting import duration
+from veribench.core.analysis.metrics.readings import reported_headline
+from veribench.core.common.formatting import format_duration
 from veribench.core.scheduler.orchestrator import Progress
 from veribench.core.schema import Cell, Result
 from veribench.core.schema.run import Duel
-from veribench.utils.reports.terminal import print_note, say
+from veribench.utils.reports.terminal import print_line, print_note
 from veribench.utils.reports.text import format_number, one_line
 
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn
-from rich.progress import Progress as Bar
+from rich.progress import Progress as RichProgress
 
 SCORING_LINE_INTERVAL_S = 10  # without a bar, the shortest time between two lines about scoring
 
@@ -84,7 +84,9 @@ class ProgressDisplay(Progress):
         self._next_line_at = 0.0
         self._being_prepared: list[str] = []
         columns = [BarColumn(20), TextColumn("{task.description}", markup=False)]
-        self._bar = Bar(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
+        self._bar = RichProgress(
+            *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+        )
         self._task = self._bar.add_task("", total=sum(cell.spec.rounds for cell in cells if not cell.skip))
 
     def __enter__(self) -> Self:
@@ -128,16 +130,16 @@ class ProgressDisplay(Progress):
         self._time_left.cell_finished(result.id)
         if result.id not in self._planned_skips:
             self._finished += 1
-            outcome = result.reason or f"{format_number(headline_of(result))} {result.headline.unit}"
+            outcome = result.reason or f"{format_number(reported_headline(result))} {result.headline.unit}"
             print_note(self._console, result.status, f"[{self._finished}/{self._total}] {result.id}: {outcome[:160]}")
         for line in result.server_quotes:
-            say(self._console, f"     {line}")
+            print_line(self._console, f"     {line}")
 
     def _show_with_time_left(self, doing: str) -> None:
-        self._show(f"about {duration(self._time_left.seconds())} left: {doing}")
+        self._show(f"about {format_duration(self._time_left.seconds())} left: {doing}")
 
     def _show(self, text: str) -> None:
         if self._console.is_terminal:
             self._bar.update(self._task, description=one_line(text), refresh=True)
         else:
-            say(self._console, f"     {text}")
+            print_line(self._console, f"     {text}")

@@ -4,12 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from veribench.core.analysis.metrics.definitions import OF_QUALITY
-from veribench.core.analysis.quality.assessment import points
-from veribench.core.common.formatting import counted
+from veribench.core.analysis.metrics.definitions import QUALITY_METRICS
+from veribench.core.analysis.quality.assessment import format_points
+from veribench.core.common.formatting import pluralize
 from veribench.core.schema import Result
-from veribench.core.schema.quality import Quality, Recipe
-from veribench.utils.reports.tables import Table, labels_of, name_without_batch, short_name, table_of
+from veribench.core.schema.quality import Quality, QuantizationRecipe
+from veribench.utils.reports.tables import Table, label_columns, make_table, name_without_batch, short_name
 from veribench.utils.reports.text import first_few, format_number
 
 LOSS_COLUMN = "Loss (95%)"
@@ -33,8 +33,10 @@ def _format_loss(quality: Quality | None) -> str:
     if not quality or quality.loss is None or not quality.interval:
         return ""
     if quality.same_outputs:
-        return f"{points(quality.loss)} (same outputs)"
-    return f"{points(quality.loss)} ({points(quality.interval[0])} to {points(quality.interval[1])})"
+        return f"{format_points(quality.loss)} (same outputs)"
+    return (
+        f"{format_points(quality.loss)} ({format_points(quality.interval[0])} to {format_points(quality.interval[1])})"
+    )
 
 
 def _verdict_columns(quality: Quality | None) -> dict[str, str]:
@@ -44,7 +46,7 @@ def _verdict_columns(quality: Quality | None) -> dict[str, str]:
 def quality_columns(results: Sequence[Result]) -> list[dict[str, str]]:
     """Return each result's quality columns: the metric that its verdict rests on, its loss and the verdict."""
     measures = dict.fromkeys(result.quality.measure for result in results if result.quality and result.quality.measure)
-    titles = {name: title for name in measures if name in OF_QUALITY and (title := OF_QUALITY[name].title)}
+    titles = {name: title for name in measures if name in QUALITY_METRICS and (title := QUALITY_METRICS[name].title)}
     return [
         {title: format_quality_metric(name, result.metrics.get(name)) for name, title in titles.items()}
         | _verdict_columns(result.quality)
@@ -54,7 +56,9 @@ def quality_columns(results: Sequence[Result]) -> list[dict[str, str]]:
 
 def _one_per_scoring(results: Iterable[Result]) -> list[Result]:
     """Return one result for each scoring pass. One pass usually serves every batch size and thread count."""
-    by_scoring = {(result.spec.but_for("batch_size", "threads"), _scored_batch(result)): result for result in results}
+    by_scoring = {
+        (result.spec.key_ignoring("batch_size", "threads"), _scored_batch(result)): result for result in results
+    }
     return list(by_scoring.values())
 
 
@@ -73,24 +77,24 @@ def quality_tables(results: Iterable[Result]) -> list[Table]:
     for result in _one_per_scoring(result for result in results if result.quality and result.quality.samples):
         quality = result.quality
         assert quality
-        title = f"quality on {counted(quality.samples, quality.unit)} of {quality.data}, against {quality.reference}"
+        title = f"quality on {pluralize(quality.samples, quality.unit)} of {quality.data}, against {quality.reference}"
         groups[title].append(result)
     return [_table(title, members) for title, members in groups.items()]
 
 
 def _table(title: str, results: Sequence[Result]) -> Table:
-    columns = {metric.title: name for name, metric in OF_QUALITY.items() if metric.title}
+    columns = {metric.title: name for name, metric in QUALITY_METRICS.items() if metric.title}
     rows = [
-        labels_of(result)
+        label_columns(result)
         | {"Batch": str(_scored_batch(result) or "")}
         | {title: format_quality_metric(name, result.metrics.get(name)) for title, name in columns.items()}
         | _verdict_columns(result.quality)
         for result in results
     ]
-    return table_of(title, rows, {*columns, "Batch", LOSS_COLUMN})
+    return make_table(title, rows, {*columns, "Batch", LOSS_COLUMN})
 
 
-def describe_recipe(recipe: Recipe) -> str:
+def describe_recipe(recipe: QuantizationRecipe) -> str:
     """Return a phrase that says how a model was quantized."""
     parts = [
         "weights per channel" if recipe.per_channel else "weights per tensor",
@@ -116,12 +120,12 @@ def undecided_lines(results: Iterable[Result]) -> Iterator[str]:
     for result in _one_per_scoring(results):
         quality = result.quality
         if quality and quality.verdict == "undecided":
-            yield f"The quality of {_scoring_name(result)} is undecided: {what_would_decide(result, quality)}."
+            yield f"The quality of {_scoring_name(result)} is undecided: {explain_undecided(result, quality)}."
         elif quality and quality.why_undecided and result.spec.data:
             yield f"{name_without_batch(result)} was not scored: {quality.why_undecided}."
 
 
-def what_would_decide(result: Result, quality: Quality) -> str:
+def explain_undecided(result: Result, quality: Quality) -> str:
     """Return why a quality verdict is undecided, or how many samples would decide it and how to get them."""
     data, needed = result.spec.data, quality.samples_needed
     if quality.why_undecided or not data:

@@ -3,13 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from veribench.core.analysis.metrics.readings import figure_of, typical_latency_ms
+from veribench.core.analysis.metrics.readings import reported_value, typical_latency_ms
 from veribench.core.analysis.ranking.gaps import TIE_WITHIN_PERCENT
-from veribench.core.analysis.ranking.rankings import Place, Ranking
+from veribench.core.analysis.ranking.rankings import RankedCell, Ranking
 from veribench.core.schema import Finding, Result, Run
 from veribench.core.schema.run import Duel
 from veribench.utils.reports.quality import quality_columns
-from veribench.utils.reports.tables import Table, labels_of, name_without_batch, noise_warning, short_name, table_of
+from veribench.utils.reports.tables import (
+    Table,
+    label_columns,
+    make_table,
+    name_without_batch,
+    noise_warning,
+    short_name,
+)
 from veribench.utils.reports.text import first_few, format_number, format_speed_up
 
 ProfileReport = tuple[Table | None, list[str]]  # the slowest operators, and the sentences below them
@@ -27,7 +34,9 @@ def profile_reports(results: Iterable[Result]) -> list[ProfileReport]:
 
 def _megabytes(result: Result, *names: str) -> str:
     """Return, in MB, the first of the named GB metrics that the result has."""
-    return next((format_number(1000 * (figure_of(result, name) or 0)) for name in names if name in result.metrics), "")
+    return next(
+        (format_number(1000 * (reported_value(result, name) or 0)) for name in names if name in result.metrics), ""
+    )
 
 
 def ranking_table(ranking: Ranking, duels: Sequence[Duel] = ()) -> Table | None:
@@ -38,17 +47,17 @@ def ranking_table(ranking: Ranking, duels: Sequence[Duel] = ()) -> Table | None:
     results = [place.result for place in places]
     rows = [
         {"Batch": str(place.result.batch_size or ""), "Rank": _rank(place)}
-        | labels_of(place.result)
+        | label_columns(place.result)
         | {"Median ms": format_number(typical_latency_ms(place.result)), "Speed-up": format_speed_up(place.speed_up)}
         | quality
         | _cost_columns(place.result)
         for place, quality in zip(places, quality_columns(results), strict=True)
     ]
-    numeric = rows[0].keys() - {*labels_of(results[0]), "Quality"}
-    return table_of(f"{ranking.model}: ranked by median speed", rows, numeric, _legend(ranking, duels))
+    numeric = rows[0].keys() - {*label_columns(results[0]), "Quality"}
+    return make_table(f"{ranking.model}: ranked by median speed", rows, numeric, _legend(ranking, duels))
 
 
-def _rank(place: Place) -> str:
+def _rank(place: RankedCell) -> str:
     """Return the Rank column: "2", "=2" for a tie, "2-4" if too close to call, or "rejected"."""
     if place.lowest_rank:
         return f"{place.rank}-{place.lowest_rank}"
@@ -97,7 +106,7 @@ def _profile(result: Result) -> ProfileReport:
     line = ", ".join(f"{name} {format_number(ms)} ms" for name, ms in parts.items() if ms is not None)
     trace = [f"Trace: {result.artifacts['trace']}"] if "trace" in result.artifacts else []
     caveat = [LAUNCH_TIME_NOTE] if profile.times_launches else []
-    table = table_of(f"profile of {short_name(result)}", rows, {"ms", "Share", "Calls"}) if rows else None
+    table = make_table(f"profile of {short_name(result)}", rows, {"ms", "Share", "Calls"}) if rows else None
     return table, [*caveat, f"{line}.", *trace]
 
 

@@ -10,7 +10,7 @@ from veribench.core.schema import Result, Spec
 from veribench.core.schema.axes import AXIS_FLAGS, OPTIONAL_AXES, kind_of_device
 from veribench.utils.config import registry
 from veribench.utils.declaration import TORCH_DEVICES
-from veribench.utils.options.script_args import join
+from veribench.utils.options.script_args import join_words
 from veribench.utils.planning.unused_options import flag_of
 from veribench.utils.reports.private_paths import without_folders
 
@@ -20,14 +20,14 @@ _FLAGS = {
 }
 
 
-def program(name: str) -> str:
+def program_command(name: str) -> str:
     """Return the command for "benchmark" or "compare": the installed one if this process was started that way."""
     if Path(sys.argv[0]).name.startswith("veribench"):
         return {"benchmark": "veribench", "compare": "veribench-compare"}[name]
     return f"python {name}.py"
 
 
-def flags_of(result: Result, with_rounds: bool = True) -> list[str]:
+def reproduce_flags(result: Result, with_rounds: bool = True) -> list[str]:
     """Return the command-line arguments that measure the cell of `result` again."""
     spec, defaults = result.spec, Spec()
     words = _what_to_measure(result)
@@ -58,7 +58,7 @@ def flags_of(result: Result, with_rounds: bool = True) -> list[str]:
     for name, value in settings.items():
         words += ["--set", f"{name}={json.dumps(value)}"]
     if arguments := _param_arguments(spec) + spec.script_args:
-        words += ["--script-args", join(arguments)]
+        words += ["--script-args", join_words(arguments)]
     return words
 
 
@@ -93,7 +93,7 @@ def _param_arguments(spec: Spec) -> list[str]:
 
 def _flags_without_budget(result: Result) -> list[str]:
     spec = result.spec.model_copy(update={"budget": None})
-    return flags_of(result.model_copy(update={"spec": spec}), with_rounds=False)
+    return reproduce_flags(result.model_copy(update={"spec": spec}), with_rounds=False)
 
 
 def settling_command(
@@ -105,16 +105,24 @@ def settling_command(
     capacity search, it takes more rounds.
     """
     if after.spec.find_capacity:
-        words = [*flags_of(after, with_rounds=False), "--rounds", str(2 * after.spec.rounds)]
-        return f"{program('benchmark')} {join(words)}  # on each version"
+        words = [*reproduce_flags(after, with_rounds=False), "--rounds", str(2 * after.spec.rounds)]
+        return f"{program_command('benchmark')} {join_words(words)}  # on each version"
     old, new = _flags_without_budget(before), _flags_without_budget(after)
     if len(old) == len(new):  # a saved baseline has the same files without their folders
         old = [b if a == without_folders(b) else a for a, b in zip(old, new, strict=True)]
     metric_flags = ["--metric", *metrics] if metrics else []
     if old == new and cell.rounds_to_settle:
-        next_step = f"compare with {join(metric_flags)}" if metric_flags else "compare"
-        command = f"{program('benchmark')} {join(new)} --rounds {cell.rounds_to_settle}"
+        next_step = f"compare with {join_words(metric_flags)}" if metric_flags else "compare"
+        command = f"{program_command('benchmark')} {join_words(new)} --rounds {cell.rounds_to_settle}"
         return f"{command}  # on each version, then {next_step}"
-    sides = ["--baseline", join(old), "--candidate", join(new), "--threshold", f"{threshold:g}", *metric_flags]
+    sides = [
+        "--baseline",
+        join_words(old),
+        "--candidate",
+        join_words(new),
+        "--threshold",
+        f"{threshold:g}",
+        *metric_flags,
+    ]
     advice = "  # add --python OLD_ENV, or the old file, to the baseline" if old == new else ""
-    return f"{program('compare')} {join(sides)}{advice}"
+    return f"{program_command('compare')} {join_words(sides)}{advice}"

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from veribench.core.analysis.ranking.rankings import Ranking, keeps_its_figures, rankings_of
+from veribench.core.analysis.ranking.rankings import Ranking, has_valid_timings, rank_run
 from veribench.core.schema import Run
 from veribench.utils.reports import charts, quality, ranking_tables, serving, tables
 from veribench.utils.reports.charts import Chart
 from veribench.utils.reports.conclusion import conclusion
-from veribench.utils.reports.private_paths import in_every_text, without_paths
+from veribench.utils.reports.private_paths import map_strings, without_paths
 from veribench.utils.reports.tables import Table
 from veribench.utils.reports.text import format_utc
 
@@ -69,7 +69,7 @@ class Sentences:
 
 
 @dataclass(frozen=True)
-class Aside:
+class Footnote:
     """A remark that is shown in fainter type, such as how a figure is computed."""
 
     text: str
@@ -109,13 +109,13 @@ class Charts:
 
 
 @dataclass(frozen=True)
-class Facts:
+class KeyValues:
     """A block of names and values, shown as a table without a header."""
 
     rows: list[tuple[str, str]]
 
 
-Block = Table | Sentences | Aside | Notes | Charts | Facts
+Block = Table | Sentences | Footnote | Notes | Charts | KeyValues
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def run_report(run: Run, run_file: Path | None = None, with_charts: bool = False
     A page opens with the answer. Pass `run_file` for the terminal's report, which ends with the answer and may name
     local files. `with_charts` adds the charts, the glossary and the description of the system.
     """
-    rankings = rankings_of(run)
+    rankings = rank_run(run)
     gpu_notes = [Note("warning", "", str(gpu)) for gpu in run.system.unused_gpus]
     unused_gpus = Section(GPU_SECTION, [Notes(gpu_notes)] if gpu_notes else [])
     answer = Section(ANSWER, [Sentences(conclusion(run, rankings, run_file))])
@@ -154,38 +154,38 @@ def run_report(run: Run, run_file: Path | None = None, with_charts: bool = False
     else:
         sections = [unused_gpus, answer, ranking, findings, results, scores, notes]
     if with_charts:
-        system = Section("System", [Facts(tables.system_rows(run.system))])
+        system = Section("System", [KeyValues(tables.system_rows(run.system))])
         sections += [_charts_section(run), _glossary_section(sections), system]
     report = RunReport(
         title=f"Veribench run {tables.run_name(run)}",
         date=format_utc(run.started_at),
         system=tables.system_line(run.system),
-        tally=tables.tally(run),
+        tally=tables.status_summary(run),
         sections=[section for section in sections if section.blocks],
     )
-    return in_every_text(report, partial(without_paths, is_for_here=bool(run_file)))
+    return map_strings(report, partial(without_paths, is_for_local_use=bool(run_file)))
 
 
 def _glossary_section(sections: list[Section]) -> Section:
     blocks = (block for section in sections for block in section.blocks)
     columns = {name for block in blocks if isinstance(block, Table) for name in block.header}
     column_terms = [(name, meaning) for name, meaning in COLUMN_TERMS.items() if name in columns]
-    return Section("Terms", [Facts([*GENERAL_TERMS.items(), *column_terms])])
+    return Section("Terms", [KeyValues([*GENERAL_TERMS.items(), *column_terms])])
 
 
 def _results_section(run: Run) -> Section:
     section = Section("Results", list(tables.result_tables(run.results)))
     for curve in serving.load_curves(run.results):
         section.blocks.append(serving.load_table(curve))
-    if any(map(keeps_its_figures, run.results)):
-        section.blocks.append(Aside(tables.MEDIANS_NOTE))
-    section.blocks.extend(map(Aside, tables.evidence_notes(run.results)))
+    if any(map(has_valid_timings, run.results)):
+        section.blocks.append(Footnote(tables.MEDIANS_NOTE))
+    section.blocks.extend(map(Footnote, tables.evidence_notes(run.results)))
     return section
 
 
 def _quality_section(run: Run) -> Section:
     section = Section("Quality", list(quality.quality_tables(run.results)))
-    section.blocks.extend(map(Aside, quality.recipe_lines(run.results)))
+    section.blocks.extend(map(Footnote, quality.recipe_lines(run.results)))
     if lines := list(quality.undecided_lines(run.results)):
         section.blocks.append(Sentences(lines))
     return section
@@ -217,6 +217,6 @@ def _notes_section(run: Run) -> Section:
 def _charts_section(run: Run) -> Section:
     by_model = charts.charts_by_model(run.results, charts.model_charts)
     blocks = [Charts(title, model_charts) for title, model_charts in by_model.items()]
-    method = Aside("Bars come from each round's median. The line on a bar is its 95% interval.")
+    method = Footnote("Bars come from each round's median. The line on a bar is its 95% interval.")
     has_bars = any(chart.kind == "bars" for block in blocks for chart in block.charts)
     return Section("Charts", [method, *blocks] if has_bars else list(blocks))

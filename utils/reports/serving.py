@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from veribench.core.analysis.metrics.load import MOST_USERS, load_size
-from veribench.core.analysis.metrics.readings import figure_of, headline_of
-from veribench.core.analysis.ranking.rankings import is_a_load, keeps_its_figures
-from veribench.core.common.formatting import counted
+from veribench.core.analysis.metrics.load import DEFAULT_MAX_USERS, load_size
+from veribench.core.analysis.metrics.readings import reported_headline, reported_value
+from veribench.core.analysis.ranking.rankings import has_valid_timings, is_load_test
+from veribench.core.common.formatting import pluralize
 from veribench.core.schema import SERVING, Cell, Result, Spec
 from veribench.core.schema.axes import LOAD_AXES
 from veribench.utils.config import registry
@@ -45,7 +45,7 @@ def load_curves(results: Iterable[Result]) -> list[list[LoadPoint]]:
     """Return a load curve for each model and configuration. Its cells are in order of rising load."""
     groups: defaultdict[str, list[Result]] = defaultdict(list)
     for result in results:
-        if is_a_load(result) and result.status != "SKIP":
+        if is_load_test(result) and result.status != "SKIP":
             key = result.spec.model_dump_json(include={"framework", "model", "device", "threads", "params"})
             groups[key].append(result)
     ordered = (sorted(group, key=lambda r: (r.spec.rate or 0, r.spec.concurrency or 0)) for group in groups.values())
@@ -63,17 +63,17 @@ def _points(result: Result) -> Iterator[LoadPoint]:
             status, figures = result.status, _valid_figures(result) or probe.metrics
         else:
             status, figures = "past" if probe.broke else "within", probe.metrics
-        yield LoadPoint(counted(probe.concurrency, "user"), status, figures, probe.unsupported, result)
+        yield LoadPoint(pluralize(probe.concurrency, "user"), status, figures, probe.unsupported, result)
 
 
 def _load_name(spec: Spec) -> str:
     if spec.rate:
         return f"{spec.rate:g}/s"
-    return counted(spec.concurrency, "user") if spec.concurrency else "search"
+    return pluralize(spec.concurrency, "user") if spec.concurrency else "search"
 
 
 def _valid_figures(result: Result) -> dict[str, float]:
-    return {name: figure_of(result, name) or 0 for name in result.metrics} if keeps_its_figures(result) else {}
+    return {name: reported_value(result, name) or 0 for name in result.metrics} if has_valid_timings(result) else {}
 
 
 def served_model_name(result: Result) -> str:
@@ -97,12 +97,12 @@ def load_table(curve: Sequence[LoadPoint]) -> tables.Table:
     rows = [
         {"Status": point.status, "Load": point.load}
         | {title: _format_figure(point, metric) for title, metric in columns.items()}
-        | {"Checked by": tables.checked_by(point.result) if point.status == "PASS" else ""}
+        | {"Checked by": tables.check_level_label(point.result) if point.status == "PASS" else ""}
         for point in curve
     ]
     first = curve[0].result
     too_few = TOO_FEW_REQUESTS_NOTE if any(row[title].endswith("*") for row in rows for title in columns) else None
-    return tables.table_of(
+    return tables.make_table(
         f"serving: {first.framework} {served_model_name(first)}",
         rows,
         {"Load", *columns},
@@ -116,7 +116,7 @@ def _table_notes(curve: Sequence[LoadPoint]) -> list[str]:
     if not result:
         return []
     ran, metrics, prompt = result.ran, result.metrics, next(iter(result.inputs or ()), None)
-    labels = tables.labels_of(result)
+    labels = tables.label_columns(result)
     precision, device = (labels[name.title()] if getattr(ran, name) else "unknown" for name in ("precision", "device"))
     source = f" from {result.spec.data.name}" if result.spec.data else ""
     prompts = f"{prompt and prompt.name}s{source} of {metrics['prompt_tokens']:.0f} tokens"
@@ -142,8 +142,8 @@ def capacity_sentences(results: Iterable[Result]) -> Iterator[str]:
         if not (capacity := result.capacity):
             continue
         budget = " ".join(f"{name}={limit:g}" for name, limit in (result.spec.budget or {}).items())
-        rate = f", at {format_number(headline_of(result))} tokens/s" if capacity.users else ""
-        holds = f"{served_model_name(result)} holds {counted(capacity.users, 'user')} within {budget}{rate}"
+        rate = f", at {format_number(reported_headline(result))} tokens/s" if capacity.users else ""
+        holds = f"{served_model_name(result)} holds {pluralize(capacity.users, 'user')} within {budget}{rate}"
         if "capacity_users" not in result.metrics:
             yield f"The capacity of {served_model_name(result)} is undecided: {result.reason}."
         elif probe := capacity.next_probe:
@@ -152,12 +152,12 @@ def capacity_sentences(results: Iterable[Result]) -> Iterator[str]:
             yield f"{holds}, which is the most that was tried. Raise --concurrency to try more."
 
 
-def traffic_outlook(cells: Sequence[Cell], rounds: int | None = None) -> Iterator[str]:
+def describe_planned_traffic(cells: Sequence[Cell], rounds: int | None = None) -> Iterator[str]:
     """Yield sentences about the requests and tokens that the cells will send, since an endpoint may charge.
 
     `rounds` overrides each cell's number of rounds.
     """
-    specs = [cell.spec for cell in cells if cell.spec.is_a_load and not cell.skip]
+    specs = [cell.spec for cell in cells if cell.spec.is_load_test and not cell.skip]
     fixed_loads = [(spec, rounds or spec.rounds) for spec in specs if not spec.find_capacity]
     if fixed_loads:
         and_more = (
@@ -165,7 +165,7 @@ def traffic_outlook(cells: Sequence[Cell], rounds: int | None = None) -> Iterato
         )
         yield f"It will send {_describe_traffic(fixed_loads)}{and_more}."
     for spec in (spec for spec in specs if spec.find_capacity):
-        max_users = spec.most_users or MOST_USERS
+        max_users = spec.most_users or DEFAULT_MAX_USERS
         smallest, largest = (
             _describe_traffic([(spec.model_copy(update={"concurrency": n}), 1)]) for n in (1, max_users)
         )
@@ -178,7 +178,7 @@ def traffic_outlook(cells: Sequence[Cell], rounds: int | None = None) -> Iterato
 def _describe_traffic(rounds: Sequence[tuple[Spec, int]]) -> str:
     """Describe the most requests and tokens that are sent, given each spec and its number of rounds."""
     defaults = registry().workloads[SERVING].params
-    sent = [(load_size(spec).most * count, defaults | spec.params) for spec, count in rounds]
+    sent = [(load_size(spec).max_requests * count, defaults | spec.params) for spec, count in rounds]
     prompt_tokens, output_tokens = (
         sum(n * params[name] for n, params in sent) for name in ("prompt_tokens", "max_tokens")
     )

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from veribench.core.analysis.metrics.definitions import METRICS, OF_QUALITY
+from veribench.core.analysis.metrics.definitions import METRICS, QUALITY_METRICS
 from veribench.core.analysis.metrics.from_rounds import NOISY_CV_PERCENT
-from veribench.core.analysis.metrics.readings import figure_of
-from veribench.core.analysis.ranking.rankings import is_a_load, keeps_its_figures
-from veribench.core.schema import SERVING, Recorded, Result, Run, Spec, System
+from veribench.core.analysis.metrics.readings import reported_value
+from veribench.core.analysis.ranking.rankings import has_valid_timings, is_load_test
+from veribench.core.schema import SERVING, CustomMetricInfo, Result, Run, Spec, System
 from veribench.core.schema.axes import AXES, OPTIONAL_AXES, kind_of_device
-from veribench.core.schema.cell_id import options
+from veribench.core.schema.cell_id import option_labels
 from veribench.utils.config import registry
 from veribench.utils.reports.input_shapes import GUESS_NOTE, has_guessed_input, summarize_inputs
 from veribench.utils.reports.text import first_few, format_number
@@ -20,7 +20,7 @@ from veribench.utils.store.run_lookup import SHORT_COMMIT
 CHECK_LEVEL_NAMES = {"known_answer": "known answer", "parity": "parity", "finite": "finite only", None: ""}
 # Built-in workloads record these metrics. If a user's script records one, it is shown as a custom metric.
 BUILT_IN_WORKLOAD_METRICS = (
-    *(name for name, metric in OF_QUALITY.items() if not metric.column),
+    *(name for name, metric in QUALITY_METRICS.items() if not metric.column),
     *(name for name, metric in METRICS.items() if SERVING in metric.use_cases),
     *("parity_rows", "audio_seconds", "steps", "image_height", "image_width"),
 )
@@ -46,20 +46,20 @@ class Table:
     notes: list[str] = field(default_factory=list)  # shown under the table in every format
 
 
-def table_of(title: str, rows: list[dict[str, str]], numeric: set[str], notes: Iterable[str | None] = ()) -> Table:
+def make_table(title: str, rows: list[dict[str, str]], numeric: set[str], notes: Iterable[str | None] = ()) -> Table:
     """Return a table of `rows`, which map column names to text. Empty columns and empty notes are left out."""
     header = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
     return Table(title, header, [[row[name] for name in header] for row in rows], numeric, list(filter(None, notes)))
 
 
-def labels_of(result: Result) -> dict[str, str]:
+def label_columns(result: Result) -> dict[str, str]:
     """Return the columns that identify a cell, such as Model, Framework, Precision and Device."""
     return {name: formatter(result) for name, formatter in _LABEL_COLUMNS.items() if name != "Status"}
 
 
 def model_with_options(model: str, ordinal: int | None, spec: Spec) -> str:
     """Return the model's name with its variant and options, so that random weights show beside every figure."""
-    details = options(spec) if spec.variant == "eager" else [spec.variant, *options(spec)]
+    details = option_labels(spec) if spec.variant == "eager" else [spec.variant, *option_labels(spec)]
     name = f"{model} #{ordinal}" if ordinal else model
     return f"{name} ({', '.join(details)})" if details else name
 
@@ -83,7 +83,7 @@ def short_name(result: Result) -> str:
         _actual_label(result, "precision"),
         _actual_label(result, "device"),
     ]
-    parts = [part for part in parts if not is_a_load(result) or part not in ("native", "auto")]
+    parts = [part for part in parts if not is_load_test(result) or part not in ("native", "auto")]
     return " ".join(filter(None, [*parts, batch]))
 
 
@@ -131,15 +131,15 @@ def _metric_formatter(name: str, scale: float = 1) -> Callable[[Result], str]:
     """Return a function that formats one metric of a result. A * marks a figure from too few samples."""
 
     def formatter(result: Result) -> str:
-        if not keeps_its_figures(result) or name not in result.metrics:
+        if not has_valid_timings(result) or name not in result.metrics:
             return ""
-        figure = format_number((figure_of(result, name) or 0) * scale)
+        figure = format_number((reported_value(result, name) or 0) * scale)
         return f"{figure}*" if name in result.unsupported else figure
 
     return formatter
 
 
-def checked_by(result: Result) -> str:
+def check_level_label(result: Result) -> str:
     """Return the strongest check that a passing cell's answer went through, with any remarks on its checks."""
     if result.status != "PASS":
         return ""
@@ -162,7 +162,7 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
     """Return a table for each workload and headline metric, so that unlike figures never share a column."""
     groups: defaultdict[tuple[str, str, str, str], list[Result]] = defaultdict(list)
     for result in results:
-        if result.status != "SKIP" and not is_a_load(result):  # a server has a table of its own
+        if result.status != "SKIP" and not is_load_test(result):  # a server has a table of its own
             groups[result.use_case, result.mode, result.headline.name, result.headline.unit].append(result)
     tables = []
     for (use_case, mode, headline, unit), members in groups.items():
@@ -179,10 +179,10 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
         for name, title in _custom_metrics(members).items():
             is_taken = title in (*_LABEL_COLUMNS, *figures, "Inputs", "Checked by")
             figures[f"recorded {title}" if is_taken else title] = _metric_formatter(name)
-        columns = _LABEL_COLUMNS | {"Inputs": summarize_inputs} | figures | {"Checked by": checked_by}
+        columns = _LABEL_COLUMNS | {"Inputs": summarize_inputs} | figures | {"Checked by": check_level_label}
         rows = [{name: formatter(result) for name, formatter in columns.items()} for result in members]
         too_few = TOO_FEW_SAMPLES_NOTE if any(row[name].endswith("*") for row in rows for name in figures) else None
-        tables.append(table_of(f"{use_case} ({mode})", rows, set(figures), [too_few]))
+        tables.append(make_table(f"{use_case} ({mode})", rows, set(figures), [too_few]))
         if by_shape:
             tables.append(by_shape)
     return tables
@@ -195,7 +195,7 @@ def _custom_metrics(results: Sequence[Result]) -> dict[str, str]:
         for name in result.metrics:
             is_built_in = name in result.figures or (name in METRICS and name not in result.recorded)
             if not is_built_in or (result.spec.script and name in BUILT_IN_WORKLOAD_METRICS):
-                unit = result.recorded.get(name, Recorded()).unit
+                unit = result.recorded.get(name, CustomMetricInfo()).unit
                 titles[name] = f"{name} ({unit})" if unit else titles.get(name, name)
     return titles
 
@@ -207,10 +207,10 @@ def _shapes_table(results: Sequence[Result], headline: str, unit: str) -> Table 
         [
             *(_LABEL_COLUMNS[name](result) for name in names),
             figure.series or "",
-            format_number(figure_of(result, metric)),
+            format_number(reported_value(result, metric)),
         ]
         for result in results
-        for metric, figure in result.shapes_of(headline).items()
+        for metric, figure in result.figures_by_shape(headline).items()
         if result.status == "PASS"
     ]
     return Table("by shape", [*names, "Shape", unit], rows, {unit}) if rows else None
@@ -267,10 +267,12 @@ def evidence_notes(results: Sequence[Result]) -> list[str]:
     shown = {evidence_for(result, axis) for result in results for axis in ("precision", "device")}
     notes = [f"({word}) beside a label: {meaning}." for word, meaning in WEAK_EVIDENCE.items() if word in shown]
     notes += dict.fromkeys(f"{r.device} is {r.ran.device_name}." for r in results if r.ran.device_name)
-    return [*notes, GUESS_NOTE] if has_guessed_input([result for result in results if not is_a_load(result)]) else notes
+    return (
+        [*notes, GUESS_NOTE] if has_guessed_input([result for result in results if not is_load_test(result)]) else notes
+    )
 
 
-def tally(run: Run) -> str:
+def status_summary(run: Run) -> str:
     """Return how many cells passed, failed, were skipped and are still to be measured."""
     counts = Counter(result.status for result in run.results)
     left = f", {len(run.pending)} not measured" if run.pending else ""
@@ -286,14 +288,14 @@ class RunIdentity(Protocol):
     has_local_changes: bool | None
 
 
-def commit_of(run: RunIdentity) -> str:
+def commit_label(run: RunIdentity) -> str:
     """Return the run's short commit hash, noting local changes, or "" if it has none."""
     return f"{run.commit[:SHORT_COMMIT]}{' with local changes' if run.has_local_changes else ''}" if run.commit else ""
 
 
 def build_label(run: RunIdentity) -> str:
     """Return the run's tag and commit, or whichever of them it has."""
-    return " at ".join(filter(None, [run.tag, commit_of(run)]))
+    return " at ".join(filter(None, [run.tag, commit_label(run)]))
 
 
 def run_name(run: RunIdentity) -> str:

@@ -78,7 +78,7 @@ def make_console(stderr: bool = False) -> Console:
     return console
 
 
-def say(console: Console, text: str, style: str = "") -> None:
+def print_line(console: Console, text: str, style: str = "") -> None:
     """Print the text as one line, with its control characters escaped."""
     console.print(Text(one_line(text), style), soft_wrap=True)
 
@@ -131,12 +131,12 @@ def print_table(console: Console, table: tables.Table) -> None:
         rich_table.add_row(*(Text(one_line(cell), STYLES.get(cell, "")) for cell in row))
     console.print()
     if table.title:
-        say(console, table.title, "bold")
+        print_line(console, table.title, "bold")
     if remarks:
-        say(console, "; ".join(remarks), "dim")
+        print_line(console, "; ".join(remarks), "dim")
     console.print(rich_table)
     for note in table.notes:
-        say(console, note, "dim")
+        print_line(console, note, "dim")
 
 
 def print_note(console: Console, kind: str, text: str) -> None:
@@ -150,7 +150,7 @@ def print_note(console: Console, kind: str, text: str) -> None:
 def print_run(console: Console, run: Run, run_file: Path, plots: Path | None = None) -> None:
     """Print a run's report, where its files were saved, and last of all its answer and any unused GPUs."""
     # The statistics behind the report are slow to import.
-    from veribench.utils.reports.run_report import ANSWER, GPU_SECTION, Aside, Notes, Sentences, run_report
+    from veribench.utils.reports.run_report import ANSWER, GPU_SECTION, Footnote, Notes, Sentences, run_report
 
     report = run_report(run, run_file)
     blocks = [
@@ -160,26 +160,26 @@ def print_run(console: Console, run: Run, run_file: Path, plots: Path | None = N
         match block:
             case tables.Table():
                 print_table(console, block)
-            case Aside(text):
-                say(console, text, "dim")
+            case Footnote(text):
+                print_line(console, text, "dim")
             case Sentences(lines):
                 if not isinstance(previous, tables.Table):
                     console.print()
                 for line in lines:
-                    say(console, line)
+                    print_line(console, line)
             case Notes(notes):
                 if not isinstance(previous, Notes):
                     console.print()
                 for note in notes:
                     _print_report_note(console, note, run_file.parent)
     console.print()
-    say(console, _shorten_paths(f"{report.tally}. Saved as {run_file}, with .html, .csv and .md beside it."))
+    print_line(console, _shorten_paths(f"{report.tally}. Saved as {run_file}, with .html, .csv and .md beside it."))
     if plots:
-        say(console, _shorten_paths(f"Plots and samples: {plots}"))
+        print_line(console, _shorten_paths(f"Plots and samples: {plots}"))
     for block in (block for section in report.sections if section.title == ANSWER for block in section.blocks):
         if isinstance(block, Sentences):
             for line in block.lines:
-                say(console, line, "bold")
+                print_line(console, line, "bold")
     print_unused_gpus(console, run.system)
 
 
@@ -190,7 +190,7 @@ def print_unused_gpus(console: Console, system: System) -> None:
 
 
 def _shorten_paths(text: str) -> str:
-    return without_paths(text, is_for_here=True)
+    return without_paths(text, is_for_local_use=True)
 
 
 def _print_report_note(console: Console, note: "Note", output_dir: Path) -> None:
@@ -200,5 +200,5 @@ def _print_report_note(console: Console, note: "Note", output_dir: Path) -> None
         print_note(console, f"{note.kind}:", note.text)
     if note.log:
         for line in note.log.tail.splitlines()[-LOG_LINES_SHOWN:]:
-            say(console, f"    {line[:200]}", "dim")
-        say(console, _shorten_paths(f"    Full log: {output_dir / note.log.path}"), "dim")
+            print_line(console, f"    {line[:200]}", "dim")
+        print_line(console, _shorten_paths(f"    Full log: {output_dir / note.log.path}"), "dim")

@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from veribench.core.analysis.gate.verdicts import Difference, hardware_differences, system_differences
-from veribench.core.common.errors import MachineTrouble
+from veribench.core.analysis.gate.verdicts import SystemDifference, hardware_differences, system_differences
+from veribench.core.common.errors import MachineError
 from veribench.core.common.files import append_line
 from veribench.core.common.notices import Fault
-from veribench.core.scheduler.cell_runner import Bench, log_dir
+from veribench.core.scheduler.cell_runner import CellRunner, log_dir
 from veribench.core.scheduler.launcher import Launcher
 from veribench.core.scheduler.orchestrator import Orchestrator, Progress
 from veribench.core.schema import Cell, Report, Result, System
@@ -35,7 +35,7 @@ class _Spool:
         append_line(self._path, f'{{"node": {json.dumps(platform.node())}, "result": {result.to_json()}}}')
 
 
-def _hardware_mismatch(planned: System, actual: System) -> list[Difference]:
+def _hardware_mismatch(planned: System, actual: System) -> list[SystemDifference]:
     """Return how the node differs from the planned hardware. Unlike in the gate, a missing GPU counts."""
     differences = hardware_differences(planned, actual)
     return differences or [
@@ -58,6 +58,6 @@ def measure(
             cell.skip = f"the job's node is not of the planned kind ({differences}); give --slurm constraint=..."
     with Launcher(log_dir(output_dir, run_id)) as launcher:
         try:
-            Orchestrator(Bench(launcher, output_dir, run_id), _Spool(spool), Progress()).run(cells, {}, earlier)
-        except MachineTrouble as trouble:
-            append_line(spool, json.dumps({"trouble": f"on {platform.node()}, {trouble}"}))
+            Orchestrator(CellRunner(launcher, output_dir, run_id), _Spool(spool), Progress()).run(cells, {}, earlier)
+        except MachineError as error:
+            append_line(spool, json.dumps({"machine_error": f"on {platform.node()}, {error}"}))

@@ -15,8 +15,8 @@ from veribench.utils.options.request import Request, Slurm
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.memory import MemoryBudget
 from veribench.utils.planning.plan import Plan, make_plan
-from veribench.utils.planning.request import entries_of
-from veribench.utils.reports.terminal import make_console, say
+from veribench.utils.planning.request import model_entries
+from veribench.utils.reports.terminal import make_console, print_line
 from veribench.utils.slurm import jobs
 
 PLANNING_MINUTES = 10
@@ -43,7 +43,7 @@ def plan_on_nodes(
     cannot see what can be downloaded.
     """
     jobs.check_available()
-    entries_of(request, True, backends)  # Catch a misspelt name before waiting in the queue.
+    model_entries(request, True, backends)  # Catch a misspelt name before waiting in the queue.
     kinds = _node_kinds(request.slurm or Slurm())
     requests = [request.model_copy(update={"slurm": kind}) for kind in kinds]
     shared_folder = next(path for path in (output_dir.absolute(), *output_dir.absolute().parents) if path.is_dir())
@@ -56,7 +56,7 @@ def plan_on_nodes(
                     jobs.submit(short_job, Path(folder), _plan_in_job, node_request, backends, prepare_only, dry_run)
                 )
             job_ids = ", ".join(job.job_id for job in submitted)
-            say(make_console(stderr=True), f"Waiting for a node to plan on (job {job_ids}).")
+            print_line(make_console(stderr=True), f"Waiting for a node to plan on (job {job_ids}).")
             answers = list(map(_wait_for_answer, submitted))
     except OSError as error:
         raise UsageError(f"cannot write to {shared_folder}: {error.strerror}. Choose another --output-dir.") from error

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from veribench.core.analysis.metrics.assemble import assemble
-from veribench.core.common.errors import MachineTrouble
-from veribench.core.common.files import append_line, check_room
+from veribench.core.analysis.metrics.assemble import assemble_result
+from veribench.core.common.errors import MachineError
+from veribench.core.common.files import append_line, check_disk_space
 from veribench.core.common.notices import Fault, WarningKind
 from veribench.core.scheduler.cell_runner import log_dir
-from veribench.core.scheduler.orchestrator import by_model
+from veribench.core.scheduler.orchestrator import group_by_model
 from veribench.core.schema import Cell, Result
 from veribench.utils.commands.execute import run_stopped_error
 from veribench.utils.commands.recorder import RunStore
 from veribench.utils.options.request import Slurm
-from veribench.utils.reports.terminal import print_note, say
-from veribench.utils.results import json_lines
+from veribench.utils.reports.terminal import print_line, print_note
+from veribench.utils.results import read_json_lines
 from veribench.utils.slurm import jobs, node
 
 from rich.console import Console
@@ -57,13 +57,13 @@ class _Submitter:
         A submitter that was killed may have left jobs and spool files, so those are cancelled and collected first.
         """
         self._folder.mkdir(exist_ok=True)
-        jobs.cancel(jobs.still_queued(line["job"] for line in json_lines(self._folder / "jobs.log")))
+        jobs.cancel(jobs.still_queued(line["job"] for line in read_json_lines(self._folder / "jobs.log")))
         self.collect(*self._folder.glob("*.spool"))
         pending = [cell for cell in self._store.run.pending if self._store.is_pending(cell.id)]
         for cell in pending:
             if cell.skip:
-                self._store.add_result(assemble(cell, [], ("SKIP", cell.skip)))
-        self._waiting = list(map(_Assignment, by_model(pending)))
+                self._store.add_result(assemble_result(cell, [], ("SKIP", cell.skip)))
+        self._waiting = list(map(_Assignment, group_by_model(pending)))
 
     def advance(self, queued: set[str]) -> None:
         """Collect new results, deal with the jobs that are no longer `queued`, and submit more up to the limit."""
@@ -81,10 +81,10 @@ class _Submitter:
 
     def collect(self, *spools: Path | None) -> None:
         """Record the results in these spool files that the run does not have yet."""
-        for line in (line for spool in spools if spool for line in json_lines(spool)):
+        for line in (line for spool in spools if spool for line in read_json_lines(spool)):
             if "result" in line and self._store.is_pending(line["result"]["id"]):
                 result = Result.model_validate(line["result"])
-                if self._nodes.setdefault(result.spec.contest, line["node"]) != line["node"]:
+                if self._nodes.setdefault(result.spec.ranking_group, line["node"]) != line["node"]:
                     result.warn(
                         WarningKind.ANOTHER_NODE.message("this model's earlier cells ran elsewhere, before a retry")
                     )
@@ -109,7 +109,7 @@ class _Submitter:
         assignment.attempts, assignment.polls_gone = assignment.attempts + 1, 0
         self.running.append(assignment)
         append_line(self._folder / "jobs.log", f'{{"job": "{assignment.job.job_id}"}}')
-        say(
+        print_line(
             self._console,
             f"     job {assignment.job.job_id}: {assignment.cells[0].spec.model}, {len(self._waiting)} more to submit",
         )
@@ -117,15 +117,15 @@ class _Submitter:
     def _retry_or_fail(self, assignment: _Assignment) -> None:
         """Deal with a job that ended with cells left: submit them again, or fail them if no retries remain.
 
-        Raise MachineTrouble if the cause was the machine's, such as a full disk.
+        Raise MachineError if the cause was the machine's, such as a full disk.
         """
         try:
-            check_room([self._folder])  # A job cannot report a full disk through its spool file.
-        except MachineTrouble as trouble:
-            raise run_stopped_error(trouble, self._store.run) from trouble
-        for line in json_lines(assignment.spool) if assignment.spool else []:
-            if "trouble" in line:
-                raise run_stopped_error(line["trouble"], self._store.run)
+            check_disk_space([self._folder])  # A job cannot report a full disk through its spool file.
+        except MachineError as error:
+            raise run_stopped_error(error, self._store.run) from error
+        for line in read_json_lines(assignment.spool) if assignment.spool else []:
+            if "machine_error" in line:
+                raise run_stopped_error(line["machine_error"], self._store.run)
         problem = f"Slurm job {assignment.job.job_id} was pre-empted, lost or out of time"
         if assignment.attempts <= self._settings.retries:
             print_note(self._console, "warning", f"{problem}; submitting what it left again")
@@ -135,7 +135,7 @@ class _Submitter:
             reason = Fault.LOST_JOB.message(
                 f"{problem}, in attempt {assignment.attempts}. Raise --slurm time= or retries="
             )
-            result = assemble(cell, [], ("FAIL", reason))
+            result = assemble_result(cell, [], ("FAIL", reason))
             result.log = Path(assignment.job.paths.stdout).relative_to(self._store.output_dir.absolute()).as_posix()
             result.log_tail = jobs.log_tail(assignment.job)
             self._record(result)

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from veribench.core.analysis.metrics.statistics import percentile
 from veribench.core.schema import FORMAT, HistoryEntry, Result, Round, Run, Timings
-from veribench.utils.results import history_lines, report_unreadable
+from veribench.utils.results import read_history_lines, report_unreadable
 from veribench.utils.store.partial_types import partial_type
 
 import msgspec
@@ -28,7 +28,7 @@ SKIPPED_ROUND_FIELDS = {
     "device_state",
 }
 
-Head = partial_type(HistoryEntry, *KEY_FIELDS)
+EntryHeader = partial_type(HistoryEntry, *KEY_FIELDS)
 
 
 def without_samples(result: Result, with_every_statistic: bool = False) -> Result:
@@ -52,7 +52,7 @@ def without_samples(result: Result, with_every_statistic: bool = False) -> Resul
     return result
 
 
-def entry_of(result: Result, run: Run, time: str) -> HistoryEntry:
+def make_history_entry(result: Result, run: Run, time: str) -> HistoryEntry:
     """Return the history line for one result of the run, dated `time`."""
     return HistoryEntry(
         **dict(without_samples(result)),
@@ -75,15 +75,15 @@ def measurement_type() -> type[HistoryEntry]:
     return partial_type(HistoryEntry, *KEY_FIELDS, *MEASUREMENT_FIELDS, *round_fields)
 
 
-def scan(
+def scan_history(
     path: Path, line_type: type[HistoryEntry], warn: Callable[[str], object]
 ) -> Iterator[tuple[HistoryEntry, int]]:
     """Yield each line of a history, decoded as the partial type `line_type`, with its offset in the file.
 
-    A line that cannot be read is skipped with a warning. A line of a newer format raises NewerFormat.
+    A line that cannot be read is skipped with a warning. A line of a newer format raises NewerFormatError.
     """
     decode = msgspec.json.Decoder(line_type, strict=False).decode
-    for number, offset, line in history_lines(path):
+    for number, offset, line in read_history_lines(path):
         try:
             entry = decode(line)
         except (ValueError, RecursionError):

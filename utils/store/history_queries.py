@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from veribench.core.analysis.gate.history_steps import Step, level_of, request_for, steps_among
-from veribench.core.analysis.gate.stored_runs import RECENT_RUNS, Gate
+from veribench.core.analysis.gate.history_steps import Step, directed_metric, find_metric_steps, log_level
+from veribench.core.analysis.gate.stored_runs import RECENT_RUNS, GateSettings
 from veribench.core.analysis.metrics.readings import metrics_to_judge, split_direction
 from veribench.core.schema import HistoryEntry, Run
-from veribench.utils.results import entry_in, lines_at
-from veribench.utils.store.history_lines import KEY_FIELDS, Head, is_in_series, measurement_type, scan
+from veribench.utils.results import parse_history_entry, read_lines_at
+from veribench.utils.store.history_lines import KEY_FIELDS, EntryHeader, is_in_series, measurement_type, scan_history
 from veribench.utils.store.partial_types import partial_type
 
 import msgspec
@@ -24,7 +24,7 @@ TAIL_BYTES = 8_000_000  # how much of the history is read for duration estimates
 LinePosition = tuple[str, int, int]  # a line's time, its file's position among the paths, and its offset
 
 
-def neighbours(
+def entries_for_run_variance(
     paths: Sequence[Path], baseline: Run, candidate: Run, warn: Callable[[str], object]
 ) -> Iterator[HistoryEntry]:
     """Yield the history entries from which the gate learns how much whole runs vary.
@@ -35,7 +35,7 @@ def neighbours(
     wanted = {(result.id, result.workload) for result in baseline.results if result.status == "PASS"}
     latest: defaultdict[tuple[str, bool], dict[str, LinePosition]] = defaultdict(dict)
     for source, path in enumerate(paths):
-        for entry, offset in scan(path, Head, warn):
+        for entry, offset in scan_history(path, EntryHeader, warn):
             is_comparable = entry.machine == baseline.system.machine and (entry.id, entry.workload) in wanted
             if is_comparable and is_in_series(entry) and entry.run_id not in (baseline.run_id, candidate.run_id):
                 key = entry.id, entry.time > (baseline.started_at or entry.time)
@@ -45,7 +45,7 @@ def neighbours(
     positions = [position for runs in latest.values() for position in _newest_runs(runs).values()]
     decode = msgspec.json.Decoder(measurement_type(), strict=False).decode
     for source, path in enumerate(paths):
-        for line in lines_at(path, sorted(offset for _, file, offset in positions if file == source)):
+        for line in read_lines_at(path, sorted(offset for _, file, offset in positions if file == source)):
             try:
                 yield decode(line)
             except ValueError as error:
@@ -61,18 +61,18 @@ _DurationFields: Any = partial_type(
 )
 
 
-class Past(_DurationFields):
+class PastDuration(_DurationFields):
     """The part of a history line that says how long its cell took."""
 
     spec: dict[str, Any] = {}  # left as plain JSON, so that the caller validates only the specs that it uses
 
 
-def recent_results(history: Path, machine: str | None) -> Iterator[Past]:
+def recent_results(history: Path, machine: str | None) -> Iterator[PastDuration]:
     """Yield the machine's passing results from the last TAIL_BYTES of the history, oldest first.
 
     They only serve to estimate durations, so whatever cannot be read is skipped silently.
     """
-    decode = msgspec.json.Decoder(Past).decode
+    decode = msgspec.json.Decoder(PastDuration).decode
     with contextlib.suppress(OSError), history.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
         for line in file:
@@ -83,7 +83,7 @@ def recent_results(history: Path, machine: str | None) -> Iterator[Past]:
 
 
 @dataclass
-class Series:
+class HistorySeries:
     """The passing results of one cell and workload on one machine, held as one number for each run and metric."""
 
     path: Path
@@ -93,10 +93,10 @@ class Series:
     # For each run id, this holds its time, the offset of its line, and the value of each metric.
     runs: dict[str, tuple[str, int, dict[str, float | None]]] = field(default_factory=dict)
 
-    def add(self, entry: HistoryEntry, offset: int, gate: Gate) -> None:
+    def add(self, entry: HistoryEntry, offset: int, gate: GateSettings) -> None:
         """Add the entry whose line starts at `offset`. It replaces an earlier line of the same run."""
         requests = metrics_to_judge(entry, gate.metrics)
-        levels = {split_direction(request)[0]: level_of(entry, request) for request in requests}
+        levels = {split_direction(request)[0]: log_level(entry, request) for request in requests}
         self.runs[sys.intern(entry.run_id)] = entry.time, offset, levels
         if entry.time >= self.latest.time:
             self.latest = entry
@@ -104,7 +104,7 @@ class Series:
             if entry.time >= self.declarations.get(name, entry).time:
                 self.declarations[name] = entry
 
-    def requests(self, gate: Gate) -> dict[str, str | None]:
+    def requests(self, gate: GateSettings) -> dict[str, str | None]:
         """Return each metric that the gate judges and the series has, mapped to its name with its direction.
 
         The value is None for a metric whose direction is unknown.
@@ -113,31 +113,33 @@ class Series:
         for request in metrics_to_judge(self.latest, gate.metrics):
             metric = split_direction(request)[0]
             if any(levels.get(metric) is not None for *_, levels in self.runs.values()):
-                requests[metric] = request_for([self.declarations.get(metric, self.latest)], request)
+                requests[metric] = directed_metric([self.declarations.get(metric, self.latest)], request)
         return requests
 
-    def steps(self, gate: Gate) -> list[Step]:
+    def steps(self, gate: GateSettings) -> list[Step]:
         """Return the points in time at which a judged metric stepped up or down."""
         runs = sorted(self.runs.values(), key=lambda run: run[0])
 
         def entry_at(index: int) -> HistoryEntry:
-            (line,) = lines_at(self.path, [runs[index][1]])
-            return entry_in(line, f"a line of {self.path}")
+            (line,) = read_lines_at(self.path, [runs[index][1]])
+            return parse_history_entry(line, f"a line of {self.path}")
 
         steps = []
         for metric, request in self.requests(gate).items():
             if request:
-                steps += steps_among([levels.get(metric) for *_, levels in runs], entry_at, request, gate.threshold)
+                steps += find_metric_steps(
+                    [levels.get(metric) for *_, levels in runs], entry_at, request, gate.threshold
+                )
         return steps
 
 
-def read_series(path: Path, gate: Gate, warn: Callable[[str], object]) -> list[Series]:
+def read_series(path: Path, gate: GateSettings, warn: Callable[[str], object]) -> list[HistorySeries]:
     """Return every series in a history, with the values of the metrics that the gate judges."""
-    series: dict[tuple[str | None, ...], Series] = {}
-    for entry, offset in scan(path, measurement_type(), warn):
+    series: dict[tuple[str | None, ...], HistorySeries] = {}
+    for entry, offset in scan_history(path, measurement_type(), warn):
         if is_in_series(entry):
             key = entry.machine, entry.id, entry.workload
             if key not in series:
-                series[key] = Series(path, entry)
+                series[key] = HistorySeries(path, entry)
             series[key].add(entry, offset, gate)
     return list(series.values())

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 from veribench.core.common.errors import UsageError
-from veribench.core.common.files import replacing
+from veribench.core.common.files import atomic_replace
 from veribench.core.schema import HistoryEntry, Run
-from veribench.utils.results import HISTORY, history_lines, history_lock
+from veribench.utils.results import HISTORY_FILE, history_lock_path, read_history_lines
 from veribench.utils.store.partial_types import partial_type
 
 import msgspec
@@ -31,20 +31,20 @@ def _belongs_to_run(line: bytes, run_id: str, run: Run | None, cell_id: str | No
     return owner.run_id == run_id and is_same_machine and cell_id in (None, owner.id)
 
 
-def remove_from_the_history(output_dir: Path, run_id: str, run: Run | None, cell_id: str | None = None) -> int:
+def remove_from_history(output_dir: Path, run_id: str, run: Run | None, cell_id: str | None = None) -> int:
     """Remove the lines of a run, or of one of its cells, and return how many were removed.
 
     All other lines stay, even those that cannot be read. `run` is None if the run file is missing or damaged.
     """
-    history = (output_dir / HISTORY).resolve()
+    history = (output_dir / HISTORY_FILE).resolve()
     if not os.path.isfile(history):
         return 0
     removed = 0
     try:
-        history_lock(output_dir).parent.mkdir(exist_ok=True)
-        with FileLock(history_lock(output_dir)), replacing(history) as new_history:
+        history_lock_path(output_dir).parent.mkdir(exist_ok=True)
+        with FileLock(history_lock_path(output_dir)), atomic_replace(history) as new_history:
             shutil.copymode(history, new_history.name)
-            for _, _, line in history_lines(history):
+            for _, _, line in read_history_lines(history):
                 if _belongs_to_run(line, run_id, run, cell_id):
                     removed += 1
                 else:

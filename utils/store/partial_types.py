@@ -9,11 +9,11 @@ from functools import cache, reduce
 from types import FunctionType, UnionType
 from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin
 
-from veribench.core.schema import Milliseconds, Model
+from veribench.core.schema import BaseSchema, Milliseconds
 
 import msgspec
 
-ModelT = TypeVar("ModelT", bound=Model)
+ModelT = TypeVar("ModelT", bound=BaseSchema)
 
 
 def partial_type(model: type[ModelT], *fields: str) -> type[ModelT]:
@@ -27,7 +27,7 @@ def partial_type(model: type[ModelT], *fields: str) -> type[ModelT]:
 
 
 @cache
-def _make_struct(model: type[Model], paths: tuple[str, ...]) -> Any:
+def _make_struct(model: type[BaseSchema], paths: tuple[str, ...]) -> Any:
     nested_paths: dict[str, tuple[str, ...]] = {}
     for path in paths or model.model_fields:
         name, _, rest = path.partition(".")
@@ -38,14 +38,14 @@ def _make_struct(model: type[Model], paths: tuple[str, ...]) -> Any:
     return msgspec.defstruct(model.__name__, fields, namespace=_public_methods(model), gc=False, kw_only=True)
 
 
-def _struct_field(model: type[Model], name: str, nested_paths: tuple[str, ...]) -> Any:
+def _struct_field(model: type[BaseSchema], name: str, nested_paths: tuple[str, ...]) -> Any:
     """Return the field's name, type and any default, as `msgspec.defstruct` takes them."""
     field = model.model_fields[name]
     field_type = _struct_type(field.annotation, nested_paths)
     if field.is_required():
         return name, field_type
     default = field.get_default(call_default_factory=True)
-    if isinstance(default, Model):
+    if isinstance(default, BaseSchema):
         default = msgspec.field(default_factory=_make_struct(type(default), nested_paths))
     return name, field_type, default
 
@@ -54,7 +54,7 @@ def _struct_type(annotation: Any, paths: tuple[str, ...]) -> Any:
     """Return the annotation with a struct in place of each model in it."""
     if annotation == Milliseconds:
         return Annotated[float, msgspec.Meta(ge=0)]
-    if isinstance(annotation, type) and issubclass(annotation, Model):
+    if isinstance(annotation, type) and issubclass(annotation, BaseSchema):
         return _make_struct(annotation, paths)
     origin = get_origin(annotation)
     if origin is Annotated:
@@ -65,11 +65,11 @@ def _struct_type(annotation: Any, paths: tuple[str, ...]) -> Any:
     return origin[arguments] if origin in (list, dict) else reduce(operator.or_, arguments)
 
 
-def _public_methods(model: type[Model]) -> dict[str, Any]:
+def _public_methods(model: type[BaseSchema]) -> dict[str, Any]:
     """Return the methods and properties that the schema defines for the model, without pydantic's."""
     return {
         name: member
-        for parent in reversed(model.__mro__[: model.__mro__.index(Model)])
+        for parent in reversed(model.__mro__[: model.__mro__.index(BaseSchema)])
         for name, member in vars(parent).items()
         if isinstance(member, property | FunctionType) and not name.startswith(("_", "model_"))
     }

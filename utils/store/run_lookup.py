@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from veribench.core.common.errors import UsageError, suggestion
+from veribench.core.common.errors import UsageError, did_you_mean
 from veribench.core.common.files import check_starts_as_json, digest, read_bytes
 from veribench.core.schema import Run
 from veribench.utils.results import MAX_RUN_BYTES, run_path
@@ -102,7 +102,7 @@ def find_run(name: str, output_dir: Path) -> Path:
         raise UsageError(f"{name} is a folder. Name a run file in it.")
     if name.endswith(".json"):
         raise UsageError(f"no such run file: {name}")
-    hint = suggestion(name, ["last", "previous", *tags])
+    hint = did_you_mean(name, ["last", "previous", *tags])
     raise UsageError(f"'{name}' is not a run file, nor a run id or tag in {output_dir}.{hint}")
 
 

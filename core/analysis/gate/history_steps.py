@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from veribench.core.analysis.gate.result_pair import ResultPair
-from veribench.core.analysis.gate.stored_runs import Gate
-from veribench.core.analysis.gate.verdicts import Change, Difference, judge_change, system_differences
+from veribench.core.analysis.gate.stored_runs import GateSettings
+from veribench.core.analysis.gate.verdicts import Change, SystemDifference, judge_change, system_differences
 from veribench.core.analysis.metrics.readings import (
     known_directions,
     metrics_to_judge,
-    read,
+    read_metric,
     split_direction,
     with_direction,
 )
@@ -21,8 +21,8 @@ from veribench.core.schema import HistoryEntry, Result
 
 import numpy as np
 
-LASTING_RUNS = 3  # one or two runs out of line are a spike
-FEWEST_RUNS = 2 * LASTING_RUNS
+MIN_RUNS_PER_LEVEL = 3  # one or two runs out of line are a spike
+MIN_SERIES_RUNS = 2 * MIN_RUNS_PER_LEVEL
 MIN_NOISE = 0.005
 STEP_SIGMAS = 5.5  # a step must be this many standard errors high
 FIELDS_FROM_FIRST_RUN = (
@@ -54,7 +54,7 @@ class Step(Change):
     runs_before: int
     runs_after: int
     latest: bool  # the series is still at this level
-    system_differences: list[Difference]
+    system_differences: list[SystemDifference]
     notes: list[str]
 
 
@@ -63,7 +63,7 @@ def change_points(logs: Sequence[float], threshold: float) -> list[int]:
 
     A step counts if it is over `threshold` percent and clear of the noise.
     """
-    if len(logs) < FEWEST_RUNS:
+    if len(logs) < MIN_SERIES_RUNS:
         return []
     # These take over a second to import, and every run imports this module.
     import ruptures
@@ -73,10 +73,10 @@ def change_points(logs: Sequence[float], threshold: float) -> list[int]:
     # Noise comes from the jumps' upper quartile, since on shared machines it has a heavier tail than the median shows.
     jumps = np.abs(np.diff(values))
     noise = max(float(np.quantile(jumps, 0.75, method="lower")) / 1.63, MIN_NOISE)
-    despiked = median_filter(values, size=2 * LASTING_RUNS - 1, mode="mirror")
-    despiked[-LASTING_RUNS:] = _despiked_end(values)
-    despiked[:LASTING_RUNS] = _despiked_end(values[::-1])
-    search = ruptures.KernelCPD(kernel="linear", min_size=LASTING_RUNS).fit(despiked / noise)
+    despiked = median_filter(values, size=2 * MIN_RUNS_PER_LEVEL - 1, mode="mirror")
+    despiked[-MIN_RUNS_PER_LEVEL:] = _despiked_end(values)
+    despiked[:MIN_RUNS_PER_LEVEL] = _despiked_end(values[::-1])
+    search = ruptures.KernelCPD(kernel="linear", min_size=MIN_RUNS_PER_LEVEL).fit(despiked / noise)
     edges = [0, *map(int, search.predict(pen=2 * math.log(len(values))))]
     while len(edges) > 2:
         strengths = [
@@ -100,7 +100,7 @@ def _refine_edge(values: np.ndarray, start: int, edge: int, end: int) -> int:
 
 def _despiked_end(values: np.ndarray) -> float:
     """Return the one of the last runs that is nearest to the level before them, so that a step needs all to move."""
-    last, before = values[-LASTING_RUNS:], np.median(values[-FEWEST_RUNS:-LASTING_RUNS])
+    last, before = values[-MIN_RUNS_PER_LEVEL:], np.median(values[-MIN_SERIES_RUNS:-MIN_RUNS_PER_LEVEL])
     return float(last[np.abs(last - before).argmin()])
 
 
@@ -111,7 +111,7 @@ def _step_strength(before: np.ndarray, after: np.ndarray, noise: float, threshol
     return min(size / (STEP_SIGMAS * error), size / max(log_change(threshold), 1e-9))
 
 
-def series_in(history: Iterable[HistoryEntry]) -> list[list[HistoryEntry]]:
+def group_into_series(history: Iterable[HistoryEntry]) -> list[list[HistoryEntry]]:
     """Return the passing entries of each cell, workload and machine, in order of time. Live pairs are left out."""
     series: defaultdict[tuple[str | None, ...], dict[str, HistoryEntry]] = defaultdict(dict)
     for entry in history:
@@ -120,7 +120,7 @@ def series_in(history: Iterable[HistoryEntry]) -> list[list[HistoryEntry]]:
     return [sorted(runs.values(), key=lambda entry: entry.time) for runs in series.values()]
 
 
-def request_for(series: Sequence[Result], request: str) -> str | None:
+def directed_metric(series: Sequence[Result], request: str) -> str | None:
     """Return the metric `request` with its direction, as in `f1:higher`, or None if the direction is unknown.
 
     The direction comes from the request itself, or else from the newest result that recorded the metric.
@@ -131,23 +131,23 @@ def request_for(series: Sequence[Result], request: str) -> str | None:
     return with_direction(metric, higher_is_better.pop()) if higher_is_better else None
 
 
-def level_of(result: Result, request: str) -> float | None:
+def log_level(result: Result, request: str) -> float | None:
     """Return the mean logarithm of a metric over the rounds, or None if the metric is missing or negative."""
-    reading = read(result, request)
+    reading = read_metric(result, request)
     return reading.level if reading and min(reading.values) >= 0 else None
 
 
-def steps_in(series: Sequence[HistoryEntry], gate: Gate) -> list[Step]:
+def find_steps(series: Sequence[HistoryEntry], gate: GateSettings) -> list[Step]:
     """Return the steps in one cell's series, for each metric that the gate judges."""
     steps = []
     for metric in metrics_to_judge(series[-1], gate.metrics):
-        if request := request_for(series, metric):
-            levels = [level_of(entry, request) for entry in series]
-            steps += steps_among(levels, series.__getitem__, request, gate.threshold)
+        if request := directed_metric(series, metric):
+            levels = [log_level(entry, request) for entry in series]
+            steps += find_metric_steps(levels, series.__getitem__, request, gate.threshold)
     return steps
 
 
-def steps_among(
+def find_metric_steps(
     levels: Sequence[float | None], entry_at: Callable[[int], HistoryEntry], request: str, threshold: float
 ) -> list[Step]:
     """Return the steps in one metric, given its `log_level` in each run of a series, or None where a run has none.
@@ -159,7 +159,7 @@ def steps_among(
     edges, steps = [0, *change_points(known_levels, threshold), len(known_levels)], []
     for (start, edge), (_, end) in itertools.pairwise(itertools.pairwise(edges)):
         earlier, last_old, first_new = (entry_at(runs[index]) for index in (max(start, edge - 3), edge - 1, edge))
-        template = read(last_old, request)
+        template = read_metric(last_old, request)
         assert template
         old, new = (float(np.median(part)) for part in (known_levels[start:edge], known_levels[edge:end]))
         before, after = (replace(template, values=[math.exp(level)]) for level in (old, new))

@@ -5,19 +5,21 @@ from collections.abc import Sequence
 from statistics import median
 
 from veribench.core.analysis.gate.result_pair import ResultPair
-from veribench.core.analysis.gate.stored_runs import Gate
+from veribench.core.analysis.gate.stored_runs import GateSettings
 from veribench.core.analysis.gate.verdicts import CellVerdict, judge_change, verdict_from_statuses, worst_verdict
-from veribench.core.analysis.metrics.readings import Reading, timed_figures
+from veribench.core.analysis.metrics.readings import MetricReading, timed_figures
 from veribench.core.analysis.sequential import SequentialTest
 from veribench.core.schema import Result
 
 # One worker's turn: the median milliseconds of each series. The round's main samples have the key "".
-Slice = dict[str, float]
+SliceMedians = dict[str, float]
 # One pair of live workers: the baseline's and the candidate's slice from each turn.
-Pair = list[tuple[Slice, Slice]]
+Pair = list[tuple[SliceMedians, SliceMedians]]
 
 
-def judge_pairs(before: Result, after: Result, pairs: Sequence[Pair], gate: Gate, test: SequentialTest) -> CellVerdict:
+def judge_pairs(
+    before: Result, after: Result, pairs: Sequence[Pair], gate: GateSettings, test: SequentialTest
+) -> CellVerdict:
     """Return the verdict on the candidate `after` against the baseline `before`, from the pairs so far."""
     cell = verdict_from_statuses(before, after) or _judge_metrics(before, after, pairs, gate, test)
     cell.baseline_id = before.id if before.id != after.id else None
@@ -26,7 +28,7 @@ def judge_pairs(before: Result, after: Result, pairs: Sequence[Pair], gate: Gate
 
 
 def _judge_metrics(
-    before: Result, after: Result, pairs: Sequence[Pair], gate: Gate, test: SequentialTest
+    before: Result, after: Result, pairs: Sequence[Pair], gate: GateSettings, test: SequentialTest
 ) -> CellVerdict:
     """Return the verdict on two results that both passed."""
     results = ResultPair(before, after)
@@ -48,7 +50,9 @@ def _judge_metrics(
     return worst_verdict(after.id, changes, [*notes, *matched.notes, *results.describe_memory_rises(gate.metrics)])
 
 
-def log_ratios(before: Result, after: Result, old: Reading, new: Reading, pairs: Sequence[Pair]) -> list[float]:
+def log_ratios(
+    before: Result, after: Result, old: MetricReading, new: MetricReading, pairs: Sequence[Pair]
+) -> list[float]:
     """Return log(candidate / baseline) of one metric for each pair.
 
     It is the median over the pair's turns. For a metric that slices do not hold, such as memory or a tail percentile,

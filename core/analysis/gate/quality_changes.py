@@ -6,9 +6,9 @@ Both sides are compared on the same samples, so there is no noise to allow for, 
 from functools import cached_property
 from statistics import fmean
 
-from veribench.core.analysis.metrics.definitions import OF_QUALITY
+from veribench.core.analysis.metrics.definitions import QUALITY_METRICS
 from veribench.core.schema import Result
-from veribench.core.schema.quality import MARK_LENGTH
+from veribench.core.schema.quality import SAMPLE_HASH_LENGTH
 
 ACCURACY = "accuracy_percent"
 MIN_SHARED_SAMPLES = 0.5  # as a share of the baseline's, for accuracy on the shared samples to represent it
@@ -35,7 +35,7 @@ class QualityComparison:
     def comparable_values(self, metric: str) -> tuple[float, float] | None:
         """Return both sides' values of a measure of quality on the same samples, or None if there are no such."""
         before, after = self._before, self._after
-        if not (metric in OF_QUALITY and OF_QUALITY[metric].points_lost and _data_digest(after)):
+        if not (metric in QUALITY_METRICS and QUALITY_METRICS[metric].points_lost and _data_digest(after)):
             return None
         if metric not in before.metrics or metric not in after.metrics:
             return None
@@ -68,7 +68,7 @@ def _is_right_by_sample(result: Result) -> dict[str, bool]:
     """Return whether the model was right on each sample, by the short digest that identifies the sample."""
     outcomes = (result.quality and result.quality.outcomes) or {}
     return {
-        digests[start : start + MARK_LENGTH]: outcome == "right"
+        digests[start : start + SAMPLE_HASH_LENGTH]: outcome == "right"
         for outcome, digests in outcomes.items()
-        for start in range(0, len(digests), MARK_LENGTH)
+        for start in range(0, len(digests), SAMPLE_HASH_LENGTH)
     }

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 
 from veribench.core.analysis.gate.quality_changes import QualityComparison
 from veribench.core.analysis.gate.verdicts import Change, judge_change
-from veribench.core.analysis.metrics.definitions import METRICS, OF_QUALITY
+from veribench.core.analysis.metrics.definitions import METRICS, QUALITY_METRICS
 from veribench.core.analysis.metrics.readings import (
-    Reading,
-    ask_for_direction,
+    MetricReading,
+    available_metrics,
     depends_on_isolation,
     known_directions,
-    metrics_of,
     metrics_to_judge,
-    read,
+    missing_direction_message,
+    read_metric,
     split_direction,
     with_direction,
 )
-from veribench.core.common.errors import suggestion
+from veribench.core.common.errors import did_you_mean
 from veribench.core.schema import Result
 
 # Memory that is not gated gets a note if it grows both by this factor and by this amount.
@@ -39,7 +39,9 @@ NOTED_FIELDS = {
 class MatchedMetrics:
     """The metrics of two results, sorted into those that need a statistical test and those already judged."""
 
-    readings: list[tuple[Reading, Reading]] = field(default_factory=list)  # the baseline's and the candidate's, to test
+    readings: list[tuple[MetricReading, MetricReading]] = field(
+        default_factory=list
+    )  # the baseline's and the candidate's, to test
     changes: list[Change] = field(default_factory=list)  # the verdicts that need no test
     notes: list[str] = field(default_factory=list)
 
@@ -58,7 +60,7 @@ class ResultPair:
         for request in dict.fromkeys(metrics_to_judge(before, chosen) + metrics_to_judge(after, chosen)):
             self._add_metric(matched, request, threshold, max_quality_loss)
         if not matched.readings and not matched.changes:
-            hint = suggestion("".join(chosen), metrics_of(after))
+            hint = did_you_mean("".join(chosen), available_metrics(after))
             matched.notes.append(f"neither side has {', '.join(chosen) or 'timings'}.{hint}")
             matched.changes.append(Change(verdict="not_comparable"))
         measure = self._quality.gated_measure()
@@ -77,7 +79,9 @@ class ResultPair:
     ) -> None:
         """Add one metric to `matched`: as readings to test, or as a verdict if no test applies to it."""
         metric, directions = split_direction(request)[0], known_directions(request, self._before, self._after)
-        old, new = (read(result, with_direction(metric, True in directions)) for result in (self._before, self._after))
+        old, new = (
+            read_metric(result, with_direction(metric, True in directions)) for result in (self._before, self._after)
+        )
         if not old and not new:
             return
         if change := self._judge_quality(metric, max_quality_loss) or _judge_capacity(old, new, threshold):
@@ -100,10 +104,10 @@ class ResultPair:
             matched.readings.append((old, new))
 
     def _why_not_comparable(self, metric: str, directions: set[bool]) -> str | None:
-        if metric in OF_QUALITY and not self._quality.has_same_data:
+        if metric in QUALITY_METRICS and not self._quality.has_same_data:
             return f"{metric} is not compared between runs on different data"
         if len(directions) != 1:
-            return ask_for_direction(metric)
+            return missing_direction_message(metric)
         if depends_on_isolation(metric) and self._has_mixed_isolation:
             return f"{metric} is not compared between forked and fresh workers; set --isolation on both"
         return None
@@ -113,7 +117,7 @@ class ResultPair:
         values = self._quality.comparable_values(metric)
         if not values:
             return None
-        definition = OF_QUALITY[metric]
+        definition = QUALITY_METRICS[metric]
         assert self._after.quality and definition.points_lost
         lost = definition.points_lost(*values)
         limit = self._after.quality.limit if max_loss is None else max_loss
@@ -158,19 +162,19 @@ class ResultPair:
                 continue
             if metric.depends_on_isolation and self._has_mixed_isolation:
                 continue
-            old, new = read(self._before, name), read(self._after, name)
+            old, new = read_metric(self._before, name), read_metric(self._after, name)
             if old and new and _is_large_rise(old, new):
                 sizes = f"from {1000 * old.typical:,.0f} MB to {1000 * new.typical:,.0f} MB"
                 yield f"its {metric.memory} is larger, {sizes}. That is not gated; --metric {name} would gate it"
 
 
-def _is_large_rise(old: Reading, new: Reading) -> bool:
+def _is_large_rise(old: MetricReading, new: MetricReading) -> bool:
     """Return whether memory grew by much, with every new round above every old one."""
     is_large = new.typical > max(MEMORY_RISE_FACTOR * old.typical, old.typical + MIN_MEMORY_RISE_GB)
     return is_large and min(new.values) > max(old.values)
 
 
-def _judge_capacity(before: Reading | None, after: Reading | None, threshold: float) -> Change | None:
+def _judge_capacity(before: MetricReading | None, after: MetricReading | None, threshold: float) -> Change | None:
     """Return the verdict on `capacity_users`, or None for another metric or a capacity of zero.
 
     A capacity search ends between two whole numbers, so one user more or less may be no change at all.
@@ -183,7 +187,7 @@ def _judge_capacity(before: Reading | None, after: Reading | None, threshold: fl
     return change
 
 
-def _judge_negative_values(before: Reading, after: Reading, threshold: float) -> Change:
+def _judge_negative_values(before: MetricReading, after: MetricReading, threshold: float) -> Change:
     """Return the verdict on a metric with negative values, which have no logarithm to test.
 
     It is `slower` if every new value is worse than every old one by over `threshold` percent of the baseline's

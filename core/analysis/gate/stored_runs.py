@@ -19,11 +19,11 @@ from veribench.core.analysis.gate.verdicts import (
     verdict_from_statuses,
     worst_verdict,
 )
-from veribench.core.analysis.metrics.readings import Reading, metric_family, read, timed_figures
-from veribench.core.common.formatting import counted
+from veribench.core.analysis.metrics.readings import MetricReading, metric_family, read_metric, timed_figures
+from veribench.core.common.formatting import pluralize
 from veribench.core.schema import HistoryEntry, Result, Run
 from veribench.core.schema.axes import kind_of_device
-from veribench.core.schema.cell_id import options
+from veribench.core.schema.cell_id import option_labels
 
 RECENT_RUNS = 20  # of the history, on each side of the baseline, that the variance between runs is taken from
 MIN_TRUSTED_RUNS = 4  # with fewer in the history, their variance does not replace the assumed one
@@ -32,7 +32,7 @@ MAX_REPLACEMENTS_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Gate:
+class GateSettings:
     """The user's settings for a comparison: what is judged, and how large a regression may be."""
 
     threshold: float = 5.0  # in percent
@@ -87,7 +87,7 @@ class _MissingCells:
 
 
 def _key_ignoring_device_and_precision(result: Result) -> tuple[object, ...]:
-    return result.framework, result.model_key, result.variant, result.batch_size, *options(result.spec)
+    return result.framework, result.model_key, result.variant, result.batch_size, *option_labels(result.spec)
 
 
 @dataclass
@@ -96,8 +96,8 @@ class _MetricTest:
 
     cell: str
     family: str  # tests of one family share a prior for their variance
-    before: Reading
-    after: Reading
+    before: MetricReading
+    after: MetricReading
     between: significance.Variance | None  # the variance between runs, from the history
     other_runs: int  # of the cell, in the history
     is_timed: bool
@@ -123,7 +123,7 @@ class _MetricTest:
         return -time_allowance if self.after.higher_is_better else time_allowance
 
 
-def compare_runs(baseline: Run, candidate: Run, gate: Gate, history: Iterable[HistoryEntry] = ()) -> Comparison:
+def compare_runs(baseline: Run, candidate: Run, gate: GateSettings, history: Iterable[HistoryEntry] = ()) -> Comparison:
     """Return the verdict on each cell of either run. `history` shows how much whole runs vary on this machine."""
     old, new = ({result.id: result for result in run.results} for run in (baseline, candidate))
     history_by_cell, missing = _history_by_cell(history, baseline, candidate), _MissingCells(baseline, candidate)
@@ -203,23 +203,25 @@ def _history_by_cell(history: Iterable[HistoryEntry], baseline: Run, candidate: 
     )
 
 
-def _is_timed(result: Result, reading: Reading) -> bool:
+def _is_timed(result: Result, reading: MetricReading) -> bool:
     """Return whether the metric depends on the machine's speed, as a latency does and memory does not."""
     return reading.metric in timed_figures(result) or reading.unit in ("ms", "s") or reading.unit.endswith("/s")
 
 
-def _between_run_variance(entries: list[HistoryEntry], reading: Reading, baseline: Run) -> significance.Variance | None:
+def _between_run_variance(
+    entries: list[HistoryEntry], reading: MetricReading, baseline: Run
+) -> significance.Variance | None:
     """Return the variance between the runs of one metric in the history, or None if the history does not show it.
 
     Runs since the baseline are a period of their own, since they may hold the very change that is being judged.
     """
-    runs = [(entry.time, other.logs) for entry in entries if (other := read(entry, reading.request))]
+    runs = [(entry.time, other.logs) for entry in entries if (other := read_metric(entry, reading.request))]
     earlier = [logs for time, logs in runs if not baseline.started_at or time <= baseline.started_at]
     later = [logs for _, logs in runs[len(earlier) :]]
     return significance.between_run_variance([*earlier[-RECENT_RUNS:], reading.logs], later[-RECENT_RUNS:])
 
 
-def _judge_all(tests: list[_MetricTest], gate: Gate) -> list[Change]:
+def _judge_all(tests: list[_MetricTest], gate: GateSettings) -> list[Change]:
     """Return the verdict of each test, with Holm's correction over them all.
 
     An inconclusive test also gets its `rounds_to_settle`.
@@ -234,7 +236,7 @@ def _judge_all(tests: list[_MetricTest], gate: Gate) -> list[Change]:
         for i, variance in zip(members, significance.moderate_variances([within[i] for i in members]), strict=True):
             within[i] = variance
     estimates = {
-        i: significance.difference(tests[i].before.logs, tests[i].after.logs, within[i], tests[i].run_variance)
+        i: significance.estimate_difference(tests[i].before.logs, tests[i].after.logs, within[i], tests[i].run_variance)
         for i in tested
     }
     unexplained = {i: _without_drift(estimates[i], tests[i].allowance) for i in tested}
@@ -261,7 +263,9 @@ def _without_drift(estimate: significance.Estimate, allowance: float) -> signifi
     return replace(estimate, change=median([0, estimate.change, estimate.change - allowance]))
 
 
-def _rounds_to_settle(test: _MetricTest, within: significance.Variance, change: float, gate: Gate) -> int | None:
+def _rounds_to_settle(
+    test: _MetricTest, within: significance.Variance, change: float, gate: GateSettings
+) -> int | None:
     """Return the rounds per side that would tell this change from none, or from the threshold. None means too many."""
     wanted_variance = (max(abs(change), gate.log_threshold) / 3.5) ** 2
     variance_left = wanted_variance - 2 * (test.run_variance.value if test.run_variance else 0) - test.allowance**2
@@ -271,11 +275,11 @@ def _rounds_to_settle(test: _MetricTest, within: significance.Variance, change: 
     return rounds if rounds <= MAX_SUGGESTED_ROUNDS else None
 
 
-def _general_notes(cells: list[CellVerdict], tests: list[_MetricTest], gate: Gate) -> list[str]:
+def _general_notes(cells: list[CellVerdict], tests: list[_MetricTest], gate: GateSettings) -> list[str]:
     """Return the notes that concern the whole comparison, and not one cell."""
     notes = []
     if moved := sum(cell.verdict == "device_changed" for cell in cells):
-        notes.append(f"The device changed for {counted(moved, 'cell')}: check the driver, the wheel and --device.")
+        notes.append(f"The device changed for {pluralize(moved, 'cell')}: check the driver, the wheel and --device.")
     measured = [cell for cell in cells if cell.change_percent is not None]
     if gate.plain_threshold:
         notes.append("Judged by the plain threshold, as asked: noise is not taken into account.")
@@ -288,7 +292,7 @@ def _general_notes(cells: list[CellVerdict], tests: list[_MetricTest], gate: Gat
     assumed = inconclusive & {test.cell for test in tests if test.run_variance is ASSUMED_RUN_VARIANCE}
     if assumed:
         notes.append(
-            f"Nothing recorded the machine's own speed for {counted(len(assumed), 'cell')}, so whole runs are taken "
+            f"Nothing recorded the machine's own speed for {pluralize(len(assumed), 'cell')}, so whole runs are taken "
             "to vary by 5%. A longer history, or live pairs (--baseline, --candidate), give a narrower interval."
         )
     slowdowns = [(-1 if cell.higher_is_better else 1) * (cell.change_percent or 0) for cell in measured]

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-from veribench.core.analysis.metrics.definitions import OF_QUALITY
-from veribench.core.analysis.metrics.readings import Reading
+from veribench.core.analysis.metrics.definitions import QUALITY_METRICS
+from veribench.core.analysis.metrics.readings import MetricReading
 from veribench.core.analysis.significance import log_change
-from veribench.core.schema import Model, Result, Run, Status, System
+from veribench.core.schema import BaseSchema, Result, Run, Status, System
 
 from pydantic import Field
 
@@ -34,7 +34,7 @@ FAILING = {"slower", "newly_failing", "newly_skipped", "device_changed", "qualit
 FAILING_IF_STRICT = FAILING | {"inconclusive", "missing", "not_comparable"}
 
 
-class Change(Model):
+class Change(BaseSchema):
     """The verdict on one metric of one cell. A positive percentage is a rise in the metric, be that better or worse."""
 
     verdict: Verdict
@@ -73,7 +73,7 @@ class CellVerdict(Change):
         return not self.skipped_in_both and self.verdict in (FAILING_IF_STRICT if strict else FAILING)
 
 
-class Difference(Model):
+class SystemDifference(BaseSchema):
     """One property of the system, such as a library's version, that differs between two runs."""
 
     name: str
@@ -84,14 +84,14 @@ class Difference(Model):
         return f"{self.name} {self.before or 'none'} -> {self.after or 'none'}"
 
 
-class Comparison(Model):
+class Comparison(BaseSchema):
     """The gate's verdicts on all the cells of a candidate run against a baseline run."""
 
     baseline: str
     candidate: str
     threshold_percent: float
     cells: list[CellVerdict]
-    system_differences: list[Difference] = []
+    system_differences: list[SystemDifference] = []
     notes: list[str] = []
     runs: tuple[Run, Run] | None = Field(None, exclude=True, repr=False)  # for naming them and their cells
 
@@ -114,8 +114,8 @@ def _to_percent(change: float) -> float:
 
 
 def judge_change(
-    before: Reading,
-    after: Reading,
+    before: MetricReading,
+    after: MetricReading,
     threshold: float,
     change: float,
     interval: tuple[float, float] | None = None,
@@ -151,7 +151,7 @@ def worst_verdict(cell_id: str, changes: Sequence[Change], notes: list[str]) -> 
     """Return a cell's verdict, which is that of its worst metric. Of equal verdicts, the largest change is taken."""
 
     def rank(change: Change) -> tuple[int, float]:
-        is_uncompared_quality = change.verdict == "not_comparable" and change.metric in OF_QUALITY
+        is_uncompared_quality = change.verdict == "not_comparable" and change.metric in QUALITY_METRICS
         kind = _UNCOMPARED_QUALITY if is_uncompared_quality else change.verdict
         return _METRICS_WORST_FIRST.index(kind), -abs(change.change_percent or 0)
 
@@ -203,14 +203,14 @@ def _system_properties(system: System) -> dict[str, str | None]:
     }
 
 
-def system_differences(before: System, after: System) -> list[Difference]:
+def system_differences(before: System, after: System) -> list[SystemDifference]:
     """Return each property of the hardware, the software or the environment that differs between two systems."""
     old, new = _system_properties(before), _system_properties(after)
     changed = [name for name in old | new if old.get(name) != new.get(name)]
-    return [Difference(name=name, before=old.get(name), after=new.get(name)) for name in changed]
+    return [SystemDifference(name=name, before=old.get(name), after=new.get(name)) for name in changed]
 
 
-def hardware_differences(before: System, after: System) -> list[Difference]:
+def hardware_differences(before: System, after: System) -> list[SystemDifference]:
     """Return the differences that show two runs to come from different hardware.
 
     A GPU that only one run sees is no such difference by itself: that is a broken driver or a wrong wheel, which the

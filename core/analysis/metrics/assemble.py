@@ -14,13 +14,13 @@ from veribench.core.analysis.metrics.from_rounds import (
 )
 from veribench.core.analysis.metrics.load import (
     UNDER_LOAD_CHECK,
-    answers_under_load,
+    describe_excess_errors,
+    known_answer_check_under_load,
     mean_sizes,
     steady_replies,
-    too_many_errors,
 )
-from veribench.core.analysis.quality.assessment import Assessment, told
-from veribench.core.common.formatting import counted
+from veribench.core.analysis.quality.assessment import Assessment, describe_quality
+from veribench.core.common.formatting import pluralize
 from veribench.core.common.notices import Fault, Notice, WarningKind, kind_of, notice
 from veribench.core.schema import Cell, Check, CheckLevel, Observations, Report, Result, Status
 
@@ -65,7 +65,7 @@ def merge_checks(checks: Iterable[Check]) -> list[Check]:
     return list(merged.values())
 
 
-def check_failure(checks: Sequence[Check]) -> str | None:
+def check_failure_reason(checks: Sequence[Check]) -> str | None:
     """Return the reason for a FAIL if a check failed or none was made, and otherwise None."""
     if not checks:
         return Fault.NO_CHECK.message(
@@ -75,7 +75,7 @@ def check_failure(checks: Sequence[Check]) -> str | None:
     return Fault.CHECK_FAILED.message("; ".join(failed)) if failed else None
 
 
-def assemble(
+def assemble_result(
     cell: Cell, reports: Sequence[Report], ended: tuple[Status, str] | None = None, assessment: Assessment | None = None
 ) -> Result:
     """Return a cell's result, from the reports of its rounds and the assessment of its quality.
@@ -86,15 +86,15 @@ def assemble(
     round_checks = [check for report in reports for check in report.checks]
     requests = [request for report in reports for request in report.round.requests or ()]
     if any(check.name == UNDER_LOAD_CHECK for check in round_checks):
-        round_checks += answers_under_load(requests)
+        round_checks += known_answer_check_under_load(requests)
     checks = merge_checks([*round_checks, *prefill_checks(reports), *assessment.checks])
-    failure = check_failure(checks)
+    failure = check_failure_reason(checks)
     if assessment.quality and [check.name for check in checks if not check.passed] == ["quality"]:
-        failure = Fault.QUALITY_LOST.message(told(assessment.quality))
+        failure = Fault.QUALITY_LOST.message(describe_quality(assessment.quality))
     if len({report.weights_digest for report in reports}) > 1:
         failure = Fault.MODEL_CHANGED.message("its rounds ran different weights. Start a new run")
     status, reason = ended or (("FAIL", failure) if failure else ("PASS", ""))
-    if status != "PASS" and not cell.skip and (invented := cell.warning_of(WarningKind.INVENTED_VALUES)):
+    if status != "PASS" and not cell.skip and (invented := cell.warning_text(WarningKind.GUESSED_INPUT_VALUES)):
         text = f"{reason.rstrip('.')}. It ran on invented values: {invented}"
         reason = notice(kind_of(reason) or Fault.EXCEPTION, text) if status == "FAIL" else text
     result = Result(
@@ -131,7 +131,7 @@ def assemble(
 def _apply_limits(result: Result) -> None:
     """Fail the result if too many requests failed, or if a budget is exceeded or unproven. It keeps its figures."""
     failure = None
-    if errors := too_many_errors(result.rounds, result.spec):
+    if errors := describe_excess_errors(result.rounds, result.spec):
         failure = Fault.REQUESTS_FAILED.message(errors)
     elif result.status != "PASS":
         return
@@ -143,14 +143,16 @@ def _apply_limits(result: Result) -> None:
         also = f". Also, {result.reason}" if result.reason else ""
         result.status, result.reason, result.fault = "FAIL", f"{failure}{also}", failure.kind
     elif missing := [name for name in budgeted_metrics(result.spec) if name not in result.metrics]:
-        result.warn(WarningKind.NO_BUDGET.message(f"it has no {' or '.join(missing)}, so that limit was not applied"))
+        result.warn(
+            WarningKind.BUDGET_NOT_APPLIED.message(f"it has no {' or '.join(missing)}, so that limit was not applied")
+        )
 
 
 def _add_metrics(result: Result) -> None:
     """Add the measured metrics to the result. A recorded metric of the same name gets the prefix `recorded_`."""
     measured = derive_metrics(result.rounds, result.figures)
     # A kernel's headline is the best of its shapes.
-    if shapes := [measured[name] for name in result.shapes_of(result.headline.name) if name in measured]:
+    if shapes := [measured[name] for name in result.figures_by_shape(result.headline.name) if name in measured]:
         measured = {result.headline.name: max(shapes)} | measured
 
     def stored_name(name: str) -> str:
@@ -170,9 +172,13 @@ def _collect_warnings(
     yield from (notice(kind, text) for kind, text in latest.items() if text not in cell.warnings)
     if (cv := result.metrics.get("cv_percent", 0)) > NOISY_CV_PERCENT:
         outliers = sum(len(round_.outliers or []) for round_ in result.rounds)
-        kept = f", {counted(outliers, 'outlier')} kept" if outliers else ""
+        kept = f", {pluralize(outliers, 'outlier')} kept" if outliers else ""
         yield WarningKind.NOISY.message(f"CV {cv:.0f}%{kept}")
-    if (tally := pooled_tally(result.rounds)) and tally.errors and not too_many_errors(result.rounds, result.spec):
+    if (
+        (tally := pooled_tally(result.rounds))
+        and tally.errors
+        and not describe_excess_errors(result.rounds, result.spec)
+    ):
         kinds = ", ".join(tally.errors)
         yield WarningKind.FAILED_REQUESTS.message(f"{tally.error_percent:.2g}% ({kinds}), which are in no other figure")
     if unsettled := sum(round_.warmup_settled is False for round_ in result.rounds):

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from veribench.core.analysis.metrics.definitions import metric_named
+from veribench.core.analysis.metrics.definitions import metric_definition
 from veribench.core.analysis.metrics.from_rounds import pooled_samples
 from veribench.core.analysis.metrics.readings import known_directions, split_direction
 from veribench.core.schema import Result, Spec
 
 
 @dataclass(frozen=True)
-class Breach:
+class BudgetBreach:
     """A metric that is on the wrong side of its budget."""
 
     metric: str
@@ -31,14 +31,14 @@ def budgeted_metrics(spec: Spec) -> list[str]:
     return [split_direction(request)[0] for request in spec.budget or ()]
 
 
-def samples_a_round(spec: Spec) -> int:
+def samples_per_round(spec: Spec) -> int:
     """Return how many samples each round must take to support the percentiles that have a budget."""
     return math.ceil(
-        max((metric_named(name).samples_needed for name in budgeted_metrics(spec)), default=0) / spec.rounds
+        max((metric_definition(name).samples_needed for name in budgeted_metrics(spec)), default=0) / spec.rounds
     )
 
 
-def budget_breaches(result: Result) -> list[Breach]:
+def budget_breaches(result: Result) -> list[BudgetBreach]:
     """Return the budgets that the result breaks. A metric with no value or no known direction breaks none."""
     breaches = []
     for request, limit in (result.spec.budget or {}).items():
@@ -49,7 +49,7 @@ def budget_breaches(result: Result) -> list[Breach]:
         is_ceiling = False in higher_is_better
         is_broken = value > limit if is_ceiling else value < limit
         if is_broken:
-            breaches.append(Breach(metric, value, limit, is_ceiling))
+            breaches.append(BudgetBreach(metric, value, limit, is_ceiling))
     return breaches
 
 
@@ -58,7 +58,7 @@ def unproven_budgets(result: Result) -> list[str]:
     reasons = []
     for request in result.spec.budget or ():
         metric = split_direction(request)[0]
-        definition = metric_named(metric)
+        definition = metric_definition(metric)
         if metric in result.unsupported:
             taken = len(pooled_samples(result.rounds, definition.series))
             flags = "--iterations or --rounds" if result.spec.iterations else "--timeout or --rounds"
@@ -67,12 +67,12 @@ def unproven_budgets(result: Result) -> list[str]:
             reasons.append(f"say which way {metric} is better: --budget {metric}:higher=LIMIT or {metric}:lower=LIMIT")
         elif metric not in result.metrics and metric in result.recorded:
             reasons.append(f"{metric} is no finite number")
-        elif metric not in result.metrics and definition.is_expected_of(result):
-            reasons.append(f"the {'load' if result.spec.is_a_load else 'cell'} gave no figure for {metric}")
+        elif metric not in result.metrics and definition.is_required_for(result):
+            reasons.append(f"the {'load' if result.spec.is_load_test else 'cell'} gave no figure for {metric}")
     return reasons
 
 
-def idle_budgets(results: Iterable[Result]) -> list[str]:
+def unmeasured_budgets(results: Iterable[Result]) -> list[str]:
     """Return the metrics that have a budget in a passing cell, but that no cell measured."""
     measured = [result for result in results if result.rounds]
     known = {name for result in measured for name in (*result.metrics, *result.recorded)}

@@ -11,7 +11,7 @@ from statistics import fmean, median
 from typing import Any
 
 from veribench.core.analysis.metrics.statistics import cv_percent, percentile
-from veribench.core.schema import SERVING, Direction, Figure, Headline, Recorded, Result
+from veribench.core.schema import SERVING, CustomMetricInfo, Direction, Figure, Headline, Result
 
 DEFAULT_FLOOR = 1e-12
 # For each percentile: with fewer samples, even the largest is below its true value more than 1 time in 20.
@@ -42,7 +42,7 @@ ENDINGS_BY_DIRECTION: dict[Direction, str] = {
 TIME_ENDINGS = rf"(?<!per_)ms|({TIME_WORDS})_s"
 
 
-def direction_in(name: str) -> Direction | None:
+def direction_from_name(name: str) -> Direction | None:
     """Return which direction is better for a metric of this name, or None if the name leaves any doubt.
 
     The last word decides: `accuracy_loss` is a loss, and `cosine_distance` is not a cosine.
@@ -89,9 +89,9 @@ class Metric:
     column_scale: float = 1
     use_cases: tuple[str, ...] = ()  # the built-in use cases that have it; empty if it is not tied to any
     memory: str | None = None  # for a memory metric, the kind of memory in words
-    is_of_each_request: bool = False  # it is a statistic of a time that each request has
+    is_per_request: bool = False  # it is a statistic of a time that each request has
 
-    def is_expected_of(self, result: Result) -> bool:
+    def is_required_for(self, result: Result) -> bool:
         """Return whether a cell of this kind must have the metric, so that its budget is unproven without it."""
         # A kernel has only one of the two kernel metrics, and a script measures whatever it likes.
         return result.use_case in self.use_cases and not result.spec.script and result.use_case != "kernels"
@@ -103,13 +103,13 @@ class PowerMetric(Metric):
 
     per: str | None = None  # for an energy, the unit of work: "sample" or "token"
 
-    def is_expected_of(self, result: Result) -> bool:
+    def is_required_for(self, result: Result) -> bool:
         unit_of_work = {"text_generation": "token", SERVING: "token", "kernels": None}.get(result.use_case, "sample")
         return result.spec.power and self.per in (None, unit_of_work)
 
 
 @dataclass(frozen=True)
-class Timed(Metric):
+class TimedMetric(Metric):
     """A rate or a time that follows from the timings and from an amount of work that only the harness knows."""
 
     percentile: int | None = None  # None: the mean
@@ -118,7 +118,7 @@ class Timed(Metric):
 
 
 @dataclass(frozen=True)
-class OfSamples(Metric):
+class SampleStatistic(Metric):
     """A statistic of the samples of all the rounds. `statistic` is given them in ascending order."""
 
     statistic: Callable[[Sequence[float]], float | None] = fmean
@@ -142,22 +142,22 @@ def _fall(before: float, after: float) -> float:
     return before - after
 
 
-def _latency(percent: int, column: str | None = None) -> OfSamples:
-    return OfSamples(
+def _latency(percent: int, column: str | None = None) -> SampleStatistic:
+    return SampleStatistic(
         "ms",
         statistic=lambda samples: percentile(samples, percent),
         percentile=percent,
         samples_needed=SAMPLES_NEEDED[percent],
         column=column,
-        is_of_each_request=True,
+        is_per_request=True,
     )
 
 
 def _request_percentiles(name: str, series: str, gated: tuple[int, ...]) -> dict[str, Metric]:
     """Return the p50, p95 and p99 metrics of a time that each request has. `gated` lists those that the gate judges."""
-    shared: dict[str, Any] = {"series": series, "use_cases": (SERVING,), "is_of_each_request": True}
+    shared: dict[str, Any] = {"series": series, "use_cases": (SERVING,), "is_per_request": True}
     return {
-        f"{name}_p{percent}_ms": Timed(
+        f"{name}_p{percent}_ms": TimedMetric(
             "ms", percentile=percent, samples_needed=needed, gated=percent in gated, **shared
         )
         for percent, needed in SAMPLES_NEEDED.items()
@@ -172,12 +172,12 @@ def _memory(
 
 _TEXT_GENERATION = ("text_generation",)
 METRICS: dict[str, Metric] = {
-    "throughput": Timed("samples/s", "higher", gated=True),
-    "seconds_per_image": Timed("s/image", gated=True, use_cases=("image_generation",)),
-    "audio_seconds_per_sec": Timed("audio s/s", "higher", gated=True, use_cases=("speech_recognition",)),
-    "gflops": Timed("GFLOP/s", "higher", gated=True, use_cases=("kernels",)),
-    "gb_per_s": Timed("GB/s", "higher", gated=True, use_cases=("kernels",)),
-    "decode_tokens_per_sec": Timed(
+    "throughput": TimedMetric("samples/s", "higher", gated=True),
+    "seconds_per_image": TimedMetric("s/image", gated=True, use_cases=("image_generation",)),
+    "audio_seconds_per_sec": TimedMetric("audio s/s", "higher", gated=True, use_cases=("speech_recognition",)),
+    "gflops": TimedMetric("GFLOP/s", "higher", gated=True, use_cases=("kernels",)),
+    "gb_per_s": TimedMetric("GB/s", "higher", gated=True, use_cases=("kernels",)),
+    "decode_tokens_per_sec": TimedMetric(
         "tokens/s",
         "higher",
         series="decode_step",
@@ -185,25 +185,27 @@ METRICS: dict[str, Metric] = {
         headline_unit="decode tokens/s",
         use_cases=_TEXT_GENERATION,
     ),
-    "ttft_ms": Timed("ms", series="ttft", gated=True, column="TTFT ms", use_cases=_TEXT_GENERATION),
-    "prefill_tokens_per_sec": Timed(
+    "ttft_ms": TimedMetric("ms", series="ttft", gated=True, column="TTFT ms", use_cases=_TEXT_GENERATION),
+    "prefill_tokens_per_sec": TimedMetric(
         "tokens/s", "higher", series="ttft", column="prefill tokens/s", use_cases=_TEXT_GENERATION
     ),
-    "latency_mean_ms": OfSamples("ms", is_of_each_request=True),
+    "latency_mean_ms": SampleStatistic("ms", is_per_request=True),
     "latency_p50_ms": _latency(50, column="Median ms"),
     "latency_p95_ms": _latency(95, column="p95 ms"),
     "latency_p99_ms": _latency(99),
-    "token_gap_p50_ms": Timed("ms", series="token_gap", percentile=50, use_cases=_TEXT_GENERATION),
-    "token_gap_p99_ms": Timed("ms", series="token_gap", percentile=99, samples_needed=299, use_cases=_TEXT_GENERATION),
-    "output_tokens_per_sec": Timed("tokens/s", "higher", series=EACH_TOKEN, gated=True, use_cases=(SERVING,)),
-    "requests_per_sec": Timed("requests/s", "higher", series=EACH_REQUEST, use_cases=(SERVING,)),
+    "token_gap_p50_ms": TimedMetric("ms", series="token_gap", percentile=50, use_cases=_TEXT_GENERATION),
+    "token_gap_p99_ms": TimedMetric(
+        "ms", series="token_gap", percentile=99, samples_needed=299, use_cases=_TEXT_GENERATION
+    ),
+    "output_tokens_per_sec": TimedMetric("tokens/s", "higher", series=EACH_TOKEN, gated=True, use_cases=(SERVING,)),
+    "requests_per_sec": TimedMetric("requests/s", "higher", series=EACH_REQUEST, use_cases=(SERVING,)),
     **_request_percentiles("ttft", FIRST_TOKEN, gated=(50, 95)),
     **_request_percentiles("tpot", OUTPUT_TOKEN, gated=(50,)),
     "error_percent": Metric("%", floor=0.1, use_cases=(SERVING,)),
     "goodput_per_sec": Metric("requests/s", "higher", fmean, use_cases=(SERVING,)),
     "capacity_users": Metric("users", "higher", use_cases=(SERVING,)),
     "cached_prompt_percent": Metric("%", better=None, use_cases=(SERVING,)),
-    "cv_percent": OfSamples("%", statistic=cv_percent, by_round=False, column="CV %"),
+    "cv_percent": SampleStatistic("%", statistic=cv_percent, by_round=False, column="CV %"),
     "load_s": Metric("s", depends_on_isolation=True),
     "compile_s": Metric("s", over_rounds=max),  # later rounds find the compiler's cache warm
     "first_call_ms": Metric("ms", depends_on_isolation=True),
@@ -252,10 +254,10 @@ METRICS: dict[str, Metric] = {
 }
 
 
-OF_QUALITY = {name: metric for name, metric in METRICS.items() if isinstance(metric, QualityMetric)}
+QUALITY_METRICS = {name: metric for name, metric in METRICS.items() if isinstance(metric, QualityMetric)}
 
 
-def metric_named(name: str, recorded: Recorded | None = None) -> Metric:
+def metric_definition(name: str, recorded: CustomMetricInfo | None = None) -> Metric:
     """Return the definition of a built-in metric, or for any other one what its name implies.
 
     A unit or a direction that the benchmark `recorded` takes precedence.
@@ -269,13 +271,13 @@ def metric_named(name: str, recorded: Recorded | None = None) -> Metric:
 @lru_cache(maxsize=1000)
 def _infer_metric(name: str) -> Metric:
     floor = METRICS["server_memory_gb"].floor if name.endswith("_memory_gb") else DEFAULT_FLOOR
-    return Metric(unit_from_name(name), direction_in(name), max if name.startswith("peak_") else median, floor)
+    return Metric(unit_from_name(name), direction_from_name(name), max if name.startswith("peak_") else median, floor)
 
 
 def figure_for(name: str, amount: float = 1, shape: str | None = None) -> Figure:
     """Return the `Figure` that a result stores for a timed metric, so that its readers need no list of metrics."""
     metric = METRICS[name]
-    assert isinstance(metric, Timed)
+    assert isinstance(metric, TimedMetric)
     return Figure(
         kind="rate" if metric.better == "higher" else "time",
         amount=amount,
@@ -289,5 +291,5 @@ def figure_for(name: str, amount: float = 1, shape: str | None = None) -> Figure
 def headline_for(name: str) -> Headline:
     """Return the `Headline` that makes a timed metric a cell's main figure."""
     metric = METRICS[name]
-    assert isinstance(metric, Timed)
+    assert isinstance(metric, TimedMetric)
     return Headline(name=name, unit=metric.headline_unit or metric.unit, higher_is_better=metric.better == "higher")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from veribench.core.analysis.metrics.definitions import METRICS, OfSamples, metric_named
+from veribench.core.analysis.metrics.definitions import METRICS, SampleStatistic, metric_definition
 from veribench.core.analysis.metrics.statistics import percentile
 from veribench.core.schema import Figure, Round
 from veribench.core.schema.serving import Tally
@@ -31,7 +31,9 @@ def latency_metrics(samples: Sequence[float]) -> dict[str, float]:
     if not samples:
         return {}
     ordered = sorted(samples)
-    values = {name: metric.statistic(ordered) for name, metric in METRICS.items() if isinstance(metric, OfSamples)}
+    values = {
+        name: metric.statistic(ordered) for name, metric in METRICS.items() if isinstance(metric, SampleStatistic)
+    }
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -68,7 +70,7 @@ def derive_metrics(rounds: Sequence[Round], figures: dict[str, Figure]) -> dict[
     metrics |= latency_metrics(pooled_samples(rounds))
     by_round = [round_values(round_) for round_ in rounds]
     for name in dict.fromkeys(name for values in by_round for name in values):
-        metrics[name] = metric_named(name).over_rounds([values[name] for values in by_round if name in values])
+        metrics[name] = metric_definition(name).over_rounds([values[name] for values in by_round if name in values])
     if tally := pooled_tally(rounds):
         metrics["error_percent"] = tally.error_percent
         metrics.pop("cv_percent", None)  # requests differ by design

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from veribench.core.analysis.metrics.budgets import samples_a_round
-from veribench.core.analysis.metrics.definitions import FIRST_TOKEN, OUTPUT_TOKEN, metric_named
+from veribench.core.analysis.metrics.budgets import samples_per_round
+from veribench.core.analysis.metrics.definitions import FIRST_TOKEN, OUTPUT_TOKEN, metric_definition
 from veribench.core.analysis.metrics.from_rounds import pooled_tally
 from veribench.core.analysis.metrics.readings import split_direction
 from veribench.core.schema import Check, Round, Spec
@@ -22,7 +22,7 @@ FIXED_RATE_DURATION_S = 10
 MIN_QUESTIONS = 4
 MAX_QUESTIONS = 32
 MAX_IDLE_REQUESTS = 42  # the requests that a round sends to the idle server
-MOST_USERS = 256  # that a search tries, unless --concurrency says otherwise
+DEFAULT_MAX_USERS = 256  # that a search tries, unless --concurrency says otherwise
 DEFAULT_ERROR_PERCENT = 1.0
 MAX_WRONG_SHARE = 0.1  # of the known-answer questions under load; one wrong answer is always allowed
 UNDER_LOAD_CHECK = "known_answer_under_load"
@@ -39,7 +39,7 @@ class LoadSize:
     seconds: float  # how long a fixed number of users must go on, however many requests that takes
 
     @property
-    def most(self) -> int:
+    def max_requests(self) -> int:
         """Return the most requests that the round sends, unless `seconds` keeps it going for longer."""
         return MAX_IDLE_REQUESTS + self.ramp_up + self.steady + self.questions + self.drain
 
@@ -51,7 +51,7 @@ def load_size(spec: Spec) -> LoadSize:
     default_count = (
         math.ceil(spec.rate * (seconds or FIXED_RATE_DURATION_S)) if spec.rate else REQUESTS_PER_USER * users
     )
-    steady = spec.iterations or max(default_count, MIN_REQUESTS, samples_a_round(spec))
+    steady = spec.iterations or max(default_count, MIN_REQUESTS, samples_per_round(spec))
     questions = 0 if spec.no_known_answers else min(MAX_QUESTIONS, max(MIN_QUESTIONS, steady // 10))
     if spec.rate:
         longest_ramp_up = max(steady, math.ceil(spec.rate * FIXED_RATE_DURATION_S))
@@ -61,7 +61,7 @@ def load_size(spec: Spec) -> LoadSize:
 
 
 @dataclass(frozen=True)
-class Window:
+class SteadyWindow:
     """The period of a load's steady state, on the clock of the requests' `due_ms`."""
 
     opened_ms: float
@@ -93,7 +93,7 @@ def steady_replies(requests: Sequence[Request]) -> list[Request]:
     return [request for request in successful_requests(requests) if request.phase == "steady"]
 
 
-def token_times_ms(steady: Sequence[Request]) -> list[float]:
+def times_per_output_token_ms(steady: Sequence[Request]) -> list[float]:
     """Return each reply's time per output token.
 
     If most replies have none, return nothing, since the rest would not represent the load.
@@ -113,7 +113,7 @@ def mean_sizes(steady: Sequence[Request]) -> dict[str, float]:
     return sizes
 
 
-def answers_under_load(requests: Sequence[Request]) -> list[Check]:
+def known_answer_check_under_load(requests: Sequence[Request]) -> list[Check]:
     """Return a check that the server still answers under load what it got right when idle, if any such was asked."""
     asked = [request for request in requests if request.is_right is not None and not request.error]
     if not asked:
@@ -127,7 +127,7 @@ def answers_under_load(requests: Sequence[Request]) -> list[Check]:
     return [Check(name=UNDER_LOAD_CHECK, passed=passed, detail=detail, remark=remark)]
 
 
-def rates(requests: Sequence[Request], window: Window, spec: Spec) -> Rates:
+def steady_state_rates(requests: Sequence[Request], window: SteadyWindow, spec: Spec) -> Rates:
     """Return the rates within the window. A request that lies partly in it counts in part.
 
     With a fixed number of users, a request's work is spread over its whole life, which is exact however the users
@@ -154,11 +154,11 @@ def is_within_budget(request: Request, spec: Spec) -> bool:
     """Return whether a request meets the budgets on times. A limit on any percentile applies to the request itself."""
     tpot_ms = request.tpot_ms or (0 if request.output_tokens == 1 else math.inf)  # an unknown time proves no limit
     times = {FIRST_TOKEN: request.ttft_ms, OUTPUT_TOKEN: tpot_ms, None: request.latency_ms}
-    limits = ((metric_named(split_direction(name)[0]), limit) for name, limit in (spec.budget or {}).items())
-    return all((times.get(metric.series) or 0) <= limit for metric, limit in limits if metric.is_of_each_request)
+    limits = ((metric_definition(split_direction(name)[0]), limit) for name, limit in (spec.budget or {}).items())
+    return all((times.get(metric.series) or 0) <= limit for metric, limit in limits if metric.is_per_request)
 
 
-def tally(requests: Sequence[Request], steady_rates: Rates, spec: Spec) -> Tally:
+def tally_requests(requests: Sequence[Request], steady_rates: Rates, spec: Spec) -> Tally:
     """Return the counts of a round's requests and errors, with its goodput if there is a budget.
 
     A known-answer question counts only if it had an error.
@@ -174,7 +174,7 @@ def max_error_percent(spec: Spec) -> float:
     return default if spec.max_error_percent is None else spec.max_error_percent
 
 
-def too_many_errors(rounds: Sequence[Round], spec: Spec) -> str | None:
+def describe_excess_errors(rounds: Sequence[Round], spec: Spec) -> str | None:
     """Return a description of the failed requests if there are more than the limit allows, and otherwise None."""
     total, limit = pooled_tally(rounds), max_error_percent(spec)
     if not total or 100 * total.failed <= limit * total.sent:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from veribench.core.analysis.metrics.definitions import OfSamples, metric_named
+from veribench.core.analysis.metrics.definitions import SampleStatistic, metric_definition
 from veribench.core.analysis.metrics.from_rounds import round_values
 from veribench.core.analysis.metrics.statistics import percentile
 from veribench.core.schema import Figure, Result, Round
@@ -19,7 +19,7 @@ _MEDIAN_LATENCY = Figure(kind="time", unit="ms")
 
 
 @dataclass(frozen=True)
-class Reading:
+class MetricReading:
     """The values of one metric in one result, with one for each round if the rounds hold it."""
 
     metric: str
@@ -35,7 +35,7 @@ class Reading:
     @property
     def logs(self) -> list[float]:
         """Return the natural logarithm of each value, after raising it to the metric's floor."""
-        floor = metric_named(self.metric).floor
+        floor = metric_definition(self.metric).floor
         return [math.log(max(value, floor)) for value in self.values]
 
     @property
@@ -73,7 +73,7 @@ def metrics_to_judge(result: Result, chosen: Sequence[str]) -> list[str]:
         return gated or [name for name in ["capacity_users"] if name in result.metrics]
     requests = {}
     for metric, higher in map(split_direction, chosen):
-        for name in result.shapes_of(metric) or [metric]:
+        for name in result.figures_by_shape(metric) or [metric]:
             if higher is not None or name not in requests:
                 requests[name] = with_direction(name, higher)
     return list(requests.values())
@@ -81,12 +81,12 @@ def metrics_to_judge(result: Result, chosen: Sequence[str]) -> list[str]:
 
 def metric_family(result: Result, metric: str) -> str:
     """Return the headline's name for one shape of a kernel, such as `gflops`, and otherwise the metric's name."""
-    return result.headline.name if metric in result.shapes_of(result.headline.name) else metric
+    return result.headline.name if metric in result.figures_by_shape(result.headline.name) else metric
 
 
 def depends_on_isolation(metric: str) -> bool:
     """Return whether the metric differs between forked workers and fresh ones."""
-    return metric_named(split_direction(metric)[0]).depends_on_isolation
+    return metric_definition(split_direction(metric)[0]).depends_on_isolation
 
 
 def split_direction(request: str) -> tuple[str, bool | None]:
@@ -110,7 +110,7 @@ def known_directions(request: str, *results: Result) -> set[bool]:
         return {stated}
     declarations = (_declared_direction(result, name) for result in results)
     declared = {higher for higher in declarations if higher is not None}
-    better = metric_named(name).better
+    better = metric_definition(name).better
     return declared or ({better == "higher"} if better else set())
 
 
@@ -128,12 +128,12 @@ def has_direction(result: Result, request: str) -> bool:
     return bool(known_directions(request, result))
 
 
-def ask_for_direction(metric: str) -> str:
+def missing_direction_message(metric: str) -> str:
     """Return the message that asks the user which direction of a metric is better."""
     return f"say which way {metric} is better: --metric {metric}:higher or {metric}:lower"
 
 
-def read(result: Result, request: str) -> Reading | None:
+def read_metric(result: Result, request: str) -> MetricReading | None:
     """Return a metric's value in each round, or None if the result lacks it.
 
     A metric that rounds do not hold, such as parity error, gives the result's one value.
@@ -144,12 +144,12 @@ def read(result: Result, request: str) -> Reading | None:
         values, unit = [figure.value(milliseconds) for milliseconds in typical if milliseconds], figure.unit
     else:
         values = [value for round_ in result.rounds if (value := _value_in_round(round_, metric)) is not None]
-        unit = metric_named(metric, result.recorded.get(metric)).unit
+        unit = metric_definition(metric, result.recorded.get(metric)).unit
     if not values and metric in result.metrics:
         values = [result.metrics[metric]]
     if higher is None:
         higher = known_directions(metric, result) == {True}
-    return Reading(metric, unit, higher, values) if values else None
+    return MetricReading(metric, unit, higher, values) if values else None
 
 
 def _typical_ms(round_: Round, figure: Figure) -> float | None:
@@ -162,17 +162,17 @@ def _typical_ms(round_: Round, figure: Figure) -> float | None:
 
 
 def _value_in_round(round_: Round, metric: str) -> float | None:
-    definition = metric_named(metric)
-    if isinstance(definition, OfSamples) and definition.by_round and round_.samples_ms:
+    definition = metric_definition(metric)
+    if isinstance(definition, SampleStatistic) and definition.by_round and round_.samples_ms:
         return definition.statistic(sorted(round_.samples_ms))
-    if isinstance(definition, OfSamples) and definition.percentile and round_.tails_ms:
+    if isinstance(definition, SampleStatistic) and definition.percentile and round_.tails_ms:
         return round_.tails_ms.get(str(definition.percentile))
     if metric == "latency_mean_ms":
         return round_.mean_ms
     return round_values(round_).get(metric)
 
 
-def metrics_of(result: Result) -> list[str]:
+def available_metrics(result: Result) -> list[str]:
     """Return every name that `read_metric` accepts for this result. A name may appear more than once."""
     in_rounds = [name for round_ in result.rounds[:1] for name in round_values(round_)]
     return [result.headline.name, *timed_figures(result), *result.metrics, *in_rounds]
@@ -180,29 +180,29 @@ def metrics_of(result: Result) -> list[str]:
 
 def typical_latency_ms(result: Result) -> float | None:
     """Return the geometric mean of the rounds' median latencies. Unlike the pooled median, it agrees with speed-ups."""
-    reading = read(result, "latency_p50_ms")
+    reading = read_metric(result, "latency_p50_ms")
     return reading.typical if reading else None
 
 
-def is_a_tail(metric: str) -> bool:
+def is_tail_percentile(metric: str) -> bool:
     """Return whether the metric is a tail percentile. One round has too few samples for it, so tables pool them all."""
-    return getattr(metric_named(metric), "percentile", None) not in (None, 50)
+    return getattr(metric_definition(metric), "percentile", None) not in (None, 50)
 
 
-def figure_of(result: Result, metric: str) -> float | None:
+def reported_value(result: Result, metric: str) -> float | None:
     """Return the value of a metric that every table and chart shows, or None if the result lacks it.
 
     It is the figure that the ranking and the gate compare, in place of the stored mean. Tail percentiles and
     `WHOLE_CELL_METRICS` are shown as stored, and a kernel shows its best shape.
     """
-    if shapes := result.shapes_of(metric):
-        return max(filter(None, (figure_of(result, shape) for shape in shapes)), default=None)
-    if is_a_tail(metric) or metric in WHOLE_CELL_METRICS:
+    if shapes := result.figures_by_shape(metric):
+        return max(filter(None, (reported_value(result, shape) for shape in shapes)), default=None)
+    if is_tail_percentile(metric) or metric in WHOLE_CELL_METRICS:
         return result.metrics.get(metric)
-    reading = read(result, metric)
+    reading = read_metric(result, metric)
     return reading.typical if reading else None
 
 
-def headline_of(result: Result) -> float | None:
+def reported_headline(result: Result) -> float | None:
     """Return the reported value of the result's headline metric."""
-    return figure_of(result, result.headline.name)
+    return reported_value(result, result.headline.name)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from veribench.core.analysis.quality.losses import Loss
-from veribench.core.common.formatting import counted
+from veribench.core.common.formatting import pluralize
 from veribench.core.common.notices import Notice, notice
 from veribench.core.schema import Check, CheckLevel, Spec
-from veribench.core.schema.quality import DEFAULT_LIMIT, VERDICT_RULES, Quality
+from veribench.core.schema.quality import DEFAULT_MAX_QUALITY_LOSS, VERDICT_RULES_VERSION, Quality
 from veribench.core.schema.scores import Scores, read_rows
 
 if TYPE_CHECKING:
-    from veribench.core.analysis.quality.measures import Measures
+    from veribench.core.analysis.quality.measures import QualityMeasures
 
 
 # Only these mean anything for the reference itself, since the others compare a model with the reference.
@@ -48,19 +48,19 @@ def assess(spec: Spec, candidate: Scores, reference: Scores, reference_name: str
     from veribench.core.analysis.quality.measures import NotComparable  # NumPy is slow to import
 
     assessment = assess_without_reference(candidate)
-    limit = DEFAULT_LIMIT if spec.max_quality_loss is None else spec.max_quality_loss
+    limit = DEFAULT_MAX_QUALITY_LOSS if spec.max_quality_loss is None else spec.max_quality_loss
     quality = assessment.quality = Quality(
         verdict="reference" if candidate is reference else "undecided",
         limit=limit,
         reference=reference_name,
-        rules=VERDICT_RULES,
+        rules=VERDICT_RULES_VERSION,
         data=spec.data.name if spec.data else None,
         data_digest=spec.data.digest if spec.data else None,
         batch_size=candidate.batch_size,
     )
     try:
         if not (candidate.file and candidate.kind and reference.file and reference.kind):
-            raise NotComparable(candidate.why_not or f"the reference has no score: {reference.why_not}")
+            raise NotComparable(candidate.why_unscored or f"the reference has no score: {reference.why_unscored}")
         kinds = {candidate.kind, reference.kind}
         if len(kinds) > 1 and not ("forward" in kinds and kinds & {"classes", "embedding"}):
             raise NotComparable("the reference does another task")
@@ -71,9 +71,10 @@ def assess(spec: Spec, candidate: Scores, reference: Scores, reference_name: str
         quality.why_undecided = str(error)
         return assessment
     quality.measure, quality.samples = measures.name, measures.loss.samples
-    if "accuracy_percent" in measures.metrics and (marks := sorted(measures.is_right)):
+    if "accuracy_percent" in measures.metrics and (sample_hashes := sorted(measures.is_right)):
         right, wrong = (
-            "".join(mark for mark in marks if measures.is_right[mark] == outcome) for outcome in (True, False)
+            "".join(sample_hash for sample_hash in sample_hashes if measures.is_right[sample_hash] == outcome)
+            for outcome in (True, False)
         )
         quality.outcomes = {"right": right, "wrong": wrong}
     if candidate is not reference:
@@ -93,13 +94,15 @@ def assess(spec: Spec, candidate: Scores, reference: Scores, reference_name: str
         level = "known_answer"
     elif quality.verdict == "kept":
         level = "parity"
-    assessment.checks.append(Check(name="quality", passed=quality.verdict != "lost", detail=told(quality), level=level))
+    assessment.checks.append(
+        Check(name="quality", passed=quality.verdict != "lost", detail=describe_quality(quality), level=level)
+    )
     return assessment
 
 
-def _compute_measures(candidate: Scores, reference: Scores, left_out: Container[int] = ()) -> "Measures":
+def _compute_measures(candidate: Scores, reference: Scores, left_out: Container[int] = ()) -> "QualityMeasures":
     """Return the measures of quality for the kind of task, without the rows whose numbers are `left_out`."""
-    from veribench.core.analysis.quality.measures import MEASURES, Classes, NotComparable
+    from veribench.core.analysis.quality.measures import MEASURES, ClassNames, NotComparable
     from veribench.core.analysis.quality.pairing import paired_rows
 
     pairs = paired_rows(candidate, reference, left_out)
@@ -108,7 +111,7 @@ def _compute_measures(candidate: Scores, reference: Scores, left_out: Container[
     kind = candidate.kind if reference.kind == "forward" else reference.kind
     assert kind
     return MEASURES[kind](
-        itertools.chain([first], pairs), Classes(candidate.classes, reference.classes, reference.index_among)
+        itertools.chain([first], pairs), ClassNames(candidate.classes, reference.classes, reference.index_class_count)
     )
 
 
@@ -125,7 +128,7 @@ def _is_constant(file: str) -> bool:
     return repeats > 0 or first is None
 
 
-def _worst_loss(measures: "Measures", limit: float) -> tuple[str, Loss]:
+def _worst_loss(measures: "QualityMeasures", limit: float) -> tuple[str, Loss]:
     """Return the name and the loss of the measure with the worst verdict: the main one, or that of other outputs."""
     losses = {measures.name: measures.loss}
     if measures.other_outputs:
@@ -133,16 +136,16 @@ def _worst_loss(measures: "Measures", limit: float) -> tuple[str, Loss]:
     return max(losses.items(), key=lambda item: BEST_TO_WORST.index(item[1].verdict(limit)))
 
 
-def _judge(quality: Quality, measures: "Measures", candidate: Scores, reference: Scores) -> None:
+def _judge(quality: Quality, measures: "QualityMeasures", candidate: Scores, reference: Scores) -> None:
     """Fill in the loss and the verdict. All samples count in the loss, and only independent ones in its interval."""
     from veribench.core.analysis.quality.measures import NotComparable
 
     quality.measure, loss = _worst_loss(measures, quality.limit)
     why_not_kept = measures.why_not_kept
     loss = replace(loss, samples=max(1, round(loss.samples * candidate.distinct_share)))
-    if candidate.no_evidence:
+    if candidate.excluded_rows:
         try:
-            independent = _compute_measures(candidate, reference, left_out=set(candidate.no_evidence))
+            independent = _compute_measures(candidate, reference, left_out=set(candidate.excluded_rows))
             loss = loss.with_evidence_of(_worst_loss(independent, quality.limit)[1])
         except NotComparable:
             why_not_kept = "the samples that were scored also calibrated it. Give other samples as --calibration"
@@ -161,19 +164,19 @@ def _has_same_outputs(quality: Quality, candidate: Scores, reference: Scores, is
     from veribench.core.analysis.quality.pairing import agree_within_rounding
 
     # An output that hardly varies can be within the bound, and still have lost all of its variation.
-    if quality.measure == "row_loss" and (quality.loss or 0) > max(quality.limit, DEFAULT_LIMIT):
+    if quality.measure == "row_loss" and (quality.loss or 0) > max(quality.limit, DEFAULT_MAX_QUALITY_LOSS):
         return False
     return agree_within_rounding(candidate, reference, is_lossy)
 
 
-def points(value: float) -> str:
+def format_points(value: float) -> str:
     """Return a loss with two decimals, and never as -0.00."""
     return f"{round(value, 2) + 0:.2f}"
 
 
-def told(quality: Quality) -> str:
+def describe_quality(quality: Quality) -> str:
     """Return a sentence that gives the evidence for a verdict on quality."""
-    samples = f"on {counted(quality.samples, quality.unit)} of {quality.data}"
+    samples = f"on {pluralize(quality.samples, quality.unit)} of {quality.data}"
     if quality.batch_size:
         samples += f" at batch {quality.batch_size}"
     if quality.same_outputs:
@@ -190,6 +193,7 @@ def told(quality: Quality) -> str:
     if round(quality.loss, 2) < 0:
         verb, amount, low, high, limit = improved, -amount, -high, -low, f"a loss of {limit}"
     return (
-        f"{quality.measure} {verb} {points(amount)}{unit} (95% confidence interval {points(low)} to {points(high)}) "
+        f"{quality.measure} {verb} {format_points(amount)}{unit} "
+        f"(95% confidence interval {format_points(low)} to {format_points(high)}) "
         f"{samples}, against {quality.reference}; the limit is {limit}"
     )

@@ -53,7 +53,7 @@ class Loss:
         return None
 
 
-def wilson(share: float, samples: float) -> Interval:
+def wilson_interval(share: float, samples: float) -> Interval:
     """Return the 95% Wilson score interval of a proportion."""
     half_width = Z_95 * math.sqrt(share * (1 - share) / samples + (Z_95 / samples / 2) ** 2)
     centre, shrink = share + Z_95**2 / samples / 2, 1 + Z_95**2 / samples
@@ -64,7 +64,7 @@ def share_lost(lost: int, samples: int) -> Loss:
     """Return the percentage of samples that were lost, with its Wilson interval."""
 
     def interval_at(count: float) -> Interval:
-        low, high = wilson(lost / samples, count)
+        low, high = wilson_interval(lost / samples, count)
         return 100 * low, 100 * high
 
     return Loss(100 * lost / samples, samples, interval_at)

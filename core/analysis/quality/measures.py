@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from veribench.core.analysis.quality.losses import Loss, mean_loss, net_share_lost, share_lost, wilson
+from veribench.core.analysis.quality.losses import Loss, mean_loss, net_share_lost, share_lost, wilson_interval
 from veribench.core.analysis.quality.row_errors import RowErrors
-from veribench.core.analysis.quality.text_matching import plain_name, word_errors, words
+from veribench.core.analysis.quality.text_matching import normalize_class_name, normalized_words, word_errors
 from veribench.core.common.notices import Notice, WarningKind
 from veribench.core.schema.scores import ScoreKind
 
@@ -17,7 +17,7 @@ MIN_SAMPLES_TO_TEST_CHANCE = 20
 MAX_FLIPS_NAMED = 10
 NEIGHBOURS = 10
 MAX_NEIGHBOUR_SAMPLES = 4000  # the work grows with the square of their number
-SMALLEST_OVERLAP = 0.5
+MIN_IOU = 0.5
 CLASSES_DIFFER = "its classes have other names than the reference's, and some have other numbers"
 # A window that was not scored may lose this many times the usual change of a window, and at most this many percent.
 UNSEEN_CHANGES, UNSEEN_PERPLEXITY = 10, 10
@@ -33,11 +33,11 @@ class SamplePair:
     actual: list[np.ndarray]  # an output with parts of different scales is replaced by those parts
     expected: list[np.ndarray]
     steady_norms: dict[int, float]  # by position: the norm that each nearly constant part's error is judged against
-    mark: str = ""  # the short digest that identifies a labelled sample
+    sample_hash: str = ""  # the short digest that identifies a labelled sample
 
 
 @dataclass(frozen=True)
-class Classes:
+class ClassNames:
     """The class names of the cell and of its reference, which may be in different orders."""
 
     candidate: list[str]
@@ -49,7 +49,9 @@ class Classes:
 
         Raise NotComparable if most of the names that they share are at different indices, and no order can be found.
         """
-        candidate, reference = ([plain_name(name) for name in side] for side in (self.candidate, self.reference))
+        candidate, reference = (
+            [normalize_class_name(name) for name in side] for side in (self.candidate, self.reference)
+        )
         for names, reference_names in ((self.candidate, self.reference), (candidate, reference)):
             if names and sorted(names) == sorted(set(reference_names)):
                 return list(map(names.index, reference_names))
@@ -60,7 +62,7 @@ class Classes:
 
 
 @dataclass
-class Measures:
+class QualityMeasures:
     """The measures of a cell's quality, with the loss that its verdict rests on."""
 
     name: str  # of the metric that is judged
@@ -71,14 +73,14 @@ class Measures:
     is_proven: bool = False  # right answers show that it works
     why_not_kept: str | None = None  # the samples themselves are in doubt, however many there are
     warnings: list[Notice] = field(default_factory=list)
-    is_right: dict[str, bool] = field(default_factory=dict)  # for each sample's mark
+    is_right: dict[str, bool] = field(default_factory=dict)  # by sample hash
 
 
 class NotComparable(Exception):
     """The cell cannot be compared with its reference, however many samples are scored."""
 
 
-def _measure_classification(pairs: Iterable[SamplePair], classes: Classes) -> Measures:
+def _measure_classification(pairs: Iterable[SamplePair], classes: ClassNames) -> QualityMeasures:
     """Measure agreement with the reference's choices, and accuracy too if every sample has a label."""
     order = classes.order()
     outcomes: Counter[tuple[bool, bool]] = Counter()  # whether the reference is right, and whether this cell is
@@ -104,8 +106,8 @@ def _measure_classification(pairs: Iterable[SamplePair], classes: Classes) -> Me
         answer = int(pair.answer)
         labelled &= answer >= 0
         outcomes[before == answer, after == answer] += 1
-        if pair.mark:
-            is_right[pair.mark] = after == answer
+        if pair.sample_hash:
+            is_right[pair.sample_hash] = after == answer
         if before != after:
             flips[before, after] += 1
         other_errors.add(*_other_outputs(pair))
@@ -118,7 +120,7 @@ def _measure_classification(pairs: Iterable[SamplePair], classes: Classes) -> Me
         " -> ".join(names.get(index, "another") if names else str(index) for index in flip): count
         for flip, count in flips.most_common(MAX_FLIPS_NAMED)
     }
-    measures = Measures(
+    measures = QualityMeasures(
         "agreement_percent", share_lost(flips.total(), samples), metrics, named_flips or None, is_right=is_right
     )
     if other_errors.has_outputs:
@@ -142,15 +144,15 @@ def _other_outputs(pair: SamplePair) -> tuple[list[np.ndarray], list[np.ndarray]
     return [pair.actual[index] for index in shared], [pair.expected[index] for index in shared], steady_norms
 
 
-def _with_accuracy(measures: Measures, outcomes: Counter[tuple[bool, bool]], chance: float) -> Measures:
+def _with_accuracy(measures: QualityMeasures, outcomes: Counter[tuple[bool, bool]], chance: float) -> QualityMeasures:
     """Add accuracy to the measures. The verdict then rests on it, unless the reference is no better than chance."""
     samples, to_wrong, to_right = outcomes.total(), outcomes[True, False], outcomes[False, True]
     before, after = ((outcomes[True, True] + flipped) / samples for flipped in (to_wrong, to_right))
     loss = net_share_lost(to_wrong, to_right, samples)
     accuracy = {"accuracy_percent": 100 * after, "accuracy_points_lost": loss.points}
     measures.metrics = accuracy | {"flips_to_wrong": to_wrong, "flips_to_right": to_right} | measures.metrics
-    measures.is_proven = wilson(after, samples)[0] > chance
-    if samples >= MIN_SAMPLES_TO_TEST_CHANCE and wilson(before, samples)[0] <= chance:
+    measures.is_proven = wilson_interval(after, samples)[0] > chance
+    if samples >= MIN_SAMPLES_TO_TEST_CHANCE and wilson_interval(before, samples)[0] <= chance:
         detail = (
             f"the reference is right on {before:.1%} of the samples, and guessing on {chance:.1%}. "
             "Check the labels and the preprocessing"
@@ -171,7 +173,7 @@ def _log_probabilities(scores: np.ndarray) -> np.ndarray:
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
-def _measure_embeddings(pairs: Iterable[SamplePair], classes: Classes) -> Measures:
+def _measure_embeddings(pairs: Iterable[SamplePair], classes: ClassNames) -> QualityMeasures:
     """Measure the cosine with the reference's vectors, or the nearest neighbours kept if their sizes differ."""
     vectors = [(pair.actual[0].ravel(), pair.expected[0].ravel()) for pair in pairs]
     if len({actual.size for actual, _ in vectors}) > 1 or len({expected.size for _, expected in vectors}) > 1:
@@ -182,10 +184,10 @@ def _measure_embeddings(pairs: Iterable[SamplePair], classes: Classes) -> Measur
     if actual.shape != expected.shape:  # another model's space, in which only neighbours can be compared
         if not kept:
             raise NotComparable("its vectors have another size than the reference's")
-        return Measures("neighbours_kept_percent", mean_loss([100 - share for share in kept]), metrics)
+        return QualityMeasures("neighbours_kept_percent", mean_loss([100 - share for share in kept]), metrics)
     cosines = np.minimum(1, (actual * expected).sum(axis=1))
     metrics = {"embedding_cosine": float(cosines.mean()), "embedding_cosine_worst": float(cosines.min())} | metrics
-    return Measures("embedding_cosine", mean_loss((100 * (1 - cosines)).tolist()), metrics)
+    return QualityMeasures("embedding_cosine", mean_loss((100 * (1 - cosines)).tolist()), metrics)
 
 
 def _unit_rows(rows: np.ndarray) -> np.ndarray:
@@ -206,7 +208,7 @@ def _neighbours_kept(actual: np.ndarray, expected: np.ndarray) -> list[float]:
     return kept
 
 
-def overlap(first: np.ndarray, second: np.ndarray) -> float:
+def box_iou(first: np.ndarray, second: np.ndarray) -> float:
     """Return the intersection over union of two boxes, each given as x1, y1, x2, y2."""
     width = max(0, min(first[2], second[2]) - max(first[0], second[0]))
     height = max(0, min(first[3], second[3]) - max(first[1], second[1]))
@@ -214,16 +216,16 @@ def overlap(first: np.ndarray, second: np.ndarray) -> float:
     return float(width * height / max(1e-12, union))
 
 
-def _measure_detection(pairs: Iterable[SamplePair], classes: Classes) -> Measures:
+def _measure_detection(pairs: Iterable[SamplePair], classes: ClassNames) -> QualityMeasures:
     """Measure the share of the reference's boxes that the cell finds. A row of an output starts with class and box."""
-    if list(map(plain_name, classes.candidate)) != list(map(plain_name, classes.reference)):
+    if list(map(normalize_class_name, classes.candidate)) != list(map(normalize_class_name, classes.reference)):
         raise NotComparable("it finds other classes than the reference")
     missed, boxes, extra = [], [], 0
     for pair in pairs:
         unmatched = list(pair.actual[0])
         for expected in pair.expected[0]:
-            overlaps = [overlap(box[1:], expected[1:]) if box[0] == expected[0] else 0 for box in unmatched]
-            if max(overlaps, default=0) >= SMALLEST_OVERLAP:
+            overlaps = [box_iou(box[1:], expected[1:]) if box[0] == expected[0] else 0 for box in unmatched]
+            if max(overlaps, default=0) >= MIN_IOU:
                 del unmatched[int(np.argmax(overlaps))]
         boxes.append(len(pair.expected[0]))
         missed.append(100 * (boxes[-1] - len(pair.actual[0]) + len(unmatched)) / max(1, boxes[-1]))
@@ -231,10 +233,12 @@ def _measure_detection(pairs: Iterable[SamplePair], classes: Classes) -> Measure
     if not any(boxes):
         raise NotComparable("the reference finds nothing in these images")
     loss = mean_loss(missed, boxes)
-    return Measures("boxes_found_percent", loss, {"boxes_found_percent": 100 - loss.points, "extra_boxes": extra})
+    return QualityMeasures(
+        "boxes_found_percent", loss, {"boxes_found_percent": 100 - loss.points, "extra_boxes": extra}
+    )
 
 
-def _measure_speech(pairs: Iterable[SamplePair], classes: Classes) -> Measures:
+def _measure_speech(pairs: Iterable[SamplePair], classes: ClassNames) -> QualityMeasures:
     """Measure the word error rate against the true transcripts, or against the reference's if the data has none."""
     errors, added_errors, word_counts, name = 0, [], [], "word_error_percent"
     for pair in pairs:
@@ -243,16 +247,16 @@ def _measure_speech(pairs: Iterable[SamplePair], classes: Classes) -> Measures:
             truth, name = reference_transcript, "word_disagreement_percent"
         sample_errors = word_errors(transcript, truth)
         errors += sample_errors
-        word_counts.append(len(words(truth)) or 1e-9)  # words that are heard in silence count too
+        word_counts.append(len(normalized_words(truth)) or 1e-9)  # words that are heard in silence count too
         added_errors.append(100 * (sample_errors - word_errors(reference_transcript, truth)) / word_counts[-1])
     if sum(word_counts) < 1:
         raise NotComparable("there is no word in the transcripts")
     percent = 100 * errors / round(sum(word_counts))
     is_proven = name == "word_error_percent" and percent < 80
-    return Measures(name, mean_loss(added_errors, word_counts), {name: percent}, is_proven=is_proven)
+    return QualityMeasures(name, mean_loss(added_errors, word_counts), {name: percent}, is_proven=is_proven)
 
 
-def _measure_perplexity(pairs: Iterable[SamplePair], classes: Classes) -> Measures:
+def _measure_perplexity(pairs: Iterable[SamplePair], classes: ClassNames) -> QualityMeasures:
     """Measure the rise in perplexity. The one row holds each window's mean negative log-likelihood.
 
     The tokens of a window share their context, so the window is the unit of the confidence interval.
@@ -274,7 +278,7 @@ def _measure_perplexity(pairs: Iterable[SamplePair], classes: Classes) -> Measur
         return percent(low), percent(high)
 
     loss = Loss(percent(logs.points), windows, interval_at)
-    return Measures("perplexity", loss, {"perplexity": float(np.exp(actual.mean()))})
+    return QualityMeasures("perplexity", loss, {"perplexity": float(np.exp(actual.mean()))})
 
 
 def _independent_share(series: np.ndarray) -> float:
@@ -285,17 +289,17 @@ def _independent_share(series: np.ndarray) -> float:
     return (1 - correlation) / (1 + correlation)
 
 
-def _measure_forward_pass(pairs: Iterable[SamplePair], classes: Classes) -> Measures:
+def _measure_forward_pass(pairs: Iterable[SamplePair], classes: ClassNames) -> QualityMeasures:
     """Measure the relative error of each row's outputs, for a model whose task is unknown."""
     errors = RowErrors()
     for pair in pairs:
         if len(pair.actual) != len(pair.expected):
             raise NotComparable(f"it has {len(pair.actual)} outputs, and the reference has {len(pair.expected)}")
         errors.add(pair.actual, pair.expected, pair.steady_norms)
-    return Measures("row_loss", *errors.measure())
+    return QualityMeasures("row_loss", *errors.measure())
 
 
-MEASURES: dict[ScoreKind, Callable[[Iterable[SamplePair], Classes], Measures]] = {
+MEASURES: dict[ScoreKind, Callable[[Iterable[SamplePair], ClassNames], QualityMeasures]] = {
     "classes": _measure_classification,
     "embedding": _measure_embeddings,
     "detection": _measure_detection,

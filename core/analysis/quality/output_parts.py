@@ -7,8 +7,8 @@ the reference's values alone.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from veribench.core.analysis.quality.row_errors import unmasked
-from veribench.core.schema.scores import Split
+from veribench.core.analysis.quality.row_errors import zero_masked_values
+from veribench.core.schema.scores import OutputSplit
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class _Ranges:
         return np.where(scales > 0, scales, scales[scales > 0].min(initial=max(1, scales.max())))
 
 
-def find_splits(rows: Iterable[Sequence[np.ndarray]], min_values: int = 1) -> list[Split]:
+def find_splits(rows: Iterable[Sequence[np.ndarray]], min_values: int = 1) -> list[OutputSplit]:
     """Return a split for each output that has parts. A row holds the outputs for one sample.
 
     A slice with under `min_values` values may be small by chance, so its axis is not split.
@@ -73,10 +73,10 @@ def find_splits(rows: Iterable[Sequence[np.ndarray]], min_values: int = 1) -> li
         for place, axis_ranges in ranges.items()
         if axis_ranges.has_fixed_size and axis_ranges.values >= min_values
     }
-    splits: dict[int, Split] = {}
+    splits: dict[int, OutputSplit] = {}
     for (number, axis), scales in sorted(usable.items(), key=lambda item: item[1].min() / item[1].max()):
         if number not in splits and max(parts := _parts_by_scale(scales)):
-            splits[number] = Split(output=number, axis=axis, parts=parts)
+            splits[number] = OutputSplit(output=number, axis=axis, parts=parts)
     return [splits[number] for number in sorted(splits)]
 
 
@@ -92,7 +92,7 @@ def _parts_by_scale(scales: np.ndarray) -> list[int]:
     return parts
 
 
-def parts_of(outputs: Sequence[np.ndarray], splits: Sequence[Split]) -> list[np.ndarray]:
+def split_into_parts(outputs: Sequence[np.ndarray], splits: Sequence[OutputSplit]) -> list[np.ndarray]:
     """Return the parts of all the split outputs, in order. An output that has another shape gives empty parts."""
     parts = []
     for split in splits:
@@ -104,10 +104,10 @@ def parts_of(outputs: Sequence[np.ndarray], splits: Sequence[Split]) -> list[np.
     return parts
 
 
-class Movement:
+class PartVariation:
     """Tracks how each part of the reference's outputs changes from row to row, to find the nearly constant ones."""
 
-    def __init__(self, splits: Sequence[Split], absolute_tolerance: float = ABSOLUTE_TOLERANCE) -> None:
+    def __init__(self, splits: Sequence[OutputSplit], absolute_tolerance: float = ABSOLUTE_TOLERANCE) -> None:
         self._splits, self._absolute_tolerance = splits, absolute_tolerance
         count = sum(split.count for split in splits)
         self._last = [np.zeros(0)] * count
@@ -116,7 +116,7 @@ class Movement:
     def add(self, parts: Sequence[np.ndarray]) -> None:
         """Add the parts of the next row."""
         for number, part in enumerate(parts):
-            values, last = np.nan_to_num(unmasked(part).ravel(), posinf=0), self._last[number]
+            values, last = np.nan_to_num(zero_masked_values(part).ravel(), posinf=0), self._last[number]
             change = np.abs(values[: last.size] - last[: values.size]).max(initial=0)
             self._largest_changes[number] = max(self._largest_changes[number], change)
             self._peaks[number] = max(self._peaks[number], np.abs(values).max(initial=0))
@@ -148,11 +148,13 @@ def large_enough_parts(
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Return the parts of one batch's outputs on both sides. Parts that are nearly zero are left out."""
     splits = find_splits([expected], min_values)
-    units = [min(1, np.abs(unmasked(expected[split.output])).max()) for split in splits for _ in range(split.count)]
-    pairs = zip(parts_of(actual, splits), parts_of(expected, splits), units, strict=True)
+    units = [
+        min(1, np.abs(zero_masked_values(expected[split.output])).max()) for split in splits for _ in range(split.count)
+    ]
+    pairs = zip(split_into_parts(actual, splits), split_into_parts(expected, splits), units, strict=True)
     kept = [
         (actual_part, expected_part)
         for actual_part, expected_part, unit in pairs
-        if np.abs(unmasked(expected_part)).max() >= ABSOLUTE_TOLERANCE * unit
+        if np.abs(zero_masked_values(expected_part)).max() >= ABSOLUTE_TOLERANCE * unit
     ]
     return [actual_part for actual_part, _ in kept], [expected_part for _, expected_part in kept]

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 from veribench.core.analysis.quality.measures import SamplePair
 from veribench.core.analysis.quality.row_errors import RowErrors
 from veribench.core.common.precision import PRECISIONS
-from veribench.core.schema.scores import Scores, Split, read_rows
+from veribench.core.schema.scores import OutputSplit, Scores, read_rows
 
 import numpy as np
 
@@ -24,19 +24,19 @@ def paired_rows(candidate: Scores, reference: Scores, left_out: Container[int] =
         expected = _arrange_outputs(reference_row, reference, splits, choices[-1] if choices else 0)
         norms = {index: reference.steady_norms[part] for index, (_, part) in enumerate(expected) if part is not None}
         steady_norms = {index: norm for index, norm in norms.items() if norm is not None}
-        mark = candidate.marks[number] if candidate.marks else ""
+        sample_hash = candidate.sample_hashes[number] if candidate.sample_hashes else ""
         yield SamplePair(
             reference_row[0],
             row[0],
             [output for output, _ in actual],
             [output for output, _ in expected],
             steady_norms,
-            mark,
+            sample_hash,
         )
 
 
 def _arrange_outputs(
-    row: list[np.ndarray], scores: Scores, splits: list[Split], choice: int
+    row: list[np.ndarray], scores: Scores, splits: list[OutputSplit], choice: int
 ) -> list[tuple[np.ndarray, int | None]]:
     """Return a row's outputs with the choice first, and with its parts in place of each output in `splits`.
 
@@ -44,9 +44,9 @@ def _arrange_outputs(
     """
     owners = [split.output for split in scores.splits for _ in range(split.count)]
     wholes, parts = row[1 : len(row) - len(owners)], row[len(row) - len(owners) :]
-    if scores.lone_score:
+    if scores.binary_score_kind:
         score = float(wholes[choice].item())
-        second = score if scores.lone_score == "probability" else (1 + math.tanh(score / 2)) / 2
+        second = score if scores.binary_score_kind == "probability" else (1 + math.tanh(score / 2)) / 2
         wholes[choice] = np.array([1 - second, second])
     outputs: list[tuple[np.ndarray, int | None]] = []
     for number in sorted(range(len(wholes)), key=lambda number: number != choice):

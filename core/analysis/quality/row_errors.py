@@ -11,7 +11,7 @@ MIN_ROW_NORM = 0.1  # as a share of a typical row's norm. Against less, a relati
 SMALLEST_VARIATION = 1e-5  # of an output's size. Less is the rounding of a constant
 
 
-def unmasked(output: np.ndarray) -> np.ndarray:
+def zero_masked_values(output: np.ndarray) -> np.ndarray:
     """Return the output in float64 with 0 in place of each -inf, which is a deliberate mask."""
     return np.where(np.isneginf(output), 0, output).astype(np.float64)
 
@@ -92,7 +92,7 @@ class RowErrors:
             return 0, 0, 1
         if expected.dtype.kind != "f":
             return 0, 0, float((actual.ravel() != expected.ravel()).mean()) if actual.size else 0
-        actual, expected = unmasked(actual).ravel(), unmasked(expected).ravel()
+        actual, expected = zero_masked_values(actual).ravel(), zero_masked_values(expected).ravel()
         difference = float(np.linalg.norm(actual - expected))
         if index in self._steady_norms:
             return difference, self._steady_norms[index], 0

@@ -9,16 +9,16 @@ UNSPACED_SCRIPTS = ("CJK ", "HIRAGANA ", "KATAKANA", "THAI ", "LAO ", "KHMER ", 
 
 def word_errors(transcript: str, truth: str) -> int:
     """Return the edit distance between two texts in words: the fewest to replace, insert or delete."""
-    true_words = words(truth)
+    true_words = normalized_words(truth)
     costs = list(range(len(true_words) + 1))
-    for count, word in enumerate(words(transcript), 1):
+    for count, word in enumerate(normalized_words(transcript), 1):
         above, costs = costs, [count]
         for position, true_word in enumerate(true_words):
             costs.append(min(above[position] + (word != true_word), above[position + 1] + 1, costs[-1] + 1))
     return costs[-1]
 
 
-def words(text: str) -> list[str]:
+def normalized_words(text: str) -> list[str]:
     """Return the words of a text, case-folded.
 
     A hyphen separates words; in a script without spaces, each character is one.
@@ -27,19 +27,19 @@ def words(text: str) -> list[str]:
     return re.findall(r"[^ ']+(?:'[^ ']+)*", spaced)
 
 
-def plain_name(name: str) -> str:
+def normalize_class_name(name: str) -> str:
     """Return a class name without case or punctuation, since a folder cannot be named `T-shirt/top`.
 
     A leading minus sign, and a final `+`, `#` or `-`, are part of the name.
     """
     name = _fold_case(name).strip()
-    if (number := whole_number(name)) is not None:
+    if (number := parse_whole_number(name)) is not None:
         return str(number)
     sign, ending = ("".join(re.findall(pattern, name)) for pattern in (r"^-(?=\d)", r"[+#-]+$"))
     return sign + "".join(filter(_is_word_character, name)) + ending or name
 
 
-def whole_number(text: str) -> int | None:
+def parse_whole_number(text: str) -> int | None:
     """Return the non-negative integer that the text spells, or None. A spreadsheet's `1.0` counts as 1."""
     match = re.fullmatch(r"(\d{1,9})([.,]0+)?", text, re.ASCII)
     return int(match[1]) if match else None

@@ -30,8 +30,8 @@ class _Peers(list[Result]):
         if axis not in self._groups:
             self._groups[axis] = defaultdict(list)
             for peer in sorted(self, key=lambda cell: cell.batch_size or 0):
-                self._groups[axis][peer.spec.but_for(axis)].append(peer)
-        return self._groups[axis][result.spec.but_for(axis)]
+                self._groups[axis][peer.spec.key_ignoring(axis)].append(peer)
+        return self._groups[axis][result.spec.key_ignoring(axis)]
 
 
 def _partial_offload(result: Result, peers: _Peers) -> Explanation:
@@ -121,7 +121,7 @@ def _int8_conversions(result: Result, peers: _Peers) -> Explanation:
 
 
 def _emulated_precision(result: Result, peers: _Peers) -> Explanation:
-    evidence = result.warning_of(WarningKind.EMULATED_PRECISION)
+    evidence = result.warning_text(WarningKind.EMULATED_PRECISION)
     return (evidence, "use fp32 or int8 on this CPU") if evidence else None
 
 
@@ -141,14 +141,14 @@ def _ineffective_pruning(result: Result, peers: _Peers) -> Explanation:
 
 
 def _throttling(result: Result, peers: _Peers) -> Explanation:
-    evidence = result.warning_of(WarningKind.THROTTLING)
+    evidence = result.warning_text(WarningKind.THROTTLING)
     return (evidence, "check the cooling and the power limit, or lock the clocks") if evidence else None
 
 
 def _noise(result: Result, peers: _Peers) -> Explanation:
     if result.metrics.get("cv_percent", 0) <= NOISY_CV_PERCENT:
         return None
-    evidence = result.warning_of(WarningKind.NOISY) or f"CV {result.metrics['cv_percent']:.0f}%"
+    evidence = result.warning_text(WarningKind.NOISY) or f"CV {result.metrics['cv_percent']:.0f}%"
     return evidence, "stop other work on the machine or raise --rounds, and compare with live pairs"
 
 

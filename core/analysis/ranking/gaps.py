@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from veribench.core.analysis import significance
-from veribench.core.analysis.metrics.readings import Reading, read, timed_figures
+from veribench.core.analysis.metrics.readings import MetricReading, read_metric, timed_figures
 from veribench.core.analysis.sequential import SequentialTest
 from veribench.core.schema import Result
 from veribench.core.schema.run import Duel, Outcome
@@ -26,7 +26,7 @@ _OPPOSITE: dict[Outcome, Outcome] = {"faster": "slower", "slower": "faster"}
 
 
 @dataclass(frozen=True)
-class Gap:
+class SpeedGap:
     """The difference in speed between two cells. It is in logarithms, and positive if the first cell is the faster."""
 
     outcome: Outcome
@@ -34,39 +34,39 @@ class Gap:
     interval: tuple[float, float] | None = None
     pairs: int = 0  # the live pairs that it rests on; 0 if it comes from rounds
 
-    def reversed(self) -> "Gap":
+    def reversed(self) -> "SpeedGap":
         """Return the same gap, seen from the second cell."""
         interval = (-self.interval[1], -self.interval[0]) if self.interval else None
-        return Gap(_OPPOSITE.get(self.outcome, self.outcome), -self.change, interval, self.pairs)
+        return SpeedGap(_OPPOSITE.get(self.outcome, self.outcome), -self.change, interval, self.pairs)
 
 
-def _classify(change: float, interval: tuple[float, float]) -> Gap:
+def _classify(change: float, interval: tuple[float, float]) -> SpeedGap:
     """Return the gap with its outcome. A win needs a confidence interval that excludes zero, and a tie a narrow one."""
     low, high = interval
     if (low > 0 or high < 0) and abs(change) >= significance.log_change(MIN_WIN_PERCENT):
-        return Gap("faster" if low > 0 else "slower", change, interval)
+        return SpeedGap("faster" if low > 0 else "slower", change, interval)
     is_tie = max(-low, high) <= significance.log_change(TIE_WITHIN_PERCENT)
-    return Gap("tie" if is_tie else "too_close", change, interval)
+    return SpeedGap("tie" if is_tie else "too_close", change, interval)
 
 
-def between_rounds(first: Sequence[float], second: Sequence[float], alpha: float = significance.ALPHA) -> Gap:
+def gap_from_rounds(first: Sequence[float], second: Sequence[float], alpha: float = significance.ALPHA) -> SpeedGap:
     """Return the gap between two cells, given the logarithm of each one's speed in each round."""
     within = significance.pooled_variance([first, second])
     if within.df:
-        estimate = significance.difference(second, first, within, None)
+        estimate = significance.estimate_difference(second, first, within, None)
         return _classify(estimate.change, estimate.interval(alpha))
     change = fmean(first) - fmean(second)
     if abs(change) < significance.log_change(MIN_WIN_PERCENT_FROM_ONE_ROUND):
-        return Gap("too_close", change)
-    return Gap("faster" if change > 0 else "slower", change)
+        return SpeedGap("too_close", change)
+    return SpeedGap("faster" if change > 0 else "slower", change)
 
 
-def pairs_for_the_next_look(duel: Duel) -> int:
+def pairs_for_next_analysis(duel: Duel) -> int:
     """Return how many pairs the duel must have at its next interim analysis: 4, 6, 8, 11, 15 and so on."""
     return max(len(duel.log_ratios) + 1, SETTLING_TEST.pairs_needed(duel.looks))
 
 
-def after_a_look(duel: Duel) -> Duel:
+def analyse_duel(duel: Duel) -> Duel:
     """Return a copy of the duel with the outcome of one more interim analysis, of all its pairs."""
     analysis = SETTLING_TEST.analyse(duel.log_ratios, analyses_done=duel.looks)
     update = {
@@ -78,12 +78,12 @@ def after_a_look(duel: Duel) -> Duel:
     return duel.model_copy(update=update)
 
 
-def speed_reading(result: Result, metric: str) -> Reading | None:
+def speed_reading(result: Result, metric: str) -> MetricReading | None:
     """Return a cell's reading of the metric, or of its headline if it lacks that metric."""
-    return read(result, metric) or read(result, result.headline.name)
+    return read_metric(result, metric) or read_metric(result, result.headline.name)
 
 
-def signed_logs(reading: Reading | None) -> list[float]:
+def log_speeds(reading: MetricReading | None) -> list[float]:
     """Return the logarithm of each round's value, with the sign that makes a larger number faster."""
     return [value if reading.higher_is_better else -value for value in reading.logs] if reading else []
 
@@ -104,28 +104,28 @@ class SpeedComparer:
     def __init__(self, duels: Iterable[Duel] = (), alpha: float = significance.ALPHA) -> None:
         self._alpha = alpha
         self._logs: dict[tuple[str, str], list[float]] = {}
-        self._live: defaultdict[str, dict[tuple[str, str], Gap]] = defaultdict(dict)
+        self._live: defaultdict[str, dict[tuple[str, str], SpeedGap]] = defaultdict(dict)
         for duel in duels:
             if duel.speed_up and duel.interval:
                 interval = math.log(duel.interval[0]), math.log(duel.interval[1])
-                gap = Gap(duel.outcome, math.log(duel.speed_up), interval, len(duel.log_ratios))
+                gap = SpeedGap(duel.outcome, math.log(duel.speed_up), interval, len(duel.log_ratios))
                 self._live[duel.first][duel.second, duel.metric] = gap
                 self._live[duel.second][duel.first, duel.metric] = gap.reversed()
 
     def logs(self, result: Result, metric: str) -> list[float]:
         """Return the cell's `log_speeds` for a metric."""
         if (result.id, metric) not in self._logs:
-            self._logs[result.id, metric] = signed_logs(speed_reading(result, metric))
+            self._logs[result.id, metric] = log_speeds(speed_reading(result, metric))
         return self._logs[result.id, metric]
 
     def level(self, result: Result, metric: str) -> float:
         """Return the cell's mean log speed, by which cells are sorted."""
         return fmean(self.logs(result, metric))
 
-    def gap(self, first: Result, second: Result, metric: str) -> Gap:
+    def gap(self, first: Result, second: Result, metric: str) -> SpeedGap:
         """Return the gap between two cells, from their live pairs or else from their rounds."""
         live_gap = self.live_gap(first, second, metric)
-        return live_gap or between_rounds(self.logs(first, metric), self.logs(second, metric), self._alpha)
+        return live_gap or gap_from_rounds(self.logs(first, metric), self.logs(second, metric), self._alpha)
 
     def outcome(self, first: Result, second: Result, metric: str, contenders: Sequence[Result]) -> Outcome:
         """Return the outcome for `first` against `second`, counting wins through other contenders.
@@ -144,7 +144,7 @@ class SpeedComparer:
         """Return whether any of the contenders has beaten the cell in live pairs."""
         return bool(self._rivals_with_outcome(result, "slower", metric, contenders))
 
-    def live_gap(self, first: Result, second: Result, metric: str) -> Gap | None:
+    def live_gap(self, first: Result, second: Result, metric: str) -> SpeedGap | None:
         """Return the gap that live pairs showed between two cells, or None if they have had none."""
         if first.id not in self._live:
             return None

@@ -6,19 +6,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from veribench.core.analysis import significance
-from veribench.core.analysis.metrics.readings import metrics_to_judge, read, typical_latency_ms
+from veribench.core.analysis.metrics.readings import metrics_to_judge, read_metric, typical_latency_ms
 from veribench.core.analysis.ranking.gaps import (
     ALPHA_BEFORE_PAIRS,
     LATENCY,
-    Gap,
     SpeedComparer,
+    SpeedGap,
     deciding_metric,
 )
 from veribench.core.common.notices import Fault
 from veribench.core.schema import Result, Run
 from veribench.core.schema.run import Duel
 
-FLAT_SHARE = 0.9  # throughput has flattened once it reaches this share of that at every larger batch size
+PLATEAU_SHARE = 0.9  # throughput has flattened once it reaches this share of that at every larger batch size
 # The fields of a spec that decide what work a cell does.
 WORK_FIELDS = {
     "source",
@@ -35,7 +35,7 @@ WORK_FIELDS = {
 
 
 @dataclass(frozen=True)
-class Place:
+class RankedCell:
     """One cell's position in a ranking."""
 
     result: Result
@@ -53,7 +53,7 @@ class Lead:
     leader: Result
     ties: list[Result]
     too_close: list[Result]
-    live: list[tuple[Result, Gap]]  # each cell that the leader has met in live pairs
+    live: list[tuple[Result, SpeedGap]]  # each cell that the leader has met in live pairs
 
     @property
     def cells(self) -> list[Result]:
@@ -66,26 +66,26 @@ class Ranking:
     """The ranking of one model's cells, with the best for latency and for throughput."""
 
     model: str
-    places: list[Place]
+    places: list[RankedCell]
     for_latency: list[Result]  # the leader, and whatever it is not shown to beat
     for_throughput: list[Result]
-    flattens_at: int | None  # the batch size from which the fastest configuration gains little throughput
-    still_rises: bool  # its throughput is still rising at the largest batch size
-    rejected: list[Place] = field(default_factory=list)  # they lost too much quality, and have the rank 0
+    plateau_batch_size: int | None  # the batch size from which the fastest configuration gains little throughput
+    is_still_rising: bool  # its throughput is still rising at the largest batch size
+    rejected: list[RankedCell] = field(default_factory=list)  # they lost too much quality, and have the rank 0
     leads: list[Lead] = field(default_factory=list)  # for latency, then for throughput
     baselines: list[Result] = field(default_factory=list)  # of the speed-ups, at each batch size that has one
 
 
-def configuration(result: Result) -> str:
+def configuration_key(result: Result) -> str:
     """Return a key that is equal for cells that differ only in batch size."""
-    return result.spec.but_for("batch_size")
+    return result.spec.key_ignoring("batch_size")
 
 
 def _work_key(result: Result) -> tuple[str, ...]:
     """Return a key that is equal for cells that are ranked together: one model, with the same weights and inputs."""
     spec = result.spec
     if spec.reference:
-        return *spec.contest, result.headline.name, spec.model_dump_json(include={"inputs", "data"})
+        return *spec.ranking_group, result.headline.name, spec.model_dump_json(include={"inputs", "data"})
     work = spec.model_dump_json(include=WORK_FIELDS)
     return *result.model_key, result.headline.name, result.weights_digest or "", work
 
@@ -95,17 +95,17 @@ def is_rejected(result: Result) -> bool:
     return result.fault == Fault.QUALITY_LOST
 
 
-def is_a_load(result: Result) -> bool:
+def is_load_test(result: Result) -> bool:
     """Return whether the cell measured a server under a load of requests."""
-    return result.spec.is_a_load
+    return result.spec.is_load_test
 
 
-def keeps_its_figures(result: Result) -> bool:
+def has_valid_timings(result: Result) -> bool:
     """Return whether the timings are valid. A cell that only missed a budget or had failed requests keeps them."""
     return result.status == "PASS" or result.fault in (Fault.OVER_BUDGET, Fault.BUDGET_UNPROVEN, Fault.REQUESTS_FAILED)
 
 
-def is_undecided(result: Result) -> bool:
+def is_quality_undecided(result: Result) -> bool:
     """Return whether the cell's quality was scored, but is shown neither to be kept nor to be lost."""
     return bool(result.quality and result.quality.verdict == "undecided")
 
@@ -124,8 +124,12 @@ def rankings(
     """
     groups: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
     for result in results:
-        was_timed = (result.status == "PASS" or is_rejected(result)) and not is_a_load(result)
-        if was_timed and result.headline.name in metrics_to_judge(result, []) and read(result, result.headline.name):
+        was_timed = (result.status == "PASS" or is_rejected(result)) and not is_load_test(result)
+        if (
+            was_timed
+            and result.headline.name in metrics_to_judge(result, [])
+            and read_metric(result, result.headline.name)
+        ):
             groups[_work_key(result)].append(result)
     comparer = SpeedComparer(duels, alpha)
     return [
@@ -135,16 +139,16 @@ def rankings(
     ]
 
 
-def rankings_of(run: Run, include_single_cells: bool = False, alpha: float = significance.ALPHA) -> list[Ranking]:
+def rank_run(run: Run, include_single_cells: bool = False, alpha: float = significance.ALPHA) -> list[Ranking]:
     """Return the rankings of a run, with its latency limit and its live pairs."""
     return rankings(run.results, run.config.get("max_latency_ms"), include_single_cells, run.duels, alpha)
 
 
-def open_duels(run: Run) -> list[Duel]:
+def undecided_duels(run: Run) -> list[Duel]:
     """Return a duel for each leader and each cell that is too close to call against it, with their pairs so far."""
     stored = {(frozenset([duel.first, duel.second]), duel.metric): duel for duel in run.duels}
     duels = {}
-    for lead in (lead for ranking in rankings_of(run, alpha=ALPHA_BEFORE_PAIRS) for lead in ranking.leads[::-1]):
+    for lead in (lead for ranking in rank_run(run, alpha=ALPHA_BEFORE_PAIRS) for lead in ranking.leads[::-1]):
         for rival in lead.too_close:
             metric = deciding_metric(lead.leader, rival, lead.metric)
             key = frozenset([lead.leader.id, rival.id]), metric
@@ -179,7 +183,7 @@ def _baseline(same_batch: list[Result]) -> Result | None:
     return next(iter(choices + [cell for cell in originals if cell.spec.reference]), None)
 
 
-def _places(same_batch: list[Result], comparer: SpeedComparer) -> list[Place]:
+def _places(same_batch: list[Result], comparer: SpeedComparer) -> list[RankedCell]:
     """Return the places of the cells of one batch size, fastest first."""
     metric, baseline = same_batch[0].headline.name, _baseline(same_batch)
     ranked = sorted(
@@ -190,7 +194,7 @@ def _places(same_batch: list[Result], comparer: SpeedComparer) -> list[Place]:
         outcomes = Counter(comparer.outcome(result, other, metric, ranked) for other in ranked if other is not result)
         lowest = len(ranked) - outcomes["faster"] if outcomes["too_close"] else None
         speed_up = _speed_up(result, baseline, comparer)
-        places.append(Place(result, 1 + outcomes["slower"], bool(outcomes["tie"]), speed_up, lowest))
+        places.append(RankedCell(result, 1 + outcomes["slower"], bool(outcomes["tie"]), speed_up, lowest))
     # Live pairs may have overturned the order of the rounds.
     has_live_result = any(comparer.has_lost_in_pairs(result, metric, ranked) for result in ranked)
     return sorted(places, key=lambda place: place.rank) if has_live_result else places
@@ -212,29 +216,31 @@ def _rank_model(timed: list[Result], max_latency_ms: float | None, comparer: Spe
     members = [result for result in timed if not is_rejected(result)]
 
     eligible = [cell for cell in members if (typical_latency_ms(cell) or 0) <= (max_latency_ms or math.inf)]
-    eligible = [cell for cell in eligible if not is_undecided(cell)] or eligible
+    eligible = [cell for cell in eligible if not is_quality_undecided(cell)] or eligible
     leads = [_find_lead(eligible, metric, comparer) for metric in (LATENCY, headline) if eligible]
-    winner = configuration(leads[-1].leader) if leads else None
-    curve = sorted((cell for cell in members if configuration(cell) == winner), key=lambda cell: cell.batch_size or 0)
-    flattens_at = _flattens_at(curve, headline, comparer)
+    winner = configuration_key(leads[-1].leader) if leads else None
+    curve = sorted(
+        (cell for cell in members if configuration_key(cell) == winner), key=lambda cell: cell.batch_size or 0
+    )
+    plateau_batch_size = _plateau_batch_size(curve, headline, comparer)
     return Ranking(
         model=next((cell.model for cell in timed if cell.spec.source == cell.spec.reference), timed[0].model),
         places=[place for results in by_batch.values() for place in _places(results, comparer)],
         for_latency=leads[0].cells if leads else [],
         for_throughput=leads[-1].cells if leads else [],
-        flattens_at=flattens_at,
-        still_rises=not flattens_at and _rises_at_end(curve, headline, comparer),
+        plateau_batch_size=plateau_batch_size,
+        is_still_rising=not plateau_batch_size and _rises_at_end(curve, headline, comparer),
         rejected=[
-            Place(cell, 0, False, _speed_up(cell, baselines[cell.batch_size or 0], comparer)) for cell in rejected
+            RankedCell(cell, 0, False, _speed_up(cell, baselines[cell.batch_size or 0], comparer)) for cell in rejected
         ],
         leads=leads,
         baselines=list(filter(None, baselines.values())),
     )
 
 
-def interval_of(result: Result, metric: str) -> tuple[float, float] | None:
+def confidence_interval(result: Result, metric: str) -> tuple[float, float] | None:
     """Return the 95% confidence interval of a metric's geometric mean over the rounds. One round gives None."""
-    reading = read(result, metric)
+    reading = read_metric(result, metric)
     if not reading or len(reading.values) < 2:
         return None
     low, high = significance.estimate_mean(reading.logs).interval()
@@ -246,12 +252,12 @@ def _rises_at_end(curve: list[Result], metric: str, comparer: SpeedComparer) -> 
     return len(curve) > 1 and comparer.gap(curve[-1], curve[-2], metric).outcome == "faster"
 
 
-def _flattens_at(curve: list[Result], metric: str, comparer: SpeedComparer) -> int | None:
+def _plateau_batch_size(curve: list[Result], metric: str, comparer: SpeedComparer) -> int | None:
     """Return the smallest batch size whose throughput is shown to come close to that of every larger one."""
     best_first = sorted(curve, key=lambda result: -comparer.level(result, metric))
     for result in curve[:-1]:
         larger = (other for other in best_first if (other.batch_size or 0) > (result.batch_size or 0))
         gaps = (comparer.gap(result, other, metric) for other in larger)
-        if all(gap.interval[0] >= math.log(FLAT_SHARE) if gap.interval else gap.outcome == "faster" for gap in gaps):
+        if all(gap.interval[0] >= math.log(PLATEAU_SHARE) if gap.interval else gap.outcome == "faster" for gap in gaps):
             return result.batch_size
     return None

@@ -112,7 +112,7 @@ def test_a_running_server_reports_its_real_gpu_and_its_memory_only_if_known(monk
         with pytest.raises(UsageError, match=r"^comfyui: should be an http or https URL\.$"):
             plan(["--model", "comfyui_flux_schnell", "--comfyui", url.replace("hunter", "hun/ter")])
     assert (first.ran.device, first.metrics["server_device_memory_gb"]) == ("cuda:1", pytest.approx(12))
-    assert "server_device_memory_gb" not in again.metrics and again.warning_of(WarningKind.NO_MEMORY_FIGURE)
+    assert "server_device_memory_gb" not in again.metrics and again.warning_text(WarningKind.NO_MEMORY_FIGURE)
     assert server.logins == {"Basic bWU6aHVudGVyMjI="}
 
 

@@ -9,7 +9,7 @@ from veribench.benchmarks.llamacpp.server import start_server
 from veribench.benchmarks.serving.client import Client
 from veribench.benchmarks.serving.server_process import ServerProcess
 from veribench.core.common.errors import Failure
-from veribench.core.worker.faults import explain
+from veribench.core.worker.faults import status_and_reason
 
 import pytest
 
@@ -73,7 +73,7 @@ def test_a_server_that_does_not_start_gives_its_own_cause(lines, reason):
     with pytest.raises(Failure) as raised:
         server.wait_until_ready(Client("it", os.environ["OLLAMA_HOST"], 1), "/health", 60)
     server.stop()
-    told = explain(raised.value)[1]
+    told = status_and_reason(raised.value)[1]
     assert reason in told and told.startswith("OOM") == reason.startswith("OOM")
 
 
@@ -105,7 +105,7 @@ os.kill(os.getpid(), signal.SIGSEGV)
 def test_a_crash_whose_cause_was_not_logged_is_repeated_to_find_it(tmp_path, logs, starts, reason):
     with pytest.raises(Failure) as raised:
         start_server([sys.executable, "-S", "-c", CRASHING_SERVER, logs], 60)
-    assert re.fullmatch(reason, explain(raised.value)[1])
+    assert re.fullmatch(reason, status_and_reason(raised.value)[1])
     assert [is_gone(int(pid)) for pid in (tmp_path / "starts").read_text().split()] == [True] * starts
 
 

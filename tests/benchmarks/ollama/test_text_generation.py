@@ -119,8 +119,8 @@ def test_no_prompt_repeats_in_any_round_or_run(ollama):
 def test_a_prompt_too_short_to_be_unique_gives_a_warning(ollama):
     measure = ollama()[1]
     short, enough = (measure(params={"prompt_tokens": tokens}) for tokens in (7, 8))
-    assert "--prompt_tokens 8 or more" in short.warning_of(WarningKind.PROMPTS_REUSED)
-    assert (enough.status, enough.warning_of(WarningKind.PROMPTS_REUSED)) == ("PASS", None)
+    assert "--prompt_tokens 8 or more" in short.warning_text(WarningKind.PROMPTS_REUSED)
+    assert (enough.status, enough.warning_text(WarningKind.PROMPTS_REUSED)) == ("PASS", None)
 
 
 def test_a_prefill_time_that_falls_from_round_to_round_fails(ollama):
@@ -132,7 +132,7 @@ def test_speculative_decoding_is_off_unless_it_is_asked_for(ollama):
     measure = ollama(has_a_draft=True)[1]
     plain, asked = measure(), measure(params={"draft_tokens": 3})
     assert [(each.ran.draft_tokens, each.headline_value) for each in (plain, asked)] == [(0, 100), (3, 400)]
-    assert "turned off" in plain.warning_of(WarningKind.SPECULATIVE) and plain.workload != asked.workload
+    assert "turned off" in plain.warning_text(WarningKind.SPECULATIVE) and plain.workload != asked.workload
     measure = ollama()[1]
     assert measure().ran.draft_tokens is None
     with pytest.raises(Skip, match="has no draft model"):
@@ -198,7 +198,7 @@ def test_sensor_readings_count_only_for_the_gpu_that_holds_the_model(ollama, mon
     with pytest.raises(Skip, match="only 400 MB is in use on cuda:1, so it is on another GPU"):
         measure(device="cuda:1", gpu_locator="x")
     result = measure(gpu_locator="x")
-    assert result.warning_of(WarningKind.OTHER_DEVICE) and not result.rounds[0].device_state
+    assert result.warning_text(WarningKind.DEVICE_MISMATCH) and not result.rounds[0].device_state
 
 
 def test_only_batch_size_1_is_accepted():

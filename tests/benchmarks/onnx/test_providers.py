@@ -118,7 +118,7 @@ def test_a_cell_whose_multiply_adds_stay_on_the_cpu_is_labelled_cpu(bench, lavap
 def test_a_provider_names_its_device_or_how_to_install_it(asked, device, remedy):
     words, system = ["--model", onnx_graphs.product("m.onnx"), "--provider", asked], made_up_system()
     assert remedy in plan(words, system).cells[0].skip
-    system.providers.append(providers.full_name(asked.partition(":")[0]))
+    system.providers.append(providers.full_provider_name(asked.partition(":")[0]))
     (cell,) = plan(words, system).cells
     assert (cell.skip, cell.spec.device) == (None, device)
 
@@ -215,7 +215,7 @@ def test_openvinos_provider_gets_the_cells_threads_and_no_emulated_half():
 def test_a_provider_that_computes_fp32_in_half_precision_gets_that_parity_bound(provider, options, computed, bound):
     spec = Spec(provider=f"{provider}ExecutionProvider", runtime=RuntimeOptions(provider_options=options))
     harness = OnnxHarness(spec.model_copy(update={"use_case": "forward"}), argparse.Namespace())
-    assert (spec.precision_computed, harness.parity_bound(), harness.task.is_lossy) == (computed, bound, bound > 0.001)
+    assert (spec.compute_precision, harness.parity_bound(), harness.task.is_lossy) == (computed, bound, bound > 0.001)
 
 
 @pytest.mark.model

@@ -1,6 +1,6 @@
 """Comparing a cell's outputs with the reference's, row by row and in parts of different scale."""
 
-from veribench.core.analysis.quality.output_parts import Movement, find_splits, parts_of
+from veribench.core.analysis.quality.output_parts import PartVariation, find_splits, split_into_parts
 
 import numpy as np
 import pytest
@@ -54,9 +54,9 @@ def test_outputs_are_split_by_scale_and_a_nearly_constant_part_is_judged_by_its_
 
     def parts(*columns):
         rows = [[np.float32(row)] for row in np.column_stack(columns)]
-        movement = Movement(splits := find_splits(rows))
+        movement = PartVariation(splits := find_splits(rows))
         for row in rows:
-            movement.add(parts_of(row, splits))
+            movement.add(split_into_parts(row, splits))
         return [split.parts for split in splits], movement.steady_norms()
 
     usual, score = rng.normal(size=99), rng.random(99)

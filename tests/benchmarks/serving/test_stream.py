@@ -1,7 +1,7 @@
 """Reading a streamed reply: failed requests, truncated prompts and the time per output token."""
 
 from veribench.benchmarks.serving.stream import Reply, _EventReader
-from veribench.core.analysis.metrics.load import Window, rates
+from veribench.core.analysis.metrics.load import SteadyWindow, steady_state_rates
 from veribench.core.schema import Spec
 from veribench.core.schema.serving import Request
 
@@ -126,7 +126,7 @@ def test_a_budget_is_never_met_by_tokens_that_were_not_streamed(server, later_to
 
 def test_a_request_without_a_tpot_does_not_count_as_goodput():
     requests = [Request(ttft_ms=1, latency_ms=1000, output_tokens=9, later_tokens=later) for later in (8, 0)]
-    found = rates(requests, Window(0, 1000), Spec(concurrency=2, budget={"tpot_p95_ms": 500}))
+    found = steady_state_rates(requests, SteadyWindow(0, 1000), Spec(concurrency=2, budget={"tpot_p95_ms": 500}))
     assert (found.requests, found.good_requests) == (2, 1)
 
 

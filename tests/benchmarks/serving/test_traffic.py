@@ -6,9 +6,9 @@ from pathlib import Path
 
 from veribench import api
 from veribench.benchmarks.serving import load_warnings
-from veribench.core.analysis.metrics.assemble import assemble
-from veribench.core.analysis.metrics.load import Window, load_size, rates
-from veribench.core.analysis.metrics.readings import read
+from veribench.core.analysis.metrics.assemble import assemble_result
+from veribench.core.analysis.metrics.load import SteadyWindow, load_size, steady_state_rates
+from veribench.core.analysis.metrics.readings import read_metric
 from veribench.core.schema import Cell, Report, Round, Spec
 from veribench.core.schema.serving import Request
 
@@ -28,7 +28,7 @@ def test_a_load_test_keeps_its_concurrency_and_stays_within_the_announced_reques
         4,
         20,
     )
-    assert 20 < len(mock.bodies) <= load_size(result.spec).most
+    assert 20 < len(mock.bodies) <= load_size(result.spec).max_requests
     assert (result.metrics["prompt_tokens"], result.metrics["generated_tokens"]) == (128, 8)
     assert len(result.rounds[0].samples_ms) == 20
     assert [each.is_right for each in result.rounds[0].requests if each.is_right is not None] == [True] * 4
@@ -56,9 +56,11 @@ def test_rates_count_only_the_measurement_window():
 
     requests = [request(-500, -400, 500), request(500, 900, 1500), request(1500, 2500, 3500)]
     requests += [request(0, 1, 900, error="timeout"), request(0, 1, 900, is_right=True)]
-    users = rates(requests, Window(0, 2000), Spec(concurrency=1, budget={"ttft_p95_ms": 300}))
+    users = steady_state_rates(requests, SteadyWindow(0, 2000), Spec(concurrency=1, budget={"ttft_p95_ms": 300}))
     assert (users.tokens, users.requests, users.good_requests) == (8.75, 0.875, 0.25)
-    assert rates(requests, Window(0, 2000), Spec(rate=1)).tokens == pytest.approx((10 * 500 / 900 + 10) / 2)
+    assert steady_state_rates(requests, SteadyWindow(0, 2000), Spec(rate=1)).tokens == pytest.approx(
+        (10 * 500 / 900 + 10) / 2
+    )
     assert requests[1].tpot_ms == 600 / 9
 
 
@@ -68,7 +70,7 @@ def test_token_counts_are_averaged_over_all_rounds():
         round_ = Round(samples_ms=[1], requests=[*requests, Request(phase="drain", prompt_tokens=999)])
         return Report(use_case="serving", round=round_, metrics={"prompt_tokens": prompt})
 
-    metrics = assemble(Cell(id="load", spec=Spec()), [report(10, 2, 10), report(30, 8, 0)]).metrics
+    metrics = assemble_result(Cell(id="load", spec=Spec()), [report(10, 2, 10), report(30, 8, 0)]).metrics
     assert (metrics["prompt_tokens"], metrics["generated_tokens"], metrics["cached_prompt_percent"]) == (20, 5, 25)
 
 
@@ -120,7 +122,10 @@ def test_load_tests_are_gated_and_the_history_keeps_their_percentiles(bench, com
         (result,), entry = api.load().results, list(read_history(bench.folder / "history.jsonl", pytest.fail))[-1]
         assert entry.rounds[0].requests is None
         for metric in ("ttft_p95_ms", "tpot_p99_ms", "latency_p95_ms", "error_percent", "output_tokens_per_sec"):
-            assert read(entry, metric).values == read(result, metric).values and len(read(entry, metric).values) == 3
+            assert (
+                read_metric(entry, metric).values == read_metric(result, metric).values
+                and len(read_metric(entry, metric).values) == 3
+            )
 
         bench("--server", slow.url, *words, "--rounds", 1).passed()
         assert "different servers" in compare("previous", "last").err

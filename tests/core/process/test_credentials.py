@@ -8,7 +8,13 @@ from urllib.parse import quote
 
 from veribench.benchmarks.backends import BACKENDS
 from veribench.core.common.errors import Skip
-from veribench.core.process.credentials import headers_for, hidden, query_for, quote_the_server, without_secrets
+from veribench.core.process.credentials import (
+    auth_headers,
+    log_server_text,
+    query_parameters,
+    redact_secrets,
+    without_secrets,
+)
 from veribench.utils.planning.plan import server_system
 
 import pytest
@@ -37,10 +43,10 @@ KEY = "sk-TOPSECRET/ab+cd=&0123456789"
 )
 def test_a_key_is_hidden_however_it_is_echoed(monkeypatch, capsys, echo):
     monkeypatch.setenv("VERIBENCH_API_KEY", KEY)
-    quote_the_server(f"bad key: {echo}, try again")
+    log_server_text(f"bad key: {echo}, try again")
     left = capsys.readouterr().err.removeprefix("The server said: bad key: ").removesuffix(", try again\n")
     assert "***" in left and sum(map(str.isalnum, left)) <= 6, left
-    assert hidden(r"C:\new 100%25 &amp; more") == r"C:\new 100%25 &amp; more"
+    assert redact_secrets(r"C:\new 100%25 &amp; more") == r"C:\new 100%25 &amp; more"
 
 
 @pytest.mark.server
@@ -81,11 +87,11 @@ def test_no_secret_is_stored_or_shown(bench, in_the_url):
 
 def test_urls_that_differ_only_in_their_query_are_two_servers():
     old, new = (without_secrets(f"http://host/v1?deployment={name}") for name in ("first", "second"))
-    assert [query_for(url) for url in (old, new)] == [{"deployment": "first"}, {"deployment": "second"}]
+    assert [query_parameters(url) for url in (old, new)] == [{"deployment": "first"}, {"deployment": "second"}]
     assert (without_secrets(old), "first" in old) == (old, False)
     assert len({server_system(url, made_up_system(), BACKENDS).machine for url in (old, new)}) == 2
     with pytest.raises(Skip, match="which was not stored"):
-        headers_for("http://other/v1#3fa2")
+        auth_headers("http://other/v1#3fa2")
 
 
 def test_the_system_fingerprint_holds_no_secret(bench):

@@ -3,7 +3,7 @@
 import random
 
 from veribench import api
-from veribench.core.analysis.metrics.assemble import assemble
+from veribench.core.analysis.metrics.assemble import assemble_result
 from veribench.core.scheduler.capacity import CapacitySearch
 from veribench.core.schema import Cell, Check, Report, Round, Spec
 from veribench.core.schema.serving import Tally
@@ -26,7 +26,7 @@ def test_the_capacity_is_found_confirmed_and_charted(bench):
     assert "Latency against throughput" in outcome.run_file.with_suffix(".html").read_text(encoding="utf-8")
 
 
-class ScriptedBench:
+class ScriptedRunner:
     """A latency of 10 ms for each user, times the next of that number's `luck`."""
 
     def __init__(self, luck):
@@ -39,7 +39,7 @@ class ScriptedBench:
         return Report(use_case="serving", round=Round(samples_ms=[milliseconds] * 20), checks=checks)
 
     def result(self, cell, reports, ended):
-        return assemble(cell, reports)
+        return assemble_result(cell, reports)
 
 
 @pytest.mark.parametrize(
@@ -53,12 +53,12 @@ class ScriptedBench:
 )
 def test_the_search_doubles_then_bisects_and_confirms_its_result(luck, users, tried):
     cell = Cell(id="search", spec=Spec(find_capacity=True, budget={"latency_mean_ms": 55}))
-    result = CapacitySearch(cell, bench := ScriptedBench(luck), lambda _: None).run()
+    result = CapacitySearch(cell, bench := ScriptedRunner(luck), lambda _: None).run()
     assert (result.status, result.capacity.users, len(result.rounds), bench.tried) == ("PASS", users, 3, tried)
     assert result.capacity.next_probe.broke == "latency_mean_ms is 60, and the budget is at most 55"
 
 
-class UnevenBench(ScriptedBench):
+class UnevenRunner(ScriptedRunner):
     """It holds 16 users. At any load, a share of its requests stall and a share fail."""
 
     def __init__(self, seed, stalls=0.0, fails=0.0):
@@ -78,7 +78,7 @@ class UnevenBench(ScriptedBench):
 )
 def test_a_few_bad_requests_end_a_search_only_if_they_are_too_many(trouble, users):
     cell = Cell(id="search", spec=Spec(find_capacity=True, budget={"latency_p95_ms": 165}))
-    found = [CapacitySearch(cell, UnevenBench(seed, **trouble), lambda _: None).run().capacity for seed in range(50)]
+    found = [CapacitySearch(cell, UnevenRunner(seed, **trouble), lambda _: None).run().capacity for seed in range(50)]
     assert sum(each.users == users for each in found) >= 45
 
 

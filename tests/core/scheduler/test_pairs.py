@@ -4,9 +4,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from veribench import compare as entry
+from veribench import compare as compare_command
 from veribench.core.scheduler import pairs
-from veribench.utils.options.script_args import join
+from veribench.utils.options.script_args import join_words
 from veribench.utils.results import read_run
 
 import pytest
@@ -15,7 +15,7 @@ from helpers import SCRIPTS, TOY, posix_only, strict_json, wait_until
 
 
 def sides(old="", new="", extra=""):
-    common = f"{join(['--script', str(SCRIPTS / 'scripted.py')])} --warmup 0 --iterations 4"
+    common = f"{join_words(['--script', str(SCRIPTS / 'scripted.py')])} --warmup 0 --iterations 4"
     return [
         *("--baseline", f'{common} --model A --script-args "{old}"'),
         *("--candidate", f'{common} --model B --script-args "{new}" {extra}'),
@@ -69,7 +69,7 @@ def test_sides_that_do_not_fit_in_memory_together_alternate_whole_rounds(compare
 def test_too_little_free_memory_is_noticed_before_loading_the_second_side(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(pairs, "available_memory", lambda: 1000)
-    assert entry.main(sides()) == 0
+    assert compare_command.main(sides()) == 0
     assert "whole rounds" in capsys.readouterr().out
     assert {len(sample) for sample in events(tmp_path, "sample")} == {1}
 
@@ -109,7 +109,7 @@ def test_each_side_names_the_commit_of_its_own_script(compare):
 
 @posix_only
 def test_killed_live_pairs_stay_paired_and_cannot_be_resumed(compare, bench):
-    side = join(["--script", str(TOY), "--script-args", "--fault hang"])
+    side = join_words(["--script", str(TOY), "--script-args", "--fault hang"])
     process = compare.start("--baseline", f"{side} --tag a", "--candidate", f"{side} --tag b")
     wait_until((compare.cwd / "pids").exists)
     process.kill()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from veribench import api
 from veribench.benchmark import main
-from veribench.core.analysis.ranking.rankings import rankings_of
+from veribench.core.analysis.ranking.rankings import rank_run
 from veribench.utils.reports.export_choice import export_choices
 from veribench.utils.reports.progress import ProgressDisplay
 
@@ -25,7 +25,7 @@ def moody(outside_the_checkout):
 def test_contenders_are_dropped_as_they_lose(bench):
     outcome = bench(*MOODY, "--threads", 1, 2, 3, "--settle")
     run = api.load(output_dir=bench.folder)
-    assert [(p.result.spec.threads, p.rank, p.lowest_rank) for p in rankings_of(run)[0].places] == [
+    assert [(p.result.spec.threads, p.rank, p.lowest_rank) for p in rank_run(run)[0].places] == [
         (2, 1, None),
         (1, 2, 3),
         (3, 2, 3),
@@ -63,7 +63,7 @@ def test_a_leader_that_fails_in_one_of_its_duels_leaves_the_others_to_settle(ben
     outcome = bench(*MOODY, "--threads", 1, 2, 3, "--settle", env={"WRONG_IN_PAIRS": 1})
     assert (outcome.code, outcome.statuses) == (1, ["FAIL", "PASS", "PASS"])
     assert outcome.results[0]["reason"].count("in live pairs") == 1 and len(outcome.history) == 3
-    places = rankings_of(api.load(output_dir=bench.folder))[0].places
+    places = rank_run(api.load(output_dir=bench.folder))[0].places
     assert [(place.result.spec.threads, place.rank, place.lowest_rank) for place in places] == [
         (2, 1, None),
         (3, 2, None),

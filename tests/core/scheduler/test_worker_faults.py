@@ -9,7 +9,7 @@ from pathlib import Path
 
 from veribench.core.process import channel
 from veribench.core.scheduler import reaper
-from veribench.core.worker.faults import explain
+from veribench.core.worker.faults import status_and_reason
 
 import psutil
 import pytest
@@ -76,7 +76,7 @@ def test_running_out_of_memory_while_preparing_skips_the_larger_batches(bench):
     ],
 )
 def test_each_runtimes_out_of_memory_error_is_recognised(text):
-    assert explain(RuntimeError(text))[1].startswith("OOM: ")
+    assert status_and_reason(RuntimeError(text))[1].startswith("OOM: ")
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_the_reaper_passes_over_protected_processes_on_macos(monkeypatch):
     def environ(process):
         if process.pid != os.getpid():
             raise SystemError("<built-in function proc_environ> returned a result with an exception set")
-        return {reaper.MARK: "abc"}
+        return {reaper.MARK_VARIABLE: "abc"}
 
     monkeypatch.setattr(psutil.Process, "environ", environ)
     assert reaper._marked("abc") == [os.getpid()]

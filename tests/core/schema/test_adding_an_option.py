@@ -13,12 +13,12 @@ from helpers import BRIEF, ROOT
 NEW_LINES = {
     "core/schema/options.py": (
         "    power: Annotated",
-        '    nap_ms: Annotated[int | None, Option("--nap", "MS", "a toy", count, Count)] = None\n'
+        '    nap_ms: Annotated[int | None, Option("--nap", "MS", "a toy", non_negative_int, Count)] = None\n'
         '    cuda_cache: Annotated[str | None, Option("--cuda-cache", "NAME", "a toy", scope="opt_in")] = None\n',
     ),
     "core/schema/axes.py": (
         "    options_name: Annotated",
-        '    streams: Annotated[int | None, Axis("--streams", "N", "a toy", positive_int, Positive)] = None\n',
+        '    streams: Annotated[int | None, Axis("--streams", "N", "a toy", positive_int, PositiveInt)] = None\n',
     ),
     "benchmarks/pytorch/backend.py": ("    by_default = True", '    axes = axes | {"cuda_cache", "streams"}\n'),
 }

@@ -13,7 +13,7 @@ from helpers import measure_here
 class Scripted(GenerationHarness):
     """100 ms to the first token, then 10, 10, 10 and 50."""
 
-    wanted_tokens = (20, 5)
+    requested_tokens = (20, 5)
     load_model = prepare_inputs = validate_result = lambda *_: None
 
     def make_clock(self):

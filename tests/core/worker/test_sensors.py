@@ -7,7 +7,7 @@ import types
 from veribench.core.harness import InferenceHarness
 from veribench.core.schema import Ran
 from veribench.core.worker import monitor, sensors
-from veribench.core.worker import round as rounds
+from veribench.core.worker import round as round_module
 from veribench.core.worker.monitor import Monitor
 from veribench.core.worker.sensors import Sensor, sensor_for
 
@@ -109,7 +109,7 @@ def test_cpu_energy_is_not_reported_for_a_model_on_a_gpu(monkeypatch):
             v.expect("ran", output is None, "")
 
     counting = type("Counting", (Sensor,), {"joules": lambda self: 50 * time.monotonic()})
-    monkeypatch.setattr(rounds, "sensor_for", lambda *_, **__: counting())
+    monkeypatch.setattr(round_module, "sensor_for", lambda *_, **__: counting())
     on_cpu, on_gpu = (
         measure_here(OnAGpu, model=where, device="auto", power=True, iterations=4) for where in ("cpu", "gpu")
     )

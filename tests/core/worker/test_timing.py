@@ -5,10 +5,10 @@ import itertools
 import subprocess
 import sys
 
-from veribench.core.analysis.metrics.assemble import assemble
+from veribench.core.analysis.metrics.assemble import assemble_result
 from veribench.core.analysis.metrics.statistics import outliers, percentile
 from veribench.core.schema import Cell, Check, Figure, Report, Round, Spec
-from veribench.core.worker.loop import MAX_SAMPLES, Recording, warm_up
+from veribench.core.worker.loop import MAX_SAMPLES, TimedSamples, warm_up
 from veribench.core.worker.runtime import SynchronisedClock
 from veribench.utils.reports.progress import TimeLeft
 
@@ -55,7 +55,7 @@ def test_warm_up_ends_when_stable_or_capped(durations, asked, count, settled):
     [(10, 5, 1, 100), (900, 5, 1, 5), (10, 7, 0, 7), (0, 5, 1, MAX_SAMPLES)],
 )
 def test_the_loop_is_bounded_by_time_and_runs_with_garbage_collection_off(step_ms, at_least, seconds, count):
-    step, recording = FakeStep(itertools.repeat(step_ms)), Recording()
+    step, recording = FakeStep(itertools.repeat(step_ms)), TimedSamples()
     recording.record(step, at_least, seconds, step.now)
     assert (len(recording.samples_ms), recording.last_output, gc.isenabled()) == (count, False, True)
 
@@ -74,7 +74,7 @@ def test_settling_the_allocator_removes_page_faults_from_each_call():
     """Three buffers at the top of a fresh heap are handed back to the system at every free."""
     program = """
 import ctypes, resource, sys
-from veribench.core.worker.memory import settle_the_allocator
+from veribench.core.worker.memory import warm_up_allocator
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
 def faults_of_a_call():
@@ -83,7 +83,7 @@ def faults_of_a_call():
         libc.free(ctypes.c_void_p(buffer))
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 print([faults_of_a_call() for _ in range(4)][-1])
-settle_the_allocator()
+warm_up_allocator()
 print([faults_of_a_call() for _ in range(4)][-1])
 """
     before, after = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
@@ -100,7 +100,7 @@ def result_of(*rounds):
     figures = {"throughput": Figure(kind="rate", amount=4, unit="samples/s")}
     checks = [Check(name="c", passed=True)]
     reports = [Report(use_case="x", round=Round(samples_ms=r), figures=figures, checks=checks) for r in rounds]
-    return assemble(Cell(id="x", spec=Spec()), reports)
+    return assemble_result(Cell(id="x", spec=Spec()), reports)
 
 
 def test_metrics_keep_outliers_and_flag_noise():

@@ -10,7 +10,7 @@ from veribench.core.harness import InferenceHarness
 from veribench.core.schema import Ran, Spec
 from veribench.core.worker import torch_runtime
 from veribench.core.worker.round import RoundInProgress
-from veribench.core.worker.runtime import Runtime
+from veribench.core.worker.runtime import RuntimeAdapter
 from veribench.core.worker.torch_counter import WorkCounter
 
 import pytest
@@ -51,7 +51,7 @@ def test_a_step_without_multiply_adds_still_has_a_precision():
 
 def test_a_device_that_did_no_work_is_a_skip():
     class StaysOnTheCpu(InferenceHarness):
-        runtime = Runtime(Spec())
+        runtime = RuntimeAdapter(Spec())
         load_model = prepare_inputs = run_step = validate_result = lambda *_: None
 
         def observe(self, model, inputs) -> Ran:

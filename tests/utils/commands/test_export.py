@@ -11,11 +11,11 @@ from veribench import api
 from veribench.benchmark import main
 from veribench.core.common.errors import UsageError
 from veribench.core.schema import Run
-from veribench.core.schema.quality import VERDICT_RULES, Quality, Recipe
+from veribench.core.schema.quality import VERDICT_RULES_VERSION, Quality, QuantizationRecipe
 from veribench.utils.commands import export_folder
-from veribench.utils.commands.export_folder import check_folder, replacing
+from veribench.utils.commands.export_folder import check_folder, staged_export
 from veribench.utils.reports.export_choice import export_choices
-from veribench.utils.reports.model_card import command_of
+from veribench.utils.reports.model_card import reproduce_command
 
 import numpy as np
 import pytest
@@ -29,10 +29,10 @@ from onnx_graphs import node, noise, tensor
 CARD = "".join(f"| {row} | {{}} |\n" for row in ("Speed", "Timed on", "Files", "Machine", "Run"))
 
 
-def cell(name, ms, verdict=None, quantized=False, rules=VERDICT_RULES, **spec):
+def cell(name, ms, verdict=None, quantized=False, rules=VERDICT_RULES_VERSION, **spec):
     result = simulate.result(name, [ms] * 3)
     result.spec = result.spec.model_copy(update={"options_name": name} | spec)
-    result.recipe = Recipe(per_channel=True, reduce_range=False) if quantized else None
+    result.recipe = QuantizationRecipe(per_channel=True, reduce_range=False) if quantized else None
     if verdict:
         result.quality = Quality(verdict=verdict, limit=1, reference="fp32", data_digest="d", rules=rules)
     return result
@@ -50,7 +50,7 @@ def cell(name, ms, verdict=None, quantized=False, rules=VERDICT_RULES, **spec):
 )
 def test_a_faster_cell_that_is_not_proven_is_passed_over(fastest, why):
     (choice,) = export_choices(Run(run_id="r", results=[fastest, cell("sure", 2, "kept", True), cell("slow", 3)]))
-    (line,) = choice.passed_over()
+    (line,) = choice.ruled_out_sentences()
     assert (choice.winner.result.spec.options_name, "is faster, but" in line, why in line) == ("sure", True, True)
     (choice,) = export_choices(Run(run_id="r", results=[fastest]))
     assert choice.winner is None
@@ -73,7 +73,7 @@ def test_int8_is_exported_only_once_its_quality_is_kept_on_the_users_samples(ben
 
 
 def export_by_hand(name, **files):
-    with replacing(name) as folder:
+    with staged_export(name) as folder:
         for file, text in files.items():
             (folder / file).write_text(text)
         (folder / "README.md").write_text(CARD.format(1, 1, ", ".join(files), 1, 1))
@@ -81,7 +81,7 @@ def export_by_hand(name, **files):
 
 def test_an_earlier_export_is_replaced_only_once_the_new_one_is_complete():
     export_by_hand("ship", old="first")
-    with pytest.raises(ZeroDivisionError), replacing("ship") as folder:
+    with pytest.raises(ZeroDivisionError), staged_export("ship") as folder:
         (folder / "old").write_text(str(1 / 0))
     assert Path("ship/old").read_text() == "first"
     export_by_hand("ship", new="second")
@@ -123,7 +123,7 @@ def contents(folder):
     ],
 )
 def test_nothing_that_the_run_reads_is_replaced(words, capsys):
-    with replacing("ship") as folder:
+    with staged_export("ship") as folder:
         shutil.copy(onnx_graphs.product("m.onnx"), folder / "model.onnx")
         np.savez(folder / "val.npz", x=noise(9, 32))
         (folder / "README.md").write_text(CARD.format(1, 1, "model.onnx, val.npz", 1, 1))
@@ -203,5 +203,5 @@ def test_the_cards_command_names_a_hub_file_and_the_reference():
     result = simulate.result("fp32", [1] * 3)
     source = "/home/me/hub/models--Xenova--all-MiniLM-L6-v2/snapshots/0a1b/onnx/model_quantized.onnx"
     result.spec = result.spec.model_copy(update={"source": source, "reference": "/home/me/model.onnx"})
-    assert "--model Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx " in command_of(result)
-    assert command_of(result).endswith("--reference model.onnx")
+    assert "--model Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx " in reproduce_command(result)
+    assert reproduce_command(result).endswith("--reference model.onnx")

@@ -89,7 +89,7 @@ def test_the_cache_is_listed_by_model_and_cleaning_deletes_only_our_files(tmp_pa
     monkeypatch.setenv("VERIBENCH_CACHE", str(folder := tmp_path / "cache"))
     built = {}
     for model, size in {"big": 3_000_000, "small": 1000, "busy": 10}.items():
-        monkeypatch.setattr(cache, "usage", cache.Usage(model))
+        monkeypatch.setattr(cache, "usage", cache.CacheUsage(model))
         built[model] = cache.cached_folder("onnx", model, lambda to, size=size: (to / "m").write_bytes(b"x" * size))
     mine = {"notes.txt", "onnx/mine.onnx", f"onnx/{built['big'].name}/mine.txt", f"photos/{'a' * 24}/cat.png"}
     for name in mine:
@@ -99,8 +99,8 @@ def test_the_cache_is_listed_by_model_and_cleaning_deletes_only_our_files(tmp_pa
     assert str(folder) in out and out.index("big") < out.index("3 MB  onnx") < out.index("small")
     assert "Did you mean small" in call("--clean-cache --model smal")[2]
     assert call("--clean-cache")[0] == 2 and call("--clean-cache --model small --yes")[0] == 0
-    assert [model for model, path in built.items() if cache.is_whole(path)] == ["big", "busy"]
+    assert [model for model, path in built.items() if cache.is_intact(path)] == ["big", "busy"]
     with FileLock(built["busy"].with_suffix(".lock")):
         assert "is building was left" in call("--clean-cache --yes")[1]
-    assert cache.is_whole(built["busy"]) and call("--clean-cache", "yes\n")[0] == 0
+    assert cache.is_intact(built["busy"]) and call("--clean-cache", "yes\n")[0] == 0
     assert everything(folder) == mine | {f"onnx/{built['big'].name}.manifest"}

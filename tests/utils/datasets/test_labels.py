@@ -5,9 +5,9 @@ from collections import Counter
 from pathlib import Path
 
 from veribench.benchmarks.quality.class_choices import confirm_the_guess
-from veribench.core.common.errors import Unavailable, UsageError
-from veribench.utils.datasets.labels import LabelMatch, Labels, match_labels, ways_to_match
-from veribench.utils.models.class_names import listed_classes
+from veribench.core.common.errors import SkipModel, UsageError
+from veribench.utils.datasets.labels import LabelMatch, Labels, candidate_matches, match_labels
+from veribench.utils.models.class_names import parse_label_file
 
 import numpy as np
 import onnx
@@ -67,15 +67,15 @@ def test_a_vowel_sign_is_part_of_a_label():
     ],
 )
 def test_every_format_of_label_file_gives_the_same_classes(text):
-    assert listed_classes(text) == ["cat", "sea lion", "dog"]
+    assert parse_label_file(text) == ["cat", "sea lion", "dog"]
 
 
 def test_a_number_that_is_part_of_a_name_stays():
-    assert listed_classes("0 stars\n1 star\n2 stars") == ["0 stars", "1 star", "2 stars"]
-    from_one = listed_classes("1: cat\n2: dog\n3: fox")
-    assert ways_to_match(Labels(["dog"], [], False), from_one)[0].classes == {"dog": 1}
+    assert parse_label_file("0 stars\n1 star\n2 stars") == ["0 stars", "1 star", "2 stars"]
+    from_one = parse_label_file("1: cat\n2: dog\n3: fox")
+    assert candidate_matches(Labels(["dog"], [], False), from_one)[0].classes == {"dog": 1}
     with pytest.raises(UsageError, match="label 1 is ambiguous"):
-        ways_to_match(Labels(["1", "2"], [], False), from_one)
+        candidate_matches(Labels(["1", "2"], [], False), from_one)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_number_that_is_part_of_a_name_stays():
     ],
 )
 def test_a_match_that_the_files_do_not_state_is_marked_as_a_guess(labels, classes, indices, is_a_guess):
-    match = ways_to_match(labels, classes)[0]
+    match = candidate_matches(labels, classes)[0]
     assert ([match.classes[name] for name in labels.names], bool(match.guess)) == (indices, is_a_guess)
 
 
@@ -100,7 +100,7 @@ def test_a_guess_among_a_thousand_classes_is_judged_by_two_samples_of_each():
     rights = rng.integers(0, 1000, 2000)
     answers = np.where(rng.random(2000) < 0.7, rights, rng.integers(0, 1000, 2000))
     confirm_the_guess(match, Counter(zip(rights, answers, strict=True)))
-    with pytest.raises(Unavailable, match="do not confirm"):
+    with pytest.raises(SkipModel, match="do not confirm"):
         confirm_the_guess(match, Counter(zip(np.where(rights < 200, rights, 1199 - rights), answers, strict=True)))
 
 
@@ -157,14 +157,16 @@ def test_a_model_that_outputs_only_its_predicted_class_gets_an_accuracy(bench, v
 
 
 def test_a_first_line_without_an_index_is_a_class_unless_it_is_a_header():
-    assert ways_to_match(Labels(["cat", "dog"], [], False), listed_classes("background\n1 cat\n2 dog"))[0].classes == {
+    assert candidate_matches(Labels(["cat", "dog"], [], False), parse_label_file("background\n1 cat\n2 dog"))[
+        0
+    ].classes == {
         "cat": 1,
         "dog": 2,
     }
 
 
 def test_numeric_class_names_in_parquet_may_be_indices_or_positions():
-    ways = ways_to_match(Labels(["10", "2"], AS_TEXT, False), [f"LABEL_{n}" for n in range(12)])
+    ways = candidate_matches(Labels(["10", "2"], AS_TEXT, False), [f"LABEL_{n}" for n in range(12)])
     assert [(way.classes, bool(way.guess)) for way in ways] == [({"10": 10, "2": 2}, True), ({"10": 2, "2": 4}, True)]
-    (way,) = ways_to_match(Labels(["1", "2"], ["1", "2", "3"], False), ["a", "b", "c"])
+    (way,) = candidate_matches(Labels(["1", "2"], ["1", "2", "3"], False), ["a", "b", "c"])
     assert (way.classes, bool(way.guess)) == ({"1": 0, "2": 1}, True)

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from veribench.core.common.errors import UsageError
-from veribench.utils.datasets.sampling import Index, open_source
+from veribench.utils.datasets.sampling import RowIndex, open_source
 from veribench.utils.options.merge import Config
 
 import numpy as np
@@ -43,7 +43,7 @@ def hub_table(labels, **columns):
 
 def test_a_parquet_file_gives_class_names_and_unlabelled_rows_are_left_out():
     hub_table([1, 0, -1], text=["Meow.", "Woof.", "Hm."]).to_parquet("a.parquet")
-    index = Index(open_source("a.parquet"), "label")
+    index = RowIndex(open_source("a.parquet"), "label")
     assert sorted((row.text, row.answer) for row in index.draw(9)[1]) == [("Meow.", "cat"), ("Woof.", "dog")]
     assert (index.left_out, index.known_labels.order) == ("1 without a label (row 3)", NAMES)
 
@@ -59,7 +59,7 @@ def test_parquet_shards_with_embedded_images_give_the_same_samples_as_class_fold
     table.to_parquet("hub/data/train-00000-of-00001.parquet")
     with pytest.raises(UsageError, match=r"several splits .* such as '.*hub.data.test-\*\.parquet'"):
         drawn("hub")
-    rows = Index(open_source("hub/data/test-*.parquet"), "label").draw(7, unpack_to=tmp_path)[1]
+    rows = RowIndex(open_source("hub/data/test-*.parquet"), "label").draw(7, unpack_to=tmp_path)[1]
     assert [(row.content, row.answer) for row in rows] == wanted
     assert {(tmp_path / row.file).read_bytes() for row in rows} < set(map(png, range(12)))
 
@@ -86,7 +86,7 @@ def test_a_folders_metadata_gives_the_labels_that_hugging_face_reads(name, tmp_p
     )
     theirs = datasets.load_dataset("imagefolder", data_dir="val", split="train", cache_dir=tmp_path / "cache")
     assert labelled("val") == sorted((Path(row["image"].filename).name, row["label"]) for row in theirs)
-    assert Index(open_source("val"), "label").left_out == f"1 not in {name} (second/unlisted.png)"
+    assert RowIndex(open_source("val"), "label").left_out == f"1 not in {name} (second/unlisted.png)"
 
 
 def test_split_folders_are_not_classes_but_a_class_may_be_named_train():
@@ -110,7 +110,7 @@ def test_pairs_of_texts_are_read_whole_and_in_order(header):
     )
     data, rows = drawn("a.csv")
     assert sorted((row.text, row.text_pair, row.answer) for row in rows) == QUESTIONS
-    assert data.has_pairs and not open_source("a.csv").doubts
+    assert data.has_pairs and not open_source("a.csv").column_warnings
 
 
 @pytest.mark.parametrize(
@@ -122,15 +122,22 @@ def test_pairs_of_texts_are_read_whole_and_in_order(header):
 )
 def test_a_column_that_may_matter_is_asked_about_until_it_is_answered(header, role, advice, answers):
     save_table("a.csv", QUESTIONS, header)
-    assert f"Add --columns {advice} to use it" in open_source("a.csv").doubts[role]
+    assert f"Add --columns {advice} to use it" in open_source("a.csv").column_warnings[role]
     used, left_out = (open_source("a.csv", columns) for columns in answers)
-    assert (role in used.columns, role in left_out.columns, used.doubts, left_out.doubts) == (True, False, {}, {})
+    assert (role in used.columns, role in left_out.columns, used.column_warnings, left_out.column_warnings) == (
+        True,
+        False,
+        {},
+        {},
+    )
 
 
 def test_ids_dates_and_measurements_need_no_question():
     extras = [(n, f"u{n % 2}", "2024-01-01 10:00", "test", np.pi * n) for n in range(8)]
     rows = [(*extra, text) for extra, (text, *_) in zip(extras, QUESTIONS, strict=True)]
-    assert not open_source(save_table("a.csv", rows, ("", "userId", "created_at", "split", "weight", "text"))).doubts
+    assert not open_source(
+        save_table("a.csv", rows, ("", "userId", "created_at", "split", "weight", "text"))
+    ).column_warnings
 
 
 def test_named_columns_are_found_or_the_mistake_is_named():

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from veribench.benchmarks.samples.encoders import Unreadable, read_picture, read_sound
 from veribench.benchmarks.task.usage import UPRIGHT_RGB
-from veribench.core.common.errors import Unavailable
+from veribench.core.common.errors import SkipModel
 from veribench.core.common.notices import WarningKind
 from veribench.utils.datasets import archives
-from veribench.utils.datasets.sampling import Index, open_source
+from veribench.utils.datasets.sampling import RowIndex, open_source
 
 import numpy as np
 import pytest
@@ -47,18 +47,18 @@ def test_stray_unlabelled_and_missing_files_are_counted_and_named():
         (path := Path("val", name)).parent.mkdir(parents=True, exist_ok=True)
         Image.new("L", (2, 2), len(name)).save(path)
     Path("val/dog/notes.docx").touch()
-    index = Index(open_source("val"), "label")
+    index = RowIndex(open_source("val"), "label")
     assert (index.rows, index.labels) == (2, {"cat", "dog"})
     assert set(index.left_out.split("; ")) == {"2 stray (cat/._1.png, dog/notes.docx)", "1 without a label (loose.png)"}
     save_table("val/files.csv", [("cat\\1.png", "cat"), ("gone.png", "dog")], ("file", "label"))
-    assert Index(open_source("val/files.csv"), "label").left_out == "1 missing (gone.png)"
+    assert RowIndex(open_source("val/files.csv"), "label").left_out == "1 missing (gone.png)"
 
 
 def test_duplicate_rows_give_a_warning():
     np.savez("copies.npz", x=np.tile(noise(5, 32), (100, 1)))
     (cell,) = plan(["--model", classifier("m.onnx"), "--data", "copies.npz", "--precision", "int8"]).cells
-    assert cell.warning_of(WarningKind.REPEATED_SAMPLES).startswith("only 5 of 450 differ")
-    assert cell.warning_of(WarningKind.CALIBRATED_ON_SCORED_DATA).startswith("450 scored samples")
+    assert cell.warning_text(WarningKind.REPEATED_SAMPLES).startswith("only 5 of 450 differ")
+    assert cell.warning_text(WarningKind.CALIBRATED_ON_SCORED_DATA).startswith("450 scored samples")
 
 
 def test_an_npz_in_column_order_reads_like_one_in_row_order(monkeypatch):
@@ -88,7 +88,7 @@ def test_an_image_is_turned_upright_and_16_bit_pixels_are_scaled():
 @pytest.mark.parametrize("dtype", [np.int32, np.float32])
 def test_an_image_with_32_bit_pixels_is_refused(dtype):
     Image.fromarray(np.ones((2, 2), dtype)).save("wide.tif")
-    with pytest.raises(Unavailable, match="32-bit pixels"):
+    with pytest.raises(SkipModel, match="32-bit pixels"):
         read_picture("wide.tif")
 
 

@@ -139,7 +139,11 @@ def test_naming_one_column_does_not_silence_the_question_about_another():
         {"text": "claim", "text_pair": "reply"},
         {"text": "claim", "text_pair": "", "label": ""},
     ]
-    assert [set(open_source("a.csv", each).doubts) for each in given] == [{"text_pair", "label"}, {"label"}, set()]
+    assert [set(open_source("a.csv", each).column_warnings) for each in given] == [
+        {"text_pair", "label"},
+        {"label"},
+        set(),
+    ]
 
 
 def test_among_several_file_columns_only_the_usual_name_is_chosen():

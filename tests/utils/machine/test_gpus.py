@@ -6,8 +6,7 @@ import subprocess
 import sys
 from importlib import metadata
 
-from veribench.utils.machine import gpus as cards
-from veribench.utils.machine import torch_gpus
+from veribench.utils.machine import gpus, torch_gpus
 
 import pytest
 
@@ -177,8 +176,8 @@ def test_a_driver_for_an_earlier_cuda_suggests_a_matching_pytorch_build(bench, m
 def test_an_amd_gpu_is_reported_as_unused_under_a_build_without_rocm(tmp_path, monkeypatch, version, told):
     (node := tmp_path / "nodes" / "1").mkdir(parents=True)
     (node / "properties").write_text(f"simd_count 192\ngfx_target_version {version}\n")
-    monkeypatch.setattr(cards, "KFD", node.parent)
-    monkeypatch.setattr(cards, "_nvidia", list)
+    monkeypatch.setattr(gpus, "KFD", node.parent)
+    monkeypatch.setattr(gpus, "_nvidia_gpus", list)
     if sys.modules.get("torch") and (sys.modules["torch"].version.hip or sys.modules["torch"].cuda.is_available()):
         pytest.skip("this machine has a GPU of its own")
     unused = torch_gpus.gpu_facts().get("unused_gpus", [])

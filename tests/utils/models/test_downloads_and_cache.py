@@ -58,7 +58,7 @@ def test_a_download_appears_only_when_complete_and_verified(tmp_path):
     ],
 )
 def test_one_copy_of_the_weights_is_downloaded(listed, wanted):
-    assert hub_files.wanted(listed.split()) == wanted.split()
+    assert hub_files.required_files(listed.split()) == wanted.split()
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -70,7 +70,7 @@ def test_only_the_index_tells_whether_all_shards_are_there(tmp_path, first, miss
     (index := tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": dict(enumerate(shards))}))
     if missing is not None:
         (index if missing == "index" else tmp_path / shards[missing]).unlink()
-    assert hub_files.is_whole(tmp_path) == (missing is None)
+    assert hub_files.has_complete_weights(tmp_path) == (missing is None)
 
 
 def test_every_file_that_a_tokenizer_of_transformers_reads_is_fetched():
@@ -81,7 +81,7 @@ def test_every_file_that_a_tokenizer_of_transformers_reads_is_fetched():
         for files in re.findall(r"VOCAB_FILES_NAMES = \{(.*?)\}", sources, re.DOTALL)
         for name in re.findall(r': "(.+?)"', files)
     ]
-    assert "bpe.codes" in names and hub_files.wanted(names) == names
+    assert "bpe.codes" in names and hub_files.required_files(names) == names
 
 
 def test_a_copy_that_lacks_a_tokenizer_file_is_completed_once(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from veribench.core.common.errors import UsageError
 from veribench.utils.options.documents import TEXT_KEYS, read_document
 from veribench.utils.options.merge import json_schema
 from veribench.utils.options.request import Config
-from veribench.utils.reports.reproduce import flags_of
+from veribench.utils.reports.reproduce import reproduce_flags
 
 import jsonschema
 import pytest
@@ -133,7 +133,7 @@ def test_the_resolved_config_and_each_cells_flags_reproduce_the_plan(tmp_path, e
     first = plan(["--config", example])
     assert ids(tmp_path, json.dumps(first.config), name="again.json") == [cell.id for cell in first.cells]
     for cell in first.cells:
-        (again,) = plan(flags_of(result(cell.id, [], spec=cell.spec, **cell.spec.axes()))).cells
+        (again,) = plan(reproduce_flags(result(cell.id, [], spec=cell.spec, **cell.spec.axes()))).cells
         labels = {"model", "variant"}
         assert again.spec.model_dump(exclude=labels) == cell.spec.model_dump(exclude=labels)
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from veribench.core.analysis.metrics.assemble import assemble
+from veribench.core.analysis.metrics.assemble import assemble_result
 from veribench.core.schema import Preparation, Round
-from veribench.utils.planning.durations import learn_from_the_history
-from veribench.utils.store.history_lines import entry_of
+from veribench.utils.planning.durations import update_estimates_from_history
+from veribench.utils.store.history_lines import make_history_entry
 
 import pytest
 
@@ -35,16 +35,16 @@ def test_a_guess_counts_each_conversion_once():
 def test_earlier_runs_on_this_machine_replace_the_guess(tmp_path, monkeypatch, words, machine, is_cached, seconds):
     monkeypatch.setenv("VERIBENCH_CACHE", str(tmp_path))
     earlier = plan(f"{ONE} --framework onnx --iterations 10")
-    past = assemble(earlier.cells[0], [], ("PASS", ""))
+    past = assemble_result(earlier.cells[0], [], ("PASS", ""))
     past.rounds = [Round(samples_ms=[2000], wall_s=30)] * 2
     past.preparation = Preparation(seconds=24, building_s=20, folders=["onnx/a"])
-    line = entry_of(past, run(system=earlier.system), "2026-01-01").to_json()
+    line = make_history_entry(past, run(system=earlier.system), "2026-01-01").to_json()
     Path("history.jsonl").write_text(f"torn\n{line}\n")
     if is_cached:
         Path("onnx/a").mkdir(parents=True)
     now = plan(f"{ONE} --framework onnx {words}")
     guess = now.estimate_s
-    learn_from_the_history(now.cells, machine, tmp_path)
+    update_estimates_from_history(now.cells, machine, tmp_path)
     assert (now.estimate_s, now.cells[0].has_run_before) == (pytest.approx(seconds or guess), bool(seconds))
 
 

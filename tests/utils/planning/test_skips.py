@@ -97,7 +97,7 @@ def test_a_model_that_cannot_be_planned_is_a_skip_when_others_can_run(tmp_path):
 
 def test_downloads_are_listed_or_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    monkeypatch.setattr(hub, "cached", lambda repo, **_: None)
+    monkeypatch.setattr(hub, "cached_snapshot", lambda repo, **_: None)
     sizes = {item.name: item.size_gb for item in plan("--model resnet18 vgg11 --downloads all").downloads}
     assert (sizes["timm/resnet18.a1_in1k"], sizes["vgg11-8a719046.pth"]) == (0.047, 0.531)
     for command in ("--model vgg11 --downloads hub", "--model resnet18 --downloads none"):
@@ -106,7 +106,7 @@ def test_downloads_are_listed_or_refused(monkeypatch, tmp_path):
 
 @pytest.fixture
 def nothing_cached(monkeypatch):
-    monkeypatch.setattr(hub, "cached", lambda repo, **_: None)
+    monkeypatch.setattr(hub, "cached_snapshot", lambda repo, **_: None)
     monkeypatch.setattr(hub, "has_token", lambda: False)
 
 

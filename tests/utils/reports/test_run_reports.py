@@ -9,7 +9,7 @@ from pathlib import Path
 
 from veribench.core.schema import Round
 from veribench.utils.reports.charts import model_charts, sample_charts
-from veribench.utils.reports.files import flat, write_reports
+from veribench.utils.reports.files import flatten_result, write_reports
 from veribench.utils.reports.private_paths import without_folders, without_paths
 from veribench.utils.reports.tables import result_tables
 from veribench.utils.reports.terminal import make_console, print_run, print_table
@@ -60,7 +60,7 @@ def test_the_csv_gives_no_speed_for_a_wrong_answer(capsys):
 
 
 def test_a_recorded_metric_never_overwrites_another_column():
-    row = flat(result("c", [1, 2], metrics={"precision": 0.9, "recorded_precision": 0.5}))
+    row = flatten_result(result("c", [1, 2], metrics={"precision": 0.9, "recorded_precision": 0.5}))
     assert [row[f"{'recorded_' * n}precision"] for n in range(3)] == ["fp32", 0.5, 0.9]
 
 

@@ -2,7 +2,7 @@
 
 import json
 
-from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
+from veribench.core.analysis.gate.stored_runs import GateSettings, compare_runs
 from veribench.core.schema import Cpu, Ran, System
 
 import pytest
@@ -14,7 +14,7 @@ from simulate import entries, result, run
 def test_a_shift_common_to_all_cells_points_at_the_machine():
     def notes(*factors):
         runs = [run(*(result(f"c{i}", scaled(QUIET, f)) for i, f in enumerate(side))) for side in ([1] * 4, factors)]
-        return " ".join(compare_runs(*runs, Gate()).notes)
+        return " ".join(compare_runs(*runs, GateSettings()).notes)
 
     assert "the machine may be the cause" in notes(1.1, 1.12, 1.09, 1.1)
     assert "the machine may be the cause" not in notes(1, 1, 1, 1.5)
@@ -23,7 +23,7 @@ def test_a_shift_common_to_all_cells_points_at_the_machine():
 def test_runs_without_a_control_get_a_wide_interval_until_there_is_a_history():
     runs = [run(result("c", scaled(QUIET, f), [None] * 3), run_id=name) for name, f in {"a": 1, "b": 1.1}.items()]
     earlier = [entry for day in range(4) for entry in entries(runs[0], day)]
-    alone, with_a_history = (compare_runs(*runs, Gate(), each) for each in ([], earlier))
+    alone, with_a_history = (compare_runs(*runs, GateSettings(), each) for each in ([], earlier))
     assert [each.cells[0].verdict for each in (alone, with_a_history)] == ["inconclusive", "slower"]
     assert "whole runs are taken to vary by 5%" in alone.notes[0]
 
@@ -51,7 +51,11 @@ def test_a_slowdown_with_busy_cores_or_a_lower_gpu_clock_is_inconclusive():
         for side, state in zip(sides, (before, after), strict=True):
             for round_ in side.rounds:
                 round_.device_state = state
-        return compare_runs(*(run(side, system=System(cpu=Cpu(cores=4))) for side in sides), Gate()).cells[0].verdict
+        return (
+            compare_runs(*(run(side, system=System(cpu=Cpu(cores=4))) for side in sides), GateSettings())
+            .cells[0]
+            .verdict
+        )
 
     idle, busy = {"other_cpu_cores": 0}, {"other_cpu_cores": 1}
     assert [verdict(Ran(threads=threads), idle, busy) for threads in (4, 2)] == ["inconclusive", "slower"]
@@ -77,7 +81,7 @@ def test_a_short_history_does_not_hide_a_doubling():
 
     baseline = run(result("c", QUIET), started_at="2026-01-01T000005")
     for others in (history(6, 2), history(6, 2, 2.01), history(0, 2, 2)):  # a red job run again; an undone speed-up
-        (cell,) = compare_runs(baseline, run(result("c", scaled(QUIET, 2))), Gate(), others).cells
+        (cell,) = compare_runs(baseline, run(result("c", scaled(QUIET, 2))), GateSettings(), others).cells
         assert cell.verdict == "slower"
 
 

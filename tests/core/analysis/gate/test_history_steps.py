@@ -5,8 +5,8 @@ import math
 import random
 from pathlib import Path
 
-from veribench.core.analysis.gate.history_steps import change_points, series_in, steps_in
-from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
+from veribench.core.analysis.gate.history_steps import change_points, find_steps, group_into_series
+from veribench.core.analysis.gate.stored_runs import GateSettings, compare_runs
 from veribench.core.schema import System
 
 import pytest
@@ -78,10 +78,14 @@ def test_the_fast_readers_agree_with_reading_the_whole_history(cli):
     lines = (path := Path("benchmark_results/history.jsonl")).read_text().splitlines() * 2
     path.write_text("\n".join(rng.sample(lines, len(lines))))  # as histories joined with `cat` are
     whole = list(read_history(path, pytest.fail))
-    expected = compare_runs(runs[60], runs[65], Gate(), whole).model_dump(mode="json")["cells"]
+    expected = compare_runs(runs[60], runs[65], GateSettings(), whole).model_dump(mode="json")["cells"]
     found = json.loads(cli("previous last --format json", runs[60], runs[65])[1])["cells"]
     assert [(c["method"], c["interval_percent"]) for c in found] == [
         ("rounds+history", c["interval_percent"]) for c in expected
     ]
-    steps = [step.model_dump(mode="json") for series in series_in(whole) for step in steps_in(series, Gate())]
+    steps = [
+        step.model_dump(mode="json")
+        for series in group_into_series(whole)
+        for step in find_steps(series, GateSettings())
+    ]
     assert (json.loads(cli("--history --format json")[1])["steps"], len(steps)) == (steps, 2)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from veribench.core.analysis.metrics.definitions import direction_in
+from veribench.core.analysis.metrics.definitions import direction_from_name
 from veribench.core.schema import Figure, Headline, Round, Series
 
 import pytest
@@ -24,7 +24,7 @@ from simulate import result, run
     ],
 )
 def test_a_direction_is_inferred_from_a_name_only_when_it_is_unambiguous(direction, names):
-    assert {name: direction_in(name) for name in names.split()} == dict.fromkeys(names.split(), direction)
+    assert {name: direction_from_name(name) for name in names.split()} == dict.fromkeys(names.split(), direction)
 
 
 def test_the_direction_of_a_users_metric_is_never_guessed(cli):

@@ -2,7 +2,7 @@
 
 import json
 
-from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
+from veribench.core.analysis.gate.stored_runs import GateSettings, compare_runs
 from veribench.core.schema.quality import Quality
 
 import numpy as np
@@ -68,5 +68,5 @@ def test_noisy_timings_do_not_hide_that_the_quality_was_not_compared():
         quality = Quality(verdict="reference", limit=1, reference="r", data_digest=data)
         return run(result("c", NOISY, quality=quality, metrics={"accuracy_percent": accuracy}))
 
-    comparison = compare_runs(scored("a", 100), scored("b", 48), Gate())
+    comparison = compare_runs(scored("a", 100), scored("b", 48), GateSettings())
     assert (comparison.cells[0].verdict, comparison.exit_code(strict=False)) == ("not_comparable", 2)

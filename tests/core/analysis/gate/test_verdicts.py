@@ -1,7 +1,7 @@
 """The gate's verdict on each cell of two stored runs."""
 
 from veribench.core.analysis import significance
-from veribench.core.analysis.gate.stored_runs import Gate, compare_runs
+from veribench.core.analysis.gate.stored_runs import GateSettings, compare_runs
 from veribench.core.schema import Figure, Headline, Ran, Round, Run, Series, System
 
 import pytest
@@ -21,7 +21,7 @@ def test_error_rates_by_simulation(name):
 
 def test_a_lone_cell_gets_students_t_test():
     a, b = [1.0, 1.2, 0.9], [1.4, 1.3, 1.7, 1.5]
-    estimate = significance.difference(a, b, significance.pooled_variance([a, b]), None)
+    estimate = significance.estimate_difference(a, b, significance.pooled_variance([a, b]), None)
     expected = stats.ttest_ind(b, a)
     assert estimate.p_value == pytest.approx(expected.pvalue)
     assert estimate.interval() == pytest.approx(tuple(expected.confidence_interval()))
@@ -73,7 +73,7 @@ def test_verdicts_from_statuses(before, after, verdict, codes):
         run(result("steady", QUIET), *[result("c", QUIET, status=s) for s in [status] if s])
         for status in (before, after)
     ]
-    comparison = compare_runs(*runs, Gate())
+    comparison = compare_runs(*runs, GateSettings())
     assert comparison.cells[1].verdict == verdict
     assert (comparison.exit_code(strict=False), comparison.exit_code(strict=True)) == codes
 
@@ -125,7 +125,9 @@ def test_memory_and_parity_can_be_gated():
 
 
 def test_a_cell_that_moved_to_another_device_gets_a_note():
-    comparison = compare_runs(run(result("a", QUIET, device="cuda:0")), run(result("b", QUIET, device="cpu")), Gate())
+    comparison = compare_runs(
+        run(result("a", QUIET, device="cuda:0")), run(result("b", QUIET, device="cpu")), GateSettings()
+    )
     assert comparison.cells[0].notes == ["now runs on cpu in fp32, as b"]
 
 
@@ -168,4 +170,4 @@ def test_the_gate_allows_for_the_resolution_of_a_capacity_search(users, verdict)
         result.figures = {"throughput": {"kind": "rate", "unit": "samples/s"}}
         return Run.model_validate({"run_id": name, "results": [dict(result)]})
 
-    assert compare_runs(run("old", 8), run("new", users), Gate()).cells[0].verdict == verdict
+    assert compare_runs(run("old", 8), run("new", users), GateSettings()).cells[0].verdict == verdict

@@ -8,9 +8,9 @@ from veribench.core.schema import Profile, Ran, Spec
 from veribench.core.schema.cell_id import cell_id
 from veribench.core.schema.quality import Quality
 from veribench.core.schema.run import Duel
-from veribench.utils.reports.conclusion import conclusion, verdict
-from veribench.utils.reports.files import flat
-from veribench.utils.reports.tables import labels_of
+from veribench.utils.reports.conclusion import conclusion, winner_sentences
+from veribench.utils.reports.files import flatten_result
+from veribench.utils.reports.tables import label_columns
 
 import pytest
 
@@ -46,7 +46,7 @@ def test_ranks_show_speed_ups_and_ties_and_leave_out_failed_cells():
 
 def answer_to(*results):
     (ranking,) = rankings(results)
-    return " ".join(verdict(ranking, None))
+    return " ".join(winner_sentences(ranking, None))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_the_best_cells_for_latency_and_throughput_respect_the_latency_limit(lim
     (ranking,) = rankings([cell(10), cell(20, 4), cell(42, 16), cell(160, 64)], limit)
     assert [each.batch_size for each in ranking.for_throughput] == best
     assert [each.batch_size for each in ranking.for_latency] == [1][: len(best)]
-    assert ranking.flattens_at == (16 if best else None)
+    assert ranking.plateau_batch_size == (16 if best else None)
 
 
 def test_different_weights_are_not_ranked_together():
@@ -98,18 +98,20 @@ def test_the_best_cell_is_named_by_what_ran():
     slow = cell("fp32", 20, Ran(precision="fp32", device="cpu", evidence="observed"))
     fast = cell("int8_dynamic", 10, Ran(precision="fp32", device="cpu", evidence="configured"))
     (ranking,) = rankings([slow, fast])
-    lines = verdict(ranking, None)
+    lines = winner_sentences(ranking, None)
     assert lines[0].startswith("Best latency: python fp32 (asked int8_dynamic, configured) cpu b1")
-    assert [(labels_of(each)["Precision"], flat(each)["precision_evidence"]) for each in (slow, fast)] == [
+    assert [
+        (label_columns(each)["Precision"], flatten_result(each)["precision_evidence"]) for each in (slow, fast)
+    ] == [
         ("fp32", "observed"),
         ("fp32 (asked int8_dynamic, configured)", "configured"),
     ]
 
 
 def test_an_undecided_cell_leads_the_ranking_only_if_nothing_else_is_left():
-    def judged(precision, ms, verdict):
+    def judged(precision, ms, winner_sentences):
         result = simulate.result(precision, [ms] * 3)
-        result.quality = Quality(verdict=verdict, limit=1, reference="fp32")
+        result.quality = Quality(winner_sentences=winner_sentences, limit=1, reference="fp32")
         return result
 
     cells = [judged("quick", 1, "undecided"), judged("sure", 2, "kept"), judged("slow", 3, "reference")]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from veribench.core.common.errors import UsageError
-from veribench.core.common.formatting import size
+from veribench.core.common.formatting import format_size
 
 
 def files_under(folder: Path) -> Iterator[Path]:
@@ -31,7 +31,7 @@ def total_bytes(files: Iterable[Path]) -> int:
 
 def format_bytes(count: int) -> str:
     """Return a size for people to read. Below 1 MB it is rounded up to whole kB."""
-    return size(count / 1e9) if count >= 1e6 else f"{math.ceil(count / 1000)} kB"
+    return format_size(count / 1e9) if count >= 1e6 else f"{math.ceil(count / 1000)} kB"
 
 
 def confirm_deletion(question: str, yes: bool) -> bool:
