@@ -12,7 +12,6 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from veribench.benchmarks.backends import BACKENDS
 from veribench.benchmarks.pytorch.live_objects import LiveObjects
 from veribench.core.common.errors import UsageError
 from veribench.core.common.files import user_path
@@ -24,6 +23,7 @@ from veribench.utils.config import registry
 from veribench.utils.models.user_code import locate_code
 from veribench.utils.options.flags import default_output_dir
 from veribench.utils.options.merge import make_request
+from veribench.utils.planning.backend import installed_backends
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports.files import flatten_result
 from veribench.utils.reports.serving import describe_planned_traffic
@@ -67,7 +67,7 @@ def run(
     with tempfile.TemporaryDirectory() as scratch:
         planned = _make_plan(config, settings, Path(scratch), results_dir, dry_run=False)
         outcome = run_and_export(
-            [planned], results_dir, BACKENDS, progress=console, results=console, on_start=print_traffic
+            [planned], results_dir, installed_backends(), progress=console, results=console, on_start=print_traffic
         )
     if outcome.interrupt:
         raise outcome.interrupt
@@ -85,7 +85,7 @@ def export(run: Run, folder: str | Path, *, output_dir: str | Path | None = None
     """
     console = make_console(stderr=True)
     console.quiet = True
-    export_winners(run, str(folder), _results_dir(output_dir), BACKENDS, console)
+    export_winners(run, str(folder), _results_dir(output_dir), installed_backends(), console)
 
 
 def load(name: str | Path = "last", *, output_dir: str | Path | None = None) -> Run:
@@ -124,7 +124,7 @@ def _make_plan(
         raise UsageError("the API measures on this machine. For Slurm, use benchmark.py.")
     for cause in registry().broken_backends.values():
         warnings.warn(cause, stacklevel=3)
-    planned = plan_local_run(request, BACKENDS, output_dir, dry_run)
+    planned = plan_local_run(request, installed_backends(), output_dir, dry_run)
     for gpu in planned.system.unused_gpus:
         warnings.warn(f"GPU not used. {gpu}", stacklevel=3)
     return planned

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from veribench.benchmarks.backends import BACKENDS
 from veribench.core.common.errors import NothingToExport, UsageError
 from veribench.core.schema import FORMAT
 from veribench.utils.commands.exit_handling import exit_quickly, run_command
 from veribench.utils.options import flags
+from veribench.utils.planning.backend import installed_backends
 from veribench.utils.planning.durations import update_estimates_from_history
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports import listings, plots, terminal
@@ -55,7 +55,7 @@ def _dispatch(args: argparse.Namespace) -> int:
     if args.doctor:
         from veribench.utils.commands.doctor import run_doctor
 
-        run_doctor(BACKENDS, flags.given_settings(args), args.json)
+        run_doctor(installed_backends(), flags.given_settings(args), args.json)
         return 0
     if args.dashboard:
         from veribench.utils.dashboard.launch import launch
@@ -131,10 +131,10 @@ def _make_plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
     if request.executor == "local":
         from veribench.utils.commands.export_folder import plan_local_run
 
-        return [plan_local_run(request, BACKENDS, args.output_dir, args.dry_run)], None
+        return [plan_local_run(request, installed_backends(), args.output_dir, args.dry_run)], None
     from veribench.utils.slurm.planning import plan_on_nodes
 
-    return plan_on_nodes(request, BACKENDS, args.output_dir, args.prepare_only, args.dry_run), None
+    return plan_on_nodes(request, installed_backends(), args.output_dir, args.prepare_only, args.dry_run), None
 
 
 def _run(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) -> int:
@@ -150,7 +150,7 @@ def _run(args: argparse.Namespace, plans: list[Plan], resumed: Path | None) -> i
     outcome = run_and_export(
         plans,
         args.output_dir,
-        BACKENDS,
+        installed_backends(),
         progress=progress,
         results=results,
         on_start=partial(_print_plan_summary, progress),
@@ -219,7 +219,7 @@ def _report(args: argparse.Namespace) -> int:
         if args.dry_run:
             print_export_plan(run, args.export, path.parent, console)
         else:
-            export_winners(run, args.export, path.parent, BACKENDS, console)
+            export_winners(run, args.export, path.parent, installed_backends(), console)
     except NothingToExport as refusal:
         _print_refusal(console, refusal)
         return 1

@@ -183,11 +183,11 @@ def _compare_stored_runs(args: argparse.Namespace, gate: GateSettings) -> int:
 
 
 def _compare_live_pairs(args: argparse.Namespace, gate: GateSettings) -> int:
-    from veribench.benchmarks.backends import BACKENDS
     from veribench.utils.commands.live_pairs import compare_live
+    from veribench.utils.planning.backend import installed_backends
 
     sides = {"baseline": args.baseline, "candidate": args.candidate}
-    comparison = compare_live(sides, gate, args.output_dir, BACKENDS, args.max_pairs, args.whole_rounds)
+    comparison = compare_live(sides, gate, args.output_dir, installed_backends(), args.max_pairs, args.whole_rounds)
     for cell in comparison.cells:
         if cell.verdict == "inconclusive":
             cell.settle = _command_with_more_pairs(args, gate, 4 * (cell.pairs or 1))

@@ -107,16 +107,16 @@ class ArrayHarness(TaskHarness):
         outputs = self.infer(model, inputs)
         return self._postprocess(outputs) if self._postprocess else outputs
 
-    def ship(self, folder: Path) -> ExportReport:
+    def export_model(self, folder: Path) -> ExportReport:
         with self._running_the_original():
-            return super().ship(folder) if self.export_writers() else self._export_a_copy(folder)
+            return super().export_model(folder) if self.export_writers() else self._export_a_copy(folder)
 
     @contextlib.contextmanager
     def _running_the_original(self) -> Iterator[None]:
         """Let the task get reference outputs from a file that only this runtime can run. It loads on first use."""
         with contextlib.ExitStack() as stack:
             original = cache(partial(self._load_original, model_info(self.spec), stack))
-            self.task.outputs_as_it_is = lambda rows: [output.copy() for output in original()(rows)]
+            self.task.run_original = lambda rows: [output.copy() for output in original()(rows)]
             yield
 
     def _load_original(self, model: ModelInfo, stack: contextlib.ExitStack) -> Infer:
@@ -131,18 +131,18 @@ class ArrayHarness(TaskHarness):
         spec = self.spec.model_copy(update=unconverted)
         prepared = type(self)(spec, self.args).prepare()
         harness = stack.enter_context(contextlib.closing(type(self)(spec, self.args, prepared)))
-        return harness.inference(harness.load_model())
+        return harness.inference_function(harness.load_model())
 
     def _export_a_copy(self, folder: Path) -> ExportReport:
         """Copy the model's files, and check the copy here, since only the plugin knows how to call its runtime."""
-        self.task.refuse_guesses()
+        self.task.require_no_assumptions()
         source, rows = self.model_path, self.task.inputs()
-        expected = [output.copy() for output in self.inference(self.load_model())(rows)]
+        expected = [output.copy() for output in self.inference_function(self.load_model())(rows)]
         for file in onnx_files(source) if source.suffix == ".onnx" else [source]:
             shutil.copyfile(file, folder / file.name)
         self.task.state["converted"] = str(folder / source.name)
         v = Validator()
-        if not v.expect_close("copy", self.inference(self.load_model())(rows), expected):
+        if not v.expect_close("copy", self.inference_function(self.load_model())(rows), expected):
             raise Failure(f"the copy is wrong: {v.checks[0].detail}")
         title = REGISTRY.backends[self.framework].title
         return ExportReport(checked=[f"{title} loads the copy, which gives the same outputs."])

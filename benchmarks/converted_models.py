@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from veribench.benchmarks.base.state import FACTS, State, read_facts
+from veribench.benchmarks.base.state import FACTS_FILE, State, read_facts
 from veribench.benchmarks.task import Task
 from veribench.core.common.cache import cached_folder
 from veribench.core.common.errors import Skip
@@ -22,12 +22,12 @@ def is_torch_model(task: Task) -> bool:
     return registry().loaders[task.state["loader"]].is_torch
 
 
-def has_fixed_export(task: Task) -> bool:
+def has_static_export(task: Task) -> bool:
     """Return whether the timed graph was exported from torch with fixed shapes, so a more general one may exist."""
-    return is_torch_model(task) and not task.by_rows
+    return is_torch_model(task) and not task.has_independent_rows
 
 
-def with_open_axes(task: Task) -> Task:
+def with_dynamic_axes(task: Task) -> Task:
     """Return a copy of the task whose export to ONNX leaves as many axes dynamic as the model allows."""
     return type(task)(task.spec, task.params, task.state | {"opens_its_axes": True})
 
@@ -50,7 +50,7 @@ def cached_conversion(
 
     def build(folder: Path) -> None:
         recipe = convert(folder / file_name)
-        (folder / FACTS).write_text(json.dumps({"recipe": recipe.to_dict()} if recipe else {}))
+        (folder / FACTS_FILE).write_text(json.dumps({"recipe": recipe.to_dict()} if recipe else {}))
 
     folder = cached_folder(kind, key, build)
     return folder / file_name, read_facts(folder)

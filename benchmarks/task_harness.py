@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from veribench.benchmarks.base import int8_recipes
-from veribench.benchmarks.base.built_in import REGISTRY, BuiltIn, model_info
+from veribench.benchmarks.base.built_in import REGISTRY, BuiltInHarness, model_info
 from veribench.benchmarks.base.state import Arrays, Infer
-from veribench.benchmarks.export.usage_code import Write
-from veribench.benchmarks.quality.passes import Tell
+from veribench.benchmarks.export.usage_code import ExportWriter
+from veribench.benchmarks.quality.score_files import ProgressCallback
 from veribench.benchmarks.quality.task_scoring import score_task
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.model import Postprocess
@@ -40,7 +40,7 @@ from veribench.utils.planning.refusals import precision_refusal
 import numpy as np
 
 
-class TaskHarness(BuiltIn):
+class TaskHarness(BuiltInHarness):
     """Runs the task of the cell's workload. A runtime sets `framework`, and writes `load`, `feed` and `run_step`."""
 
     def __init__(self, spec: Spec, args: argparse.Namespace, prepared: dict[str, Any] | None = None) -> None:
@@ -68,25 +68,25 @@ class TaskHarness(BuiltIn):
         """Return what `run_step` returned as NumPy arrays on the host."""
         return arrays(output)
 
-    def load_for_any_length(self) -> Any:
+    def load_with_dynamic_shapes(self) -> Any:
         """Return the model in a form that takes samples of any length or size, or None if there is no such form."""
         return None
 
-    def inference(self, model: Any) -> Infer:
+    def inference_function(self, model: Any) -> Infer:
         """Return a function from input arrays to output arrays. Scoring and exports call it once for each batch."""
         return lambda rows: self.to_arrays(self.run_step(model, self.feed(model, rows)))
 
-    def at_batch(self, batch_size: int) -> Self:
+    def with_batch_size(self, batch_size: int) -> Self:
         """Return a harness of the same cell at another batch size."""
         return type(self)(self.spec.model_copy(update={"batch_size": batch_size}), self.args, self.prepared)
 
-    def for_inputs(self, rows: Arrays) -> Self:
+    def with_inputs(self, rows: Arrays) -> Self:
         """Return a harness of the same cell that builds its model for these inputs."""
-        other = self.at_batch(self.batch_size)
-        other.task.given_inputs = rows
+        other = self.with_batch_size(self.batch_size)
+        other.task.input_override = rows
         return other
 
-    def export_writers(self) -> list[Write]:
+    def export_writers(self) -> list[ExportWriter]:
         """Return functions that write the model into a folder, best first. The first whose checks pass is used."""
         return []
 
@@ -101,7 +101,9 @@ class TaskHarness(BuiltIn):
         task: Task = pkgutil.resolve_name(workload.task)(self.spec, self.params, self.prepared)
         return task
 
-    def profile_of(self, model: Any, inputs: Any, operator_times: Iterable[tuple[str, float]]) -> Profile:
+    def profile_from_operator_times(
+        self, model: Any, inputs: Any, operator_times: Iterable[tuple[str, float]]
+    ) -> Profile:
         """Return a profile from each executed operator's type and milliseconds, and a timing of the whole call."""
         copy_ms = 0 if self.spec.device == "cpu" else None  # on another device, only the runtime can time its copies
         return Profile(
@@ -149,7 +151,9 @@ class TaskHarness(BuiltIn):
         if "recipe" in state:
             self.int8_recipe = QuantizationRecipe.model_validate(state["recipe"])
         if "calibration" in state and self.spec.source not in REGISTRY.models | torchvision_models():
-            detail = f"{self.task.stand_ins}, not your data, so it is timed but never exported. Give --data"
+            detail = (
+                f"{self.task.default_inputs_description}, not your data, so it is timed but never exported. Give --data"
+            )
             self.warnings.append(WarningKind.CALIBRATED_ON_BUILT_IN_SAMPLES.message(detail))
         sizes = {
             "parameters": state.get("parameters"),
@@ -162,11 +166,11 @@ class TaskHarness(BuiltIn):
 
     def workload(self, inputs: Any) -> Any:
         one_row = [rows for name, rows in self.task.inputs(1).items() if not self._adds_no_work(name)]
-        shapes = [rows.shape[1:] if self.task.by_rows else rows.shape for rows in one_row]
+        shapes = [rows.shape[1:] if self.task.has_independent_rows else rows.shape for rows in one_row]
         recipe = []
-        if self.spec.is_int8 and self.task.converts:
-            recipe = int8_recipes.in_the_workload(self.spec, self.int8_recipe)
-        return [self.task.version, self.params, shapes, *self.task.settings(), *recipe]
+        if self.spec.is_int8 and self.task.needs_conversion:
+            recipe = int8_recipes.workload_digest_entries(self.spec, self.int8_recipe)
+        return [self.task.version, self.params, shapes, *self.task.work_affecting_values(), *recipe]
 
     def _adds_no_work(self, name: str) -> bool:
         """Return whether the input is token types that we added. Without them, transformers looks up zeros itself."""
@@ -176,14 +180,14 @@ class TaskHarness(BuiltIn):
     def timed_inputs(self, inputs: Any) -> list[TimedInput]:
         return self.task.timed_inputs()
 
-    def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
-        return score_task(self, tell, files, reference)
+    def score_quality(self, progress: ProgressCallback, files: list[str], reference: dict[str, Any] | None) -> Scores:
+        return score_task(self, progress, files, reference)
 
-    def ship(self, folder: Path) -> ExportReport:
-        from veribench.benchmarks.export.task_export import ship_task
+    def export_model(self, folder: Path) -> ExportReport:
+        from veribench.benchmarks.export.task_export import export_task
 
         writers = self.export_writers()
-        return ship_task(self, writers, folder) if writers else super().ship(folder)
+        return export_task(self, writers, folder) if writers else super().export_model(folder)
 
     # Running alone, with no planner.
 

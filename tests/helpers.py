@@ -11,7 +11,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from veribench.benchmarks.backends import BACKENDS
 from veribench.core.analysis.metrics.assemble import assemble_result
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.schema import Cell, Cpu, Gpu, Spec, System
@@ -22,6 +21,7 @@ from veribench.core.worker.standalone import measure
 from veribench.utils.models import hub
 from veribench.utils.options import flags
 from veribench.utils.options.script_args import split_words
+from veribench.utils.planning.backend import installed_backends
 from veribench.utils.planning.memory import MemoryBudget
 from veribench.utils.planning.plan import make_plan
 from veribench.utils.results import parse_history_entry, read_lines_at
@@ -223,7 +223,7 @@ def plan(command, system=None, disk_gb=1000):
     request = flags.request_from_args(flags.build_parser().parse_args(words))
     system = system or made_up_system()
     room = MemoryBudget({"cpu": system.memory_gb} | {gpu.device: gpu.memory_gb for gpu in system.gpus}, disk_gb)
-    return make_plan(request, BACKENDS, system, dry_run=True, memory_budget=room)
+    return make_plan(request, installed_backends(), system, dry_run=True, memory_budget=room)
 
 
 def read_history(path, warn):

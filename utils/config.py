@@ -251,7 +251,7 @@ class Registry(StrictSchema):
     def _add_backend(self, entry: EntryPoint) -> None:
         """Add a backend, and list it with the workloads, loaders and variants that it declares."""
         if entry.name in self.backends:
-            raise ValueError("another back end has that name")
+            raise ValueError("another backend has that name")
         backend = load_backend(entry)
         self._check_backend(backend)
         if backend.worker:

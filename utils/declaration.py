@@ -131,7 +131,7 @@ def distribution_of(entry: metadata.EntryPoint) -> str | None:
 
 
 def _broken_plugin_message(name: str, distribution: str | None, error: BaseException) -> str:
-    return f"the plug-in {name}, from the package {distribution}, is broken ({type(error).__name__}: {error})"
+    return f"the plugin {name}, from the package {distribution}, is broken ({type(error).__name__}: {error})"
 
 
 def _normalised(package: str) -> str:

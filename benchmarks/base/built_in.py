@@ -23,7 +23,7 @@ def model_info(spec: Spec) -> ModelInfo:
     return resolve(spec.source, spec.use_case, spec.downloads)[0]
 
 
-class BuiltIn(Harness):
+class BuiltInHarness(Harness):
     """A harness for a workload in the registry. It can be run alone as a script, and may be scored and exported."""
 
     framework: ClassVar[str]
@@ -91,15 +91,15 @@ class BuiltIn(Harness):
         """
         return Scores(why_unscored=f"{REGISTRY.backends[self.framework].title} has no measure of quality for this work")
 
-    def ship(self, folder: Path) -> ExportReport:
+    def export_model(self, folder: Path) -> ExportReport:
         """Write the model's files into the folder, check them, and return what the model card says.
 
         By default there are no files.
         """
         return ExportReport()
 
-    def ship_to(self, folder: str, weights_digest: str | None) -> ExportReport:
+    def export_if_unchanged(self, folder: str, weights_digest: str | None) -> ExportReport:
         """Export the model. Raise SkipModel if its weights are no longer those that were measured."""
         if weights_digest != self.weights_digest:
             raise SkipModel("its weights have changed since they were measured. Start a new run")
-        return self.ship(Path(folder))
+        return self.export_model(Path(folder))

@@ -1,6 +1,6 @@
 """The base of the image generation workloads: their prompts, their metric and the check on their images."""
 
-from veribench.benchmarks.base.built_in import BuiltIn
+from veribench.benchmarks.base.built_in import BuiltInHarness
 from veribench.core.analysis.metrics.definitions import figure_for
 from veribench.core.harness import Validator
 from veribench.core.schema import Figure
@@ -8,10 +8,10 @@ from veribench.utils.config import texts
 
 import numpy as np
 
-SMALLEST_CONTRAST = 0.01
+MIN_CONTRAST = 0.01
 
 
-class ImageHarness(BuiltIn):
+class ImageHarness(BuiltInHarness):
     """The part of an image generation benchmark that is the same on every backend."""
 
     use_case = "image_generation"
@@ -33,7 +33,7 @@ class ImageHarness(BuiltIn):
         if not v.expect_finite("finite", images):
             return
         contrast = images.std(axis=(1, 2)).max(axis=1).min()
-        v.expect("not_blank", contrast >= SMALLEST_CONTRAST, f"the flattest image varies by {contrast:.3f}", "finite")
+        v.expect("not_blank", contrast >= MIN_CONTRAST, f"the flattest image varies by {contrast:.3f}", "finite")
         v.record("image_height", images.shape[1])
         v.record("image_width", images.shape[2])
         if path := self.artifact("image", ".png"):

@@ -9,10 +9,10 @@ from veribench.core.schema import RECIPE_KEYS, RuntimeOptions, Spec
 from veribench.core.schema.quality import QuantizationRecipe
 
 # A "product" is a matrix product, and a "norm" is a layer norm or its like.
-Role = Literal["convolution", "product", "softmax", "norm", "arithmetic", "other"]
-LAYERS = ("convolution", "product")
-HEAD = "the arithmetic after the last layers"
-TRANSFORMER_BLOCKS = "the sums and norms between the matrix products"
+OperatorRole = Literal["convolution", "product", "softmax", "norm", "arithmetic", "other"]
+LAYER_ROLES = ("convolution", "product")
+HEAD_DESCRIPTION = "the arithmetic after the last layers"
+TRANSFORMER_OPERATORS_DESCRIPTION = "the sums and norms between the matrix products"
 
 # Each runtime has its own name for the same operator type.
 TYPE_SYNONYMS = (
@@ -27,11 +27,11 @@ class QuantizedTask(Protocol):
     spec: Spec
 
     @property
-    def stand_ins(self) -> str:
+    def default_inputs_description(self) -> str:
         """Return a phrase that names the inputs which are used when the user gives no data."""
 
 
-def chosen(spec: Spec) -> dict[str, Any]:
+def user_int8_options(spec: Spec) -> dict[str, Any]:
     """Return the int8 options that the user has set for the cell."""
     return (spec.runtime or RuntimeOptions()).model_dump(include=set(RECIPE_KEYS), exclude_none=True)
 
@@ -41,32 +41,32 @@ def recipe_for(task: QuantizedTask, reduce_range: bool, calibration_method: str 
     fields: dict[str, Any] = {"per_channel": True, "reduce_range": reduce_range}
     if task.spec.precision_info.needs_calibration:
         fields |= {"calibration_method": calibration_method, "calibrated_on": _calibrated_on(task)}
-    return QuantizationRecipe(**fields | chosen(task.spec))
+    return QuantizationRecipe(**fields | user_int8_options(task.spec))
 
 
 def _calibrated_on(task: QuantizedTask) -> str:
     """Return a phrase that names the data which calibrates the cell."""
     if not (data := task.spec.calibration):
-        return task.stand_ins
+        return task.default_inputs_description
     return f"{pluralize(data.samples, 'sample')} of {data.name}" + (
         ", kept out of the scoring" if data.held_out else ""
     )
 
 
-def in_the_workload(spec: Spec, recipe: QuantizationRecipe | None) -> list[Any]:
+def workload_digest_entries(spec: Spec, recipe: QuantizationRecipe | None) -> list[Any]:
     """Return what an int8 recipe adds to the workload digest, so that different recipes never share a history.
 
     Stored results whose digest has no recipe left nothing in floating point, and their dynamic int8 on PyTorch and ONNX
     Runtime was per tensor. Only a recipe that differs from that adds anything.
     """
     is_per_channel_dynamic = spec.precision == "int8_dynamic" and spec.framework in ("pytorch", "onnx")
-    choices = chosen(spec)
+    choices = user_int8_options(spec)
     if recipe and recipe.left_in_float:
         choices["left_in_float"] = recipe.left_in_float
     return [{"per_channel": True} | choices] if is_per_channel_dynamic or choices else []
 
 
-def excluded(recipe: QuantizationRecipe, operators: Iterable[tuple[str, str]]) -> list[str]:
+def excluded_operators(recipe: QuantizationRecipe, operators: Iterable[tuple[str, str]]) -> list[str]:
     """Return the names of the operators that `exclude_operators` keeps in floating point.
 
     `operators` holds each operator's name and type. Raise Skip if an entry of the option matches neither.
@@ -88,15 +88,15 @@ def excluded(recipe: QuantizationRecipe, operators: Iterable[tuple[str, str]]) -
 # The operators that static int8 must leave in floating point, whichever runtime's graph they are in.
 
 
-class Operator(NamedTuple):
+class GraphNode(NamedTuple):
     """One node of a graph. Lists of them are in the order of execution."""
 
     name: str
-    role: Role
+    role: OperatorRole
     inputs: list[str]  # the names of the operators that it reads. Weights and the model's inputs need not be listed
 
 
-def head_arithmetic(operators: Sequence[Operator]) -> list[str]:
+def float_head_operators(operators: Sequence[GraphNode]) -> list[str]:
     """Return the operators that follow the last layers, if they do arithmetic there, as a detector's do.
 
     They join boxes in pixels with scores from 0 to 1, and one int8 scale for both would round every score to 0.
@@ -122,7 +122,7 @@ def head_arithmetic(operators: Sequence[Operator]) -> list[str]:
     return [op.name for op in head] if has_arithmetic else []
 
 
-def transformer_glue(operators: Sequence[Operator]) -> list[str]:
+def float_transformer_operators(operators: Sequence[GraphNode]) -> list[str]:
     """Return the operators between a transformer's matrix products, whose outliers int8 cannot hold.
 
     A model may also have convolutions, if only to make patches. The operators among those are not returned.
@@ -134,21 +134,21 @@ def transformer_glue(operators: Sequence[Operator]) -> list[str]:
     return [
         op.name
         for op in operators
-        if op.role not in LAYERS and {op.role, *before[op.name], *after[op.name]} & {"product", "softmax", "norm"}
+        if op.role not in LAYER_ROLES and {op.role, *before[op.name], *after[op.name]} & {"product", "softmax", "norm"}
     ]
 
 
-def _roles_before(operators: Iterable[Operator]) -> Mapping[str, set[Role]]:
+def _roles_before(operators: Iterable[GraphNode]) -> Mapping[str, set[OperatorRole]]:
     """Return, for each operator, the roles of the nearest layers, softmaxes and norms that lead to it."""
-    roles: dict[str, set[Role]] = {}
-    passed_on: dict[str, set[Role]] = {}
+    roles: dict[str, set[OperatorRole]] = {}
+    passed_on: dict[str, set[OperatorRole]] = {}
     for op in operators:
         roles[op.name] = {role for name in op.inputs for role in passed_on.get(name, ())}
         passed_on[op.name] = roles[op.name] if op.role in ("arithmetic", "other") else {op.role}
     return roles
 
 
-def _reversed(operators: Sequence[Operator]) -> list[Operator]:
+def _reversed(operators: Sequence[GraphNode]) -> list[GraphNode]:
     """Return the graph with its edges reversed, so that each operator's `inputs` are those that read it."""
     readers: dict[str, list[str]] = {op.name: [] for op in operators}
     for op in operators:

@@ -25,7 +25,7 @@ def split_by_sample(outputs: Sequence[np.ndarray], batch_size: int, batch_axis: 
     return [list(row) for row in zip(*map(split, outputs), strict=True)] or [[]] * batch_size
 
 
-def sketch(output: np.ndarray) -> np.ndarray:
+def compress_output(output: np.ndarray) -> np.ndarray:
     """Return the output as a vector of at most `MAX_VALUES` values.
 
     A larger float output becomes a count sketch: sums with seeded signs, which keep lengths and distances to about 1%.

@@ -104,9 +104,9 @@ class State(TypedDict, total=False):
 
 
 # The files in a cache folder.
-INPUTS = "inputs.npz"
-OUTPUTS = "outputs.npz"
-FACTS = "facts.json"
+INPUTS_FILE = "inputs.npz"
+OUTPUTS_FILE = "outputs.npz"
+FACTS_FILE = "facts.json"
 
 
 @dataclass(frozen=True)
@@ -119,14 +119,14 @@ class Reference:
 
     def save(self, folder: Path) -> None:
         """Write the inputs, the outputs and the facts into a cache folder."""
-        np.savez(folder / INPUTS, *self.inputs.values())
-        np.savez(folder / OUTPUTS, *self.outputs)
-        (folder / FACTS).write_text(json.dumps(self.facts | {"input_names": list(self.inputs)}))
+        np.savez(folder / INPUTS_FILE, *self.inputs.values())
+        np.savez(folder / OUTPUTS_FILE, *self.outputs)
+        (folder / FACTS_FILE).write_text(json.dumps(self.facts | {"input_names": list(self.inputs)}))
 
 
 def read_facts(folder: Path) -> State:
     """Return the facts that were saved in a cache folder."""
-    facts: State = json.loads((folder / FACTS).read_bytes())
+    facts: State = json.loads((folder / FACTS_FILE).read_bytes())
     return facts
 
 

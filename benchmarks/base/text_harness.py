@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 
-from veribench.benchmarks.base.built_in import BuiltIn
+from veribench.benchmarks.base.built_in import BuiltInHarness
 from veribench.core.common.errors import Skip
 from veribench.core.common.notices import WarningKind
 from veribench.core.common.precision import shares
@@ -17,7 +17,7 @@ ANSWER_TOKENS = 8
 FLOAT_NAMES = {"f32": "fp32", "f16": "fp16"}
 
 
-class TextHarness(GenerationHarness, BuiltIn):
+class TextHarness(GenerationHarness, BuiltInHarness):
     """The part of a text generation benchmark that is the same on every backend."""
 
     @property
@@ -55,7 +55,7 @@ class TextHarness(GenerationHarness, BuiltIn):
         if right < len(answers):
             v.checks[-1].remark = f"missed {len(answers) - right} of {len(answers)} known answers"
 
-    def note_offload(self, ran: Ran) -> Ran:
+    def warn_of_partial_offload(self, ran: Ran) -> Ran:
         """Warn if only a part of the model is on the GPU, and return `ran`."""
         on_cpu = (ran.device_shares or {}).get("cpu", 0)
         if 0 < on_cpu < 1:
@@ -63,7 +63,7 @@ class TextHarness(GenerationHarness, BuiltIn):
         return ran
 
 
-def tensor_types(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> Ran:
+def precision_from_tensors(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> Ran:
     """Return a GGUF model's precision from each tensor's name, type and shape, since its file name may be wrong."""
     matrices = {name: (kind.lower(), prod(shape)) for name, kind, shape in tensors if len(shape) > 1}
     if "output.weight" in matrices:  # The embedding is then only looked up, never multiplied.

@@ -168,7 +168,7 @@ class PrunedStructured(Eager):
         return model
 
 
-BUILT_IN: dict[str, type[Eager]] = {
+BUILT_IN_VARIANTS: dict[str, type[Eager]] = {
     "eager": Eager,
     "channels_last": ChannelsLast,
     "compile": Compile,
@@ -179,9 +179,9 @@ BUILT_IN: dict[str, type[Eager]] = {
 }
 
 
-def variant_of(spec: Spec) -> Any:
+def make_variant(spec: Spec) -> Any:
     """Return an instance of the cell's variant, built in or the user's, with its `options` set."""
-    variant = import_seeded(spec.variant_source)() if spec.variant_source else BUILT_IN[spec.variant]()
+    variant = import_seeded(spec.variant_source)() if spec.variant_source else BUILT_IN_VARIANTS[spec.variant]()
     variant.options = (spec.runtime and spec.runtime.compile) or {}
     return variant
 
@@ -197,13 +197,13 @@ def apply(variant: Any, model: Any, inputs: list[torch.Tensor], identity: Any = 
 def apply_to_users_module(variant: Any, model: Any, inputs: list[torch.Tensor], identity: Any = None) -> Any:
     """Apply the variant to the user's own module, even if `model` is a wrapper through which Veribench calls that.
 
-    A wrapper's class names the attribute that holds the module in `WRAPS`.
+    A wrapper's class names the attribute that holds the module in `WRAPPED_ATTRIBUTE`.
     """
-    if not hasattr(type(model), "WRAPS"):
+    if not hasattr(type(model), "WRAPPED_ATTRIBUTE"):
         return apply(variant, model, inputs, identity)
-    prepared = apply(variant, getattr(model, model.WRAPS), inputs, identity)
-    if model.only_passes_on:
+    prepared = apply(variant, getattr(model, model.WRAPPED_ATTRIBUTE), inputs, identity)
+    if model.is_passthrough:
         return prepared
-    delattr(model, model.WRAPS)  # torch lets only a module take a module's place
-    setattr(model, model.WRAPS, prepared)
+    delattr(model, model.WRAPPED_ATTRIBUTE)  # torch lets only a module take a module's place
+    setattr(model, model.WRAPPED_ATTRIBUTE, prepared)
     return model

@@ -18,7 +18,7 @@ from veribench.core.schema import Spec
 
 DEFAULT_URL = "http://127.0.0.1:8188"
 POLL_S = 0.1
-CONTEXT_GB = 1.5  # The GPU memory that CUDA's context and a desktop may use with no model loaded.
+IDLE_GPU_MEMORY_GB = 1.5  # The GPU memory that CUDA's context and a desktop may use with no model loaded.
 
 
 def device_of(stats: dict[str, Any]) -> str:
@@ -43,7 +43,7 @@ def gpu_memory_gb(stats: dict[str, Any]) -> tuple[float, float]:
     return device.get("torch_vram_total", 0) / 1e9, in_use / 1e9
 
 
-def locate(spec: Spec) -> str | Path:
+def locate_server(spec: Spec) -> str | Path:
     """Return the URL of a running server, or the folder of a checkout from which to start one."""
     setting = spec.server or os.environ.get("VERIBENCH_COMFYUI") or DEFAULT_URL
     folder = user_path(setting).absolute()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.comfyui.api import locate
+from veribench.benchmarks.comfyui.api import locate_server
 from veribench.benchmarks.comfyui.workflows import read_workflow
 from veribench.benchmarks.serving.backend import ServedBackend
 from veribench.benchmarks.serving.client import PLANNING_TIMEOUT_S, Unreachable, client_at
@@ -39,7 +39,7 @@ class ComfyUiBackend(ServedBackend):
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
         if model.path and spec.params:
             return f"--{next(iter(spec.params))} is for the built-in workflows; set it in {model.label} instead"
-        if isinstance(url := locate(spec), str):
+        if isinstance(url := locate_server(spec), str):
             client = client_at("ComfyUI", url, PLANNING_TIMEOUT_S)
             try:
                 client.request("/system_stats")
@@ -54,7 +54,7 @@ class ComfyUiBackend(ServedBackend):
         spec, advice = Spec(server=server), "Run a workflow with --model workflow.json"
         if refusal := self.skip_reason(spec, ModelInfo(use_case="image_generation", loader="comfyui"), system):
             raise Skip(refusal)
-        if not isinstance(url := locate(spec), str):
+        if not isinstance(url := locate_server(spec), str):
             yield Diagnosis(runtime=self.title, state="untried", detail="the checkout is there", remedy=advice)
             return
         for device in client_at("ComfyUI", url, PLANNING_TIMEOUT_S).json("/system_stats").get("devices", []):

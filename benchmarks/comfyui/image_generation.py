@@ -14,7 +14,7 @@ from urllib.parse import quote
 from veribench.benchmarks.base.built_in import model_info
 from veribench.benchmarks.base.image_harness import ImageHarness
 from veribench.benchmarks.comfyui import checkout, workflows
-from veribench.benchmarks.comfyui.api import CONTEXT_GB, Job, device_of, gpu_memory_gb, locate, run_job
+from veribench.benchmarks.comfyui.api import IDLE_GPU_MEMORY_GB, Job, device_of, gpu_memory_gb, locate_server, run_job
 from veribench.benchmarks.comfyui.workflows import Workflow, read_workflow
 from veribench.benchmarks.serving.client import Client, client_at, remote_warning
 from veribench.benchmarks.serving.server_process import ServerProcess, free_port
@@ -38,12 +38,12 @@ class ComfyUiWorkflow(ImageHarness):
     _server: ServerProcess | None = None
 
     def prepare(self) -> dict[str, Any]:
-        model, location = model_info(self.spec), locate(self.spec)
+        model, location = model_info(self.spec), locate_server(self.spec)
         prepared = {"flags": checkout.known_flags(location) if isinstance(location, Path) else []}
         if model.path:
             return prepared | {"workflow": read_workflow(Path(model.path)), "own": True}
         return prepared | {
-            "workflow": workflows.flux(model.params | self.spec.params, self.prompts()[0], self.batch_size)
+            "workflow": workflows.flux_workflow(model.params | self.spec.params, self.prompts()[0], self.batch_size)
         }
 
     def load_model(self) -> Client:
@@ -51,7 +51,7 @@ class ComfyUiWorkflow(ImageHarness):
         self._deadline = time.monotonic() + self.spec.timeout_s - min(10, self.spec.timeout_s / 2)
         self._nonces = itertools.count(secrets.randbelow(10**9))  # They differ from those of any earlier round.
         self._jobs = 0
-        location = locate(self.spec)
+        location = locate_server(self.spec)
         self._client = (
             self._start(location) if isinstance(location, Path) else client_at("ComfyUI", location, self.spec.timeout_s)
         )
@@ -131,9 +131,9 @@ class ComfyUiWorkflow(ImageHarness):
         """
         figures = {"server_memory_gb": self._server.peak_memory_gb()} if self._server else {}
         torch_gb, in_use_gb = gpu_memory_gb(self._client.json("/system_stats"))
-        if self._server or (self._gpu_gb_before <= CONTEXT_GB and not self._were_loaded):
+        if self._server or (self._gpu_gb_before <= IDLE_GPU_MEMORY_GB and not self._were_loaded):
             server_gb = max(torch_gb, self._gpu_gb_added)
-        elif in_use_gb - torch_gb <= CONTEXT_GB:
+        elif in_use_gb - torch_gb <= IDLE_GPU_MEMORY_GB:
             server_gb = torch_gb
         else:
             server_gb = 0

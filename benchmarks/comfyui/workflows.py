@@ -36,8 +36,8 @@ def read_workflow(path: Path) -> Workflow:
     return {name: {"class_type": node["class_type"], "inputs": node["inputs"]} for name, node in document.items()}
 
 
-SEEDS = ("seed", "noise_seed")
-TEXTS = (
+SEED_INPUTS = ("seed", "noise_seed")
+TEXT_INPUTS = (
     *("text", "prompt", "user_prompt", "negative_prompt", "text_g", "text_l"),
     *("clip_l", "clip_g", "t5xxl", "llama", "bert", "mt5xl", "qwen25_7b"),
 )
@@ -52,14 +52,14 @@ PLAIN_VALUES = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")
 COSTLY_OUTPUTS = ("IMAGE", "LATENT", "CONDITIONING")
 
 # Returns the server's description of a type of node, from /object_info.
-Describe = Callable[[str], dict[str, Any]]
+DescribeNode = Callable[[str], dict[str, Any]]
 
 
 def _node(kind: str, **inputs: Any) -> dict[str, Any]:
     return {"class_type": kind, "inputs": inputs}
 
 
-def flux(params: dict[str, Any], text: str, batch_size: int) -> Workflow:
+def flux_workflow(params: dict[str, Any], text: str, batch_size: int) -> Workflow:
     """Return a FLUX text-to-image workflow. It loads the split files, since the single-file checkpoints are fp8."""
     sampling = {"seed": 0, "steps": params["steps"], "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
     conditions = {"positive": ["guided", 0], "negative": ["nothing", 0], "latent_image": ["canvas", 0]}
@@ -101,14 +101,14 @@ def _literal_sources(workflow: Workflow, name: str, key: str, kind: type) -> set
     return sources
 
 
-def linked_texts(workflow: Workflow, describe: Describe) -> set[tuple[str, str]]:
+def linked_texts(workflow: Workflow, describe: DescribeNode) -> set[tuple[str, str]]:
     """Return the node and input of each prompt that another node produces."""
     describe(CONCATENATE_NODE)
     return {
         (name, key)
         for name, node in workflow.items()
         for key, (source, slot) in _links(node, workflow).items()
-        if key in TEXTS and describe(workflow[source]["class_type"])["output"][slot : slot + 1] == ["STRING"]
+        if key in TEXT_INPUTS and describe(workflow[source]["class_type"])["output"][slot : slot + 1] == ["STRING"]
     }
 
 
@@ -126,9 +126,9 @@ def with_new_seeds_and_texts(workflow: Workflow, nonce: int, joined: Container[t
                 )
                 changed[name]["inputs"][key] = [added, 0]
                 continue
-            for source, source_key in _literal_sources(workflow, name, key, int) if key in SEEDS else ():
+            for source, source_key in _literal_sources(workflow, name, key, int) if key in SEED_INPUTS else ():
                 changed[source]["inputs"][source_key] = nonce
-            for source, source_key in _literal_sources(workflow, name, key, str) if key in TEXTS else ():
+            for source, source_key in _literal_sources(workflow, name, key, str) if key in TEXT_INPUTS else ():
                 changed[source]["inputs"][source_key] = f"{workflow[source]['inputs'][source_key]} {nonce}"
     return changed
 
@@ -154,11 +154,11 @@ def _is_lazy(kind: dict[str, Any], key: str) -> bool:
     return any(isinstance(part, dict) and part.get("lazy") for parts in declared for part in parts)
 
 
-def _node_descriptions(workflow: Workflow, describe: Describe) -> dict[str, dict[str, Any]]:
+def _node_descriptions(workflow: Workflow, describe: DescribeNode) -> dict[str, dict[str, Any]]:
     return {kind: describe(kind) for kind in {node["class_type"] for node in workflow.values()}}
 
 
-def nodes_that_must_run(workflow: Workflow, describe: Describe) -> set[str]:
+def nodes_that_must_run(workflow: Workflow, describe: DescribeNode) -> set[str]:
     """Return the nodes that must run for every sample: those that compute images, latents or conditioning.
 
     A node that gets only numbers and texts, such as an empty latent, does no real work.
@@ -182,7 +182,7 @@ def nodes_that_must_run(workflow: Workflow, describe: Describe) -> set[str]:
     return {name for name in needed if is_costly(kinds[workflow[name]["class_type"]]) and takes_more_than_values(name)}
 
 
-def loader_nodes(workflow: Workflow, describe: Describe) -> tuple[set[str], set[str]]:
+def loader_nodes(workflow: Workflow, describe: DescribeNode) -> tuple[set[str], set[str]]:
     """Return the loader nodes that are certain to run, and those that may run."""
     kinds, named = (
         _node_descriptions(workflow, describe),

@@ -4,31 +4,31 @@ from pathlib import Path
 
 from veribench.benchmarks.base.built_in import model_info
 from veribench.benchmarks.base.model_sources import model_folder
-from veribench.benchmarks.export.usage_code import run_afresh, whole
+from veribench.benchmarks.export.usage_code import run_in_fresh_process, with_source_line
 from veribench.core.common.precision import torch_dtype_code
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import Spec
 from veribench.core.schema.replies import ExportReport
 from veribench.utils.models.hub_files import loading_options
 
-RANDOM_WEIGHTS = "It was measured with random weights, so there is no model to export."
+RANDOM_WEIGHTS_NOTE = "It was measured with random weights, so there is no model to export."
 
 
-def variant_argument(folder: Path | str) -> str:
+def from_pretrained_arguments(folder: Path | str) -> str:
     """Return the extra `from_pretrained` arguments that the folder needs, as code that starts with a comma."""
     return "".join(f", {name}={value!r}" for name, value in loading_options(folder).items())
 
 
-def rebuilt(spec: Spec, library: str, class_name: str, usage_lines: list[str], folder: Path) -> ExportReport:
+def export_pipeline(spec: Spec, library: str, class_name: str, usage_lines: list[str], folder: Path) -> ExportReport:
     """Export a model as lines of code and no files, after checking that those lines run.
 
     `class_name` is the class of `library` that loads it, and `usage_lines` do its job with the variable `model`.
     """
     if spec.weights == "random":
-        return ExportReport(notes=[RANDOM_WEIGHTS])
-    lines = [*loading_lines(spec, library, class_name), *in_its_precision(spec, usage_lines)]
-    run_afresh(whole(lines, spec, for_the_card=False), folder)
-    return ExportReport(lines=whole(lines, spec, for_the_card=True), checked=["The lines run."])
+        return ExportReport(notes=[RANDOM_WEIGHTS_NOTE])
+    lines = [*loading_lines(spec, library, class_name), *with_autocast(spec, usage_lines)]
+    run_in_fresh_process(with_source_line(lines, spec, for_model_card=False), folder)
+    return ExportReport(lines=with_source_line(lines, spec, for_model_card=True), checked=["The lines run."])
 
 
 def loading_lines(spec: Spec, library: str, class_name: str) -> list[str]:
@@ -36,7 +36,7 @@ def loading_lines(spec: Spec, library: str, class_name: str) -> list[str]:
     model = model_info(spec)
     argument = "torch_dtype" if library == "diffusers" else "dtype"
     dtype = torch_dtype_code(spec.precision_info.storage)
-    arguments = f"{argument}={dtype}{variant_argument(model_folder(model, spec))}"
+    arguments = f"{argument}={dtype}{from_pretrained_arguments(model_folder(model, spec))}"
     return [
         f"import torch, {library}",
         f"torch.set_num_threads({thread_count(spec.threads)})",
@@ -45,7 +45,7 @@ def loading_lines(spec: Spec, library: str, class_name: str) -> list[str]:
     ]
 
 
-def in_its_precision(spec: Spec, lines: list[str]) -> list[str]:
+def with_autocast(spec: Spec, lines: list[str]) -> list[str]:
     """Return the lines under autocast, if the cell's precision asks for that."""
     precision = spec.precision_info
     if not precision.autocast:

@@ -7,11 +7,11 @@ from typing import Any
 
 from veribench.benchmarks.base.outputs import split_by_sample
 from veribench.benchmarks.base.state import Arrays, Infer
-from veribench.benchmarks.export.usage_code import Trial
-from veribench.benchmarks.quality.on_data import make_predictor
-from veribench.benchmarks.samples.drawn import samples_of
+from veribench.benchmarks.export.usage_code import UsageCheck
+from veribench.benchmarks.quality.dataset_scoring import make_predictor
 from veribench.benchmarks.samples.encoders import Encoder, Sample, TextEncoder, read_batches
-from veribench.benchmarks.samples.reference_libraries import Answer, Library, errors_by_sample
+from veribench.benchmarks.samples.loading import load_samples
+from veribench.benchmarks.samples.reference_libraries import Answer, LibraryModel, errors_by_sample
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.parity import parity_bound
 from veribench.benchmarks.task.usage import Usage
@@ -28,7 +28,7 @@ MAX_TEXT_TOKENS = 1024  # the long text exceeds the model's limit, unless that i
 
 
 @dataclass(frozen=True)
-class Case:
+class RawBatch:
     """One batch of raw samples."""
 
     name: str  # for messages and the model card
@@ -38,7 +38,7 @@ class Case:
 class RawSampleCheck:
     """The check of an export on raw texts or images.
 
-    Run its `trials` after the model card's lines in a fresh process, and give the results to `judge`.
+    Run its `usage_checks` after the model card's lines in a fresh process, and give the results to `judge`.
     """
 
     def __init__(self, task: Task, usage: Usage, encoder: Encoder) -> None:
@@ -49,10 +49,10 @@ class RawSampleCheck:
         self._cases += self._user_cases()
 
     @property
-    def trials(self) -> list[Trial]:
-        """Return a trial for each case. Its result is the model's inputs, its outputs, and the final answers."""
+    def usage_checks(self) -> list[UsageCheck]:
+        """Return a check for each case. Its result is the model's inputs, its outputs, and the final answers."""
         results = f"[inputs, outputs, {self._usage.answers}]"
-        return [Trial(self._variables(case), self._usage.steps, results) for case in self._cases]
+        return [UsageCheck(self._variables(case), self._usage.steps, results) for case in self._cases]
 
     def judge(self, results: list[Any], scored_model: Infer) -> list[str]:
         """Raise Failure if the export disagrees. Return what was checked, in sentences. Call it in the export's folder.
@@ -85,8 +85,8 @@ class RawSampleCheck:
             original = self._at_timed_batch_size(task.reference.load_original())
             expected = [original(inputs) for inputs, _, _ in results]
             against = "against the model in fp32"
-        actual = [task.for_parity(outputs) for _, outputs, _ in results]
-        errors = errors_by_sample(actual, list(map(task.for_parity, expected)))
+        actual = [task.parity_outputs(outputs) for _, outputs, _ in results]
+        errors = errors_by_sample(actual, list(map(task.parity_outputs, expected)))
         _require_within(errors, [case.name for case in self._cases], parity_bound(task), against)
         return f"On those, its relative error {against} is {errors.max():.2g}."
 
@@ -97,7 +97,7 @@ class RawSampleCheck:
         actual, names = [], []
         for case, outputs, case_expected in zip(self._cases, batches, expected, strict=True):
             rows = split_by_sample(
-                outputs, len(outputs[0]) if self._task.by_rows else self._usage.fixed_batch_size or 1
+                outputs, len(outputs[0]) if self._task.has_independent_rows else self._usage.fixed_batch_size or 1
             )
             actual += [self._without_padding(*pair) for pair in zip(rows, case_expected, strict=False)]
             names += [case.name] * len(case_expected)
@@ -107,7 +107,7 @@ class RawSampleCheck:
 
     def _without_padding(self, actual: Answer, expected: Answer) -> Answer:
         """Return the answer cut to the expected shape. A graph with a fixed length also has outputs for padding."""
-        if self._task.takes_any_length or self._usage.takes == "image" or len(actual) != len(expected):
+        if self._task.has_variable_length or self._usage.input_kind == "image" or len(actual) != len(expected):
             return actual
         return [a[tuple(map(slice, b.shape))] if a.ndim == b.ndim else a for a, b in zip(actual, expected, strict=True)]
 
@@ -123,7 +123,7 @@ class RawSampleCheck:
     def _at_timed_batch_size(self, infer: Infer) -> Infer:
         """Wrap `infer` to repeat one sample to the timed batch size, where the user's model may take no other."""
         size = self._task.batch_size
-        if self._task.by_rows or self._usage.fixed_batch_size:
+        if self._task.has_independent_rows or self._usage.fixed_batch_size:
             return lambda inputs: [output.copy() for output in infer(dict(inputs))]
 
         def infer_repeated(inputs: Arrays) -> list[np.ndarray]:
@@ -132,7 +132,7 @@ class RawSampleCheck:
 
         return infer_repeated
 
-    def _original_as_library(self) -> Library:
+    def _original_as_library(self) -> LibraryModel:
         """Return the original model with the task's own preprocessing, for a model that has no separate library."""
         task = self._task
         original, postprocess = task.reference.load_original(), task.postprocessor() or list
@@ -141,22 +141,22 @@ class RawSampleCheck:
             return [np.asarray(output) for output in postprocess(original(inputs))]
 
         def padded_length(longest: int) -> int:
-            return longest if task.takes_any_length else int(task.inputs()[TOKENS[0]].shape[-1])
+            return longest if task.has_variable_length else int(task.inputs()[TOKENS[0]].shape[-1])
 
         predict = make_predictor(task, self._encoder, infer, padded_length)
         name = "the original with its own preprocessing"
         if task.state["loader"] in ("timm", "torchvision"):
             name = f"{task.state['loader']}'s transforms and model"
-        return Library(name, lambda sample: predict([sample])[0])
+        return LibraryModel(name, lambda sample: predict([sample])[0])
 
-    def _variables(self, case: Case) -> dict[str, Any]:
+    def _variables(self, case: RawBatch) -> dict[str, Any]:
         """Return the variable that replaces the model card's example with this case."""
-        if self._usage.takes == "image":
+        if self._usage.input_kind == "image":
             return {"image": case.samples[0]}
         count = self._usage.fixed_batch_size or len(case.samples)
         return {"texts": list(itertools.islice(itertools.cycle(case.samples), count))}
 
-    def _text_cases(self, encoder: TextEncoder) -> Iterator[Case]:
+    def _text_cases(self, encoder: TextEncoder) -> Iterator[RawBatch]:
         """Yield the texts that expose mistakes in padding, truncation and token types."""
         task, settings, passage = self._task, encoder.settings, texts()["language"]["passage"]
         timed_length = task.inputs()[TOKENS[0]].shape[-1]
@@ -170,14 +170,14 @@ class RawSampleCheck:
             "a pair of texts": (question, passage.partition(".")[0]),
             "a pair longer than was timed": (question, long_text),
         }
-        samples: dict[str, Sample] = dict(pairs if self._usage.takes == "pairs" else singles)
-        if task.by_rows and not self._usage.fixed_batch_size:
-            yield Case("a padded batch", list(samples.values())[:2])
+        samples: dict[str, Sample] = dict(pairs if self._usage.input_kind == "pairs" else singles)
+        if task.has_independent_rows and not self._usage.fixed_batch_size:
+            yield RawBatch("a padded batch", list(samples.values())[:2])
         if task.export.accepts_text_pairs and not (settings["prompt"] or settings["lowercase"]):
             samples["a pair of texts"] = pairs["a pair of texts"]
-        yield from (Case(name, [sample]) for name, sample in samples.items())
+        yield from (RawBatch(name, [sample]) for name, sample in samples.items())
 
-    def _image_cases(self) -> Iterator[Case]:
+    def _image_cases(self) -> Iterator[RawBatch]:
         """Yield the images that expose mistakes in resizing and cropping."""
         from PIL import Image
 
@@ -186,15 +186,15 @@ class RawSampleCheck:
         tall = photo.crop((photo.width // 4, 0, photo.width * 3 // 4, photo.height))
         size = self._usage.image_size
         for name, image in {"a photo": photo, "a tall crop": tall, "a tiny image": photo.resize((23, 17))}.items():
-            yield Case(name, [image.resize(size) if size else image])
+            yield RawBatch(name, [image.resize(size) if size else image])
 
-    def _user_cases(self) -> list[Case]:
+    def _user_cases(self) -> list[RawBatch]:
         """Return a case for each of the user's first raw samples, if there are any."""
         data = self._task.spec.data
         if not data or data.arrays:
             return []
-        batch = next(read_batches(samples_of(data), self._encoder, range(data.samples), USER_SAMPLES))
-        return [Case(f"{len(batch)} of your samples", [sample]) for sample in batch.values()]
+        batch = next(read_batches(load_samples(data), self._encoder, range(data.samples), USER_SAMPLES))
+        return [RawBatch(f"{len(batch)} of your samples", [sample]) for sample in batch.values()]
 
 
 def _require_within(errors: np.ndarray, names: list[str], bound: float, against: str) -> None:

@@ -14,8 +14,15 @@ from typing import Any, NamedTuple
 from veribench.benchmarks.base.outputs import are_identical
 from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.export.raw_samples import RawSampleCheck
-from veribench.benchmarks.export.usage_code import NotThisWay, Trial, Way, Write, run_afresh, whole
-from veribench.benchmarks.quality.any_shape import AnyShapeModel, TaskRunner
+from veribench.benchmarks.export.usage_code import (
+    ExportedModel,
+    ExportWriter,
+    UsageCheck,
+    WriterNotApplicable,
+    run_in_fresh_process,
+    with_source_line,
+)
+from veribench.benchmarks.quality.dynamic_shapes import DynamicShapeModel, TaskRunner
 from veribench.benchmarks.samples.reference_libraries import errors_by_sample
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.parity import arrays_to_compare, parity_bound
@@ -45,7 +52,7 @@ class BenchmarkedModel:
         model = harness.load_model()
         transformed = harness.transform(model, harness.prepare_inputs())
         self._model = model if transformed is None else transformed
-        self._infer = harness.inference(self._model)
+        self._infer = harness.inference_function(self._model)
 
     def __call__(self, rows: Arrays) -> list[np.ndarray]:
         """Return the outputs for a batch, as copies that a later call cannot overwrite."""
@@ -66,14 +73,14 @@ class OtherShape(NamedTuple):
     expected: list[np.ndarray]
 
 
-def ship_task(harness: TaskRunner, writers: Sequence[Write], folder: Path) -> ExportReport:
+def export_task(harness: TaskRunner, writers: Sequence[ExportWriter], folder: Path) -> ExportReport:
     """Write the model with the first of these writers whose result passes the checks. Raise Failure if none does."""
-    harness.task.refuse_guesses()
+    harness.task.require_no_assumptions()
     benchmarked, failures = BenchmarkedModel(harness), []
     for write in writers:
         try:
             return _finish_export(benchmarked, _guard_batch_size(write(folder), harness.task), folder)
-        except NotThisWay:
+        except WriterNotApplicable:
             continue
         except (MachineError, MemoryError, SkipModel):
             raise
@@ -93,13 +100,13 @@ def _empty_folder(folder: Path) -> None:
             path.unlink()
 
 
-def _guard_batch_size(exported: Way, task: Task) -> Way:
+def _guard_batch_size(exported: ExportedModel, task: Task) -> ExportedModel:
     """Add a line that refuses other batch sizes, if the export must keep the one that was scored.
 
     Dynamic int8 scales each row by its neighbours, so its verdict holds only for that batch size.
     """
     axes = _batch_axes(task)
-    if not (axes and task.export.keeps_its_batch_size):
+    if not (axes and task.export.requires_fixed_batch_size):
         return exported
     name, axis = next(iter(axes.items()))
     why = f"its quality was shown only for batches of {task.batch_size}"
@@ -108,29 +115,39 @@ def _guard_batch_size(exported: Way, task: Task) -> Way:
     return replace(
         exported,
         lines=[*exported.lines[:start], guard, *exported.lines[start:]],
-        open_axes={name: [n for n in free if n != axes.get(name)] for name, free in exported.open_axes.items()},
+        dynamic_axes={
+            name: [n for n in indices if n != axes.get(name)] for name, indices in exported.dynamic_axes.items()
+        },
         notes=[*exported.notes, f"The rows of a batch change each other's answers in dynamic int8, and {why}."],
     )
 
 
-def _finish_export(benchmarked: BenchmarkedModel, exported: Way, folder: Path) -> ExportReport:
+def _finish_export(benchmarked: BenchmarkedModel, exported: ExportedModel, folder: Path) -> ExportReport:
     """Write the labels and preprocessing beside the model, check and time it, and return what the model card says."""
     task = benchmarked.harness.task
     expected = benchmarked(task.inputs())
     task.export.write_labels(folder, {size for output in expected for size in output.shape})
-    has_dynamic_batch = task.batch_axis in exported.open_axes.get(task.input_of_any_length, ())
-    target = ExportTarget(folder, exported.open_axes, None if has_dynamic_batch else task.batch_size)
+    has_dynamic_batch = task.batch_axis in exported.dynamic_axes.get(task.variable_length_input, ())
+    target = ExportTarget(folder, exported.dynamic_axes, None if has_dynamic_batch else task.batch_size)
     usage = task.export.write_usage(target)
     notes = [*exported.notes, *(usage.notes if usage else [])]
     report = ExportReport(axes=_describe_axes(task, exported), fixed=_fixed_axis_kinds(task, exported), notes=notes)
     report.checked += _check_export(benchmarked, exported, usage, expected, folder)
     report.benchmarked_ms, report.exported_ms = _time_side_by_side(benchmarked, exported, folder)
-    report.lines = [*whole(exported.lines, task.spec, for_the_card=True), "", *(usage.lines if usage else [])]
+    report.lines = [
+        *with_source_line(exported.lines, task.spec, for_model_card=True),
+        "",
+        *(usage.lines if usage else []),
+    ]
     return report
 
 
 def _check_export(
-    benchmarked: BenchmarkedModel, exported: Way, usage: Usage | None, expected: list[np.ndarray], folder: Path
+    benchmarked: BenchmarkedModel,
+    exported: ExportedModel,
+    usage: Usage | None,
+    expected: list[np.ndarray],
+    folder: Path,
 ) -> list[str]:
     """Run the model card's lines in a fresh process. Return what was checked, or raise Failure if they are wrong.
 
@@ -140,19 +157,19 @@ def _check_export(
     inputs, other = task.inputs(), _other_shape(task, exported)
     shapes_tried = [inputs, other.inputs] if other else [inputs]
     batches = list(shapes_tried)
-    if exported.was_fixed:
+    if exported.batch_was_made_dynamic:
         batches.append(_join_batches(task, [inputs] * JOINED_BATCHES))
-    lines = whole(exported.lines, task.spec, for_the_card=False)
-    trials = [Trial({"case": exported.convert_inputs(batch)}, [], "run(case)") for batch in batches]
+    lines = with_source_line(exported.lines, task.spec, for_model_card=False)
+    usage_checks = [UsageCheck({"case": exported.convert_inputs(batch)}, [], "run(case)") for batch in batches]
     raw_check = None
     # The lines for plain arrays are not run, since not every model takes the ones in their example.
-    if usage and usage.takes != "arrays" and (encoder := task.data.raw_encoder()):
+    if usage and usage.input_kind != "arrays" and (encoder := task.data.raw_encoder()):
         raw_check = RawSampleCheck(task, usage, encoder)
         lines += usage.lines
-        trials += raw_check.trials
-    results = run_afresh(lines, folder, trials)
+        usage_checks += raw_check.usage_checks
+    results = run_in_fresh_process(lines, folder, usage_checks)
     if not _is_repeatable(task, expected, benchmarked(inputs)):
-        if exported.was_fixed:
+        if exported.batch_was_made_dynamic:
             raise Failure("its outputs differ from call to call, so nothing shows that it takes another batch size")
         shapes = " and at ".join(map(_describe_shapes, shapes_tried))
         return [f"It runs at {shapes}. Its outputs differ from call to call, so they were not compared."]
@@ -170,13 +187,17 @@ def _is_repeatable(task: Task, first: list[np.ndarray], second: list[np.ndarray]
 
 
 def _check_outputs(
-    task: Task, exported: Way, outputs: list[list[np.ndarray]], expected: list[np.ndarray], other: OtherShape | None
+    task: Task,
+    exported: ExportedModel,
+    outputs: list[list[np.ndarray]],
+    expected: list[np.ndarray],
+    other: OtherShape | None,
 ) -> list[str]:
     """Check the export's outputs for the timed batch, for `other`, and for joined copies of the timed batch."""
     inputs, bound = task.inputs(), parity_bound(task)
     error = _require_close(task, outputs[0], expected, bound, "on the inputs that were timed")
     checked = [f"At {_describe_shapes(inputs)} its relative error against the timed model is {error:.2g}."]
-    if exported.was_fixed and not task.spec.precision_info.scales_per_batch:
+    if exported.batch_was_made_dynamic and not task.spec.precision_info.scales_per_batch:
         beside_others, beside_copies = (
             [output.take(range(task.batch_size), task.batch_axis) for output in batch] for batch in outputs[1:]
         )
@@ -198,7 +219,7 @@ def _check_outputs(
 def _lazy_scored_model(harness: TaskRunner) -> Iterator[Infer]:
     """Yield the model as it was scored, loaded at its first call. Only a lossy one is called, and loading is slow."""
     with contextlib.ExitStack() as stack:
-        model = cache(lambda: stack.enter_context(AnyShapeModel(harness, harness.task.takes_any_length)))
+        model = cache(lambda: stack.enter_context(DynamicShapeModel(harness, harness.task.has_variable_length)))
         yield lambda rows: model()(rows)
 
 
@@ -212,10 +233,10 @@ def _require_close(task: Task, actual: list[np.ndarray], expected: list[np.ndarr
     return v.metrics["parity_relative_error"]
 
 
-def _other_shape(task: Task, exported: Way) -> OtherShape | None:
+def _other_shape(task: Task, exported: ExportedModel) -> OtherShape | None:
     """Return inputs that use the export's dynamic axes, or None if it has none or the original takes no other shape."""
     original, timed = task.reference.load_original(), task.inputs()
-    if exported.was_fixed:  # The original takes only its own batch size, so it is run once for each batch.
+    if exported.batch_was_made_dynamic:  # The original takes only its own batch size, so it is run once for each batch.
         available = islice(task.reference.parity_batches(task.data.batch_size), JOINED_BATCHES)
         batches = [timed, *islice(cycle(available), 1, JOINED_BATCHES)]
         outputs = zip(*map(original, batches), strict=True)
@@ -231,11 +252,11 @@ def _other_shape(task: Task, exported: Way) -> OtherShape | None:
     return None
 
 
-def _resize_inputs(task: Task, exported: Way, shorten: bool) -> Arrays:
+def _resize_inputs(task: Task, exported: ExportedModel, shorten: bool) -> Arrays:
     """Return the timed inputs with two more rows on a dynamic batch axis and, if `shorten`, shorter sequences."""
     inputs, batch_axes = task.inputs(), _batch_axes(task)
     for name, rows in list(inputs.items()):
-        for axis in exported.open_axes.get(name, ()):
+        for axis in exported.dynamic_axes.get(name, ()):
             size = rows.shape[axis]
             if axis == batch_axes.get(name):
                 inputs[name] = inputs[name].take(np.arange(size + 2) % size, axis)
@@ -262,32 +283,37 @@ def _describe_shapes(inputs: Arrays) -> str:
     return ", ".join(dict.fromkeys("x".join(map(str, rows.shape)) or "scalar" for rows in inputs.values()))
 
 
-def _fixed_axis_kinds(task: Task, exported: Way) -> list[str]:
+def _fixed_axis_kinds(task: Task, exported: ExportedModel) -> list[str]:
     """Return which of "batch" and "sequence" the export should have left dynamic, and did not."""
     hoped_for = []
-    if not task.export.keeps_its_batch_size:  # If it does, that is intended, and has a note of its own.
+    if not task.export.requires_fixed_batch_size:  # If it does, that is intended, and has a note of its own.
         hoped_for += [("batch", name, axis) for name, axis in _batch_axes(task).items()]
     hoped_for += [("sequence", TOKENS[0], 1) for item in task.timed_inputs() if item.name == TOKENS[0]]
-    return list(dict.fromkeys(kind for kind, name, axis in hoped_for if axis not in exported.open_axes.get(name, ())))
+    return list(
+        dict.fromkeys(kind for kind, name, axis in hoped_for if axis not in exported.dynamic_axes.get(name, ()))
+    )
 
 
-def _describe_axes(task: Task, exported: Way) -> str:
+def _describe_axes(task: Task, exported: ExportedModel) -> str:
     """Return the shapes that the export takes, in words, such as "pixels of batch x 3 x 224 x 224"."""
     descriptions = []
     for item in task.timed_inputs():
         sizes = [str(size) for size in item.shape or ()]
-        for axis in set(exported.open_axes.get(str(item.name), ())) & set(range(len(sizes))):
+        for axis in set(exported.dynamic_axes.get(str(item.name), ())) & set(range(len(sizes))):
             sizes[axis] = "batch" if axis == item.batch_axis else "any"
         descriptions.append(f"{item.name} of {' x '.join(sizes) or 'one value'}")
     return "; ".join(descriptions)
 
 
-def _time_side_by_side(benchmarked: BenchmarkedModel, exported: Way, folder: Path) -> tuple[float, float]:
+def _time_side_by_side(benchmarked: BenchmarkedModel, exported: ExportedModel, folder: Path) -> tuple[float, float]:
     """Return the median latency in ms of the benchmarked model and of the exported one, timed in alternate turns."""
     task = benchmarked.harness.task
     namespace: dict[str, Any] = {}
     with contextlib.chdir(folder):
-        exec(compile("\n".join(whole(exported.lines, task.spec, for_the_card=False)), "model card", "exec"), namespace)
+        exec(
+            compile("\n".join(with_source_line(exported.lines, task.spec, for_model_card=False)), "model card", "exec"),
+            namespace,
+        )
         inputs = exported.convert_inputs(task.inputs())
         turns = [
             (benchmarked.time_one_turn(), _time_one_turn(Clock(), lambda: namespace["run"](inputs)))

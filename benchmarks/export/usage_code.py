@@ -16,7 +16,7 @@ from veribench.core.common.errors import Failure
 from veribench.core.schema import Spec
 
 # This follows the model card's lines in the fresh process. Its names start with _ to stay clear of theirs.
-RUN_TRIALS = """
+RUN_USAGE_CHECKS = """
 import copy as _copy, pickle as _pickle
 with open({file!r}, "rb") as _file:
     _trials, _results = _pickle.load(_file), []
@@ -30,24 +30,24 @@ with open({file!r}, "wb") as _file:
 
 
 @dataclass(frozen=True)
-class Way:
+class ExportedModel:
     """A model whose files a runtime has just written, with the code that loads and runs it."""
 
     lines: list[str]  # they define `run(inputs)`, from a dict of arrays to a list of arrays
-    open_axes: dict[str, list[int]]  # the dynamic axes of each input
+    dynamic_axes: dict[str, list[int]]  # the dynamic axes of each input
     convert_inputs: Callable[[Arrays], Any] = dict  # from the task's inputs to what `run` takes
-    was_fixed: bool = False  # the original takes only one batch size, and the writer has made that axis dynamic
+    batch_was_made_dynamic: bool = False  # the original model takes only one batch size
     notes: list[str] = field(default_factory=list)  # for the model card
 
 
-Write = Callable[[Path], Way]  # writes a model's files into that folder
+ExportWriter = Callable[[Path], ExportedModel]  # writes a model's files into that folder
 
 
-class NotThisWay(Exception):
+class WriterNotApplicable(Exception):
     """Raised by a writer that does not apply to the model, so that the next writer is tried."""
 
 
-class Trial(NamedTuple):
+class UsageCheck(NamedTuple):
     """A call to make after a model card's lines: set these variables, run these steps, and return that expression."""
 
     variables: dict[str, Any]
@@ -55,24 +55,24 @@ class Trial(NamedTuple):
     result: str
 
 
-def whole(lines: Sequence[str], spec: Spec, for_the_card: bool) -> list[str]:
+def with_source_line(lines: Sequence[str], spec: Spec, for_model_card: bool) -> list[str]:
     """Return the lines with the placeholder line "SOURCE" replaced by one that sets SOURCE to the model's location.
 
-    A model card holds no local path, so with `for_the_card` it gets only the file's name.
+    A model card holds no local path, so with `for_model_card` it gets only the file's name.
     """
     location = spec.source.rpartition(":")[0] if ".py:" in spec.source else spec.source
     source_line = f"SOURCE = {location!r}"
-    if for_the_card and os.path.isabs(location):
+    if for_model_card and os.path.isabs(location):
         source_line = f"SOURCE = {Path(location).name!r}  # where you keep your model"
     return [source_line if line == "SOURCE" else line for line in lines]
 
 
-def run_afresh(lines: Sequence[str], folder: Path, trials: Sequence[Trial] = ()) -> list[Any]:
-    """Run the lines and then each trial in a new process, and return the trials' results. Raise Failure on an error."""
+def run_in_fresh_process(lines: Sequence[str], folder: Path, usage_checks: Sequence[UsageCheck] = ()) -> list[Any]:
+    """Run the lines and then each check in a new process, and return the checks' results. Raise Failure on an error."""
     with tempfile.TemporaryDirectory() as scratch:
         file, script = Path(scratch, "cases"), Path(scratch, "card.py")
-        file.write_bytes(pickle.dumps(list(map(tuple, trials))))
-        script.write_text("\n".join([*lines, RUN_TRIALS.format(file=str(file))]), encoding="utf-8")
+        file.write_bytes(pickle.dumps(list(map(tuple, usage_checks))))
+        script.write_text("\n".join([*lines, RUN_USAGE_CHECKS.format(file=str(file))]), encoding="utf-8")
         process = subprocess.run(
             [sys.executable, "-B", script], cwd=folder, capture_output=True, errors="replace", text=True
         )

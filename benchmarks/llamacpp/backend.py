@@ -54,7 +54,7 @@ class LlamaCppBackend(ServedBackend):
                 remedy="Run `pip install gguf`",
             )
             return
-        diagnosis = self.try_device("", python, "veribench.benchmarks.llamacpp.trial:generate_one_token", program)
+        diagnosis = self.try_device("", python, "veribench.benchmarks.llamacpp.smoke_check:generate_one_token", program)
         if diagnosis.state == "computes":
             diagnosis = self.diagnose_device(
                 diagnosis.detail or "", system, "Install a build of llama.cpp for your GPU"

@@ -6,14 +6,14 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from veribench.benchmarks.base.text_harness import tensor_types
+from veribench.benchmarks.base.text_harness import precision_from_tensors
 from veribench.core.common.cache import cached_folder, content_digest
 from veribench.core.common.errors import Failure
 from veribench.core.common.precision import shares
 
 IN_HOST_MEMORY = re.compile(r"CPU.*|.*_Host|BLAS|AMX")
 FULL_SHARE_AFTER_ROUNDING = 0.998
-FACTS = "facts.json"
+FACTS_FILE = "facts.json"
 
 
 class WeightSizes(NamedTuple):
@@ -35,9 +35,11 @@ def describe_gguf(path: Path) -> dict[str, Any]:
     parts = gguf_shards(path)
     digest = content_digest(parts)
     # Cached, because reading the header means parsing the whole vocabulary.
-    folder = cached_folder("gguf", [digest, FACTS], lambda to: (to / FACTS).write_text(json.dumps(_read_header(parts))))
+    folder = cached_folder(
+        "gguf", [digest, FACTS_FILE], lambda to: (to / FACTS_FILE).write_text(json.dumps(_read_header(parts)))
+    )
     sizes = {"weights_digest": digest, "disk_gb": sum(part.stat().st_size for part in parts) / 1e9}
-    return sizes | dict(json.loads((folder / FACTS).read_bytes()))
+    return sizes | dict(json.loads((folder / FACTS_FILE).read_bytes()))
 
 
 def _read_header(parts: list[Path]) -> dict[str, Any]:
@@ -55,7 +57,7 @@ def _read_header(parts: list[Path]) -> dict[str, Any]:
     lengths = (field for name, field in fields.items() if re.fullmatch(r"[^.]+\.context_length", name))
     return {
         "parameters": sum(int(tensor.n_elements) for tensor in tensors),
-        "ran": tensor_types((t.name, t.tensor_type.name, t.shape.tolist()) for t in tensors).to_dict(),
+        "ran": precision_from_tensors((t.name, t.tensor_type.name, t.shape.tolist()) for t in tensors).to_dict(),
         "context_tokens": next((int(field.parts[-1][0]) for field in lengths), None),
         "weights": WeightSizes(sum(gb.values()) - looked_up + also_multiplied, looked_up),
     }

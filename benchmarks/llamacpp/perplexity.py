@@ -11,7 +11,7 @@ from pathlib import Path
 
 from veribench.benchmarks.llamacpp.server import environment
 from veribench.benchmarks.quality import perplexity
-from veribench.benchmarks.quality.passes import Tell
+from veribench.benchmarks.quality.score_files import ProgressCallback
 from veribench.core.common.errors import Failure
 from veribench.core.schema.quality import DataSet
 
@@ -26,18 +26,18 @@ def find_perplexity_program(server: str) -> str | None:
     )
 
 
-def window_losses(command: list[str], data: DataSet, report_progress: Tell) -> Iterator[float]:
+def window_losses(command: list[str], data: DataSet, report_progress: ProgressCallback) -> Iterator[float]:
     """Run llama-perplexity on the data, and return each window's mean negative log-likelihood."""
     with tempfile.TemporaryDirectory() as folder:
         # llama-perplexity removes one line break from the end.
         text = Path(folder) / "text.txt"
-        text.write_bytes(perplexity.joined(data).encode(errors="replace") + b"\n")
+        text.write_bytes(perplexity.joined_text(data).encode(errors="replace") + b"\n")
         command = [
             *command,
             "--file",
             str(text),
             "--ctx-size",
-            str(perplexity.WINDOW),
+            str(perplexity.WINDOW_TOKENS),
             "--batch-size",
             "512",
             "--no-escape",
@@ -49,13 +49,13 @@ def window_losses(command: list[str], data: DataSet, report_progress: Tell) -> I
     print(output)
     totals = [int(count) * math.log(float(value)) for count, value in RUNNING_PERPLEXITY.findall(output)]
     if "you need at least" in output:
-        raise perplexity.too_short(data)
+        raise perplexity.too_short_error(data)
     if process.returncode or len(totals) != _window_count(output):
         raise Failure(f"{PROGRAM} ended with code {process.returncode} after {len(totals)} windows; see the log")
     return (total - before for before, total in zip([0, *totals], totals, strict=False))
 
 
-def _read_with_progress(process: "subprocess.Popen[bytes]", report_progress: Tell) -> str:
+def _read_with_progress(process: "subprocess.Popen[bytes]", report_progress: ProgressCallback) -> str:
     assert process.stdout
     output = ""
     while chunk := os.read(process.stdout.fileno(), 65536):

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 from veribench.benchmarks.llamacpp.text_generation import LlamaCppGeneration
-from veribench.benchmarks.serving.answers import ANSWER_TOKENS_AFTER_REASONING
+from veribench.benchmarks.serving.answer_checks import ANSWER_TOKENS_AFTER_REASONING
 from veribench.benchmarks.serving.managed import ManagedServing
-from veribench.benchmarks.serving.stream import Address
+from veribench.benchmarks.serving.stream import Endpoint
 from veribench.core.harness import build_base_parser, run_main
 
-SECONDS_OF_ARRIVALS = 8  # With --rate, the server gets a slot for each request that arrives in this time.
+SLOT_WINDOW_S = 8  # With --rate, the server gets a slot for each request that arrives in this time.
 MIN_SLOTS, MAX_SLOTS = 4, 64
 TEMPLATE_TOKENS = 128
 
@@ -17,7 +17,7 @@ TEMPLATE_TOKENS = 128
 class _ServerForLoad(LlamaCppGeneration):
     """Starts llama-server with the settings that it would have in production."""
 
-    tokens_of_a_request: int | None = None  # It is unknown for the user's own prompts.
+    tokens_per_request: int | None = None  # It is unknown for the user's own prompts.
 
     def batching_flags(self) -> dict[str, Any]:
         """Return no flags, so that the server batches as it does by default."""
@@ -25,8 +25,8 @@ class _ServerForLoad(LlamaCppGeneration):
 
     def check_context(self, limit: int | None, needed: int | None = None) -> None:
         """Check the real length of a request, since this harness's own lengths include a margin."""
-        if self.tokens_of_a_request:
-            super().check_context(limit, self.tokens_of_a_request)
+        if self.tokens_per_request:
+            super().check_context(limit, self.tokens_per_request)
 
 
 class LlamaCppServing(ManagedServing):
@@ -40,7 +40,7 @@ class LlamaCppServing(ManagedServing):
         if slots := self.params.get("slots"):
             return int(slots)
         if self.spec.rate:
-            return min(MAX_SLOTS, max(MIN_SLOTS, math.ceil(self.spec.rate * SECONDS_OF_ARRIVALS)))
+            return min(MAX_SLOTS, max(MIN_SLOTS, math.ceil(self.spec.rate * SLOT_WINDOW_S)))
         return self.spec.concurrency or 1
 
     def new_manager(self) -> LlamaCppGeneration:
@@ -54,12 +54,12 @@ class LlamaCppServing(ManagedServing):
             self.spec.model_copy(update={"batch_size": self._slots, "params": params}), self.args, self.prepared
         )
         if not self.user_prompts:
-            manager.tokens_of_a_request = self.params["prompt_tokens"] + self.params["max_tokens"]
+            manager.tokens_per_request = self.params["prompt_tokens"] + self.params["max_tokens"]
         return manager
 
-    def connect(self) -> Address:
+    def connect(self) -> Endpoint:
         self.client = self.manager.load_model()
-        return Address(f"{self.client.url}/v1", self.spec.model, self.client.headers)
+        return Endpoint(f"{self.client.url}/v1", self.spec.model, self.client.headers)
 
 
 if __name__ == "__main__":

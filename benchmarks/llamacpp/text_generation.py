@@ -11,8 +11,8 @@ from veribench.benchmarks.llamacpp.backend import find_server
 from veribench.benchmarks.llamacpp.inspection import WeightSizes, describe_gguf, gguf_shards, weight_placement
 from veribench.benchmarks.llamacpp.perplexity import PROGRAM, find_perplexity_program, window_losses
 from veribench.benchmarks.llamacpp.server import ignored_variables, start_server
-from veribench.benchmarks.quality.passes import Tell, cached_scores
-from veribench.benchmarks.quality.perplexity import scores_of
+from veribench.benchmarks.quality.perplexity import scores_from_losses
+from veribench.benchmarks.quality.score_files import ProgressCallback, cached_scores
 from veribench.benchmarks.serving.client import Client
 from veribench.benchmarks.serving.server_process import ServerProcess
 from veribench.core.common.cache import file_digest
@@ -77,15 +77,17 @@ class LlamaCppGeneration(TextHarness):
             flags |= {"--split-mode": "none", "--main-gpu": self.spec.device_index}
         return _as_arguments(flags)
 
-    def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
+    def score_quality(self, progress: ProgressCallback, files: list[str], reference: dict[str, Any] | None) -> Scores:
         if not (data := self.spec.data):
             return Scores(why_unscored=NEEDS_DATA_MESSAGE)
         if not (program := find_perplexity_program(self.prepared["program"][0])):
             return Scores(why_unscored=f"scoring needs {PROGRAM}, which is not beside llama-server")
         command, key = [program, *self._model_flags()], [self.weights_digest, file_digest(Path(program))]
-        return cached_scores(self.spec, key, lambda file: scores_of(window_losses(command, data, tell), data, file))
+        return cached_scores(
+            self.spec, key, lambda file: scores_from_losses(window_losses(command, data, progress), data, file)
+        )
 
-    def ship(self, folder: Path) -> ExportReport:
+    def export_model(self, folder: Path) -> ExportReport:
         source = Path(self.spec.source)
         for part in gguf_shards(source):
             shutil.copyfile(part, folder / part.name)
@@ -153,7 +155,7 @@ class LlamaCppGeneration(TextHarness):
             self.warnings.append(
                 WarningKind.UNKNOWN_DEVICE.message("this build's log does not say where the model went")
             )
-        return self.note_offload(ran)
+        return self.warn_of_partial_offload(ran)
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:
         assert self._server

@@ -8,7 +8,7 @@ from veribench.core.common.errors import UsageError, did_you_mean
 
 
 @dataclass(frozen=True)
-class Torchvision:
+class TorchvisionArchitecture:
     """An architecture in torchvision."""
 
     name: str
@@ -31,7 +31,7 @@ class Torchvision:
 
 
 @dataclass(frozen=True)
-class Timm:
+class TimmArchitecture:
     """An architecture in timm."""
 
     name: str
@@ -49,7 +49,7 @@ class Timm:
         return create_transform(**resolve_model_data_config(module))
 
 
-def find_by_name(name: str) -> list[Torchvision | Timm]:
+def find_by_name(name: str) -> list[TorchvisionArchitecture | TimmArchitecture]:
     """Return each library's architecture of that name. A prefix, as in `timm/NAME`, chooses one library.
 
     Both libraries have some names, and may name the tensors of such a network differently.
@@ -57,14 +57,14 @@ def find_by_name(name: str) -> list[Torchvision | Timm]:
     from torchvision.models import list_models
 
     library, _, bare_name = name.rpartition("/")
-    matches: list[Torchvision | Timm] = []
+    matches: list[TorchvisionArchitecture | TimmArchitecture] = []
     if library in ("", "torchvision") and bare_name in list_models():
-        matches.append(Torchvision(bare_name))
+        matches.append(TorchvisionArchitecture(bare_name))
     if library in ("", "timm") and importlib.util.find_spec("timm"):
         import timm
 
         if timm.is_model(bare_name):
-            matches.append(Timm(bare_name))
+            matches.append(TimmArchitecture(bare_name))
     return matches
 
 

@@ -11,7 +11,7 @@ from veribench.benchmarks.base.model_sources import describe_files
 from veribench.benchmarks.base.state import State
 from veribench.benchmarks.models import architectures
 from veribench.benchmarks.models.pickles import load_pickle
-from veribench.benchmarks.models.user_models import DefinedInCode
+from veribench.benchmarks.models.user_models import CodeDefinedModel
 from veribench.core.common.errors import Failure, Skip
 from veribench.core.common.files import digest
 from veribench.core.common.formatting import pluralize
@@ -26,12 +26,12 @@ from safetensors.torch import load_file
 Tensors = dict[str, torch.Tensor]
 
 # Where a checkpoint has several copies of the weights, the first of these is the one that is meant.
-USUAL_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights", "module")
+STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights", "module")
 COMPILE_PREFIX = re.compile(r"(?<![^.])_orig_mod\.")  # what torch.compile adds, at any depth
 MAX_DEPTH = 3
 
 
-class Checkpoint(DefinedInCode):
+class Checkpoint(CodeDefinedModel):
     """A state_dict or training checkpoint, with an `--architecture` from a library or from the user's code."""
 
     def inputs(self, model: ModelInfo) -> list[Input]:
@@ -101,7 +101,10 @@ def _state_dicts(content: Any, depth: int = 0) -> Iterator[Tensors]:
     if not isinstance(content, Mapping) or depth == MAX_DEPTH:
         return
     names = [name for name in content if isinstance(name, str)]
-    for name in [*(name for name in USUAL_KEYS if name in names), *(name for name in names if name not in USUAL_KEYS)]:
+    for name in [
+        *(name for name in STATE_DICT_KEYS if name in names),
+        *(name for name in names if name not in STATE_DICT_KEYS),
+    ]:
         yield from _state_dicts(content[name], depth + 1)
     tensors = {COMPILE_PREFIX.sub("", name): content[name] for name in names if isinstance(content[name], torch.Tensor)}
     if tensors:

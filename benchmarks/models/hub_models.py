@@ -6,11 +6,15 @@ from typing import Any
 
 from veribench.benchmarks.base.model_sources import describe_folder, model_folder, model_folder_with_optional
 from veribench.benchmarks.base.state import Arrays, State
-from veribench.benchmarks.models.hugging_face import load, missing_weights_error
+from veribench.benchmarks.models.hugging_face import load_transformers_model, missing_weights_error
 from veribench.benchmarks.models.positional import PositionalCall
-from veribench.benchmarks.models.user_models import TorchOriginal, tensors_for
+from veribench.benchmarks.models.user_models import TorchModel, input_tensors
 from veribench.benchmarks.samples.encoders import Encoder, TextEncoder
-from veribench.benchmarks.samples.reference_libraries import Library, transformers_image, transformers_text
+from veribench.benchmarks.samples.reference_libraries import (
+    LibraryModel,
+    load_transformers_image_model,
+    load_transformers_text_model,
+)
 from veribench.benchmarks.task import Task
 from veribench.core.schema import BATCH, Input
 from veribench.core.worker.arrays import leaves
@@ -23,7 +27,7 @@ import transformers
 PROCESSOR_SETTINGS = "*processor_config.json"
 
 
-class FromTheHub(TorchOriginal):
+class HubModel(TorchModel):
     """A transformers model from the hub or a local folder, loaded with the class that its config names."""
 
     def inputs(self, model: ModelInfo) -> list[Input]:
@@ -52,25 +56,29 @@ class FromTheHub(TorchOriginal):
         if not parameters:
             return
         outputs = [
-            tensor.sum() for tensor in leaves(module(*tensors_for(module, inputs))) if getattr(tensor, "grad_fn", None)
+            tensor.sum()
+            for tensor in leaves(module(*input_tensors(module, inputs)))
+            if getattr(tensor, "grad_fn", None)
         ]
         gradients = torch.autograd.grad(outputs, list(parameters.values()), allow_unused=True)
         if used := [name for name, gradient in zip(parameters, gradients, strict=True) if gradient is not None]:
             raise missing_weights_error(used, self.spec)
 
     def module(self, device: Any = "cpu") -> PositionalCall:
-        model = load(self._model_class(), self.state["folder"], self.spec, may_lack=".")
+        model = load_transformers_model(self._model_class(), self.state["folder"], self.spec, allowed_missing=".")
         constants = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
         return PositionalCall(model, self.input_names, (), **constants)
 
-    def library(self, encoder: Encoder, device: str) -> Library | None:
+    def library(self, encoder: Encoder, device: str) -> LibraryModel | None:
         folder = self.state["folder"]
         if isinstance(encoder, TextEncoder):
-            return transformers_text(
+            return load_transformers_text_model(
                 self._model_class(), folder, device, encoder.settings["most_tokens"], only_logits=False
             )
         is_grey = self.state["inputs"][0]["shape"][1] == 1  # The image processors cannot read greyscale.
-        return None if is_grey else transformers_image(self._model_class(), folder, device, only_logits=False)
+        return (
+            None if is_grey else load_transformers_image_model(self._model_class(), folder, device, only_logits=False)
+        )
 
     def _model_class(self) -> Any:
         architecture = (transformers.AutoConfig.from_pretrained(self.state["folder"]).architectures or ["AutoModel"])[0]

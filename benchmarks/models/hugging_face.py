@@ -12,17 +12,17 @@ import torch
 import transformers
 
 
-def load(
+def load_transformers_model(
     auto_class: Any,
     folder: str,
     spec: Spec,
     dtype: torch.dtype = torch.float32,
     device: Any = "cpu",
-    may_lack: str | None = None,
+    allowed_missing: str | None = None,
 ) -> Any:
     """Load a model with that transformers class, or build it with random weights if the cell asks for those.
 
-    Raise Failure if the checkpoint lacks weights whose names do not match the regular expression `may_lack`. All the
+    Raise Failure if the checkpoint lacks weights whose names do not match the regex `allowed_missing`. All the
     weights that it lacks are listed in the model's `missing_weights`.
     """
     if spec.weights == "random":
@@ -35,7 +35,7 @@ def load(
     model, report = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     # transformers only warns of missing weights, and fills them with random numbers.
     model.missing_weights = [key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")]
-    needed = [key for key in model.missing_weights if not (may_lack and re.search(may_lack, key))]
+    needed = [key for key in model.missing_weights if not (allowed_missing and re.search(allowed_missing, key))]
     if needed:
         raise missing_weights_error(needed, spec)
     return model
@@ -47,11 +47,11 @@ def missing_weights_error(names: Iterable[str], spec: Spec) -> Failure:
     return Failure(f"the checkpoint has no weights for {examples}, so it is not a {spec.use_case} model")
 
 
-class Logits(torch.nn.Module):
+class LogitsWrapper(torch.nn.Module):
     """Takes the named inputs in order, and returns only the logits, after any `activation` from torch.nn."""
 
-    WRAPS = "model"  # the attribute that holds the module which a user's variant is given
-    only_passes_on = False  # the wrapper does work of its own, so it must stay around that module
+    WRAPPED_ATTRIBUTE = "model"  # the attribute that holds the module which a user's variant is given
+    is_passthrough = False  # the wrapper does work of its own, so it must stay around that module
 
     def __init__(self, model: Any, names: list[str], activation: str | None = None) -> None:
         super().__init__()

@@ -74,7 +74,7 @@ def _imagenet_labels() -> list[str]:
     return list(ResNet18_Weights.DEFAULT.meta["categories"])
 
 
-class Torchvision(Classifier):
+class TorchvisionClassifier(Classifier):
     """A torchvision architecture, with its default weights or, where the registry names a repository, timm's."""
 
     def fetch(self, model: ModelInfo) -> State:
@@ -122,7 +122,7 @@ class Torchvision(Classifier):
         return get_model_weights(self.state["architecture"]).DEFAULT
 
 
-class Timm(Classifier):
+class TimmClassifier(Classifier):
     """A timm model, from the hub or a local folder."""
 
     def fetch(self, model: ModelInfo) -> State:
@@ -159,18 +159,20 @@ class Timm(Classifier):
         return _imagenet_labels() if module.num_classes == 1000 else []
 
 
-class Transformers(Classifier):
+class TransformersClassifier(Classifier):
     """A transformers image classifier, with its image processor."""
 
     def fetch(self, model: ModelInfo) -> State:
         return describe_folder(model_folder(model, self.spec, ("*processor_config.json",)), self.spec)
 
     def build(self) -> Any:
-        from veribench.benchmarks.models.hugging_face import Logits, load
+        from veribench.benchmarks.models.hugging_face import LogitsWrapper, load_transformers_model
 
         from transformers import AutoModelForImageClassification
 
-        return Logits(load(AutoModelForImageClassification, self.state["folder"], self.spec), ["pixel_values"])
+        return LogitsWrapper(
+            load_transformers_model(AutoModelForImageClassification, self.state["folder"], self.spec), ["pixel_values"]
+        )
 
     def transform(self, module: Callable[[], Any]) -> Any:
         from transformers import AutoImageProcessor
@@ -183,7 +185,7 @@ class Transformers(Classifier):
         return [label for _, label in sorted(module.model.config.id2label.items())]
 
 
-class FromWeights(Classifier):
+class CheckpointClassifier(Classifier):
     """A user's weights in a library's architecture, with the preprocessing beside them, or the architecture's."""
 
     def fetch(self, model: ModelInfo) -> State:
@@ -216,8 +218,8 @@ class FromWeights(Classifier):
 
 
 CLASSIFIERS: dict[str, type[Classifier]] = {
-    "torchvision": Torchvision,
-    "timm": Timm,
-    "transformers": Transformers,
-    "state_dict": FromWeights,
+    "torchvision": TorchvisionClassifier,
+    "timm": TimmClassifier,
+    "transformers": TransformersClassifier,
+    "state_dict": CheckpointClassifier,
 }

@@ -7,14 +7,14 @@ from typing import Any
 from veribench.benchmarks.base.model_sources import describe_files
 from veribench.benchmarks.base.state import Arrays, Reference, State
 from veribench.benchmarks.samples.encoders import Encoder
-from veribench.benchmarks.samples.reference_libraries import Library
+from veribench.benchmarks.samples.reference_libraries import LibraryModel
 from veribench.benchmarks.task import Task
 from veribench.core.common.errors import Skip
 from veribench.core.schema import Input, Spec
 from veribench.utils.config import ModelInfo, registry
 
 
-class Original:
+class OriginalModel:
     """The user's model in the form that it was given in.
 
     This base class is for a file that only its runtime can run.
@@ -39,11 +39,11 @@ class Original:
 
     def reference(self, task: Task, inputs: Arrays) -> Reference:
         """Return the model's outputs for these inputs, which anything derived from it must match."""
-        if task.outputs_as_it_is:
-            return Reference(inputs, task.outputs_as_it_is(inputs), {})
+        if task.run_original:
+            return Reference(inputs, task.run_original(inputs), {})
         raise Skip(f"nothing here runs {self.spec.model} as it is, so a conversion of it could not be checked")
 
-    def library(self, encoder: Encoder, device: str) -> Library | None:
+    def library(self, encoder: Encoder, device: str) -> LibraryModel | None:
         """Load the model as its own library runs the raw samples that `encoder` takes. A bare file has no library."""
         return None
 
@@ -52,8 +52,8 @@ class Original:
         raise Skip(f"{self.spec.model} is not a PyTorch model")
 
 
-def original_model(spec: Spec, state: State) -> Original:
+def original_model(spec: Spec, state: State) -> OriginalModel:
     """Return the user's model, in the class that the registry names for its loader."""
     name = registry().loaders[state["loader"]].original
-    cls: type[Original] = pkgutil.resolve_name(name) if name else Original
+    cls: type[OriginalModel] = pkgutil.resolve_name(name) if name else OriginalModel
     return cls(spec, state)

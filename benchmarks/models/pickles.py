@@ -12,7 +12,7 @@ import torch
 
 LAYER_PACKAGES = ("torch.nn.", "torch.ao.nn.", "torchvision.", "timm.", "ultralytics.")
 # Plain data that training checkpoints carry beside the layers.
-HARMLESS = {
+SAFE_GLOBALS = {
     "builtins.set",
     "functools.partial",  # it can wrap only what is itself allowed
     *(f"torch.nn.functional.{name}" for name in ("relu", "gelu", "silu", "mish", "elu", "leaky_relu")),
@@ -30,14 +30,14 @@ HARMLESS = {
 
 def _resolve_if_trusted(name: str) -> Any:
     """Return the object of that dotted name if it is a known layer class or harmless data, and otherwise None."""
-    if name not in HARMLESS and not name.startswith(LAYER_PACKAGES):
+    if name not in SAFE_GLOBALS and not name.startswith(LAYER_PACKAGES):
         return None
     module, _, attribute = name.rpartition(".")
     try:
         value = getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError):
         return None
-    return value if name in HARMLESS or (isinstance(value, type) and issubclass(value, torch.nn.Module)) else None
+    return value if name in SAFE_GLOBALS or (isinstance(value, type) and issubclass(value, torch.nn.Module)) else None
 
 
 def load_pickle(path: Path, trust_code: bool) -> Any:

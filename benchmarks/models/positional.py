@@ -30,7 +30,7 @@ def _parameters(model: Any) -> dict[str, str]:
 class PositionalCall(torch.nn.Module):
     """Takes the inputs in order, and passes them on as the model takes them: by name, as lists, or in one dict."""
 
-    WRAPS = "model"  # the attribute that holds the module which a user's variant is given
+    WRAPPED_ATTRIBUTE = "model"  # the attribute that holds the module which a user's variant is given
 
     def __init__(self, model: Any, names: list[str], keywords: Sequence[str] = (), **constants: Any) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class PositionalCall(torch.nn.Module):
         return self
 
     @property
-    def only_passes_on(self) -> bool:
+    def is_passthrough(self) -> bool:
         """Return whether the wrapper calls the model with its own arguments unchanged."""
         return not (self._names or self._constants or self._dict_keys or self._list_positions)
 
@@ -104,7 +104,7 @@ class ExportedCall(PositionalCall):
         self._is_flat = not self._constants_by_position and not keywords and all(item == 0 for item in positional)
 
     @property
-    def only_passes_on(self) -> bool:
+    def is_passthrough(self) -> bool:
         return self._is_flat
 
     def _call(self, inputs: Sequence[Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from veribench.benchmarks.base.state import TextSettings
 from veribench.benchmarks.base.tokens import SENTENCE_SETTINGS, read_settings_file
-from veribench.benchmarks.models.hugging_face import load
+from veribench.benchmarks.models.hugging_face import load_transformers_model
 from veribench.core.common.errors import Skip
 from veribench.core.schema import Spec
 
@@ -54,15 +54,15 @@ class Normalize(torch.nn.Module):
 class SentenceModel(torch.nn.Module):
     """A transformer followed by its pooling, dense and normalising steps, from tokens to one vector for each text."""
 
-    WRAPS = "model"  # the attribute that holds the module which a user's variant is given
-    only_passes_on = False  # the wrapper does work of its own, so it must stay around that module
+    WRAPPED_ATTRIBUTE = "model"  # the attribute that holds the module which a user's variant is given
+    is_passthrough = False  # the wrapper does work of its own, so it must stay around that module
 
     def __init__(self, folder: Path, steps: list[tuple[str, str]], text: TextSettings, spec: Spec) -> None:
         """`steps` holds the kind and the subfolder of each step that follows the transformer."""
         super().__init__()
         config = transformers.AutoConfig.from_pretrained(folder)
         encoder = transformers.AutoModelForTextEncoding if "t5" in config.model_type else transformers.AutoModel
-        self.model = load(encoder, str(folder), spec, may_lack=r"pooler\.")
+        self.model = load_transformers_model(encoder, str(folder), spec, allowed_missing=r"pooler\.")
         self.model.config.use_cache = False
         self.poolings = ["mean"]
         self.unpooled_tokens = 0  # the length of the prompt, if pooling leaves it out

@@ -8,7 +8,7 @@ from typing import Any
 
 from veribench.benchmarks.base.model_sources import source_files, weights_digest
 from veribench.benchmarks.base.state import Arrays, Reference, State
-from veribench.benchmarks.models.original import Original
+from veribench.benchmarks.models.original import OriginalModel
 from veribench.benchmarks.models.pickles import load_pickle
 from veribench.benchmarks.models.positional import ExportedCall, PositionalCall
 from veribench.benchmarks.task import Task
@@ -25,13 +25,13 @@ from veribench.utils.models.user_code import import_seeded, loaded_user_files
 import torch
 
 
-def tensors_for(module: torch.nn.Module, inputs: Arrays) -> list[torch.Tensor]:
+def input_tensors(module: torch.nn.Module, inputs: Arrays) -> list[torch.Tensor]:
     """Return the inputs as tensors in order, with the floating-point ones in the module's dtype."""
     dtype = next((parameter.dtype for parameter in module.parameters()), torch.float32)
     return [t.to(dtype) if t.is_floating_point() else t for t in map(torch.tensor, inputs.values())]
 
 
-class TorchOriginal(Original):
+class TorchModel(OriginalModel):
     """A user's model that runs on PyTorch. A subclass writes `load`, or overrides `module`."""
 
     def load(self, device: Any) -> Any:
@@ -48,7 +48,7 @@ class TorchOriginal(Original):
     def reference(self, task: Task, inputs: Arrays) -> Reference:
         module = task.shared_module()
         with torch.no_grad():
-            outputs = arrays(module(*tensors_for(module, inputs)))
+            outputs = arrays(module(*input_tensors(module, inputs)))
         return Reference(inputs, outputs, {"parameters": sum(parameter.numel() for parameter in module.parameters())})
 
     @property
@@ -57,7 +57,7 @@ class TorchOriginal(Original):
         return [item["name"] for item in self.state["inputs"]]
 
 
-class DefinedInCode(TorchOriginal):
+class CodeDefinedModel(TorchModel):
     """A model whose behaviour also depends on Python code, so that the code is part of its digest."""
 
     def describe(self, model: ModelInfo) -> State:
@@ -70,14 +70,14 @@ class DefinedInCode(TorchOriginal):
         return state | {"settings_digest": digest(self.spec.source, self.spec.architecture, self.spec.kwargs, code)}
 
 
-class Pickled(DefinedInCode):
+class PickledModel(CodeDefinedModel):
     """A whole module that was saved with `torch.save`."""
 
     def load(self, device: Any) -> Any:
         return load_pickle(Path(self.spec.source), self.spec.trust_code)
 
 
-class LiveObject(Pickled):
+class LiveObject(PickledModel):
     """The API's copy of a module in memory. Its path is temporary, and its bytes differ from process to process."""
 
     def describe(self, model: ModelInfo) -> State:
@@ -86,14 +86,14 @@ class LiveObject(Pickled):
         return {"weights_digest": weights_digest(module), "settings_digest": code}
 
 
-class FromCallable(DefinedInCode):
+class CallableModel(CodeDefinedModel):
     """A module that the user's function or class returns, given as `module:callable`."""
 
     def load(self, device: Any) -> Any:
         return import_seeded(self.spec.source)(**self.spec.kwargs)
 
 
-class Scripted(TorchOriginal):
+class TorchScriptModel(TorchModel):
     """A TorchScript file."""
 
     must_load_on_device = True
@@ -102,7 +102,7 @@ class Scripted(TorchOriginal):
         return torch.jit.load(self.spec.source, map_location=device)
 
 
-class Exported(TorchOriginal):
+class ExportedProgramModel(TorchModel):
     """A program that was saved with `torch.export.save`."""
 
     must_load_on_device = True
@@ -113,7 +113,7 @@ class Exported(TorchOriginal):
         return ExportedCall(move_to_device_pass(torch.export.load(self.spec.source), device), self.input_names)
 
 
-class CompiledPackage(TorchOriginal):
+class AotInductorModel(TorchModel):
     """An AOTInductor package. It is compiled for one device, and is neither movable nor a module."""
 
     must_load_on_device = True
@@ -141,7 +141,7 @@ def _check_package_inputs(spec: Spec, state: State, inputs: list[torch.Tensor]) 
         saved = os.dup(2)
         os.dup2(errors.fileno(), 2)
         try:
-            CompiledPackage(spec, state).module(torch.device(spec.device))(*(t.to(spec.device) for t in inputs))
+            AotInductorModel(spec, state).module(torch.device(spec.device))(*(t.to(spec.device) for t in inputs))
         except RuntimeError as error:
             errors.seek(0)
             cause = f"{errors.read().decode(errors='replace')} {error}"

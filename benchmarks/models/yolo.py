@@ -14,8 +14,8 @@ NMS_IOU = 0.7
 class Detector(torch.nn.Module):
     """Wraps an Ultralytics network so that it returns every candidate's box, confidence and class."""
 
-    WRAPS = "network"  # the attribute that holds the module which a user's variant is given
-    only_passes_on = False  # the wrapper does work of its own, so it must stay around that module
+    WRAPPED_ATTRIBUTE = "network"  # the attribute that holds the module which a user's variant is given
+    is_passthrough = False  # the wrapper does work of its own, so it must stay around that module
 
     def __init__(self, network: Any) -> None:
         super().__init__()

@@ -2,7 +2,7 @@
 
 from veribench.benchmarks.ollama.text_generation import OllamaGeneration
 from veribench.benchmarks.serving.managed import ManagedServing
-from veribench.benchmarks.serving.stream import Address
+from veribench.benchmarks.serving.stream import Endpoint
 from veribench.core.harness import build_base_parser, run_main
 
 
@@ -16,10 +16,10 @@ class OllamaServing(ManagedServing):
     def new_manager(self) -> OllamaGeneration:
         return OllamaGeneration(self.spec, self.args, self.prepared)
 
-    def connect(self) -> Address:
+    def connect(self) -> Endpoint:
         self.client = self.manager.attach()
         self.client.json("/api/generate", {"model": self.spec.source, "stream": False})
-        return Address(f"{self.client.url}/v1", self.spec.source, self.client.headers)
+        return Endpoint(f"{self.client.url}/v1", self.spec.source, self.client.headers)
 
 
 if __name__ == "__main__":

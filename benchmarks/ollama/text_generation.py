@@ -129,14 +129,14 @@ class OllamaGeneration(TextHarness):
         v.record("disk_gb", self.prepared["disk_gb"])
 
     def score_quality(
-        self, tell: Callable[[int, int], None], files: list[str], reference: dict[str, Any] | None
+        self, progress: Callable[[int, int], None], files: list[str], reference: dict[str, Any] | None
     ) -> Scores:
         return Scores(
             why_unscored="Ollama gives no likelihoods for a prompt, so it has no perplexity; "
             "score its GGUF file instead"
         )
 
-    def ship(self, folder: Path) -> ExportReport:
+    def export_model(self, folder: Path) -> ExportReport:
         return ExportReport(lines=[join_words(["ollama", "run", self.spec.source])], language="sh")
 
     def observe(self, model: None, inputs: str) -> Ran:
@@ -146,7 +146,7 @@ class OllamaGeneration(TextHarness):
         gpu = "gpu" if self.spec.device in ("auto", "cpu") else self.spec.device_kind
         ran = describe_loaded_model(self._client, self.spec.source, gpu, description)
         ran.draft_tokens = self._draft_tokens = self._note_drafting(description)
-        return self.note_offload(ran)
+        return self.warn_of_partial_offload(ran)
 
     def _note_drafting(self, description: dict[str, Any]) -> int | None:
         """Return how many tokens are drafted in speculative decoding, and warn where that affects the figures."""

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.base.int8_recipes import (
-    HEAD,
-    TRANSFORMER_BLOCKS,
-    Operator,
-    Role,
-    excluded,
-    head_arithmetic,
+    HEAD_DESCRIPTION,
+    TRANSFORMER_OPERATORS_DESCRIPTION,
+    GraphNode,
+    OperatorRole,
+    excluded_operators,
+    float_head_operators,
+    float_transformer_operators,
     recipe_for,
-    transformer_glue,
 )
 from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.converted_models import is_torch_model
@@ -25,11 +25,11 @@ from veribench.core.schema.quality import QuantizationRecipe
 from veribench.utils.machine.cpu import int8_saturates
 
 PER_CHANNEL_OPSET = 13
-FEW_CONVOLUTIONS = 0.05  # as a share of the layers' weights. A vision transformer has one, to make its patches
-PRODUCTS = ["MatMul", "Gemm"]
-ROLES: dict[str, Role] = {
+FEW_CONVOLUTIONS_SHARE = 0.05  # as a share of the layers' weights. A vision transformer has one, to make its patches
+MATMUL_TYPES = ["MatMul", "Gemm"]
+ROLES: dict[str, OperatorRole] = {
     **dict.fromkeys(["Conv", "ConvTranspose"], "convolution"),
-    **dict.fromkeys(PRODUCTS, "product"),
+    **dict.fromkeys(MATMUL_TYPES, "product"),
     **dict.fromkeys(["Softmax", "Attention"], "softmax"),
     **dict.fromkeys(["LayerNormalization", "RMSNormalization"], "norm"),
     **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Exp", "Pow", "Concat"], "arithmetic"),
@@ -86,15 +86,22 @@ def _to_int8(source: Path, target: Path, task: Task) -> QuantizationRecipe:
 
     user_excluded, operators = _excluded_nodes(model, recipe), _operators(model)
     has_convolutions = any(node.op_type == "Conv" for node in model.graph.node)  # or else only products are quantized
-    glue, head = transformer_glue(operators), head_arithmetic(operators) if has_convolutions else []
-    recipe.left_in_float = [what for what, names in [(TRANSFORMER_BLOCKS, glue), (HEAD, head)] if names] or None
+    transformer_operators, head = (
+        float_transformer_operators(operators),
+        float_head_operators(operators) if has_convolutions else [],
+    )
+    recipe.left_in_float = [
+        what
+        for what, names in [(TRANSFORMER_OPERATORS_DESCRIPTION, transformer_operators), (HEAD_DESCRIPTION, head)]
+        if names
+    ] or None
     symmetric = task.spec.provider == "TensorrtExecutionProvider"  # TensorRT takes only symmetric int8
     quantization.quantize_static(
         model,
         target,
         Reader(),
-        op_types_to_quantize=None if has_convolutions else PRODUCTS,
-        nodes_to_exclude=[*user_excluded, *glue, *head],
+        op_types_to_quantize=None if has_convolutions else MATMUL_TYPES,
+        nodes_to_exclude=[*user_excluded, *transformer_operators, *head],
         calibrate_method=quantization.CalibrationMethod[CALIBRATION_METHODS[recipe.calibration_method or "minmax"]],
         per_channel=recipe.per_channel,
         reduce_range=recipe.reduce_range,
@@ -105,7 +112,7 @@ def _to_int8(source: Path, target: Path, task: Task) -> QuantizationRecipe:
             "QuantizeBias": not symmetric,
             "CalibStridedMinMax": 1,
             # A transformer's products give outliers. Rounding them makes ViT-B/16's error five times larger.
-            "OpTypesToExcludeOutputQuantization": PRODUCTS if glue else [],
+            "OpTypesToExcludeOutputQuantization": MATMUL_TYPES if transformer_operators else [],
         },
     )
     return recipe
@@ -118,7 +125,7 @@ def _to_int8_dynamic(source: Path, target: Path, task: Task) -> QuantizationReci
     model = _load_for_quantizing(source)
     # ConvInteger takes only unsigned weights with one scale for each tensor, which would then apply to every layer.
     # So a model with few convolutions keeps them in floating point instead.
-    signed = _share_of_weights_in_convolutions(model) < FEW_CONVOLUTIONS
+    signed = _share_of_weights_in_convolutions(model) < FEW_CONVOLUTIONS_SHARE
     recipe = recipe_for(task, signed and int8_saturates())
     recipe.per_channel &= signed
     excluded_nodes = _excluded_nodes(model, recipe)
@@ -145,11 +152,11 @@ def _share_of_weights_in_convolutions(model: Any) -> float:
     return weights["convolution"] / max(1, weights["convolution"] + weights["product"])
 
 
-def _operators(model: Any) -> list[Operator]:
+def _operators(model: Any) -> list[GraphNode]:
     """Return the graph in the form that the int8 recipes analyse. Call `_excluded_nodes` first, to name every node."""
     producers = {output: node.name for node in model.graph.node for output in node.output}
     return [
-        Operator(
+        GraphNode(
             node.name, ROLES.get(node.op_type, "other"), [producers[name] for name in node.input if name in producers]
         )
         for node in model.graph.node
@@ -177,7 +184,7 @@ def _excluded_nodes(model: Any, recipe: QuantizationRecipe) -> list[str]:
     """Return the names of the nodes that the recipe keeps in floating point. Nodes without a name are given one."""
     for number, node in enumerate(model.graph.node):
         node.name = node.name or f"{node.op_type}_{number}"
-    names = excluded(recipe, ((node.name, node.op_type) for node in model.graph.node))
+    names = excluded_operators(recipe, ((node.name, node.op_type) for node in model.graph.node))
     return [*names, *(f"{name}_MatMul" for name in names)]  # the dynamic quantizer splits a Gemm, and names it so
 
 

@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.converted_models import has_fixed_export, with_open_axes
-from veribench.benchmarks.export.usage_code import Way, Write
+from veribench.benchmarks.converted_models import has_static_export, with_dynamic_axes
+from veribench.benchmarks.export.usage_code import ExportedModel, ExportWriter
 from veribench.benchmarks.onnx import vitis
 from veribench.benchmarks.onnx.files import MAX_FILE_BYTES, is_ort_format, load_with_weights, onnx_files
-from veribench.benchmarks.onnx.model_cache import BATCH, MODEL, prepare_onnx_file
+from veribench.benchmarks.onnx.model_cache import BATCH, MODEL_FILE, prepare_onnx_file
 from veribench.benchmarks.onnx.plugin_providers import chosen_device_index, library_for
-from veribench.benchmarks.onnx.session import TENSORRT, open_session, plain_feed, provider_chain, provider_for
+from veribench.benchmarks.onnx.session import TENSORRT, feed_dict, open_session, provider_chain, provider_for
 from veribench.benchmarks.task import Task
 from veribench.core.common.errors import Failure
 from veribench.core.common.providers import PLUGIN_MODULES
@@ -24,39 +24,39 @@ from veribench.core.schema import RuntimeOptions, Spec
 LOCAL_PATH = re.compile(r"""(^|[\s"'=(])(/[\w.-]+/|[A-Za-z]:\\)""")
 
 
-def export_writers(task: Task) -> list[Write]:
+def export_writers(task: Task) -> list[ExportWriter]:
     """Return the functions that can export the cell: with dynamic axes if they may work, and else as it was timed."""
     timed = Path(task.state["onnx"])
-    if task.by_rows or is_ort_format(timed):
+    if task.has_independent_rows or is_ort_format(timed):
         return [partial(_write, task, timed)]
-    if has_fixed_export(task):
+    if has_static_export(task):
         return [
-            lambda folder: _write(task, Path(prepare_onnx_file(with_open_axes(task))["onnx"]), folder),
+            lambda folder: _write(task, Path(prepare_onnx_file(with_dynamic_axes(task))["onnx"]), folder),
             partial(_write, task, timed),
         ]
     return [partial(_write, task, timed, make_batch_dynamic=True), partial(_write, task, timed)]
 
 
-def _write(task: Task, source: Path, folder: Path, make_batch_dynamic: bool = False) -> Way:
+def _write(task: Task, source: Path, folder: Path, make_batch_dynamic: bool = False) -> ExportedModel:
     """Write the model at `source` into the folder, and return its code and the axes that ONNX Runtime finds dynamic."""
-    was_fixed, target = False, folder / ("model.ort" if is_ort_format(source) else MODEL)
+    batch_was_made_dynamic, target = False, folder / ("model.ort" if is_ort_format(source) else MODEL_FILE)
     if is_ort_format(source):
         shutil.copyfile(source, target)
     else:
         model = load_with_weights(source)
-        if task.export.keeps_its_batch_size:
+        if task.export.requires_fixed_batch_size:
             for dim in _batch_dims(model, task):
                 dim.dim_value = task.batch_size
         else:
-            was_fixed = make_batch_dynamic and _make_batch_dynamic(model, task)
+            batch_was_made_dynamic = make_batch_dynamic and _make_batch_dynamic(model, task)
         _save_without_local_paths(model, target, sum(file.stat().st_size for file in onnx_files(source)))
     session = open_session(str(target), task.spec)
-    open_axes = {
+    dynamic_axes = {
         arg.name: [axis for axis, size in enumerate(arg.shape) if not isinstance(size, int)]
         for arg in session.get_inputs()
     }
     lines = _usage_lines(task.spec, target.name, any(arg.type == "tensor(float16)" for arg in session.get_inputs()))
-    return Way(lines, open_axes, partial(plain_feed, session), was_fixed)
+    return ExportedModel(lines, dynamic_axes, partial(feed_dict, session), batch_was_made_dynamic)
 
 
 def _save_without_local_paths(model: Any, target: Path, size_bytes: int) -> None:

@@ -12,7 +12,7 @@ from veribench.utils.inputs.model_input import ModelInput, unnamed_axis
 from veribench.utils.models.class_names import parse_class_literal
 from veribench.utils.models.file_kinds import dominant_precision
 
-SAMPLE_DATA = "test_data_set_0"  # beside a model, in the layout of ONNX's tests and model zoo
+SAMPLE_DATA_FOLDER = "test_data_set_0"  # beside a model, in the layout of ONNX's tests and model zoo
 MAX_FILE_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph
 ORT_SIGNATURE = b".{4}ORTM"
 
@@ -20,15 +20,15 @@ ORT_SIGNATURE = b".{4}ORTM"
 def describe_onnx(path: Path) -> dict[str, Any]:
     """Return the fields of a ModelInfo for an ONNX file. Raise UsageError if it is damaged or incomplete."""
     try:
-        from veribench.benchmarks.onnx.input_roles import Graph
-        from veribench.benchmarks.onnx.skeleton import load_skeleton
+        from veribench.benchmarks.onnx.graph_reader import load_without_weights
+        from veribench.benchmarks.onnx.input_roles import GraphIndex
 
         import onnx
         from google.protobuf.message import DecodeError
     except ImportError:
         return {"precision": "native"}  # planning then names the install command
     try:
-        model = load_skeleton(path)
+        model = load_without_weights(path)
     except (DecodeError, RecursionError) as error:
         raise UsageError(f"{path} is truncated, or is no ONNX model. Copy or export it again.") from error
     if not (graph := model.graph).node:
@@ -37,7 +37,7 @@ def describe_onnx(path: Path) -> dict[str, Any]:
     for file in sidecars:
         if not file.is_file():
             raise UsageError(f"{path} keeps its weights in {file.name}, which is not beside it.")
-    constants, roles = {tensor.name for tensor in graph.initializer}, Graph(graph)
+    constants, roles = {tensor.name for tensor in graph.initializer}, GraphIndex(graph)
     inputs = roles.with_roles([_onnx_input(value) for value in graph.input if value.name not in constants])
     weights: Counter[str] = Counter()
     for tensor in graph.initializer:
@@ -53,7 +53,7 @@ def describe_onnx(path: Path) -> dict[str, Any]:
 
 def _sample_data(path: Path, inputs: list[ModelInput]) -> dict[str, Any]:
     """Return the fields that point to the sample inputs and outputs beside the model, if it has any."""
-    folder = path.parent / SAMPLE_DATA
+    folder = path.parent / SAMPLE_DATA_FOLDER
     files = [folder / f"input_{position}.pb" for position in range(len(inputs))]
     # If the folder holds several models, nothing says which of them the data is for.
     if set(folder.glob("input_*.pb")) != set(files) or not files or len(list(path.parent.glob("*.onnx"))) > 1:
@@ -109,11 +109,11 @@ def is_ort_format(path: Path) -> bool:
 
 def onnx_files(path: Path, graph: Any = None) -> list[Path]:
     """Return the model's path, followed by the files that hold its weights. Pass `graph` if it is already loaded."""
-    from veribench.benchmarks.onnx.skeleton import load_skeleton, tensors_in
+    from veribench.benchmarks.onnx.graph_reader import load_without_weights, tensors_in
 
     if graph is None and is_ort_format(path):
         return [path]
-    tensors = tensors_in(load_skeleton(path) if graph is None else graph)
+    tensors = tensors_in(load_without_weights(path) if graph is None else graph)
     sidecars = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     return [path, *(path.parent / name for name in sorted(sidecars))]
 
@@ -123,7 +123,7 @@ def load_with_weights(path: Path) -> Any:
 
     The onnx package alone refuses weights behind a symbolic link, which is how the hub's cache holds them.
     """
-    from veribench.benchmarks.onnx.skeleton import tensors_in
+    from veribench.benchmarks.onnx.graph_reader import tensors_in
 
     import onnx
 

@@ -7,26 +7,26 @@ from pathlib import Path
 from typing import Any, Self
 
 from veribench.benchmarks.base.state import Arrays, Infer, State
-from veribench.benchmarks.export.usage_code import Write
+from veribench.benchmarks.export.usage_code import ExportWriter
 from veribench.benchmarks.onnx import vitis
-from veribench.benchmarks.onnx.model_cache import BATCH, prepare_onnx_file, sizes_of_free_axes
+from veribench.benchmarks.onnx.inspection import executed_nodes, summarize_nodes
+from veribench.benchmarks.onnx.model_cache import BATCH, dynamic_axis_sizes, prepare_onnx_file
 from veribench.benchmarks.onnx.plugin_providers import device_name, fell_back_to_cpu
 from veribench.benchmarks.onnx.session import (
     CUDA,
     bind_outputs_to_torch,
-    call,
     feed,
-    io_memory,
+    feed_dict,
+    io_device,
     nodes_by_provider,
     open_session,
-    outputs_of,
-    plain_feed,
+    output_arrays,
     provider_chain,
     provider_for,
+    run_session,
     session_threads,
     start_device,
 )
-from veribench.benchmarks.onnx.what_ran import executed_nodes, summary
 from veribench.benchmarks.task_harness import TaskHarness
 from veribench.core.common import providers
 from veribench.core.common.errors import Skip
@@ -102,7 +102,9 @@ class OnnxHarness(TaskHarness):
     def prepare_for_runtime(self) -> None:
         self.task.state |= prepare_onnx_file(self.task)
         state = self.task.state
-        state["work"] = summary(executed_nodes(state["onnx"], self.spec, self.task.inputs(), state["sizes"]), self.spec)
+        state["work"] = summarize_nodes(
+            executed_nodes(state["onnx"], self.spec, self.task.inputs(), state["sizes"]), self.spec
+        )
         state["work"]["follows_the_noise"] = self._dependence_on_values(state)
 
     def _dependence_on_values(self, state: State) -> str | None:
@@ -110,13 +112,13 @@ class OnnxHarness(TaskHarness):
 
         If other random inputs give outputs of another size, they probably take a different amount of work.
         """
-        other_inputs = self.task.other_noise() if state["work"]["sizes_may_follow_values"] else None
+        other_inputs = self.task.second_random_batch() if state["work"]["sizes_may_follow_values"] else None
         if not other_inputs:
             return None
         session = open_session(state["onnx"], self.spec, state["sizes"])
         try:
-            timed_shapes = shapes(session.run(None, plain_feed(session, self.task.inputs())))
-            other_shapes = shapes(session.run(None, plain_feed(session, other_inputs)))
+            timed_shapes = shapes(session.run(None, feed_dict(session, self.task.inputs())))
+            other_shapes = shapes(session.run(None, feed_dict(session, other_inputs)))
         except Exception:  # the cell's own inputs have just run, so the values matter
             return "other noise makes it fail"
         for timed, other in zip(timed_shapes, other_shapes, strict=False):
@@ -129,28 +131,28 @@ class OnnxHarness(TaskHarness):
         self.model_file = Path(self.task.state["onnx"])
         return open_session(self.task.state["onnx"], self.spec, self.task.state["sizes"])
 
-    def at_batch(self, batch_size: int) -> Self:
-        other, sizes = super().at_batch(batch_size), self.task.state["sizes"]
-        other.task.state["sizes"] = sizes | ({BATCH: batch_size} if self.task.by_rows else {})
+    def with_batch_size(self, batch_size: int) -> Self:
+        other, sizes = super().with_batch_size(batch_size), self.task.state["sizes"]
+        other.task.state["sizes"] = sizes | ({BATCH: batch_size} if self.task.has_independent_rows else {})
         return other
 
-    def for_inputs(self, rows: Arrays) -> Self:
-        other = super().for_inputs(rows)
-        other.task.state["sizes"] = sizes_of_free_axes(Path(self.task.state["onnx"]), rows)
+    def with_inputs(self, rows: Arrays) -> Self:
+        other = super().with_inputs(rows)
+        other.task.state["sizes"] = dynamic_axis_sizes(Path(self.task.state["onnx"]), rows)
         return other
 
-    def load_for_any_length(self) -> Any:
+    def load_with_dynamic_shapes(self) -> Any:
         if provider_for(self.spec) not in (providers.CPU, CUDA):  # others compile the graph for each shape
             return None
         session = open_session(self.task.state["onnx"], self.spec)
         input_shapes = {arg.name: arg.shape for arg in session.get_inputs()}
-        return None if isinstance(input_shapes[self.task.input_of_any_length][-1], int) else session
+        return None if isinstance(input_shapes[self.task.variable_length_input][-1], int) else session
 
-    def inference(self, model: Any) -> Infer:
+    def inference_function(self, model: Any) -> Infer:
         postprocess = self._postprocess or list
-        return lambda rows: arrays(postprocess(model.run(None, plain_feed(model, rows))))
+        return lambda rows: arrays(postprocess(model.run(None, feed_dict(model, rows))))
 
-    def export_writers(self) -> list[Write]:
+    def export_writers(self) -> list[ExportWriter]:
         from veribench.benchmarks.onnx.export import export_writers
 
         return export_writers(self.task)
@@ -160,7 +162,7 @@ class OnnxHarness(TaskHarness):
         return (fed, bind_outputs_to_torch(model, fed, self.spec)) if self._postprocess else fed
 
     def make_clock(self) -> Clock:
-        memory, index = io_memory(self.spec)
+        memory, index = io_device(self.spec)
         if not self._postprocess or memory != "cuda":
             return super().make_clock()
         import torch
@@ -169,11 +171,11 @@ class OnnxHarness(TaskHarness):
         return SynchronisedClock(lambda: torch.cuda.synchronize(index))
 
     def to_arrays(self, output: Any) -> Any:
-        return arrays(output) if self._postprocess else outputs_of(output)
+        return arrays(output) if self._postprocess else output_arrays(output)
 
     def run_step(self, model: Any, inputs: Any) -> Any:
         if not self._postprocess:
-            return call(model, inputs)
+            return run_session(model, inputs)
         binding, outputs = inputs
         model.run_with_iobinding(binding)
         return self._postprocess(list(outputs))
@@ -203,9 +205,9 @@ class OnnxHarness(TaskHarness):
         rows = self.task.inputs()
         nodes = executed_nodes(self.task.state["onnx"], self.spec, rows, self.task.state["sizes"], trace)
         output = self.run_step(model, inputs)
-        profile = self.profile_of(model, inputs, ((node["operator"], node["ms"]) for node in nodes))
+        profile = self.profile_from_operator_times(model, inputs, ((node["operator"], node["ms"]) for node in nodes))
         profile.times_launches = self._runs_asynchronously or None
-        if io_memory(self.spec)[0] != "cpu":
+        if io_device(self.spec)[0] != "cpu":
             profile.copy_in_ms = median_ms(self.clock, lambda: feed(model, rows, self.spec))
             profile.copy_out_ms = median_ms(self.clock, lambda: self.to_arrays(output))
         return profile

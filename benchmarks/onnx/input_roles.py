@@ -10,22 +10,22 @@ from veribench.utils.inputs.model_input import ModelInput
 
 import onnx
 
-RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")
-BATCH_FIRST = (
+RECURRENT_OPERATORS = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")
+BATCH_FIRST_OPERATORS = (
     *("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "FusedConv", "NonMaxSuppression"),
     *("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"),
     *("BatchNormalization", "InstanceNormalization", "GroupNormalization", "EmbedLayerNormalization"),
     *("Attention", "MultiHeadAttention", "GroupQueryAttention"),
 )
-TABULAR = (
+TABULAR_OPERATORS = (
     *("LinearClassifier", "LinearRegressor", "SVMClassifier", "SVMRegressor", "Scaler", "Normalizer", "Imputer"),
     *("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
 )
-KEEP_AXES = (
+AXIS_PRESERVING_OPERATORS = (
     *("Identity", "Cast", "Relu", "Sigmoid", "Tanh", "Clip", "Log", "Abs", "Neg", "Pad", "Resize", "Slice", "Dropout"),
     *("LayerNormalization", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
 )
-COMBINING = ("Add", "Sub", "Mul", "Div", "Concat")
+COMBINING_OPERATORS = ("Add", "Sub", "Mul", "Div", "Concat")
 
 
 def attributes_of(node: Any) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def nodes_in(graph: Any) -> Iterator[Any]:
                 yield from nodes_in(attribute.g)
 
 
-class Graph:
+class GraphIndex:
     """An index of an ONNX graph, for following each input to the operators that read it."""
 
     def __init__(self, graph: Any) -> None:
@@ -117,20 +117,20 @@ class Graph:
     def _uses_in(self, node: Any) -> Iterator[tuple[str, TensorUse]]:
         """Yield what a node shows about each operand: which axis is the batch, or how its axes pass on."""
         operator, first, result = node.op_type, node.input[0], node.output[0]
-        if operator in BATCH_FIRST:
+        if operator in BATCH_FIRST_OPERATORS:
             yield first, UsesBatchAxis(0)
-        elif operator in RECURRENT:
+        elif operator in RECURRENT_OPERATORS:
             axis = 0 if attributes_of(node).get("layout") else 1
             yield from ((operand, UsesBatchAxis(axis, 3)) for operand in (first, *node.input[5:7]))
             yield from ((operand, UsesBatchAxis(0, 1)) for operand in node.input[4:5])
-        elif operator in TABULAR:
+        elif operator in TABULAR_OPERATORS:
             yield first, UsesBatchAxis(0, 2, batchless_rank=1)
         elif operator in ("Gemm", "MatMul", "MatMulNBits", "MatMulInteger") and node.input[1] in self._constants:
             yield first, UsesBatchAxis(attributes_of(node).get("transA", 0), 2, batchless_rank=1, is_weak=True)
             yield first, ForwardsAxes(result)
-        elif operator in KEEP_AXES:
+        elif operator in AXIS_PRESERVING_OPERATORS:
             yield first, ForwardsAxes(result)
-        elif operator in COMBINING:  # only the first computed operand counts, since another may be broadcast
+        elif operator in COMBINING_OPERATORS:  # only the first computed operand counts, since another may be broadcast
             computed = [operand for operand in node.input if operand not in self._constants]
             yield from (
                 (operand, ForwardsAxes(result)) for operand in (computed if operator == "Concat" else computed[:1])
@@ -150,7 +150,7 @@ class Graph:
     def _length_inputs(self) -> Iterator[tuple[str, tuple[str, int]]]:
         """Yield each tensor that is used as a length, with the tensor and the axis that it is the length of."""
         for node in self._nodes:
-            if node.op_type in RECURRENT and len(node.input) > 4:
+            if node.op_type in RECURRENT_OPERATORS and len(node.input) > 4:
                 yield node.input[4], (node.input[0], 1 if attributes_of(node).get("layout") else 0)
             elif node.op_type == "Slice" and len(axes := self._constant_operand(node, 3) or []) == 1:
                 yield node.input[2], (node.input[0], axes[0])

@@ -188,7 +188,7 @@ def nodes_by_provider(session: Any) -> dict[str, int] | None:
     return nodes or None
 
 
-def io_memory(spec: Spec) -> tuple[str, int]:
+def io_device(spec: Spec) -> tuple[str, int]:
     """Return the kind and index of the device that holds the inputs and outputs.
 
     Providers other than CUDA and TensorRT take them from the host, so their copies are timed.
@@ -198,7 +198,7 @@ def io_memory(spec: Spec) -> tuple[str, int]:
 
 def _bind_inputs(session: Any, inputs: Mapping[str, np.ndarray], spec: Spec) -> Any:
     """Return an IO binding that keeps inputs and outputs on the device, so that no copy is timed."""
-    memory = io_memory(spec)
+    memory = io_device(spec)
     binding = session.io_binding()
     binding.kept_alive = []  # the binding holds only pointers
     for expected in session.get_inputs():
@@ -215,7 +215,7 @@ def bind_outputs_to_torch(session: Any, binding: Any, spec: Spec) -> list[Any]:
     """Return torch tensors that the model writes its outputs into, so that postprocessing can stay on the device."""
     import torch
 
-    memory, index = io_memory(spec)
+    memory, index = io_device(spec)
     session.run_with_iobinding(binding)  # to learn the outputs' shapes and types
     tensors = []
     for output, example in zip(session.get_outputs(), binding.copy_outputs_to_cpu(), strict=True):
@@ -225,17 +225,17 @@ def bind_outputs_to_torch(session: Any, binding: Any, spec: Spec) -> list[Any]:
 
 
 def feed(session: Any, inputs: Mapping[str, np.ndarray], spec: Spec) -> Any:
-    """Return the inputs as `call` takes them: an IO binding, or a plain dict if strings or sequences rule that out."""
+    """Return the inputs for `run_session`: an IO binding, or a plain dict if strings or sequences rule that out."""
     if not all(BINDABLE.fullmatch(arg.type) for arg in (*session.get_inputs(), *session.get_outputs())):
-        return plain_feed(session, inputs)
+        return feed_dict(session, inputs)
     binding = _bind_inputs(session, inputs, spec)
     # A binding keeps its first output buffers, which an output of another size would not fit.
     is_static = all(isinstance(size, int) for output in session.get_outputs() for size in output.shape or [None])
-    binding.rebinds = [] if is_static else [(output.name, *io_memory(spec)) for output in session.get_outputs()]
+    binding.rebinds = [] if is_static else [(output.name, *io_device(spec)) for output in session.get_outputs()]
     return binding
 
 
-def plain_feed(session: Any, inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def feed_dict(session: Any, inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Return the inputs as `session.run` takes them, in the types that the graph expects."""
 
     def value(expected: Any, rows: np.ndarray) -> Any:
@@ -246,8 +246,8 @@ def plain_feed(session: Any, inputs: Mapping[str, np.ndarray]) -> dict[str, Any]
     return {expected.name: value(expected, inputs[expected.name]) for expected in session.get_inputs()}
 
 
-def call(session: Any, fed: Any) -> Any:
-    """Run the session on what `feed` returned. This is the timed call. Give its result to `outputs_of`."""
+def run_session(session: Any, fed: Any) -> Any:
+    """Run the session on what `feed` returned. This is the timed call. Give its result to `output_arrays`."""
     if isinstance(fed, dict):
         return session.run(None, fed)
     for output in getattr(fed, "rebinds", ()):
@@ -256,6 +256,6 @@ def call(session: Any, fed: Any) -> Any:
     return fed
 
 
-def outputs_of(result: Any) -> list[np.ndarray]:
-    """Return the result of `call` as NumPy arrays on the host."""
+def output_arrays(result: Any) -> list[np.ndarray]:
+    """Return the result of `run_session` as NumPy arrays on the host."""
     return arrays(result if isinstance(result, list) else result.copy_outputs_to_cpu())

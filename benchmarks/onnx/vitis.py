@@ -8,7 +8,7 @@ from veribench.benchmarks.onnx.files import onnx_files
 from veribench.core.common.cache import cache_dir, content_digest
 
 PROVIDER = "VitisAIExecutionProvider"
-REPORT = "vitisai_ep_report.json"
+REPORT_FILE = "vitisai_ep_report.json"
 
 
 def options_for(model: str) -> dict[str, str]:
@@ -16,7 +16,7 @@ def options_for(model: str) -> dict[str, str]:
 
     Its cache goes stale unless the key follows the model's content, and it writes the report only to a cache on disk.
     """
-    os.environ["XLNX_ONNX_EP_REPORT_FILE"] = REPORT
+    os.environ["XLNX_ONNX_EP_REPORT_FILE"] = REPORT_FILE
     key = content_digest(onnx_files(Path(model)))
     return {"cache_dir": str(cache_dir() / "vitisai"), "cache_key": key, "enable_cache_file_io_in_mem": "0"}
 
@@ -24,7 +24,7 @@ def options_for(model: str) -> dict[str, str]:
 def nodes_by_device(options: dict[str, str]) -> dict[str, float] | None:
     """Return how many nodes ran on the NPU and on the CPU, or None if there is no readable report."""
     try:
-        rows = json.loads((Path(options["cache_dir"]) / options["cache_key"] / REPORT).read_bytes())["deviceStat"]
+        rows = json.loads((Path(options["cache_dir"]) / options["cache_key"] / REPORT_FILE).read_bytes())["deviceStat"]
     except (OSError, ValueError, KeyError):
         return None
     counts = {row["name"]: row["nodeNum"] for row in rows}

@@ -9,7 +9,7 @@ from veribench.benchmarks.serving import prompts
 from veribench.benchmarks.serving.client import is_local
 from veribench.benchmarks.serving.harness import ServingHarness
 from veribench.benchmarks.serving.requester import Requester
-from veribench.benchmarks.serving.stream import Address
+from veribench.benchmarks.serving.stream import Endpoint
 from veribench.core.common.errors import Skip, UsageError, did_you_mean
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import build_base_parser, run_main
@@ -35,13 +35,13 @@ class OpenAiServing(ServingHarness):
     def route(self) -> str | None:
         return super().route or route_in(self.spec.server or "")
 
-    def connect(self) -> Address:
+    def connect(self) -> Endpoint:
         url = self.spec.server or ""
         if self.spec.power and not is_local(url):
             self.warnings.append(WarningKind.REMOTE_SERVER.message("its power cannot be read from here"))
-        return Address(base_url(url), self.spec.source, auth_headers(url), query_parameters(url))
+        return Endpoint(base_url(url), self.spec.source, auth_headers(url), query_parameters(url))
 
-    async def check_the_model(self, requester: Requester) -> None:
+    async def check_model_name(self, requester: Requester) -> None:
         """Raise Skip if the server would answer with another model than the one that was asked for.
 
         A name that it does not list may be a gateway's alias. That is so if it treats a made-up name differently.
@@ -51,7 +51,7 @@ class OpenAiServing(ServingHarness):
         self._served = redact_secrets(served[:200]) if served and served != name else None
         if self._listed.keys() & {name, f"{name}:latest"}:
             return
-        text, tokens = prompts.story_prompt(prompts.SHORT), requester.request_format.trial_tokens
+        text, tokens = prompts.story_prompt(prompts.SHORT_PROBE_WORDS), requester.request_format.probe_tokens
         made_up_reply = await requester.send(text, tokens, True, time.perf_counter(), NO_SUCH_MODEL)
         if made_up_reply.status != 200 and not made_up_reply.refusal:  # It may only have been busy.
             await asyncio.sleep(PAUSE_S)
@@ -76,7 +76,7 @@ class OpenAiServing(ServingHarness):
             WarningKind.UNVERIFIED_LABEL.message("the server answers to any name, and does not report its model")
         )
 
-    def observe(self, model: Address, inputs: Any) -> Ran:
+    def observe(self, model: Endpoint, inputs: Any) -> Ran:
         ran = identify_server(self.spec.server or "", self.spec.source, self._listed)
         ran.model = self._served
         return ran

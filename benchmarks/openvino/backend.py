@@ -21,7 +21,7 @@ class OpenVinoBackend(OnnxBasedBackend):
     axes = OnnxBasedBackend.axes | set(RECIPE_KEYS)
     precisions = ("fp32", "fp16", "bf16", "int8")
     devices = ("cpu", "gpu", "npu")
-    device_probe = "veribench.benchmarks.openvino.compiled:devices_present"
+    device_probe = "veribench.benchmarks.openvino.compiled:available_devices"
     device_trial = "veribench.benchmarks.openvino.compiled:compute_on"
     emulates_half = False
     forkable = True

@@ -15,7 +15,7 @@ from veribench.core.worker.faults import OUT_OF_MEMORY
 import numpy as np
 import openvino as ov
 
-HINTS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
+PRECISION_HINTS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 
 
 @cache
@@ -34,7 +34,7 @@ def openvino_device_name(device: str) -> str:
     return device.upper().replace(":", ".")
 
 
-def devices_present() -> list[str]:
+def available_devices() -> list[str]:
     """Return the names of the devices that OpenVINO finds. The first of a kind is listed as both `gpu` and `gpu:0`."""
     names = list(map(veribench_device_name, core().available_devices))
     first = [name.removesuffix(":0") for name in names if name.endswith(":0")]
@@ -75,7 +75,7 @@ def skip_on_error(what: str) -> Iterator[None]:
         raise Skip(f"{what}: {' '.join(lines)[-300:]}") from error
 
 
-def read(path: Path) -> Any:
+def read_model(path: Path) -> Any:
     """Return the model in an IR or ONNX file. Raise Skip if OpenVINO cannot read it."""
     with skip_on_error("OpenVINO cannot read this graph"):
         return core().read_model(path)
@@ -98,14 +98,14 @@ def _precision_hint(spec: Spec) -> str:
     is_fp16_on_cpu = (spec.device, spec.precision) == ("cpu", "fp16")
     if is_fp16_on_cpu and "FP16" not in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         return "f32"
-    return HINTS.get(spec.precision, "f32")
+    return PRECISION_HINTS.get(spec.precision, "f32")
 
 
-def settings_for(spec: Spec) -> dict[str, Any]:
+def compile_properties(spec: Spec) -> dict[str, Any]:
     """Return the properties to compile with, which fix the precision and the threads to the cell's."""
     settings: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
     # By default the precision follows the hardware, and compressed weights silently make the activations int8.
-    if spec.device == "cpu" or spec.precision in HINTS:
+    if spec.device == "cpu" or spec.precision in PRECISION_HINTS:
         settings["INFERENCE_PRECISION_HINT"] = _precision_hint(spec)
     if spec.device_kind != "npu":
         settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
@@ -116,23 +116,25 @@ def settings_for(spec: Spec) -> dict[str, Any]:
     return settings
 
 
-def compile_for(path: Path, spec: Spec, rows: Arrays, profile: bool = False, any_length: bool = False) -> Any:
-    """Return the model compiled for the cell's device, with the shapes of `rows` unless `any_length`.
+def compile_model_for_cell(
+    path: Path, spec: Spec, rows: Arrays, profile: bool = False, variable_length: bool = False
+) -> Any:
+    """Return the model compiled for the cell's device, with the shapes of `rows` unless `variable_length`.
 
     The device AUTO is never used, since it starts on the CPU and moves in mid-run.
     """
-    model = read(path)
-    if not any_length:
+    model = read_model(path)
+    if not variable_length:
         model.reshape(
             {n: ov.PartialShape(list(array.shape)) for n, array in enumerate(arrays_for_ports(model.inputs, rows))}
         )
     with skip_on_error(f"OpenVINO cannot compile this graph for the {spec.device}"):
         return core().compile_model(
-            model, openvino_device_name(spec.device), settings_for(spec) | {"PERF_COUNT": profile}
+            model, openvino_device_name(spec.device), compile_properties(spec) | {"PERF_COUNT": profile}
         )
 
 
-def request_for(compiled: Any, rows: Arrays) -> Any:
+def make_infer_request(compiled: Any, rows: Arrays) -> Any:
     """Return an inference request that already holds these inputs, so that a call copies nothing on the host."""
     request = compiled.create_infer_request()
     set_inputs(request, rows)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.base import int8_recipes
-from veribench.benchmarks.base.int8_recipes import HEAD, Operator, Role, head_arithmetic
+from veribench.benchmarks.base.int8_recipes import HEAD_DESCRIPTION, GraphNode, OperatorRole, float_head_operators
 from veribench.benchmarks.converted_models import cached_conversion, conversion_for
-from veribench.benchmarks.openvino.compiled import arrays_for_ports, read, skip_on_error
+from veribench.benchmarks.openvino.compiled import arrays_for_ports, read_model, skip_on_error
 from veribench.benchmarks.task import Task
 from veribench.core.common.cache import package_versions
 from veribench.core.common.errors import Skip
@@ -17,8 +17,8 @@ from veribench.utils.machine.cpu import int8_saturates
 
 import openvino as ov
 
-MODEL = "model.xml"
-ROLES: dict[str, Role] = {
+MODEL_FILE = "model.xml"
+ROLES: dict[str, OperatorRole] = {
     **dict.fromkeys(["Convolution", "GroupConvolution", "ConvolutionBackpropData"], "convolution"),
     **dict.fromkeys(["MatMul", "ScaledDotProductAttention"], "product"),
     **dict.fromkeys(["Add", "Subtract", "Multiply", "Divide", "Exp", "Power", "Concat"], "arithmetic"),
@@ -34,7 +34,7 @@ def convert_to_ir(task: Task, source: Path) -> Path:
     Any int8 recipe is added to the task's state.
     """
     spec = task.spec
-    quantizes = spec.precision_info.is_quantized and task.converts
+    quantizes = spec.precision_info.is_quantized and task.needs_conversion
     if registry().loaders[task.state["loader"]].native_backend == spec.framework and not quantizes:
         return source
     # The key covers the source's content: an export's path is a digest of it, and the task's identity has a file's.
@@ -46,17 +46,17 @@ def convert_to_ir(task: Task, source: Path) -> Path:
             task.state.get("inputs_digest"),
             spec.device_kind,
             int8_saturates(),
-            int8_recipes.chosen(spec),
+            int8_recipes.user_int8_options(spec),
         ]
 
     def convert(target: Path) -> QuantizationRecipe | None:
-        model, recipe = read(source), None
+        model, recipe = read_model(source), None
         if quantizes:
             model, recipe = conversion_for(spec, CONVERSIONS)(model, task)
         ov.save_model(model, target, compress_to_fp16=False)  # the default would round every weight
         return recipe
 
-    path, facts = cached_conversion("openvino", key, MODEL, convert)
+    path, facts = cached_conversion("openvino", key, MODEL_FILE, convert)
     task.state |= facts
     return path
 
@@ -90,22 +90,24 @@ def _quantized(model: Any, task: Task, recipe: QuantizationRecipe) -> Any:
     if not recipe.per_channel:
         advanced.weights_quantization_params = QuantizationParameters(per_channel=False)
     operators = ((node.get_friendly_name(), node.get_type_name()) for node in model.get_ops())
-    if head := head_arithmetic(list(map(_operator, model.get_ordered_ops()))):
-        recipe.left_in_float = [HEAD]
+    if head := float_head_operators(list(map(_operator, model.get_ordered_ops()))):
+        recipe.left_in_float = [HEAD_DESCRIPTION]
     return nncf.quantize(
         model,
         nncf.Dataset(batches),
         subset_size=len(batches),
         target_device=nncf.TargetDevice[task.spec.device_kind.upper()] if recipe.per_channel else nncf.TargetDevice.ANY,
         model_type=nncf.ModelType.TRANSFORMER if _is_transformer(model) else None,
-        ignored_scope=nncf.IgnoredScope(names=[*int8_recipes.excluded(recipe, operators), *head], validate=False),
+        ignored_scope=nncf.IgnoredScope(
+            names=[*int8_recipes.excluded_operators(recipe, operators), *head], validate=False
+        ),
         advanced_parameters=advanced,
     )
 
 
-def _operator(node: Any) -> Operator:
+def _operator(node: Any) -> GraphNode:
     inputs = [value.get_node().get_friendly_name() for value in node.input_values()]
-    return Operator(node.get_friendly_name(), ROLES.get(node.get_type_name(), "other"), inputs)
+    return GraphNode(node.get_friendly_name(), ROLES.get(node.get_type_name(), "other"), inputs)
 
 
 def _is_transformer(model: Any) -> bool:

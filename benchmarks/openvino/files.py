@@ -14,8 +14,16 @@ from veribench.utils.models.file_kinds import dominant_precision
 FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 TYPES = FLOATS | {"i64": "int64", "i32": "int32", "i16": "int16", "i8": "int8", "u8": "uint8", "boolean": "bool"}
 PORT_FLOATS = {"FP64": "float64", "FP32": "float32", "FP16": "float16", "BF16": "bfloat16"}
-BATCH_FIRST = ("Convolution", "GroupConvolution", "MaxPool", "AvgPool", "LSTMSequence", "GRUSequence", "RNNSequence")
-KEEP_AXES = ("Convert", "Add", "Subtract", "Multiply", "Divide", "FakeQuantize", "Pad", "Interpolate")
+BATCH_FIRST_OPERATORS = (
+    "Convolution",
+    "GroupConvolution",
+    "MaxPool",
+    "AvgPool",
+    "LSTMSequence",
+    "GRUSequence",
+    "RNNSequence",
+)
+AXIS_PRESERVING_OPERATORS = ("Convert", "Add", "Subtract", "Multiply", "Divide", "FakeQuantize", "Pad", "Interpolate")
 INDEX_TYPES = ("i64", "i32", "boolean")
 
 
@@ -53,11 +61,11 @@ def _uses_by_layer(layers: list[ElementTree.Element], edges: list[ElementTree.El
     uses: defaultdict[str, list[TensorUse]] = defaultdict(list)
     for edge in (edge for edge in edges if edge.get("to-port") == "0"):
         source, target = edge.attrib["from-layer"], edge.attrib["to-layer"]
-        if kinds.get(target) in BATCH_FIRST:
+        if kinds.get(target) in BATCH_FIRST_OPERATORS:
             uses[source].append(UsesBatchAxis(0))
         elif kinds.get(target) == "MatMul":
             uses[source].append(UsesBatchAxis(0, 2))
-        elif kinds.get(target) in KEEP_AXES:
+        elif kinds.get(target) in AXIS_PRESERVING_OPERATORS:
             uses[source].append(ForwardsAxes(target))
     return uses
 

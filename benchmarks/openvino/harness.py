@@ -7,10 +7,10 @@ from typing import Any
 from veribench.benchmarks.array_harness import ArrayHarness, Arrays, build_base_parser, run_main
 from veribench.benchmarks.base.state import Infer
 from veribench.benchmarks.converted_models import sizes_on_disk
-from veribench.benchmarks.export.usage_code import Write
-from veribench.benchmarks.openvino.compiled import compile_for, read, request_for, set_inputs
+from veribench.benchmarks.export.usage_code import ExportWriter
+from veribench.benchmarks.openvino.compiled import compile_model_for_cell, make_infer_request, read_model, set_inputs
 from veribench.benchmarks.openvino.conversions import convert_to_ir
-from veribench.benchmarks.openvino.what_ran import conversion_time_percent, timed_layers, what_ran
+from veribench.benchmarks.openvino.inspection import conversion_time_percent, observe_compiled_model, timed_layers
 from veribench.core.harness import Validator
 from veribench.core.schema import Profile, Ran
 from veribench.core.worker.arrays import arrays
@@ -33,15 +33,17 @@ class OpenVinoHarness(ArrayHarness):
         return path
 
     def load(self) -> Any:
-        return compile_for(self.model_path, self.spec, self.task.inputs())
+        return compile_model_for_cell(self.model_path, self.spec, self.task.inputs())
 
-    def load_for_any_length(self) -> Any:
-        ports = [port for port in read(self.model_path).inputs if self.task.input_of_any_length in port.get_names()]
+    def load_with_dynamic_shapes(self) -> Any:
+        ports = [
+            port for port in read_model(self.model_path).inputs if self.task.variable_length_input in port.get_names()
+        ]
         if self.spec.device != "cpu" or not ports or ports[0].partial_shape[-1].is_static:
             return None
-        return compile_for(self.model_path, self.spec, self.task.inputs(), any_length=True)
+        return compile_model_for_cell(self.model_path, self.spec, self.task.inputs(), variable_length=True)
 
-    def inference(self, model: Any) -> Infer:
+    def inference_function(self, model: Any) -> Infer:
         request = self.feed(model, self.task.inputs())  # one request serves every batch, since making one is slow
 
         def infer(rows: Arrays) -> list[Any]:
@@ -50,13 +52,13 @@ class OpenVinoHarness(ArrayHarness):
 
         return infer
 
-    def export_writers(self) -> list[Write]:
+    def export_writers(self) -> list[ExportWriter]:
         from veribench.benchmarks.openvino.export import export_writers
 
         return export_writers(self.task, self.model_path)
 
     def feed(self, model: Any, rows: Arrays) -> Any:
-        request = request_for(model, rows)
+        request = make_infer_request(model, rows)
         self._is_stateful = bool(request.query_state())
         return request
 
@@ -66,7 +68,7 @@ class OpenVinoHarness(ArrayHarness):
         return list(inputs.infer(share_outputs=True).values())
 
     def observe(self, model: Any, inputs: Any) -> Ran:
-        return what_ran(model, self.spec)
+        return observe_compiled_model(model, self.spec)
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
         super().validate_result(model, inputs, output, v)
@@ -79,11 +81,11 @@ class OpenVinoHarness(ArrayHarness):
             trace.write_text(json.dumps(_chrome_trace(layers)))
         # A GPU's and an NPU's copies happen inside the call, and cannot be timed apart.
         times = ((layer.node_type, 1000 * layer.real_time.total_seconds()) for layer in layers)
-        return self.profile_of(model, inputs, times)
+        return self.profile_from_operator_times(model, inputs, times)
 
     def _timed_layers(self, path: Path) -> list[Any]:
         rows = self.task.inputs()
-        return timed_layers(request_for(compile_for(path, self.spec, rows, profile=True), rows))
+        return timed_layers(make_infer_request(compile_model_for_cell(path, self.spec, rows, profile=True), rows))
 
 
 def _chrome_trace(layers: list[Any]) -> list[dict[str, Any]]:

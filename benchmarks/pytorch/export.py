@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.base.built_in import model_info
-from veribench.benchmarks.base.int8_recipes import chosen
+from veribench.benchmarks.base.int8_recipes import user_int8_options
 from veribench.benchmarks.base.variants import FlatOutputs
-from veribench.benchmarks.converted_models import with_open_axes
-from veribench.benchmarks.export.pipelines import variant_argument
-from veribench.benchmarks.export.usage_code import NotThisWay, Way, Write
-from veribench.benchmarks.pytorch.quantize import default_recipe
+from veribench.benchmarks.converted_models import with_dynamic_axes
+from veribench.benchmarks.export.pipelines import from_pretrained_arguments
+from veribench.benchmarks.export.usage_code import ExportedModel, ExportWriter, WriterNotApplicable
+from veribench.benchmarks.pytorch.conversions import default_recipe
 from veribench.benchmarks.task import Task
 from veribench.core.common.precision import torch_dtype_code
 from veribench.core.process.environment import thread_count
@@ -31,29 +31,29 @@ LOAD_EXPRESSIONS = {
 VARIANTS_AS_CODE = ("eager", "channels_last", "cuda_graph", "compile")  # exported code can apply these
 
 
-def export_writers(task: Task, get_model: Any, get_inputs: Any) -> list[Write]:
+def export_writers(task: Task, get_model: Any, get_inputs: Any) -> list[ExportWriter]:
     """Return the functions that can export the cell, best first.
 
     `get_model` returns the model as it is timed, and `get_inputs` its arguments. An AOTInductor cell is its package.
     Any other is tried as code, then as a trace with dynamic axes, and then as a trace with fixed shapes.
     """
 
-    def write_package(folder: Path) -> Way:
+    def write_package(folder: Path) -> ExportedModel:
         shutil.copyfile(get_model().file, folder / "model.pt2")
         lines = ["import torch._inductor.codecache", 'model = torch._inductor.aoti_load_package("model.pt2")']
-        return Way(
+        return ExportedModel(
             _usage_lines(task.spec, lines),
             {},
             notes=["The package is compiled for this kind of machine and this PyTorch."],
         )
 
-    def write_trace(folder: Path, has_dynamic_axes: bool) -> Way:
+    def write_trace(folder: Path, has_dynamic_axes: bool) -> ExportedModel:
         with torch.no_grad():
             script = torch.jit.trace(FlatOutputs(get_model()), tuple(get_inputs()), check_trace=False)
         torch.jit.save(script, folder / "model.pt")
         _strip_debug_records(folder / "model.pt")
         engine = [f'torch.backends.quantized.engine = "{torch.backends.quantized.engine}"'] if task.spec.is_int8 else []
-        return Way(
+        return ExportedModel(
             _usage_lines(task.spec, [*engine, 'model = torch.jit.load("model.pt")']),
             _dynamic_axes(task) if has_dynamic_axes else {},
         )
@@ -79,31 +79,31 @@ def _strip_debug_records(file: Path) -> None:
 
 def _dynamic_axes(task: Task) -> dict[str, list[int]]:
     """Return, for each input, the axes along which the exported model should take any size."""
-    if task.by_rows:
-        return {name: list(range(len(task.open_axes))) for name in task.inputs()}
-    if task.takes_any_length:
+    if task.has_independent_rows:
+        return {name: list(range(len(task.dynamic_axes))) for name in task.inputs()}
+    if task.has_variable_length:
         return {
             name: list(axes)
-            for name, axes in zip(task.inputs(), with_open_axes(task).export.free_axes()[0], strict=True)
+            for name, axes in zip(task.inputs(), with_dynamic_axes(task).export.dynamic_axes_to_try()[0], strict=True)
         }
     return {str(timed.name): [timed.batch_axis] for timed in task.timed_inputs() if timed.batch_axis is not None}
 
 
-def _export_as_code(task: Task, folder: Path) -> Way:
+def _export_as_code(task: Task, folder: Path) -> ExportedModel:
     """Return code that loads the original model and applies the cell's precision and variant.
 
-    Raise NotThisWay if a few lines of code cannot reproduce the cell.
+    Raise WriterNotApplicable if a few lines of code cannot reproduce the cell.
     """
     spec, loader, notes = task.spec, task.state["loader"], []
-    quantizes = spec.precision_info.is_quantized and task.converts
+    quantizes = spec.precision_info.is_quantized and task.needs_conversion
     has_default_recipe = not quantizes or (
-        spec.precision == "int8_dynamic" and not chosen(spec) and default_recipe().per_channel
+        spec.precision == "int8_dynamic" and not user_int8_options(spec) and default_recipe().per_channel
     )
     if spec.variant not in VARIANTS_AS_CODE or spec.weights == "random" or not has_default_recipe:
-        raise NotThisWay
+        raise WriterNotApplicable
     lines, call = _loading_lines(task, folder)
     if loader not in ("exported", "aoti"):
-        dtype = f", {torch_dtype_code(spec.precision_info.storage)}" if task.converts else ""
+        dtype = f", {torch_dtype_code(spec.precision_info.storage)}" if task.needs_conversion else ""
         lines.append(f'model = model.eval().to("{spec.device}"{dtype})')
     if quantizes:
         lines += [
@@ -123,7 +123,7 @@ def _export_as_code(task: Task, folder: Path) -> Way:
         lines.append(f"model = torch.compile(model, **{arguments})")
     elif spec.variant == "cuda_graph":
         notes.append("It was timed as a CUDA graph. Capture `run` with torch.cuda.graph for that speed.")
-    return Way(
+    return ExportedModel(
         _usage_lines(spec, lines, call), {} if loader in ("exported", "aoti") else _dynamic_axes(task), notes=notes
     )
 
@@ -148,7 +148,7 @@ def _loading_lines(task: Task, folder: Path) -> tuple[list[str], str]:
         return ["import torchvision", create, 'model.load_state_dict(torch.load("weights.pt"))'], POSITIONAL_CALL
     if loader == "transformers":
         return _transformers_lines(task, source)
-    raise NotThisWay
+    raise WriterNotApplicable
 
 
 def _transformers_lines(task: Task, source: list[str]) -> tuple[list[str], str]:
@@ -157,7 +157,10 @@ def _transformers_lines(task: Task, source: list[str]) -> tuple[list[str], str]:
     if workload.transformers_class == "SentenceTransformer":
         return _sentence_transformers_lines(task, source)
     class_name = workload.transformers_class or type(task.shared_module().model).__name__
-    arguments, call = f"dtype=torch.float32{variant_argument(task.state['folder'])}", workload.transformers_call
+    arguments, call = (
+        f"dtype=torch.float32{from_pretrained_arguments(task.state['folder'])}",
+        workload.transformers_call,
+    )
     if text := task.state.get("text"):
         arguments += f", pad_token_id={text['pad_token_id']}"
         call, activation = "model(**tensors).logits", text["cross_encoder_activation"]

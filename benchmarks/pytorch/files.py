@@ -22,7 +22,19 @@ EXPORTED_TYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "fl
 EXPORTED_TYPES |= {12: "bool", 13: "bfloat16"}
 LEGACY_MAGIC_NUMBER = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"  # torch.save began with this before 1.6
 # Operators whose output has the same axes as their first operand.
-KEEP_AXES = ("to", "_to_copy", "add", "sub", "mul", "div", "relu", "dropout", "layer_norm", "pad", "contiguous")
+AXIS_PRESERVING_OPERATORS = (
+    "to",
+    "_to_copy",
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "relu",
+    "dropout",
+    "layer_norm",
+    "pad",
+    "contiguous",
+)
 # Operators that take batch, channels and then this many spatial axes.
 SPATIAL_RANKS = {"conv1d": 1, "conv2d": 2, "conv3d": 3, "max_pool2d": 2, "avg_pool2d": 2, "adaptive_avg_pool2d": 2}
 
@@ -139,7 +151,7 @@ def _uses_of_operand(operator: str, arguments: dict[str, Any], result: str) -> l
             return [ForwardsAxes(result, graph_axes.permuted(arguments["dims"]))]
         case "transpose":
             return [ForwardsAxes(result, transposed)]
-    return [ForwardsAxes(result)] if operator in KEEP_AXES else []
+    return [ForwardsAxes(result)] if operator in AXIS_PRESERVING_OPERATORS else []
 
 
 FILE_KINDS = (

@@ -7,8 +7,8 @@ from veribench.benchmarks.base import variants
 from veribench.benchmarks.base.int8_recipes import recipe_for
 from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.converted_models import conversion_for
-from veribench.benchmarks.export.usage_code import Write
-from veribench.benchmarks.pytorch.quantize import CONVERSIONS, Quantization, default_recipe
+from veribench.benchmarks.export.usage_code import ExportWriter
+from veribench.benchmarks.pytorch.conversions import CONVERSIONS, Quantization, default_recipe
 from veribench.benchmarks.task_harness import TaskHarness
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator, build_base_parser, run_main
@@ -27,15 +27,15 @@ class TorchHarness(TaskHarness):
 
     @cached_property
     def _variant(self) -> Any:
-        return variants.variant_of(self.spec)
+        return variants.make_variant(self.spec)
 
     @property
     def _quantizes(self) -> bool:
         """Whether the cell must be quantized. A file that has the precision already need not be."""
-        return self.spec.precision_info.is_quantized and self.task.converts
+        return self.spec.precision_info.is_quantized and self.task.needs_conversion
 
     def load(self) -> Any:
-        model = self.task.on_device(self.device, self.dtype)
+        model = self.task.module_on_device(self.device, self.dtype)
         if self.spec.threads:  # the model's own code may have set another count
             torch.set_num_threads(self.spec.threads)
         return model
@@ -76,10 +76,10 @@ class TorchHarness(TaskHarness):
         key = [task.identity(), task.state["inputs_digest"], self.spec.variant] if is_cacheable else None
         return conversion_for(self.spec, CONVERSIONS)(model, Quantization(recipe, batches, key))
 
-    def load_for_any_length(self) -> Any:
+    def load_with_dynamic_shapes(self) -> Any:
         return self.load_model() if self.spec.variant in VARIANTS_WITH_DYNAMIC_SHAPES else None
 
-    def export_writers(self) -> list[Write]:
+    def export_writers(self) -> list[ExportWriter]:
         from veribench.benchmarks.pytorch.export import export_writers
 
         return export_writers(self.task, lambda: self._model, self.prepare_inputs)
@@ -96,7 +96,7 @@ class TorchHarness(TaskHarness):
         return super().observe(model.eager, inputs).model_copy(update={"evidence": "configured"})
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
-        if not self.task.by_rows:
+        if not self.task.has_independent_rows:
             fresh_inputs = self.prepare_inputs()
             if not all(map(torch.equal, inputs, fresh_inputs)):
                 detail = "the model alters its input in place, so it is checked on a fresh one"

@@ -8,7 +8,7 @@ from typing import Any
 from veribench.benchmarks.base.built_in import model_info
 from veribench.benchmarks.base.image_harness import ImageHarness
 from veribench.benchmarks.base.model_sources import describe_folder, model_folder
-from veribench.benchmarks.export.pipelines import rebuilt
+from veribench.benchmarks.export.pipelines import export_pipeline
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
 from veribench.core.schema.replies import ExportReport
@@ -73,12 +73,12 @@ class ImageGeneration(ImageHarness):
             three.multiply_adds[key] += (steps - 3) * (work - two.multiply_adds[key])
         return three.ran()
 
-    def ship(self, folder: Path) -> ExportReport:
+    def export_model(self, folder: Path) -> ExportReport:
         settings = "".join(
             f", {argument}={self.params[name]}" for argument, name in PIPELINE_ARGUMENTS.items() if name in self.params
         )
         usage = [f'image = model(prompt="Your own text"{settings}).images[0]']
-        return rebuilt(self.spec, "diffusers", "DiffusionPipeline", usage, folder)
+        return export_pipeline(self.spec, "diffusers", "DiffusionPipeline", usage, folder)
 
     def validate_result(self, model: Any, inputs: dict[str, Any], output: Any, v: Validator) -> None:
         self.check_images(to_numpy(output.permute(0, 2, 3, 1)), v)

@@ -15,7 +15,7 @@ from torch.nn import functional
 CHECKED_ROWS = 64
 ROW_LENGTH = 4096
 # The rows of a large tensor, which is far larger than any cache: 1 GB and 256 MB in fp32.
-ROWS = {"gpu": 2**28 // ROW_LENGTH, "cpu": 2**26 // ROW_LENGTH}
+LARGE_TENSOR_ROWS = {"gpu": 2**28 // ROW_LENGTH, "cpu": 2**26 // ROW_LENGTH}
 # M, N, K. The last has the few rows of an LLM that is decoding.
 GEMMS = {
     "gpu": [(1024, 1024, 1024), (4096, 4096, 4096), (8192, 8192, 8192), (16, 4096, 4096)],
@@ -44,7 +44,7 @@ def sample_rows(tensor: Tensor, count: int = CHECKED_ROWS) -> Tensor:
     return tensor[rows.to(tensor.device)].cpu().double()
 
 
-def peer_of(device: torch.device, index: int) -> str:
+def peer_device(device: torch.device, index: int) -> str:
     """Return the name of the GPU with this index. Raise Skip unless `device` can copy to it directly."""
     if index == device.index or index >= torch.cuda.device_count():
         raise Skip(f"--peer {index} names no second GPU here")
@@ -92,7 +92,7 @@ class Operations:
 
     def memory_ops(self) -> Iterator[Shape]:
         """Yield a copy and a fill. On a GPU, also yield transfers to and from the host, and to any peer."""
-        source, target = self._large_tensor(), self._empty(ROWS[self._size_class], ROW_LENGTH)
+        source, target = self._large_tensor(), self._empty(LARGE_TENSOR_ROWS[self._size_class], ROW_LENGTH)
         copied = partial(sample_rows, source)
         yield Shape("copy", Operation(partial(target.copy_, source), copied), bytes=2 * source.nbytes)
         filled = Operation(partial(target.fill_, 1.5), lambda: torch.full_like(copied(), 1.5))
@@ -104,7 +104,7 @@ class Operations:
         host_target = torch.empty_like(host, pin_memory=self._device.type == "cuda")
         routes = {"host to device": (host, target), "device to host": (source, host_target)}
         if self._peer is not None:
-            routes["peer"] = source, torch.empty_like(source, device=peer_of(self._device, self._peer))
+            routes["peer"] = source, torch.empty_like(source, device=peer_device(self._device, self._peer))
         for name, (origin, destination) in routes.items():
             call = partial(destination.copy_, origin, non_blocking=True)
             yield Shape(name, Operation(call, copied), bytes=source.nbytes)
@@ -112,7 +112,11 @@ class Operations:
     def elementwise_ops(self) -> Iterator[Shape]:
         """Yield addition, multiplication, sigmoid and tanh of large tensors."""
         # Results go to a third tensor, so the inputs stay as they are however often this is called.
-        a, b, out = self._large_tensor(), self._large_tensor(), self._empty(ROWS[self._size_class], ROW_LENGTH)
+        a, b, out = (
+            self._large_tensor(),
+            self._large_tensor(),
+            self._empty(LARGE_TENSOR_ROWS[self._size_class], ROW_LENGTH),
+        )
         for name, operands in {"add": [a, b], "mul": [a, b], "sigmoid": [a], "tanh": [a]}.items():
             yield self._rowwise_shape(name, getattr(torch, name), operands, out)
 
@@ -129,7 +133,7 @@ class Operations:
         yield Shape("mean", Operation(values.mean, mean), bytes=values.nbytes)
 
     def _large_tensor(self) -> Tensor:
-        return self._random(ROWS[self._size_class], ROW_LENGTH)
+        return self._random(LARGE_TENSOR_ROWS[self._size_class], ROW_LENGTH)
 
     @staticmethod
     def _rowwise_shape(name: str, function: Callable[..., Tensor], operands: list[Tensor], out: Tensor) -> Shape:

@@ -6,14 +6,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.base.built_in import BuiltIn, model_info
+from veribench.benchmarks.base.built_in import BuiltInHarness, model_info
 from veribench.benchmarks.base.model_sources import describe_folder, model_folder
-from veribench.benchmarks.export.pipelines import RANDOM_WEIGHTS, in_its_precision, loading_lines
-from veribench.benchmarks.export.usage_code import Trial, run_afresh, whole
-from veribench.benchmarks.models.hugging_face import load
-from veribench.benchmarks.quality.passes import NO_ANSWER, RowWriter, Tell, counted_off, scores_on_the_data
-from veribench.benchmarks.samples.drawn import samples_of
-from veribench.benchmarks.samples.encoders import Unreadable, read_sound, resampled
+from veribench.benchmarks.export.pipelines import RANDOM_WEIGHTS_NOTE, loading_lines, with_autocast
+from veribench.benchmarks.export.usage_code import UsageCheck, run_in_fresh_process, with_source_line
+from veribench.benchmarks.models.hugging_face import load_transformers_model
+from veribench.benchmarks.quality.score_files import (
+    NO_LABEL,
+    ProgressCallback,
+    RowWriter,
+    cached_dataset_scores,
+    range_with_progress,
+)
+from veribench.benchmarks.samples.encoders import UnreadableSample, read_audio, resample_audio
+from veribench.benchmarks.samples.loading import load_samples
 from veribench.core.analysis.metrics.definitions import figure_for
 from veribench.core.analysis.quality.text_matching import normalized_words, word_errors
 from veribench.core.common.errors import Failure
@@ -40,10 +46,10 @@ def read_clip(rate: int) -> np.ndarray:
     """Return the built-in audio clip, resampled to `rate` Hz."""
     with wave.open(str(reference_clip()[0])) as file:
         file_rate, samples = file.getframerate(), np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
-    return resampled(samples, file_rate, rate)
+    return resample_audio(samples, file_rate, rate)
 
 
-class SpeechRecognition(BuiltIn):
+class SpeechRecognition(BuiltInHarness):
     """Times the model from audio features to tokens, and checks its transcript of the built-in clip."""
 
     framework = "pytorch"
@@ -63,7 +69,9 @@ class SpeechRecognition(BuiltIn):
         folder = self.prepared["folder"]
         self._generates = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
         model_class = transformers.AutoModelForSpeechSeq2Seq if self._generates else transformers.AutoModelForCTC
-        model = load(model_class, folder, self.spec, self.dtype, self.device, TRAINING_ONLY_WEIGHT).eval()
+        model = load_transformers_model(
+            model_class, folder, self.spec, self.dtype, self.device, TRAINING_ONLY_WEIGHT
+        ).eval()
         self._settings: dict[str, Any] = {"do_sample": False, "num_beams": 1}
         if self._generates and getattr(model.generation_config, "is_multilingual", False):
             self._settings |= {"language": "en", "task": "transcribe"}
@@ -107,13 +115,13 @@ class SpeechRecognition(BuiltIn):
         if self.prepared.get("known_answer_is_waived"):
             v.waive_known_answers()
 
-    def ship(self, folder: Path) -> ExportReport:
+    def export_model(self, folder: Path) -> ExportReport:
         """Export code that transcribes audio. It must agree with scoring on a short, a usual and a long clip."""
         if self.spec.weights == "random":
-            return ExportReport(notes=[RANDOM_WEIGHTS])
+            return ExportReport(notes=[RANDOM_WEIGHTS_NOTE])
         runtime, model = self.runtime, self._model_for_any_language()
         rate = self._processor.feature_extractor.sampling_rate
-        steps = in_its_precision(self.spec, self._transcribing_lines())
+        steps = with_autocast(self.spec, self._transcribing_lines())
         lines = [
             *loading_lines(
                 self.spec, "transformers", "AutoModelForSpeechSeq2Seq" if self._generates else "AutoModelForCTC"
@@ -124,8 +132,10 @@ class SpeechRecognition(BuiltIn):
             "print(text)",
         ]
         clips = self._clips_to_check()
-        trials = [Trial({"audio": clip}, steps, "text") for clip in clips.values()]
-        transcripts = run_afresh(whole(lines, self.spec, for_the_card=False), folder, trials)
+        usage_checks = [UsageCheck({"audio": clip}, steps, "text") for clip in clips.values()]
+        transcripts = run_in_fresh_process(
+            with_source_line(lines, self.spec, for_model_card=False), folder, usage_checks
+        )
         for (name, clip), transcript in zip(clips.items(), transcripts, strict=True):
             with runtime.context():
                 expected = self._transcribe(model, clip)
@@ -135,7 +145,7 @@ class SpeechRecognition(BuiltIn):
                     f"and transformers as {expected[:100]!r}"
                 )
         checked = f"The code gives the same transcript as transformers for: {', '.join(clips)}."
-        return ExportReport(lines=whole(lines, self.spec, for_the_card=True), checked=[checked])
+        return ExportReport(lines=with_source_line(lines, self.spec, for_model_card=True), checked=[checked])
 
     def _transcribing_lines(self) -> list[str]:
         """Return the exported code that turns `audio` into `text`."""
@@ -172,24 +182,24 @@ class SpeechRecognition(BuiltIn):
         self._settings.pop("language", None)
         return model
 
-    def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
-        return scores_on_the_data(
-            self.spec, self.prepared, lambda data, file: self._score_transcripts(data, file, tell)
+    def score_quality(self, progress: ProgressCallback, files: list[str], reference: dict[str, Any] | None) -> Scores:
+        return cached_dataset_scores(
+            self.spec, self.prepared, lambda data, file: self._score_transcripts(data, file, progress)
         )
 
-    def _score_transcripts(self, data: DataSet, file: Path, tell: Tell) -> Scores:
+    def _score_transcripts(self, data: DataSet, file: Path, progress: ProgressCallback) -> Scores:
         """Transcribe each of the user's clips, and write the transcripts to `file` beside the right answers."""
-        runtime, model, samples = self.runtime, self._model_for_any_language(), samples_of(data)
+        runtime, model, samples = self.runtime, self._model_for_any_language(), load_samples(data)
         with file.open("wb") as opened, runtime.context():
             writer = RowWriter(opened, samples)
-            for number in counted_off(data.samples, tell):
+            for number in range_with_progress(data.samples, progress):
                 row = samples.rows[number]
-                with contextlib.suppress(Unreadable):
+                with contextlib.suppress(UnreadableSample):
                     transcript = self._transcribe(
-                        model, read_sound(row.file or "", self._processor.feature_extractor.sampling_rate)
+                        model, read_audio(row.file or "", self._processor.feature_extractor.sampling_rate)
                     )
                     writer.write(
-                        number, NO_ANSWER if row.answer is None else np.array(row.answer), [np.array(transcript)]
+                        number, NO_LABEL if row.answer is None else np.array(row.answer), [np.array(transcript)]
                     )
             return writer.finish(Scores(kind="speech"))
 

@@ -9,10 +9,10 @@ from typing import Any
 from veribench.benchmarks.base.built_in import model_info
 from veribench.benchmarks.base.model_sources import describe_folder, model_folder
 from veribench.benchmarks.base.text_harness import TextHarness
-from veribench.benchmarks.export.pipelines import rebuilt
-from veribench.benchmarks.models.hugging_face import load
+from veribench.benchmarks.export.pipelines import export_pipeline
+from veribench.benchmarks.models.hugging_face import load_transformers_model
 from veribench.benchmarks.quality import perplexity
-from veribench.benchmarks.quality.passes import Tell, counted_off, scores_on_the_data
+from veribench.benchmarks.quality.score_files import ProgressCallback, cached_dataset_scores, range_with_progress
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
@@ -83,7 +83,7 @@ class TextGeneration(TextHarness):
         folder = self.prepared["folder"]
         self._has_an_encoder = _has_an_encoder(AutoConfig.from_pretrained(folder))
         model_class = AutoModelForSeq2SeqLM if self._has_an_encoder else AutoModelForCausalLM
-        model = load(model_class, folder, self.spec, self.dtype, self.device).eval()
+        model = load_transformers_model(model_class, folder, self.spec, self.dtype, self.device).eval()
         max_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         prompt, reply = self.requested_tokens
         self.check_context(max_positions, max(prompt, reply + 1) if self._has_an_encoder else None)
@@ -156,7 +156,7 @@ class TextGeneration(TextHarness):
         reply_perplexity = torch.nn.functional.cross_entropy(logits, reply[0, 1:]).exp().item()
         v.expect_between("reply_perplexity", reply_perplexity, 1, MAX_PERPLEXITY)
 
-    def ship(self, folder: Path) -> ExportReport:
+    def export_model(self, folder: Path) -> ExportReport:
         usage = [
             "tokenizer = transformers.AutoTokenizer.from_pretrained(SOURCE)",
             'prompt = tokenizer("Your own text", return_tensors="pt").to(model.device)',
@@ -164,26 +164,32 @@ class TextGeneration(TextHarness):
         ]
         config = AutoConfig.from_pretrained(self.prepared["folder"])
         model_class = AutoModelForSeq2SeqLM if _has_an_encoder(config) else AutoModelForCausalLM
-        return rebuilt(self.spec, "transformers", model_class.__name__, usage, folder)
+        return export_pipeline(self.spec, "transformers", model_class.__name__, usage, folder)
 
-    def score_quality(self, tell: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
-        return scores_on_the_data(self.spec, self.prepared, lambda data, file: self._perplexity_on(data, file, tell))
+    def score_quality(self, progress: ProgressCallback, files: list[str], reference: dict[str, Any] | None) -> Scores:
+        return cached_dataset_scores(
+            self.spec, self.prepared, lambda data, file: self._perplexity_on(data, file, progress)
+        )
 
-    def _perplexity_on(self, data: DataSet, file: Path, tell: Tell) -> Scores:
+    def _perplexity_on(self, data: DataSet, file: Path, progress: ProgressCallback) -> Scores:
         """Score the user's text in windows, of which the first half is only context."""
         runtime, model = self.runtime, self.load_model()
         if self._has_an_encoder:
             return Scores(why_unscored="a model with an encoder has no perplexity on plain text")
-        tokenizer, size = AutoTokenizer.from_pretrained(self.prepared["folder"]), perplexity.WINDOW
-        tokens = torch.tensor(tokenizer(perplexity.joined(data), split_special_tokens=True, verbose=False)["input_ids"])
-        if (count := len(tokens) // size) < perplexity.FEWEST_WINDOWS:
-            raise perplexity.too_short(data)
+        tokenizer, size = AutoTokenizer.from_pretrained(self.prepared["folder"]), perplexity.WINDOW_TOKENS
+        tokens = torch.tensor(
+            tokenizer(perplexity.joined_text(data), split_special_tokens=True, verbose=False)["input_ids"]
+        )
+        if (count := len(tokens) // size) < perplexity.MIN_WINDOWS:
+            raise perplexity.too_short_error(data)
         windows = tokens[: count * size].reshape(count, size).to(self.device)
         if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id:
             windows[:, 0] = tokenizer.bos_token_id
         with runtime.context():
-            losses = (math.log(_perplexity(model, windows[n], size // 2 + 1)) for n in counted_off(count, tell))
-            return perplexity.scores_of(losses, data, file)
+            losses = (
+                math.log(_perplexity(model, windows[n], size // 2 + 1)) for n in range_with_progress(count, progress)
+            )
+            return perplexity.scores_from_losses(losses, data, file)
 
 
 def _has_an_encoder(config: Any) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from veribench.benchmarks.base.outputs import row_hashes, sketch, split_by_sample
+from veribench.benchmarks.base.outputs import compress_output, row_hashes, split_by_sample
 from veribench.benchmarks.base.state import Infer
-from veribench.benchmarks.quality.passes import Tell
+from veribench.benchmarks.quality.score_files import ProgressCallback
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.preparation import MAX_PARITY_SECONDS, MIN_PARITY_BATCHES
 from veribench.core.analysis.quality.output_parts import (
@@ -51,13 +51,13 @@ def can_take_inputs(task: Task, file: str) -> bool:
     return [array.shape for array in next(read_rows(file))] == [array.shape for array in task.inputs(1).values()]
 
 
-def compare(task: Task, infer: Infer, file: str, name: str, bound: float, progress: Tell) -> ParityResult:
+def compare(task: Task, infer: Infer, file: str, name: str, bound: float, progress: ProgressCallback) -> ParityResult:
     """Compare the cell with the outputs in `file`: each output as a whole, and each part that has its own scale.
 
     `file` holds each batch's inputs and then its outputs, as preparation wrote them. `name` is the check's.
     """
     stored = (row for outputs in islice(read_rows(file), 1, None, 2) for row in _by_sample(task, outputs))
-    splits = [] if task.by_rows else find_splits(islice(stored, ROWS_TO_FIND_PARTS), MIN_VALUES_IN_A_PART)
+    splits = [] if task.has_independent_rows else find_splits(islice(stored, ROWS_TO_FIND_PARTS), MIN_VALUES_IN_A_PART)
     movement = PartVariation(splits, STEADY_SHARE_OF_ONE_ON_NOISE)
     rows = dict(_run_rows(task, infer, file, progress, splits, movement))
     actual, expected = (_stack_by_output([pair[side] for pair in rows.values()]) for side in (0, 1))
@@ -79,8 +79,10 @@ def compare(task: Task, infer: Infer, file: str, name: str, bound: float, progre
     warnings = []
     if check.passed and is_uninformative:
         detail = "an output's error is as large as its variation from row to row, so a constant would do as well"
-        if task.by_rows or task.other_noise():  # A correct model may answer all the made-up inputs alike.
-            warnings.append(WarningKind.NOT_COMPARED.message(f"on {task.stand_ins}, {detail}. Give --data"))
+        if task.has_independent_rows or task.second_random_batch():  # Made-up inputs may all get one answer.
+            warnings.append(
+                WarningKind.NOT_COMPARED.message(f"on {task.default_inputs_description}, {detail}. Give --data")
+            )
         else:
             check.passed, check.detail = False, f"{check.detail}; but {detail}"
     return ParityResult(check, v.metrics | {"parity_rows": len(rows)}, float(errors.max()), warnings)
@@ -100,7 +102,7 @@ def _by_sample(task: Task, outputs: list[np.ndarray]) -> list[list[np.ndarray]]:
 
 
 def _run_rows(
-    task: Task, infer: Infer, file: str, progress: Tell, splits: list[OutputSplit], movement: PartVariation
+    task: Task, infer: Infer, file: str, progress: ProgressCallback, splits: list[OutputSplit], movement: PartVariation
 ) -> Iterator[tuple[bytes, list[list[np.ndarray]]]]:
     """Run the stored batches, and yield a hash of each row's inputs with its actual and expected outputs and parts."""
     names, batch_size, stored = list(task.inputs(1)), task.data.batch_size, read_rows(file)
@@ -109,14 +111,14 @@ def _run_rows(
         if number >= MIN_PARITY_BATCHES and time.monotonic() - started > MAX_PARITY_SECONDS:
             return
         progress(number * batch_size, total)
-        actual_batch = task.for_parity(infer(dict(zip(names, inputs, strict=True))))
+        actual_batch = task.parity_outputs(infer(dict(zip(names, inputs, strict=True))))
         hashes = row_hashes(inputs, batch_size, task.batch_axis)
         rows = zip(hashes, _by_sample(task, actual_batch), _by_sample(task, expected_batch), strict=True)
         for row_hash, actual, expected in rows:
             expected_parts = split_into_parts(expected, splits)
             movement.add(expected_parts)
             pair = [*actual, *split_into_parts(actual, splits)], [*expected, *expected_parts]
-            yield row_hash, [list(map(sketch, side)) for side in pair]
+            yield row_hash, [list(map(compress_output, side)) for side in pair]
 
 
 def _stack_by_output(rows: list[list[np.ndarray]]) -> list[np.ndarray]:

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from veribench.benchmarks.base.state import OUTPUTS, Infer
+from veribench.benchmarks.base.state import OUTPUTS_FILE, Infer
 from veribench.benchmarks.quality import parity
-from veribench.benchmarks.quality.any_shape import AnyShapeModel, TaskRunner
-from veribench.benchmarks.quality.on_data import Predict, make_predictor, score_samples
-from veribench.benchmarks.quality.passes import Tell, cached_scores
-from veribench.benchmarks.samples.drawn import Samples, samples_of
+from veribench.benchmarks.quality.dataset_scoring import Predict, make_predictor, score_samples
+from veribench.benchmarks.quality.dynamic_shapes import DynamicShapeModel, TaskRunner
+from veribench.benchmarks.quality.score_files import ProgressCallback, cached_scores
 from veribench.benchmarks.samples.encoders import read_batches
-from veribench.benchmarks.samples.reference_libraries import Library, errors_by_sample
+from veribench.benchmarks.samples.loading import Samples, load_samples
+from veribench.benchmarks.samples.reference_libraries import LibraryModel, errors_by_sample
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.parity import parity_bound
 from veribench.benchmarks.task.reference import CHUNK_ROWS
@@ -23,7 +23,9 @@ from veribench.core.schema.scores import NEEDS_DATA_MESSAGE, REFERENCE_PARITY_CH
 SAMPLES_TO_COMPARE = 3  # the timed module must agree with the model's library on these, and on the longest text
 
 
-def score_task(harness: TaskRunner, progress: Tell, files: list[str], reference: dict[str, Any] | None) -> Scores:
+def score_task(
+    harness: TaskRunner, progress: ProgressCallback, files: list[str], reference: dict[str, Any] | None
+) -> Scores:
     """Return the cell's scores, from the cache if they are there.
 
     `files` are the digests of the user's files. `reference` is the prepared state of the cell's reference, and is None
@@ -32,17 +34,17 @@ def score_task(harness: TaskRunner, progress: Tell, files: list[str], reference:
     task = harness.task
     spec, state = task.spec, task.state
     original_rows = state.get("many_rows") if task.is_lossy else None
-    reference_rows = None if task.by_rows else (reference or {}).get("many_rows")
+    reference_rows = None if task.has_independent_rows else (reference or {}).get("many_rows")
     splits = None if reference is None else reference.get("splits", [])
     if not (spec.data or original_rows or reference_rows):
         return Scores(why_unscored=NEEDS_DATA_MESSAGE)
     if spec.data:
-        task.refuse_guesses(spec.data)
+        task.require_no_assumptions(spec.data)
 
     def score(file: Path) -> Scores:
         if spec.data:
             return _score_on_data(harness, spec.data, file, progress, splits)
-        with AnyShapeModel(harness, shapes_vary=False) as model:
+        with DynamicShapeModel(harness, shapes_vary=False) as model:
             return _score_without_data(task, model, original_rows, reference_rows, progress)
 
     prepared = [state.get(name) for name in ("onnx", "converted", "preprocessor_digest", "classes", "inputs")]
@@ -52,12 +54,14 @@ def score_task(harness: TaskRunner, progress: Tell, files: list[str], reference:
     return scores
 
 
-def _score_on_data(harness: TaskRunner, data: DataSet, file: Path, progress: Tell, splits: list[Any] | None) -> Scores:
+def _score_on_data(
+    harness: TaskRunner, data: DataSet, file: Path, progress: ProgressCallback, splits: list[Any] | None
+) -> Scores:
     """Score the cell on the user's data. One that runs the model unchanged is scored through the model's library."""
-    task, samples = harness.task, samples_of(data)
+    task, samples = harness.task, load_samples(data)
     encoder = task.data.encoder(samples)
     known_splits = None if splits is None else list(map(OutputSplit.model_validate, splits))
-    with AnyShapeModel(harness, shapes_vary=task.takes_any_length and data.kind != "arrays") as model:
+    with DynamicShapeModel(harness, shapes_vary=task.has_variable_length and data.kind != "arrays") as model:
         if harness.framework != "pytorch" and data.kind == "images":
             import torch
 
@@ -75,11 +79,11 @@ def _score_on_data(harness: TaskRunner, data: DataSet, file: Path, progress: Tel
     return scores
 
 
-def _one_at_a_time(library: Library) -> Predict:
+def _one_at_a_time(library: LibraryModel) -> Predict:
     return lambda batch: list(map(library.answer, batch))
 
 
-def _check_against_library(task: Task, samples: Samples, predict: Predict, library: Library) -> Check:
+def _check_against_library(task: Task, samples: Samples, predict: Predict, library: LibraryModel) -> Check:
     """Check that what is timed gives the answers of the library, by which it is scored."""
     lengths = [len(row.text or "") + len(row.text_pair or "") for row in samples.rows]
     numbers = dict.fromkeys([lengths.index(max(lengths)), *range(len(samples.rows))])
@@ -91,7 +95,7 @@ def _check_against_library(task: Task, samples: Samples, predict: Predict, libra
 
 
 def _score_without_data(
-    task: Task, infer: Infer, original_rows: str | None, reference_rows: str | None, progress: Tell
+    task: Task, infer: Infer, original_rows: str | None, reference_rows: str | None, progress: ProgressCallback
 ) -> Scores:
     """Compare the cell with the stored outputs of its original and of `--reference`, whichever files are given."""
     scores, bound = Scores(why_unscored=NEEDS_DATA_MESSAGE), parity_bound(task)
@@ -110,6 +114,6 @@ def _error_on_timed_inputs(task: Task, infer: Infer) -> float | None:
         return None
     v, batch_size = Validator(), task.data.batch_size
     for row in range(0, min(task.batch_size, CHUNK_ROWS), batch_size):
-        actual, expected = infer(task.inputs(batch_size, row)), task.read_prepared(OUTPUTS, batch_size, row)
-        v.expect_close("parity", task.for_parity(actual), task.for_parity(expected))
+        actual, expected = infer(task.inputs(batch_size, row)), task.read_prepared(OUTPUTS_FILE, batch_size, row)
+        v.expect_close("parity", task.parity_outputs(actual), task.parity_outputs(expected))
     return v.metrics.get("parity_relative_error")

@@ -10,7 +10,7 @@ from typing import Any
 
 from veribench.benchmarks.base.state import Arrays, TextSettings
 from veribench.benchmarks.base.tokens import load_tokenizer
-from veribench.benchmarks.samples.drawn import Samples
+from veribench.benchmarks.samples.loading import Samples
 from veribench.core.common.errors import SkipModel
 from veribench.core.common.notices import Notice, WarningKind
 
@@ -24,7 +24,7 @@ REAL_TOKENS = "real tokens"  # the key, beside a text's inputs, of the mask of i
 Sample = Any  # a text, a pair of texts as a tuple, a PIL image, or an archive's arrays for one row
 
 
-class Unreadable(Exception):
+class UnreadableSample(Exception):
     """Raised for a sample that is damaged or empty. Scoring leaves it out, and names it in a warning."""
 
 
@@ -33,7 +33,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def read(self, samples: Samples, number: int) -> Sample:
-        """Return one raw sample of the data. Raise Unreadable if it is damaged."""
+        """Return one raw sample of the data. Raise UnreadableSample if it is damaged."""
 
     @abstractmethod
     def __call__(self, sample: Sample) -> Arrays:
@@ -53,7 +53,7 @@ def read_batches(samples: Samples, encoder: Encoder, numbers: Iterable[int], siz
 
     def readable() -> Iterator[tuple[int, Sample]]:
         for number in numbers:
-            with contextlib.suppress(Unreadable):
+            with contextlib.suppress(UnreadableSample):
                 yield number, encoder.read(samples, number)
 
     rows = readable()
@@ -90,7 +90,7 @@ class ImageEncoder(Encoder):
         from PIL import Image
 
         if file := samples.rows[number].file:
-            return read_picture(file)
+            return read_image(file)
         (rows,) = samples.arrays.values()
         return Image.fromarray(np.squeeze(rows[number])).convert("RGB")
 
@@ -98,8 +98,8 @@ class ImageEncoder(Encoder):
         return {self._name: np.asarray(self._preprocess(sample), np.float32)}
 
 
-def read_picture(file: str) -> Any:
-    """Return the image in a file, upright and in 8-bit RGB. Raise Unreadable if the file is damaged."""
+def read_image(file: str) -> Any:
+    """Return the image in a file, upright and in 8-bit RGB. Raise UnreadableSample if the file is damaged."""
     from PIL import ExifTags, Image, ImageOps
 
     try:
@@ -116,11 +116,11 @@ def read_picture(file: str) -> Any:
     except (SkipModel, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise errors of many kinds on a damaged file
-        raise Unreadable from error
+        raise UnreadableSample from error
 
 
-def read_sound(file: str, rate: int) -> np.ndarray:
-    """Return the audio in a file, in mono at that sample rate. Raise Unreadable if it is damaged or too short."""
+def read_audio(file: str, rate: int) -> np.ndarray:
+    """Return the audio in a file, in mono at that rate. Raise UnreadableSample if it is damaged or too short."""
     try:
         import soundfile
     except ImportError as error:
@@ -128,16 +128,16 @@ def read_sound(file: str, rate: int) -> np.ndarray:
     try:
         with open(file, "rb") as opened, soundfile.SoundFile(opened) as audio:
             if audio.frames > MAX_AUDIO_FRAMES:  # libsndfile cannot read a FLAC stream of unknown length to its end
-                raise Unreadable
+                raise UnreadableSample
             channels, file_rate = audio.read(dtype="float32", always_2d=True), audio.samplerate
     except (OSError, soundfile.SoundFileError) as error:
-        raise Unreadable from error
+        raise UnreadableSample from error
     if len(channels) < MIN_AUDIO_S * file_rate:
-        raise Unreadable
-    return resampled(channels.mean(axis=1), file_rate, rate)
+        raise UnreadableSample
+    return resample_audio(channels.mean(axis=1), file_rate, rate)
 
 
-def resampled(audio: np.ndarray, from_rate: int, to_rate: int) -> np.ndarray:
+def resample_audio(audio: np.ndarray, from_rate: int, to_rate: int) -> np.ndarray:
     """Return the audio at another sample rate, as float32."""
     if from_rate != to_rate:
         from scipy.signal import resample_poly
@@ -166,7 +166,7 @@ class TextEncoder(Encoder):
         text = (row.text, row.text_pair) if row.text_pair else row.text
         length = len(self._tokens(text)["input_ids"])
         if not length:
-            raise Unreadable
+            raise UnreadableSample
         self._truncated[number] = length == self.settings["most_tokens"]
         return text
 

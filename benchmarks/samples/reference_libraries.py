@@ -22,7 +22,7 @@ Answer = list[np.ndarray]  # the outputs for one sample, without a batch axis
 
 
 @dataclass(frozen=True)
-class Library:
+class LibraryModel:
     """One model, loaded by its library in fp32."""
 
     name: str  # the name of the call, for messages and the model card
@@ -53,7 +53,9 @@ def load_sentence_transformers(class_name: str, folder: str, device: str) -> Any
     )
 
 
-def transformers_text(model_class: Any, folder: str, device: str, max_tokens: int | None, only_logits: bool) -> Library:
+def load_transformers_text_model(
+    model_class: Any, folder: str, device: str, max_tokens: int | None, only_logits: bool
+) -> LibraryModel:
     """Load a text model with `model_class` and its tokenizer. Texts are truncated at `max_tokens`, its limit."""
     from transformers import AutoTokenizer
 
@@ -66,16 +68,18 @@ def transformers_text(model_class: Any, folder: str, device: str, max_tokens: in
         texts = text if isinstance(text, tuple) else (text,)
         return call(tokenizer(*texts, truncation=bool(max_tokens), max_length=max_tokens, return_tensors="pt"))
 
-    return Library("transformers' tokenizer and model", answer)
+    return LibraryModel("transformers' tokenizer and model", answer)
 
 
-def transformers_image(model_class: Any, folder: str, device: str, only_logits: bool) -> Library:
+def load_transformers_image_model(model_class: Any, folder: str, device: str, only_logits: bool) -> LibraryModel:
     """Load an image model with `model_class` and its image processor."""
     from transformers import AutoImageProcessor
 
     processor = AutoImageProcessor.from_pretrained(folder)
     call = _transformers_model(model_class, folder, device, only_logits)
-    return Library("transformers' image processor and model", lambda image: call(processor(image, return_tensors="pt")))
+    return LibraryModel(
+        "transformers' image processor and model", lambda image: call(processor(image, return_tensors="pt"))
+    )
 
 
 def _transformers_model(model_class: Any, folder: str, device: str, only_logits: bool) -> Callable[[Any], Answer]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from veribench.benchmarks.base.state import Arrays
-from veribench.benchmarks.samples.drawn import samples_of
 from veribench.benchmarks.samples.encoders import REAL_TOKENS
+from veribench.benchmarks.samples.loading import load_samples
 from veribench.core.common.cache import cached_folder
 from veribench.core.common.errors import SkipModel
 from veribench.core.schema.quality import DataSet
@@ -18,7 +18,7 @@ def attach_data_files(data: DataSet | None, inputs: list[ModelInput]) -> list[Mo
     """Return the inputs, with a file of rows attached to each that an .npz fills, so that the data is what is timed."""
     if not data or not data.arrays:
         return inputs
-    samples, arrays = samples_of(data), arrays_by_input(data, [str(item.name) for item in inputs])
+    samples, arrays = load_samples(data), arrays_by_input(data, [str(item.name) for item in inputs])
 
     def with_file(item: ModelInput) -> ModelInput:
         array, axis = arrays[str(item.name)], item.batch_axis
@@ -46,10 +46,10 @@ def image_inputs(inputs: Sequence[ModelInput]) -> list[ModelInput]:
     return [item for item in inputs if len(item.shape or []) == 4]
 
 
-def make_batch(encoded: Sequence[Arrays], inputs: Sequence[ModelInput], timed: Arrays, any_length: bool) -> Arrays:
+def make_batch(encoded: Sequence[Arrays], inputs: Sequence[ModelInput], timed: Arrays, variable_length: bool) -> Arrays:
     """Stack encoded samples into a batch with the shapes and dtypes of the `timed` one, repeating them if need be.
 
-    An input that the data lacks keeps its timed value. With `any_length`, the samples keep their own size. Raise
+    An input that the data lacks keeps its timed value. With `variable_length`, the samples keep their own size. Raise
     SkipModel if the data does not fit.
     """
     batch = dict(timed)
@@ -64,10 +64,11 @@ def make_batch(encoded: Sequence[Arrays], inputs: Sequence[ModelInput], timed: A
             rows = encoded[0][name][None] if example.ndim > encoded[0][name].ndim else encoded[0][name]
         else:
             rows = np.stack([encoded[row % len(encoded)][name] for row in range(example.shape[axis])], axis)
-        if rows.size != example.size and not any_length:
+        if rows.size != example.size and not variable_length:
             raise SkipModel(f"the data gives {name} the shape {rows.shape}, and it is timed with {example.shape}")
         batch[name] = np.array(
-            rows if any_length else rows.reshape(example.shape), str if example.dtype.kind == "U" else example.dtype
+            rows if variable_length else rows.reshape(example.shape),
+            str if example.dtype.kind == "U" else example.dtype,
         )
         if example.dtype.kind in "biu":
             _require_exact_cast(name, rows, batch[name])

@@ -15,7 +15,9 @@ from veribench.core.worker.faults import OUT_OF_MEMORY
 from veribench.utils.machine.system import is_local
 
 PLANNING_TIMEOUT_S = 3
-UNTRUSTED = "its TLS certificate is not trusted, or is for another name. Name a private authority in SSL_CERT_FILE"
+UNTRUSTED_CERTIFICATE_MESSAGE = (
+    "its TLS certificate is not trusted, or is for another name. Name a private authority in SSL_CERT_FILE"
+)
 # Shared files never quote a server, since it may echo a key or the user's data. They name one of these kinds.
 ERROR_KINDS = {
     "out of memory": OUT_OF_MEMORY,
@@ -53,7 +55,7 @@ def proxy_for(url: str) -> str | None:
     return str(prepend_scheme_if_needed(proxy, "http")) if proxy else None
 
 
-def trusted_authorities() -> str:
+def ca_bundle_path() -> str:
     """Return the file or folder of the certificate authorities that every request to a server trusts."""
     from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
@@ -89,14 +91,14 @@ class Client:
         self.url = url.rstrip("/")
         self._timeout = (PLANNING_TIMEOUT_S, timeout_s + 1)  # The scheduler's timeout must fire first.
         self.headers = headers or {}
-        self.why_it_ended: Callable[[], str | None] = lambda: None  # It is set for a server that Veribench started.
+        self.exit_reason: Callable[[], str | None] = lambda: None  # It is set for a server that Veribench started.
         self._session = requests.Session()
         self._session.params = query or {}
         self._session.trust_env = False
         if proxy := proxy_for(url):
             self._session.proxies = {"all": proxy}
         if url.startswith("https"):
-            self._session.verify = trusted_authorities()
+            self._session.verify = ca_bundle_path()
         # llama-server drops a kept connection after a stream, which would lose the next request.
         self._session.headers.update({"Connection": "close"} | (headers or {}))
 
@@ -138,10 +140,10 @@ class Client:
 
     def _connection_failure(self, path: str, error: OSError) -> Failure:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return Failure(f"{self.name} cannot be used: {UNTRUSTED}")
+            return Failure(f"{self.name} cannot be used: {UNTRUSTED_CERTIFICATE_MESSAGE}")
         if "read timed out" in str(error).lower():
             return Failure(f"{self.name} stalled during {path}")
-        return Unreachable(f"{self.name} went away during {path} ({self.why_it_ended() or type(error).__name__})")
+        return Unreachable(f"{self.name} went away during {path} ({self.exit_reason() or type(error).__name__})")
 
 
 def client_at(name: str, url: str, timeout_s: float) -> Client:

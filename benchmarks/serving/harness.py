@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, cast
 
-from veribench.benchmarks.base.built_in import BuiltIn
-from veribench.benchmarks.samples.drawn import samples_of
+from veribench.benchmarks.base.built_in import BuiltInHarness
+from veribench.benchmarks.samples.loading import load_samples
 from veribench.benchmarks.serving import load_warnings, prompts
-from veribench.benchmarks.serving.answers import GarbageCheck, KnownAnswers
+from veribench.benchmarks.serving.answer_checks import GarbageCheck, KnownAnswers
 from veribench.benchmarks.serving.prompts import Prompt, SyntheticPrompts, UserPrompts
-from veribench.benchmarks.serving.requester import HiddenTokens, Requester
-from veribench.benchmarks.serving.stream import Address, Reply
+from veribench.benchmarks.serving.requester import HiddenTokenDetector, Requester
+from veribench.benchmarks.serving.stream import Endpoint, Reply
 from veribench.benchmarks.serving.traffic import Traffic
 from veribench.core.analysis.metrics.definitions import (
     EACH_REQUEST,
@@ -80,8 +80,8 @@ class LoadRound(RoundInProgress):
         return report
 
 
-class ServingHarness(BuiltIn):
-    """Measures a server under load. A subclass says where the server is; the harness's "model" is that address."""
+class ServingHarness(BuiltInHarness):
+    """Measures a server under load. A subclass says where the server is; the harness's "model" is that endpoint."""
 
     use_case = SERVING
     served = True
@@ -91,7 +91,7 @@ class ServingHarness(BuiltIn):
     @cached_property
     def user_prompts(self) -> list[str]:
         """Return the prompts of the user's --data, or none if synthetic prompts are to be sent."""
-        return [row.text or "" for row in samples_of(self.spec.data).rows] if self.spec.data else []
+        return [row.text or "" for row in load_samples(self.spec.data).rows] if self.spec.data else []
 
     def prepare_inputs(self) -> None:
         """Find the request format that the server accepts, and how many tokens it counts in a prompt."""
@@ -100,35 +100,37 @@ class ServingHarness(BuiltIn):
         self._runner.run(self._probe_the_server())
 
     @abstractmethod
-    def connect(self) -> Address:
-        """Start or find the server, and return its address."""
+    def connect(self) -> Endpoint:
+        """Start or find the server, and return its endpoint."""
 
-    def load_model(self) -> Address:
-        self.address = self.connect()
-        return self.address
+    def load_model(self) -> Endpoint:
+        self.endpoint = self.connect()
+        return self.endpoint
 
     @property
     def route(self) -> str | None:
         """Return `chat` or `completions` if the user chose one, or None to try both."""
         return self.params.get("route")
 
-    async def check_the_model(self, requester: Requester) -> None:
+    async def check_model_name(self, requester: Requester) -> None:
         """Raise Skip if the server would answer with another model than the one that was asked for."""
 
     async def _probe_the_server(self) -> None:
         spec, shared = self.spec, self.params.get("shared_prefix_tokens", 0)
         timeout_s = spec.request_timeout_s or min(REQUEST_TIMEOUT_S, spec.timeout_s / 4)
-        self._requester = requester = Requester(self.address, timeout_s)
+        self._requester = requester = Requester(self.endpoint, timeout_s)
         await requester.probe(self.route)
-        await self.check_the_model(requester)
+        await self.check_model_name(requester)
         self._prompts: SyntheticPrompts | UserPrompts
         if self.user_prompts:
             first = self.round_number * load_size(spec).max_requests
-            self._prompts = user_prompts = UserPrompts(self.user_prompts, requester.rate, shared, first)
-            longest = await self._detect_truncation(user_prompts.of(user_prompts.longest).text)
-            filler_words = round((longest - requester.rate.overhead - shared) / requester.rate.per_word)
+            self._prompts = user_prompts = UserPrompts(self.user_prompts, requester.token_estimate, shared, first)
+            longest = await self._detect_truncation(user_prompts.prompt_for(user_prompts.longest).text)
+            filler_words = round(
+                (longest - requester.token_estimate.overhead - shared) / requester.token_estimate.per_word
+            )
         else:
-            self._prompts = SyntheticPrompts(requester.rate, self.params["prompt_tokens"], shared)
+            self._prompts = SyntheticPrompts(requester.token_estimate, self.params["prompt_tokens"], shared)
             await self._detect_truncation(next(self._prompts).text)
             filler_words = self._prompts.random_word_count
         self._known_answers = KnownAnswers(requester, self._prompts.shared, filler_words, self.params["max_tokens"])
@@ -139,7 +141,7 @@ class ServingHarness(BuiltIn):
         A server that truncates counts no more tokens in a prompt that is twenty words longer.
         """
         both = (f"{prompts.random_words(count)} {longest}" for count in (5, 25))
-        counts = [(await self._requester.trial(text)).record.prompt_tokens for text in both]
+        counts = [(await self._requester.send_probe(text)).record.prompt_tokens for text in both]
         if counts[0] and counts[1] and counts[1] < counts[0] + 10:
             self._truncated_at = counts[1]
         return counts[0] or 0
@@ -150,12 +152,12 @@ class ServingHarness(BuiltIn):
         record, counted = reply.record, reply.record.prompt_tokens
         if counted is not None and (counted < prompt.min_tokens or 0 < self._truncated_at == counted):
             record.error, record.detail = "cut prompt", f"the server read only {counted} tokens of a prompt"
-        elif reply.is_all_hidden and self._requester.uses_reasoning:
+        elif reply.is_only_hidden_reasoning and self._requester.uses_reasoning:
             record.detail = f"hidden reasoning used all {self.params['max_tokens']} tokens. Raise --max_tokens"
-        self._requester.quote(reply.error_message)
+        self._requester.log_server_message(reply.error_message)
         return reply
 
-    def sample(self, model: Address, inputs: None) -> Sample:
+    def sample(self, model: Endpoint, inputs: None) -> Sample:
         """Send one request to the idle server, which shows how long one takes and what the server writes."""
         assert self._runner
         prompt, requester = next(self._prompts), self._requester
@@ -165,7 +167,7 @@ class ServingHarness(BuiltIn):
             raise Skip(
                 f"the server refuses a request of this size ({record.detail}). Change --prompt_tokens or --max_tokens"
             )
-        if reply.is_all_hidden and requester.uses_reasoning:
+        if reply.is_only_hidden_reasoning and requester.uses_reasoning:
             raise Skip(f"no token can be timed, since {record.detail}")
         requester.failed_trials += [record.error] if record.error else []
         self._idle_latency_s = 0 if record.error else record.latency_ms / 1000
@@ -175,8 +177,8 @@ class ServingHarness(BuiltIn):
     def send_load(self) -> Traffic:
         """Send the whole load, and return its traffic with the record of every request."""
         assert self._runner
-        spec, questions = self.spec, itertools.cycle(self._known_answers.right_when_idle)
-        self._hidden_tokens = HiddenTokens(self._requester)
+        spec, questions = self.spec, itertools.cycle(self._known_answers.correct_when_idle)
+        self._hidden_tokens = HiddenTokenDetector(self._requester)
 
         async def ask(due: float, is_a_question: bool) -> Request:
             if is_a_question and (question := next(questions, None)):
@@ -192,7 +194,9 @@ class ServingHarness(BuiltIn):
         if spec.rate:
             self._runner.run(traffic.send_at_rate(spec.rate, random.Random(self.round_number), spec.warmup is None))
         else:
-            self._runner.run(traffic.send_from_users(spec.concurrency or 1, self._idle_latency_s, spec.warmup is None))
+            self._runner.run(
+                traffic.send_with_concurrency(spec.concurrency or 1, self._idle_latency_s, spec.warmup is None)
+            )
         return traffic
 
     def discard_false_token_times(self) -> None:
@@ -200,11 +204,11 @@ class ServingHarness(BuiltIn):
         assert self._runner
         self._runner.run(self._hidden_tokens.drop_false_times())
 
-    def check(self, model: Address, inputs: None, output: Any, v: Validator, final: bool) -> None:
+    def check(self, model: Endpoint, inputs: None, output: Any, v: Validator, final: bool) -> None:
         assert self._runner
         if final:
             self._check_the_load(v, *output)
-            checks = self._runner.run(self._garbage.after_the_load())
+            checks = self._runner.run(self._garbage.check_after_load())
             v.checks += checks
             if not checks and output[1]:
                 detail = "the server repeats itself also when idle, so its replies were not checked for garbage"
@@ -223,7 +227,7 @@ class ServingHarness(BuiltIn):
         self._warn(traffic, steady, throughput)
 
     def _warn(self, traffic: Traffic, steady: Sequence[Request], throughput: Rates) -> None:
-        reusable = self._requester.rate.overhead + self.params.get("shared_prefix_tokens", 0)
+        reusable = self._requester.token_estimate.overhead + self.params.get("shared_prefix_tokens", 0)
         self.warnings += load_warnings.client_lag_warnings(traffic.lags_ms, steady)
         self.warnings += load_warnings.reply_warnings(steady, self.params["max_tokens"], reusable)
         if self.spec.rate:

@@ -7,7 +7,7 @@ from typing import Any
 from veribench.benchmarks.base.text_harness import TextHarness
 from veribench.benchmarks.serving.client import Client
 from veribench.benchmarks.serving.harness import ServingHarness
-from veribench.benchmarks.serving.stream import Address
+from veribench.benchmarks.serving.stream import Endpoint
 from veribench.core.schema import Ran
 
 
@@ -23,14 +23,14 @@ class ManagedServing(ServingHarness):
     @cached_property
     def manager(self) -> Any:
         """Return the text generation harness that manages the server. Its warnings count as this cell's."""
-        keeper = self.new_manager()
-        keeper.warnings = self.warnings
-        return keeper
+        harness = self.new_manager()
+        harness.warnings = self.warnings
+        return harness
 
     def prepare(self) -> dict[str, Any]:
         return dict(self.manager.prepare())
 
-    def observe(self, model: Address, inputs: Any) -> Ran:
+    def observe(self, model: Endpoint, inputs: Any) -> Ran:
         return Ran.model_validate(self.manager.observe(self.client, None))
 
     def external_server_gpu_gb(self) -> float | None:

@@ -11,7 +11,7 @@ from veribench.core.common.notices import Fault
 from veribench.utils.config import texts
 
 OPENING_WORDS = 5  # These are drawn again for every request.
-SHORT, LONG = 8, 40  # The words in the two trial prompts that measure the tokens per word.
+SHORT_PROBE_WORDS, LONG_PROBE_WORDS = 8, 40  # The words in the two probe prompts that measure the tokens per word.
 SLACK_TOKENS = 4
 MIN_TOKEN_SHARE = 0.9  # A prompt with a smaller share of its expected tokens was truncated.
 
@@ -67,32 +67,32 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class TokenRate:
+class TokenEstimate:
     """How many tokens the server counts for a prompt of a given number of words."""
 
     overhead: float  # The tokens of the server's template and of the request for a story.
     per_word: float
 
     @classmethod
-    def between(cls, short_tokens: int, long_tokens: int) -> "TokenRate":
-        """Return the rate that fits the server's counts for the short and the long trial prompt."""
+    def from_counts(cls, short_tokens: int, long_tokens: int) -> "TokenEstimate":
+        """Return the estimate that fits the server's counts for the short and the long probe prompt."""
         if long_tokens <= short_tokens:
             detail = f"the server counts {long_tokens} tokens in a long prompt, and {short_tokens} in a short one"
             raise Failure(Fault.REQUESTS_FAILED.message(f"cut prompt: {detail}"))
-        per_word = (long_tokens - short_tokens) / (LONG - SHORT)
-        return cls(short_tokens - SHORT * per_word, per_word)
+        per_word = (long_tokens - short_tokens) / (LONG_PROBE_WORDS - SHORT_PROBE_WORDS)
+        return cls(short_tokens - SHORT_PROBE_WORDS * per_word, per_word)
 
 
 class SyntheticPrompts:
     """An endless supply of random prompts of about `tokens` tokens, of which the first `shared_tokens` never change."""
 
-    def __init__(self, rate: TokenRate, tokens: int, shared_tokens: int) -> None:
-        shared_words = round(shared_tokens / rate.per_word)
+    def __init__(self, estimate: TokenEstimate, tokens: int, shared_tokens: int) -> None:
+        shared_words = round(shared_tokens / estimate.per_word)
         self.shared = _shared_prefix(shared_words)
-        self.random_word_count = round((tokens - rate.overhead) / rate.per_word) - shared_words
+        self.random_word_count = round((tokens - estimate.overhead) / estimate.per_word) - shared_words
         self._min_tokens = MIN_TOKEN_SHARE * tokens - SLACK_TOKENS
         if self.random_word_count < OPENING_WORDS:
-            needed = round(rate.overhead + (OPENING_WORDS + shared_words) * rate.per_word)
+            needed = round(estimate.overhead + (OPENING_WORDS + shared_words) * estimate.per_word)
             raise Skip(f"with the server's template, a prompt needs {needed} tokens. Raise --prompt_tokens")
 
     def __next__(self) -> Prompt:
@@ -102,15 +102,15 @@ class SyntheticPrompts:
 class UserPrompts:
     """An endless supply of the user's prompts, in turn, each after a few random words that defeat caching."""
 
-    def __init__(self, rows: Sequence[str], rate: TokenRate, shared_tokens: int, first: int) -> None:
-        self.shared = _shared_prefix(round(shared_tokens / rate.per_word))
+    def __init__(self, rows: Sequence[str], estimate: TokenEstimate, shared_tokens: int, first: int) -> None:
+        self.shared = _shared_prefix(round(shared_tokens / estimate.per_word))
         self._rows = itertools.islice(itertools.cycle(rows), first % len(rows), None)
         self.longest = max(rows, key=len)
 
-    def of(self, row: str) -> Prompt:
+    def prompt_for(self, row: str) -> Prompt:
         """Return the prompt for one row of the user's data."""
         text = f"{self.shared}{random_words(OPENING_WORDS)}\n\n{row}"
         return Prompt(text, MIN_TOKEN_SHARE * len(text.split()) - SLACK_TOKENS)
 
     def __next__(self) -> Prompt:
-        return self.of(next(self._rows))
+        return self.prompt_for(next(self._rows))

@@ -27,14 +27,14 @@ EXIT_TIMEOUT_S = 1  # A server's socket closes a moment before its process ends.
 LAST_LINES = 40
 CRASH_CODES = (-signal.SIGSEGV, 128 + signal.SIGSEGV, 0xC0000005)  # Directly, through a shell, on Windows.
 # Log lines that explain an exit, with the most reliable first.
-CAUSES = (
+EXIT_CAUSE_PATTERNS = (
     OUT_OF_MEMORY,
     re.compile(r"invalid value for main_gpu"),
     re.compile(r"error loading model|error while handling argument|^error:|GGML_ASSERT|what\(\):"),
     re.compile(r"^\w[\w.]*(Error|Exception): |: error: "),
 )
 # Warnings that a server survives also say "failed", so these come last.
-CLUES = (re.compile(r"error|fail|couldn't", re.IGNORECASE),)
+WEAK_ERROR_PATTERNS = (re.compile(r"error|fail|couldn't", re.IGNORECASE),)
 
 
 class UnexplainedCrash(Failure):
@@ -69,11 +69,13 @@ class ServerProcess:
         while True:
             try:
                 client.request(path)
-                client.why_it_ended = partial(self._exit_reason, EXIT_TIMEOUT_S)
+                client.exit_reason = partial(self._exit_reason, EXIT_TIMEOUT_S)
                 return
             except Failure:
                 if reason := self._exit_reason(when=" while starting"):
-                    if self._process.returncode in CRASH_CODES and not last_match(self._last_lines(), CAUSES):
+                    if self._process.returncode in CRASH_CODES and not last_match(
+                        self._last_lines(), EXIT_CAUSE_PATTERNS
+                    ):
                         raise UnexplainedCrash(f"{client.name} {reason}") from None
                     raise Failure(f"{client.name} {reason}") from None
                 if time.monotonic() > deadline:
@@ -90,7 +92,7 @@ class ServerProcess:
             return f"was killed{when}, as the system ran out of memory"
         how = f"exited with code {code}" if code >= 0 else f"was ended by a signal ({signal.strsignal(-code)})"
         lines = self._last_lines()
-        if cause := last_match(lines, CAUSES + CLUES):
+        if cause := last_match(lines, EXIT_CAUSE_PATTERNS + WEAK_ERROR_PATTERNS):
             return f"{how}{when}: {cause}"
         return f"{how}{when}; its last line was: {lines[-1]}" if lines else f"{how}{when}"
 

@@ -12,12 +12,17 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
-from veribench.benchmarks.serving.client import UNTRUSTED, proxy_for, trusted_authorities, with_error_kind
+from veribench.benchmarks.serving.client import (
+    UNTRUSTED_CERTIFICATE_MESSAGE,
+    ca_bundle_path,
+    proxy_for,
+    with_error_kind,
+)
 from veribench.core.schema.serving import Request, RequestError
 
 import aiohttp
 
-LONGEST_LINE_BYTES = 4_000_000
+MAX_LINE_BYTES = 4_000_000
 REFUSALS = {
     **dict.fromkeys((401, 403), "key"),
     **dict.fromkeys((404, 405, 501), "route"),
@@ -36,14 +41,14 @@ SUCCESS_FINISH_REASONS = (
     "tool_calls",
 )
 DRAIN_TIMEOUT_S = 0.25  # The longest wait for the end of the body after the last event.
-AT_ONCE_S = 0.0003  # Events that arrive closer together than this were sent together.
+SAME_CHUNK_GAP_S = 0.0003  # Events that arrive closer together than this were sent together.
 # If the first chunk held a larger share of a reply, the error of estimating its tokens would show in the TPOT.
-LARGEST_FIRST_CHUNK = 0.25
+MAX_FIRST_CHUNK_SHARE = 0.25
 ONE_WORD = re.compile(r"\s*[!-~]{0,16}\s*")
 
 
 @dataclass(frozen=True)
-class Address:
+class Endpoint:
     """Where requests go, and the model and credentials that they carry."""
 
     base: str  # The URL up to and including /v1.
@@ -74,7 +79,7 @@ class Reply:
     model: str | None = None  # The model that the server says answered.
     chunks: int = 0
     hidden_tokens: int = 0  # The reasoning tokens that the server counted but did not stream.
-    is_all_hidden: bool = False  # The server reached the token limit before it sent any text.
+    is_only_hidden_reasoning: bool = False  # The server reached the token limit before it sent any text.
 
     @property
     def text(self) -> str:
@@ -84,7 +89,7 @@ class Reply:
     @property
     def has_reasoning(self) -> bool:
         """Return whether the model reasoned. A chat template may open the reasoning, leaving only the closing tag."""
-        return bool(self.reasoning or self.hidden_tokens) or self.is_all_hidden or "think>" in self.content
+        return bool(self.reasoning or self.hidden_tokens) or self.is_only_hidden_reasoning or "think>" in self.content
 
     @property
     def answer(self) -> str:
@@ -104,14 +109,14 @@ class _RequestFailed(Exception):
         self.kind, self.detail, self.server_message = kind, with_error_kind(summary, server_message), server_message
 
 
-def new_session(address: Address, timeout_s: float) -> aiohttp.ClientSession:
+def new_session(endpoint: Endpoint, timeout_s: float) -> aiohttp.ClientSession:
     """Return an HTTP session for the load.
 
     llama-server drops a kept-alive connection after a stream, so connections are reused only over TLS, where a new one
     costs a handshake.
     """
-    if address.is_secure:
-        context, path = ssl.create_default_context(), trusted_authorities()
+    if endpoint.is_secure:
+        context, path = ssl.create_default_context(), ca_bundle_path()
         context.load_verify_locations(**{"capath" if os.path.isdir(path) else "cafile": path})
         connector, traces = aiohttp.TCPConnector(limit=0, ssl=context), [aiohttp.TraceConfig()]
         traces[0].on_connection_reuseconn.append(_note_reused_connection)
@@ -119,7 +124,7 @@ def new_session(address: Address, timeout_s: float) -> aiohttp.ClientSession:
         connector, traces = aiohttp.TCPConnector(limit=0, force_close=True), []
     return aiohttp.ClientSession(
         connector=connector,
-        headers=address.headers | {"Accept-Encoding": "identity"},
+        headers=endpoint.headers | {"Accept-Encoding": "identity"},
         timeout=aiohttp.ClientTimeout(total=timeout_s, ceil_threshold=1e9),
         cookie_jar=aiohttp.DummyCookieJar(),
         trace_configs=traces,
@@ -130,16 +135,16 @@ async def _note_reused_connection(session: aiohttp.ClientSession, context: Simpl
     context.trace_request_ctx["is_reused"] = True
 
 
-async def _post(session: aiohttp.ClientSession, address: Address, route: str, body: Any) -> aiohttp.ClientResponse:
+async def _post(session: aiohttp.ClientSession, endpoint: Endpoint, route: str, body: Any) -> aiohttp.ClientResponse:
     """Send a POST. It is sent again only if the server closed a kept-alive connection just as it was reused."""
     while True:
         connection = {"is_reused": False}
         try:
             return await session.post(
-                f"{address.base}/{route}",
+                f"{endpoint.base}/{route}",
                 json=body,
-                params=address.query,
-                proxy=address.proxy,
+                params=endpoint.query,
+                proxy=endpoint.proxy,
                 allow_redirects=False,  # A redirect would send the key elsewhere.
                 trace_request_ctx=connection,
             )
@@ -148,18 +153,20 @@ async def _post(session: aiohttp.ClientSession, address: Address, route: str, bo
                 raise
 
 
-async def send(session: aiohttp.ClientSession, address: Address, route: str, body: dict[str, Any], due: float) -> Reply:
+async def send(
+    session: aiohttp.ClientSession, endpoint: Endpoint, route: str, body: dict[str, Any], due: float
+) -> Reply:
     """Send one request and read its reply. `due` is on the clock of `time.perf_counter`."""
     events, reply = _EventReader(), Reply(record := Request())
     try:
         try:
-            async with await _post(session, address, route, body) as response:
+            async with await _post(session, endpoint, route, body) as response:
                 reply.status = status = response.status
                 if status == 200:
                     await events.read(response.content)
                 else:
-                    server_message = (await response.content.read(LONGEST_LINE_BYTES)).decode(errors="replace")
-                if address.is_secure:
+                    server_message = (await response.content.read(MAX_LINE_BYTES)).decode(errors="replace")
+                if endpoint.is_secure:
                     await _drain_body(response.content)
             if status != 200:
                 raise _RequestFailed(
@@ -168,7 +175,7 @@ async def send(session: aiohttp.ClientSession, address: Address, route: str, bod
         except TimeoutError:
             raise _RequestFailed("timeout", f"no whole reply in {session.timeout.total:g} s") from None
         except aiohttp.ClientConnectorCertificateError:
-            raise _RequestFailed("connection error", UNTRUSTED) from None
+            raise _RequestFailed("connection error", UNTRUSTED_CERTIFICATE_MESSAGE) from None
         except (aiohttp.ClientError, OSError) as error:
             raise _RequestFailed(
                 "unfinished stream" if reply.status else "connection error", type(error).__name__
@@ -215,7 +222,7 @@ class _EventReader:
         while chunk := await content.readany():
             now = time.perf_counter()
             *lines, rest = (rest + chunk).split(b"\n")
-            if len(rest) > LONGEST_LINE_BYTES:
+            if len(rest) > MAX_LINE_BYTES:
                 raise _RequestFailed("bad stream", "a line never ends")
             if any(line and self._is_done_after(line, now) for line in lines):
                 return
@@ -277,7 +284,7 @@ class _EventReader:
         )
         reply.hidden_tokens = 0 if reply.reasoning or "think>" in reply.content else self._reasoning_tokens()
         if not reply.text.strip() or output == 0:
-            reply.is_all_hidden = self._finish_reason in LENGTH_FINISH_REASONS and prompt is not None
+            reply.is_only_hidden_reasoning = self._finish_reason in LENGTH_FINISH_REASONS and prompt is not None
             record.prompt_tokens = prompt
             raise _RequestFailed("empty reply", "the reply has no text")
         if prompt is None or output is None:
@@ -306,7 +313,7 @@ class _EventReader:
         Events that arrive together count as one chunk.
         """
         times, events = self.times, 1
-        at_once_s = min(AT_ONCE_S, (self.last_at - times[0]) / len(times) / 10)
+        at_once_s = min(SAME_CHUNK_GAP_S, (self.last_at - times[0]) / len(times) / 10)
         while events < len(times) and times[events] - times[events - 1] <= at_once_s:
             events += 1
         first = "".join(self._reasoning[:events] + self._content[:events])
@@ -315,4 +322,4 @@ class _EventReader:
             return max(0, streamed - events)
         share = len(first) / sum(map(len, self._reasoning + self._content))
         estimate = min(max(events, round(streamed * share)), events + spare)
-        return streamed - estimate if estimate <= LARGEST_FIRST_CHUNK * streamed else 0
+        return streamed - estimate if estimate <= MAX_FIRST_CHUNK_SHARE * streamed else 0

@@ -9,7 +9,7 @@ from veribench.core.analysis.metrics.load import LoadSize, SteadyWindow
 from veribench.core.schema.serving import Phase, Request
 
 # Sends one request, given when it was due and whether it is a known-answer question, and returns its record.
-Ask = Callable[[float, bool], Awaitable[Request]]
+SendRequest = Callable[[float, bool], Awaitable[Request]]
 
 TICK_S = 0.02
 REPLIES_TO_END_RAMP_UP = 2
@@ -22,7 +22,7 @@ class Traffic:
     steady state.
     """
 
-    def __init__(self, ask: Ask, size: LoadSize, timeout_s: float) -> None:
+    def __init__(self, ask: SendRequest, size: LoadSize, timeout_s: float) -> None:
         """No request starts later than `timeout_s` from now."""
         self.requests: list[Request] = []
         self.lags_ms: list[float] = []  # How late this process woke from each of its regular sleeps.
@@ -43,7 +43,7 @@ class Traffic:
         closed = self._window_end or time.perf_counter()
         return SteadyWindow(1000 * ((self._window_start or closed) - self._began), 1000 * (closed - self._began))
 
-    async def send_from_users(self, users: int, idle_latency_s: float, staggers_users: bool) -> None:
+    async def send_with_concurrency(self, users: int, idle_latency_s: float, staggers_users: bool) -> None:
         """Keep `users` requests in flight: each user sends the next request as soon as the last has ended."""
 
         async def user(number: int) -> None:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from veribench.benchmarks.base.state import Arrays
-from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.encoders import ArrayEncoder, Encoder
-from veribench.benchmarks.samples.reference_libraries import Answer, Library
+from veribench.benchmarks.samples.loading import Samples
+from veribench.benchmarks.samples.reference_libraries import Answer, LibraryModel
 from veribench.benchmarks.task.model import TaskModel
 from veribench.core.common.errors import SkipModel
 from veribench.core.schema.scores import ScoreKind
@@ -42,16 +42,16 @@ class TaskData:
             raise SkipModel(f"this workload has no preprocessing, so give --data as an .npz of {', '.join(names)}")
         return ArrayEncoder(arrays_by_input(samples.data, names))
 
-    def open_library(self, device: str) -> Library | None:
+    def load_library_model(self, device: str) -> LibraryModel | None:
         """Load the model as its own library runs it, from a raw sample to the answer.
 
         Return None if there is no such library, or if the task's module and encoder are the library's own.
         """
         return None
 
-    def library(self, device: str = "cpu") -> Library | None:
-        """Return what `open_library` does, or None for random weights, which no library can load."""
-        return None if self.task.spec.weights == "random" else self.open_library(device)
+    def library(self, device: str = "cpu") -> LibraryModel | None:
+        """Return what `load_library_model` does, or None for random weights, which no library can load."""
+        return None if self.task.spec.weights == "random" else self.load_library_model(device)
 
     def make_batch(self, encoded: list[Arrays]) -> Arrays:
         """Stack encoded samples into one batch of `batch_size` rows, repeating them if there are too few."""
@@ -76,7 +76,7 @@ class TaskData:
         return self.task.state.get("classes") or self.task.state.get("labels", [])
 
     @property
-    def may_choose_a_class(self) -> bool:
+    def may_be_classifier(self) -> bool:
         """Return whether an output may be a choice of one class. Multi-label and multi-target models make none."""
         if self.task.state["loader"] != "transformers":
             return True

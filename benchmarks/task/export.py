@@ -11,7 +11,7 @@ from veribench.benchmarks.task.usage import ExportTarget, Usage, array_usage, te
 from veribench.utils.inputs.data_inputs import TOKENS
 from veribench.utils.models.class_names import LABELS_FILE
 
-FreeAxes = list[dict[int, str]]  # for each input, the name of each dynamic axis
+DynamicAxes = list[dict[int, str]]  # for each input, the name of each dynamic axis
 
 
 class TaskExport:
@@ -41,7 +41,7 @@ class TaskExport:
     def write_labels(self, folder: Path, output_sizes: set[int]) -> None:
         """Write the class names, if there are any. For a user's file, their number must match a size of an output."""
         task = self.task
-        is_users_file = not task.by_rows or task.state["loader"] == "state_dict"
+        is_users_file = not task.has_independent_rows or task.state["loader"] == "state_dict"
         names = task.state.get("classes")
         if not names and is_users_file:
             names = find_class_names(task.spec, task.state)
@@ -51,9 +51,9 @@ class TaskExport:
                 "".join(" ".join(name.split()) + "\n" for name in names), encoding="utf-8"
             )
 
-    def free_axes(self) -> list[FreeAxes]:
+    def dynamic_axes_to_try(self) -> list[DynamicAxes]:
         """Return the choices of dynamic axes to try, from the most that are hoped for to the fewest that will do."""
-        axes, input_count = self.task.open_axes, len(self.task.state["input_names"])
+        axes, input_count = self.task.dynamic_axes, len(self.task.state["input_names"])
         return [[dict(enumerate(axes[:count]))] * input_count for count in range(len(axes), 0, -1)]
 
     def names_of_outputs(self, count: int) -> list[str]:
@@ -63,6 +63,6 @@ class TaskExport:
         return ["output"] if count == 1 else [f"output_{number}" for number in range(count)]
 
     @property
-    def keeps_its_batch_size(self) -> bool:
+    def requires_fixed_batch_size(self) -> bool:
         """Return whether the export must refuse other batch sizes, since its quality was shown only at this one."""
-        return self.task.spec.precision_info.scales_per_batch and self.task.converts
+        return self.task.spec.precision_info.scales_per_batch and self.task.needs_conversion

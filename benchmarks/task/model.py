@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, cast
 
 from veribench.benchmarks.base.model_sources import source_files, weights_digest
-from veribench.benchmarks.base.state import INPUTS, Arrays, Infer, State, read_arrays
+from veribench.benchmarks.base.state import INPUTS_FILE, Arrays, Infer, State, read_arrays
 from veribench.core.common.cache import content_digest, package_versions
 from veribench.core.schema import Spec, TimedInput
 from veribench.utils.config import ModelInfo, registry
@@ -33,11 +33,11 @@ class TaskModel(ABC):
 
     version: ClassVar[int] = 1  # raise it when the inputs or the model's wrapper change, to start a new history
     min_rows: ClassVar[int] = 1  # the number of distinct rows that the answer check needs, whatever the batch size
-    by_rows: ClassVar[bool] = True  # every input and output has the batch first, and its rows are independent
-    open_axes: ClassVar[tuple[str, ...]] = ("batch",)  # the leading axes of every input, which an export keeps dynamic
+    has_independent_rows: ClassVar[bool] = True  # also, every input and output has the batch as its first axis
+    dynamic_axes: ClassVar[tuple[str, ...]] = ("batch",)  # every input's leading axes that stay dynamic in an export
 
-    outputs_as_it_is: Infer | None = None  # set by a runtime, to run a file that no other runtime can read
-    given_inputs: Arrays | None = None  # replaces the timed inputs, to build the model for another shape
+    run_original: Infer | None = None  # set by a runtime, to run a file that no other runtime can read
+    input_override: Arrays | None = None  # replaces the timed inputs, to build the model for another shape
 
     def __init__(self, spec: Spec, params: dict[str, Any], state: Mapping[str, Any]) -> None:
         self.spec = spec
@@ -88,7 +88,7 @@ class TaskModel(ABC):
         """
         return None
 
-    def for_parity(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+    def parity_outputs(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
         """Return the outputs that a parity check should compare. By default that is all of them."""
         return outputs
 
@@ -111,7 +111,7 @@ class TaskModel(ABC):
             _last_built[key] = self.module()
         return _last_built[key]
 
-    def on_device(self, device: Any, dtype: Any) -> Any:
+    def module_on_device(self, device: Any, dtype: Any) -> Any:
         """Return a new copy of the module on that device and in that dtype."""
         return self.module().to(device, dtype)
 
@@ -133,14 +133,16 @@ class TaskModel(ABC):
 
     def inputs(self, batch_size: int | None = None, first_row: int = 0) -> Arrays:
         """Return one batch of the prepared inputs by name. By default it is the batch that is timed."""
-        if self.given_inputs:
-            return dict(self.given_inputs)
-        arrays = self.read_prepared(INPUTS, batch_size or self.batch_size, first_row)
+        if self.input_override:
+            return dict(self.input_override)
+        arrays = self.read_prepared(INPUTS_FILE, batch_size or self.batch_size, first_row)
         return dict(zip(self.state["input_names"], arrays, strict=True))
 
     def read_prepared(self, file_name: str, batch_size: int, first_row: int = 0) -> list[np.ndarray]:
         """Return one batch from the file of prepared inputs, or from that of the original model's outputs."""
-        return read_arrays(Path(self.state["reference"]) / file_name, batch_size if self.by_rows else None, first_row)
+        return read_arrays(
+            Path(self.state["reference"]) / file_name, batch_size if self.has_independent_rows else None, first_row
+        )
 
     def timed_inputs(self) -> list[TimedInput]:
         """Describe the timed inputs for the result: each one's name and shape, and where they came from."""
@@ -153,11 +155,11 @@ class TaskModel(ABC):
             for name, rows in self.inputs(1).items()
         ]
 
-    def settings(self) -> list[Any]:
+    def work_affecting_values(self) -> list[Any]:
         """Return the input values that change how much work a call does. They go into the workload digest."""
         return []
 
-    def other_noise(self) -> Arrays | None:
+    def second_random_batch(self) -> Arrays | None:
         """Return a second random batch of the same shapes, or None if the timed inputs are not random."""
         return None
 
@@ -166,7 +168,7 @@ class TaskModel(ABC):
         return "give real data"
 
     @property
-    def stand_ins(self) -> str:
+    def default_inputs_description(self) -> str:
         """Return a phrase that names the inputs which are used when the user gives no data."""
         return f"{CALIBRATION_ROWS} built-in samples"
 
@@ -176,20 +178,20 @@ class TaskModel(ABC):
         return 0
 
     @property
-    def takes_any_length(self) -> bool:
+    def has_variable_length(self) -> bool:
         """Return whether the size of an input may follow the sample, as the length of a text does."""
-        return "sequence" in self.open_axes
+        return "sequence" in self.dynamic_axes
 
     @property
-    def input_of_any_length(self) -> str:
-        """Return the name of the input whose last axis follows the sample, if the model `takes_any_length`."""
+    def variable_length_input(self) -> str:
+        """Return the name of the input whose last axis follows the sample, if `has_variable_length` is true."""
         names = self.state["input_names"]
         return TOKENS[0] if TOKENS[0] in names else names[0]
 
     # How the cell differs from the original model.
 
     @property
-    def converts(self) -> bool:
+    def needs_conversion(self) -> bool:
         """Return whether the model must be converted to the cell's precision. A user's file may have it already."""
         return bool(self.spec.precision != self.state.get("own_precision"))
 

@@ -1,6 +1,6 @@
 """The parity check of every round: the outputs for the timed batch must be close to the original model's."""
 
-from veribench.benchmarks.base.state import OUTPUTS
+from veribench.benchmarks.base.state import OUTPUTS_FILE
 from veribench.benchmarks.task.model import TaskModel
 from veribench.core.analysis.quality.output_parts import large_enough_parts
 from veribench.core.common.precision import PRECISIONS
@@ -25,8 +25,8 @@ def arrays_to_compare(
     For a user's model, the parts of each output follow the whole outputs, so that a large part cannot hide an error
     in a small one. A lossy cell's parts are judged by scoring instead.
     """
-    actual, expected = task.for_parity(actual), task.for_parity(expected)
-    if task.by_rows or task.is_lossy:
+    actual, expected = task.parity_outputs(actual), task.parity_outputs(expected)
+    if task.has_independent_rows or task.is_lossy:
         return actual, expected
     actual_parts, expected_parts = large_enough_parts(actual, expected)
     return [*actual, *actual_parts], [*expected, *expected_parts]
@@ -34,7 +34,7 @@ def arrays_to_compare(
 
 def check_parity(task: TaskModel, outputs: list[np.ndarray], v: Validator) -> None:
     """Add the check that compares the timed batch's outputs with the original model's."""
-    actual, expected = arrays_to_compare(task, outputs, task.read_prepared(OUTPUTS, task.batch_size))
+    actual, expected = arrays_to_compare(task, outputs, task.read_prepared(OUTPUTS_FILE, task.batch_size))
     bound = parity_bound(task) if task.changes_weights else v.parity_bound
     # Once scoring has judged the cell, this check only guards against a round that differs from what was scored.
     is_exact = (task.spec.variant, task.spec.compute_precision) == ("eager", "fp32")

@@ -12,8 +12,8 @@ from typing import Any
 from veribench.benchmarks.base.model_sources import describe_files
 from veribench.benchmarks.base.outputs import row_hashes
 from veribench.benchmarks.base.state import State, read_facts
-from veribench.benchmarks.samples.drawn import samples_of
 from veribench.benchmarks.samples.encoders import TextEncoder, read_batches
+from veribench.benchmarks.samples.loading import load_samples
 from veribench.benchmarks.task.reference import CHUNK_ROWS
 from veribench.benchmarks.task.task import Task
 from veribench.core.common.cache import cached_folder
@@ -43,18 +43,18 @@ def prepare_task(task: Task, model: ModelInfo) -> State:
     key: list[Any] = [task.identity(), task.state.get("inputs_digest")]
     _prepare_reference(task, key)
     if spec.variant != "eager":
-        from veribench.benchmarks.base.variants import variant_of
+        from veribench.benchmarks.base.variants import make_variant
 
-        task.state["changes_weights"] = bool(getattr(variant_of(spec), "changes_weights", False))
+        task.state["changes_weights"] = bool(getattr(make_variant(spec), "changes_weights", False))
     task.state["is_lossy"] = task.is_lossy and spec.mode == "inference"
     task.state["mixes_rows"] = task.data.may_mix_rows and task.batch_size > 1
     key.append(task.data.batch_size)
-    if model.classes and (spec.data or not task.by_rows):
+    if model.classes and (spec.data or not task.has_independent_rows):
         task.state["classes"] = model_class_names(model)
-    if not spec.data and (task.is_lossy or spec.reference) and task.reference.has_many_rows:
+    if not spec.data and (task.is_lossy or spec.reference) and task.reference.has_parity_batches:
         folder = cached_folder("many_rows", key, lambda target: _save_parity_batches(task, target / ROWS))
         task.state["many_rows"] = str(folder / ROWS)
-    if spec.precision_info.needs_calibration and task.converts:
+    if spec.precision_info.needs_calibration and task.needs_conversion:
         _prepare_calibration(task, key)
     return task.state
 
@@ -85,7 +85,7 @@ def _save_parity_batches(task: Task, file: Path) -> None:
             seen |= hashes
             started = time.monotonic()
             write_row(opened, list(inputs.values()))
-            write_row(opened, task.for_parity(original(inputs)))
+            write_row(opened, task.parity_outputs(original(inputs)))
             spent_s += time.monotonic() - started
             if count >= MIN_PARITY_BATCHES and (spent_s > MAX_PARITY_SECONDS or opened.tell() > MAX_PARITY_BYTES):
                 return
@@ -94,21 +94,21 @@ def _save_parity_batches(task: Task, file: Path) -> None:
 def _prepare_calibration(task: Task, key: list[Any]) -> None:
     """Store the batches that calibrate static int8: from the user's data, or else from the built-in inputs."""
     if data := task.spec.calibration:
-        task.refuse_guesses(task.spec.data or data)
+        task.require_no_assumptions(task.spec.data or data)
         key = [*key, data.digest, task.state.get("preprocessor_digest")]
         folder = cached_folder("calibration", key, lambda target: _save_user_calibration(task, data, target / ROWS))
         task.state["calibration_rows"] = str(folder / ROWS)
         task.state["inputs_digest"] = digest(key)  # This is in the cache key of every conversion.
-    elif task.by_rows:
+    elif task.has_independent_rows:
         task.state["calibration"] = str(cached_folder("calibration", key, task.reference.save_calibration))
 
 
 def _save_user_calibration(task: Task, data: DataSet, file: Path) -> None:
     """Write the user's data as batches of inputs. Texts get the length that is timed, which every runtime takes."""
-    samples = samples_of(data)
+    samples = load_samples(data)
     encoder = task.data.encoder(samples)
     if isinstance(encoder, TextEncoder):
-        length = task.inputs(1)[task.input_of_any_length].shape[-1]
+        length = task.inputs(1)[task.variable_length_input].shape[-1]
         encoder = encoder.truncated_to(length)
     with file.open("wb") as opened:
         for batch in read_batches(samples, encoder, range(data.samples), task.data.batch_size):

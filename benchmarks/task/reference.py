@@ -56,7 +56,7 @@ class TaskReference:
         return torch.no_grad()(lambda inputs: arrays(module(*map(torch.from_numpy, inputs.values()))))
 
     @property
-    def has_many_rows(self) -> bool:
+    def has_parity_batches(self) -> bool:
         """Return whether `parity_batches` can be used to judge a lossy cell that has no data."""
         return self.task.spec.mode == "inference"
 

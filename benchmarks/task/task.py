@@ -72,14 +72,14 @@ class Task(TaskModel):
         """Return the warnings to add to the result. It is called after `validate`."""
         return []
 
-    def guesses(self, data: DataSet | None) -> Iterator[str]:
+    def unverified_assumptions(self, data: DataSet | None) -> Iterator[str]:
         """Yield a sentence for each unknown that decides the model's answers, with what the user must give."""
         if left_out := self.state.get("left_out"):
             yield f"{left_out}; if it does not, save its state_dict alone"
 
-    def refuse_guesses(self, data: DataSet | None = None) -> None:
+    def require_no_assumptions(self, data: DataSet | None = None) -> None:
         """Raise SkipModel if a verdict on that data, or without data an export, would rest on a guess."""
-        if guess := next(self.guesses(data), None):
+        if guess := next(self.unverified_assumptions(data), None):
             raise SkipModel(f"{'its quality' if data else 'an export'} would rest on a guess: {guess}")
 
     def calibration(self) -> Iterator[Arrays]:

@@ -13,9 +13,9 @@ from veribench.benchmarks.task.model import TaskModel
 from veribench.core.common.errors import Failure
 from veribench.utils.inputs.data_inputs import TOKENS
 
-RUN = "outputs = run(inputs)"
-EXAMPLE_IMAGE = 'image = Image.new("RGB", ({}, {}))  # yours: Image.open(...)'
-UPRIGHT_RGB = [
+RUN_LINE = "outputs = run(inputs)"
+EXAMPLE_IMAGE_LINE = 'image = Image.new("RGB", ({}, {}))  # yours: Image.open(...)'
+UPRIGHT_RGB_LINES = [
     "image = ImageOps.exif_transpose(image)  # as the camera was held",
     'if image.mode.startswith("I"):  # 16 bits would be clipped, and not scaled',
     '    image = image.convert("I").point(lambda value: value / 256)',
@@ -28,7 +28,7 @@ class ExportTarget:
     """The folder that a model has just been exported to, and the shapes that the exported model takes."""
 
     folder: Path
-    open_axes: dict[str, list[int]]  # the dynamic axes of each input
+    dynamic_axes: dict[str, list[int]]  # the dynamic axes of each input
     fixed_batch_size: int | None  # None if the batch axis is dynamic
 
 
@@ -42,7 +42,7 @@ class Usage:
     setup: list[str]
     example: str  # the line that the reader replaces with a sample
     steps: list[str]  # the lines from the example to `outputs`
-    takes: Literal["texts", "pairs", "image", "arrays"]  # the example sets `texts`, `texts`, `image` or `inputs`
+    input_kind: Literal["texts", "pairs", "image", "arrays"]  # the example sets `texts`, `texts`, `image` or `inputs`
     answers: str = "outputs"  # an expression for what the model's library would answer, with a batch axis
     fixed_batch_size: int | None = None
     image_size: tuple[int, int] | None = None  # the size that the reader's image must have, if nothing resizes it
@@ -59,7 +59,7 @@ def array_usage(inputs: Arrays) -> Usage | None:
     if any(array.dtype.kind in "OU" for array in inputs.values()):
         return None
     examples = ", ".join(f'{name!r}: np.ones({array.shape}, "{array.dtype}")' for name, array in inputs.items())
-    return Usage(["import numpy as np"], f"inputs = {{{examples}}}  # yours", [RUN], "arrays")
+    return Usage(["import numpy as np"], f"inputs = {{{examples}}}  # yours", [RUN_LINE], "arrays")
 
 
 def text_usage(encoder: TextEncoder, task: TaskModel, target: ExportTarget) -> Usage:
@@ -69,7 +69,7 @@ def text_usage(encoder: TextEncoder, task: TaskModel, target: ExportTarget) -> U
     """
     settings, inputs = encoder.settings, task.inputs()
     names, timed_length, max_tokens = list(inputs), inputs[TOKENS[0]].shape[-1], settings["most_tokens"]
-    has_dynamic_length = 1 in target.open_axes.get(TOKENS[0], ())
+    has_dynamic_length = 1 in target.dynamic_axes.get(TOKENS[0], ())
     if not has_dynamic_length and max_tokens != timed_length:
         advice = f". Time it at {max_tokens} tokens, or export another variant" if max_tokens else ""
         raise Failure(f"it would take only the {timed_length} tokens that were timed, and the model reads more{advice}")
@@ -87,7 +87,7 @@ def text_usage(encoder: TextEncoder, task: TaskModel, target: ExportTarget) -> U
     return Usage(
         ["from transformers import AutoTokenizer", 'tokenizer = AutoTokenizer.from_pretrained(".")'],
         f"texts = {example}",
-        [*steps, f"inputs = {{name: tokens[name] for name in {names}}}", RUN],
+        [*steps, f"inputs = {{name: tokens[name] for name in {names}}}", RUN_LINE],
         "pairs" if takes_pairs else "texts",
         fixed_batch_size=target.fixed_batch_size,
     )
@@ -129,7 +129,7 @@ def image_processor_usage(source: Path, task: TaskModel, target: ExportTarget) -
     processor = AutoImageProcessor.from_pretrained(source)
     for file in list(source.glob("*processor_config.json")) or [source / "config.json"]:  # timm uses config.json
         shutil.copyfile(file, target.folder / file.name)
-    name = task.input_of_any_length
+    name = task.variable_length_input
     shape = task.inputs()[name].shape[1:]
     channels_last = shape[0] not in (1, 3)
     channels, height, width = (shape[-1], *shape[:-1]) if channels_last else shape
@@ -145,15 +145,15 @@ def image_processor_usage(source: Path, task: TaskModel, target: ExportTarget) -
         call = f'processor([np.array(image.convert("L"))[..., None]], return_tensors="pt", {options})'
     transpose = ".transpose(0, 2, 3, 1).copy()" if channels_last else ""
     steps = [
-        *UPRIGHT_RGB,
+        *UPRIGHT_RGB_LINES,
         f"processed = {call}",
         f'inputs = {{{name!r}: processed["pixel_values"].numpy(){transpose}}}',
         *fill_batch_lines(name, target),
-        RUN,
+        RUN_LINE,
     ]
     return Usage(
         setup,
-        EXAMPLE_IMAGE.format(width, height),
+        EXAMPLE_IMAGE_LINE.format(width, height),
         steps,
         "image",
         fixed_batch_size=target.fixed_batch_size,

@@ -7,23 +7,23 @@ from typing import Any
 
 from veribench.benchmarks.base.state import Arrays, State
 from veribench.benchmarks.models.image_models import CLASSIFIERS, RESAMPLING, Classifier, transform_as_processor_config
-from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.encoders import ArrayEncoder, Encoder, ImageEncoder
+from veribench.benchmarks.samples.loading import Samples
 from veribench.benchmarks.samples.preprocessors import IMAGE_PROCESSOR_FILE, find_class_names
-from veribench.benchmarks.samples.reference_libraries import Answer, Library, transformers_image
+from veribench.benchmarks.samples.reference_libraries import Answer, LibraryModel, load_transformers_image_model
 from veribench.benchmarks.task import Rerun, Task
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import TaskExport
 from veribench.benchmarks.task.usage import (
-    EXAMPLE_IMAGE,
-    RUN,
-    UPRIGHT_RGB,
+    EXAMPLE_IMAGE_LINE,
+    RUN_LINE,
+    UPRIGHT_RGB_LINES,
     ExportTarget,
     Usage,
     fill_batch_lines,
     image_processor_usage,
 )
-from veribench.benchmarks.workloads.photo import PHOTO_CROPS, photo_crops, photo_state
+from veribench.benchmarks.workloads.photo import PHOTO_CROPS_DESCRIPTION, photo_crops, photo_state
 from veribench.core.common.errors import SkipModel
 from veribench.core.harness import Validator
 from veribench.core.schema.quality import DataSet
@@ -57,7 +57,7 @@ class ClassificationData(TaskData):
         """Return each sample's logits, without any auxiliary outputs."""
         return super().split_answers(outputs[:1], encoded)
 
-    def open_library(self, device: str) -> Library | None:
+    def load_library_model(self, device: str) -> LibraryModel | None:
         """Load a transformers model with its image processor, unless it takes greyscale, which that cannot read.
 
         The modules and transforms of torchvision and timm are used unchanged, so they need no second copy.
@@ -67,7 +67,7 @@ class ClassificationData(TaskData):
             return None
         from transformers import AutoModelForImageClassification
 
-        return transformers_image(AutoModelForImageClassification, state["folder"], device, only_logits=True)
+        return load_transformers_image_model(AutoModelForImageClassification, state["folder"], device, only_logits=True)
 
 
 def _holds_images(rows: np.ndarray) -> bool:
@@ -86,12 +86,14 @@ class ClassificationExport(TaskExport):
             return image_processor_usage(Path(source), self.task, target)
         setup = ["from PIL import Image, ImageOps", *self._write_transform(target.folder)]
         steps = [
-            *UPRIGHT_RGB,
+            *UPRIGHT_RGB_LINES,
             'inputs = {"pixels": transform(image)[None].numpy()}',
             *fill_batch_lines("pixels", target),
-            RUN,
+            RUN_LINE,
         ]
-        return Usage(setup, EXAMPLE_IMAGE.format(640, 480), steps, "image", fixed_batch_size=target.fixed_batch_size)
+        return Usage(
+            setup, EXAMPLE_IMAGE_LINE.format(640, 480), steps, "image", fixed_batch_size=target.fixed_batch_size
+        )
 
     def _write_transform(self, folder: Path) -> list[str]:
         """Save the settings of torchvision's preset or timm's steps, and return the lines that define `transform`."""
@@ -114,7 +116,7 @@ class ClassificationExport(TaskExport):
 class Classification(Task):
     """An image classifier from torchvision, timm or transformers, or the user's weights for one."""
 
-    stand_ins = PHOTO_CROPS
+    default_inputs_description = PHOTO_CROPS_DESCRIPTION
     data_class = ClassificationData
     export_class = ClassificationExport
 
@@ -141,8 +143,8 @@ class Classification(Task):
             detail = f"{photo['name']}: top-1 is {labels[top]} (class {top}), expected {' or '.join(expected)}"
             v.expect("known_answer", labels[top] in expected, detail)
 
-    def guesses(self, data: DataSet | None) -> Iterator[str]:
-        yield from super().guesses(data)
+    def unverified_assumptions(self, data: DataSet | None) -> Iterator[str]:
+        yield from super().unverified_assumptions(data)
         is_preprocessed = data and data.arrays and all("float" in array.dtype for array in data.arrays.values())
         if self.state["loader"] == "state_dict" and "preprocessor" not in self.state and not is_preprocessed:
             default = json.dumps(

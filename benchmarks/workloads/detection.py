@@ -10,13 +10,20 @@ from typing import Any
 from veribench.benchmarks.base.model_sources import describe_files
 from veribench.benchmarks.base.state import Arrays, State
 from veribench.benchmarks.samples.encoders import Encoder, ImageEncoder, Sample
-from veribench.benchmarks.samples.reference_libraries import Answer, Library
+from veribench.benchmarks.samples.reference_libraries import Answer, LibraryModel
 from veribench.benchmarks.task import Rerun, Task
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import TaskExport
 from veribench.benchmarks.task.model import Postprocess
-from veribench.benchmarks.task.usage import EXAMPLE_IMAGE, RUN, UPRIGHT_RGB, ExportTarget, Usage, fill_batch_lines
-from veribench.benchmarks.workloads.photo import PHOTO_CROPS, photo_crops, photo_state
+from veribench.benchmarks.task.usage import (
+    EXAMPLE_IMAGE_LINE,
+    RUN_LINE,
+    UPRIGHT_RGB_LINES,
+    ExportTarget,
+    Usage,
+    fill_batch_lines,
+)
+from veribench.benchmarks.workloads.photo import PHOTO_CROPS_DESCRIPTION, photo_crops, photo_state
 from veribench.core.analysis.quality.measures import MIN_IOU, box_iou
 from veribench.core.harness import Validator
 from veribench.core.worker.arrays import arrays
@@ -65,7 +72,7 @@ class DetectionData(TaskData):
     def raw_encoder(self) -> Encoder:
         return LetterboxEncoder("pixels", partial(letterbox, side=self.task.params["image_size"]))
 
-    def open_library(self, device: str) -> Library:
+    def load_library_model(self, device: str) -> LibraryModel:
         """Load Ultralytics' `predict`. It letterboxes images to a square, as Ultralytics does for its own exports."""
         import torch
 
@@ -81,7 +88,7 @@ class DetectionData(TaskData):
             boxes, pixels = result.boxes, model.predictor.preprocess([result.orig_img])[0]
             return arrays([boxes.xyxy, boxes.conf, boxes.cls.long(), pixels])
 
-        return Library("Ultralytics' predict", predict)
+        return LibraryModel("Ultralytics' predict", predict)
 
     def split_answers(self, outputs: list[np.ndarray], encoded: list[Arrays]) -> list[Answer]:
         answers = []
@@ -108,14 +115,14 @@ class DetectionExport(TaskExport):
         settings = {"size": size, "letterbox_colour": [PADDING] * 3, "rescale_factor": 1 / 255}
         (target.folder / "preprocessing.json").write_text(json.dumps(settings, indent=2))
         steps = [
-            *UPRIGHT_RGB,
+            *UPRIGHT_RGB_LINES,
             f"size = np.maximum(1, np.round(np.array(image.size) * ({side} / max(image.size)))).astype(int)",
             f"(width, height), (left, top) = size, ({side} - size) // 2",
             f"square = np.full(({side}, {side}, 3), {PADDING}, np.uint8)",
             "square[top : top + height, left : left + width] = cv2.resize(np.asarray(image), (width, height))",
             'inputs = {"pixels": square.transpose(2, 0, 1)[None].copy() / np.float32(255)}',
             *fill_batch_lines("pixels", target),
-            f"{RUN}  # every candidate",
+            f"{RUN_LINE}  # every candidate",
             "boxes, confidence, classes = (output[0] for output in outputs)",
             *self._selection_lines(),
             "boxes = (boxes[keep] - [left, top] * 2) * np.tile(image.size / size, 2)",
@@ -125,7 +132,7 @@ class DetectionExport(TaskExport):
         note = f"Images are letterboxed to {side} x {side}, as Ultralytics' predict does with imgsz={side}, rect=False."
         return Usage(
             ["import cv2", "import numpy as np", "from PIL import Image, ImageOps"],
-            EXAMPLE_IMAGE.format(640, 480),
+            EXAMPLE_IMAGE_LINE.format(640, 480),
             steps,
             "image",
             answers='[boxes[None], confidence[None], classes[None], inputs["pixels"]]',
@@ -150,7 +157,7 @@ class DetectionExport(TaskExport):
 class Detection(Task):
     """An Ultralytics detector. Its outputs are the candidates' boxes, confidences and classes, then the detections."""
 
-    stand_ins = PHOTO_CROPS
+    default_inputs_description = PHOTO_CROPS_DESCRIPTION
     data_class = DetectionData
     export_class = DetectionExport
 
@@ -214,7 +221,7 @@ class Detection(Task):
 
         return append_detections
 
-    def for_parity(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+    def parity_outputs(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
         # Rounding reorders the candidates of a head that sorts them, and flips the class of empty ones.
         return outputs[:2] if self.state["needs_nms"] else outputs[1:2]
 

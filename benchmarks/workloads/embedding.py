@@ -10,7 +10,7 @@ from veribench.benchmarks.base.model_sources import describe_folder, model_folde
 from veribench.benchmarks.base.state import Arrays, State
 from veribench.benchmarks.base.tokens import text_settings, tokenize_to_length
 from veribench.benchmarks.samples.encoders import Encoder, TextEncoder
-from veribench.benchmarks.samples.reference_libraries import Library, load_sentence_transformers
+from veribench.benchmarks.samples.reference_libraries import LibraryModel, load_sentence_transformers
 from veribench.benchmarks.task import Rerun, Task
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import TaskExport
@@ -38,9 +38,11 @@ class EmbeddingData(TaskData):
     def raw_encoder(self) -> Encoder:
         return TextEncoder(self.task.state["folder"], self.task.state["text"], INPUT_NAMES)
 
-    def open_library(self, device: str) -> Library:
+    def load_library_model(self, device: str) -> LibraryModel:
         model = load_sentence_transformers("SentenceTransformer", self.task.state["folder"], device)
-        return Library("SentenceTransformer.encode", lambda text: [model.encode([text], show_progress_bar=False)[0]])
+        return LibraryModel(
+            "SentenceTransformer.encode", lambda text: [model.encode([text], show_progress_bar=False)[0]]
+        )
 
 
 class EmbeddingExport(TaskExport):
@@ -54,8 +56,8 @@ class Embedding(Task):
     """A sentence-transformers model, with the pooling and the other steps that its own files list."""
 
     min_rows = 12  # four triples of a sentence, its paraphrase and an unrelated sentence
-    open_axes = ("batch", "sequence")
-    stand_ins = f"{CALIBRATION_ROWS} built-in sentences"
+    dynamic_axes = ("batch", "sequence")
+    default_inputs_description = f"{CALIBRATION_ROWS} built-in sentences"
     data_class = EmbeddingData
     export_class = EmbeddingExport
 
@@ -101,7 +103,7 @@ class Embedding(Task):
         )
         v.expect("known_answer", correct >= len(near) - 1, detail)
 
-    def guesses(self, data: DataSet | None) -> Iterator[str]:
+    def unverified_assumptions(self, data: DataSet | None) -> Iterator[str]:
         if not self._is_pooling_known:
             yield (
                 f"the model has no {MODULES_FILE} that tells how its tokens are pooled. Save it with "

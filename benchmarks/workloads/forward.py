@@ -11,12 +11,12 @@ from veribench.benchmarks.base.outputs import are_identical, split_by_sample
 from veribench.benchmarks.base.state import Arrays, Infer, Reference, State
 from veribench.benchmarks.models.original import original_model
 from veribench.benchmarks.samples import preprocessors, user_model_inputs
-from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.encoders import ArrayEncoder, Encoder
-from veribench.benchmarks.samples.reference_libraries import Answer, Library
+from veribench.benchmarks.samples.loading import Samples
+from veribench.benchmarks.samples.reference_libraries import Answer, LibraryModel
 from veribench.benchmarks.task import Rerun, Task
 from veribench.benchmarks.task.data import TaskData
-from veribench.benchmarks.task.export import FreeAxes, TaskExport
+from veribench.benchmarks.task.export import DynamicAxes, TaskExport
 from veribench.benchmarks.task.model import CALIBRATION_ROWS
 from veribench.benchmarks.task.parity import check_parity
 from veribench.benchmarks.task.reference import GENERATED_ROWS, TaskReference
@@ -81,7 +81,7 @@ class ForwardReference(TaskReference):
         return lambda inputs: original.reference(self.task, inputs).outputs
 
     @property
-    def has_many_rows(self) -> bool:
+    def has_parity_batches(self) -> bool:
         return self.task.can_store_inputs and not self.task.state.get("reference_is_constant")
 
     def parity_batches(self, batch_size: int) -> Iterator[Arrays]:
@@ -121,9 +121,9 @@ class ForwardData(TaskData):
             return None
         kind, folder = task.preprocessor
         if kind == "images":
-            return preprocessors.image_encoder(folder, task.model_inputs, task.takes_any_length)
+            return preprocessors.image_encoder(folder, task.model_inputs, task.has_variable_length)
         encoder = preprocessors.text_encoder(folder, task.model_inputs, task.state["loader"] != "transformers")
-        return encoder if task.takes_any_length else encoder.truncated_to(self._timed_batch[TOKENS[0]].shape[-1])
+        return encoder if task.has_variable_length else encoder.truncated_to(self._timed_batch[TOKENS[0]].shape[-1])
 
     def encoder(self, samples: Samples) -> Encoder:
         if samples.data.arrays:
@@ -136,14 +136,14 @@ class ForwardData(TaskData):
             "or give --data as an .npz with an array for each input"
         )
 
-    def open_library(self, device: str) -> Library | None:
+    def load_library_model(self, device: str) -> LibraryModel | None:
         encoder = self.raw_encoder()
         return original_model(self.task.spec, self.task.state).library(encoder, device) if encoder else None
 
     def make_batch(self, encoded: list[Arrays]) -> Arrays:
         task = self.task
-        any_length = task.takes_any_length and not (task.spec.data and task.spec.data.arrays)
-        return user_model_inputs.make_batch(encoded, task.model_inputs, self._timed_batch, any_length)
+        variable_length = task.has_variable_length and not (task.spec.data and task.spec.data.arrays)
+        return user_model_inputs.make_batch(encoded, task.model_inputs, self._timed_batch, variable_length)
 
     def split_answers(self, outputs: list[np.ndarray], encoded: list[Arrays]) -> list[Answer]:
         task = self.task
@@ -151,7 +151,7 @@ class ForwardData(TaskData):
         return [user_model_inputs.without_padding(row, inputs, task.probe["token_axes"]) for row, inputs in rows]
 
     @property
-    def may_choose_a_class(self) -> bool:
+    def may_be_classifier(self) -> bool:
         return True
 
     @property
@@ -184,20 +184,20 @@ class ForwardExport(TaskExport):
             return image_processor_usage(preprocessor[1], self.task, target)
         return super().write_usage(target)
 
-    def free_axes(self) -> list[FreeAxes]:
+    def dynamic_axes_to_try(self) -> list[DynamicAxes]:
         """Try dynamic axes only where an export or scoring needs them, since the user's model may allow none."""
         inputs = self.task.model_inputs
-        fixed: FreeAxes = [{} for _ in inputs]
+        fixed: DynamicAxes = [{} for _ in inputs]
         if not self.task.state.get("opens_its_axes"):
             return [fixed]
-        batches: FreeAxes = [{} if item.batch_axis is None else {item.batch_axis: "batch"} for item in inputs]
+        batches: DynamicAxes = [{} if item.batch_axis is None else {item.batch_axis: "batch"} for item in inputs]
         return [[batch | sizes for batch, sizes in zip(batches, self._size_axes(), strict=True)], batches, fixed]
 
-    def _size_axes(self) -> FreeAxes:
+    def _size_axes(self) -> DynamicAxes:
         """Return the axes that follow a sample's size: an image's height and width, or else each sequence length."""
         task, inputs = self.task, self.task.model_inputs
-        if task.takes_any_length and task.input_of_any_length != TOKENS[0]:
-            return [{2: "height", 3: "width"} if item.name == task.input_of_any_length else {} for item in inputs]
+        if task.has_variable_length and task.variable_length_input != TOKENS[0]:
+            return [{2: "height", 3: "width"} if item.name == task.variable_length_input else {} for item in inputs]
         lengths = dict.fromkeys(size for item in inputs for size in _sequence_axes(item).values())
         names = {
             size: f"sequence_{number}" if number > 1 else "sequence"
@@ -223,13 +223,13 @@ class ForwardExport(TaskExport):
 
     def names_of_outputs(self, count: int) -> list[str]:
         """Use the keys of the dict that the model returns, if it returns one."""
-        from veribench.benchmarks.models.user_models import tensors_for
+        from veribench.benchmarks.models.user_models import input_tensors
 
         import torch
 
         module = self.task.shared_module()
         with torch.no_grad():
-            output = module(*tensors_for(module, self.task.inputs()))
+            output = module(*input_tensors(module, self.task.inputs()))
         entries = output.items() if isinstance(output, Mapping) else ()
         names = [str(key) for key, value in entries if torch.is_tensor(value)]
         return names if len(names) == count else super().names_of_outputs(count)
@@ -244,7 +244,7 @@ def _sequence_axes(item: ModelInput) -> dict[int, int]:
 class Forward(Task):
     """Any model of the user's, on the inputs that its file, the flags or the data describe."""
 
-    by_rows = False
+    has_independent_rows = False
     data_class = ForwardData
     export_class = ForwardExport
     reference_class = ForwardReference
@@ -274,7 +274,7 @@ class Forward(Task):
         state["inputs_digest"] = digest(state["inputs"], files_digest, "moved" if state["moved"] else state["derived"])
         state |= original_model(spec, state).describe(model)
         self.state = state = state | self._find_data_settings(state)
-        if spec.data and not spec.data.arrays and loader.is_torch and self.takes_any_length:
+        if spec.data and not spec.data.arrays and loader.is_torch and self.has_variable_length:
             state["opens_its_axes"] = True
         return state
 
@@ -299,10 +299,10 @@ class Forward(Task):
     def build(self) -> Any:
         return original_model(self.spec, self.state).module()
 
-    def on_device(self, device: Any, dtype: Any) -> Any:
+    def module_on_device(self, device: Any, dtype: Any) -> Any:
         original = original_model(self.spec, self.state)
         module = original.module(device).eval() if original.must_load_on_device else self.module()
-        return module.to(device, dtype if self.converts else None)
+        return module.to(device, dtype if self.needs_conversion else None)
 
     @property
     def is_already_quantized(self) -> bool:
@@ -331,28 +331,28 @@ class Forward(Task):
 
     def inputs(self, batch_size: int | None = None, first_row: int = 0) -> Arrays:
         # They are read back where possible, since generating them would add to the round's peak memory.
-        if self.given_inputs or ("reference" in self.state and self.can_store_inputs):
+        if self.input_override or ("reference" in self.state and self.can_store_inputs):
             return super().inputs(batch_size, first_row)
         return self.generate_batch(0)
 
     def timed_inputs(self) -> list[TimedInput]:
         return [item.to_timed_input() for item in self.model_inputs]
 
-    def settings(self) -> list[Any]:
+    def work_affecting_values(self) -> list[Any]:
         inputs = self.model_inputs
         values = [item.value for item in inputs if has_guessed_value(item) or isinstance(item.value, list)]
         if self.state.get("work", {}).get("follows_the_noise"):
             values += [item.table_rows for item in inputs if item.table_rows and item.values_from == "noise"]
         return values
 
-    def other_noise(self) -> Arrays | None:
+    def second_random_batch(self) -> Arrays | None:
         return self.generate_batch(1) if self._has_random_inputs else None
 
     def real_data_advice(self) -> str:
         return real_data_advice(self.model_inputs)
 
     @property
-    def stand_ins(self) -> str:
+    def default_inputs_description(self) -> str:
         files = dict.fromkeys(Path(item.file).name for item in self.model_inputs if item.file)
         return f"the first rows of {', '.join(files)}" if files else "noise"
 
@@ -375,15 +375,15 @@ class Forward(Task):
         return (kind, folder) if folder else None
 
     @cached_property
-    def takes_any_length(self) -> bool:
+    def has_variable_length(self) -> bool:
         """Return whether it takes texts of any length, or images of whatever size its preprocessor makes."""
-        if not self.preprocessor or self.input_of_any_length in self.state["fixed_inputs"]:
+        if not self.preprocessor or self.variable_length_input in self.state["fixed_inputs"]:
             return False
         kind, folder = self.preprocessor
         return kind == "text" or preprocessors.has_variable_output_size(folder)
 
     @property
-    def input_of_any_length(self) -> str:
+    def variable_length_input(self) -> str:
         tokens = [item for item in self.model_inputs if item.name == TOKENS[0]]
         return str((tokens or user_model_inputs.image_inputs(self.model_inputs) or self.model_inputs)[0].name)
 
@@ -425,14 +425,14 @@ class Forward(Task):
             warnings.append(
                 WarningKind.NOT_COMPARED.message(f"nothing shows that {self.spec.device} gets it right: {why}")
             )
-        calibrates = self.spec.precision_info.needs_calibration and self.converts
-        if calibrates and self.stand_ins == "noise" and not self.spec.calibration:
+        calibrates = self.spec.precision_info.needs_calibration and self.needs_conversion
+        if calibrates and self.default_inputs_description == "noise" and not self.spec.calibration:
             advice = f"this {self.spec.precision} model is timed but never exported. Give --data"
             warnings.append(WarningKind.CALIBRATED_ON_NOISE.message(advice))
         return warnings
 
-    def guesses(self, data: DataSet | None) -> Iterator[str]:
-        yield from super().guesses(data)
+    def unverified_assumptions(self, data: DataSet | None) -> Iterator[str]:
+        yield from super().unverified_assumptions(data)
         if operators := self.state["training_operators"] or self.probe["training_operators"]:
             yield f"its {' and '.join(operators)} run as in training. Call .eval() before saving the model"
         if not data:

@@ -8,7 +8,7 @@ from veribench.benchmarks.task.model import CALIBRATION_ROWS
 from veribench.core.schema import Downloads
 from veribench.utils.models.downloads import reference_photo
 
-PHOTO_CROPS = f"{CALIBRATION_ROWS} crops of the built-in photo"
+PHOTO_CROPS_DESCRIPTION = f"{CALIBRATION_ROWS} crops of the built-in photo"
 
 
 def photo_state(downloads: Downloads) -> State:

@@ -7,9 +7,13 @@ from typing import Any
 from veribench.benchmarks.base.model_sources import describe_folder, model_folder
 from veribench.benchmarks.base.state import Arrays, State, TextSettings
 from veribench.benchmarks.base.tokens import text_settings, tokenize_to_length
-from veribench.benchmarks.samples.drawn import Samples
 from veribench.benchmarks.samples.encoders import Encoder, TextEncoder
-from veribench.benchmarks.samples.reference_libraries import Library, load_sentence_transformers, transformers_text
+from veribench.benchmarks.samples.loading import Samples
+from veribench.benchmarks.samples.reference_libraries import (
+    LibraryModel,
+    load_sentence_transformers,
+    load_transformers_text_model,
+)
 from veribench.benchmarks.task import Rerun, Task
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import TaskExport
@@ -24,7 +28,7 @@ import numpy as np
 POSITIVE, NEGATIVE = SENTIMENTS = ("glowing", "damning")  # these also name the built-in reviews and the checks
 
 
-def polarity(label: str, labels: list[str]) -> str | None:
+def sentiment_of_label(label: str) -> str | None:
     """Return the sentiment that a class name stands for, or None if it is neutral or says nothing, as LABEL_1."""
     if stars := re.match(r"([1-5]) stars?", label):
         return {"1": NEGATIVE, "2": NEGATIVE, "4": POSITIVE, "5": POSITIVE}.get(stars[1])
@@ -54,14 +58,14 @@ class SentimentData(TaskData):
             )
         return self.raw_encoder()
 
-    def open_library(self, device: str) -> Library:
+    def load_library_model(self, device: str) -> LibraryModel:
         from transformers import AutoModelForSequenceClassification
 
         folder, settings = self.task.state["folder"], self.task.state["text"]
         if settings["cross_encoder_activation"]:
             predict = load_sentence_transformers("CrossEncoder", folder, device).predict
-            return Library("CrossEncoder.predict", lambda pair: [predict([pair], show_progress_bar=False).ravel()])
-        return transformers_text(
+            return LibraryModel("CrossEncoder.predict", lambda pair: [predict([pair], show_progress_bar=False).ravel()])
+        return load_transformers_text_model(
             AutoModelForSequenceClassification, folder, device, settings["most_tokens"], only_logits=True
         )
 
@@ -77,8 +81,8 @@ class Sentiment(Task):
     """A transformers sequence classifier or cross-encoder. Only one that rates sentiment has a known answer."""
 
     min_rows = 2
-    open_axes = ("batch", "sequence")
-    stand_ins = f"{CALIBRATION_ROWS} built-in reviews"
+    dynamic_axes = ("batch", "sequence")
+    default_inputs_description = f"{CALIBRATION_ROWS} built-in reviews"
     data_class = SentimentData
     export_class = SentimentExport
 
@@ -87,13 +91,16 @@ class Sentiment(Task):
         return describe_folder(folder, self.spec) | {"input_origin": "guess", "text": text_settings(folder)}
 
     def build(self) -> Any:
-        from veribench.benchmarks.models.hugging_face import Logits, load
+        from veribench.benchmarks.models.hugging_face import LogitsWrapper, load_transformers_model
 
         from transformers import AutoModelForSequenceClassification
 
-        model, settings = load(AutoModelForSequenceClassification, self.state["folder"], self.spec), self.state["text"]
+        model, settings = (
+            load_transformers_model(AutoModelForSequenceClassification, self.state["folder"], self.spec),
+            self.state["text"],
+        )
         model.config.pad_token_id = settings["pad_token_id"]  # A decoder without one refuses a batch of several rows.
-        return Logits(model, _input_names(settings), settings["cross_encoder_activation"])
+        return LogitsWrapper(model, _input_names(settings), settings["cross_encoder_activation"])
 
     def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, State]:
         length, settings, rng = self.params["seq_len"], self.state["text"], random.Random(0)
@@ -106,10 +113,10 @@ class Sentiment(Task):
 
     def check(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         labels = self.state["labels"]
-        if not set(SENTIMENTS) <= {polarity(label, labels) for label in labels}:
+        if not set(SENTIMENTS) <= {sentiment_of_label(label) for label in labels}:
             return  # It classifies something else, and is judged by parity alone.
         logits = outputs[0]
         rows = [logits[0], logits[1] if len(logits) > 1 else rerun(1)[0][0]]
         for sentiment, row in zip(SENTIMENTS, rows, strict=True):
             label = labels[int(row.argmax())]
-            v.expect(f"{sentiment}_review", polarity(label, labels) == sentiment, f"rated {label}")
+            v.expect(f"{sentiment}_review", sentiment_of_label(label) == sentiment, f"rated {label}")

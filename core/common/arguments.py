@@ -86,7 +86,7 @@ def percentage(text: str) -> float:
 def device_name(text: str, other_kinds: Sequence[str] = ()) -> str:
     """Parse a device, and return its standard spelling.
 
-    `cuda` and `rocm` both become `cuda:0`, as PyTorch calls them. `other_kinds` are the devices that back ends add.
+    `cuda` and `rocm` both become `cuda:0`, as PyTorch calls them. `other_kinds` are the devices that backends add.
     """
     kinds = list(dict.fromkeys(["cpu", "mps", "cuda", *other_kinds]))
     match = re.fullmatch(r"(\w+)(?:[:.](\d{1,4}))?", text.lower())

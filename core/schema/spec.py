@@ -72,7 +72,7 @@ class Input(StrictSchema):
 
 
 class RuntimeOptions(StrictSchema):
-    """Settings for the runtime that runs the model. Each back end reads those that it understands."""
+    """Settings for the runtime that runs the model. Each backend reads those that it understands."""
 
     compile: dict[str, Any] | None = None  # arguments of torch.compile
     threads: PositiveInt | None = None

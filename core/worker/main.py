@@ -56,7 +56,7 @@ def _run_script(cell: Cell) -> None:
     else:
         found = importlib.util.find_spec(cell.module or "")
         if not found or not found.origin:
-            raise Failure(f"this environment has no module {cell.module}: install the plug-in that has it")
+            raise Failure(f"this environment has no module {cell.module}: install the plugin that has it")
         path = found.origin
     sys.argv = [path, *script_arguments(cell.spec)]
     runpy.run_path(path, run_name="__main__")
@@ -127,7 +127,7 @@ class _StepRunner:
             reply = (
                 built_in.score_quality(self._report_progress, **request)
                 if step == "score"
-                else built_in.ship_to(**request)
+                else built_in.export_if_unchanged(**request)
             )
             return reply.to_dict()
         if step == "finish":

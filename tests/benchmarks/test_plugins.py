@@ -90,7 +90,7 @@ BROKEN = {
     "wrong": ("class Slow: pass", "is no subclass of Backend"),
     "misspelt": (DECLARATION.replace('"forward"', '"froward"'), "unknown workload 'froward'. Did you mean forward?"),
     "hollow": (DECLARATION.replace('"slow_worker"}', '"nowhere"}'), "it has no module nowhere"),
-    "onnx": (DECLARATION, "another back end has that name"),
+    "onnx": (DECLARATION, "another backend has that name"),
 }
 
 
@@ -101,7 +101,7 @@ def test_a_broken_plugin_gives_a_warning_that_names_it(bench, env):
     outcome.passed()
     for name, (_, cause) in BROKEN.items():
         (line,) = [line for line in outcome.err.splitlines() if f"{name}_plug," in line]
-        assert line.startswith(f"warning the plug-in {name}, from the package {name}_plug, is broken")
+        assert line.startswith(f"warning the plugin {name}, from the package {name}_plug, is broken")
         assert cause in line
     asked = bench("--framework", "imports", env=env)
     assert (asked.code, "no_such_runtime" in asked.err) == (2, True)
@@ -113,4 +113,4 @@ def test_a_bug_in_a_plugins_planning_skips_only_its_own_cells(bench, env):
     words = ["--model", "os:getcwd", "--shape", "B,3", "--framework", "onnx", "slow", "--dry-run", "--json"]
     ours, theirs = strict_json(bench(*words, env=env).out)["cells"]
     assert (ours["status"], theirs["status"]) == ("RUN", "SKIP")
-    assert "the plug-in slow, from the package slow_plug, is broken (ZeroDivisionError" in theirs["reason"]
+    assert "the plugin slow, from the package slow_plug, is broken (ZeroDivisionError" in theirs["reason"]

@@ -13,12 +13,12 @@ from pathlib import Path
 from statistics import median
 
 from veribench import api
-from veribench.benchmarks.backends import BACKENDS
 from veribench.core.process.environment import runtime_settings
 from veribench.core.scheduler.cell_runner import CellRunner, log_dir
 from veribench.core.scheduler.launcher import Launcher
 from veribench.utils.models import hub
 from veribench.utils.options.merge import make_request
+from veribench.utils.planning.backend import installed_backends
 from veribench.utils.planning.plan import make_plan
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -56,7 +56,7 @@ def seconds(call):
 def turns(count, model, repo, framework, data, script):
     settings = {"model": model, "framework": framework, "batch_size": 1, "threads": 1}
     file = api.run(**settings, data=data, max_samples=2, rounds=1, iterations=1).results[0].model_file
-    (cell,) = make_plan(make_request(settings | {"data": data}, None), BACKENDS).cells
+    (cell,) = make_plan(make_request(settings | {"data": data}, None), installed_backends()).cells
     log_dir(Path(), "run").mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-c", script, hub.fetch(repo, "hub"), file or ""]
     for _ in range(count):

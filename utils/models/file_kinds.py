@@ -95,7 +95,7 @@ def _kind_of(path: Path) -> tuple[BackendDeclaration, FileKind]:
             return backend, kind
     broken = "".join(f" Note that {cause}." for cause in registry().broken_backends.values())
     raise UsageError(
-        f"{path} is not a kind of model file that Veribench reads. Install a plug-in for it, or wrap it in a --script."
+        f"{path} is not a kind of model file that Veribench reads. Install a plugin for it, or wrap it in a --script."
         + broken
     )
 

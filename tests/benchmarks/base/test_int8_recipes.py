@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from veribench.benchmarks.base.int8_recipes import Operator, head_arithmetic, transformer_glue
+from veribench.benchmarks.base.int8_recipes import GraphNode, float_head_operators, float_transformer_operators
 
 import numpy as np
 import onnxruntime
@@ -119,13 +119,13 @@ def test_the_default_int8_keeps_a_detectors_scores_and_a_transformers_small_feat
 
 def test_only_head_arithmetic_and_transformer_glue_operators_stay_in_floating_point():
     def chain(*roles):
-        return [Operator(str(n), role, [str(n - 1)] * (n > 0)) for n, role in enumerate(roles)]
+        return [GraphNode(str(n), role, [str(n - 1)] * (n > 0)) for n, role in enumerate(roles)]
 
     classifier = chain("convolution", "arithmetic", "other", "convolution", "other", "product", "arithmetic", "softmax")
-    assert (head_arithmetic(classifier), transformer_glue(classifier)) == ([], [])
-    assert head_arithmetic(chain("convolution", "softmax", "convolution", "arithmetic")) == ["1", "2", "3"]
+    assert (float_head_operators(classifier), float_transformer_operators(classifier)) == ([], [])
+    assert float_head_operators(chain("convolution", "softmax", "convolution", "arithmetic")) == ["1", "2", "3"]
     hybrid = chain("convolution", "other", "convolution", "arithmetic", "norm", "product", "softmax", "product")
-    assert transformer_glue(hybrid) == ["3", "4", "6"]
+    assert float_transformer_operators(hybrid) == ["3", "4", "6"]
 
 
 @pytest.mark.model

@@ -24,7 +24,7 @@ def node(kind, **inputs):
 
 
 def own_workflow():
-    return workflows.flux({"unet": "mine.safetensors", "size": 64, "steps": 2, "guidance": 1}, "a café", 3)
+    return workflows.flux_workflow({"unet": "mine.safetensors", "size": 64, "steps": 2, "guidance": 1}, "a café", 3)
 
 
 def test_timing_comes_from_the_server_and_excludes_only_model_loading(bench):

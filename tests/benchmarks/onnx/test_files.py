@@ -105,7 +105,7 @@ def test_external_data_of_a_constant_is_part_of_the_model(bench):
 
 @pytest.mark.model
 def test_the_skeleton_of_a_file_drops_its_weights_and_nothing_else(tmp_path):
-    from veribench.benchmarks.onnx.skeleton import load_skeleton, tensors_in
+    from veribench.benchmarks.onnx.graph_reader import load_without_weights, tensors_in
 
     import onnx
 
@@ -118,8 +118,8 @@ def test_the_skeleton_of_a_file_drops_its_weights_and_nothing_else(tmp_path):
     branch = onnx.helper.make_node("If", ["c"], ["y"], then_branch=product, else_branch=product, thresholds=[0.5] * 999)
     onnx.save(nested := onnx.helper.make_model(onnx.helper.make_graph([branch], "g", [], [])), tmp_path / "nested.onnx")
     for path in (tmp_path / "nested.onnx", built("files") / "fixed.onnx"):
-        assert load_skeleton(path).ByteSize() < path.stat().st_size / 2
-        assert without_weights(load_skeleton(path)) == without_weights(onnx.load(path))
+        assert load_without_weights(path).ByteSize() < path.stat().st_size / 2
+        assert without_weights(load_without_weights(path)) == without_weights(onnx.load(path))
     onnx.save(
         nested, tmp_path / "outside.onnx", save_as_external_data=True, location="deep.bin", convert_attribute=True
     )

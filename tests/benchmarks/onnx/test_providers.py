@@ -6,8 +6,7 @@ import json
 import os
 from pathlib import Path
 
-from veribench.benchmarks.onnx import model_cache as export
-from veribench.benchmarks.onnx import session, tensorrt, vitis, what_ran
+from veribench.benchmarks.onnx import inspection, model_cache, session, tensorrt, vitis
 from veribench.benchmarks.onnx.files import onnx_files
 from veribench.benchmarks.onnx.harness import OnnxHarness
 from veribench.benchmarks.onnx.session import provider_chain
@@ -148,7 +147,7 @@ def test_partitions_and_operators_left_on_the_cpu_are_counted():
         {"operator": op, "provider": f"{name}ExecutionProvider", "ms": 1, "type": "int8", "work": 0, "elements": 1}
         for op, name in order
     ]
-    found = what_ran.summary(nodes, Spec(provider="NpuExecutionProvider"))
+    found = inspection.summarize_nodes(nodes, Spec(provider="NpuExecutionProvider"))
     assert (found["partitions"], found["cpu_operators"], found["opaque"]) == (2, {"Resize": 2}, True)
 
 
@@ -156,7 +155,7 @@ def test_both_of_vitis_names_for_the_cpu_count_as_the_cpu(tmp_path):
     rows = [
         {"name": name, "nodeNum": count} for name, count in {"all": 10, "CPU": 1, "VITIS_EP_CPU": 3, "NPU": 6}.items()
     ]
-    (tmp_path / vitis.REPORT).write_text(json.dumps({"deviceStat": rows}))
+    (tmp_path / vitis.REPORT_FILE).write_text(json.dumps({"deviceStat": rows}))
     assert vitis.nodes_by_device({"cache_dir": str(tmp_path), "cache_key": ""}) == {"vitisai": 6, "cpu": 4}
 
 
@@ -179,9 +178,9 @@ def test_tensorrt_names_the_version_that_this_wheel_needs():
 
 def test_coreml_gets_its_weights_in_one_file(monkeypatch):
     onnx_graphs.product("m.onnx", options={"save_as_external_data": True, "location": "w.data"})
-    monkeypatch.setattr(export, "_in_its_precision", lambda task: {"onnx": "m.onnx"})
+    monkeypatch.setattr(model_cache, "_in_cell_precision", lambda task: {"onnx": "m.onnx"})
     for device, files in {"cpu": 2, "mps": 1}.items():
-        file = Path(export.prepare_onnx_file(type("Task", (), {"spec": Spec(device=device)}))["onnx"])
+        file = Path(model_cache.prepare_onnx_file(type("Task", (), {"spec": Spec(device=device)}))["onnx"])
         assert len(onnx_files(file)) == files
     got = onnxruntime.InferenceSession(file.read_bytes()).run(None, {"x": noise(2, 32)})[0]
     assert got == pytest.approx(noise(2, 32) @ noise(32, 32), abs=1e-5)

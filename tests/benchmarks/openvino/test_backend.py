@@ -106,7 +106,7 @@ def test_the_harness_runs_as_a_standalone_script(ir):
 @pytest.mark.model
 def test_multiply_adds_match_a_count_by_hand():
     from veribench.benchmarks.openvino.compiled import core
-    from veribench.benchmarks.openvino.what_ran import _layers, _work_by_type
+    from veribench.benchmarks.openvino.inspection import _layers, _work_by_type
 
     import numpy as np
     import openvino as ov

@@ -15,7 +15,7 @@ GROUPS = ["gemm_ops", "conv_ops", "memory_ops", "elementwise_ops", "reduction_op
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setitem(operations.ROWS, "cpu", 128)
+    monkeypatch.setitem(operations.LARGE_TENSOR_ROWS, "cpu", 128)
     monkeypatch.setitem(operations.GEMMS, "cpu", [(32, 48, 1024)])
     monkeypatch.setattr(operations, "CONVOLUTIONS", [(8, 16, 6, 3)])
 

@@ -1,6 +1,6 @@
 """The checks that a server's replies are right and not garbage, both when idle and under load."""
 
-from veribench.benchmarks.serving.answers import looks_like_garbage
+from veribench.benchmarks.serving.answer_checks import looks_like_garbage
 
 import pytest
 

@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from veribench.benchmarks.workloads.text_classification import polarity
+from veribench.benchmarks.workloads.text_classification import sentiment_of_label
 
 import numpy as np
 import pytest
@@ -41,7 +41,7 @@ def test_swapped_sentiment_labels_fail(bench):
     ],
 )
 def test_the_polarity_of_a_label_is_read_from_its_name(labels, moods):
-    assert [polarity(label, labels) for label in labels] == moods
+    assert [sentiment_of_label(label) for label in labels] == moods
 
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

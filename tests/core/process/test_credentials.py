@@ -6,7 +6,6 @@ import json
 from pathlib import Path
 from urllib.parse import quote
 
-from veribench.benchmarks.backends import BACKENDS
 from veribench.core.common.errors import Skip
 from veribench.core.process.credentials import (
     auth_headers,
@@ -15,6 +14,7 @@ from veribench.core.process.credentials import (
     redact_secrets,
     without_secrets,
 )
+from veribench.utils.planning.backend import installed_backends
 from veribench.utils.planning.plan import server_system
 
 import pytest
@@ -89,7 +89,7 @@ def test_urls_that_differ_only_in_their_query_are_two_servers():
     old, new = (without_secrets(f"http://host/v1?deployment={name}") for name in ("first", "second"))
     assert [query_parameters(url) for url in (old, new)] == [{"deployment": "first"}, {"deployment": "second"}]
     assert (without_secrets(old), "first" in old) == (old, False)
-    assert len({server_system(url, made_up_system(), BACKENDS).machine for url in (old, new)}) == 2
+    assert len({server_system(url, made_up_system(), installed_backends()).machine for url in (old, new)}) == 2
     with pytest.raises(Skip, match="which was not stored"):
         auth_headers("http://other/v1#3fa2")
 

@@ -156,4 +156,4 @@ def test_a_peer_gpu_is_chosen_by_the_user_and_must_be_reachable(cuda, monkeypatc
     ]:
         monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_, answer=has_access: answer)
         with pytest.raises(Skip, match=reason):
-            operations.peer_of(torch.device("cuda:0"), peer)
+            operations.peer_device(torch.device("cuda:0"), peer)

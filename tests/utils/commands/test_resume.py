@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 from veribench import benchmark
-from veribench.benchmarks.backends import BACKENDS
 from veribench.utils.commands import recorder
 from veribench.utils.commands.recorder import RunStore
 from veribench.utils.options.request import Request
+from veribench.utils.planning.backend import installed_backends
 from veribench.utils.planning.plan import make_plan
 from veribench.utils.results import read_run
 
@@ -61,7 +61,7 @@ def test_resuming_a_finished_run_measures_nothing(bench):
 def test_a_run_resumes_though_its_cells_name_modules_that_are_gone(bench):
     relu("relu.onnx", tensor("x", ["batch", 4]))
     np.savez("rows.npz", x=np.random.default_rng(0).standard_normal((20, 4), "float32"))
-    plan = make_plan(Request(model="relu.onnx", data="rows.npz", rounds=1, iterations=3), BACKENDS)
+    plan = make_plan(Request(model="relu.onnx", data="rows.npz", rounds=1, iterations=3), installed_backends())
     (planned,) = plan.cells
     for cell in (planned, planned.reference):
         cell.module, cell.imports = "veribench.gone.forward", ["veribench.gone.session", "veribench.gone.forward"]

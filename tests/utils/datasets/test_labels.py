@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from veribench.benchmarks.quality.class_choices import confirm_the_guess
+from veribench.benchmarks.quality.class_prediction import confirm_class_order
 from veribench.core.common.errors import SkipModel, UsageError
 from veribench.utils.datasets.labels import LabelMatch, Labels, candidate_matches, match_labels
 from veribench.utils.models.class_names import parse_label_file
@@ -99,9 +99,9 @@ def test_a_guess_among_a_thousand_classes_is_judged_by_two_samples_of_each():
     rng, match = np.random.default_rng(0), LabelMatch({str(n): n for n in range(1000)}, 1000, "a guess")
     rights = rng.integers(0, 1000, 2000)
     answers = np.where(rng.random(2000) < 0.7, rights, rng.integers(0, 1000, 2000))
-    confirm_the_guess(match, Counter(zip(rights, answers, strict=True)))
+    confirm_class_order(match, Counter(zip(rights, answers, strict=True)))
     with pytest.raises(SkipModel, match="do not confirm"):
-        confirm_the_guess(match, Counter(zip(np.where(rights < 200, rights, 1199 - rights), answers, strict=True)))
+        confirm_class_order(match, Counter(zip(np.where(rights < 200, rights, 1199 - rights), answers, strict=True)))
 
 
 def bars(outputs, names=None):

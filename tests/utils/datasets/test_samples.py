@@ -5,8 +5,8 @@ import struct
 import tracemalloc
 from pathlib import Path
 
-from veribench.benchmarks.samples.encoders import Unreadable, read_picture, read_sound
-from veribench.benchmarks.task.usage import UPRIGHT_RGB
+from veribench.benchmarks.samples.encoders import UnreadableSample, read_audio, read_image
+from veribench.benchmarks.task.usage import UPRIGHT_RGB_LINES
 from veribench.core.common.errors import SkipModel
 from veribench.core.common.notices import WarningKind
 from veribench.utils.datasets import archives
@@ -79,33 +79,33 @@ def test_an_image_is_turned_upright_and_16_bit_pixels_are_scaled():
     exif[0x0112] = 6  # on its side
     Image.new("RGB", (4, 2)).save("side.jpg", exif=exif)
     Image.fromarray(np.full((2, 2), 0x8000, np.uint16)).save("deep.png")
-    assert (read_picture("side.jpg").size, read_picture("deep.png").getpixel((0, 0))) == ((2, 4), (128, 128, 128))
+    assert (read_image("side.jpg").size, read_image("deep.png").getpixel((0, 0))) == ((2, 4), (128, 128, 128))
     for file in ("side.jpg", "deep.png"):  # a card's lines must read them as scoring does
-        exec("\n".join(UPRIGHT_RGB), names := {"image": Image.open(file), "ImageOps": ImageOps})
-        assert np.array_equal(names["image"], read_picture(file))
+        exec("\n".join(UPRIGHT_RGB_LINES), names := {"image": Image.open(file), "ImageOps": ImageOps})
+        assert np.array_equal(names["image"], read_image(file))
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.float32])
 def test_an_image_with_32_bit_pixels_is_refused(dtype):
     Image.fromarray(np.ones((2, 2), dtype)).save("wide.tif")
     with pytest.raises(SkipModel, match="32-bit pixels"):
-        read_picture("wide.tif")
+        read_image("wide.tif")
 
 
 def test_odd_exif_data_does_not_spoil_an_image():
     """Its resolution is stored as text, which Pillow reads and cannot write again."""
     entries = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
     Image.new("RGB", (4, 2)).save("odd.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\x02\0" + entries + bytes(4))
-    assert read_picture("odd.jpg").size == (2, 4)
+    assert read_image("odd.jpg").size == (2, 4)
 
 
 def test_a_flac_stream_of_unknown_length_is_reported_as_unreadable():
     import soundfile
 
     soundfile.write("clip.flac", np.sin(np.arange(16000) / 9), 16000)
-    assert len(read_sound("clip.flac", 16000)) == 16000
+    assert len(read_audio("clip.flac", 16000)) == 16000
     stream = bytearray(Path("clip.flac").read_bytes())
     stream[22:26] = bytes(4)  # the count of samples, in STREAMINFO
     Path("clip.flac").write_bytes(stream)
-    with pytest.raises(Unreadable):
-        read_sound("clip.flac", 16000)
+    with pytest.raises(UnreadableSample):
+        read_audio("clip.flac", 16000)

@@ -15,19 +15,19 @@ from typing import Any
 
 from veribench.benchmarks.converted_models import work_by_type
 from veribench.benchmarks.onnx.files import is_ort_format
-from veribench.benchmarks.onnx.session import CUDA, call, feed, open_session, provider_for
+from veribench.benchmarks.onnx.session import CUDA, feed, open_session, provider_for, run_session
 from veribench.core.common.providers import CPU
 from veribench.core.schema import Spec
 
 import numpy as np
 
 TYPES = {"float": "fp32", "float16": "fp16", "MLFloat16": "fp16", "bfloat16": "bf16", "double": "fp64", "uint8": "int8"}
-CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast")
+CONVERSION_OPERATORS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast")
 PACKED_MATMUL = "MatMulNBits"
 INT8_ACCURACY = 4  # this `accuracy_level` of MatMulNBits quantizes activations. The others keep the input's type
 INDEX_TYPES = ("", "int64", "int32", "bool")  # operators on these compute shapes and masks, not the model's values
 # Operators whose output size depends on the values of their inputs.
-SIZED_BY_VALUES = ("NonZero", "NonMaxSuppression", "Compress", "Unique", "Range", "Loop")
+DATA_DEPENDENT_SHAPE_OPERATORS = ("NonZero", "NonMaxSuppression", "Compress", "Unique", "Range", "Loop")
 
 Node = dict[str, Any]  # as `_node_from_event` makes it
 Tensors = list[tuple[str, list[int]]]  # each one's type and shape
@@ -44,7 +44,7 @@ def executed_nodes(
         session = open_session(path, spec, sizes, profile=str(Path(folder) / "profile"))
         fed = feed(session, inputs, spec)
         for _ in range(2):
-            call(session, fed)
+            run_session(session, fed)
         profile = Path(session.end_profiling())
         events = json.loads(profile.read_bytes())
         if trace:
@@ -104,7 +104,7 @@ def multiply_adds(operator: str, operands: Tensors, result: list[int]) -> float 
 
 def _optimised_graph(path: str, spec: Spec, sizes: Mapping[str, int]) -> Any:
     """Return the graph as ONNX Runtime optimised it, without weights, or the file's own if that cannot be saved."""
-    from veribench.benchmarks.onnx.skeleton import load_skeleton
+    from veribench.benchmarks.onnx.graph_reader import load_without_weights
 
     import onnx
 
@@ -113,8 +113,8 @@ def _optimised_graph(path: str, spec: Spec, sizes: Mapping[str, int]) -> Any:
         try:
             open_session(path, spec, sizes, save_as=str(optimised))
         except Exception:  # a graph with compiled partitions, or of over 2 GB, cannot be saved
-            return onnx.GraphProto() if is_ort_format(Path(path)) else load_skeleton(Path(path)).graph
-        return load_skeleton(optimised).graph
+            return onnx.GraphProto() if is_ort_format(Path(path)) else load_without_weights(Path(path)).graph
+        return load_without_weights(optimised).graph
 
 
 def _filter_sizes(graph: Any) -> dict[str, int]:
@@ -142,7 +142,7 @@ def _label_packed_products(nodes: list[Node], graph: Any) -> None:
             node["type"] = "int8"
 
 
-def summary(nodes: list[Node], spec: Spec) -> dict[str, Any]:
+def summarize_nodes(nodes: list[Node], spec: Spec) -> dict[str, Any]:
     """Return what the executed nodes show: the work in each type, where it ran, and the time spent converting types."""
     by_type = work_by_type(
         (node["type"], node["work"], 0 if node["type"] in INDEX_TYPES else node["elements"]) for node in nodes
@@ -165,6 +165,8 @@ def summary(nodes: list[Node], spec: Spec) -> dict[str, Any]:
         "share_on_the_cpu": cpu_work / (sum(node["work"] for node in nodes) or 1),
         "packs_weights": bool(by_weights),
         "weights": weights if weights != max(by_type, key=by_type.__getitem__, default=None) else None,
-        "sizes_may_follow_values": any(node["operator"] in SIZED_BY_VALUES for node in nodes),
-        "conversion_time_percent": 100 * sum(n["ms"] for n in nodes if n["operator"] in CONVERSIONS) / total_ms,
+        "sizes_may_follow_values": any(node["operator"] in DATA_DEPENDENT_SHAPE_OPERATORS for node in nodes),
+        "conversion_time_percent": 100
+        * sum(n["ms"] for n in nodes if n["operator"] in CONVERSION_OPERATORS)
+        / total_ms,
     }

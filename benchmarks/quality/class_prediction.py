@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from veribench.benchmarks.samples.drawn import Samples
+from veribench.benchmarks.samples.loading import Samples
 from veribench.benchmarks.samples.reference_libraries import Answer
 from veribench.benchmarks.task.data import TaskData
 from veribench.core.analysis.quality.losses import wilson_interval
@@ -25,14 +25,14 @@ LABELS_ADVICE = "list its classes in order in a labels.txt beside it"
 
 
 @dataclass(frozen=True)
-class ClassChooser:
+class ClassPredictor:
     """Reads a model's chosen class from its outputs. `scores` says whether it chooses one, and with which output."""
 
     scores: Scores
     matches: list[LabelMatch] = field(default_factory=list)  # the ways in which the labels may fit the classes
     by_value: dict[str, int] | None = None  # the class of each value, if the model outputs the label itself
 
-    def chosen_class(self, outputs: Answer) -> int:
+    def predicted_class(self, outputs: Answer) -> int:
         """Return the index of the class that the model chose for one sample.
 
         A single score is read as a probability until one lies outside 0 to 1, and as a logit from then on.
@@ -50,24 +50,24 @@ class ClassChooser:
         return int(choice.item() > (0.5 if scores.binary_score_kind == "probability" else 0))
 
 
-def make_chooser(task_data: TaskData, samples: Samples, outputs: Answer) -> ClassChooser:
+def make_class_predictor(task_data: TaskData, samples: Samples, outputs: Answer) -> ClassPredictor:
     """Decide from the first sample's outputs whether the model chooses among classes, and among how many."""
     classes, kind, labels = task_data.class_names(), task_data.score_kind, samples.labels.names
     if kind not in ("classes", "forward"):
-        return ClassChooser(Scores(kind=kind, classes=classes))
+        return ClassPredictor(Scores(kind=kind, classes=classes))
     choice = _find_scores_output(outputs, classes, labels)
     indices = [n for n, output in enumerate(outputs) if output.size == 1 and output.dtype.kind in "biuSUO"]
-    if len(indices) == 1 and labels and task_data.may_choose_a_class and (choice is None or outputs[choice].size == 1):
-        return _chooser_by_index(samples, classes, indices[0], outputs[indices[0]].dtype.kind in "SUO")
+    if len(indices) == 1 and labels and task_data.may_be_classifier and (choice is None or outputs[choice].size == 1):
+        return _index_class_predictor(samples, classes, indices[0], outputs[indices[0]].dtype.kind in "SUO")
     count = 0 if choice is None else max(2, outputs[choice].size)
     names = classes if len(classes) == count else []
-    if choice is None or not task_data.may_choose_a_class or not (kind == "classes" or names or labels):
+    if choice is None or not task_data.may_be_classifier or not (kind == "classes" or names or labels):
         detail = "no output of the model is a choice of one class, so it is judged against the reference alone"
         warnings = [WarningKind.LABELS_UNUSED.message(detail)] if labels else []
-        return ClassChooser(Scores(kind="forward", warnings=kinds_of(warnings)))
+        return ClassPredictor(Scores(kind="forward", warnings=kinds_of(warnings)))
     scores = Scores(kind="classes", classes=names, choice=choice)
     scores.binary_score_kind = "probability" if outputs[choice].size == 1 else None
-    return ClassChooser(scores, possible_matches(samples.labels, classes, count) if labels else [])
+    return ClassPredictor(scores, possible_label_matches(samples.labels, classes, count) if labels else [])
 
 
 def _find_scores_output(outputs: Answer, classes: list[str], labels: Sequence[str]) -> int | None:
@@ -83,8 +83,8 @@ def _find_scores_output(outputs: Answer, classes: list[str], labels: Sequence[st
     return min(sizes, key=lambda n: (sizes[n] != len(classes), sizes[n] < len(labels), sizes[n]), default=None)
 
 
-def _chooser_by_index(samples: Samples, classes: list[str], choice: int, is_text: bool) -> ClassChooser:
-    """Return the chooser for a model that outputs its choice and no scores.
+def _index_class_predictor(samples: Samples, classes: list[str], choice: int, is_text: bool) -> ClassPredictor:
+    """Return the predictor for a model that outputs its class and no scores.
 
     The choice is a class index or, as in scikit-learn's models, the label itself.
     """
@@ -96,10 +96,10 @@ def _chooser_by_index(samples: Samples, classes: list[str], choice: int, is_text
         match = LabelMatch({label: by_value[_label_as_value(label)] for label in labels.names}, max(2, len(values)))
         names = sorted(labels.names, key=match.classes.__getitem__) if len(values) == len(labels.names) else values
         scores = Scores(kind="classes", classes=names, choice=choice, index_class_count=match.count)
-        return ClassChooser(scores, [match], by_value)
+        return ClassPredictor(scores, [match], by_value)
     count = len(classes) or len(labels.order) or max(2, len(labels.names), *(n + 1 for n in numbers if n is not None))
     scores = Scores(kind="classes", classes=classes, choice=choice, index_class_count=count)
-    return ClassChooser(scores, possible_matches(labels, classes, count))
+    return ClassPredictor(scores, possible_label_matches(labels, classes, count))
 
 
 def _label_as_value(label: str) -> str:
@@ -107,7 +107,7 @@ def _label_as_value(label: str) -> str:
     return normalize_class_name(label.removesuffix(".0") if label.startswith("-") else label)
 
 
-def possible_matches(labels: Labels, classes: Sequence[str], count: int) -> list[LabelMatch]:
+def possible_label_matches(labels: Labels, classes: Sequence[str], count: int) -> list[LabelMatch]:
     """Match the data's labels to `count` classes, whose names may be unknown. Raise SkipModel if they do not fit."""
     remedy = "" if len(classes) == count else f", or {LABELS_ADVICE}"
     if classes and remedy:
@@ -132,7 +132,7 @@ def _imagenet_synsets(labels: Sequence[str]) -> Sequence[str]:
     return list(ImageNetInfo().label_names())
 
 
-def confirm_the_guess(match: LabelMatch, confusion: Counter[tuple[int, int]]) -> None:
+def confirm_class_order(match: LabelMatch, confusion: Counter[tuple[int, int]]) -> None:
     """Raise SkipModel unless the reference's answers bear out a guessed order of the classes.
 
     `confusion` counts each pair of a label's class and the class that the reference chose.

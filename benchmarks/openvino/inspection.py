@@ -12,11 +12,11 @@ from veribench.core.schema import Ran, Spec
 
 TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
 WEIGHT_TYPES = TYPES | {"i4": "int4", "u4": "int4", "nf4": "nf4", "u2": "int2", "f4e2m1": "fp4", "f8e4m3": "fp8"}
-CONVERSIONS = ("FakeQuantize", "Quantize", "Convert")
-ONLY_MOVE_DATA = ("const", "input", "output", "parameter", "result", "reorder", "reshape")
+CONVERSION_OPERATORS = ("FakeQuantize", "Quantize", "Convert")
+DATA_MOVEMENT_LAYERS = ("const", "input", "output", "parameter", "result", "reorder", "reshape")
 
 
-def what_ran(compiled: Any, spec: Spec) -> Ran:
+def observe_compiled_model(compiled: Any, spec: Spec) -> Ran:
     """Return the device, the threads and the compute types that the compiled model reports."""
     used = compiled.get_property("EXECUTION_DEVICES")
     used = [used] if isinstance(used, str) else used
@@ -60,7 +60,7 @@ def _layers(compiled: Any) -> list[_Layer]:
     for node in nodes:
         facts = {name: value.astype(str) for name, value in node.get_rt_info().items()}
         kind = kernel_type(facts.get("primitiveType", ""), facts.get("runtimePrecision", ""))
-        if kind and node.get_output_size() and facts["layerType"].lower() not in ONLY_MOVE_DATA:
+        if kind and node.get_output_size() and facts["layerType"].lower() not in DATA_MOVEMENT_LAYERS:
             operands, result = [_sizes(port) for port in node.inputs()], _sizes(node.output(0))
             weights = WEIGHT_TYPES.get(node.get_input_element_type(1).get_type_name()) if len(operands) > 1 else None
             layers.append(_Layer(kind, weights, multiply_adds(facts["layerType"], operands, result), math.prod(result)))
@@ -136,6 +136,6 @@ def timed_layers(request: Any) -> list[Any]:
 
 def conversion_time_percent(layers: list[Any]) -> float:
     """Return the percentage of the layers' time that goes to quantizing and converting types."""
-    converting = [layer for layer in layers if layer.node_type in CONVERSIONS or "/fq_" in layer.node_name]
+    converting = [layer for layer in layers if layer.node_type in CONVERSION_OPERATORS or "/fq_" in layer.node_name]
     seconds, total = (sum(layer.real_time.total_seconds() for layer in part) for part in (converting, layers))
     return 100 * seconds / total if total else 0

@@ -42,7 +42,7 @@ class KnownAnswers:
         self._filler_words, self._max_tokens = filler_words, max_tokens
         self._tokens_to_reason = ANSWER_TOKENS_AFTER_REASONING
         self._filler = prompts.filler(filler_words)  # It is reused under load, so that only the load differs.
-        self.right_when_idle: list[Question] = []
+        self.correct_when_idle: list[Question] = []
 
     async def check_when_idle(self) -> list[Check]:
         """Ask the idle server every question, and return a check for the short ones and one for the long ones.
@@ -65,7 +65,7 @@ class KnownAnswers:
             checks.append(self._judge("known_answer_in_long_prompts", long, share=1 / 3))
         # Long and short questions alternate, so that even a brief load asks both kinds.
         right = ([asked for asked, reply in replies.items() if _is_right(reply)] for replies in (long, short))
-        self.right_when_idle = list(filter(None, itertools.chain(*itertools.zip_longest(*right))))
+        self.correct_when_idle = list(filter(None, itertools.chain(*itertools.zip_longest(*right))))
         return checks
 
     @property
@@ -82,14 +82,14 @@ class KnownAnswers:
         context = (self._shared_prefix, self._filler) if question.is_long else ()
         text = prompts.question(question.text, *context)
         if due is None:
-            reply = await requester.send_when_idle(text, tokens, in_full=False)
+            reply = await requester.send_when_idle(text, tokens, force_length=False)
         else:
             reply = await requester.send(text, tokens, False, due)
         reply.record.is_right = question.answer.lower() in reply.answer.lower()
         if not reply.record.is_right and not reply.record.error:
             reply.record.detail = str(question)
         if due is not None and not _is_right(reply):
-            requester.quote(reply.error_message or reply.answer)
+            requester.log_server_message(reply.error_message or reply.answer)
         return reply
 
     async def _ask_all(self, is_long: bool) -> dict[Question, Reply]:
@@ -106,7 +106,8 @@ class KnownAnswers:
         """
         requester = self._requester
         are_truncated = all(
-            (reply.record.output_tokens or 0) >= ANSWER_TOKENS or reply.is_all_hidden for reply in replies.values()
+            (reply.record.output_tokens or 0) >= ANSWER_TOKENS or reply.is_only_hidden_reasoning
+            for reply in replies.values()
         )
         if requester.uses_reasoning or requester.request_format.route != "chat" or not are_truncated:
             return False
@@ -121,7 +122,7 @@ class KnownAnswers:
         wrong = [reply for reply in answered if not reply.record.is_right]
         if not answered:
             first = next(iter(replies.values()))
-            self._requester.quote(first.error_message)
+            self._requester.log_server_message(first.error_message)
             cause = f"{first.record.error}, {first.record.detail}"
             detail = f"none of {len(replies)} questions was answered with no load: {cause}"
             return Check(name=name, passed=False, detail=f"{detail}. To do without them, {HOW_TO_SKIP_QUESTIONS}")
@@ -130,7 +131,7 @@ class KnownAnswers:
             name=name, passed=right >= share * len(answered), detail=f"{right} of {len(answered)} right with no load"
         )
         if not check.passed:
-            self._requester.quote(wrong[0].answer)
+            self._requester.log_server_message(wrong[0].answer)
             check.detail += f". It missed {wrong[0].record.detail}"
             check.detail += f". If the model cannot be expected to know, {HOW_TO_SKIP_QUESTIONS}"
         return check
@@ -179,7 +180,7 @@ class GarbageCheck:
             if len(self._examples) < MAX_REPLAYS:
                 self._examples[prompt] = reply.text
 
-    async def after_the_load(self) -> list[Check]:
+    async def check_after_load(self) -> list[Check]:
         """Return the check, or nothing if the idle server writes garbage too, since the load is then not to blame."""
         if self._is_garbage_when_idle or not self._replies:
             return []
@@ -192,14 +193,14 @@ class GarbageCheck:
             # A server that the load has broken for good now also garbles the prompt that it answered before.
             if await self._is_garbled_again(*replays) and not await self._is_garbled_again(self._idle_prompt):
                 return []
-            self._requester.quote(next(iter(self._examples.values())))
+            self._requester.log_server_message(next(iter(self._examples.values())))
             detail += ", such as one token over and over. With no load the server wrote ordinary text"
         return [Check(name="no_garbage_under_load", passed=passed, detail=detail, level="finite")]
 
     async def _is_garbled_again(self, *sent: str) -> bool:
         """Return whether the idle server answers any of these prompts with garbage."""
         for prompt in sent:
-            reply = await self._requester.send_when_idle(prompt, self._max_tokens, in_full=True)
+            reply = await self._requester.send_when_idle(prompt, self._max_tokens, force_length=True)
             if looks_like_garbage(reply.text, prompt):
                 return True
         return False

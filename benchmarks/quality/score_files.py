@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from veribench.benchmarks.base.outputs import has_nan_or_inf
-from veribench.benchmarks.samples.drawn import Samples, samples_of
+from veribench.benchmarks.samples.loading import Samples, load_samples
 from veribench.core.common.cache import cached_folder, content_digest, package_versions
 from veribench.core.common.formatting import abbreviated_list, pluralize
 from veribench.core.common.notices import WarningKind, kinds_of
@@ -20,10 +20,10 @@ from veribench.utils.machine.cpu import describe_cpu
 
 import numpy as np
 
-Tell = Callable[[int, int], None]  # it is given the number of samples done, and their total
+ProgressCallback = Callable[[int, int], None]  # it is given the number of samples done, and their total
 
 SCORES_FILE = "scores.json"
-NO_ANSWER = np.array(-1)  # stored in place of the label of a sample that has none
+NO_LABEL = np.array(-1)  # stored in place of the label of a sample that has none
 PROGRESS_INTERVAL_S = 0.25
 RUNTIMES = ("torch", "transformers", "onnxruntime", "onnxruntime-gpu", "nncf", "pillow", "sentence-transformers")
 SPEC_FIELDS_IN_THE_KEY = {
@@ -58,7 +58,7 @@ def cached_scores(spec: Spec, key: Any, score: Callable[[Path], Scores]) -> Scor
     return scores
 
 
-def scores_on_the_data(spec: Spec, prepared: Mapping[str, Any], score: Callable[[DataSet, Path], Scores]) -> Scores:
+def cached_dataset_scores(spec: Spec, prepared: Mapping[str, Any], score: Callable[[DataSet, Path], Scores]) -> Scores:
     """Return the cached scores of a model that is scored only on the user's data, or the reason that it needs some.
 
     The model is identified by the digests of its weights and settings in `prepared`.
@@ -70,7 +70,7 @@ def scores_on_the_data(spec: Spec, prepared: Mapping[str, Any], score: Callable[
     return cached_scores(spec, key, lambda file: score(data, file))
 
 
-def counted_off(total: int, progress: Tell) -> Iterator[int]:
+def range_with_progress(total: int, progress: ProgressCallback) -> Iterator[int]:
     """Yield the numbers below `total`, and report progress at most every `PROGRESS_INTERVAL_S`."""
     reported_at = 0.0
     for number in range(total):
@@ -122,7 +122,7 @@ class RowWriter:
 
     def _duplicates(self) -> Iterator[int]:
         """Yield the numbers of the samples that copy an earlier one, or one that calibrated the model."""
-        seen = {row.identity for row in samples_of(self._calibration).rows} if self._calibration else set()
+        seen = {row.identity for row in load_samples(self._calibration).rows} if self._calibration else set()
         for number, row in enumerate(self._rows):
             if row.identity in seen:
                 yield number

@@ -15,7 +15,7 @@ from veribench.utils.datasets.sampling import RowIndex, open_source
 
 import numpy as np
 
-LISTING = "rows.json"
+LISTING_FILE = "rows.json"
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Samples:
         return {name: np.load(self.file_of(name), mmap_mode="r") for name in self.data.arrays or ()}
 
 
-def samples_of(data: DataSet) -> Samples:
+def load_samples(data: DataSet) -> Samples:
     """Return the samples that planning drew. Raise SkipModel if they must be drawn again and the data has changed."""
     folder = cached_folder("data", [data.path, data.columns, data.digest], lambda target: _save(data, target))
-    stored_rows, label_fields = json.loads((folder / LISTING).read_bytes())
+    stored_rows, label_fields = json.loads((folder / LISTING_FILE).read_bytes())
     rows, labels = _with_absolute_paths([Row(*values) for values in stored_rows], folder), Labels(*label_fields)
     if not all(map(_is_unchanged, rows)):  # The files may only have been renamed.
         rows = _with_absolute_paths(_draw(data, folder)[0], folder)
@@ -75,7 +75,7 @@ def _file_of(data: DataSet, array: str, folder: Path) -> Path:
 def _save(data: DataSet, folder: Path) -> None:
     """Write the list of drawn samples into a cache folder, with their rows of each array of an .npz."""
     rows, labels = _draw(data, folder)
-    (folder / LISTING).write_text(json.dumps([list(map(astuple, rows)), labels]))
+    (folder / LISTING_FILE).write_text(json.dumps([list(map(astuple, rows)), labels]))
     if data.arrays:
         from veribench.utils.datasets.archives import copy_rows
 

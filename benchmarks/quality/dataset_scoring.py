@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from veribench.benchmarks.base.outputs import sketch
+from veribench.benchmarks.base.outputs import compress_output
 from veribench.benchmarks.base.state import Infer
-from veribench.benchmarks.quality.class_choices import ClassChooser, confirm_the_guess, make_chooser
-from veribench.benchmarks.quality.passes import NO_ANSWER, RowWriter, Tell, counted_off
-from veribench.benchmarks.samples.drawn import Samples
+from veribench.benchmarks.quality.class_prediction import ClassPredictor, confirm_class_order, make_class_predictor
+from veribench.benchmarks.quality.score_files import NO_LABEL, ProgressCallback, RowWriter, range_with_progress
 from veribench.benchmarks.samples.encoders import Encoder, Sample, read_batches
+from veribench.benchmarks.samples.loading import Samples
 from veribench.benchmarks.samples.reference_libraries import Answer
 from veribench.benchmarks.task import Task
 from veribench.core.analysis.quality.output_parts import (
@@ -46,7 +46,7 @@ def score_samples(
     encoder: Encoder,
     predict: Predict,
     file: Path,
-    progress: Tell,
+    progress: ProgressCallback,
     splits: list[OutputSplit] | None,
 ) -> Scores:
     """Run every sample, write its label and outputs to `file`, and return the description of that file.
@@ -59,10 +59,10 @@ def score_samples(
             yield from zip(batch, predict(list(batch.values())), strict=False)
 
     all_numbers = range(len(samples.rows))
-    answers = answers_for(counted_off(samples.data.samples, progress))
+    answers = answers_for(range_with_progress(samples.data.samples, progress))
     first = next(answers)
-    chooser = make_chooser(task.data, samples, first[1])
-    scores, match = chooser.scores, _best_match(chooser, samples, answers_for(all_numbers))
+    class_predictor = make_class_predictor(task.data, samples, first[1])
+    scores, match = class_predictor.scores, _best_match(class_predictor, samples, answers_for(all_numbers))
     if scores.kind == "forward" or (scores.kind == "classes" and len(first[1]) > 1):
         # The first rows are run twice, since keeping them could take gigabytes.
         leading = (outputs for _, outputs in itertools.islice(answers_for(all_numbers), ROWS_TO_FIND_PARTS))
@@ -71,30 +71,36 @@ def score_samples(
     with file.open("wb") as opened:
         writer = RowWriter(opened, samples, task.spec.calibration)
         for number, outputs in itertools.chain([first], answers):
-            label = match.classes[samples.rows[number].answer or ""] if match else int(NO_ANSWER)
+            label = match.classes[samples.rows[number].answer or ""] if match else int(NO_LABEL)
             stored = _arrays_to_store(task, outputs, scores)
             if scores.kind == "classes":
-                chosen = chooser.chosen_class(outputs)
-                confusion[label, chosen] += 1
+                predicted = class_predictor.predicted_class(outputs)
+                confusion[label, predicted] += 1
                 if scores.index_class_count:
-                    stored[scores.choice] = np.array(chosen)
+                    stored[scores.choice] = np.array(predicted)
             parts = split_into_parts(outputs, scores.splits)
             movement.add(parts)
-            writer.write(number, np.array(label), [*stored, *map(sketch, parts)])
+            writer.write(number, np.array(label), [*stored, *map(compress_output, parts)])
         if match and match.guess and splits is None:
-            confirm_the_guess(match, confusion)
+            confirm_class_order(match, confusion)
         scores.steady_norms = movement.steady_norms()
         scores.warnings |= kinds_of(encoder.warnings())
         return writer.finish(scores)
 
 
-def _best_match(chooser: ClassChooser, samples: Samples, answers: Iterator[tuple[int, Answer]]) -> LabelMatch | None:
+def _best_match(
+    class_predictor: ClassPredictor, samples: Samples, answers: Iterator[tuple[int, Answer]]
+) -> LabelMatch | None:
     """Return the match of labels to classes. Of several guesses, that is the one which the first answers fit best."""
-    if len(chooser.matches) < 2:
-        return next(iter(chooser.matches), None)
+    if len(class_predictor.matches) < 2:
+        return next(iter(class_predictor.matches), None)
     leading = itertools.islice(answers, ROWS_TO_CHOOSE_A_MATCH)
-    pairs = [(samples.rows[number].answer or "", chooser.chosen_class(outputs)) for number, outputs in leading]
-    return max(chooser.matches, key=lambda match: sum(match.classes[label] == chosen for label, chosen in pairs))
+    pairs = [
+        (samples.rows[number].answer or "", class_predictor.predicted_class(outputs)) for number, outputs in leading
+    ]
+    return max(
+        class_predictor.matches, key=lambda match: sum(match.classes[label] == predicted for label, predicted in pairs)
+    )
 
 
 def _arrays_to_store(task: Task, outputs: Answer, scores: Scores) -> list[np.ndarray]:
@@ -102,4 +108,4 @@ def _arrays_to_store(task: Task, outputs: Answer, scores: Scores) -> list[np.nda
     if scores.kind not in ("classes", "forward"):
         return task.data.arrays_to_score(outputs)
     class_scores = scores.choice if scores.kind == "classes" else None
-    return [output if position == class_scores else sketch(output) for position, output in enumerate(outputs)]
+    return [output if position == class_scores else compress_output(output) for position, output in enumerate(outputs)]

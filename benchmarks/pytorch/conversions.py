@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from veribench.benchmarks.base.int8_recipes import (
-    HEAD,
-    TRANSFORMER_BLOCKS,
-    Operator,
-    Role,
-    excluded,
-    head_arithmetic,
-    transformer_glue,
+    HEAD_DESCRIPTION,
+    TRANSFORMER_OPERATORS_DESCRIPTION,
+    GraphNode,
+    OperatorRole,
+    excluded_operators,
+    float_head_operators,
+    float_transformer_operators,
 )
 from veribench.core.common.cache import cached_folder
 from veribench.core.common.errors import Skip
@@ -25,11 +25,11 @@ import torch
 
 # PyTorch's dynamic int8 has no convolutions. A result's `ran` says how much of the work it covered.
 DYNAMIC_LAYER_TYPES = (torch.nn.Linear, torch.nn.LSTM, torch.nn.GRU)
-RANGES = "ranges.pt"
+RANGES_FILE = "ranges.pt"
 HEAD_MODULE = "head_in_floating_point"
 LAYER_TYPES = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 # Each node's role, by the name of its module, function or method, in lower case and without underscores.
-ROLES: dict[str, Role] = {
+ROLES: dict[str, OperatorRole] = {
     **dict.fromkeys([f"conv{kind}{rank}d" for kind in ("", "transpose") for rank in (1, 2, 3)], "convolution"),
     **dict.fromkeys(["linear", "matmul", "bmm", "scaleddotproductattention", "multiheadattention"], "product"),
     **dict.fromkeys(["layernorm", "rmsnorm"], "norm"),
@@ -38,7 +38,7 @@ ROLES: dict[str, Role] = {
 }
 
 
-def engine() -> str:
+def quantized_engine() -> str:
     """Return the name of the quantized engine for this CPU."""
     return "x86" if "x86" in torch.backends.quantized.supported_engines else "qnnpack"
 
@@ -50,7 +50,7 @@ def default_recipe() -> QuantizationRecipe:
     aim.
     """
     return QuantizationRecipe(
-        per_channel=engine() == "x86", reduce_range=engine() == "x86", calibration_method="entropy"
+        per_channel=quantized_engine() == "x86", reduce_range=quantized_engine() == "x86", calibration_method="entropy"
     )
 
 
@@ -88,7 +88,7 @@ def _int8_engine(recipe: QuantizationRecipe) -> Iterator[None]:
         importlib.import_module("torch.ao.quantization")
     except ImportError as error:
         raise Skip(f"torch {torch.__version__} has no torch.ao.quantization; use --framework onnx") from error
-    torch.backends.quantized.engine = engine()
+    torch.backends.quantized.engine = quantized_engine()
     if recipe.calibration_method == "percentile":
         raise Skip("PyTorch has no percentile method: choose minmax or entropy, or another framework")
     with warnings.catch_warnings():
@@ -126,9 +126,12 @@ def _excluded_layers(model: Any, recipe: QuantizationRecipe) -> list[str]:
 
     The recipe names them as in the user's own module, which may be inside our wrapper.
     """
-    prefix = f"{model.WRAPS}." if hasattr(type(model), "WRAPS") else ""
+    prefix = f"{model.WRAPPED_ATTRIBUTE}." if hasattr(type(model), "WRAPPED_ATTRIBUTE") else ""
     layers = [(name, type(layer).__name__) for name, layer in model.named_modules() if name.startswith(prefix) and name]
-    return [prefix + name for name in excluded(recipe, ((name.removeprefix(prefix), kind) for name, kind in layers))]
+    return [
+        prefix + name
+        for name in excluded_operators(recipe, ((name.removeprefix(prefix), kind) for name, kind in layers))
+    ]
 
 
 def _quantize_static(model: Any, batches: Any, recipe: QuantizationRecipe, key: Any) -> Any:
@@ -154,13 +157,13 @@ def _quantize_static(model: Any, batches: Any, recipe: QuantizationRecipe, key: 
             ranges = observed.state_dict()
             for name in [name for name in ranges if "activation_post_process" not in name]:
                 del ranges[name]
-            torch.save(ranges, folder / RANGES)
+            torch.save(ranges, folder / RANGES_FILE)
 
     if key is None:
         calibrate(None)
     else:
         folder = cached_folder("calibration", [key, recipe.to_dict()], calibrate)
-        observed.load_state_dict(torch.load(folder / RANGES, weights_only=True), strict=False)
+        observed.load_state_dict(torch.load(folder / RANGES_FILE, weights_only=True), strict=False)
     return quantize_fx.convert_fx(observed)
 
 
@@ -172,23 +175,23 @@ def _with_float_parts(model: Any, settings: Any, recipe: QuantizationRecipe) -> 
     traced, untraced = torch.fx.GraphModule(model, QuantizationTracer([], []).trace(model)), PrepareCustomConfig()
     nodes = [node for node in traced.graph.nodes if node.op.startswith("call_")]
     operators = [
-        Operator(node.name, _role(traced, node), [source.name for source in node.all_input_nodes]) for node in nodes
+        GraphNode(node.name, _role(traced, node), [source.name for source in node.all_input_nodes]) for node in nodes
     ]
     left_in_float = []
-    if transformer_glue(operators):
+    if float_transformer_operators(operators):
         settings.object_type_qconfigs = OrderedDict.fromkeys(LAYER_TYPES, settings.global_qconfig)
         settings.set_global(None)
-        left_in_float.append(TRANSFORMER_BLOCKS)
-    elif head := set(head_arithmetic(operators)):
+        left_in_float.append(TRANSFORMER_OPERATORS_DESCRIPTION)
+    elif head := set(float_head_operators(operators)):
         model = _with_head_as_module(traced, [node for node in nodes if node.name in head])
         settings.set_module_name(HEAD_MODULE, None)
         untraced.set_non_traceable_module_names([HEAD_MODULE])
-        left_in_float.append(HEAD)
+        left_in_float.append(HEAD_DESCRIPTION)
     recipe.left_in_float = left_in_float or None
     return model, untraced
 
 
-def _role(traced: Any, node: Any) -> Role:
+def _role(traced: Any, node: Any) -> OperatorRole:
     called = type(traced.get_submodule(node.target)) if node.op == "call_module" else node.target
     return ROLES.get(getattr(called, "__name__", str(called)).lower().replace("_", ""), "other")
 
@@ -216,7 +219,7 @@ def _qconfig_mapping(model: Any, recipe: QuantizationRecipe) -> Any:
     """Return the `QConfigMapping` that applies the recipe."""
     from torch.ao import quantization
 
-    settings = quantization.get_default_qconfig_mapping(engine())
+    settings = quantization.get_default_qconfig_mapping(quantized_engine())
     observer = quantization.MinMaxObserver if recipe.calibration_method == "minmax" else quantization.HistogramObserver
     weight = quantization.default_weight_observer
     if recipe.per_channel:

@@ -28,16 +28,16 @@ class TaskRunner(Protocol):
     def runtime(self) -> RuntimeAdapter:
         """Return the runtime, whose context every call must be made in."""
 
-    def at_batch(self, batch_size: int) -> Self:
+    def with_batch_size(self, batch_size: int) -> Self:
         """Return a harness for the same cell at another batch size."""
 
-    def for_inputs(self, rows: Arrays) -> Self:
+    def with_inputs(self, rows: Arrays) -> Self:
         """Return a harness for the same cell that builds its model for these inputs."""
 
     def load_model(self) -> Any:
         """Load the model as a round does."""
 
-    def load_for_any_length(self) -> Any:
+    def load_with_dynamic_shapes(self) -> Any:
         """Load the model so that it takes inputs of any length, or return None if that cannot be done."""
 
     def feed(self, model: Any, rows: Arrays) -> Any:
@@ -52,23 +52,23 @@ class TaskRunner(Protocol):
     def run_step(self, model: Any, inputs: Any) -> Any:
         """Make the call that is timed."""
 
-    def inference(self, model: Any) -> Infer:
+    def inference_function(self, model: Any) -> Infer:
         """Return a function from a batch of NumPy inputs to the model's NumPy outputs."""
 
     def close(self) -> None:
         """Release what the harness holds."""
 
 
-class AnyShapeModel(contextlib.ExitStack):
+class DynamicShapeModel(contextlib.ExitStack):
     """The model as a round loads it, called on any shape. One with fixed shapes is loaded again for each new shape."""
 
     def __init__(self, harness: TaskRunner, shapes_vary: bool) -> None:
         super().__init__()
-        self._harness = self.enter_context(contextlib.closing(harness.at_batch(harness.task.data.batch_size)))
+        self._harness = self.enter_context(contextlib.closing(harness.with_batch_size(harness.task.data.batch_size)))
         self._runtime = self._harness.runtime  # Creating the runtime sets the thread count.
         self._timed_batch = self._harness.task.inputs()
         self._by_shapes: dict[tuple[tuple[int, ...], ...], Infer] = {}
-        model = self._harness.load_for_any_length() if shapes_vary else None
+        model = self._harness.load_with_dynamic_shapes() if shapes_vary else None
         self._dynamic = None if model is None else _inference(self._harness, model)
         if model is None:
             self._by_shapes[_shapes(self._timed_batch)] = _inference(self._harness, self._harness.load_model())
@@ -77,7 +77,7 @@ class AnyShapeModel(contextlib.ExitStack):
         """Return the number of tokens to pad a batch to, if its longest text has `longest`."""
         if self._dynamic:
             return longest
-        length = self._timed_batch[self._harness.task.input_of_any_length].shape[-1]
+        length = self._timed_batch[self._harness.task.variable_length_input].shape[-1]
         while length < longest:
             length *= LENGTH_FACTOR
         return int(length)
@@ -94,7 +94,7 @@ class AnyShapeModel(contextlib.ExitStack):
         except Exception as error:  # The runtime or the model's own code may raise anything.
             if shapes == _shapes(self._timed_batch) or OUT_OF_MEMORY.search(str(error)):
                 raise
-            size = "x".join(map(str, rows[self._harness.task.input_of_any_length].shape))
+            size = "x".join(map(str, rows[self._harness.task.variable_length_input].shape))
             raise Skip(
                 f"it does not run on a sample of {size} ({describe_root_cause(error)[:200]}). "
                 "Time it at the model's whole length or, if the model reads no more than was timed, "
@@ -105,7 +105,7 @@ class AnyShapeModel(contextlib.ExitStack):
         """Load the model for the shapes of this batch, and keep it for later batches."""
         if len(self._by_shapes) == MAX_LOADED_MODELS:
             self._by_shapes.popitem()
-        harness = self.enter_context(contextlib.closing(self._harness.for_inputs(rows)))
+        harness = self.enter_context(contextlib.closing(self._harness.with_inputs(rows)))
         self._by_shapes[_shapes(rows)] = infer = _inference(harness, harness.load_model())
         return infer
 
@@ -113,7 +113,7 @@ class AnyShapeModel(contextlib.ExitStack):
 def _inference(harness: TaskRunner, model: Any) -> Infer:
     """Apply the cell's variant to a loaded model, and return the function that runs it."""
     transformed = harness.transform(model, harness.feed(model, harness.task.inputs()))
-    return harness.inference(model if transformed is None else transformed)
+    return harness.inference_function(model if transformed is None else transformed)
 
 
 def _shapes(rows: Arrays) -> tuple[tuple[int, ...], ...]:

@@ -12,14 +12,16 @@ SMALL_BYTES = 1024  # a smaller message is copied whole, without being parsed
 VARINT, DELIMITED = 0, 2
 FIXED_BYTES = {1: 8, 5: 4}
 # The fields of a tensor that hold its values.
-PAYLOADS = {field.number for field in onnx.TensorProto.DESCRIPTOR.fields if field.name.endswith("_data")} - {
+TENSOR_DATA_FIELDS = {field.number for field in onnx.TensorProto.DESCRIPTOR.fields if field.name.endswith("_data")} - {
     onnx.TensorProto.EXTERNAL_DATA_FIELD_NUMBER
 }
 # An attribute that holds a list of plain values holds no tensor, and may hold millions of those.
-PLAIN_LISTS = {onnx.AttributeProto.DESCRIPTOR.fields_by_name[name].number for name in ("floats", "ints", "strings")}
+SCALAR_LIST_FIELDS = {
+    onnx.AttributeProto.DESCRIPTOR.fields_by_name[name].number for name in ("floats", "ints", "strings")
+}
 
 
-def load_skeleton(path: Path) -> Any:
+def load_without_weights(path: Path) -> Any:
     """Return the model without the values of its large tensors. Raise DecodeError if it is truncated or no model."""
     with path.open("rb") as file:
         return onnx.ModelProto.FromString(_without_payloads(file, path.stat().st_size, onnx.ModelProto.DESCRIPTOR))
@@ -43,14 +45,14 @@ def _without_payloads(file: BinaryIO, end: int, descriptor: Any) -> bytes:
         start = file.tell()
         key = _read_varint(file)
         number, wire_type = divmod(key, 8)
-        if descriptor is onnx.AttributeProto.DESCRIPTOR and number in PLAIN_LISTS:
+        if descriptor is onnx.AttributeProto.DESCRIPTOR and number in SCALAR_LIST_FIELDS:
             file.seek(start)
             return bytes(kept) + file.read(end - start)
         length = _remaining_length(file, wire_type)
         stop, field = file.tell() + length, descriptor.fields_by_number.get(number)
         if stop > end or not number:
             raise DecodeError("a field runs past the end of its message")
-        if field is None or (descriptor is onnx.TensorProto.DESCRIPTOR and number in PAYLOADS):
+        if field is None or (descriptor is onnx.TensorProto.DESCRIPTOR and number in TENSOR_DATA_FIELDS):
             file.seek(stop)
         elif field.message_type and length > SMALL_BYTES:
             inner = _without_payloads(file, stop, field.message_type)
