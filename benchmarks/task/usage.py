@@ -76,7 +76,7 @@ def text_usage(encoder: TextEncoder, task: TaskModel, target: ExportTarget) -> U
     _save_tokenizer(encoder, target.folder)
     takes_pairs = bool(settings["cross_encoder_activation"] or (task.spec.data and task.spec.data.has_pairs))
     example = '[("Your first text.", "Your second text.")]' if takes_pairs else '["Your own text."]'
-    if target.fixed_batch_size:
+    if (target.fixed_batch_size or 1) > 1:
         example += f" * {target.fixed_batch_size}"
     arguments = "padding=True" if has_dynamic_length else 'padding="max_length"'
     if max_tokens:

@@ -27,7 +27,7 @@ BUILT_IN_WORKLOAD_METRICS = (
 TOO_FEW_SAMPLES_NOTE = "* From under 59 samples, too few to support a p95. Raise --min-time or --iterations."
 MEDIANS_NOTE = (
     "Speeds and times are medians: the geometric mean of each round's median. "
-    "The run file, the CSV and budgets use means of all samples."
+    "In the run file, the CSV and budgets, throughput comes from the mean of all samples."
 )
 WEAK_EVIDENCE = {
     "configured": "it is the runtime's setting, since what really ran cannot be observed",
