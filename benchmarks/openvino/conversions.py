@@ -68,7 +68,7 @@ def _to_int8(model: Any, task: Task) -> tuple[Any, QuantizationRecipe]:
 
 
 # For each quantized precision, a function that takes the fp32 `ov.Model`, and returns the converted one with any int8
-# recipe. Any other precision is a hint to the compiler, in HINTS of compiled.py.
+# recipe. Any other precision is a hint to the compiler, in PRECISION_HINTS of compiled.py.
 CONVERSIONS: dict[str, Callable[[Any, Task], tuple[Any, QuantizationRecipe | None]]] = {"int8": _to_int8}
 
 

@@ -63,11 +63,6 @@ class Result(Observations, Axes, CellRecord):
             fields.setdefault(name, None)
         return fields
 
-    @property
-    def headline_value(self) -> float | None:
-        """Return the value of the cell's main metric, or None if it was not measured."""
-        return self.metrics.get(self.headline.name)
-
     def figures_by_shape(self, metric: str) -> dict[str, Figure]:
         """Return the figures that give `metric` for each shape of a kernel, by name. Other cells have none."""
         return {

@@ -131,7 +131,10 @@ def test_a_prefill_time_that_falls_from_round_to_round_fails(ollama):
 def test_speculative_decoding_is_off_unless_it_is_asked_for(ollama):
     measure = ollama(has_a_draft=True)[1]
     plain, asked = measure(), measure(params={"draft_tokens": 3})
-    assert [(each.ran.draft_tokens, each.headline_value) for each in (plain, asked)] == [(0, 100), (3, 400)]
+    assert [(each.ran.draft_tokens, each.metrics[each.headline.name]) for each in (plain, asked)] == [
+        (0, 100),
+        (3, 400),
+    ]
     assert "turned off" in plain.warning_text(WarningKind.SPECULATIVE) and plain.workload != asked.workload
     measure = ollama()[1]
     assert measure().ran.draft_tokens is None

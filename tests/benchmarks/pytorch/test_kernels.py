@@ -25,7 +25,7 @@ def small(monkeypatch):
 def test_every_kernel_agrees_with_fp64(small, group, precision):
     result = measure_here(Kernels, source=group, precision=precision)
     assert (result.status, result.ran.precision) == ("PASS", precision), result.reason
-    assert result.headline_value == max(result.metrics[name] for name in result.figures)
+    assert result.metrics[result.headline.name] == max(result.metrics[name] for name in result.figures)
 
 
 def test_work_is_counted_as_useful_flops_and_least_bytes(small):
