@@ -237,7 +237,7 @@ def _find_history_steps(args: argparse.Namespace, gate: GateSettings) -> int:
     if not series:
         raise UsageError(f"{path} holds no passing result. Run benchmark.py first.")
     _check_metrics(gate, [one_series.latest for one_series in series])
-    for metric, request in (item for one_series in series for item in one_series.requests(gate).items()):
+    for metric, request in (item for one_series in series for item in one_series.metrics_with_directions(gate).items()):
         if request is None:
             raise UsageError(f"{missing_direction_message(metric)}.")
     steps = [step for one_series in series for step in one_series.steps(gate)]

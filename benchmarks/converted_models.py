@@ -1,5 +1,6 @@
 """What runtimes share when they convert a model: finding and caching a conversion, and adding up the work by type."""
 
+import inspect
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -8,9 +9,8 @@ from typing import Any, TypeVar
 
 from veribench.benchmarks.base.state import FACTS_FILE, State, read_facts
 from veribench.benchmarks.task import Task
-from veribench.core.common.cache import cached_folder
-from veribench.core.common.errors import Skip
-from veribench.core.schema import Spec
+from veribench.core.common.cache import cached_folder, content_digest
+from veribench.core.common.errors import Failure, Skip
 from veribench.core.schema.quality import QuantizationRecipe
 from veribench.utils.config import registry
 
@@ -32,11 +32,25 @@ def with_dynamic_axes(task: Task) -> Task:
     return type(task)(task.spec, task.params, task.state | {"opens_its_axes": True})
 
 
-def conversion_for(spec: Spec, conversions: Mapping[str, Conversion]) -> Conversion:
-    """Return a runtime's function for the cell's precision. Raise Skip if it has none, so that no label is wrong."""
-    if spec.precision not in conversions:
-        raise Skip(f"{registry().backends[spec.framework].title} has no conversion to {spec.precision}")
-    return conversions[spec.precision]
+def conversion_for(task: Task, conversions: Mapping[str, Conversion], is_needed: bool) -> Conversion | None:
+    """Return a runtime's function that makes the cell's precision, or None if the model needs none.
+
+    `is_needed` says whether the runtime needs such a function for that precision. If its table disagrees, the cell
+    would get a wrong label, so that is an error.
+    """
+    precision, title = task.spec.precision, registry().backends[task.spec.framework].title
+    if not task.needs_conversion:
+        return None
+    if is_needed and precision not in conversions:
+        raise Skip(f"{title} has no conversion to {precision}")
+    if precision in conversions and not is_needed:
+        raise Failure(f"{title} has a conversion to {precision}, so its entry in PRECISIONS needs is_quantized=True")
+    return conversions.get(precision)
+
+
+def code_digest(conversion: Callable[..., Any]) -> str:
+    """Return a digest of a conversion's module for its cache key, so that no edit leaves an old model in use."""
+    return content_digest([Path(inspect.getfile(conversion))])
 
 
 def cached_conversion(

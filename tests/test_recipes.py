@@ -7,6 +7,10 @@ import shutil
 import subprocess
 import sys
 
+from veribench.benchmarks.task import Validator
+from veribench.core.common.errors import Failure
+from veribench.core.schema import Spec
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -108,38 +112,90 @@ def test_a_workload_from_another_package_runs_on_every_runtime_and_is_scored_and
     assert (outcome.result["status"], check(outcome.result, "moving_average")["passed"]) == ("FAIL", False)
 
 
-@pytest.mark.model
-def test_a_built_in_workload_takes_two_edits_and_so_does_a_precision(package, run_copy, tmp_path):
-    shutil.copy(EXAMPLE / "veribench_smoothing" / "task.py", package / "benchmarks" / "workloads" / "smoothing.py")
+@pytest.fixture
+def task_file(package):
+    """Add the example as a built-in workload, by the guide's two edits, and return its module."""
     insert(package / "data" / "registry.toml", "[workloads.detection]", code_in_the_guide("toml"))
-    entry, function = code_in_the_guide("python").split("\n\n")
-    cast_only = '    "fp64": Precision("fp64", "fp64", 0.001),\n'
-    unconverted = '    "int3": Precision("fp32", "fp32", 0.25, is_quantized=True),\n'
-    insert(package / "core/common/precision.py", '    "mixed": Precision', f"{entry}\n{cast_only}{unconverted}")
-    conversions = package / "benchmarks" / "pytorch" / "conversions.py"
-    insert(conversions, "def _to_int8(", function)
-    insert(conversions, '    "int8": _to_int8,', '    "int6_weights": _to_int6_weights,\n')
-    # With weights that differ, rounding them has an effect to find.
-    insert(
-        package / "benchmarks/workloads/smoothing.py",
-        "        return torch.nn",
-        "        layer.weight.data[..., 0] *= 0.95\n",
-    )
+    return shutil.copy(EXAMPLE / "veribench_smoothing" / "task.py", package / "benchmarks/workloads/smoothing.py")
 
-    words = ["--precision", "int6_weights", "fp64", "int3", "--framework", "pytorch", "onnx", "--json"]
-    run = run_copy("-m", "veribench.benchmark", *SMOOTHER, *words)
-    results = {(each["framework"], each["precision"]): each for each in json.loads(run.stdout)["results"]}
-    rounded, double = results["pytorch", "int6_weights"], results["pytorch", "fp64"]
-    assert (rounded["status"], rounded["ran"]["precision"]) == ("PASS", "int6_weights"), rounded["reason"]
-    assert 1e-3 < rounded["metrics"]["parity_relative_error"] < 1e-2  # one weight in five moves from 0.95 to 29/31
-    assert (double["status"], double["ran"]["precision_shares"]) == ("PASS", {"fp64": 1.0}), double["reason"]
-    assert results["pytorch", "int3"]["reason"] == "PyTorch has no conversion to int3"
-    assert results["onnx", "int6_weights"]["reason"].startswith("int6_weights is for PyTorch")
 
-    export = run_copy("-m", "veribench.benchmark", *SMOOTHER, *words[:2], "--framework", "pytorch", "--export", "out")
-    assert export.returncode != 0
-    assert "quantized" in export.stdout + export.stderr
-    assert not (tmp_path / "out" / "README.md").exists()
+@pytest.mark.model
+def test_a_new_precision_is_one_entry_and_a_conversion_in_each_runtime(package, task_file, run_copy, tmp_path):
+    entry, for_torch, for_onnx = code_in_the_guide("python").split("\n\n", 2)
+    others = """
+    "fp64": Precision("fp64", "fp64", 0.001),
+    "unconverted": Precision("fp32", "fp32", 0.25, is_quantized=True),
+    "undeclared": Precision("fp32", "fp32", 0.25),
+    "without_recipe": Precision("fp32", "int8", 0.25, is_quantized=True),
+"""
+    insert(package / "core/common/precision.py", '    "mixed": Precision', entry + others)
+    names = ["int6_weights", "undeclared", "without_recipe"]
+    for folder, function in {"pytorch": for_torch, "onnx": for_onnx}.items():
+        conversions = package / "benchmarks" / folder / "conversions.py"
+        insert(conversions, "def _to_int8(", f"{function}\n")
+        insert(conversions, '    "int8": _to_int8,', "".join(f'    "{name}": _to_int6_weights,\n' for name in names))
+    insert(package / "benchmarks/onnx/backend.py", '"fp32", "tf32"', f"*{names}, ")
+    # One weight in five is 0.95 of the others, and is rounded to 29/31 of them.
+    insert(task_file, "        return torch.nn", "        layer.weight.data[..., 0] *= 0.95\n")
+
+    def measure(*words):
+        run = run_copy("-m", "veribench.benchmark", *SMOOTHER, "--json", *words)
+        return {(each["framework"], each["precision"]): each for each in json.loads(run.stdout)["results"]}
+
+    results = measure("--precision", "int6_weights", "fp64", "unconverted", "undeclared")
+    for framework in ("pytorch", "onnx"):
+        rounded = results[framework, "int6_weights"]
+        assert (rounded["status"], rounded["ran"]["precision"]) == ("PASS", "int6_weights"), rounded["reason"]
+        assert rounded["metrics"]["parity_relative_error"] == pytest.approx((0.95 - 29 / 31) / 4.95, rel=0.05)
+        assert "needs is_quantized=True" in results[framework, "undeclared"]["reason"]
+    assert results["pytorch", "fp64"]["ran"]["precision_shares"] == {"fp64": 1.0}
+    assert results["pytorch", "unconverted"]["reason"] == "PyTorch has no conversion to unconverted"
+    assert results["onnx", "fp64"]["reason"].startswith("fp64 is for PyTorch")
+
+    # An edited conversion is not answered from the cache, and neither model is exported without data.
+    conversions.write_text(conversions.read_text().replace("float32(31)", "float32(7)"))
+    results = measure("--framework", "onnx", "--precision", "int6_weights", "without_recipe", "--export", "out")
+    for result in results.values():
+        assert result["metrics"]["parity_relative_error"] == pytest.approx(0.05 / 4.95, rel=0.05)
+    assert not (tmp_path / "out" / "model.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("return torch.nn.Sequential(layer)", "pass", "Smoothing.build must return a torch.nn.Module, not NoneType"),
+        ("float32)}, {}", "float32)}", "Smoothing.make_inputs must return two dicts"),
+        (".astype(np.float32)", "", "gives signal as float64"),
+        ("(rows, 1, length)", "(rows + 1, 1, length)", "must give signal as a NumPy array with 2 rows"),
+        ('v.expect("moving_average", error < 0.05,', "return (error < 0.05,", "Smoothing.check must call v.expect"),
+        (
+            "return torch.nn.Sequential(layer)",
+            "layer.forward = lambda gain, signal: signal; return layer",
+            "order of forward's arguments: gain, signal",
+        ),
+    ],
+)
+@pytest.mark.model
+def test_a_mistake_in_a_task_is_named(right, wrong, message):
+    source = (EXAMPLE / "veribench_smoothing" / "task.py").read_text(encoding="utf-8")
+    assert source.count(right) == 1
+    if "gain" in wrong:
+        source = source.replace("float32)}, {}", 'float32), "gain": np.ones(rows, np.float32)}, {}')
+    namespace = {}
+    exec(source.replace(right, wrong), namespace)
+    state = {"loader": "task", "weights_digest": wrong}  # Tasks with one digest would share a module.
+    task = namespace["Smoothing"](Spec(batch_size=2), {"length": 8, "window": 3}, state)
+    with pytest.raises(Failure, match=re.escape(message)):
+        reference = task.reference.compute()
+        task.input_override = reference.inputs
+        task.validate(reference.outputs, Validator(), None)
+
+
+def test_a_mistake_in_a_workloads_declaration_is_named(package, task_file, run_copy):
+    insert(package / "data" / "registry.toml", 'summary = "A moving', "optimizable = true\n")
+    error = run_copy("-m", "veribench.benchmark", "--list-benchmarks").stderr
+    assert "[workloads.smoothing] in data/registry.toml" in error
+    assert "no field optimizable. Did you mean optimisable?" in error
 
 
 def test_a_new_option_reaches_the_worker_and_the_reproduce_command(python, tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from veribench.core.analysis.metrics.definitions import headline_for
-from veribench.core.common.errors import unknown_name_error
+from veribench.core.common.errors import UsageError, did_you_mean, unknown_name_error
 from veribench.core.common.precision import PRECISIONS
 from veribench.core.schema import Headline, Input, Mode, StrictSchema
 from veribench.core.schema.quality import DataKind, Target
@@ -17,12 +17,13 @@ from veribench.utils.declaration import (
     OWN_VARIANTS,
     TASK_LOADER,
     BackendDeclaration,
+    describe_error,
     distribution_of,
     load_backend,
     load_plugins,
 )
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 DATA = Path(__file__).parent.parent / "data"
 PARAM_TYPES = ("int", "count", "float", "str")  # an "int" is positive, and a "count" may also be 0
@@ -91,6 +92,13 @@ class Workload(StrictSchema):
     distribution: str | None = None  # the installed package that it came from
     frameworks: list[str] = []  # the backends that run it
     framework_params: dict[str, dict[str, Any]] = {}  # the parameters that each backend adds to `params`
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        for name in sorted(fields.keys() - cls.model_fields.keys()):
+            raise ValueError(f"a Workload has no field {name}.{did_you_mean(name, cls.model_fields)}")
+        return fields
 
     @property
     def worker_imports(self) -> list[str]:
@@ -305,7 +313,10 @@ def registry() -> Registry:
     known = Registry.model_validate(fields)
     # Workloads come first, since a backend is listed with those that exist when it is added.
     for name, workload in workloads.items():
-        known._add_workload(name, Workload.model_validate(workload))
+        try:
+            known._add_workload(name, Workload.model_validate(workload))
+        except ValueError as error:
+            raise UsageError(f"[workloads.{name}] in data/registry.toml is wrong ({describe_error(error)}).") from error
     for name, message in load_plugins(WORKLOAD_ENTRY_POINTS, known._add_installed_workload).items():
         known.broken_backends[f"workload:{name}"] = message
     for name, target in backends.items():

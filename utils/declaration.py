@@ -11,6 +11,8 @@ from typing import Any
 from veribench.core.common.errors import Skip, UsageError
 from veribench.core.common.precision import PRECISIONS
 
+from pydantic import ValidationError
+
 TORCH_DEVICES = ("cpu", "cuda", "mps")  # the kinds of device that the system's fingerprint lists
 OWN_VARIANTS = "own"  # in a backend's `variants`, this stands for any class of the user's
 TASK_LOADER = "task"  # the loader of a model that its workload's task builds by itself
@@ -131,7 +133,16 @@ def distribution_of(entry: metadata.EntryPoint) -> str | None:
 
 
 def _broken_plugin_message(name: str, distribution: str | None, error: BaseException) -> str:
-    return f"the plugin {name}, from the package {distribution}, is broken ({type(error).__name__}: {error})"
+    return f"the plugin {name}, from the package {distribution}, is broken ({describe_error(error)})"
+
+
+def describe_error(error: BaseException) -> str:
+    """Return an error in a declaration as one line. Of a validation error, that is the first problem and its field."""
+    if not isinstance(error, ValidationError):
+        return f"{type(error).__name__}: {error}"
+    first = error.errors()[0]
+    field = ".".join(map(str, first["loc"]))
+    return ": ".join(filter(None, [field, first["msg"].removeprefix("Value error, ")]))
 
 
 def _normalised(package: str) -> str:

@@ -64,6 +64,7 @@ class State(TypedDict, total=False):
     derived: bool  # it runs something made from the user's model, which must match that model
     moved: bool  # it runs that model as it is, but elsewhere than on the CPU, which it must match
     changes_weights: bool  # its variant makes another model, as pruning does
+    was_quantized: bool  # the cell quantizes the model, which was not given in that precision
     is_lossy: bool  # `Task.is_lossy`, for the parent
     mixes_rows: bool  # a row's answer may depend on the other rows of this batch, so it is scored at this batch size
 

@@ -7,7 +7,13 @@ from typing import Any
 
 from veribench.benchmarks.base import int8_recipes
 from veribench.benchmarks.base.state import FACTS_FILE, Arrays, State, read_facts
-from veribench.benchmarks.converted_models import cached_conversion, conversion_for, is_torch_model, sizes_on_disk
+from veribench.benchmarks.converted_models import (
+    cached_conversion,
+    code_digest,
+    conversion_for,
+    is_torch_model,
+    sizes_on_disk,
+)
 from veribench.benchmarks.onnx.conversions import CONVERSIONS
 from veribench.benchmarks.onnx.files import MAX_FILE_BYTES, is_ort_format, load_with_weights, onnx_files
 from veribench.benchmarks.onnx.graph_reader import load_without_weights
@@ -77,10 +83,12 @@ def _in_cell_precision(task: Task) -> State:
     """Return the state's entries for the model in the cell's precision, converting it unless that is cached."""
     spec = task.spec
     state = export_to_onnx(task) if is_torch_model(task) else _users_file(task)
-    if not task.needs_conversion or (spec.precision_info.storage == "fp32" and not spec.precision_info.is_quantized):
+    is_needed = spec.precision_info.is_quantized or spec.precision_info.storage != "fp32"
+    convert = conversion_for(task, CONVERSIONS, is_needed)
+    if not convert:
         return state
-    source, convert = Path(state["onnx"]), conversion_for(spec, CONVERSIONS)
-    key = [*_export_key(task), spec.precision, package_versions("onnxruntime", "onnxruntime-gpu")]
+    source = Path(state["onnx"])
+    key = [*_export_key(task), spec.precision, code_digest(convert), package_versions("onnxruntime", "onnxruntime-gpu")]
     if spec.is_int8:
         key += [int8_saturates(), int8_recipes.user_int8_options(spec)]
     if spec.precision_info.needs_calibration:

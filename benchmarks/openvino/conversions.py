@@ -6,7 +6,7 @@ from typing import Any
 
 from veribench.benchmarks.base import int8_recipes
 from veribench.benchmarks.base.int8_recipes import HEAD_DESCRIPTION, GraphNode, OperatorRole, float_head_operators
-from veribench.benchmarks.converted_models import cached_conversion, conversion_for
+from veribench.benchmarks.converted_models import cached_conversion, code_digest, conversion_for
 from veribench.benchmarks.openvino.compiled import arrays_for_ports, read_model, skip_on_error
 from veribench.benchmarks.task import Task
 from veribench.core.common.cache import package_versions
@@ -34,14 +34,15 @@ def convert_to_ir(task: Task, source: Path) -> Path:
     Any int8 recipe is added to the task's state.
     """
     spec = task.spec
-    quantizes = spec.precision_info.is_quantized and task.needs_conversion
-    if registry().loaders[task.state["loader"]].native_backend == spec.framework and not quantizes:
+    quantize = conversion_for(task, CONVERSIONS, spec.precision_info.is_quantized)
+    if registry().loaders[task.state["loader"]].native_backend == spec.framework and not quantize:
         return source
     # The key covers the source's content: an export's path is a digest of it, and the task's identity has a file's.
     key = [task.identity(), source, package_versions("openvino")]
-    if quantizes:
+    if quantize:
         key += [
             spec.precision,
+            code_digest(quantize),
             package_versions("nncf"),
             task.state.get("inputs_digest"),
             spec.device_kind,
@@ -51,8 +52,8 @@ def convert_to_ir(task: Task, source: Path) -> Path:
 
     def convert(target: Path) -> QuantizationRecipe | None:
         model, recipe = read_model(source), None
-        if quantizes:
-            model, recipe = conversion_for(spec, CONVERSIONS)(model, task)
+        if quantize:
+            model, recipe = quantize(model, task)
         ov.save_model(model, target, compress_to_fp16=False)  # the default would round every weight
         return recipe
 

@@ -1,5 +1,6 @@
 """Runs any workload that has a task on PyTorch. To run one alone, give --model or --use-case."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from veribench.benchmarks.converted_models import conversion_for
 from veribench.benchmarks.export.usage_code import ExportWriter
 from veribench.benchmarks.pytorch.conversions import CONVERSIONS, Quantization, default_recipe
 from veribench.benchmarks.task_harness import TaskHarness
+from veribench.core.common.errors import Failure
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
@@ -29,10 +31,10 @@ class TorchHarness(TaskHarness):
     def _variant(self) -> Any:
         return variants.make_variant(self.spec)
 
-    @property
-    def _quantizes(self) -> bool:
-        """Whether the cell must be quantized. A file that has the precision already need not be."""
-        return self.spec.precision_info.is_quantized and self.task.needs_conversion
+    @cached_property
+    def _conversion(self) -> Callable[[Any, Quantization], Any] | None:
+        """The function that quantizes the model, or None if the cell needs none."""
+        return conversion_for(self.task, CONVERSIONS, self.spec.precision_info.is_quantized)
 
     def load(self) -> Any:
         model = self.task.module_on_device(self.device, self.dtype)
@@ -50,21 +52,21 @@ class TorchHarness(TaskHarness):
         return list(map(getattr(self._variant, "prepare_input", lambda tensor: tensor), tensors))
 
     def transform(self, model: Any, inputs: Any) -> Any:
-        if self.spec.variant == "eager" and not self._quantizes:
+        if self.spec.variant == "eager" and not self._conversion:
             return None
         # Quantizing comes after a variant that prunes, and before one that compiles.
-        if self._quantizes and not self.task.changes_weights:
-            model = self._quantized(model)
+        if self._conversion and not self.task.changes_weights:
+            model = self._quantized(model, self._conversion)
         apply = variants.apply_to_users_module if self.spec.variant_source else variants.apply
         model = apply(self._variant, model, inputs, [self.task.identity(), self.spec.precision])
-        if self._quantizes and self.task.changes_weights:
-            model = self._quantized(model)
+        if self._conversion and self.task.changes_weights:
+            model = self._quantized(model, self._conversion)
         with self.runtime.context():
             self.run_step(model, inputs)  # compilers do their work at the first call
         self._model, self.model_file = model, getattr(model, "file", None)
         return model
 
-    def _quantized(self, model: Any) -> Any:
+    def _quantized(self, model: Any, convert: Callable[[Any, Quantization], Any]) -> Any:
         task, defaults = self.task, default_recipe()
         recipe = recipe_for(task, defaults.reduce_range, defaults.calibration_method or "")
         recipe.per_channel &= defaults.per_channel
@@ -74,7 +76,9 @@ class TorchHarness(TaskHarness):
         # A user's variant may make another model whenever its code changes, so its calibration is never cached.
         is_cacheable = self.spec.calibration and not self.spec.variant_source
         key = [task.identity(), task.state["inputs_digest"], self.spec.variant] if is_cacheable else None
-        return conversion_for(self.spec, CONVERSIONS)(model, Quantization(recipe, batches, key))
+        if not callable(converted := convert(model, Quantization(recipe, batches, key))):
+            raise Failure(f"the conversion to {self.spec.precision} must return the model to run")
+        return converted
 
     def load_with_dynamic_shapes(self) -> Any:
         return self.load_model() if self.spec.variant in VARIANTS_WITH_DYNAMIC_SHAPES else None
@@ -105,7 +109,7 @@ class TorchHarness(TaskHarness):
         super().validate_result(model, inputs, output, v)
         if self.model_file:
             v.record("disk_gb", self.model_file.stat().st_size / 1e9)
-        elif self.task.changes_weights or self._quantizes:
+        elif self.task.changes_weights or self._conversion:
             v.metrics.pop("disk_gb", None)  # the file on disk is the original's
         if self.task.changes_weights:
             v.metrics.pop("parameters", None)  # the round then counts them in the changed model

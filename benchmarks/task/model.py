@@ -10,8 +10,10 @@ from typing import Any, ClassVar, cast
 from veribench.benchmarks.base.model_sources import source_files, weights_digest
 from veribench.benchmarks.base.state import INPUTS_FILE, Arrays, Infer, State, read_arrays
 from veribench.core.common.cache import content_digest, package_versions
+from veribench.core.common.errors import Failure
 from veribench.core.schema import Spec, TimedInput
 from veribench.utils.config import ModelInfo, registry
+from veribench.utils.declaration import TASK_LOADER
 from veribench.utils.inputs.data_inputs import TOKENS
 
 import numpy as np
@@ -56,6 +58,13 @@ class TaskModel(ABC):
         weights in each: unless you override `fetch`, torch is seeded first, so freshly initialised layers are fine.
         """
 
+    def checked_build(self) -> Any:
+        """Return what `build` does. Raise Failure if that is no module."""
+        module = self.build()
+        if not callable(module):
+            raise Failure(f"{type(self).__name__}.build must return a torch.nn.Module, not {type(module).__name__}")
+        return module
+
     def fetch(self, model: ModelInfo) -> State:
         """Download what `build` needs, and return JSON values to add to `self.state`. It runs once for the cell.
 
@@ -69,7 +78,7 @@ class TaskModel(ABC):
 
         self.params = self.params | model.params | self.spec.params
         torch.manual_seed(0)
-        module = self.build()
+        module = self.checked_build()
         return {
             "params": model.params,
             "is_seeded": True,
@@ -98,7 +107,7 @@ class TaskModel(ABC):
 
         if self.state.get("is_seeded"):
             torch.manual_seed(0)
-        module = self.build()
+        module = self.checked_build()
         if path := self.state.get("random"):
             module.load_state_dict(torch.load(path, weights_only=True, mmap=True), assign=True)
         return self.finalize(module.eval())
@@ -130,6 +139,24 @@ class TaskModel(ABC):
         the same for any `rows`, since the known answer is checked on them. The later rows calibrate int8 and test
         parity, so they should resemble real data. `module` is the built model. The facts are added to `self.state`.
         """
+
+    def checked_inputs(self, module: Any, rows: int) -> tuple[Arrays, State]:
+        """Return what `make_inputs` does. Raise Failure if the module cannot take those inputs as they are."""
+        method, made = f"{type(self).__name__}.make_inputs", self.make_inputs(module, rows)
+        if not (isinstance(made, tuple) and len(made) == 2 and all(isinstance(part, dict) for part in made)):
+            raise Failure(f"{method} must return two dicts, as in `return arrays, {{}}`")
+        if self.state.get("loader") != TASK_LOADER:
+            return made
+        for name, array in made[0].items():
+            if not isinstance(array, np.ndarray) or array.shape[:1] != (rows,):
+                raise Failure(f"{method} must give {name} as a NumPy array with {rows} rows")
+            if array.dtype == np.float64:
+                raise Failure(f"{method} gives {name} as float64, and the model takes float32")
+        names = list(made[0])
+        arguments = list(inspect.signature(module.forward).parameters)[: len(names)]
+        if names != arguments and set(names) == set(arguments):
+            raise Failure(f"{method} must give its arrays in the order of forward's arguments: {', '.join(arguments)}")
+        return made
 
     def inputs(self, batch_size: int | None = None, first_row: int = 0) -> Arrays:
         """Return one batch of the prepared inputs by name. By default it is the batch that is timed."""

@@ -46,6 +46,7 @@ def prepare_task(task: Task, model: ModelInfo) -> State:
         from veribench.benchmarks.base.variants import make_variant
 
         task.state["changes_weights"] = bool(getattr(make_variant(spec), "changes_weights", False))
+    task.state["was_quantized"] = spec.precision_info.is_quantized and task.needs_conversion
     task.state["is_lossy"] = task.is_lossy and spec.mode == "inference"
     task.state["mixes_rows"] = task.data.may_mix_rows and task.batch_size > 1
     key.append(task.data.batch_size)
@@ -121,8 +122,8 @@ def _save_random_weights(task: Task, folder: Path) -> None:
     import torch
 
     torch.manual_seed(0)
-    module = task.build().eval()
-    inputs, _ = task.make_inputs(module, CHUNK_ROWS)
+    module = task.checked_build().eval()
+    inputs, _ = task.checked_inputs(module, CHUNK_ROWS)
     with torch.no_grad():
         _rescale_random_weights(module, [torch.from_numpy(rows) for rows in inputs.values()])
     torch.save(module.state_dict(), folder / "weights.pt")

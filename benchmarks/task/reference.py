@@ -41,7 +41,7 @@ class TaskReference:
         import torch
 
         module = self.task.shared_module()
-        inputs, facts = self.task.make_inputs(module, self.row_count)
+        inputs, facts = self.task.checked_inputs(module, self.row_count)
         chunks = zip(*(torch.from_numpy(rows).split(CHUNK_ROWS) for rows in inputs.values()), strict=True)
         with torch.no_grad():
             outputs = [arrays(module(*chunk)) for chunk in chunks]
@@ -64,7 +64,7 @@ class TaskReference:
         """Yield batches with many distinct rows: the first timed row, and then rows that calibration does not use."""
         row_bytes = sum(rows.nbytes for rows in self.task.inputs(1).values())
         count = max(2, min(GENERATED_ROWS, MAX_GENERATED_BYTES // row_bytes))
-        inputs, _ = self.task.make_inputs(self.task.shared_module(), CALIBRATION_ROWS + count)
+        inputs, _ = self.task.checked_inputs(self.task.shared_module(), CALIBRATION_ROWS + count)
         order = [0, *range(CALIBRATION_ROWS + 1, CALIBRATION_ROWS + count)]
         for start in range(0, count, batch_size):
             indices = np.take(order, range(start, start + batch_size), mode="wrap")
@@ -72,7 +72,7 @@ class TaskReference:
 
     def save_calibration(self, folder: Path) -> None:
         """Save the built-in calibration rows. Row 0 is left out, since the known answer is checked on it."""
-        inputs, _ = self.task.make_inputs(self.task.shared_module(), CALIBRATION_ROWS + 1)
+        inputs, _ = self.task.checked_inputs(self.task.shared_module(), CALIBRATION_ROWS + 1)
         later_rows = {name: rows[1:] for name, rows in inputs.items()}
         np.savez(folder / CALIBRATION_FILE, **later_rows)  # type: ignore[arg-type]
 

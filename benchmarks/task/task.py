@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.task.data import TaskData
@@ -11,7 +11,7 @@ from veribench.benchmarks.task.export import TaskExport
 from veribench.benchmarks.task.model import TaskModel
 from veribench.benchmarks.task.parity import check_parity
 from veribench.benchmarks.task.reference import TaskReference
-from veribench.core.common.errors import SkipModel
+from veribench.core.common.errors import Failure, SkipModel
 from veribench.core.harness import Validator
 from veribench.core.schema.quality import DataSet
 from veribench.core.schema.scores import read_rows
@@ -62,8 +62,9 @@ class Task(TaskModel):
     def validate(self, outputs: list[np.ndarray], v: Validator, rerun: Rerun) -> None:
         """Run all of a round's checks: finite outputs, the known answer, and parity with the original model."""
         v.expect_finite("finite", outputs)
-        if self.spec.weights == "pretrained":
-            self.check(outputs, v, rerun)
+        # A check that returns False would otherwise pass unnoticed.
+        if self.spec.weights == "pretrained" and cast(object, self.check(outputs, v, rerun)) is not None:
+            raise Failure(f"{type(self).__name__}.check must call v.expect(name, passed, detail), and return nothing")
         if self.state.get("known_answer_is_waived"):
             v.waive_known_answers()
         check_parity(self, outputs, v)

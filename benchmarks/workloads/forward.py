@@ -179,6 +179,7 @@ class ForwardExport(TaskExport):
     task: "Forward"
 
     def write_usage(self, target: ExportTarget) -> Usage | None:
+        """Use the image processor of a model that has one, and otherwise the generic lines."""
         preprocessor = self.task.preprocessor
         if preprocessor and preprocessor[0] == "images" and len(self.task.model_inputs) == 1:
             return image_processor_usage(preprocessor[1], self.task, target)

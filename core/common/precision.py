@@ -6,6 +6,7 @@ Shared code asks these tables what a precision needs. docs/development.md says h
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from veribench.core.common.errors import UsageError
 from veribench.core.common.notices import WarningKind
 
 
@@ -68,6 +69,8 @@ def precision_named(name: str, mode: str = "inference") -> Precision:
     It needs no conversion and no special hardware, so it gets the entry of fp32.
     """
     precision = PRECISIONS.get(name, PRECISIONS["fp32"])
+    for number_type in {precision.storage, precision.compute} - NUMBER_TYPES.keys():
+        raise UsageError(f"the precision {name} uses {number_type}. Add that to NUMBER_TYPES in {__name__}.")
     is_half = NUMBER_TYPES[precision.storage].size_bytes < 4
     return precision._replace(storage="fp32") if mode == "training" and is_half else precision
 

@@ -253,6 +253,7 @@ class CellRunner:
             cell, reports, (ended.status, ended.reason) if ended else None, self.scorer.assessment(cell)
         )
         result.changes_weights = self.prepared_state(cell).get("changes_weights")
+        result.was_quantized = self.prepared_state(cell).get("was_quantized") or None
         log = self._log_path(cell)
         self._watches.pop(cell.id, None)
         if reports and not cell.downloads:  # the time of a download says nothing about the next run

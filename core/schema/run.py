@@ -38,6 +38,7 @@ class Result(Observations, Axes, CellRecord):
     check_level: CheckLevel | None = None  # how strong the evidence is that its output was right
     quality: Quality | None = None
     changes_weights: bool | None = None  # its variant makes a different model, as pruning does
+    was_quantized: bool | None = None  # the cell quantized the model, which was not given in that precision
     capacity: Capacity | None = None
     unsupported: list[str] = []  # percentile metrics that rest on too few samples
     spec: Spec = Field(default_factory=Spec)

@@ -37,9 +37,8 @@ def _weight_change(result: Result) -> str | None:
     """Return how the cell's weights differ from the user's model, if only scoring on data can judge that."""
     spec = result.spec
     is_another_model = spec.reference not in (None, spec.source)
-    # A user's file may be int8 already. Where Veribench made the int8 model, the result has its recipe.
-    was_quantized_here = bool(result.recipe) if spec.is_int8 else spec.precision_info.is_quantized
-    if was_quantized_here or (is_another_model and (spec.is_int8 or spec.precision == "native")):
+    was_quantized = result.was_quantized or result.recipe  # Older results have only the recipe.
+    if was_quantized or (is_another_model and (spec.is_int8 or spec.precision == "native")):
         return "quantized"
     if spec.variant.startswith("pruned"):
         return "pruned"

@@ -91,7 +91,7 @@ def _speed_and_quality(place: RankedCell) -> dict[str, object]:
     return {
         "Speed": f"{rate} and {format_number(typical_latency_ms(result))} ms, from the rounds' medians",
         "Timed on": f"{list_inputs(result) or f'batch {result.batch_size}'}{threads}",
-        "Speed-up": format_speed_up(place.speed_up),
+        "Speed-up": format_speed_up(place.speed_up) or None,
         "Quality": verdict,
         "Scores": ", ".join(metrics) if scored and metrics else None,
         "Parity": None if result.spec.data else parity,

@@ -104,7 +104,7 @@ class HistorySeries:
             if entry.time >= self.declarations.get(name, entry).time:
                 self.declarations[name] = entry
 
-    def requests(self, gate: GateSettings) -> dict[str, str | None]:
+    def metrics_with_directions(self, gate: GateSettings) -> dict[str, str | None]:
         """Return each metric that the gate judges and the series has, mapped to its name with its direction.
 
         The value is None for a metric whose direction is unknown.
@@ -125,7 +125,7 @@ class HistorySeries:
             return parse_history_entry(line, f"a line of {self.path}")
 
         steps = []
-        for metric, request in self.requests(gate).items():
+        for metric, request in self.metrics_with_directions(gate).items():
             if request:
                 steps += find_metric_steps(
                     [levels.get(metric) for *_, levels in runs], entry_at, request, gate.threshold

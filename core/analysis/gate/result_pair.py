@@ -104,6 +104,7 @@ class ResultPair:
             matched.readings.append((old, new))
 
     def _why_not_comparable(self, metric: str, directions: set[bool]) -> str | None:
+        """Return why the metric cannot be judged: other data, an unknown direction, or another isolation."""
         if metric in QUALITY_METRICS and not self._quality.has_same_data:
             return f"{metric} is not compared between runs on different data"
         if len(directions) != 1:

@@ -114,9 +114,10 @@ def _int8_conversions(result: Result, peers: _Peers) -> Explanation:
     """Explain a cell that spends a fifth of its time or more on quantizing and dequantizing."""
     if (percent := result.metrics.get("conversion_time_percent", 0)) < 20:
         return None
+    is_static = result.precision_info.needs_calibration
     return (
         f"{percent:.0f}% of the time goes on converting to and from int8",
-        "use static int8, and quantize whole chains of operators",
+        f"{'' if is_static else 'use static int8, and '}quantize whole chains of operators",
     )
 
 
