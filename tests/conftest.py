@@ -67,6 +67,19 @@ def outside_the_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def unpatched_pillow():
+    """Importing Ultralytics replaces `Image.open`, which must not affect the tests that follow."""
+    if not importlib.util.find_spec("PIL"):
+        yield
+        return
+    from PIL import Image
+
+    original = Image.open
+    yield
+    Image.open = original
+
+
 @pytest.fixture
 def bench(tmp_path):
     from helpers import Command

@@ -83,7 +83,7 @@ def _input(layer: ElementTree.Element, uses: dict[str, list[TensorUse]]) -> Mode
     sizes = [size.strip() for size in data.attrib["shape"].split(",") if size.strip()]
     shape = [int(size) if size.isdecimal() else unnamed_axis(axis, name) for axis, size in enumerate(sizes)]
     return ModelInput.model_construct(
-        find_batch_axis=find_batch_axis(layer.attrib["id"], len(shape), uses),
+        used_as_batch=find_batch_axis(layer.attrib["id"], len(shape), uses),
         name=name,
         shape=None if sizes == ["..."] else shape,
         dtype=TYPES[data.attrib["element_type"]],

@@ -105,7 +105,7 @@ def _describe_exported_program(module: dict[str, Any]) -> dict[str, Any]:
             sizes = tensors[name]["sizes"]
             shape = [size.get("as_int", unnamed_axis(axis, name)) for axis, size in enumerate(sizes)]
             dtype, batch = EXPORTED_TYPES.get(tensors[name]["dtype"]), find_batch_axis(name, len(shape), uses)
-            inputs.append(ModelInput.model_construct(name=name, shape=shape, dtype=dtype, find_batch_axis=batch))
+            inputs.append(ModelInput.model_construct(name=name, shape=shape, dtype=dtype, used_as_batch=batch))
         elif name := spec.get("parameter", {}).get("arg", {}).get("name"):
             weights[EXPORTED_TYPES.get(tensors[name]["dtype"], "")] += math.prod(
                 s.get("as_int", 1) for s in tensors[name]["sizes"]

@@ -3,8 +3,11 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+from veribench.benchmarks.openvino.files import describe_ir
 from veribench.core.common.errors import UsageError
+from veribench.utils.inputs.batch_axis import with_batch_axes
 from veribench.utils.machine.cpu import describe_cpu, has_native_support
 
 import pytest
@@ -94,6 +97,18 @@ def test_a_damaged_ir_is_named(ir):
     }.items():
         with pytest.raises(UsageError, match=cause):
             plan(["--model", file])
+
+
+@pytest.mark.model
+def test_the_batch_axis_of_an_ir_follows_from_its_operators_and_is_no_guess():
+    import numpy as np
+    import openvino as ov
+    from openvino import opset13 as ops
+
+    rows = ops.parameter([5, 8], np.float32, name="rows")
+    ov.save_model(ov.Model(ops.matmul(rows, np.ones((8, 2), np.float32), False, False), [rows]), "product.xml")
+    (rows,) = with_batch_axes(describe_ir(Path("product.xml"))["inputs"], None)
+    assert (rows.batch_axis, rows.batch_is_a_guess) == (0, False)
 
 
 @pytest.mark.model

@@ -46,7 +46,7 @@ def test_hub_classifiers_use_the_built_in_cat_photo_when_the_dog_photo_is_missin
     hub_model(repo)
     env = {"VERIBENCH_DATA": bench.cwd, "VERIBENCH_DOWNLOADS": "hub"}
     for result in bench("--model", repo, "--framework", *frameworks, *ONE, env=env).passed():
-        assert "chelsea.png: top-1 is" in check(result, "known_answer")["detail"]
+        assert "cat.png: top-1 is" in check(result, "known_answer")["detail"]
 
 
 def test_shuffled_weights_fail_the_known_answer(bench):

@@ -25,7 +25,7 @@ def test_a_trained_detector_finds_the_cat_and_an_untrained_one_fails(bench):
     assert {result["ran"]["threads"] for result in results} == {1}
     assert results[0]["workload"] == results[2]["workload"]
     blind = bench("--model", folder / "untrained.pt", "--framework", "pytorch", *CPU, env=WITH_THE_CAT).result
-    assert blind["reason"] == "check failed: finds_the_animal (chelsea.png: no cat found)"
+    assert blind["reason"] == "check failed: finds_the_animal (cat.png: no cat found)"
 
 
 @pytest.mark.model

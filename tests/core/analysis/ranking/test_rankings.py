@@ -109,9 +109,9 @@ def test_the_best_cell_is_named_by_what_ran():
 
 
 def test_an_undecided_cell_leads_the_ranking_only_if_nothing_else_is_left():
-    def judged(precision, ms, winner_sentences):
+    def judged(precision, ms, verdict):
         result = simulate.result(precision, [ms] * 3)
-        result.quality = Quality(winner_sentences=winner_sentences, limit=1, reference="fp32")
+        result.quality = Quality(verdict=verdict, limit=1, reference="fp32")
         return result
 
     cells = [judged("quick", 1, "undecided"), judged("sure", 2, "kept"), judged("slow", 3, "reference")]
