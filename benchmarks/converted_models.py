@@ -38,14 +38,15 @@ def conversion_for(task: Task, conversions: Mapping[str, Conversion], is_needed:
     `is_needed` says whether the runtime needs such a function for that precision. If its table disagrees, the cell
     would get a wrong label, so that is an error.
     """
-    precision, title = task.spec.precision, registry().backends[task.spec.framework].title
+    precision = task.spec.precision
     if not task.needs_conversion:
         return None
-    if is_needed and precision not in conversions:
+    if is_needed == (precision in conversions):
+        return conversions.get(precision)
+    title = registry().backends[task.spec.framework].title
+    if is_needed:
         raise Skip(f"{title} has no conversion to {precision}")
-    if precision in conversions and not is_needed:
-        raise Failure(f"{title} has a conversion to {precision}, so its entry in PRECISIONS needs is_quantized=True")
-    return conversions.get(precision)
+    raise Failure(f"{title} has a conversion to {precision}, so its entry in PRECISIONS needs is_quantized=True")
 
 
 def code_digest(conversion: Callable[..., Any]) -> str:
