@@ -35,6 +35,7 @@ def run_command(command: Callable[[], int]) -> int:
     An error is printed as one line and gives 2. Ctrl-C, SIGTERM and SIGHUP raise KeyboardInterrupt inside the command,
     and give 130.
     """
+    gc.set_threshold(50_000)  # Importing and planning make many objects, and little garbage to collect.
     interrupted = threading.Event()
 
     def interrupt(*_: object) -> NoReturn:

@@ -77,6 +77,13 @@ def build_parser(prog: str | None = None) -> Parser:
     return parser
 
 
+def flag_of(name: str) -> str:
+    """Return the command-line flag of an option, or its config key if it has no flag."""
+    if name in ("inputs", "kwargs"):
+        return name
+    return AXIS_FLAGS.get(name) or f"--{name.replace('_', '-')}"
+
+
 def given_settings(args: argparse.Namespace) -> dict[str, object]:
     """Return the fields of a request that the user set by flags."""
     return {name: value for name, value in vars(args).items() if name in Request.model_fields and value is not None}

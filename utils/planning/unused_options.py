@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from veribench.core.common.errors import UsageError, did_you_mean
 from veribench.core.common.precision import precision_named
 from veribench.core.schema import RECIPE_KEYS
-from veribench.core.schema.axes import AXIS_FLAGS, DEFAULTS, LOAD_AXES
+from veribench.core.schema.axes import DEFAULTS, LOAD_AXES
 from veribench.core.schema.options import OPT_IN_KEYS
 from veribench.utils.config import registry
+from veribench.utils.options.flags import flag_of
 from veribench.utils.options.request import Entry, Request
 from veribench.utils.options.script_args import parse_params
 from veribench.utils.planning.cells import PLAIN_AXES, SCRIPT_OPTIONS, Grid
@@ -18,13 +19,6 @@ MODEL_OPTIONS = ("shape", "inputs", "batch_axis", "architecture", "kwargs", "dat
 # These fields of an entry and of the request apply only to some cells.
 ENTRY_OPTIONS = ("variant", *PLAIN_AXES, *LOAD_AXES, "batch_size", *MODEL_OPTIONS)
 REQUEST_OPTIONS = (*OPT_IN_KEYS, "llama_server", "comfyui")
-
-
-def flag_of(name: str) -> str:
-    """Return the command-line flag of an option, or its config key if it has no flag."""
-    if name in ("inputs", "kwargs"):
-        return name
-    return AXIS_FLAGS.get(name) or f"--{name.replace('_', '-')}"
 
 
 def refuse_unused_options(

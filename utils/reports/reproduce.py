@@ -10,8 +10,8 @@ from veribench.core.schema import Result, Spec
 from veribench.core.schema.axes import AXIS_FLAGS, OPTIONAL_AXES, kind_of_device
 from veribench.utils.config import registry
 from veribench.utils.declaration import TORCH_DEVICES
+from veribench.utils.options.flags import flag_of
 from veribench.utils.options.script_args import join_words
-from veribench.utils.planning.unused_options import flag_of
 from veribench.utils.reports.private_paths import without_folders
 
 _FLAGS = {

@@ -7,15 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from veribench.core.analysis.gate.history_steps import Step, directed_metric, find_metric_steps, log_level
 from veribench.core.analysis.gate.stored_runs import RECENT_RUNS, GateSettings
-from veribench.core.analysis.metrics.readings import metrics_to_judge, split_direction
+from veribench.core.analysis.metrics.readings import directed_metric, log_level, metrics_to_judge, split_direction
 from veribench.core.schema import HistoryEntry, Run
 from veribench.utils.results import parse_history_entry, read_lines_at
 from veribench.utils.store.history_lines import KEY_FIELDS, EntryHeader, is_in_series, measurement_type, scan_history
 from veribench.utils.store.partial_types import partial_type
+
+if TYPE_CHECKING:
+    from veribench.core.analysis.gate.history_steps import Step
 
 import msgspec
 
@@ -116,8 +118,10 @@ class HistorySeries:
                 requests[metric] = directed_metric([self.declarations.get(metric, self.latest)], request)
         return requests
 
-    def steps(self, gate: GateSettings) -> list[Step]:
+    def steps(self, gate: GateSettings) -> "list[Step]":
         """Return the points in time at which a judged metric stepped up or down."""
+        from veribench.core.analysis.gate.history_steps import find_metric_steps  # It imports NumPy, which is slow.
+
         runs = sorted(self.runs.values(), key=lambda run: run[0])
 
         def entry_at(index: int) -> HistoryEntry:

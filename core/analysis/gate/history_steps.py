@@ -10,14 +10,13 @@ from veribench.core.analysis.gate.result_pair import ResultPair
 from veribench.core.analysis.gate.stored_runs import GateSettings
 from veribench.core.analysis.gate.verdicts import Change, SystemDifference, judge_change, system_differences
 from veribench.core.analysis.metrics.readings import (
-    known_directions,
+    directed_metric,
+    log_level,
     metrics_to_judge,
     read_metric,
-    split_direction,
-    with_direction,
 )
 from veribench.core.analysis.significance import log_change
-from veribench.core.schema import HistoryEntry, Result
+from veribench.core.schema import HistoryEntry
 
 import numpy as np
 
@@ -118,23 +117,6 @@ def group_into_series(history: Iterable[HistoryEntry]) -> list[list[HistoryEntry
         if entry.status == "PASS" and not entry.paired_with:
             series[entry.machine, entry.id, entry.workload][entry.run_id] = entry
     return [sorted(runs.values(), key=lambda entry: entry.time) for runs in series.values()]
-
-
-def directed_metric(series: Sequence[Result], request: str) -> str | None:
-    """Return the metric `request` with its direction, as in `f1:higher`, or None if the direction is unknown.
-
-    The direction comes from the request itself, or else from the newest result that recorded the metric.
-    """
-    metric = split_direction(request)[0]
-    declaring = next((result for result in reversed(series) if metric in result.recorded), series[-1])
-    higher_is_better = known_directions(request, declaring)
-    return with_direction(metric, higher_is_better.pop()) if higher_is_better else None
-
-
-def log_level(result: Result, request: str) -> float | None:
-    """Return the mean logarithm of a metric over the rounds, or None if the metric is missing or negative."""
-    reading = read_metric(result, request)
-    return reading.level if reading and min(reading.values) >= 0 else None
 
 
 def find_steps(series: Sequence[HistoryEntry], gate: GateSettings) -> list[Step]:

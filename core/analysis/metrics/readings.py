@@ -172,6 +172,23 @@ def _value_in_round(round_: Round, metric: str) -> float | None:
     return round_values(round_).get(metric)
 
 
+def directed_metric(series: Sequence[Result], request: str) -> str | None:
+    """Return the metric `request` with its direction, as in `f1:higher`, or None if the direction is unknown.
+
+    The direction comes from the request itself, or else from the newest result that recorded the metric.
+    """
+    metric = split_direction(request)[0]
+    declaring = next((result for result in reversed(series) if metric in result.recorded), series[-1])
+    higher_is_better = known_directions(request, declaring)
+    return with_direction(metric, higher_is_better.pop()) if higher_is_better else None
+
+
+def log_level(result: Result, request: str) -> float | None:
+    """Return the mean logarithm of a metric over the rounds, or None if the metric is missing or negative."""
+    reading = read_metric(result, request)
+    return reading.level if reading and min(reading.values) >= 0 else None
+
+
 def available_metrics(result: Result) -> list[str]:
     """Return every name that `read_metric` accepts for this result. A name may appear more than once."""
     in_rounds = [name for round_ in result.rounds[:1] for name in round_values(round_)]
