@@ -13,7 +13,7 @@ from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
 from veribench.utils.config import ModelInfo, Workload, registry
 from veribench.utils.models.lookup import resolve
-from veribench.utils.options.script_args import parse_params
+from veribench.utils.options.script_args import param_combinations, parse_params
 
 REGISTRY = registry()  # read on import, so that the fork template does it once for all its workers
 
@@ -49,7 +49,11 @@ class BuiltInHarness(Harness):
         """Return the spec with what the planner would have filled in, for a harness that is run alone."""
         model = cls._model_to_run_alone(spec)
         workload = REGISTRY.workload(model.use_case, cls.mode)
-        params, rest = parse_params(script_args, workload.backend_params(cls.framework))
+        defaults = workload.backend_params(cls.framework)
+        values, rest = parse_params(script_args, defaults)
+        for name in (name for name in values if len(values[name]) > 1):
+            raise UsageError(f"this script measures one cell, so --{name} takes one value. benchmark.py takes several.")
+        params = next(param_combinations(values, defaults))
         if model.only_precisions and spec.precision not in model.only_precisions:
             raise UsageError(f"{model.label} runs only in {', '.join(model.only_precisions)}.")
         fields: dict[str, Any] = {

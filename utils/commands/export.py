@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
+from veribench.core.analysis.ranking.rankings import size_label, swept_params
 from veribench.core.common.errors import NothingToExport, UsageError
 from veribench.core.common.notices import WarningKind
 from veribench.core.scheduler.cell_runner import CellRunner, log_dir
@@ -92,12 +93,16 @@ def _require_a_winner(choices: list[ExportChoice], run: Run) -> None:
 
 
 def _subfolders(choices: list[ExportChoice], failed: list[str]) -> list[str]:
-    """Return the name of each model's folder within the export. A single model gets no subfolder."""
+    """Return the name of each model's folder within the export. A single model gets no subfolder.
+
+    Each value of a swept workload parameter has a winner of its own, and is named in its folder.
+    """
     seen: Counter[str] = Counter()
     names = []
     for choice in choices:
-        model = (choice.winner or choice.places[0]).result.model
-        name = re.sub(r"[^\w.-]+", "-", model)[-80:].strip(".-") or "model"
+        result = (choice.winner or choice.places[0]).result
+        size = size_label(result, swept_params(each for each in choice.run.results if each.model == result.model))
+        name = re.sub(r"[^\w.-]+", "-", f"{result.model} {size}".strip())[-80:].strip(".-") or "model"
         seen[name.lower()] += 1
         names.append(name if seen[name.lower()] == 1 else f"{name}-{seen[name.lower()]}")
     return names if len(names) + len(failed) > 1 else [""]

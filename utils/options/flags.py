@@ -8,7 +8,6 @@ import argparse
 import os
 import shutil
 import textwrap
-from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,7 @@ from veribench.core.schema.options import Flag, HelpSection
 from veribench.utils.config import registry
 from veribench.utils.options.merge import make_request
 from veribench.utils.options.request import Request
-from veribench.utils.options.script_args import join_words, split_words
+from veribench.utils.options.script_args import builtin_params, join_words, split_words
 
 EXAMPLES = """examples:
   %(prog)s --preset quick
@@ -66,7 +65,7 @@ def build_parser(prog: str | None = None) -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"veribench {__version__}")
     _add_matrix(parser.add_argument_group("matrix (each axis takes several values)"))
-    _add_workload_parameters(parser.add_argument_group("the workloads' parameters (also taken in --script-args)"))
+    _add_workload_parameters(parser.add_argument_group("the workloads' parameters (each takes several values)"))
     _add_settings(parser.add_argument_group("quality on your own data"), "quality")
     _add_measuring(parser.add_argument_group("measuring"))
     _add_settings(parser.add_argument_group("servers (Ollama's address is OLLAMA_HOST)"), "servers")
@@ -130,21 +129,15 @@ def _add_matrix(group: argparse._ArgumentGroup) -> None:
 
 def _add_workload_parameters(group: argparse._ArgumentGroup) -> None:
     """Add a flag for each parameter of a built-in backend's workloads. Its help lists the workloads that take it."""
-    workloads_taking: defaultdict[tuple[str, bool], dict[str, None]] = defaultdict(dict)
-    for name, workload in registry().workloads.items():
-        for framework in workload.frameworks:
-            # A plugin's parameter might have the name of one of our flags.
-            if not (workload.distribution or registry().backends[framework].distribution):
-                for parameter, default in workload.backend_params(framework).items():
-                    workloads_taking[parameter, isinstance(default, bool)][name] = None
-    for (parameter, is_switch), names in workloads_taking.items():
+    for parameter, (default, use_cases) in builtin_params().items():
+        is_switch = isinstance(default, bool)
         group.add_argument(
             f"--{parameter}",
             action=_AppendToScriptArgs,
             dest="script_args",
-            nargs=0 if is_switch else None,
-            metavar="chat|completions" if parameter == "route" else "N",
-            help=", ".join(names),
+            nargs="*" if is_switch else "+",
+            metavar="true|false" if is_switch else "chat|completions" if parameter == "route" else "N",
+            help=", ".join(use_cases),
         )
 
 
@@ -181,11 +174,10 @@ def _add_housekeeping(group: argparse._ArgumentGroup) -> None:
 
 
 class _AppendToScriptArgs(argparse.Action):
-    """Treats `--seq_len 64` as `--script-args "--seq_len 64"`."""
+    """Treats `--seq_len 16 64` as `--script-args "--seq_len 16 64"`."""
 
-    def __call__(self, parser: object, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
-        words = self.option_strings if value == [] else [*self.option_strings, value]
-        namespace.script_args = [*(namespace.script_args or []), join_words(list(words))]
+    def __call__(self, parser: object, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        namespace.script_args = [*(namespace.script_args or []), join_words([*self.option_strings, *values])]
 
 
 class _ShortHelp(argparse.Action):

@@ -14,6 +14,7 @@ from veribench.core.common.errors import UsageError, did_you_mean
 from veribench.core.common.files import check_valid_utf8, glob_paths
 from veribench.utils.options.documents import CONFIG_KEYS, MAX_DEPTH, TOO_DEEP, parse_yaml, read_document
 from veribench.utils.options.request import Choices, Config, Entry, Request
+from veribench.utils.options.script_args import builtin_params, pop_param_words
 
 from pydantic import BaseModel, ValidationError
 
@@ -25,7 +26,10 @@ def make_request(flags: dict[str, Any], config: Path | None = None, overrides: S
 
     `flags` are the settings from the command line or the API, and `overrides` are the words after --set.
     """
-    settings = _read_settings(config, overrides)
+    flags = dict(flags)
+    if param_words := pop_param_words(flags):
+        flags["script_args"] = [*_script_args_of(flags), *param_words]
+    settings, shared_params, entry_params = _read_settings(config, overrides)
     fields = _explicit_fields(settings)
     if settings.models:  # The axes at the top of the config are the defaults of every model.
         shared = {name: fields.pop(name) for name in Choices.model_fields if name in fields}
@@ -35,6 +39,8 @@ def make_request(flags: dict[str, Any], config: Path | None = None, overrides: S
             if not any(entry.is_named(name) for entry in settings.models)
         ]
         fields["models"] = [Entry(**shared | _explicit_fields(entry)) for entry in entries]
+    if shared_params or any(entry_params):
+        _add_config_params(fields, flags, shared_params, entry_params)
     if flags.keys() & {"iterations", "min_time"}:  # They exclude each other, so either flag overrides both.
         fields = {name: value for name, value in fields.items() if name not in ("iterations", "min_time")}
     _check_storable(fields | flags, "")
@@ -45,18 +51,48 @@ def make_request(flags: dict[str, Any], config: Path | None = None, overrides: S
     return request
 
 
-def _read_settings(config: Path | None, overrides: Sequence[str]) -> Config:
-    """Return the config file's settings with the overrides applied, and with its relative paths resolved."""
+def _script_args_of(flags: dict[str, Any]) -> list[str]:
+    return _validate(Config, {"script_args": flags.get("script_args") or []}, "").script_args
+
+
+def _add_config_params(
+    fields: dict[str, Any], flags: dict[str, Any], shared_params: list[str], entry_params: list[list[str]]
+) -> None:
+    """Put the config's workload parameters into the `script_args` of the request's fields, in place.
+
+    The `script_args` of the flags replace those of the config, but override only the parameters that they name. The
+    words go from the most general to the most specific, since a parameter's last values count.
+    """
+    from_flags = _script_args_of(flags)
+    flags.pop("script_args", None)
+
+    def merged(script_args: list[str], own_params: list[str]) -> list[str]:
+        return [*shared_params, *([] if from_flags else script_args), *own_params, *from_flags]
+
+    for entry, own_params in itertools.zip_longest(fields.get("models", []), entry_params, fillvalue=[]):
+        entry.script_args = merged(entry.script_args, own_params)
+    if not fields.get("models"):
+        fields["script_args"] = merged(fields.get("script_args", []), [])
+
+
+def _read_settings(config: Path | None, overrides: Sequence[str]) -> tuple[Config, list[str], list[list[str]]]:
+    """Return the config file's settings with the overrides applied, and with its relative paths resolved.
+
+    Its workload parameters are returned apart, as flags: those at its top, and then those of each of its `models`.
+    """
     document = _normalize_keys(read_document(config)) if config else {}
     document.pop("$schema", None)
     for override in overrides:
         _apply_override(document, override)
     if "trust_code" in document:
         raise UsageError("a config cannot grant trust_code. Give --trust-code on the command line.")
+    entries = document["models"] if isinstance(document.get("models"), list) else []
+    entry_params = [pop_param_words(entry) if isinstance(entry, dict) else [] for entry in entries]
+    shared_params = pop_param_words(document)
     settings = _validate(Config, document, f"in {config}: " if config else "in --set: ")
     if config:
         _resolve_paths(settings, config.absolute().parent)
-    return settings
+    return settings, shared_params, entry_params
 
 
 def _explicit_fields(model: BaseModel) -> dict[str, Any]:
@@ -113,7 +149,7 @@ def _apply_override(document: dict[str, Any], override: str) -> None:
     path, equals, text = override.partition("=")
     if not equals or not path:
         raise UsageError(f"--set {override} is not of the form a.b=value.")
-    known = {*CONFIG_KEYS, "trust_code"}
+    known = {*CONFIG_KEYS, *builtin_params(), "trust_code"}
     steps = [step.replace("-", "_") if step.replace("-", "_") in known else step for step in path.split(".")]
     # The step after `models` is a model's position or name, not a key.
     keys = [step for previous, step in itertools.pairwise(["", *steps]) if previous != "models"]
@@ -159,7 +195,7 @@ def _validate(model: type[Validated], fields: dict[str, Any], where: str) -> Val
         key = ".".join(map(str, first["loc"]))
         if first["type"] == "extra_forbidden":
             raise UsageError(
-                f"{where}unknown key '{key}'.{did_you_mean(str(first['loc'][-1]), CONFIG_KEYS)}"
+                f"{where}unknown key '{key}'.{did_you_mean(str(first['loc'][-1]), [*CONFIG_KEYS, *builtin_params()])}"
             ) from error
         accepted = str(first.get("ctx", {}).get("expected", "")).replace(" or ", ", ").replace("'", "").split(", ")
         if key in ("server", "comfyui"):  # The value is not repeated, since it may hold a password.
@@ -206,7 +242,12 @@ def _resolve_paths(settings: Config, folder: Path) -> None:
 
 def json_schema() -> str:
     """Return the JSON Schema of a config file, as docs/config.schema.json holds it."""
-    return json.dumps(Config.model_json_schema(), indent=1)
+    schema, one_value = Config.model_json_schema(), {"type": ["number", "string", "boolean"]}
+    schema["$defs"]["ParameterValues"] = {"anyOf": [one_value, {"type": "array", "items": one_value}]}
+    for name, (_, use_cases) in builtin_params().items():
+        param = {"description": f"A parameter of {', '.join(use_cases)}.", "$ref": "#/$defs/ParameterValues"}
+        schema["properties"][name] = schema["$defs"]["Entry"]["properties"][name] = param
+    return json.dumps(schema, indent=1)
 
 
 if __name__ == "__main__":

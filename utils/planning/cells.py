@@ -19,7 +19,7 @@ from veribench.utils.models.hub_configs import UNKNOWN
 from veribench.utils.models.scripts import Script
 from veribench.utils.models.user_code import locate_code
 from veribench.utils.options.request import Entry, Request
-from veribench.utils.options.script_args import parse_params
+from veribench.utils.options.script_args import param_combinations, parse_params
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.models import PlannedModel, Setup
 from veribench.utils.planning.samples import Samples
@@ -72,9 +72,7 @@ def expand_cells(
         )
     if grids[0].error and all(grid.error for grid in grids):
         raise grids[0].error
-    total = sum(grid.size for grid in grids)
-    if total > MAX_CELLS:
-        raise UsageError(f"the matrix has {total:,} cells, and the limit is {MAX_CELLS:,}. Shorten an axis.")
+    _check_size(sum(grid.size for grid in grids))
     return grids
 
 
@@ -142,7 +140,6 @@ class _Expander:
         """Return the fields that are the same in all the cells of a setup."""
         request, entry, backend = self.request, model.entry, self.backends[setup.framework]
         fixed = _model_fields(request, model, setup.workload) | {"framework": setup.framework, "mode": setup.mode}
-        fixed["params"] = parse_params(entry.script_args, setup.workload.backend_params(setup.framework))[0]
         fixed = request.spec_options(setup.options) | fixed
         if backend.server_option:
             fixed["server"] = getattr(request, backend.server_option)
@@ -173,7 +170,7 @@ class _Expander:
             values["kernels_from"] = ["hub"]
         if "precision" in setup.options and not entry.precision:
             values["precision"] = self._default_precisions(model.info, backend, setup.workload, device)
-        axes = [_axis(name, axis_values) for name, axis_values in values.items()]
+        axes = [_params_axis(entry, setup), *(_axis(name, axis_values) for name, axis_values in values.items())]
         batch_axis = _inputs_and_batch_sizes(model, setup, device, inputs)
         axes += [self._variant_axis(entry, setup.options), batch_axis]
         if model.info.use_case == SERVING:
@@ -217,6 +214,21 @@ class _Expander:
 def _axis(name: str, values: Iterable[Any]) -> list[Fields]:
     """Return a point for each distinct value. Without values, one empty point leaves the spec's default."""
     return [{name: value} for value in dict.fromkeys(values)] or [{}]
+
+
+def _params_axis(entry: Entry, setup: Setup) -> list[Fields]:
+    """Return a point for each combination of the values given for the workload's parameters."""
+    defaults = setup.workload.backend_params(setup.framework)
+    values, _ = parse_params(entry.script_args, defaults)
+    _check_size(math.prod(map(len, values.values())), "at least ")
+    return [{"params": params} for params in param_combinations(values, defaults)]
+
+
+def _check_size(cell_count: int, qualifier: str = "") -> None:
+    if cell_count > MAX_CELLS:
+        raise UsageError(
+            f"the matrix has {qualifier}{cell_count:,} cells, and the limit is {MAX_CELLS:,}. Shorten an axis."
+        )
 
 
 def _best_device(system: System) -> str:

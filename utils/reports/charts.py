@@ -5,11 +5,18 @@ Each chart shows one metric, so figures with different units never share an axis
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from veribench.core.analysis.metrics.readings import read_metric, reported_headline, reported_value
-from veribench.core.analysis.ranking.rankings import confidence_interval, has_valid_timings, is_load_test, is_rejected
+from veribench.core.analysis.ranking.rankings import (
+    confidence_interval,
+    has_valid_timings,
+    is_load_test,
+    is_rejected,
+    size_label,
+    swept_params,
+)
 from veribench.core.schema import HistoryEntry, Result
 from veribench.utils.reports.serving import load_curves, served_model_name
 from veribench.utils.reports.tables import label_columns, run_name
@@ -77,8 +84,48 @@ def _bar_chart(title: str, axis: str, marks: Iterable[Mark | None], descending: 
 def model_charts(results: Sequence[Result]) -> list[Chart]:
     """Return the main charts for the cells of one model and workload.
 
-    Cells that lost too much quality appear only in the chart of quality against speed.
+    If a workload parameter has several values, speed is drawn against it, and each value gets charts of its own, so
+    that no chart ranks cells of different sizes.
     """
+    swept = swept_params(results)
+    by_size: defaultdict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        by_size[size_label(result, swept)].append(result)
+    return [chart for name in swept for chart in _param_charts(results, name)] + [
+        replace(chart, title=f"{chart.title}, at {size}") if size else chart
+        for size, same_size in by_size.items()
+        for chart in _same_size_charts(same_size)
+    ]
+
+
+def _param_charts(results: Sequence[Result], name: str) -> list[Chart]:
+    """Return the charts of speed and latency against one workload parameter, with a line for each configuration."""
+    points = sorted(
+        (result for result in results if name in result.spec.params and not is_rejected(result)),
+        key=lambda result: result.spec.params[name],
+    )
+    in_ms = "median ms (lower is better)"
+    metrics = {results[0].headline.name: ("Speed", _headline_axis(results[0])), "latency_p50_ms": ("Latency", in_ms)}
+    metrics |= dict.fromkeys(["ttft_ms", "ttft_p50_ms"], ("Time to first token", in_ms))
+    charts = []
+    for metric, (title, axis) in metrics.items():
+        marks = [
+            replace(mark, group=_label_without_param(result, name), position=result.spec.params[name])
+            for result in points
+            if (mark := _median_mark(result, metric))
+        ]
+        if len({mark.position for mark in marks}) > 1:
+            charts.append(Chart("lines", f"{title} against {name}", axis, marks, name, "ordinal"))
+    return charts
+
+
+def _label_without_param(result: Result, name: str) -> str:
+    others = {key: value for key, value in result.spec.params.items() if key != name}
+    return cell_label(result.model_copy(update={"spec": result.spec.model_copy(update={"params": others})}))
+
+
+def _same_size_charts(results: Sequence[Result]) -> list[Chart]:
+    """Return the charts that compare cells. One that lost too much quality is only in that of quality against speed."""
     if is_load_test(results[0]):
         return _load_charts(results)
     passed = [result for result in results if not is_rejected(result)]

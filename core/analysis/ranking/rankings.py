@@ -81,11 +81,26 @@ def configuration_key(result: Result) -> str:
     return result.spec.key_ignoring("batch_size")
 
 
-def _work_key(result: Result) -> tuple[str, ...]:
+def swept_params(results: Iterable[Result]) -> list[str]:
+    """Return the names of the workload parameters that have more than one value among the cells."""
+    values = defaultdict(set)
+    for result in results:
+        for name, value in result.spec.params.items():
+            values[name].add(value)
+    return sorted(name for name in values if len(values[name]) > 1)
+
+
+def size_label(result: Result, swept: Sequence[str]) -> str:
+    """Return the cell's values of the swept parameters, such as `seq_len=64`. It is empty if the cell has none."""
+    return ", ".join(f"{name}={result.spec.params[name]}" for name in swept if name in result.spec.params)
+
+
+def _work_key(result: Result, swept: Sequence[str]) -> tuple[str, ...]:
     """Return a key that is equal for cells that are ranked together: one model, with the same weights and inputs."""
     spec = result.spec
-    if spec.reference:
-        return *spec.ranking_group, result.headline.name, spec.model_dump_json(include={"inputs", "data"})
+    if spec.reference:  # Its rivals may run on other backends, which have other parameters.
+        inputs = spec.model_dump_json(include={"inputs", "data"})
+        return *spec.ranking_group, result.headline.name, inputs, size_label(result, swept)
     work = spec.model_dump_json(include=WORK_FIELDS)
     return *result.model_key, result.headline.name, result.weights_digest or "", work
 
@@ -123,6 +138,8 @@ def rankings(
     each load. A group of one cell is left out, unless there is a latency limit or `include_single_cells` is set.
     """
     groups: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
+    results = list(results)
+    swept = swept_params(results)
     for result in results:
         was_timed = (result.status == "PASS" or is_rejected(result)) and not is_load_test(result)
         if (
@@ -130,7 +147,7 @@ def rankings(
             and result.headline.name in metrics_to_judge(result, [])
             and read_metric(result, result.headline.name)
         ):
-            groups[_work_key(result)].append(result)
+            groups[_work_key(result, swept)].append(result)
     comparer = SpeedComparer(duels, alpha)
     return [
         _rank_model(members, max_latency_ms, comparer)
