@@ -68,6 +68,7 @@ class Workload(StrictSchema):
     rounds: int = 3
     timeout_s: float = 600.0
     can_train: bool = False  # whether its models have a training step, for --mode training
+    can_be_paced: bool = True  # whether --rate applies to it
     has_throughput: bool = True  # whether it reports samples a second
     has_metrics_per_shape: bool = False  # whether it reports METRIC[SHAPE] for each of its shapes
     presets_need_gpu: bool = False  # whether, without a GPU, its models run only if the user names them

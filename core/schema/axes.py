@@ -144,7 +144,7 @@ class OptionalAxes(BaseSchema):
         Axis(
             "--rate",
             "N",
-            "load an LLM server with N requests per second, as Poisson arrivals",
+            "make N evenly spaced calls a second; an LLM server gets them as Poisson arrivals",
             positive_number,
             RequestRate,
             in_id="{:g}".format,

@@ -133,6 +133,7 @@ class Round(Timings):
     series: dict[str, Series] | None = None
     memory: dict[str, float] | None = None
     energy: dict[str, float] | None = None
+    pacing: dict[str, float] | None = None  # the metrics of evenly spaced calls
     device_state: dict[str, float] | None = None  # GPU clocks and temperature, and the CPU use of other processes
     requests: list[Request] | None = None  # of a load test; only in the run file
     tally: Tally | None = None  # the summary of those requests

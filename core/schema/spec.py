@@ -140,6 +140,11 @@ class Spec(CellOptions, OptionalAxes, Axes):
         return self.use_case == SERVING and not self.script
 
     @property
+    def is_paced(self) -> bool:
+        """Return whether the timed calls are evenly spaced at `rate`, and not made in a tight loop."""
+        return self.rate is not None and not self.is_load_test
+
+    @property
     def ranking_group(self) -> tuple[str, ...]:
         """Return a key that is equal for the cells that are measured in turn and ranked together."""
         return (self.reference, self.mode) if self.reference else self.model_key

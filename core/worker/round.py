@@ -1,5 +1,6 @@
 """One round of a cell, as separate steps that the parent can pace."""
 
+import contextlib
 import os
 from datetime import UTC, datetime
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 
 from veribench.core.analysis.metrics.assemble import merge_checks
 from veribench.core.analysis.metrics.budgets import samples_per_round
+from veribench.core.analysis.metrics.definitions import PACED_HEADLINE
 from veribench.core.analysis.metrics.statistics import outliers
 from veribench.core.common.errors import Skip
 from veribench.core.common.files import digest
@@ -19,9 +21,11 @@ from veribench.core.schema import Check, CustomMetricInfo, Figure, Profile, Ran,
 from veribench.core.worker.base_harness import Harness
 from veribench.core.worker.checks import Validator
 from veribench.core.worker.faults import status_and_reason
+from veribench.core.worker.kernel_harness import KernelHarness
 from veribench.core.worker.loop import TimedSamples, warm_up
 from veribench.core.worker.memory import HostMemory, warm_up_allocator
 from veribench.core.worker.monitor import Monitor
+from veribench.core.worker.pacing import Pacer, paced_figures
 from veribench.core.worker.sensors import Sensor, sensor_for
 
 # Before a slice, an untimed call refills the caches that the other worker emptied. Slow steps hardly notice.
@@ -49,6 +53,7 @@ class RoundInProgress:
         self._has_gpu_sensor = gpu_locator is not None
         self._is_live_pair = False  # if so, the driver's memory reading includes the other side's
         self._checks: list[Check] = []
+        self._pacer: Pacer | None = None
         self._recorded: dict[str, CustomMetricInfo] = {}
 
     def load(self) -> None:
@@ -69,6 +74,10 @@ class RoundInProgress:
             self._model, self._round.compile_s = transformed, clock.stop(started) / 1000
             self._host_memory.reset_peak()
         self._sample = partial(harness.sample, self._model, self._inputs)
+        if harness.spec.rate and harness.spec.is_paced:
+            if isinstance(harness, KernelHarness):
+                raise Skip("a kernel is timed over many calls in a row, so --rate does not apply")
+            self._pacer = Pacer(self._sample, harness.spec.rate)
         with self._runtime.context():
             self._round.first_call_ms, output, _ = self._sample()
             with self._host_memory.excluded():
@@ -95,6 +104,7 @@ class RoundInProgress:
     def _samples_for_budget(self) -> int:
         """Return how many samples the budget's percentiles need, limited to what fits in half the round's timeout."""
         spec, step_ms = self._harness.spec, (self._round.warmup_ms or [self._round.first_call_ms or 0])[-1]
+        step_ms = max(step_ms, 1000 / spec.rate if spec.rate else 0)
         return min(samples_per_round(spec), int(1000 * spec.timeout_s / 2 / max(step_ms, 0.001)))
 
     def time_slice(self, seconds: float, count: int = 1) -> dict[str, float]:
@@ -133,6 +143,11 @@ class RoundInProgress:
             name: Figure(kind="rate", amount=rate.per_sample * harness.batch_size, unit=rate.unit)
             for name, rate in spec.rates.items()
         }
+        headline, figures = harness.headline(), rates | harness.figures()
+        if self._pacer:
+            headline, figures = PACED_HEADLINE, paced_figures(figures)
+            round_.pacing = self._pacer.metrics(harness.served)
+            harness.warnings += self._pacer.warnings()
         profiled = self._profile() if profile else None
         warnings = harness.warnings + self._monitor.warnings(harness.uses_external_server)
         return Report(
@@ -146,8 +161,8 @@ class RoundInProgress:
             ),
             inputs=harness.timed_inputs(self._inputs)[:MAX_DESCRIBED_INPUTS] or None,
             weights_digest=harness.weights_digest,
-            headline=harness.headline(),
-            figures=rates | harness.figures(),
+            headline=headline,
+            figures=figures,
             ran=self._ran,
             checks=merge_checks(self._checks),
             metrics=self._runtime.size(self._model) | harness.metrics,
@@ -183,8 +198,9 @@ class RoundInProgress:
     def _record(self, at_least: int, seconds: float) -> None:
         """Take timed samples under the monitor, and store the energy that they used."""
         count_before = len(self._recording.samples_ms)
-        with self._runtime.context(), self._monitor.watching():
-            self._recording.record(self._sample, at_least, seconds)
+        schedule = self._pacer.schedule() if self._pacer else contextlib.nullcontext(self._sample)
+        with self._runtime.context(), self._monitor.watching(), schedule as sample:
+            self._recording.record(sample, at_least, seconds)
         taken = len(self._recording.samples_ms) - count_before
         self._round.energy = self._monitor.energy({unit: n * taken for unit, n in self._harness.energy_units().items()})
 

@@ -28,7 +28,7 @@ MAX_CELLS = 100_000
 POWER_MIN_TIME_S = 3  # Energy counters tick about ten times a second.
 # Each value of these axes sets the spec's field of that name, and nothing else.
 PLAIN_AXES = ("precision", *(name for name in OPTIONAL_AXES if name in AXIS_FLAGS and name not in LOAD_AXES))
-SCRIPT_OPTIONS = frozenset({"precision", "batch_size", "threads", "weights", "profile", "kernels_from"})
+SCRIPT_OPTIONS = frozenset({"precision", "batch_size", "threads", "weights", "profile", "kernels_from", "rate"})
 
 Fields = dict[str, Any]  # some of the fields of a Spec
 
@@ -103,6 +103,7 @@ class _Expander:
         entry = model.entry
         axes = [_axis(name, getattr(entry, name)) for name in PLAIN_AXES if name in SCRIPT_OPTIONS]
         axes.append(_axis("batch_size", sorted(entry.batch_size) or [1]))
+        axes.append(_axis("rate", sorted(entry.rate)))
         possible = script.frameworks or [*entry.framework, "python"]
         framework = next((name for name in entry.framework if name in possible), possible[0])
         fixed = self.request.spec_options(SCRIPT_OPTIONS) | _model_fields(self.request, model)
@@ -177,6 +178,8 @@ class _Expander:
             if entry.device and "device" not in setup.options:
                 raise UsageError(f"--device does not apply to a load on {backend.title}, which chooses its own.")
             axes.append(_load_axis(self.request, entry))
+        elif "rate" in setup.options:
+            axes.append(_axis("rate", sorted(entry.rate)))
         return axes
 
     def _default_precisions(self, model: ModelInfo, backend: Backend, workload: Workload, device: str) -> list[str]:

@@ -26,6 +26,7 @@ GMACS_ON_A_GPU = {"fp32": 5_000, "half": 25_000}
 MAX_PRESET_CPU_ROUND_S = 120
 EXPORTER_START_S = 9  # whatever the model
 RUNTIME_IMPORT_S = 4  # in the template that workers fork from
+MIN_SAMPLES = 5  # in a round of most harnesses
 SCRIPT_STEP_S = 0.03  # a guess, until the script has run
 LOSSY_CELL_CALLS = 150  # to calibrate a lossy cell and to check it, counting the reference's calls
 
@@ -59,6 +60,17 @@ def estimate_build_s(spec: Spec, model: ModelInfo, workload: Workload) -> float:
     return seconds + (spec.data.samples * (row_s + 0.002) if spec.data else 0)
 
 
+def slow_rate_refusal(spec: Spec) -> str | None:
+    """Return a message if the pauses between a paced cell's calls would alone use up a round's timeout."""
+    calls = spec.iterations or MIN_SAMPLES
+    if not spec.rate or not spec.is_paced or calls / spec.rate < spec.timeout_s:
+        return None
+    return (
+        f"at this rate, a round's {calls:,} calls take {format_duration(calls / spec.rate)}, past the timeout. "
+        "Raise --timeout, or lower --iterations"
+    )
+
+
 def slow_cpu_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str | None:
     """Return why a preset's model is too slow to run on the CPU, or None if it is not.
 
@@ -79,7 +91,8 @@ def slow_cpu_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str | 
 def _loop_seconds(spec: Spec, step_s: float) -> float:
     """Return the time of all the calls in a round, each of which takes `step_s`."""
     warmup_s = step_s * spec.warmup if spec.warmup is not None else max(step_s, min(2, 6 * step_s))
-    timed_s = step_s * spec.iterations if spec.iterations else max(spec.min_time_s, 5 * step_s)
+    period_s = max(step_s, 1 / spec.rate if spec.rate else 0)
+    timed_s = period_s * spec.iterations if spec.iterations else max(spec.min_time_s, MIN_SAMPLES * period_s)
     return 2 * step_s + warmup_s + timed_s
 
 

@@ -219,6 +219,8 @@ def _applicable_options(model: ModelInfo, backend: Backend, workload: Workload) 
         options.discard("batch_size")
     if not workload.optimisable:
         options -= {"variant", "compile"}
+    if workload.can_be_paced:
+        options.add("rate")
     if not loader.has_weights:
         options.discard("weights")
     if workload.own_models:

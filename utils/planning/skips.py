@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from veribench.core.analysis.metrics.definitions import PACED_HEADLINE
 from veribench.core.common.errors import PlanningError, Skip, UsageError
 from veribench.core.common.files import check_valid_utf8
 from veribench.core.common.notices import WarningKind
@@ -29,6 +30,7 @@ from veribench.utils.planning.durations import (
     estimate_round_s,
     estimate_script_round_s,
     slow_cpu_refusal,
+    slow_rate_refusal,
 )
 from veribench.utils.planning.memory import MemoryBudget
 from veribench.utils.planning.references import needs_reference, reference_spec, with_fallbacks
@@ -145,6 +147,7 @@ class CellChecker:
         spec = cell.spec
         if spec.kernels_from == "hub" and spec.downloads == "none":
             raise Skip("kernels from the hub must be downloaded, which --downloads none rules out")
+        _skip_if(slow_rate_refusal(spec))
         if grid.script:
             self._check_script(cell, grid, grid.script)
             return
@@ -156,6 +159,8 @@ class CellChecker:
     def _check_script(self, cell: Cell, grid: Grid, script: Script) -> None:
         assign_worker(cell, script.imports)
         cell.round_estimate_s = estimate_script_round_s(cell.spec)
+        if cell.spec.is_paced:
+            cell.headline = PACED_HEADLINE
         cell.prepares, cell.script_digest = script.prepares, script.digest
         _skip_if(refusals.missing_packages(refusals.WORKER_PACKAGES, cell.spec, self._system))
         _skip_if(refusals.hardware_refusal(cell.spec, self._system))
@@ -170,7 +175,7 @@ class CellChecker:
         loader, workload = registry().loaders[model.loader], registry().workload(spec.use_case, spec.mode)
         assign_worker(cell, loader.imports, self._backends[spec.framework])
         cell.forkable &= registry().backends[spec.framework].forkable
-        cell.headline = model.headline or workload.headline
+        cell.headline = PACED_HEADLINE if spec.is_paced else model.headline or workload.headline
         cell.prepares = loader.prepares
         cell.round_estimate_s = estimate_round_s(spec, model, workload)
         cell.prepare_estimate_s = estimate_build_s(spec, model, workload)

@@ -37,7 +37,7 @@ def refuse_unused_options(
     ]
     unused += [*map(flag_of, sorted(given - used)), *sorted(option_sets - used)]
     if unused:
-        needs_a_server = unused[0] in ("--concurrency", "--rate", "--find-capacity")
+        needs_a_server = unused[0] in ("--concurrency", "--find-capacity")
         advice = " It needs --server, a GGUF file or an Ollama model." if needs_a_server else ""
         raise UsageError(f"{unused[0]} applies to no cell of this matrix.{advice}")
     _check_script_args(models)

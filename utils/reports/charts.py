@@ -15,6 +15,7 @@ from veribench.core.analysis.ranking.rankings import (
     is_load_test,
     is_rejected,
     size_label,
+    size_params,
     swept_params,
 )
 from veribench.core.schema import HistoryEntry, Result
@@ -90,7 +91,7 @@ def model_charts(results: Sequence[Result]) -> list[Chart]:
     swept = swept_params(results)
     by_size: defaultdict[str, list[Result]] = defaultdict(list)
     for result in results:
-        by_size[size_label(result, swept)].append(result)
+        by_size[size_label(result, sorted({*swept, "rate"}))].append(result)
     return [chart for name in swept for chart in _param_charts(results, name)] + [
         replace(chart, title=f"{chart.title}, at {size}") if size else chart
         for size, same_size in by_size.items()
@@ -101,16 +102,17 @@ def model_charts(results: Sequence[Result]) -> list[Chart]:
 def _param_charts(results: Sequence[Result], name: str) -> list[Chart]:
     """Return the charts of speed and latency against one workload parameter, with a line for each configuration."""
     points = sorted(
-        (result for result in results if name in result.spec.params and not is_rejected(result)),
-        key=lambda result: result.spec.params[name],
+        (result for result in results if name in size_params(result) and not is_rejected(result)),
+        key=lambda result: size_params(result)[name],
     )
     in_ms = "median ms (lower is better)"
-    metrics = {results[0].headline.name: ("Speed", _headline_axis(results[0])), "latency_p50_ms": ("Latency", in_ms)}
+    metrics = {result.headline.name: ("Speed", _headline_axis(result)) for result in points}
+    metrics |= {"latency_p50_ms": ("Latency", in_ms), "cpu_ms_per_call": ("CPU time", "ms a call (lower is better)")}
     metrics |= dict.fromkeys(["ttft_ms", "ttft_p50_ms"], ("Time to first token", in_ms))
     charts = []
     for metric, (title, axis) in metrics.items():
         marks = [
-            replace(mark, group=_label_without_param(result, name), position=result.spec.params[name])
+            replace(mark, group=_label_without_param(result, name), position=size_params(result)[name])
             for result in points
             if (mark := _median_mark(result, metric))
         ]
@@ -121,7 +123,8 @@ def _param_charts(results: Sequence[Result], name: str) -> list[Chart]:
 
 def _label_without_param(result: Result, name: str) -> str:
     others = {key: value for key, value in result.spec.params.items() if key != name}
-    return cell_label(result.model_copy(update={"spec": result.spec.model_copy(update={"params": others})}))
+    spec = result.spec.model_copy(update={"rate": None} if name == "rate" else {"params": others})
+    return cell_label(result.model_copy(update={"spec": spec}))
 
 
 def _same_size_charts(results: Sequence[Result]) -> list[Chart]:
@@ -194,6 +197,9 @@ def _speed_charts(results: Sequence[Result]) -> list[Chart]:
         _bar_chart("Energy", "joules a sample", (_median_mark(r, "joules_per_sample") for r in results)),
         _bar_chart("Energy", "joules a token", (_median_mark(r, "joules_per_token") for r in results)),
     ]
+    if first.spec.is_paced:  # Its headline is the latency.
+        cpu_marks = (_median_mark(r, "cpu_ms_per_call") for r in results)
+        charts = [*charts[1:], _bar_chart("CPU time", "ms a call (lower is better)", cpu_marks)]
     sized = {cell_label(r, with_batch=False): r for r in results if r.metrics.keys() & {"weights_gb", "disk_gb"}}
     sizes = (
         Mark(r.framework, label, 1000 * r.metrics.get("weights_gb", r.metrics.get("disk_gb", 0)))
@@ -210,7 +216,7 @@ def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
     first, charts = results[0], list[Chart]()
     if is_load_test(first):
         return charts
-    results = [result for result in results if not is_rejected(result)]
+    results = [result for result in results if not is_rejected(result) and result.headline == first.headline]
     errors = [
         Mark(cell_label(r, with_batch=False), max(r.metrics["parity_relative_error"], 1e-8), speed)
         for r in results

@@ -61,6 +61,9 @@ def _winning_files(rankings: Sequence[Ranking]) -> Iterator[str]:
 
 def describe_speed(result: Result) -> str:
     """Return a cell's headline figure and its latency as a phrase."""
+    if result.spec.is_paced:
+        missed = format_number(result.metrics.get("missed_deadlines_percent"))
+        return f"a median latency of {format_number(typical_latency_ms(result))} ms, and {missed}% of deadlines missed"
     rate = f"{format_number(reported_headline(result))} {result.headline.unit}"
     if result.figures_by_shape(result.headline.name):
         return f"{rate} at its best shape"
@@ -78,9 +81,10 @@ def winner_sentences(ranking: Ranking, max_latency_ms: float | None) -> list[str
         return [f"No cell of {ranking.model} has a median latency within {max_latency_ms:g} ms. {advice}"]
     best_latency, best_throughput = ranking.leads
     within = f" within {max_latency_ms:g} ms" if max_latency_ms else ""
+    throughput = f"Best throughput{within}: {_describe_lead(best_throughput, best_throughput.leader.headline.unit)}."
     lines = [
         f"Best latency: {_describe_lead(best_latency, 'ms')}.",
-        f"Best throughput{within}: {_describe_lead(best_throughput, best_throughput.leader.headline.unit)}.",
+        *([] if best_latency.leader.spec.is_paced else [throughput]),
         *dict.fromkeys(
             _describe_live_pairs(lead.leader, rival, gap)
             for lead in ranking.leads

@@ -83,13 +83,15 @@ def _speed_and_quality(place: RankedCell) -> dict[str, object]:
     ]
     parity = next((check.detail for check in result.checks if check.name.startswith("parity")), None)
     threads = f", on {pluralize(result.ran.threads, 'thread')}" if result.ran.threads else ""
-    rate = f"{format_number(reported_headline(result))} {result.headline.unit}"
+    rate = f"{format_number(reported_headline(result))} {result.headline.unit} and"
+    if result.spec.is_paced:
+        rate = f"At {result.spec.rate:g} calls a second,"
     if scored:
         verdict = f"{scored.verdict}: {describe_quality(scored)}"
     else:
         verdict = f"not scored on data; checked by {CHECK_LEVEL_NAMES[result.check_level]}"
     return {
-        "Speed": f"{rate} and {format_number(typical_latency_ms(result))} ms, from the rounds' medians",
+        "Speed": f"{rate} {format_number(typical_latency_ms(result))} ms, from the rounds' medians",
         "Timed on": f"{list_inputs(result) or f'batch {result.batch_size}'}{threads}",
         "Speed-up": format_speed_up(place.speed_up) or None,
         "Quality": verdict,

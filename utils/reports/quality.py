@@ -57,7 +57,7 @@ def quality_columns(results: Sequence[Result]) -> list[dict[str, str]]:
 def _one_per_scoring(results: Iterable[Result]) -> list[Result]:
     """Return one result for each scoring pass. One pass usually serves every batch size and thread count."""
     by_scoring = {
-        (result.spec.key_ignoring("batch_size", "threads"), _scored_batch(result)): result for result in results
+        (result.spec.key_ignoring("batch_size", "threads", "rate"), _scored_batch(result)): result for result in results
     }
     return list(by_scoring.values())
 

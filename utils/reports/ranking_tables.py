@@ -83,6 +83,8 @@ def _cost_columns(result: Result) -> dict[str, str]:
     error = None if result.spec.data else result.metrics.get("parity_relative_error")
     return {
         "Parity error": "" if error is None else f"{error:.2g}",
+        "Missed %": format_number(reported_value(result, "missed_deadlines_percent")),
+        "CPU ms": format_number(reported_value(result, "cpu_ms_per_call")),
         "Host MB": _megabytes(result, "peak_host_memory_gb"),
         "Device MB": _megabytes(result, "peak_device_memory_gb", "peak_allocator_memory_gb"),
         "Weights MB": _megabytes(result, "weights_gb", "disk_gb"),

@@ -168,11 +168,12 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
     for (use_case, mode, headline, unit), members in groups.items():
         by_shape = _shapes_table(members, headline, unit)
         # Latency summed over different shapes means nothing. For generation, prefill and decode speeds say more.
-        hidden = ("latency_p50_ms", "latency_p95_ms") if by_shape or use_case == "text_generation" else ()
-        figures = {
-            "Batch": _axis_formatter("batch_size"),
-            f"best {unit}" if by_shape else unit: _metric_formatter(headline),
-        }
+        is_paced = members[0].spec.is_paced  # Its headline is the latency, which has a column of its own.
+        hides_latency = by_shape or (use_case == "text_generation" and not is_paced)
+        hidden = ("latency_p50_ms", "latency_p95_ms") if hides_latency else ()
+        figures = {"Batch": _axis_formatter("batch_size")}
+        if not is_paced:
+            figures[f"best {unit}" if by_shape else unit] = _metric_formatter(headline)
         for name, metric in METRICS.items():
             if metric.column and name not in hidden:
                 figures[metric.column] = _metric_formatter(name, metric.column_scale)

@@ -14,7 +14,7 @@ from veribench.core.analysis.metrics.statistics import percentile
 from veribench.core.schema import Figure, Result, Round
 
 # These are reported as stored, over all the rounds, and not as a typical round's value.
-WHOLE_CELL_METRICS = ("error_percent", "compile_s")
+WHOLE_CELL_METRICS = ("error_percent", "missed_deadlines_percent", "compile_s")
 _MEDIAN_LATENCY = Figure(kind="time", unit="ms")
 
 

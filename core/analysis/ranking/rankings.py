@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from veribench.core.analysis import significance
 from veribench.core.analysis.metrics.readings import metrics_to_judge, read_metric, typical_latency_ms
@@ -25,6 +26,7 @@ WORK_FIELDS = {
     "architecture",
     "weights",
     "params",
+    "rate",
     "script",
     "script_args",
     "inputs",
@@ -81,25 +83,31 @@ def configuration_key(result: Result) -> str:
     return result.spec.key_ignoring("batch_size")
 
 
+def size_params(result: Result) -> dict[str, Any]:
+    """Return the settings that decide how much work a cell does: its workload's parameters, and any rate of calls."""
+    return result.spec.params | ({"rate": result.spec.rate} if result.spec.is_paced else {})
+
+
 def swept_params(results: Iterable[Result]) -> list[str]:
-    """Return the names of the workload parameters that have more than one value among the cells."""
+    """Return the names of the `size_params` that have more than one value among the cells."""
     values = defaultdict(set)
     for result in results:
-        for name, value in result.spec.params.items():
+        for name, value in size_params(result).items():
             values[name].add(value)
     return sorted(name for name in values if len(values[name]) > 1)
 
 
 def size_label(result: Result, swept: Sequence[str]) -> str:
     """Return the cell's values of the swept parameters, such as `seq_len=64`. It is empty if the cell has none."""
-    return ", ".join(f"{name}={result.spec.params[name]}" for name in swept if name in result.spec.params)
+    values = size_params(result)
+    return ", ".join(f"{name}={values[name]}".removesuffix(".0") for name in swept if name in values)
 
 
 def _work_key(result: Result, swept: Sequence[str]) -> tuple[str, ...]:
     """Return a key that is equal for cells that are ranked together: one model, with the same weights and inputs."""
     spec = result.spec
     if spec.reference:  # Its rivals may run on other backends, which have other parameters.
-        inputs = spec.model_dump_json(include={"inputs", "data"})
+        inputs = spec.model_dump_json(include={"inputs", "data", "rate"})
         return *spec.ranking_group, result.headline.name, inputs, size_label(result, swept)
     work = spec.model_dump_json(include=WORK_FIELDS)
     return *result.model_key, result.headline.name, result.weights_digest or "", work
@@ -239,6 +247,8 @@ def _rank_model(timed: list[Result], max_latency_ms: float | None, comparer: Spe
     curve = sorted(
         (cell for cell in members if configuration_key(cell) == winner), key=lambda cell: cell.batch_size or 0
     )
+    if timed[0].spec.is_paced:  # The rate decides its throughput.
+        curve = []
     plateau_batch_size = _plateau_batch_size(curve, headline, comparer)
     return Ranking(
         model=next((cell.model for cell in timed if cell.spec.source == cell.spec.reference), timed[0].model),
