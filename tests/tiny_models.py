@@ -102,7 +102,7 @@ def detector(folder):
     data = {"path": str(folder), "train": "images", "val": "images", "names": [photo.animal, "bicycle"]}
     (folder / "data.yaml").write_text(json.dumps(data))
     model = YOLO("yolo11n.yaml")
-    schedule = {"epochs": 40, "batch": 4, "nbs": 4, "optimizer": "AdamW", "lr0": 0.002, "warmup_epochs": 0}
+    schedule = {"epochs": 24, "batch": 4, "nbs": 4, "optimizer": "AdamW", "lr0": 0.002, "warmup_epochs": 0}
     quiet = {"plots": False, "val": False, "amp": False, "workers": 0, "verbose": False, "device": "cpu"}
     quiet["save"] = False  # Only the last epoch is then saved.
     model.train(data=folder / "data.yaml", imgsz=128, mosaic=0, project=folder, name="run", **schedule, **quiet)

@@ -129,15 +129,16 @@ def test_only_head_arithmetic_and_transformer_glue_operators_stay_in_floating_po
 
 
 @pytest.mark.model
-def test_int8_on_resnet50_reports_the_share_of_work_that_ran_in_int8(bench):
-    hub_model("timm/resnet50.a1_in1k")
+def test_int8_on_a_resnet_reports_the_share_of_work_that_ran_in_int8(bench):
+    hub_model("timm/resnet18.a1_in1k")
     outcome = bench(
-        "--model", "resnet50", "--precision", "fp32", "int8", "int8_dynamic", "--batch_size", 1, "--profile", *CPU
+        "--model", "resnet18", "--precision", "fp32", "int8", "int8_dynamic", "--batch_size", 1, "--profile", *CPU
     )
     found = {(result["framework"], result["precision"]): result for result in outcome.passed()}
     dynamic = found["pytorch", "int8_dynamic"]["ran"]
-    assert (dynamic["precision"], dynamic["precision_shares"]["int8"]) == ("fp32", pytest.approx(0.0005, abs=1e-5))
-    assert "only 0.05% of the multiply-adds ran in int8" in outcome.out
+    share = 512 * 1000 / 1.814e9  # the last layer, out of all of ResNet-18's multiply-adds
+    assert (dynamic["precision"], dynamic["precision_shares"]["int8"]) == ("fp32", pytest.approx(share, rel=0.02))
+    assert "only 0.028% of the multiply-adds ran in int8" in outcome.out
     for framework in ("pytorch", "onnx"):
         static, plain = found[framework, "int8"], found[framework, "fp32"]
         assert (static["ran"]["precision"], static["check_level"]) == ("int8", "known_answer")
