@@ -72,6 +72,7 @@ class Fault(NoticeKind):
     OVER_BUDGET = "over budget"
     BUDGET_UNPROVEN = "budget unproven"
     REQUESTS_FAILED = "requests failed"
+    RATE_TOO_HIGH = "rate too high"
 
 
 class WarningKind(NoticeKind):

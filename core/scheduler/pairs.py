@@ -92,7 +92,8 @@ class PairedCells:
         is_swapped = len(self.pairs) % 2 == 1
         order = (self.second, self.first) if is_swapped else (self.first, self.second)
         try:
-            if self.whole_rounds:
+            # A slice would end before the calls that queue behind a slow one are made.
+            if self.whole_rounds or any(side.cell.spec.is_paced for side in order):
                 pair = _time_whole_rounds(order)
             else:
                 pair = retry_if_disturbed(partial(_time_in_slices, order))

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from veribench.core.common.notices import Notice, WarningKind
 from veribench.core.schema import Figure
 from veribench.core.worker.loop import Sample
 
@@ -54,20 +53,12 @@ class Pacer:
         return late_ms + milliseconds, output, series
 
     def metrics(self, is_served: bool) -> dict[str, float]:
-        """Return the share of missed deadlines, and the CPU time for each call unless a server did the work."""
+        """Return the metrics of the calls so far. If a server did the work, this process's CPU time is left out."""
         cpu = {} if is_served else {"cpu_ms_per_call": 1000 * self._cpu_s / self._calls}
-        return {"missed_deadlines_percent": 100 * self._missed / self._calls} | cpu
-
-    def warnings(self) -> list[Notice]:
-        """Return a warning if the calls take longer than the period, so that the queue never stops growing."""
-        call_ms, period_ms = self._busy_ms / self._calls, 1000 * self._period_s
-        if call_ms <= period_ms:
-            return []
-        detail = (
-            f"a call takes {call_ms:.5g} ms and one is due every {period_ms:.5g} ms, so the latency grows for as "
-            "long as the round lasts. Lower --rate"
-        )
-        return [WarningKind.FALLING_BEHIND.message(detail)]
+        return cpu | {
+            "missed_deadlines_percent": 100 * self._missed / self._calls,
+            "busy_percent": 100 * self._busy_ms / self._calls / (1000 * self._period_s),
+        }
 
 
 def paced_figures(figures: Mapping[str, Figure]) -> dict[str, Figure]:

@@ -147,7 +147,6 @@ class RoundInProgress:
         if self._pacer:
             headline, figures = PACED_HEADLINE, paced_figures(figures)
             round_.pacing = self._pacer.metrics(harness.served)
-            harness.warnings += self._pacer.warnings()
         profiled = self._profile() if profile else None
         warnings = harness.warnings + self._monitor.warnings(harness.uses_external_server)
         return Report(

@@ -69,8 +69,8 @@ def _add_config_params(
     def merged(script_args: list[str], own_params: list[str]) -> list[str]:
         return [*shared_params, *([] if from_flags else script_args), *own_params, *from_flags]
 
-    for entry, own_params in itertools.zip_longest(fields.get("models", []), entry_params, fillvalue=[]):
-        entry.script_args = merged(entry.script_args, own_params)
+    for position, entry in enumerate(fields.get("models", [])):  # Those that only --model names come last.
+        entry.script_args = merged(entry.script_args, entry_params[position] if position < len(entry_params) else [])
     if not fields.get("models"):
         fields["script_args"] = merged(fields.get("script_args", []), [])
 

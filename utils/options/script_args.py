@@ -105,7 +105,8 @@ def pop_param_words(settings: dict[str, Any]) -> list[str]:
         if (given := settings.pop(name)) is None:
             continue
         values = re.findall(r"[^,;\s]+", given) if isinstance(given, str) else given
-        values = values if isinstance(values, list | tuple) else [values]
+        values = values.tolist() if hasattr(values, "tolist") else values
+        values = values if isinstance(values, list | tuple | range) else [values]
         if not all(isinstance(value, str | Number) and not str(value).startswith("--") for value in values):
             raise UsageError(f"{name} takes one value or a list of values, not {given!r:.80}.")
         if values:

@@ -43,7 +43,7 @@ def conclusion(run: Run, rankings: Sequence[Ranking], run_file: Path | None = No
     """
     lines = summary_sentences(run.results, rankings, run.config.get("max_latency_ms"))
     if run_file:
-        lines += _winning_files(rankings)
+        lines += dict.fromkeys(_winning_files(rankings))
     lines += _how_to_settle(run, [lead for ranking in rankings for lead in ranking.leads], run_file)
     return lines or ["No cell passed. The notes say why."]
 
@@ -91,6 +91,9 @@ def winner_sentences(ranking: Ranking, max_latency_ms: float | None) -> list[str
             for rival, gap in _closest_rivals(lead)
         ),
     ]
+    if best_latency.leader.spec.is_paced and (missed := best_latency.leader.metrics.get("missed_deadlines_percent")):
+        advice = "To rule such cells out, give --budget missed_deadlines_percent=0."
+        lines.append(f"{short_name(best_latency.leader)} missed {format_number(missed)}% of its deadlines. {advice}")
     if ranking.plateau_batch_size:
         lines.append(f"Throughput flattens at batch {ranking.plateau_batch_size}.")
     elif ranking.is_still_rising:

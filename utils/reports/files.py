@@ -44,6 +44,7 @@ def flatten_result(result: Result) -> dict[str, object]:
         "id": result.id,
         **{name: getattr(result, name) for name in MAIN_AXES},
         **{name: value for name in OPTIONAL_AXES if (value := getattr(result.spec, name)) is not None},
+        **{f"param_{name}": value for name, value in result.spec.params.items()},
         "status": result.status,
         "reason": result.reason,
         "check_level": result.check_level,

@@ -85,7 +85,8 @@ def _speed_and_quality(place: RankedCell) -> dict[str, object]:
     threads = f", on {pluralize(result.ran.threads, 'thread')}" if result.ran.threads else ""
     rate = f"{format_number(reported_headline(result))} {result.headline.unit} and"
     if result.spec.is_paced:
-        rate = f"At {result.spec.rate:g} calls a second,"
+        missed = format_number(result.metrics.get("missed_deadlines_percent"))
+        rate = f"At {result.spec.rate:g} calls a second, with {missed}% of deadlines missed:"
     if scored:
         verdict = f"{scored.verdict}: {describe_quality(scored)}"
     else:

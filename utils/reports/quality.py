@@ -55,11 +55,14 @@ def quality_columns(results: Sequence[Result]) -> list[dict[str, str]]:
 
 
 def _one_per_scoring(results: Iterable[Result]) -> list[Result]:
-    """Return one result for each scoring pass. One pass usually serves every batch size and thread count."""
+    """Return one result for each scoring pass. One pass usually serves every batch size, thread count and rate."""
     by_scoring = {
         (result.spec.key_ignoring("batch_size", "threads", "rate"), _scored_batch(result)): result for result in results
     }
-    return list(by_scoring.values())
+    return [
+        result.model_copy(update={"spec": result.spec.model_copy(update={"rate": None})})
+        for result in by_scoring.values()
+    ]
 
 
 def _scored_batch(result: Result) -> int | None:

@@ -54,7 +54,9 @@ def ranking_table(ranking: Ranking, duels: Sequence[Duel] = ()) -> Table | None:
         for place, quality in zip(places, quality_columns(results), strict=True)
     ]
     numeric = rows[0].keys() - {*label_columns(results[0]), "Quality"}
-    return make_table(f"{ranking.model}: ranked by median speed", rows, numeric, _legend(ranking, duels))
+    spec = results[0].spec
+    order = f"latency at {spec.rate:g} calls a second" if spec.is_paced else "speed"
+    return make_table(f"{ranking.model}: ranked by median {order}", rows, numeric, _legend(ranking, duels))
 
 
 def _rank(place: RankedCell) -> str:

@@ -45,6 +45,7 @@ COLUMN_TERMS = {
     "Load": "The number of users who each keep one request in flight, or of requests that arrive each second.",
     "good/s": "Requests a second that met the budget.",
     "Missed %": "The share of calls that had not finished when the next one was due.",
+    "Busy %": "The average call's own time, as a share of the time between calls. Above 100, calls queue without end.",
     "CPU ms": "The CPU time that all threads used for each call, including any spinning between calls.",
     "Host MB": "The main memory that loading and running it added.",
     "Allocator MB": "The most GPU memory that PyTorch held.",

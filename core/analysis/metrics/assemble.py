@@ -129,12 +129,18 @@ def assemble_result(
 
 
 def _apply_limits(result: Result) -> None:
-    """Fail the result if too many requests failed, or if a budget is exceeded or unproven. It keeps its figures."""
+    """Fail the result if too many requests failed, it cannot keep its rate, or a budget is exceeded or unproven."""
     failure = None
     if errors := describe_excess_errors(result.rounds, result.spec):
         failure = Fault.REQUESTS_FAILED.message(errors)
     elif result.status != "PASS":
         return
+    elif result.spec.is_paced and (busy := result.metrics.get("busy_percent", 0)) > 100:
+        # Its latency only shows how long the round lasted, so it must not be ranked, exported or called unchanged.
+        most = 100 * (result.spec.rate or 0) / busy
+        failure = Fault.RATE_TOO_HIGH.message(
+            f"calls queue without end, since it can make only about {most:.3g} a second"
+        )
     elif exceeded := budget_breaches(result):
         failure = Fault.OVER_BUDGET.message("; ".join(map(str, exceeded)))
     elif unproven := unproven_budgets(result):

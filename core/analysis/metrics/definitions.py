@@ -206,6 +206,7 @@ METRICS: dict[str, Metric] = {
     "capacity_users": Metric("users", "higher", use_cases=(SERVING,)),
     "cached_prompt_percent": Metric("%", better=None, use_cases=(SERVING,)),
     "missed_deadlines_percent": Metric("%", over_rounds=fmean, floor=0.1, column="Missed %"),
+    "busy_percent": Metric("%", column="Busy %"),
     "cpu_ms_per_call": Metric("ms", column="CPU ms"),
     "cv_percent": SampleStatistic("%", statistic=cv_percent, by_round=False, column="CV %"),
     "load_s": Metric("s", depends_on_isolation=True),
@@ -256,7 +257,7 @@ METRICS: dict[str, Metric] = {
 }
 
 
-PACED_METRICS = ("missed_deadlines_percent", "cpu_ms_per_call")  # only evenly spaced calls have these
+PACED_METRICS = ("missed_deadlines_percent", "busy_percent", "cpu_ms_per_call")  # only evenly spaced calls have these
 PACED_HEADLINE = Headline(name="latency_p50_ms", unit="ms", higher_is_better=False)
 QUALITY_METRICS = {name: metric for name, metric in METRICS.items() if isinstance(metric, QualityMetric)}
 

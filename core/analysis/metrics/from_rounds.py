@@ -73,5 +73,6 @@ def derive_metrics(rounds: Sequence[Round], figures: dict[str, Figure]) -> dict[
         metrics[name] = metric_definition(name).over_rounds([values[name] for values in by_round if name in values])
     if tally := pooled_tally(rounds):
         metrics["error_percent"] = tally.error_percent
-        metrics.pop("cv_percent", None)  # requests differ by design
+    if tally or any(round_.pacing for round_ in rounds):
+        metrics.pop("cv_percent", None)  # Their spread is what users will see, and is not the machine's noise.
     return metrics

@@ -3,9 +3,13 @@
 import json
 from pathlib import Path
 
+from veribench.core.analysis.metrics.assemble import assemble_result
+from veribench.core.analysis.metrics.definitions import PACED_HEADLINE
+from veribench.core.analysis.ranking.rankings import rankings
 from veribench.core.common.errors import UsageError
-from veribench.core.schema import Figure
+from veribench.core.schema import Cell, Check, Figure, Report, Round, Spec
 from veribench.core.worker.pacing import Pacer, paced_figures
+from veribench.utils.reports.conclusion import winner_sentences
 
 import numpy as np
 import pytest
@@ -52,21 +56,23 @@ def test_calls_are_evenly_spaced_and_a_late_wake_up_counts_without_adding_up():
     pacer, samples = clock.run(10, [20, 30, 20])
     assert clock.starts == pytest.approx([0.101, 0.201, 0.301])
     assert [sample[0] for sample in samples] == pytest.approx([21, 31, 21])
-    assert pacer.metrics(False) == pytest.approx({"missed_deadlines_percent": 0, "cpu_ms_per_call": 70 / 3})
-    assert pacer.warnings() == []
+    assert pacer.metrics(False) == pytest.approx(
+        {"missed_deadlines_percent": 0, "cpu_ms_per_call": 70 / 3, "busy_percent": 70 / 3}
+    )
 
 
 def test_one_stall_delays_the_calls_behind_it():
     pacer, samples = FakeTime().run(10, [10, 250, 10, 10, 10])
     assert [sample[0] for sample in samples] == pytest.approx([10, 250, 160, 70, 10])
-    assert (pacer.metrics(False)["missed_deadlines_percent"], pacer.warnings()) == (40, [])
+    assert (pacer.metrics(False)["missed_deadlines_percent"], pacer.metrics(False)["busy_percent"]) == pytest.approx(
+        (40, 58)
+    )
 
 
-def test_a_model_that_cannot_keep_up_queues_and_is_warned_of():
+def test_a_model_that_cannot_keep_up_queues():
     pacer, samples = FakeTime().run(10, [150] * 4)
     assert [sample[0] for sample in samples] == pytest.approx([150, 200, 250, 300])
-    assert pacer.metrics(True) == {"missed_deadlines_percent": 100}
-    assert "a call takes 150 ms and one is due every 100 ms" in pacer.warnings()[0]
+    assert pacer.metrics(True) == pytest.approx({"missed_deadlines_percent": 100, "busy_percent": 150})
 
 
 def test_spinning_between_calls_counts_as_cpu_time():
@@ -131,24 +137,45 @@ if __name__ == "__main__":
 """
 
 
-def test_a_script_is_paced_and_a_budget_limits_its_missed_deadlines(bench):
+def test_a_script_is_paced_and_fails_at_a_rate_that_it_cannot_keep(bench):
     """Only lower bounds are asserted, since a sleep never ends early however busy the machine is."""
     Path("sleeper.py").write_text(SLEEPER)
     words = ["--script", "sleeper.py", "--rounds", 1, "--warmup", 0, "--iterations", 5]
-    (easy,) = bench(*words, "--rate", 4).passed()
-    assert (easy["metrics"]["span_s"] >= 5 / 4, "throughput" in easy["metrics"]) == (True, False)
-    hard = bench(*words, "--rate", 1000, "--budget", "missed_deadlines_percent=1").result
-    assert (hard["status"], hard["reason"]) == (
+    (easy,) = bench(*words, "--rate", 2).passed()
+    assert (easy["metrics"]["span_s"] >= 5 / 2, "throughput" in easy["metrics"]) == (True, False)
+    hard = bench(*words, "--rate", 1000).result
+    assert (hard["status"], hard["fault"], hard["metrics"]["missed_deadlines_percent"]) == (
         "FAIL",
-        "over budget: missed_deadlines_percent is 100, and the budget is at most 1",
+        "rate too high",
+        100,
     )
     assert all(ms >= 20 + 19 * calls_before for calls_before, ms in enumerate(hard["rounds"][0]["samples_ms"]))
+
+
+def test_live_pairs_keep_the_calls_that_queue_behind_a_stall(compare):
+    Path("stalls.py").write_text(SLEEPER.replace("sleep(0.02)", "sleep(0.2 if len(starts) == 2 else 0)"))
+    side = "--script stalls.py --rate 20 --warmup 0 --iterations 10"
+    outcome = compare("--baseline", side, "--candidate", side, "--max-pairs", 5)
+    first_three = np.array([each["samples_ms"][:3] for each in outcome.result["rounds"]])
+    assert (first_three.min(axis=0) >= [200, 150, 100]).all()
+
+
+def test_a_winner_that_misses_deadlines_says_so_and_a_budget_fails_it():
+    def paced(name, ms, missed, budget=None):
+        spec = Spec(framework=name, model="m", rate=10, budget=budget)
+        round_ = Round(samples_ms=[ms, ms, 9 * ms], pacing={"missed_deadlines_percent": missed, "busy_percent": 50})
+        report = Report(round=round_, use_case="custom", headline=PACED_HEADLINE, checks=[Check(name="c", passed=True)])
+        return assemble_result(Cell(id=name, spec=spec), [report] * 3)
+
+    (ranking,) = rankings([paced("steady", 4, 0), stalling := paced("stalling", 2, 40)])
+    assert "stalling m (rate=10) fp32 (unverified) cpu (unverified) missed 40" in winner_sentences(ranking, None)[1]
+    assert (stalling.warnings, paced("a", 2, 40, {"missed_deadlines_percent": 1}).fault) == ([], "over budget")
 
 
 @pytest.mark.model
 def test_paced_cells_are_ranked_charted_exported_and_gated_by_latency_within_each_rate(bench, compare):
     model = save_product(Path("models/m.onnx"), np.eye(4))
-    words = ["--model", model, "--framework", "onnx", "openvino", "--batch_size", 1, "--rate", 20, 50, *BRIEF]
+    words = ["--model", model, "--framework", "onnx", "openvino", "--batch_size", 1, "--rate", 2, 5, *BRIEF]
     outcome = bench(*words, "--export", "out")
     assert len(outcome.passed()) == 4
     assert (outcome.out.count("Best latency"), "Best throughput" in outcome.out, "CPU ms" in outcome.out) == (
@@ -157,7 +184,7 @@ def test_paced_cells_are_ranked_charted_exported_and_gated_by_latency_within_eac
         True,
     )
     assert "Latency against rate" in outcome.run_file.with_suffix(".html").read_text(encoding="utf-8")
-    assert "At 20 calls a second" in Path("out/m.onnx-rate-20/README.md").read_text(encoding="utf-8")
+    assert "At 2 calls a second" in Path("out/m.onnx-rate-2/README.md").read_text(encoding="utf-8")
     bench(*words).passed()
     cells = json.loads(compare("previous", "last", "--format", "json").out)["cells"]
     assert [[each["metric"] for each in cell["metrics"]] for cell in cells] == [["latency_p50_ms"]] * 4

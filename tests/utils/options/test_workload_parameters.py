@@ -102,8 +102,8 @@ def test_a_wrong_setting_is_named(settings, message):
         make_request(settings)
 
 
-def test_the_api_takes_a_list():
-    cells = api.plan(model="bert-base", framework="pytorch", batch_size=1, seq_len=[16, 64])
+def test_the_api_takes_several_values():
+    cells = api.plan(model="bert-base", framework="pytorch", batch_size=1, seq_len=range(16, 65, 48))
     assert [cell.spec.params for cell in cells] == [{"seq_len": 16}, {"seq_len": 64}]
 
 
@@ -134,6 +134,7 @@ def test_a_server_gets_prompts_of_each_length(bench):
         words = ["--prompt_tokens", 32, 128, "--max_tokens", 4, "--rounds", 1, "--iterations", 4]
         short, long = bench("--server", mock.url, *words).passed()
     assert [each["metrics"]["prompt_tokens"] for each in (short, long)] == pytest.approx([32, 128], abs=2)
+    assert list(api.dataframe(api.load())["param_prompt_tokens"]) == [32, 128]
 
 
 @pytest.mark.model
