@@ -8,8 +8,8 @@ and running alone.
 import argparse
 import pkgutil
 import sys
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,17 +19,20 @@ from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.export.usage_code import ExportWriter
 from veribench.benchmarks.quality.score_files import ProgressCallback
 from veribench.benchmarks.quality.task_scoring import score_task
+from veribench.benchmarks.samples.batch_choice import figure_over_passes, work_of_batches
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.model import Postprocess
 from veribench.benchmarks.task.preparation import prepare_task
+from veribench.benchmarks.task.timed_texts import TimedTexts
 from veribench.core.common.errors import Failure, UsageError, unknown_name_error
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator
-from veribench.core.schema import Profile, Spec, TimedInput
+from veribench.core.schema import Figure, Profile, Spec, TimedInput
 from veribench.core.schema.quality import QuantizationRecipe
 from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
 from veribench.core.worker.arrays import arrays
+from veribench.core.worker.passes import DataBatches
 from veribench.core.worker.runtime import median_ms, slowest_operators
 from veribench.utils.config import ModelInfo, torchvision_models
 from veribench.utils.declaration import TASK_LOADER
@@ -46,6 +49,7 @@ class TaskHarness(BuiltInHarness):
     def __init__(self, spec: Spec, args: argparse.Namespace, prepared: dict[str, Any] | None = None) -> None:
         super().__init__(spec, args, prepared)
         self.use_case = spec.use_case
+        self._timed_texts: TimedTexts | None = None
         # Made before the round starts, so that what it imports counts towards neither the load time nor the memory.
         self._postprocess = self._make_postprocessor() if self.prepared else None
 
@@ -72,9 +76,14 @@ class TaskHarness(BuiltInHarness):
         """Return the model in a form that takes samples of any length or size, or None if there is no such form."""
         return None
 
+    def feeder(self, model: Any) -> Callable[[Arrays], Any]:
+        """Return a function that feeds one batch after another. What it returns need only last until its next call."""
+        return partial(self.feed, model)
+
     def inference_function(self, model: Any) -> Infer:
         """Return a function from input arrays to output arrays. Scoring and exports call it once for each batch."""
-        return lambda rows: self.to_arrays(self.run_step(model, self.feed(model, rows)))
+        feed = self.feeder(model)
+        return lambda rows: self.to_arrays(self.run_step(model, feed(rows)))
 
     def with_batch_size(self, batch_size: int) -> Self:
         """Return a harness of the same cell at another batch size."""
@@ -92,13 +101,20 @@ class TaskHarness(BuiltInHarness):
 
     # What a runtime may use.
 
+    def typical_inputs(self) -> Arrays:
+        """Return a batch such as those that are timed: one of the user's of median size, or else the built-in one."""
+        return self._timed_texts.typical_batch if self._timed_texts else self.task.inputs()
+
     @cached_property
     def task(self) -> Task:
         """The task that the registry names for the cell's workload."""
         workload = REGISTRY.workloads.get(self.use_case)
         if not workload or not workload.task:
             raise Failure(f"this environment has no task for {self.use_case}: install the package that declares it")
-        task: Task = pkgutil.resolve_name(workload.task)(self.spec, self.params, self.prepared)
+        name = workload.task
+        if workload.task_by_loader:
+            name = workload.task_by_loader.get(self.prepared.get("loader") or model_info(self.spec).loader, name)
+        task: Task = pkgutil.resolve_name(name)(self.spec, self.params, self.prepared)
         return task
 
     def profile_from_operator_times(
@@ -139,6 +155,21 @@ class TaskHarness(BuiltInHarness):
     def prepare_inputs(self) -> Any:
         return self.feed(self._model, self.task.inputs())
 
+    def data_batches(self, model: Any) -> DataBatches | None:
+        if "timed_texts" in self.task.state:
+            self._timed_texts = TimedTexts(self.task, self.feeder(model), self.to_arrays)
+            self.metrics["padding_percent"] = self.task.state["batch_choice"]["padding_percent"]
+        return self._timed_texts
+
+    def figures(self) -> dict[str, Figure]:
+        if not self._timed_texts:
+            return super().figures()
+        amounts = {
+            "throughput": self.batch_size,
+            "input_tokens_per_sec": self.task.state["batch_choice"]["mean_real_size"],
+        }
+        return {name: figure_over_passes(name, amount) for name, amount in amounts.items()}
+
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
         def rerun(first_row: int) -> list[np.ndarray]:
             return self.to_arrays(self.run_step(model, self.feed(model, self.task.inputs(first_row=first_row))))
@@ -166,7 +197,9 @@ class TaskHarness(BuiltInHarness):
 
     def workload(self, inputs: Any) -> Any:
         one_row = [rows for name, rows in self.task.inputs(1).items() if not self._adds_no_work(name)]
-        shapes = [rows.shape[1:] if self.task.has_independent_rows else rows.shape for rows in one_row]
+        shapes: list[Any] = [rows.shape[1:] if self.task.has_independent_rows else rows.shape for rows in one_row]
+        if self._timed_texts:
+            shapes += work_of_batches(self.spec, self.task.state["batch_choice"])
         recipe = []
         if self.spec.is_int8 and self.task.needs_conversion:
             recipe = int8_recipes.workload_digest_entries(self.spec, self.int8_recipe)
@@ -178,7 +211,8 @@ class TaskHarness(BuiltInHarness):
         return name == TOKENS[2] and self.task.state["loader"] == "transformers" and not is_given_by_user
 
     def timed_inputs(self, inputs: Any) -> list[TimedInput]:
-        return self.task.timed_inputs()
+        built_in = self.task.timed_inputs()
+        return self._timed_texts.describe(built_in) if self._timed_texts else built_in
 
     def score_quality(self, progress: ProgressCallback, files: list[str], reference: dict[str, Any] | None) -> Scores:
         return score_task(self, progress, files, reference)

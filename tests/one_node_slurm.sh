@@ -57,4 +57,10 @@ until_true '[ -S "$home/munge.socket" ]'
 start slurmctld -D -c
 start slurmd -D -N localhost
 until_true 'sinfo --noheader --format %t 2>/dev/null | grep -qx idle'
-"$@"
+if ! "$@"; then
+  # A job waits for ever if Slurm has taken the node out of service, and only Slurm knows why it did.
+  sinfo --all --list-reasons >&2
+  squeue --all --long >&2
+  tail -n 40 "$home"/slurm*.log >&2
+  exit 1
+fi

@@ -55,6 +55,7 @@ class Workload(StrictSchema):
     summary: str  # one line for --list-benchmarks
     # The `module:Class` of its Task, which only workers import. With one, it runs on every backend that has a `worker`.
     task: str | None = None
+    task_by_loader: dict[str, str] = {}  # another Task for the models of a loader, if they have little in common
     imports: list[str] = []  # other modules that its timed step needs, which the fork template imports once
     # Its own models, which `--use-case NAME` runs. Each has fields of a ModelInfo, and by default the task builds it.
     models: dict[str, dict[str, Any]] = {}
@@ -77,6 +78,7 @@ class Workload(StrictSchema):
     # The user's data.
     data: list[DataKind] = []  # the kinds that --data may be
     is_scored: bool = True  # whether quality is measured on that data. If not, the data only supplies inputs
+    timed_samples: int = 0  # about how many of its texts or clips a round times. With 0, it times built-in inputs
     takes_pairs: bool = False  # whether a sample may be a pair of texts
     answers: Target | None = None  # what it is scored against, if the data has that
 

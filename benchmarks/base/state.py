@@ -38,6 +38,16 @@ class TextSettings(TypedDict):
     cross_encoder_activation: str | None  # a name in torch.nn. Other models than cross-encoders have None
 
 
+class BatchChoice(TypedDict):
+    """The facts about the batches of the user's texts or clips that a cell times."""
+
+    timed: int
+    available: int  # how many batches all the drawn samples make
+    typical: int  # the index of a timed batch of median size
+    mean_real_size: float  # the tokens or audio frames in a timed batch, without its padding
+    padding_percent: float
+
+
 class State(TypedDict, total=False):
     """What preparing a cell found out. Each key is present only for the tasks and runtimes that use it."""
 
@@ -80,6 +90,9 @@ class State(TypedDict, total=False):
     calibration_rows: str  # a file of batches from the user's data
     preprocessor: str  # the folder that has a bare model's tokenizer or image processor
     preprocessor_digest: str
+    timed_texts: str  # the folder of the batches of the user's texts that are timed
+    token_names: list[str]  # the names of the arrays that each of those batches has
+    batch_choice: BatchChoice
 
     # The right answer.
     reference: str  # the folder that `Reference.save` wrote

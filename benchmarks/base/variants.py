@@ -27,6 +27,7 @@ class Eager:
 
     inputs: list[torch.Tensor]
     options: dict[str, Any]
+    has_dynamic_shapes = False  # the model will be called on inputs of other lengths than `inputs`
     identity: Any  # everything that decides what the module computes, for the key of a cache
 
     def prepare(self, model: Any) -> Any:
@@ -45,11 +46,16 @@ class ChannelsLast(Eager):
         return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 
 
+def compile_defaults(has_dynamic_shapes: bool) -> dict[str, Any]:
+    """Return the default arguments of `torch.compile`. Without any, it makes an axis dynamic once its size changes."""
+    return {} if has_dynamic_shapes else {"dynamic": False}
+
+
 class Compile(Eager):
-    """Compiles the module with `torch.compile`, for static shapes unless the options say otherwise."""
+    """Compiles the module with `torch.compile`, for static shapes unless the inputs or the options vary them."""
 
     def prepare(self, model: Any) -> Any:
-        arguments: dict[str, Any] = {"dynamic": False} | self.options
+        arguments: dict[str, Any] = compile_defaults(self.has_dynamic_shapes) | self.options
         return torch.compile(model, **arguments)
 
 
@@ -69,15 +75,28 @@ class Aot(Eager):
     def prepare(self, model: Any) -> Any:
         def build(folder: Path) -> None:
             with torch.no_grad():
-                program = torch.export.export(FlatOutputs(model), tuple(self.inputs))
+                program = torch.export.export(FlatOutputs(model), tuple(self.inputs), dynamic_shapes=self._shapes())
                 torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"))
 
         device = self.inputs[0].device
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else describe_cpu().to_dict()
         arguments = [(t.shape, t.dtype, t.device) for t in self.inputs]
-        key = [self.identity, arguments, hardware, torch.get_num_threads(), package_versions("torch")]
+        key = [
+            self.identity,
+            arguments,
+            self.has_dynamic_shapes,
+            hardware,
+            torch.get_num_threads(),
+            package_versions("torch"),
+        ]
         file = cached_folder("aot", key, build) / "model.pt2"
         return OpaqueModule(model, torch._inductor.aoti_load_package(str(file)), file)
+
+    def _shapes(self) -> Any:
+        """Return the dynamic shapes to export with: the last axis of each input, wherever the model allows that."""
+        if not self.has_dynamic_shapes:
+            return None
+        return (tuple({tensor.dim() - 1: torch.export.Dim.AUTO} if tensor.dim() > 1 else {} for tensor in self.inputs),)
 
 
 class FlatOutputs(nn.Module):
@@ -92,40 +111,50 @@ class FlatOutputs(nn.Module):
 
 
 class CudaGraph(Eager):
-    """Replays the module as a CUDA graph.
+    """Replays the module as a CUDA graph, with one graph for each shape of its inputs.
 
-    The graph is captured at the first call, since that is made in inference mode and under any autocast.
+    A graph is captured at the first call, since that is made in inference mode and under any autocast.
     """
 
-    _graph: Any = None
-
     def prepare(self, model: Any) -> Any:
-        self._model = model
-        return OpaqueModule(model, self._replay)
+        graphs: dict[tuple[torch.Size, ...], _CapturedGraph] = {}
 
-    def _replay(self, *inputs: torch.Tensor) -> Any:
-        if self._graph is None:
-            # The buffers are copies, or a check that feeds other rows would overwrite the timed inputs.
-            self._buffers, self._last_inputs = [tensor.clone() for tensor in inputs], inputs
-            self._capture()
-        for buffer, last, given in zip(self._buffers, self._last_inputs, inputs, strict=True):
-            if last is not given:  # the timed loop passes the same tensors each time, and so copies nothing
-                buffer.copy_(given)
-        self._last_inputs = inputs
-        self._graph.replay()
-        return self._output
+        def replay(*inputs: torch.Tensor) -> Any:
+            shapes = tuple(tensor.shape for tensor in inputs)
+            if shapes not in graphs:
+                # The graphs can share their working memory, since an output is read before the next call.
+                pool = next(iter(graphs.values())).graph.pool() if graphs else None
+                graphs[shapes] = _CapturedGraph(model, inputs, pool)
+            return graphs[shapes].replay(inputs)
 
-    def _capture(self) -> None:
+        return OpaqueModule(model, replay)
+
+
+class _CapturedGraph:
+    """A module's CUDA graph for inputs of one shape, with the buffers that it reads them from."""
+
+    def __init__(self, model: Any, inputs: tuple[torch.Tensor, ...], pool: Any) -> None:
+        # The buffers are copies, or a check that feeds other rows would overwrite the timed inputs.
+        self._buffers, self._last_inputs = [tensor.clone() for tensor in inputs], inputs
         torch.set_autocast_cache_enabled(False)  # the graph would point at casts that autocast later frees
         side_stream = torch.cuda.Stream()
         side_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side_stream):
             for _ in range(3):  # cuDNN chooses its algorithms, which it cannot do while being captured
-                self._model(*self._buffers)
+                model(*self._buffers)
         torch.cuda.current_stream().wait_stream(side_stream)
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            self._output = self._model(*self._buffers)
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, pool=pool):
+            self._output = model(*self._buffers)
+
+    def replay(self, inputs: tuple[torch.Tensor, ...]) -> Any:
+        """Return the module's output for these inputs. The next replay overwrites it."""
+        for buffer, last, given in zip(self._buffers, self._last_inputs, inputs, strict=True):
+            if last is not given:  # a loop on fixed inputs passes the same tensors each time, and so copies nothing
+                buffer.copy_(given)
+        self._last_inputs = inputs
+        self.graph.replay()
+        return self._output
 
 
 class Pruned(Eager):
@@ -179,10 +208,11 @@ BUILT_IN_VARIANTS: dict[str, type[Eager]] = {
 }
 
 
-def make_variant(spec: Spec) -> Any:
+def make_variant(spec: Spec, has_dynamic_shapes: bool = False) -> Any:
     """Return an instance of the cell's variant, built in or the user's, with its `options` set."""
     variant = import_seeded(spec.variant_source)() if spec.variant_source else BUILT_IN_VARIANTS[spec.variant]()
     variant.options = (spec.runtime and spec.runtime.compile) or {}
+    variant.has_dynamic_shapes = has_dynamic_shapes
     return variant
 
 

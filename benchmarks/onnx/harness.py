@@ -103,7 +103,7 @@ class OnnxHarness(TaskHarness):
         self.task.state |= prepare_onnx_file(self.task)
         state = self.task.state
         state["work"] = summarize_nodes(
-            executed_nodes(state["onnx"], self.spec, self.task.inputs(), state["sizes"]), self.spec
+            executed_nodes(state["onnx"], self.spec, self.task.inputs(), self._fixed_sizes), self.spec
         )
         state["work"]["follows_the_noise"] = self._dependence_on_values(state)
 
@@ -129,7 +129,12 @@ class OnnxHarness(TaskHarness):
 
     def load(self) -> Any:
         self.model_file = Path(self.task.state["onnx"])
-        return open_session(self.task.state["onnx"], self.spec, self.task.state["sizes"])
+        return open_session(self.task.state["onnx"], self.spec, self._fixed_sizes)
+
+    @property
+    def _fixed_sizes(self) -> dict[str, int]:
+        """The sizes to which the session fixes the graph's named axes."""
+        return {} if self.task.times_dynamic_shapes else self.task.state["sizes"]
 
     def with_batch_size(self, batch_size: int) -> Self:
         other, sizes = super().with_batch_size(batch_size), self.task.state["sizes"]
@@ -142,7 +147,8 @@ class OnnxHarness(TaskHarness):
         return other
 
     def load_with_dynamic_shapes(self) -> Any:
-        if provider_for(self.spec) not in (providers.CPU, CUDA):  # others compile the graph for each shape
+        compiles_each_shape = provider_for(self.spec) not in (providers.CPU, CUDA)
+        if compiles_each_shape and not self.task.times_dynamic_shapes:
             return None
         session = open_session(self.task.state["onnx"], self.spec)
         input_shapes = {arg.name: arg.shape for arg in session.get_inputs()}
@@ -202,8 +208,8 @@ class OnnxHarness(TaskHarness):
         return self.spec.device != "cpu" and not self.task.state["work"]["opaque"]
 
     def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
-        rows = self.task.inputs()
-        nodes = executed_nodes(self.task.state["onnx"], self.spec, rows, self.task.state["sizes"], trace)
+        rows = self.typical_inputs()
+        nodes = executed_nodes(self.task.state["onnx"], self.spec, rows, self._fixed_sizes, trace)
         output = self.run_step(model, inputs)
         profile = self.profile_from_operator_times(model, inputs, ((node["operator"], node["ms"]) for node in nodes))
         profile.times_launches = self._runs_asynchronously or None

@@ -1,11 +1,11 @@
 """Runs any workload that has a task on OpenVINO. To run one alone, give --model or --use-case."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.array_harness import ArrayHarness, Arrays, build_base_parser, run_main
-from veribench.benchmarks.base.state import Infer
 from veribench.benchmarks.converted_models import sizes_on_disk
 from veribench.benchmarks.export.usage_code import ExportWriter
 from veribench.benchmarks.openvino.compiled import compile_model_for_cell, make_infer_request, read_model, set_inputs
@@ -13,7 +13,6 @@ from veribench.benchmarks.openvino.conversions import convert_to_ir
 from veribench.benchmarks.openvino.inspection import conversion_time_percent, observe_compiled_model, timed_layers
 from veribench.core.harness import Validator
 from veribench.core.schema import Profile, Ran
-from veribench.core.worker.arrays import arrays
 
 
 class OpenVinoHarness(ArrayHarness):
@@ -33,24 +32,27 @@ class OpenVinoHarness(ArrayHarness):
         return path
 
     def load(self) -> Any:
-        return compile_model_for_cell(self.model_path, self.spec, self.task.inputs())
+        return compile_model_for_cell(
+            self.model_path, self.spec, self.task.inputs(), variable_length=self.task.times_dynamic_shapes
+        )
 
     def load_with_dynamic_shapes(self) -> Any:
         ports = [
             port for port in read_model(self.model_path).inputs if self.task.variable_length_input in port.get_names()
         ]
-        if self.spec.device != "cpu" or not ports or ports[0].partial_shape[-1].is_static:
+        compiles_each_shape = self.spec.device != "cpu" and not self.task.times_dynamic_shapes
+        if compiles_each_shape or not ports or ports[0].partial_shape[-1].is_static:
             return None
         return compile_model_for_cell(self.model_path, self.spec, self.task.inputs(), variable_length=True)
 
-    def inference_function(self, model: Any) -> Infer:
+    def feeder(self, model: Any) -> Callable[[Arrays], Any]:
         request = self.feed(model, self.task.inputs())  # one request serves every batch, since making one is slow
 
-        def infer(rows: Arrays) -> list[Any]:
+        def feed(rows: Arrays) -> Any:
             set_inputs(request, rows)
-            return arrays(self.run_step(model, request))
+            return request
 
-        return infer
+        return feed
 
     def export_writers(self) -> list[ExportWriter]:
         from veribench.benchmarks.openvino.export import export_writers
@@ -84,8 +86,11 @@ class OpenVinoHarness(ArrayHarness):
         return self.profile_from_operator_times(model, inputs, times)
 
     def _timed_layers(self, path: Path) -> list[Any]:
-        rows = self.task.inputs()
-        return timed_layers(make_infer_request(compile_model_for_cell(path, self.spec, rows, profile=True), rows))
+        rows = self.typical_inputs()
+        compiled = compile_model_for_cell(
+            path, self.spec, rows, profile=True, variable_length=self.task.times_dynamic_shapes
+        )
+        return timed_layers(make_infer_request(compiled, rows))
 
 
 def _chrome_trace(layers: list[Any]) -> list[dict[str, Any]]:

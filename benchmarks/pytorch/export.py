@@ -7,7 +7,7 @@ from typing import Any
 
 from veribench.benchmarks.base.built_in import model_info
 from veribench.benchmarks.base.int8_recipes import user_int8_options
-from veribench.benchmarks.base.variants import FlatOutputs
+from veribench.benchmarks.base.variants import FlatOutputs, compile_defaults
 from veribench.benchmarks.converted_models import with_dynamic_axes
 from veribench.benchmarks.export.pipelines import from_pretrained_arguments
 from veribench.benchmarks.export.usage_code import ExportedModel, ExportWriter, WriterNotApplicable
@@ -17,6 +17,7 @@ from veribench.core.common.precision import torch_dtype_code
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import Spec
 from veribench.utils.config import registry
+from veribench.utils.inputs.data_inputs import TOKEN_INPUTS
 from veribench.utils.models.hub_files import loading_options
 
 import torch
@@ -43,7 +44,7 @@ def export_writers(task: Task, get_model: Any, get_inputs: Any) -> list[ExportWr
         lines = ["import torch._inductor.codecache", 'model = torch._inductor.aoti_load_package("model.pt2")']
         return ExportedModel(
             _usage_lines(task.spec, lines),
-            {},
+            {name: [1] for name in task.inputs() if name in TOKEN_INPUTS and task.times_dynamic_shapes},
             notes=["The package is compiled for this kind of machine and this PyTorch."],
         )
 
@@ -80,7 +81,7 @@ def _strip_debug_records(file: Path) -> None:
 def _dynamic_axes(task: Task) -> dict[str, list[int]]:
     """Return, for each input, the axes along which the exported model should take any size."""
     if task.has_independent_rows:
-        return {name: list(range(len(task.dynamic_axes))) for name in task.inputs()}
+        return dict(zip(task.inputs(), map(list, task.export.dynamic_axes_to_try()[0]), strict=True))
     if task.has_variable_length:
         return {
             name: list(axes)
@@ -119,7 +120,7 @@ def _export_as_code(task: Task, folder: Path) -> ExportedModel:
     if spec.variant == "channels_last":
         lines.append("model = model.to(memory_format=torch.channels_last)")
     elif spec.variant == "compile":
-        arguments = {"dynamic": False} | ((spec.runtime and spec.runtime.compile) or {})
+        arguments = compile_defaults(task.times_dynamic_shapes) | ((spec.runtime and spec.runtime.compile) or {})
         lines.append(f"model = torch.compile(model, **{arguments})")
     elif spec.variant == "cuda_graph":
         notes.append("It was timed as a CUDA graph. Capture `run` with torch.cuda.graph for that speed.")

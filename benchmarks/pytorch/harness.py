@@ -29,7 +29,7 @@ class TorchHarness(TaskHarness):
 
     @cached_property
     def _variant(self) -> Any:
-        return variants.make_variant(self.spec)
+        return variants.make_variant(self.spec, self.task.times_dynamic_shapes)
 
     @cached_property
     def _conversion(self) -> Callable[[Any, Quantization], Any] | None:
@@ -81,7 +81,8 @@ class TorchHarness(TaskHarness):
         return converted
 
     def load_with_dynamic_shapes(self) -> Any:
-        return self.load_model() if self.spec.variant in VARIANTS_WITH_DYNAMIC_SHAPES else None
+        is_dynamic = self.spec.variant in VARIANTS_WITH_DYNAMIC_SHAPES or self.task.times_dynamic_shapes
+        return self.load_model() if is_dynamic else None
 
     def export_writers(self) -> list[ExportWriter]:
         from veribench.benchmarks.pytorch.export import export_writers

@@ -11,6 +11,7 @@ from veribench.benchmarks.base.model_sources import describe_folder, model_folde
 from veribench.benchmarks.export.pipelines import RANDOM_WEIGHTS_NOTE, loading_lines, with_autocast
 from veribench.benchmarks.export.usage_code import UsageCheck, run_in_fresh_process, with_source_line
 from veribench.benchmarks.models.hugging_face import load_transformers_model
+from veribench.benchmarks.pytorch.timed_clips import MAX_SHARE_OF_WORDS_CHANGED, TimedClips, prepare_timed_clips
 from veribench.benchmarks.quality.score_files import (
     NO_LABEL,
     ProgressCallback,
@@ -18,6 +19,7 @@ from veribench.benchmarks.quality.score_files import (
     cached_dataset_scores,
     range_with_progress,
 )
+from veribench.benchmarks.samples.batch_choice import figure_over_passes, work_of_batches
 from veribench.benchmarks.samples.encoders import UnreadableSample, read_audio, resample_audio
 from veribench.benchmarks.samples.loading import load_samples
 from veribench.core.analysis.metrics.definitions import figure_for
@@ -28,6 +30,7 @@ from veribench.core.schema import Figure, TimedInput
 from veribench.core.schema.quality import DataSet
 from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
+from veribench.core.worker.passes import DataBatches
 from veribench.utils.models.downloads import reference_clip
 
 import numpy as np
@@ -38,7 +41,6 @@ import transformers
 MAX_WORD_ERROR_PERCENT = 40
 RANDOM_WEIGHTS_TOKENS = 20  # a model with random weights generates this many, since it would never stop
 WHOLE_CLIP = {"truncation": False, "padding": "longest", "return_attention_mask": True}
-MAX_SHARE_OF_WORDS_CHANGED = 0.05  # between two runs of one model, since a GPU may round differently
 TRAINING_ONLY_WEIGHT = "masked_spec_embed"
 
 
@@ -56,10 +58,14 @@ class SpeechRecognition(BuiltInHarness):
     use_case = "speech_recognition"
     default_model = "openai/whisper-tiny"
     min_samples = 3
+    _timed_clips: TimedClips | None = None
 
     def prepare(self) -> dict[str, Any]:
         folder = model_folder(model_info(self.spec), self.spec, ("*processor_config.json", "tokenizer*"))
-        return dict(describe_folder(folder, self.spec))
+        state = dict(describe_folder(folder, self.spec))
+        return state | (
+            prepare_timed_clips(self.spec, self.spec.data, folder) if self.spec.batching and self.spec.data else {}
+        )
 
     @cached_property
     def _processor(self) -> Any:
@@ -89,22 +95,47 @@ class SpeechRecognition(BuiltInHarness):
     def _on_device(self, features: Any) -> dict[str, torch.Tensor]:
         return {name: t.to(self.device, self.dtype if t.is_floating_point() else None) for name, t in features.items()}
 
-    def run_step(self, model: Any, inputs: dict[str, torch.Tensor]) -> Any:
-        return model.generate(**inputs, **self._settings) if self._generates else model(**inputs).logits.argmax(-1)
+    def run_step(self, model: Any, inputs: dict[str, Any]) -> Any:
+        return model.generate(**self._settings | inputs) if self._generates else model(**inputs).logits.argmax(-1)
+
+    def data_batches(self, model: Any) -> DataBatches | None:
+        if "timed_clips" in self.prepared and self.spec.data:
+            rate, samples = self._processor.feature_extractor.sampling_rate, load_samples(self.spec.data)
+            batches = [
+                self._inputs_for([read_audio(samples.rows[number].file or "", rate) for number in numbers])
+                for numbers in self.prepared["timed_clips"]
+            ]
+            self._timed_clips = TimedClips(
+                batches, self.prepared["batch_choice"], lambda inputs: self.run_step(model, inputs), self._decode
+            )
+            self.metrics["padding_percent"] = self.prepared["batch_choice"]["padding_percent"]
+        return self._timed_clips
+
+    def _inputs_for(self, clips: list[np.ndarray]) -> dict[str, Any]:
+        """Return the arguments of the model for a batch of the user's clips, padded by its own feature extractor."""
+        extractor = self._processor.feature_extractor
+        window, settings = getattr(extractor, "n_samples", None), dict[str, Any]()
+        padding: dict[str, Any] = {} if window else {"padding": True}
+        if window and max(map(len, clips)) > window:  # Whisper would drop all but the first 30 seconds
+            padding, settings = WHOLE_CLIP, {"return_timestamps": True}
+        if "language" in self._settings:  # Only the built-in clip is known to be English.
+            settings["language"] = None
+        features = extractor(clips, sampling_rate=extractor.sampling_rate, return_tensors="pt", **padding)
+        return self._on_device(features) | settings
+
+    def _decode(self, tokens: Any) -> list[str]:
+        # A CTC model's blanks are special tokens, and dropping them early would join its double letters.
+        return list(self._processor.batch_decode(tokens, skip_special_tokens=self._generates))
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
-        v.record("audio_seconds", self._seconds)
-        if self._generates:
+        v.record("audio_seconds", self._timed_seconds / self.batch_size)
+        if self._generates and not self._timed_clips:
             v.record("generated_tokens", output.shape[1])
         if self.spec.weights == "random":
             start = {"decoder_input_ids": output[:, :1]} if self._generates else {}
             v.expect_finite("finite", model(**inputs, **start).logits)
             return
-        # A CTC model's blanks are special tokens, and dropping them early would join its double letters.
-        expected, transcripts = (
-            reference_clip()[1],
-            self._processor.batch_decode(output, skip_special_tokens=self._generates),
-        )
+        expected, transcripts = reference_clip()[1], self._decode(output)
         errors, worst = max((word_errors(text, expected), text) for text in transcripts)
         percent = 100 * errors / len(normalized_words(expected))
         if not self.spec.data:  # with --data, this metric is measured on the user's clips
@@ -204,23 +235,30 @@ class SpeechRecognition(BuiltInHarness):
             return writer.finish(Scores(kind="speech"))
 
     def _transcribe(self, model: Any, clip: np.ndarray) -> str:
-        extractor = self._processor.feature_extractor
-        arguments = {"sampling_rate": extractor.sampling_rate, "return_tensors": "pt"}
-        if len(clip) > getattr(extractor, "n_samples", len(clip)):  # Whisper would drop all but its first 30 seconds
-            features = extractor(clip, **WHOLE_CLIP, **arguments)
-            tokens = model.generate(**self._on_device(features), **self._settings, return_timestamps=True)
-        else:
-            tokens = self.run_step(model, self._on_device(extractor(clip, **arguments)))
-        return str(self._processor.batch_decode(tokens, skip_special_tokens=self._generates)[0])
+        return self._decode(self.run_step(model, self._inputs_for([clip])))[0]
+
+    @property
+    def _timed_seconds(self) -> float:
+        """The seconds of audio in a timed batch, without its padding."""
+        if not self._timed_clips:
+            return self.batch_size * self._seconds
+        return float(self.prepared["batch_choice"]["mean_real_size"] / self._processor.feature_extractor.sampling_rate)
 
     def figures(self) -> dict[str, Figure]:
-        rate = figure_for("audio_seconds_per_sec", self.batch_size * self._seconds)
+        figure = figure_over_passes if self._timed_clips else figure_for
         return {
-            "audio_seconds_per_sec": rate,
-            "throughput": super().figures()["throughput"].model_copy(update={"gated": False}),
+            "audio_seconds_per_sec": figure("audio_seconds_per_sec", self._timed_seconds),
+            "throughput": figure("throughput", self.batch_size).model_copy(update={"gated": False}),
         }
 
+    def workload(self, inputs: Any) -> Any:
+        return (
+            work_of_batches(self.spec, self.prepared["batch_choice"]) if self._timed_clips else super().workload(inputs)
+        )
+
     def timed_inputs(self, inputs: dict[str, torch.Tensor]) -> list[TimedInput]:
+        if self._timed_clips:
+            return self._timed_clips.describe()
         return [
             TimedInput(name=name, shape=list(tensor.shape), shape_from="preprocessor", batch_axis=0, values_from="data")
             for name, tensor in inputs.items()

@@ -164,11 +164,15 @@ class TextEncoder(Encoder):
     def read(self, samples: Samples, number: int) -> Sample:
         row = samples.rows[number]
         text = (row.text, row.text_pair) if row.text_pair else row.text
-        length = len(self._tokens(text)["input_ids"])
+        length = self.length(text)
         if not length:
             raise UnreadableSample
         self._truncated[number] = length == self.settings["most_tokens"]
         return text
+
+    def length(self, sample: Sample) -> int:
+        """Return the number of tokens that the model gets for a text or a pair, after any truncation."""
+        return len(self._tokens(sample)["input_ids"])
 
     def _tokenize(self, sample: Sample) -> Any:
         first, *second = sample if isinstance(sample, tuple) else (sample,)

@@ -31,6 +31,11 @@ class Samples:
         """Return the .npy file that holds the drawn rows of one array of an .npz."""
         return _file_of(self.data, array, self.folder)
 
+    @property
+    def numbers_in_data_order(self) -> list[int]:
+        """Return the numbers of the rows, which are shuffled, in the order that the user's data has them."""
+        return sorted(range(len(self.rows)), key=lambda number: self.rows[number].order)
+
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the drawn rows of each array of an .npz, memory-mapped. Other data has none."""
@@ -39,7 +44,8 @@ class Samples:
 
 def load_samples(data: DataSet) -> Samples:
     """Return the samples that planning drew. Raise SkipModel if they must be drawn again and the data has changed."""
-    folder = cached_folder("data", [data.path, data.columns, data.digest], lambda target: _save(data, target))
+    key = [data.path, data.columns, data.digest, data.sequence_digest]
+    folder = cached_folder("data", key, lambda target: _save(data, target))
     stored_rows, label_fields = json.loads((folder / LISTING_FILE).read_bytes())
     rows, labels = _with_absolute_paths([Row(*values) for values in stored_rows], folder), Labels(*label_fields)
     if not all(map(_is_unchanged, rows)):  # The files may only have been renamed.
@@ -63,7 +69,7 @@ def _draw(data: DataSet, folder: Path) -> tuple[list[Row], Labels]:
         drawn, rows = index.draw(data.samples, bool(data.held_out), folder)
     except UsageError as error:
         raise SkipModel(f"the data can no longer be read: {error}") from error
-    if drawn.digest != data.digest:
+    if drawn.digest != data.digest or data.sequence_digest not in (None, drawn.sequence_digest):
         raise SkipModel(f"{data.path} has changed since the run was planned. Start a new run")
     return rows, index.known_labels
 

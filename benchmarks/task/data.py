@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 
 from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.samples.encoders import ArrayEncoder, Encoder
-from veribench.benchmarks.samples.loading import Samples
+from veribench.benchmarks.samples.loading import Samples, load_samples
 from veribench.benchmarks.samples.reference_libraries import Answer, LibraryModel
 from veribench.benchmarks.task.model import TaskModel
 from veribench.core.common.errors import SkipModel
+from veribench.core.schema.quality import DataSet
 from veribench.core.schema.scores import ScoreKind
 from veribench.utils.inputs.data_inputs import arrays_by_input
 from veribench.utils.models import hub_files
@@ -33,6 +34,10 @@ class TaskData:
         """Return the model's preprocessing of texts or images, or None if it takes only ready-made arrays."""
         return None
 
+    def load_samples(self, data: DataSet) -> Samples:
+        """Return the samples that the model is run on. By default there is one for each row that planning drew."""
+        return load_samples(data)
+
     def encoder(self, samples: Samples) -> Encoder:
         """Return the preprocessing for this data. Raise SkipModel if the model cannot take it."""
         if encoder := self.raw_encoder():
@@ -54,8 +59,8 @@ class TaskData:
         return None if self.task.spec.weights == "random" else self.load_library_model(device)
 
     def make_batch(self, encoded: list[Arrays]) -> Arrays:
-        """Stack encoded samples into one batch of `batch_size` rows, repeating them if there are too few."""
-        rows = [encoded[row % len(encoded)] for row in range(self.batch_size)]
+        """Stack encoded samples into one batch, repeating them if there are fewer than `batch_size`."""
+        rows = [encoded[row % len(encoded)] for row in range(max(self.batch_size, len(encoded)))]
         batch = {name: np.stack([row[name] for row in rows]) for name in self.task.state["input_names"]}
         return batch | {name: batch[name].astype(dtype, copy=False) for name, dtype in self._float_dtypes.items()}
 

@@ -210,6 +210,11 @@ class TaskModel(ABC):
         return "sequence" in self.dynamic_axes
 
     @property
+    def times_dynamic_shapes(self) -> bool:
+        """Return whether the timed batches differ in length, so that a runtime must not fix the model's shapes."""
+        return bool(self.spec.batching) and self.has_variable_length
+
+    @property
     def variable_length_input(self) -> str:
         """Return the name of the input whose last axis follows the sample, if `has_variable_length` is true."""
         names = self.state["input_names"]

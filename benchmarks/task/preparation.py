@@ -13,9 +13,9 @@ from veribench.benchmarks.base.model_sources import describe_files
 from veribench.benchmarks.base.outputs import row_hashes
 from veribench.benchmarks.base.state import State, read_facts
 from veribench.benchmarks.samples.encoders import TextEncoder, read_batches
-from veribench.benchmarks.samples.loading import load_samples
 from veribench.benchmarks.task.reference import CHUNK_ROWS
 from veribench.benchmarks.task.task import Task
+from veribench.benchmarks.task.timed_texts import prepare_timed_texts
 from veribench.core.common.cache import cached_folder
 from veribench.core.common.errors import MachineError
 from veribench.core.common.files import digest
@@ -49,6 +49,8 @@ def prepare_task(task: Task, model: ModelInfo) -> State:
     task.state["was_quantized"] = spec.precision_info.is_quantized and task.needs_conversion
     task.state["is_lossy"] = task.is_lossy and spec.mode == "inference"
     task.state["mixes_rows"] = task.data.may_mix_rows and task.batch_size > 1
+    if spec.batching and spec.data:
+        task.state |= prepare_timed_texts(task, spec.data, key)
     key.append(task.data.batch_size)
     if model.classes and (spec.data or not task.has_independent_rows):
         task.state["classes"] = model_class_names(model)
@@ -106,13 +108,13 @@ def _prepare_calibration(task: Task, key: list[Any]) -> None:
 
 def _save_user_calibration(task: Task, data: DataSet, file: Path) -> None:
     """Write the user's data as batches of inputs. Texts get the length that is timed, which every runtime takes."""
-    samples = load_samples(data)
+    samples = task.data.load_samples(data)
     encoder = task.data.encoder(samples)
     if isinstance(encoder, TextEncoder):
         length = task.inputs(1)[task.variable_length_input].shape[-1]
         encoder = encoder.truncated_to(length)
     with file.open("wb") as opened:
-        for batch in read_batches(samples, encoder, range(data.samples), task.data.batch_size):
+        for batch in read_batches(samples, encoder, range(len(samples.rows)), task.data.batch_size):
             encoded = encoder.encode_batch(list(batch.values()), lambda _: length)
             write_row(opened, list(task.data.make_batch(encoded).values()))
 

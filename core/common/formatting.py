@@ -29,4 +29,11 @@ def format_size(gigabytes: float) -> str:
 
 def pluralize(count: int, noun: str) -> str:
     """Return a count with its noun, such as "1 run" or "1,200 runs"."""
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+    return f"{count:,} {noun if count == 1 else plural_of(noun)}"
+
+
+def plural_of(noun: str) -> str:
+    """Return the plural of a regular English noun, such as "runs", "batches" or "queries"."""
+    if noun.endswith("ry"):
+        return f"{noun[:-1]}ies"
+    return f"{noun}es" if noun.endswith("ch") else f"{noun}s"

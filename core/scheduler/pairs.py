@@ -199,22 +199,19 @@ def _take_turns(workers: list[tuple[Side, Worker]]) -> Pair:
     """
     iterations = [side.cell.spec.iterations for side, _ in workers]
     max_turns = min(TURNS, *(count or TURNS for count in iterations))
+    # A pass over the user's batches is spread over all the turns, and must be whole.
+    can_stop_early = not any(iterations) and not any(side.cell.spec.batching for side, _ in workers)
     started, turns = time.monotonic(), Pair()
     for turn in range(max_turns):
-        is_over_budget = not any(iterations) and time.monotonic() - started > PAIR_BUDGET_S
+        is_over_budget = can_stop_early and time.monotonic() - started > PAIR_BUDGET_S
         if is_over_budget and turn >= MIN_TURNS and turn % 2 == 0:
             break
         slices: dict[int, SliceMedians] = {}
         for index in (0, 1) if turn % 2 == 0 else (1, 0):
-            (side, worker), count = workers[index], iterations[index]
-            slice_size = (
-                {"count": (count + turn) // max_turns, "seconds": 0}
-                if count
-                else {"seconds": side.cell.spec.min_time_s / TURNS}
-            )
+            side, worker = workers[index]
             worker.resume()
             with side.catch_failure():
-                slices[index] = worker.ask("time_slice", **slice_size)
+                slices[index] = worker.ask("time_slice", turn=turn, turns=max_turns)
             worker.suspend()
         turns.append((slices[0], slices[1]))
     return turns

@@ -34,8 +34,8 @@ class ScoringRunner(Protocol):
 
 
 def _configuration_key(cell: Cell) -> str:
-    """Return a key that is equal for cells that run one model in one way, at any batch size, thread count and rate."""
-    return cell.spec.key_ignoring("batch_size", "threads", "model", "profile", "rate", "rates")
+    """Return a key that is equal for cells that run one model in one way, however their calls are timed."""
+    return cell.spec.key_ignoring("batch_size", "threads", "model", "profile", "rate", "rates", "batching")
 
 
 def _reference_name(reference: Cell) -> str:

@@ -18,6 +18,7 @@ from veribench.core.schema.base_models import BaseSchema, StrictSchema
 from veribench.core.schema.options import Downloads, Isolation
 from veribench.core.schema.quality import CalibrationMethod, DataSet, NamedArray, Quality, QuantizationRecipe
 from veribench.core.schema.report import (
+    BatchCount,
     Check,
     CheckLevel,
     CustomMetricInfo,
@@ -64,6 +65,7 @@ __all__ = [
     "Axes",
     "BaseSchema",
     "BatchAxis",
+    "BatchCount",
     "CalibrationMethod",
     "Capacity",
     "Cell",

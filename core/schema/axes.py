@@ -17,6 +17,7 @@ from pydantic import Field
 Mode = Literal["inference", "training"]
 Weights = Literal["pretrained", "random"]
 KernelSource = Literal["local", "hub"]
+Batching = Literal["arrival", "sorted"]
 PositiveInt = Annotated[int, Field(gt=0, le=LARGEST_NUMBER)]
 RequestRate = Annotated[float, Field(ge=0.001, le=100_000)]
 Declaration = TypeVar("Declaration")
@@ -36,7 +37,7 @@ class Axis:
         parse: Converts one word of the command line.
         config_type: The type, with its limits, of one value in a config file.
         may_contain_commas: Whether a config's `a, b` is one value rather than two.
-        in_id: Formats a value for the cell's id.
+        in_id: Formats a value for the cell's id, or returns None to leave it out.
         label: The name before the `=` in an id. The default is the field's name.
         column: The heading of its table column. Without one, tables show the value beside the model's name.
     """
@@ -47,7 +48,7 @@ class Axis:
     parse: Callable[[str], Any] = str
     config_type: Any = str
     may_contain_commas: bool = False
-    in_id: Callable[[Any], str] = str
+    in_id: Callable[[Any], str | None] = str
     label: str | None = None
     column: str | None = None
 
@@ -148,6 +149,17 @@ class OptionalAxes(BaseSchema):
             positive_number,
             RequestRate,
             in_id="{:g}".format,
+        ),
+    ] = None
+    # Planning sets it for every cell that times the user's texts or clips, and for no other.
+    batching: Annotated[
+        Batching | None,
+        Axis(
+            "--batching",
+            "ORDER",
+            "how the texts or clips of --data are batched: arrival (in their order, the default) or sorted (by length)",
+            config_type=Batching,
+            in_id={"sorted": "sorted"}.get,
         ),
     ] = None
 

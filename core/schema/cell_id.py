@@ -11,7 +11,7 @@ from veribench.core.schema.spec import Input, Spec
 def cell_id(spec: Spec) -> str:
     """Return the id of the cell: its main axes and then its other options, joined by slashes."""
     parts = [axis.in_id(value) for name, axis in MAIN_AXES.items() if (value := getattr(spec, name)) is not None]
-    return "/".join(parts + option_labels(spec))
+    return "/".join([*map(str, parts), *option_labels(spec)])
 
 
 def option_labels(spec: Spec) -> list[str]:

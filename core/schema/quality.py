@@ -11,6 +11,7 @@ SAMPLE_HASH_LENGTH = 6  # the characters in the base64 hash of one sample and it
 VERDICT_RULES_VERSION = 2  # raise it when a stored `kept` can no longer be trusted for an export
 
 DataKind = Literal["images", "audio", "text", "arrays"]
+SEQUENCE_KINDS: tuple[DataKind, ...] = ("text", "audio")  # their samples differ in length, and so in their cost
 Target = Literal["label", "transcript"]
 Role = Literal["text", "text_pair", "file", "label", "transcript"]
 Columns = dict[Role, str]  # the table column that has each role; an empty name means that none has
@@ -35,6 +36,7 @@ class DataSet(BaseSchema):
     held_out: bool | None = None  # drawn from the other end of the shuffle, so that scoring does not use them
     target: Target | None = None  # the kind of right answer that each row has, if any
     digest: str  # of the samples' content, whatever their names and order
+    sequence_digest: str | None = None  # of texts or clips in the data's own order, without their answers
     arrays: dict[str, NamedArray] | None = None
     columns: Columns | None = None  # as the user named them
     has_pairs: bool | None = None  # each sample is a pair of texts

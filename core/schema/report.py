@@ -1,7 +1,7 @@
 """What a worker reports for one round: its timings, its checks, and what really ran."""
 
 from statistics import median
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from veribench.core.schema.base_models import BaseSchema, WithWarnings
 from veribench.core.schema.quality import QuantizationRecipe
@@ -11,7 +11,7 @@ from pydantic import Field
 
 Direction = Literal["higher", "lower"]
 CheckLevel = Literal["finite", "parity", "known_answer"]  # from the weakest evidence to the strongest
-ShapeOrigin = Literal["graph", "preprocessor", "user", "guess"]  # where an input's shape came from
+ShapeOrigin = Literal["graph", "preprocessor", "user", "data", "guess"]  # where an input's shape came from
 ValuesOrigin = Literal["noise", "data", "user", "length", "guess"]  # where an input's values came from
 Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -20,13 +20,34 @@ class TimedInput(BaseSchema):
     """One input of the model, as it was timed."""
 
     name: str | None = None
-    shape: list[int]
+    shape: list[int]  # the largest, if it varies
+    smallest_shape: list[int] | None = None  # set if it varies from batch to batch of the user's data
     dtype: str | None = None
     shape_from: ShapeOrigin
     batch_axis: int | None = None
     batch_is_a_guess: bool | None = None
     values_from: ValuesOrigin | None = None
     value: float | str | list[Any] | None = None  # for an input that is a setting, such as a length or a rate
+
+    @classmethod
+    def of_batches(cls, name: str, shapes: list[list[int]], batch_axis: int | None, dtype: str | None = None) -> Self:
+        """Return the description of an input that batches of the user's data fill, given its shape in each."""
+        return cls(
+            name=name,
+            shape=max(shapes),
+            smallest_shape=min(shapes) if min(shapes) != max(shapes) else None,
+            dtype=dtype,
+            shape_from="data",
+            batch_axis=batch_axis,
+            values_from="data",
+        )
+
+
+class BatchCount(BaseSchema):
+    """How many batches of the user's texts or clips each pass timed."""
+
+    timed: int
+    available: int  # how many batches all the drawn samples make
 
 
 class Headline(BaseSchema):
@@ -134,6 +155,7 @@ class Round(Timings):
     memory: dict[str, float] | None = None
     energy: dict[str, float] | None = None
     pacing: dict[str, float] | None = None  # the metrics of evenly spaced calls
+    recompiling: dict[str, float] | None = None  # the metrics of the first calls on new shapes
     device_state: dict[str, float] | None = None  # GPU clocks and temperature, and the CPU use of other processes
     requests: list[Request] | None = None  # of a load test; only in the run file
     tally: Tally | None = None  # the summary of those requests
@@ -167,6 +189,7 @@ class Observations(WithWarnings):
 
     workload: str | None = None  # a digest of the work that was timed; results are comparable only if it is equal
     inputs: list[TimedInput] | None = None
+    batches: BatchCount | None = None
     weights_digest: str | None = None
     headline: Headline = Field(default_factory=Headline)
     figures: dict[str, Figure] = {}  # how each timing metric is computed

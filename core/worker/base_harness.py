@@ -17,6 +17,7 @@ from veribench.core.schema.quality import QuantizationRecipe
 from veribench.core.worker.arrays import shapes
 from veribench.core.worker.checks import Validator
 from veribench.core.worker.loop import Sample
+from veribench.core.worker.passes import DataBatches
 from veribench.core.worker.runtime import Clock, RuntimeAdapter
 
 
@@ -148,6 +149,10 @@ class Harness:
 
         The time that this takes is stored as `compile_s`.
         """
+        return None
+
+    def data_batches(self, model: Any) -> DataBatches | None:
+        """Return batches of the user's data to time in place of `prepare_inputs`, which then serves only the checks."""
         return None
 
     def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:

@@ -56,15 +56,23 @@ class TimedSamples:
         at_least: int,
         seconds: float,
         now: Callable[[], float] = time.perf_counter,
+        multiple_of: int = 1,
     ) -> None:
-        """Take `at_least` more samples, and go on until `seconds` have passed, with garbage collection off."""
+        """Take `at_least` more samples, and go on until `seconds` have passed, with garbage collection off.
+
+        It then goes on until the number of samples is a multiple of `multiple_of`.
+        """
         samples = self.samples_ms
         min_count, max_count = len(samples) + at_least, len(samples) + max(at_least, MAX_SAMPLES)
         gc_was_enabled = gc.isenabled()
         gc.disable()
         try:
             deadline = now() + seconds
-            while len(samples) < min_count or (now() < deadline and len(samples) < max_count):
+            while (
+                len(samples) < min_count
+                or (now() < deadline and len(samples) < max_count)
+                or len(samples) % multiple_of
+            ):
                 # Holding the last output during the next call would count it twice in peak memory.
                 self.last_output = None
                 milliseconds, self.last_output, series = sample()

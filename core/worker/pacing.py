@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from veribench.core.analysis.metrics.definitions import EACH_PASS
 from veribench.core.schema import Figure
 from veribench.core.worker.loop import Sample
 
@@ -70,6 +71,6 @@ def paced_figures(figures: Mapping[str, Figure]) -> dict[str, Figure]:
     kept = {
         name: figure
         for name, figure in figures.items()
-        if figure.series and (figure.series, figure.kind) != ("ttft", "rate")
+        if figure.series not in (None, EACH_PASS) and (figure.series, figure.kind) != ("ttft", "rate")
     }
     return {"latency_p50_ms": MEDIAN_LATENCY} | kept

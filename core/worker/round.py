@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from veribench.core.analysis.metrics.assemble import merge_checks
 from veribench.core.analysis.metrics.budgets import samples_per_round
-from veribench.core.analysis.metrics.definitions import PACED_HEADLINE
+from veribench.core.analysis.metrics.definitions import EACH_PASS, PACED_HEADLINE
 from veribench.core.analysis.metrics.statistics import outliers
 from veribench.core.common.errors import Skip
 from veribench.core.common.files import digest
@@ -22,10 +23,11 @@ from veribench.core.worker.base_harness import Harness
 from veribench.core.worker.checks import Validator
 from veribench.core.worker.faults import status_and_reason
 from veribench.core.worker.kernel_harness import KernelHarness
-from veribench.core.worker.loop import TimedSamples, warm_up
+from veribench.core.worker.loop import Sample, TimedSamples, warm_up
 from veribench.core.worker.memory import HostMemory, warm_up_allocator
 from veribench.core.worker.monitor import Monitor
 from veribench.core.worker.pacing import Pacer, paced_figures
+from veribench.core.worker.passes import Passes
 from veribench.core.worker.sensors import Sensor, sensor_for
 
 # Before a slice, an untimed call refills the caches that the other worker emptied. Slow steps hardly notice.
@@ -54,6 +56,7 @@ class RoundInProgress:
         self._is_live_pair = False  # if so, the driver's memory reading includes the other side's
         self._checks: list[Check] = []
         self._pacer: Pacer | None = None
+        self._passes: Passes | None = None  # set if batches of the user's data are timed
         self._recorded: dict[str, CustomMetricInfo] = {}
 
     def load(self) -> None:
@@ -73,33 +76,46 @@ class RoundInProgress:
         if transformed is not None:
             self._model, self._round.compile_s = transformed, clock.stop(started) / 1000
             self._host_memory.reset_peak()
-        self._sample = partial(harness.sample, self._model, self._inputs)
+        sample = partial(harness.sample, self._model, self._inputs)
+        self._untimed_sample: Callable[[], Sample] = sample
+        self._timed_sample: Callable[[], Sample] = sample
+        if batches := harness.data_batches(self._model):
+            self._passes = Passes(batches, partial(harness.sample, self._model))
+            self._untimed_sample, self._timed_sample = self._passes.sample_typical, self._passes.sample_next
         if harness.spec.rate and harness.spec.is_paced:
             if isinstance(harness, KernelHarness):
                 raise Skip("a kernel is timed over many calls in a row, so --rate does not apply")
-            self._pacer = Pacer(self._sample, harness.spec.rate)
+            self._pacer = Pacer(self._timed_sample, harness.spec.rate)
         with self._runtime.context():
-            self._round.first_call_ms, output, _ = self._sample()
+            # The built-in inputs may be larger than any of the user's.
+            with self._host_memory.excluded() if self._passes else contextlib.nullcontext():
+                self._round.first_call_ms, output, _ = sample()
             with self._host_memory.excluded():
                 self._check(output, final=False)
                 del output
                 self._ran = self._review(self._observe())
+            if self._passes:
+                self._passes.visit_shapes()
         self._runtime.reset_peak()
         warm_up_allocator()
 
     def warm_up(self) -> None:
         """Call the step until its timings settle, or as many times as the spec says."""
         with self._runtime.context():
-            samples, self._round.warmup_settled = warm_up(self._sample, self._harness.spec.warmup)
+            samples, self._round.warmup_settled = warm_up(self._untimed_sample, self._harness.spec.warmup)
         self._round.warmup_ms = samples
 
     def time(self) -> None:
-        """Run the whole timed loop: the spec's iterations, or else enough samples and at least its minimum time."""
-        spec = self._harness.spec
+        """Run the whole timed loop: the spec's iterations, or else enough samples and at least its minimum time.
+
+        On batches of the user's data, it goes on to the end of a pass.
+        """
+        spec, pass_length = self._harness.spec, self._passes.length if self._passes else 1
         if spec.iterations:
-            self._record(spec.iterations, 0)
+            self._record(spec.iterations, 0, pass_length)
         else:
-            self._record(max(self._harness.min_samples, self._samples_for_budget()), spec.min_time_s)
+            fewest = 1 if self._passes else self._harness.min_samples
+            self._record(max(fewest, self._samples_for_budget()), spec.min_time_s, pass_length)
 
     def _samples_for_budget(self) -> int:
         """Return how many samples the budget's percentiles need, limited to what fits in half the round's timeout."""
@@ -107,19 +123,27 @@ class RoundInProgress:
         step_ms = max(step_ms, 1000 / spec.rate if spec.rate else 0)
         return min(samples_per_round(spec), int(1000 * spec.timeout_s / 2 / max(step_ms, 0.001)))
 
-    def time_slice(self, seconds: float, count: int = 1) -> dict[str, float]:
-        """Run a short slice of the timed loop for live pairs, and return the median of each series in it.
+    def time_slice(self, turn: int, turns: int) -> dict[str, float]:
+        """Run one of `turns` slices of the timed loop for live pairs, and return the median of each series in it.
 
-        It takes at least `count` samples, and goes on for `seconds`. The median of the round's main samples has the key
-        "".
+        The median of the round's main samples has the key "". A slice of the user's batches gives no medians, since it
+        holds only some of them. The round is then whole only after the last turn.
         """
-        recording, self._is_live_pair = self._recording, True
+        spec, recording, self._is_live_pair = self._harness.spec, self._recording, True
         before = {name: len(samples) for name, samples in {**recording.series, "": recording.samples_ms}.items()}
         latest_ms = (recording.samples_ms or self._round.warmup_ms or [self._round.first_call_ms or 0])[-1]
+        calls, seconds = (spec.iterations, 0.0) if spec.iterations else (0, spec.min_time_s)
+        if self._passes:
+            calls = self._passes.calls_to_fill(calls, seconds)
+        share = (calls + turn) // turns
         if latest_ms < LEAD_IN_BELOW_MS:
             with self._runtime.context():
-                self._sample()
-        self._record(count, seconds)
+                self._untimed_sample()
+        if self._passes:
+            if share:
+                self._record(share, 0)
+            return {}
+        self._record(max(1, share), seconds / turns)
         all_series = {**recording.series, "": recording.samples_ms}
         new_samples = {name: samples[before.get(name, 0) :] for name, samples in all_series.items()}
         return {name: median(samples) for name, samples in new_samples.items() if samples}
@@ -131,16 +155,22 @@ class RoundInProgress:
         round_.memory = on_device | harness.memory(self._host_memory.growth_gb())
         round_.device_state = self._monitor.state or None
         with self._runtime.context():
-            self._check(recording.last_output, final=True)
+            self._check_last_output()
         round_.samples_ms = recording.samples_ms
-        round_.outliers = outliers(recording.samples_ms) or None
         round_.series = {
             name: Series(samples_ms=samples, calls_per_sample=harness.calls_per_sample(name))
             for name, samples in recording.series.items()
         } or None
-        spec = harness.spec
+        if self._passes:
+            round_.recompiling = self._passes.recompile_metrics()
+            round_.series = {
+                EACH_PASS: Series(samples_ms=recording.series[EACH_PASS], calls_per_sample=self._passes.length)
+            }
+        else:
+            round_.outliers = outliers(recording.samples_ms) or None
+        spec, series = harness.spec, EACH_PASS if self._passes else None
         rates = {
-            name: Figure(kind="rate", amount=rate.per_sample * harness.batch_size, unit=rate.unit)
+            name: Figure(kind="rate", amount=rate.per_sample * harness.batch_size, unit=rate.unit, series=series)
             for name, rate in spec.rates.items()
         }
         headline, figures = harness.headline(), rates | harness.figures()
@@ -159,6 +189,7 @@ class RoundInProgress:
                 harness.use_case, spec.mode, harness.version, spec.batch_size, harness.workload(self._inputs)
             ),
             inputs=harness.timed_inputs(self._inputs)[:MAX_DESCRIBED_INPUTS] or None,
+            batches=self._passes.batches.count if self._passes else None,
             weights_digest=harness.weights_digest,
             headline=headline,
             figures=figures,
@@ -192,16 +223,27 @@ class RoundInProgress:
     def _profile(self) -> Profile:
         trace = self._harness.artifact("trace", self._runtime.trace_suffix)
         with self._runtime.context():
-            return self._harness.profile(self._model, self._inputs, trace)
+            inputs = self._passes.batches.feed(self._passes.batches.typical) if self._passes else self._inputs
+            return self._harness.profile(self._model, inputs, trace)
 
-    def _record(self, at_least: int, seconds: float) -> None:
+    def _record(self, at_least: int, seconds: float, multiple_of: int = 1) -> None:
         """Take timed samples under the monitor, and store the energy that they used."""
         count_before = len(self._recording.samples_ms)
-        schedule = self._pacer.schedule() if self._pacer else contextlib.nullcontext(self._sample)
+        schedule = self._pacer.schedule() if self._pacer else contextlib.nullcontext(self._timed_sample)
         with self._runtime.context(), self._monitor.watching(), schedule as sample:
-            self._recording.record(sample, at_least, seconds)
+            self._recording.record(sample, at_least, seconds, multiple_of=multiple_of)
         taken = len(self._recording.samples_ms) - count_before
         self._round.energy = self._monitor.energy({unit: n * taken for unit, n in self._harness.energy_units().items()})
+
+    def _check_last_output(self) -> None:
+        """Check the last timed output. If that is for the user's data, check the built-in inputs once more too."""
+        output = self._recording.last_output
+        if self._passes:
+            v = Validator(self._harness.parity_bound())
+            self._passes.batches.check_last(output, v)
+            self._checks += v.checks
+            output = self._harness.run_step(self._model, self._inputs)
+        self._check(output, final=True)
 
     def _check(self, output: Any, final: bool) -> None:
         """Run the harness's checks on an output, and keep the checks and the metrics that they record."""

@@ -108,7 +108,7 @@ def per_sample():
 
 def latency():
     """The harness's loop and a bare one take turns in one process, so both see the same noise."""
-    spec = Spec(source="resnet18", use_case="classification", batch_size=1, downloads="hub")
+    spec = Spec(source="resnet18", use_case="classification", batch_size=1, iterations=1, downloads="hub")
     harness = ImageClassification(spec, argparse.Namespace(), ImageClassification(spec, argparse.Namespace()).prepare())
     round_ = RoundInProgress(harness)
     round_.load()
@@ -122,7 +122,7 @@ def latency():
             model(pixels)
             return (time.perf_counter() - started) * 1000
 
-    ratio = median(round_.time_slice(0)[""] / bare() for _ in range(200))
+    ratio = median(round_.time_slice(0, 1)[""] / bare() for _ in range(200))
     return f"ratio {ratio:.3f}", "0.98 to 1.02"
 
 
@@ -132,7 +132,9 @@ def openvino_latency():
 
     import openvino as ov
 
-    spec = Spec(framework="openvino", source="resnet18", use_case="classification", batch_size=1, downloads="hub")
+    spec = Spec(
+        framework="openvino", source="resnet18", use_case="classification", batch_size=1, iterations=1, downloads="hub"
+    )
     harness = OpenVinoHarness(spec, argparse.Namespace(), OpenVinoHarness(spec, argparse.Namespace()).prepare())
     round_ = RoundInProgress(harness)
     round_.load()
@@ -148,7 +150,7 @@ def openvino_latency():
         request.infer()
         return (time.perf_counter() - started) * 1000
 
-    ratio = median(round_.time_slice(0)[""] / bare() for _ in range(200))
+    ratio = median(round_.time_slice(0, 1)[""] / bare() for _ in range(200))
     return f"ratio {ratio:.3f}", "0.97 to 1.03"
 
 
@@ -166,7 +168,7 @@ def kernel(group):
             shape.inputs.call()
         return (time.perf_counter() - started) * 1000 / (calls * shape.calls)
 
-    turns = [(round_.time_slice(0.2), {shape.name: bare(shape) for shape in shapes}) for _ in range(25)]
+    turns = [(round_.time_slice(0, 5), {shape.name: bare(shape) for shape in shapes}) for _ in range(25)]
     ratios = {shape.name: median(theirs[shape.name] / ours[shape.name] for ours, theirs in turns) for shape in shapes}
     return ", ".join(f"{name} {ratio:.3f}" for name, ratio in ratios.items()), "0.95"
 

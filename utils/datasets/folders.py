@@ -70,6 +70,7 @@ def open_folder(path: Path, user_columns: Columns) -> DataSource:
     _refuse_several_splits(path.joinpath(*common_parts), classes)
     if kinds["audio"] > kinds["images"]:
         source = DataSource(path, "audio", lambda: _rows(path, "audio"), "transcript" if has_transcripts else None)
+        source = replace(source, is_ordered_by_name=True)
     else:
         source = DataSource(path, "images", lambda: _rows(path, "images", len(common_parts)))
         if len(classes) > 1:

@@ -39,6 +39,7 @@ class Row:
     content: str = ""  # a checksum: of its arrays, or of its file once it is drawn
     text_pair: str | None = None
     embedded: bytes | None = None  # the bytes of a file inside a table, kept until the row is drawn
+    order: int = 0  # once it is drawn, its place among the drawn rows in the data's own order
 
     @property
     def identity(self) -> tuple[str | None, ...]:
@@ -122,3 +123,4 @@ class DataSource:
     column_warnings: dict[Role, str] = field(default_factory=dict)  # by role, a message about an unused column
     class_order: list[str] = field(default_factory=list)  # its own list of classes, if it has one
     has_class_folders: bool = False
+    is_ordered_by_name: bool = False  # true of a folder's files, which `read` yields in whatever order the disk has

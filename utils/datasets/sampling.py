@@ -16,7 +16,7 @@ from pathlib import Path
 from veribench.core.common.errors import UsageError
 from veribench.core.common.files import check_valid_utf8, digest, glob_paths, sha256
 from veribench.core.common.formatting import abbreviated_list
-from veribench.core.schema.quality import Columns, DataSet, Target
+from veribench.core.schema.quality import SEQUENCE_KINDS, Columns, DataSet, Target
 from veribench.utils.datasets import tables
 from veribench.utils.datasets.folders import open_folder
 from veribench.utils.datasets.labels import Labels
@@ -128,11 +128,17 @@ class RowIndex:
         take = heapq.nlargest if held_out else heapq.nsmallest
         order = [fingerprint for _, fingerprint in take(samples, self._shuffle_keys())]
         wanted, by_fingerprint = Counter(order), defaultdict[int, list[Row]](list)
+        found: list[tuple[int, Row]] = []
         for fingerprint, row in zip(self._fingerprints, self.source.read(), strict=False):
-            if isinstance(row, Row) and len(by_fingerprint.get(fingerprint, ())) < wanted[fingerprint]:
-                by_fingerprint[fingerprint].append(_with_checksum(self._without_unused_answer(row), unpack_to))
-        if sum(map(len, by_fingerprint.values())) < len(order):
+            if isinstance(row, Row) and wanted[fingerprint]:
+                wanted[fingerprint] -= 1
+                found.append((fingerprint, _with_checksum(self._without_unused_answer(row), unpack_to)))
+        if len(found) < len(order):
             raise UsageError(f"{self.source.path} changed while it was read.")
+        if self.source.is_ordered_by_name:
+            found.sort(key=lambda item: item[1].name)
+        for place, (fingerprint, row) in enumerate(found):
+            by_fingerprint[fingerprint].append(replace(row, order=place))
         rows = [by_fingerprint[fingerprint].pop() for fingerprint in order]
         classes = [self.source.class_order] if self.labels and self.source.class_order else []
         data_set = DataSet(
@@ -143,6 +149,7 @@ class RowIndex:
             held_out=held_out or None,
             target=self.target,
             digest=digest(sorted(self.source.arrays), sorted(self.labels), [row.summary for row in rows], *classes),
+            sequence_digest=digest([row.identity for _, row in found]) if self.source.kind in SEQUENCE_KINDS else None,
             arrays=self.source.arrays or None,
             has_pairs="text_pair" in self.source.columns or None,
         )

@@ -142,6 +142,7 @@ if TYPE_CHECKING:  # The type checker cannot see generated fields, so this lists
         kernels_from: list[str] = []
         concurrency: list[int] = []
         rate: list[float] = []
+        batching: list[str] = []
 
 else:
     _AxisValues = create_model(

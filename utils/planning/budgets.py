@@ -2,14 +2,26 @@
 
 from collections.abc import Sequence
 
-from veribench.core.analysis.metrics.definitions import METRICS, PACED_METRICS, QUALITY_METRICS, metric_definition
+from veribench.core.analysis.metrics.definitions import (
+    BATCHING_METRICS,
+    METRICS,
+    PACED_METRICS,
+    QUALITY_METRICS,
+    metric_definition,
+)
 from veribench.core.analysis.metrics.readings import split_direction
 from veribench.core.common.errors import UsageError, unknown_name_error
 from veribench.core.schema import Cell, Spec
 from veribench.utils.config import registry
 
 POWER_METRICS = ("mean_power_w", "joules_per_sample", "joules_per_token")
-TIGHT_LOOP_METRICS = ("throughput", "seconds_per_image", "audio_seconds_per_sec", "prefill_tokens_per_sec")
+TIGHT_LOOP_METRICS = (
+    "input_tokens_per_sec",
+    "throughput",
+    "seconds_per_image",
+    "audio_seconds_per_sec",
+    "prefill_tokens_per_sec",
+)
 
 
 def apply_budgets(cells: Sequence[Cell]) -> None:
@@ -44,6 +56,8 @@ def _may_report(spec: Spec, name: str) -> bool:
         "throughput": workload.has_throughput,
         "capacity_users": bool(spec.find_capacity),
         "peak_host_memory_gb": spec.precision != "native" or spec.device != "auto",
+        **dict.fromkeys(BATCHING_METRICS, bool(spec.batching)),
+        "input_tokens_per_sec": bool(spec.batching and spec.data and spec.data.kind == "text"),
         **dict.fromkeys(POWER_METRICS, spec.power),
         **dict.fromkeys(QUALITY_METRICS.keys() - {"perplexity", "word_error_percent"}, bool(spec.data)),
     }
@@ -61,6 +75,8 @@ def _check_limit(key: str, specs: list[Spec], is_any_paced: bool) -> None:
             advice = " Add --rate."
         elif name in TIGHT_LOOP_METRICS and is_any_paced:
             advice = " With --rate, limit the latency or missed_deadlines_percent."
+        elif name in BATCHING_METRICS:
+            advice = " It needs a cell that is timed on the texts or clips of --data."
         elif METRICS[name].use_cases:
             advice = f" It is a metric of {' or '.join(METRICS[name].use_cases)}."
         elif name in POWER_METRICS:

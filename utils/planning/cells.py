@@ -12,6 +12,7 @@ from veribench.core.process.environment import hub_kernels_enabled
 from veribench.core.schema import RECIPE_KEYS, SERVING, Input, Spec, System
 from veribench.core.schema.axes import AXIS_FLAGS, LOAD_AXES, OPTIONAL_AXES, kind_of_device
 from veribench.core.schema.options import SCORED_KEYS
+from veribench.core.schema.quality import SEQUENCE_KINDS
 from veribench.utils.config import ModelInfo, Workload, registry
 from veribench.utils.inputs.data_inputs import with_data_shapes
 from veribench.utils.inputs.shapes import fixed_batch, input_sets
@@ -27,7 +28,10 @@ from veribench.utils.planning.samples import Samples
 MAX_CELLS = 100_000
 POWER_MIN_TIME_S = 3  # Energy counters tick about ten times a second.
 # Each value of these axes sets the spec's field of that name, and nothing else.
-PLAIN_AXES = ("precision", *(name for name in OPTIONAL_AXES if name in AXIS_FLAGS and name not in LOAD_AXES))
+PLAIN_AXES = (
+    "precision",
+    *(name for name in OPTIONAL_AXES if name in AXIS_FLAGS and name not in (*LOAD_AXES, "batching")),
+)
 SCRIPT_OPTIONS = frozenset({"precision", "batch_size", "threads", "weights", "profile", "kernels_from", "rate"})
 
 Fields = dict[str, Any]  # some of the fields of a Spec
@@ -180,6 +184,8 @@ class _Expander:
             axes.append(_load_axis(self.request, entry))
         elif "rate" in setup.options:
             axes.append(_axis("rate", sorted(entry.rate)))
+        if times_own_lengths(entry, setup):
+            axes.append(_axis("batching", entry.batching or ["arrival"]))
         return axes
 
     def _default_precisions(self, model: ModelInfo, backend: Backend, workload: Workload, device: str) -> list[str]:
@@ -212,6 +218,16 @@ class _Expander:
         if not located:
             raise UsageError(f"cannot find the variant {source}. Give it as file.py:Class or module:Class.")
         return {"variant": name.rpartition(":")[2], "variant_source": located}
+
+
+def times_own_lengths(entry: Entry, setup: Setup) -> bool:
+    """Return whether a setup times the user's texts or clips. It does not if the user has fixed the inputs' length."""
+    data = setup.samples.data
+    if not (setup.workload.timed_samples and data and data.kind in SEQUENCE_KINDS):
+        return False
+    if setup.workload.own_models:
+        return not any(given.shape or given.file for inputs in input_sets(entry) for given in inputs)
+    return "seq_len" not in parse_params(entry.script_args, setup.workload.backend_params(setup.framework))[0]
 
 
 def _axis(name: str, values: Iterable[Any]) -> list[Fields]:

@@ -1,6 +1,7 @@
 """Estimates how long cells take: from their sizes at first, and from the history if they ran on this machine before."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from veribench.core.scheduler.orchestrator import group_by_model
 from veribench.core.schema import SERVING, Cell, Spec
 from veribench.core.schema.cell_id import cell_id
 from veribench.utils.config import ModelInfo, Variant, Workload, registry
+from veribench.utils.datasets.batching import timed_batch_count
 from veribench.utils.results import HISTORY_FILE
 
 if TYPE_CHECKING:
@@ -93,6 +95,13 @@ def _loop_seconds(spec: Spec, step_s: float) -> float:
     warmup_s = step_s * spec.warmup if spec.warmup is not None else max(step_s, min(2, 6 * step_s))
     period_s = max(step_s, 1 / spec.rate if spec.rate else 0)
     timed_s = period_s * spec.iterations if spec.iterations else max(spec.min_time_s, MIN_SAMPLES * period_s)
+    if spec.batching and spec.data:  # One pass meets every shape, and at least one more is timed.
+        timed_samples, available = (
+            registry().workloads[spec.use_case].timed_samples,
+            math.ceil(spec.data.samples / (spec.batch_size or 1)),
+        )
+        batches = timed_batch_count(spec, timed_samples, available)
+        warmup_s, timed_s = warmup_s + batches * step_s, max(timed_s, batches * period_s)
     return 2 * step_s + warmup_s + timed_s
 
 

@@ -9,7 +9,7 @@ from veribench.utils.inputs.shapes import fixed_batch
 from veribench.utils.planning.cells import Grid
 
 UNOPTIMIZED_FIELDS: dict[str, object] = {"variant": "eager", "kernels_from": "local"} | dict.fromkeys(
-    ["variant_source", "provider", "runtime", "options_name", "calibration", "rate"]
+    ["variant_source", "provider", "runtime", "options_name", "calibration", "rate", "batching"]
 )
 # These come from the reference's own spec where it is another model than the cell's.
 MODEL_FIELDS = (

@@ -11,14 +11,28 @@ from veribench.utils.config import registry
 from veribench.utils.options.flags import flag_of
 from veribench.utils.options.request import Entry, Request
 from veribench.utils.options.script_args import parse_params
-from veribench.utils.planning.cells import PLAIN_AXES, SCRIPT_OPTIONS, Grid
+from veribench.utils.planning.cells import PLAIN_AXES, SCRIPT_OPTIONS, Grid, times_own_lengths
 from veribench.utils.planning.models import SELECTING_AXES, PlannedModel, Setup, needs_calibration
 
 # A refused model counts as using these, so that its own error is the one that the user sees.
-MODEL_OPTIONS = ("shape", "inputs", "batch_axis", "architecture", "kwargs", "data", "calibration", "columns")
+MODEL_OPTIONS = (
+    "shape",
+    "inputs",
+    "batch_axis",
+    "architecture",
+    "kwargs",
+    "data",
+    "calibration",
+    "columns",
+    "batching",
+)
 # These fields of an entry and of the request apply only to some cells.
 ENTRY_OPTIONS = ("variant", *PLAIN_AXES, *LOAD_AXES, "batch_size", *MODEL_OPTIONS)
 REQUEST_OPTIONS = (*OPT_IN_KEYS, "llama_server", "comfyui")
+ADVICE_BY_FLAG = {
+    **dict.fromkeys(["--concurrency", "--find-capacity"], " It needs --server, a GGUF file or an Ollama model."),
+    "--batching": " It needs texts or audio as --data, and no --seq_len or --shape. Text generation does not have it.",
+}
 
 
 def refuse_unused_options(
@@ -37,9 +51,7 @@ def refuse_unused_options(
     ]
     unused += [*map(flag_of, sorted(given - used)), *sorted(option_sets - used)]
     if unused:
-        needs_a_server = unused[0] in ("--concurrency", "--find-capacity")
-        advice = " It needs --server, a GGUF file or an Ollama model." if needs_a_server else ""
-        raise UsageError(f"{unused[0]} applies to no cell of this matrix.{advice}")
+        raise UsageError(f"{unused[0]} applies to no cell of this matrix.{ADVICE_BY_FLAG.get(unused[0], '')}")
     _check_script_args(models)
 
 
@@ -66,6 +78,8 @@ def _options_of_setup(model: PlannedModel, setup: Setup) -> Iterator[str]:
     yield from setup.options
     if set(entry.batch_size) == set(setup.workload.cpu.batch_sizes[:1]):
         yield "batch_size"  # A backend without that axis runs at this one size.
+    if times_own_lengths(entry, setup):
+        yield "batching"
     if setup.workload.data and (entry.data or entry.calibration):
         yield from ("data", "columns")
         if needs_calibration(model):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from veribench.core.common.formatting import pluralize
 from veribench.core.schema import Result, TimedInput
 from veribench.utils.reports.text import first_few
 
@@ -29,6 +30,16 @@ def list_inputs(result: Result) -> str:
     )
 
 
+def describe_batches(result: Result) -> str | None:
+    """Return which batches of the user's texts or clips were timed, in words, or None if none were."""
+    batches, data = result.batches, result.spec.data
+    if not batches or not data:
+        return None
+    which = f"{batches.timed:,} of the " if batches.timed < batches.available else "the "
+    order = "sorted by length" if result.spec.batching == "sorted" else "in their order"
+    return f"{which}{pluralize(batches.available, 'batch')} that the samples of {data.name} make {order}"
+
+
 def shape_origins(result: Result) -> str:
     """Return where each input's shape came from, in the order of the inputs."""
     return "; ".join(timed_input.shape_from for timed_input in result.inputs or [])
@@ -48,7 +59,8 @@ def _group_name(names: list[str]) -> str:
 
 
 def _shape_text(timed_input: TimedInput) -> str:
-    return "x".join(map(str, timed_input.shape)) or "scalar"
+    shapes = filter(None, [timed_input.smallest_shape, timed_input.shape])
+    return " to ".join("x".join(map(str, shape)) for shape in shapes) or "scalar"
 
 
 def _value_text(timed_input: TimedInput) -> str:

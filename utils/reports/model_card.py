@@ -14,7 +14,7 @@ from veribench.utils.models.file_kinds import LIVE_SUFFIX
 from veribench.utils.options.script_args import join_words
 from veribench.utils.reports import quality
 from veribench.utils.reports.export_choice import ExportChoice
-from veribench.utils.reports.input_shapes import list_inputs
+from veribench.utils.reports.input_shapes import describe_batches, list_inputs
 from veribench.utils.reports.private_paths import without_folders
 from veribench.utils.reports.reproduce import reproduce_flags
 from veribench.utils.reports.tables import CHECK_LEVEL_NAMES, run_name, short_name, system_line
@@ -83,6 +83,7 @@ def _speed_and_quality(place: RankedCell) -> dict[str, object]:
     ]
     parity = next((check.detail for check in result.checks if check.name.startswith("parity")), None)
     threads = f", on {pluralize(result.ran.threads, 'thread')}" if result.ran.threads else ""
+    batches = f"{describe_batches(result)}: " if result.batches else ""
     rate = f"{format_number(reported_headline(result))} {result.headline.unit} and"
     if result.spec.is_paced:
         missed = format_number(result.metrics.get("missed_deadlines_percent"))
@@ -93,7 +94,7 @@ def _speed_and_quality(place: RankedCell) -> dict[str, object]:
         verdict = f"not scored on data; checked by {CHECK_LEVEL_NAMES[result.check_level]}"
     return {
         "Speed": f"{rate} {format_number(typical_latency_ms(result))} ms, from the rounds' medians",
-        "Timed on": f"{list_inputs(result) or f'batch {result.batch_size}'}{threads}",
+        "Timed on": f"{batches}{list_inputs(result) or f'batch {result.batch_size}'}{threads}",
         "Speed-up": format_speed_up(place.speed_up) or None,
         "Quality": verdict,
         "Scores": ", ".join(metrics) if scored and metrics else None,

@@ -55,12 +55,13 @@ def quality_columns(results: Sequence[Result]) -> list[dict[str, str]]:
 
 
 def _one_per_scoring(results: Iterable[Result]) -> list[Result]:
-    """Return one result for each scoring pass. One pass usually serves every batch size, thread count and rate."""
+    """Return one result for each scoring pass. One pass usually serves cells that differ only in their timing."""
     by_scoring = {
-        (result.spec.key_ignoring("batch_size", "threads", "rate"), _scored_batch(result)): result for result in results
+        (result.spec.key_ignoring("batch_size", "threads", "rate", "batching"), _scored_batch(result)): result
+        for result in results
     }
     return [
-        result.model_copy(update={"spec": result.spec.model_copy(update={"rate": None})})
+        result.model_copy(update={"spec": result.spec.model_copy(update={"rate": None, "batching": None})})
         for result in by_scoring.values()
     ]
 

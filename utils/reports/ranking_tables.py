@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from veribench.core.analysis.metrics.readings import reported_value, typical_latency_ms
+from veribench.core.analysis.metrics.readings import reported_headline, reported_value, typical_latency_ms
 from veribench.core.analysis.ranking.gaps import TIE_WITHIN_PERCENT
 from veribench.core.analysis.ranking.rankings import RankedCell, Ranking
 from veribench.core.schema import Finding, Result, Run
@@ -48,6 +48,7 @@ def ranking_table(ranking: Ranking, duels: Sequence[Duel] = ()) -> Table | None:
     rows = [
         {"Batch": str(place.result.batch_size or ""), "Rank": _rank(place)}
         | label_columns(place.result)
+        | _total_speed_column(place.result)
         | {"Median ms": format_number(typical_latency_ms(place.result)), "Speed-up": format_speed_up(place.speed_up)}
         | quality
         | _cost_columns(place.result)
@@ -56,7 +57,14 @@ def ranking_table(ranking: Ranking, duels: Sequence[Duel] = ()) -> Table | None:
     numeric = rows[0].keys() - {*label_columns(results[0]), "Quality"}
     spec = results[0].spec
     order = f"latency at {spec.rate:g} calls a second" if spec.is_paced else "speed"
-    return make_table(f"{ranking.model}: ranked by median {order}", rows, numeric, _legend(ranking, duels))
+    return make_table(f"{ranking.model}: ranked by {'' if _total_speed_column(results[0]) else 'median '}{order}", rows, numeric, _legend(ranking, duels))
+
+
+def _total_speed_column(result: Result) -> dict[str, str]:
+    """Return the speed of a cell whose batches differ in length. The rank follows that, and not the median latency."""
+    if not result.batches or result.spec.is_paced:
+        return {}
+    return {result.headline.unit: format_number(reported_headline(result))}
 
 
 def _rank(place: RankedCell) -> str:

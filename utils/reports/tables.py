@@ -25,6 +25,11 @@ BUILT_IN_WORKLOAD_METRICS = (
     *("parity_rows", "audio_seconds", "steps", "image_height", "image_width"),
 )
 TOO_FEW_SAMPLES_NOTE = "* From under 59 samples, too few to support a p95. Raise --min-time or --iterations."
+TOO_FEW_BATCHES_NOTE = "* From too few calls or batches to support a p95. --budget latency_p95_ms=LIMIT times more."
+BATCHES_NOTE = (
+    "Timed on batches of your data, chosen to have the lengths of them all. A speed is total work over total time. "
+    "The p95 shows how your requests differ, and the CV how much repeats of one batch vary."
+)
 MEDIANS_NOTE = (
     "Speeds and times are medians: the geometric mean of each round's median. "
     "In the run file, the CSV and budgets, throughput comes from the mean of all samples."
@@ -171,7 +176,7 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
         is_paced = members[0].spec.is_paced  # Its headline is the latency, which has a column of its own.
         hides_latency = by_shape or (use_case == "text_generation" and not is_paced)
         hidden = ("latency_p50_ms", "latency_p95_ms") if hides_latency else ()
-        figures = {"Batch": _axis_formatter("batch_size")}
+        figures = {"Batch": _axis_formatter("batch_size"), "Timed batches": _timed_batches}
         if not is_paced:
             figures[f"best {unit}" if by_shape else unit] = _metric_formatter(headline)
         for name, metric in METRICS.items():
@@ -182,11 +187,18 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
             figures[f"recorded {title}" if is_taken else title] = _metric_formatter(name)
         columns = _LABEL_COLUMNS | {"Inputs": summarize_inputs} | figures | {"Checked by": check_level_label}
         rows = [{name: formatter(result) for name, formatter in columns.items()} for result in members]
-        too_few = TOO_FEW_SAMPLES_NOTE if any(row[name].endswith("*") for row in rows for name in figures) else None
-        tables.append(make_table(f"{use_case} ({mode})", rows, set(figures), [too_few]))
+        has_too_few = any(row[name].endswith("*") for row in rows for name in figures)
+        has_batches = any(result.batches for result in members)
+        too_few = TOO_FEW_BATCHES_NOTE if has_batches else TOO_FEW_SAMPLES_NOTE
+        notes = [BATCHES_NOTE if has_batches else None, too_few if has_too_few else None]
+        tables.append(make_table(f"{use_case} ({mode})", rows, set(figures), notes))
         if by_shape:
             tables.append(by_shape)
     return tables
+
+
+def _timed_batches(result: Result) -> str:
+    return f"{result.batches.timed:,} of {result.batches.available:,}" if result.batches else ""
 
 
 def _custom_metrics(results: Sequence[Result]) -> dict[str, str]:

@@ -55,8 +55,8 @@ def log_ratios(
 ) -> list[float]:
     """Return log(candidate / baseline) of one metric for each pair.
 
-    It is the median over the pair's turns. For a metric that slices do not hold, such as memory or a tail percentile,
-    it comes from the pair's two rounds.
+    It is the median over the pair's turns. For a metric that slices do not hold, such as memory, a tail percentile
+    or any figure of a pass over the user's batches, it comes from the pair's two rounds.
     """
     old_figure, new_figure = timed_figures(before).get(old.metric), timed_figures(after).get(new.metric)
     by_pair = []

@@ -63,16 +63,22 @@ class ResultPair:
             hint = did_you_mean("".join(chosen), available_metrics(after))
             matched.notes.append(f"neither side has {', '.join(chosen) or 'timings'}.{hint}")
             matched.changes.append(Change(verdict="not_comparable"))
-        measure = self._quality.gated_measure()
-        if measure and all(change.metric != measure for change in matched.changes):
-            not_comparable = Change(
-                verdict="not_comparable",
-                metric=measure,
-                baseline=before.metrics[measure],
-                candidate=after.metrics.get(measure),
-            )
-            matched.changes.append(self._judge_quality(measure, max_quality_loss) or not_comparable)
+        judged = {change.metric for change in matched.changes}
+        matched.changes += [change for change in self.quality_changes(max_quality_loss) if change.metric not in judged]
         return matched
+
+    def quality_changes(self, max_loss: float | None) -> list[Change]:
+        """Return a list with the verdict on the measure of quality, which is empty if the results have none."""
+        measure = self._quality.gated_measure()
+        if not measure:
+            return []
+        not_comparable = Change(
+            verdict="not_comparable",
+            metric=measure,
+            baseline=self._before.metrics[measure],
+            candidate=self._after.metrics.get(measure),
+        )
+        return [self._judge_quality(measure, max_loss) or not_comparable]
 
     def _add_metric(
         self, matched: MatchedMetrics, request: str, threshold: float, max_quality_loss: float | None

@@ -132,7 +132,7 @@ def compare_runs(baseline: Run, candidate: Run, gate: GateSettings, history: Ite
     changes: dict[str, list[Change]] = {}
     notes: dict[str, list[str]] = {}
     for name in old | new:
-        if decided := _verdict_without_test(old.get(name), new.get(name), missing):
+        if decided := _verdict_without_test(old.get(name), new.get(name), missing, gate):
             cells[name] = decided
             continue
         results = ResultPair(old[name], new[name])
@@ -168,7 +168,9 @@ def compare_runs(baseline: Run, candidate: Run, gate: GateSettings, history: Ite
     )
 
 
-def _verdict_without_test(before: Result | None, after: Result | None, missing: _MissingCells) -> CellVerdict | None:
+def _verdict_without_test(
+    before: Result | None, after: Result | None, missing: _MissingCells, gate: GateSettings
+) -> CellVerdict | None:
     """Return the verdict on a cell that is missing, new, failed, skipped or has another workload, or else None."""
     if before and not after:
         return missing.verdict(before)
@@ -182,8 +184,18 @@ def _verdict_without_test(before: Result | None, after: Result | None, missing: 
         reason = "the workload differs: its shapes, input values, token counts, steps or the benchmark's version"
         if before.recipe != after.recipe:
             reason = "the workload differs: the int8 recipe changed, so this is another model"
+        elif before.spec.data and after.spec.data and (before.batches or after.batches):
+            return _verdict_on_other_batches(before, after, gate)
         return CellVerdict(id=after.id, verdict="not_comparable", notes=[reason])
     return None
+
+
+def _verdict_on_other_batches(before: Result, after: Result, gate: GateSettings) -> CellVerdict:
+    """Return the verdict on results that timed different batches of the user's data. Only quality can be judged."""
+    results = ResultPair(before, after)
+    reason = "the workload differs: the two were not timed on the same batches, so their speed is not compared"
+    changes = [Change(verdict="not_comparable"), *results.quality_changes(gate.max_quality_loss)]
+    return worst_verdict(after.id, changes, [reason, *results.describe_differences()])
 
 
 def _settings_differ(before: Result, after: Result) -> bool:

@@ -119,7 +119,7 @@ def assemble_result(
     result.metrics = result.metrics | mean_sizes(steady_replies(requests))
     _add_metrics(result)
     result.quality, result.metrics = assessment.quality, result.metrics | assessment.metrics
-    result.unsupported = unsupported_percentiles(result.rounds)
+    result.unsupported = unsupported_percentiles(result.rounds, result.batches)
     result.warnings, result.warning_kinds = [], {}
     for warning in _collect_warnings(cell, result, reports, assessment):
         result.warn(warning)

@@ -31,11 +31,14 @@ def budgeted_metrics(spec: Spec) -> list[str]:
     return [split_direction(request)[0] for request in spec.budget or ()]
 
 
+def samples_for_percentiles(spec: Spec) -> int:
+    """Return how many samples support the percentiles that have a budget."""
+    return max((metric_definition(name).samples_needed for name in budgeted_metrics(spec)), default=0)
+
+
 def samples_per_round(spec: Spec) -> int:
-    """Return how many samples each round must take to support the percentiles that have a budget."""
-    return math.ceil(
-        max((metric_definition(name).samples_needed for name in budgeted_metrics(spec)), default=0) / spec.rounds
-    )
+    """Return how many of `samples_for_percentiles` each round must take."""
+    return math.ceil(samples_for_percentiles(spec) / spec.rounds)
 
 
 def budget_breaches(result: Result) -> list[BudgetBreach]:

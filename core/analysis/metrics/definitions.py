@@ -20,6 +20,8 @@ SAMPLES_NEEDED = {50: 0, 95: 59, 99: 299}
 FIRST_TOKEN, OUTPUT_TOKEN = "first_token", "output_token"
 # These two have one sample a round: the round's milliseconds per token, or per request.
 EACH_TOKEN, EACH_REQUEST = "each_token", "each_request"
+# It has one sample for each pass over the batches of the user's data: the pass's mean milliseconds per batch.
+EACH_PASS = "each_pass"
 
 UNIT_SUFFIXES = {"_ms": "ms", "_s": "s", "_gb": "GB", "_percent": "%", "_w": "W"}
 # At the end of a name, these change nothing about which way is better.
@@ -173,6 +175,8 @@ def _memory(
 _TEXT_GENERATION = ("text_generation",)
 METRICS: dict[str, Metric] = {
     "throughput": TimedMetric("samples/s", "higher", gated=True),
+    "input_tokens_per_sec": TimedMetric("tokens/s", "higher", series=EACH_PASS, column="tokens/s"),
+    "padding_percent": Metric("%", floor=0.1, column="Padding %"),
     "seconds_per_image": TimedMetric("s/image", gated=True, use_cases=("image_generation",)),
     "audio_seconds_per_sec": TimedMetric("audio s/s", "higher", gated=True, use_cases=("speech_recognition",)),
     "gflops": TimedMetric("GFLOP/s", "higher", gated=True, use_cases=("kernels",)),
@@ -211,6 +215,8 @@ METRICS: dict[str, Metric] = {
     "cv_percent": SampleStatistic("%", statistic=cv_percent, by_round=False, column="CV %"),
     "load_s": Metric("s", depends_on_isolation=True),
     "compile_s": Metric("s", over_rounds=max),  # later rounds find the compiler's cache warm
+    "recompiles": Metric(over_rounds=max, floor=0.1),
+    "recompile_s": Metric("s", over_rounds=max, floor=0.1),
     "first_call_ms": Metric("ms", depends_on_isolation=True),
     "peak_host_memory_gb": _memory("host memory", "Host MB", max, isolation=True),
     "peak_allocator_memory_gb": _memory("allocator memory", "Allocator MB", max),
@@ -258,6 +264,8 @@ METRICS: dict[str, Metric] = {
 
 
 PACED_METRICS = ("missed_deadlines_percent", "busy_percent", "cpu_ms_per_call")  # only evenly spaced calls have these
+# Only cells that time the user's texts or clips have these.
+BATCHING_METRICS = ("input_tokens_per_sec", "padding_percent", "recompiles", "recompile_s")
 PACED_HEADLINE = Headline(name="latency_p50_ms", unit="ms", higher_is_better=False)
 QUALITY_METRICS = {name: metric for name, metric in METRICS.items() if isinstance(metric, QualityMetric)}
 

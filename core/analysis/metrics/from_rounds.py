@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from veribench.core.analysis.metrics.definitions import METRICS, SampleStatistic, metric_definition
-from veribench.core.analysis.metrics.statistics import percentile
-from veribench.core.schema import Figure, Round
+from veribench.core.analysis.metrics.definitions import EACH_PASS, METRICS, Metric, SampleStatistic, metric_definition
+from veribench.core.analysis.metrics.statistics import cv_percent_of_repeats, percentile
+from veribench.core.schema import BatchCount, Figure, Round
 from veribench.core.schema.serving import Tally
 
 NOISY_CV_PERCENT = 10
@@ -37,14 +37,21 @@ def latency_metrics(samples: Sequence[float]) -> dict[str, float]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def unsupported_percentiles(rounds: Sequence[Round]) -> list[str]:
-    """Return the names of the percentiles that rest on too few samples."""
+def unsupported_percentiles(rounds: Sequence[Round], batches: BatchCount | None = None) -> list[str]:
+    """Return the names of the percentiles that rest on too few samples, or on too few of the user's `batches`."""
     percentiles = {name: metric for name, metric in METRICS.items() if metric.samples_needed}
     return [
         name
         for name, metric in percentiles.items()
-        if 0 < len(pooled_samples(rounds, metric.series)) < metric.samples_needed
+        if 0 < len(pooled_samples(rounds, metric.series)) < metric.samples_needed or _misses_the_tail(metric, batches)
     ]
+
+
+def _misses_the_tail(metric: Metric, batches: BatchCount | None) -> bool:
+    """Return whether the longest timed batch stands for more of the data than lies beyond a percentile of latency."""
+    if not batches or batches.timed == batches.available or not isinstance(metric, SampleStatistic):
+        return False
+    return batches.timed * (100 - (metric.percentile or 0)) < 100
 
 
 def round_values(round_: Round) -> dict[str, float]:
@@ -55,7 +62,7 @@ def round_values(round_: Round) -> dict[str, float]:
         values["error_percent"] = tally.error_percent
         if tally.goodput_per_sec is not None:
             values["goodput_per_sec"] = tally.goodput_per_sec
-    return values | (round_.memory or {}) | (round_.energy or {}) | (round_.pacing or {})
+    return values | (round_.memory or {}) | (round_.energy or {}) | (round_.pacing or {}) | (round_.recompiling or {})
 
 
 def derive_metrics(rounds: Sequence[Round], figures: dict[str, Figure]) -> dict[str, float]:
@@ -75,4 +82,8 @@ def derive_metrics(rounds: Sequence[Round], figures: dict[str, Figure]) -> dict[
         metrics["error_percent"] = tally.error_percent
     if tally or any(round_.pacing for round_ in rounds):
         metrics.pop("cv_percent", None)  # Their spread is what users will see, and is not the machine's noise.
+    elif rounds and (passes := (rounds[0].series or {}).get(EACH_PASS)):
+        metrics.pop("cv_percent", None)  # The batches differ, so only the repeats of each one show the noise.
+        if (cv := cv_percent_of_repeats(pooled_samples(rounds), passes.calls_per_sample or 1)) is not None:
+            metrics["cv_percent"] = cv
     return metrics

@@ -1,5 +1,6 @@
 """Statistics of a list of samples."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
@@ -26,3 +27,10 @@ def cv_percent(samples: Sequence[float]) -> float | None:
     """Return the coefficient of variation in percent, or None for one sample or a mean that is not positive."""
     mean = fmean(samples)
     return 100 * stdev(samples) / mean if len(samples) > 1 and mean > 0 else None
+
+
+def cv_percent_of_repeats(samples: Sequence[float], period: int) -> float | None:
+    """Return the typical coefficient of variation among the samples that lie `period` apart, or None if none do."""
+    by_place = [cv_percent(samples[place::period]) for place in range(min(period, len(samples)))]
+    squares = [cv**2 for cv in by_place if cv is not None]
+    return math.sqrt(fmean(squares)) if squares else None

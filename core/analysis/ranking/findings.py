@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from veribench.core.analysis.metrics.from_rounds import NOISY_CV_PERCENT
 from veribench.core.analysis.metrics.readings import typical_latency_ms
 from veribench.core.analysis.ranking.gaps import SpeedComparer
+from veribench.core.common.formatting import pluralize
 from veribench.core.common.notices import WarningKind
 from veribench.core.schema import Finding, Result
 
@@ -97,6 +98,17 @@ def _slow_first_call(result: Result, peers: _Peers) -> Explanation:
     )
 
 
+def _recompiling(result: Result, peers: _Peers) -> Explanation:
+    """Explain the time that the first calls on new shapes of the user's data lost."""
+    if not (count := result.metrics.get("recompiles")):
+        return None
+    return (
+        f"the first call on {pluralize(round(count), 'new input shape')} took {result.metrics['recompile_s']:.1f} s "
+        "longer in all than later calls, which the figures leave out",
+        "warm the model up on short and long inputs before serving, or pad to a few fixed lengths",
+    )
+
+
 def _low_int8_share(result: Result, peers: _Peers) -> Explanation:
     """Explain an int8 cell in which under half of the multiply-adds ran in int8."""
     by_type = result.ran.precision_shares
@@ -159,6 +171,7 @@ RULES: dict[str, Rule] = {
     "transfer-bound": _transfer_bound,
     "small batch": _small_batch,
     "slow first call": _slow_first_call,
+    "recompiles": _recompiling,
     "little int8": _low_int8_share,
     "int8 conversions": _int8_conversions,
     WarningKind.EMULATED_PRECISION: _emulated_precision,
