@@ -101,10 +101,6 @@ class TaskHarness(BuiltInHarness):
 
     # What a runtime may use.
 
-    def typical_inputs(self) -> Arrays:
-        """Return a batch such as those that are timed: one of the user's of median size, or else the built-in one."""
-        return self._timed_texts.typical_batch if self._timed_texts else self.task.inputs()
-
     @cached_property
     def task(self) -> Task:
         """The task that the registry names for the cell's workload."""

@@ -6,6 +6,7 @@ The clips are LibriVox recordings, from CMU PocketSphinx's test data.
 
 import csv
 import gzip
+import json
 import re
 import shutil
 import tarfile
@@ -104,3 +105,32 @@ def drawn(path, samples=2000, held_out=False, columns=None):
 def save_text(path, text, encoding="utf-8"):
     Path(path).write_bytes(text.encode(encoding))
     return path
+
+
+def coco_map(labels, predictions):
+    """Return pycocotools' mAP 50-95 and mAP 50 in percent, run as its own demo does on a file and a list of results."""
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    truth = COCO(str(labels))
+    evaluation = COCOeval(truth, truth.loadRes(predictions), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    return tuple(100 * evaluation.stats[:2])
+
+
+def save_coco(path, images, boxes, names):
+    """Save COCO JSON. An image is (name, width, height), and a box is (image's index, class, bbox, iscrowd)."""
+    annotations = [
+        {"id": n, "image_id": image, "category_id": label, "bbox": bbox, "area": bbox[2] * bbox[3], "iscrowd": crowd}
+        for n, (image, label, bbox, crowd) in enumerate(boxes, start=1)
+    ]
+    contents = {
+        "info": {},
+        "images": [{"id": n, "file_name": name, "width": w, "height": h} for n, (name, w, h) in enumerate(images)],
+        "annotations": annotations,
+        "categories": [{"id": label, "name": name} for label, name in names.items()],
+    }
+    Path(path).parent.mkdir(exist_ok=True)
+    return save_text(path, json.dumps(contents))

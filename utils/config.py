@@ -80,6 +80,7 @@ class Workload(StrictSchema):
     is_scored: bool = True  # whether quality is measured on that data. If not, the data only supplies inputs
     timed_samples: int = 0  # about how many of its texts or clips a round times. With 0, it times built-in inputs
     takes_pairs: bool = False  # whether a sample may be a pair of texts
+    ranks_passages: bool = False  # whether a table of queries and passages is scored by the model's ranking
     answers: Target | None = None  # what it is scored against, if the data has that
 
     # Estimates of memory and time, for planning.
@@ -179,7 +180,7 @@ class ModelInfo(StrictSchema):
     sample_outputs: list[str] = []  # files of the outputs that its authors got for their sample inputs
     training_operators: list[str] = []  # the operators of its graph that are in training mode
     classes: list[str] = []  # their names, if its config gives them
-    real_use_case: str | None = None  # for a model that defaults to a forward pass, the one that does its whole job
+    real_use_case: str | None = None  # the one that does its whole job, if it defaults to another
     architecture: str | None = None  # for a file that holds only weights
     holds: str | None = None  # what such a file holds, in words for a message
     is_not_downloaded: bool = False  # it is a file on the hub, which a dry run does not download

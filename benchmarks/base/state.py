@@ -107,6 +107,7 @@ class State(TypedDict, total=False):
     known_answer_is_waived: bool  # the user's data has judged it
     box: list[float]
     needs_nms: bool
+    has_variable_size: bool  # a detector's image processor makes images of several sizes
 
     # What a runtime other than PyTorch runs.
     onnx: str

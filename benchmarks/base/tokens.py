@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -117,8 +118,10 @@ def load_tokenizer(folder: Path | str, settings: TextSettings) -> Any:
     return tokenizer
 
 
-def tokenize_to_length(folder: str, settings: TextSettings, texts: list[str], length: int, names: list[str]) -> Arrays:
-    """Tokenize texts to exactly `length` tokens each, and return the inputs in `names`. The texts must be that long.
+def tokenize_to_length(
+    folder: str, settings: TextSettings, texts: Sequence[str | tuple[str, str]], length: int, names: list[str]
+) -> Arrays:
+    """Tokenize texts or pairs to exactly `length` tokens, and return the inputs in `names`. They must be that long.
 
     Every position holds a real token, because some runtimes skip padding and would do less work.
     """

@@ -10,7 +10,6 @@ from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.export.usage_code import UsageCheck
 from veribench.benchmarks.quality.dataset_scoring import make_predictor
 from veribench.benchmarks.samples.encoders import Encoder, Sample, TextEncoder, read_batches
-from veribench.benchmarks.samples.loading import load_samples
 from veribench.benchmarks.samples.reference_libraries import Answer, LibraryModel, errors_by_sample
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.parity import parity_bound
@@ -61,7 +60,7 @@ class RawSampleCheck:
         answers around the original model, and its file must give the outputs of the model that was scored.
         """
         task, library = self._task, self._task.data.library() or self._original_as_library()
-        expected = [list(map(library.answer, case.samples)) for case in self._cases]
+        expected = [[task.data.as_deployed(library.answer(sample)) for sample in case.samples] for case in self._cases]
         names = ", ".join(dict.fromkeys(case.name for case in self._cases))
         bound, against = task.spec.parity_bound or PRECISIONS["fp32"].parity_bound, f"against {library.name}"
         if not task.is_lossy:
@@ -193,7 +192,8 @@ class RawSampleCheck:
         data = self._task.spec.data
         if not data or data.arrays:
             return []
-        batch = next(read_batches(load_samples(data), self._encoder, range(data.samples), USER_SAMPLES))
+        samples = self._task.data.load_samples(data)
+        batch = next(read_batches(samples, self._encoder, range(len(samples.rows)), USER_SAMPLES))
         return [RawBatch(f"{len(batch)} of your samples", [sample]) for sample in batch.values()]
 
 

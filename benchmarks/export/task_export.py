@@ -26,6 +26,7 @@ from veribench.benchmarks.quality.dynamic_shapes import DynamicShapeModel, TaskR
 from veribench.benchmarks.samples.reference_libraries import errors_by_sample
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.parity import arrays_to_compare, parity_bound
+from veribench.benchmarks.task.timed_texts import typical_inputs
 from veribench.benchmarks.task.usage import ExportTarget, Usage
 from veribench.core.common.errors import Failure, MachineError, SkipModel
 from veribench.core.harness import Validator
@@ -61,7 +62,7 @@ class BenchmarkedModel:
 
     def time_one_turn(self) -> list[float]:
         """Time the model on its usual inputs for one turn, and return the samples in ms."""
-        inputs = self.harness.feed(self._model, self.harness.task.inputs())
+        inputs = self.harness.feed(self._model, typical_inputs(self.harness.task))
         with self._runtime.context():
             return _time_one_turn(self._runtime.clock(events=False), lambda: self.harness.run_step(self._model, inputs))
 
@@ -314,7 +315,7 @@ def _time_side_by_side(benchmarked: BenchmarkedModel, exported: ExportedModel, f
             compile("\n".join(with_source_line(exported.lines, task.spec, for_model_card=False)), "model card", "exec"),
             namespace,
         )
-        inputs = exported.convert_inputs(task.inputs())
+        inputs = exported.convert_inputs(typical_inputs(task))
         turns = [
             (benchmarked.time_one_turn(), _time_one_turn(Clock(), lambda: namespace["run"](inputs)))
             for _ in range(TURNS)

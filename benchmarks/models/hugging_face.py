@@ -61,3 +61,18 @@ class LogitsWrapper(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         return self.activation(self.model(**dict(zip(self.names, inputs, strict=True))).logits)
+
+
+class BoxesWrapper(torch.nn.Module):
+    """Takes a detector's pixels, and returns only its logits and its boxes."""
+
+    WRAPPED_ATTRIBUTE = "model"  # the attribute that holds the module which a user's variant is given
+    is_passthrough = False  # the wrapper does work of its own, so it must stay around that module
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        output = self.model(pixel_values=pixel_values)
+        return output.logits, output.pred_boxes

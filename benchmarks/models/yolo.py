@@ -7,7 +7,6 @@ from veribench.core.common.errors import Skip
 import torch
 from torchvision.ops import batched_nms, box_convert
 
-MIN_CONFIDENCE = 0.25
 NMS_IOU = 0.7
 
 
@@ -36,9 +35,11 @@ class Detector(torch.nn.Module):
         return box_convert(raw[:, :4].transpose(1, 2), "cxcywh", "xyxy"), confidence, classes
 
 
-def detections(boxes: torch.Tensor, confidence: torch.Tensor, classes: torch.Tensor, needs_nms: bool) -> torch.Tensor:
+def detections(
+    boxes: torch.Tensor, confidence: torch.Tensor, classes: torch.Tensor, needs_nms: bool, min_confidence: float
+) -> torch.Tensor:
     """Return the confident candidates after any NMS, as rows of image, class, confidence, left, top, right, bottom."""
-    image, candidate = (confidence > MIN_CONFIDENCE).nonzero(as_tuple=True)
+    image, candidate = (confidence > min_confidence).nonzero(as_tuple=True)
     label, score, box = (
         classes[image, candidate],
         confidence[image, candidate].float(),

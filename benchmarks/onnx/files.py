@@ -8,8 +8,8 @@ from typing import Any, get_args
 
 from veribench.core.common.errors import UsageError
 from veribench.core.schema import TypeName
+from veribench.utils.datasets.class_lists import parse_class_literal
 from veribench.utils.inputs.model_input import ModelInput, unnamed_axis
-from veribench.utils.models.class_names import parse_class_literal
 from veribench.utils.models.file_kinds import dominant_precision
 
 SAMPLE_DATA_FOLDER = "test_data_set_0"  # beside a model, in the layout of ONNX's tests and model zoo

@@ -27,6 +27,7 @@ from veribench.benchmarks.onnx.session import (
     session_threads,
     start_device,
 )
+from veribench.benchmarks.task.timed_texts import typical_inputs
 from veribench.benchmarks.task_harness import TaskHarness
 from veribench.core.common import providers
 from veribench.core.common.errors import Skip
@@ -208,7 +209,7 @@ class OnnxHarness(TaskHarness):
         return self.spec.device != "cpu" and not self.task.state["work"]["opaque"]
 
     def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
-        rows = self.typical_inputs()
+        rows = typical_inputs(self.task)
         nodes = executed_nodes(self.task.state["onnx"], self.spec, rows, self._fixed_sizes, trace)
         output = self.run_step(model, inputs)
         profile = self.profile_from_operator_times(model, inputs, ((node["operator"], node["ms"]) for node in nodes))

@@ -11,6 +11,7 @@ from veribench.benchmarks.export.usage_code import ExportWriter
 from veribench.benchmarks.openvino.compiled import compile_model_for_cell, make_infer_request, read_model, set_inputs
 from veribench.benchmarks.openvino.conversions import convert_to_ir
 from veribench.benchmarks.openvino.inspection import conversion_time_percent, observe_compiled_model, timed_layers
+from veribench.benchmarks.task.timed_texts import typical_inputs
 from veribench.core.harness import Validator
 from veribench.core.schema import Profile, Ran
 
@@ -86,7 +87,7 @@ class OpenVinoHarness(ArrayHarness):
         return self.profile_from_operator_times(model, inputs, times)
 
     def _timed_layers(self, path: Path) -> list[Any]:
-        rows = self.typical_inputs()
+        rows = typical_inputs(self.task)
         compiled = compile_model_for_cell(
             path, self.spec, rows, profile=True, variable_length=self.task.times_dynamic_shapes
         )

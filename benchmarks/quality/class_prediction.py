@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from veribench.benchmarks.samples.loading import Samples
+from veribench.benchmarks.samples.queries import queries_of_pairs
 from veribench.benchmarks.samples.reference_libraries import Answer
 from veribench.benchmarks.task.data import TaskData
 from veribench.core.analysis.quality.losses import wilson_interval
@@ -53,8 +54,12 @@ class ClassPredictor:
 def make_class_predictor(task_data: TaskData, samples: Samples, outputs: Answer) -> ClassPredictor:
     """Decide from the first sample's outputs whether the model chooses among classes, and among how many."""
     classes, kind, labels = task_data.class_names(), task_data.score_kind, samples.labels.names
+    gives_one_score = [(output.size, output.dtype.kind) for output in outputs] == [(1, "f")]
+    if kind == "reranking" or (kind == "forward" and samples.data.has_queries and gives_one_score):
+        return ClassPredictor(Scores(kind="reranking", queries=queries_of_pairs(samples)))
     if kind not in ("classes", "forward"):
-        return ClassPredictor(Scores(kind=kind, classes=classes))
+        ranking = {"queries": samples.queries, "corpus": samples.corpus, "similarity": task_data.similarity}
+        return ClassPredictor(Scores(kind=kind, classes=classes).model_copy(update=ranking))
     choice = _find_scores_output(outputs, classes, labels)
     indices = [n for n, output in enumerate(outputs) if output.size == 1 and output.dtype.kind in "biuSUO"]
     if len(indices) == 1 and labels and task_data.may_be_classifier and (choice is None or outputs[choice].size == 1):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from veribench.benchmarks.base.outputs import compress_output
 from veribench.benchmarks.base.state import Infer
+from veribench.benchmarks.quality.box_labels import BoxLabels
 from veribench.benchmarks.quality.class_prediction import ClassPredictor, confirm_class_order, make_class_predictor
 from veribench.benchmarks.quality.score_files import NO_LABEL, ProgressCallback, RowWriter, range_with_progress
 from veribench.benchmarks.samples.encoders import Encoder, Sample, read_batches
@@ -59,7 +60,7 @@ def score_samples(
             yield from zip(batch, predict(list(batch.values())), strict=False)
 
     all_numbers = range(len(samples.rows))
-    answers = answers_for(range_with_progress(samples.data.samples, progress))
+    answers = answers_for(range_with_progress(len(samples.rows), progress))
     first = next(answers)
     class_predictor = make_class_predictor(task.data, samples, first[1])
     scores, match = class_predictor.scores, _best_match(class_predictor, samples, answers_for(all_numbers))
@@ -68,8 +69,10 @@ def score_samples(
         leading = (outputs for _, outputs in itertools.islice(answers_for(all_numbers), ROWS_TO_FIND_PARTS))
         scores.splits = find_splits(leading) if splits is None else splits
     movement, confusion = PartVariation(scores.splits), Counter[tuple[int, int]]()
+    box_labels = BoxLabels(samples, scores.classes) if samples.data.target == "boxes" else None
+    calibration = task.data.load_samples(task.spec.calibration) if task.spec.calibration else None
     with file.open("wb") as opened:
-        writer = RowWriter(opened, samples, task.spec.calibration)
+        writer = RowWriter(opened, samples, calibration)
         for number, outputs in itertools.chain([first], answers):
             label = match.classes[samples.rows[number].answer or ""] if match else int(NO_LABEL)
             stored = _arrays_to_store(task, outputs, scores)
@@ -80,9 +83,12 @@ def score_samples(
                     stored[scores.choice] = np.array(predicted)
             parts = split_into_parts(outputs, scores.splits)
             movement.add(parts)
-            writer.write(number, np.array(label), [*stored, *map(compress_output, parts)])
+            right_answer = box_labels.for_image(number, stored[0]) if box_labels else np.array(label)
+            writer.write(number, right_answer, [*stored, *map(compress_output, parts)])
         if match and match.guess and splits is None:
             confirm_class_order(match, confusion)
+        if box_labels and splits is None:
+            box_labels.confirm_classes()
         scores.steady_norms = movement.steady_norms()
         scores.warnings |= kinds_of(encoder.warnings())
         return writer.finish(scores)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from veribench.benchmarks.base.outputs import has_nan_or_inf
-from veribench.benchmarks.samples.loading import Samples, load_samples
+from veribench.benchmarks.samples.loading import Samples
 from veribench.core.common.cache import cached_folder, content_digest, package_versions
 from veribench.core.common.formatting import abbreviated_list, pluralize
 from veribench.core.common.notices import WarningKind, kinds_of
@@ -85,7 +85,7 @@ def range_with_progress(total: int, progress: ProgressCallback) -> Iterator[int]
 class RowWriter:
     """Writes one row of outputs for each sample, in order, and keeps track of unreadable samples and NaN outputs."""
 
-    def __init__(self, file: BinaryIO, samples: Samples, calibration: DataSet | None = None) -> None:
+    def __init__(self, file: BinaryIO, samples: Samples, calibration: Samples | None = None) -> None:
         self._file = file
         self._calibration = calibration
         self._rows = samples.rows
@@ -122,7 +122,7 @@ class RowWriter:
 
     def _duplicates(self) -> Iterator[int]:
         """Yield the numbers of the samples that copy an earlier one, or one that calibrated the model."""
-        seen = {row.identity for row in load_samples(self._calibration).rows} if self._calibration else set()
+        seen = {row.identity for row in self._calibration.rows} if self._calibration else set()
         for number, row in enumerate(self._rows):
             if row.identity in seen:
                 yield number

@@ -9,7 +9,7 @@ from veribench.benchmarks.quality.dataset_scoring import Predict, make_predictor
 from veribench.benchmarks.quality.dynamic_shapes import DynamicShapeModel, TaskRunner
 from veribench.benchmarks.quality.score_files import ProgressCallback, cached_scores
 from veribench.benchmarks.samples.encoders import read_batches
-from veribench.benchmarks.samples.loading import Samples, load_samples
+from veribench.benchmarks.samples.loading import Samples
 from veribench.benchmarks.samples.reference_libraries import LibraryModel, errors_by_sample
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.parity import parity_bound
@@ -58,7 +58,7 @@ def _score_on_data(
     harness: TaskRunner, data: DataSet, file: Path, progress: ProgressCallback, splits: list[Any] | None
 ) -> Scores:
     """Score the cell on the user's data. One that runs the model unchanged is scored through the model's library."""
-    task, samples = harness.task, load_samples(data)
+    task, samples = harness.task, harness.task.data.load_samples(data)
     encoder = task.data.encoder(samples)
     known_splits = None if splits is None else list(map(OutputSplit.model_validate, splits))
     with DynamicShapeModel(harness, shapes_vary=task.has_variable_length and data.kind != "arrays") as model:
@@ -88,7 +88,8 @@ def _check_against_library(task: Task, samples: Samples, predict: Predict, libra
     lengths = [len(row.text or "") + len(row.text_pair or "") for row in samples.rows]
     numbers = dict.fromkeys([lengths.index(max(lengths)), *range(len(samples.rows))])
     batch = list(next(read_batches(samples, task.data.encoder(samples), numbers, 1 + SAMPLES_TO_COMPARE)).values())
-    error = errors_by_sample([predict([sample])[0] for sample in batch], list(map(library.answer, batch))).max()
+    actual = [task.data.as_deployed(predict([sample])[0]) for sample in batch]
+    error = errors_by_sample(actual, [task.data.as_deployed(library.answer(sample)) for sample in batch]).max()
     bound = task.spec.parity_bound or PRECISIONS["fp32"].parity_bound
     detail = f"relative error {error:.2g} against {library.name} on {len(batch)} of your samples, bound {bound:g}"
     return Check(name="same_as_its_library", passed=error <= bound, detail=detail, level="parity")

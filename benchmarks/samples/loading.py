@@ -1,7 +1,7 @@
 """Loads, in a worker, the samples of the user's data that planning drew."""
 
 import json
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from veribench.core.common.cache import cached_folder
 from veribench.core.common.errors import SkipModel, UsageError
 from veribench.core.common.files import sha256
 from veribench.core.schema.quality import DataSet
+from veribench.core.schema.scores import Query
 from veribench.utils.datasets.labels import Labels
 from veribench.utils.datasets.rows import Row
 from veribench.utils.datasets.sampling import RowIndex, open_source
@@ -26,6 +27,10 @@ class Samples:
     rows: list[Row]
     labels: Labels
     folder: Path
+    queries: list[Query] = field(default_factory=list)  # set if its rows are the separate texts of a table of queries
+    corpus: list[int] = field(
+        default_factory=list
+    )  # the rows that all those queries rank, if they do not rank their own
 
     def file_of(self, array: str) -> Path:
         """Return the .npy file that holds the drawn rows of one array of an .npz."""
@@ -65,7 +70,7 @@ def _is_unchanged(row: Row) -> bool:
 def _draw(data: DataSet, folder: Path) -> tuple[list[Row], Labels]:
     """Draw the samples again. Raise SkipModel if they are not the ones that planning drew."""
     try:
-        index = RowIndex(open_source(data.path, data.columns), data.target)
+        index = RowIndex(open_source(data.path, data.columns, data.target == "boxes"), data.target)
         drawn, rows = index.draw(data.samples, bool(data.held_out), folder)
     except UsageError as error:
         raise SkipModel(f"the data can no longer be read: {error}") from error

@@ -11,7 +11,7 @@ from veribench.benchmarks.samples.reference_libraries import Answer, LibraryMode
 from veribench.benchmarks.task.model import TaskModel
 from veribench.core.common.errors import SkipModel
 from veribench.core.schema.quality import DataSet
-from veribench.core.schema.scores import ScoreKind
+from veribench.core.schema.scores import ScoreKind, Similarity
 from veribench.utils.inputs.data_inputs import arrays_by_input
 from veribench.utils.models import hub_files
 
@@ -72,6 +72,10 @@ class TaskData:
         """Split the outputs for one batch into an answer for each of its encoded samples."""
         return [[np.asarray(output[row]) for output in outputs] for row in range(len(encoded))]
 
+    def as_deployed(self, answer: Answer) -> Answer:
+        """Return an answer without what only its quality measure needs, such as a detector's faint boxes."""
+        return answer
+
     def arrays_to_score(self, answer: Answer) -> list[np.ndarray]:
         """Return one answer in the layout that its quality measure reads, for a measure that has its own layout."""
         return answer
@@ -79,6 +83,11 @@ class TaskData:
     def class_names(self) -> list[str]:
         """Return the names of the model's classes in order, or an empty list if they are unknown."""
         return self.task.state.get("classes") or self.task.state.get("labels", [])
+
+    @property
+    def similarity(self) -> Similarity:
+        """Return how an embedding model compares a query's vector with a passage's."""
+        return "cosine"
 
     @property
     def may_be_classifier(self) -> bool:

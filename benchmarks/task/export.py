@@ -35,7 +35,10 @@ class TaskExport:
         """
         encoder, inputs = self.data.raw_encoder(), self.task.inputs()
         if isinstance(encoder, TextEncoder) and set(inputs) <= set(TOKENS):
-            return text_usage(encoder, self.task, target)
+            has_pairs = self.accepts_text_pairs and self.task.spec.data and self.task.spec.data.has_pairs
+            return text_usage(
+                encoder, self.task, target, bool(has_pairs or encoder.settings["cross_encoder_activation"])
+            )
         return array_usage(inputs)
 
     def write_labels(self, folder: Path, output_sizes: set[int]) -> None:

@@ -1,7 +1,8 @@
 """The batches of the user's texts that a task times: prepared once for the cell, and then fed in each round."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -72,21 +73,29 @@ def _without_padding(task: Task, outputs: list[np.ndarray], encoded: list[Arrays
     return [np.concatenate([answer.ravel() for answer in answers]) for answers in by_output]
 
 
+def _read_encoded(task: Task) -> Iterator[list[Arrays]]:
+    """Yield the encoded texts of each timed batch."""
+    for arrays in read_rows(Path(task.state["timed_texts"]) / ROWS):
+        yield [dict(zip(task.state["token_names"], row, strict=True)) for row in zip(*arrays, strict=True)]
+
+
+def typical_inputs(task: Task) -> Arrays:
+    """Return a batch such as those that are timed: one of the user's of median size, or else the built-in one."""
+    if "timed_texts" not in task.state:
+        return task.inputs()
+    return task.data.make_batch(next(islice(_read_encoded(task), task.state["batch_choice"]["typical"], None)))
+
+
 class TimedTexts(DataBatches):
     """The prepared batches of texts in one round. `feed` and `to_arrays` convert to and from the runtime's types."""
 
     def __init__(self, task: Task, feed: Callable[[Arrays], Any], to_arrays: Callable[[Any], list[np.ndarray]]) -> None:
         self._task, self._feed, self._to_arrays = task, feed, to_arrays
         self._folder, choice = Path(task.state["timed_texts"]), task.state["batch_choice"]
-        self._batches = []
-        for arrays in read_rows(self._folder / ROWS):
-            self._last_encoded = [
-                dict(zip(task.state["token_names"], row, strict=True)) for row in zip(*arrays, strict=True)
-            ]
-            self._batches.append(task.data.make_batch(self._last_encoded))
+        encoded = list(_read_encoded(task))
+        self._batches, self._last_encoded = list(map(task.data.make_batch, encoded)), encoded[-1]
         self.shapes = [batch[TOKENS[0]].shape for batch in self._batches]
         self.count, self.typical = BatchCount(timed=choice["timed"], available=choice["available"]), choice["typical"]
-        self.typical_batch = self._batches[self.typical]
         flag = "--seq_len" if "seq_len" in task.params else "--shape"
         self.fixed_shapes_advice = f"If it takes only one length, give {flag} to time it at that length"
 

@@ -62,8 +62,8 @@ def array_usage(inputs: Arrays) -> Usage | None:
     return Usage(["import numpy as np"], f"inputs = {{{examples}}}  # yours", [RUN_LINE], "arrays")
 
 
-def text_usage(encoder: TextEncoder, task: TaskModel, target: ExportTarget) -> Usage:
-    """Save the tokenizer, and return lines that run the model on texts.
+def text_usage(encoder: TextEncoder, task: TaskModel, target: ExportTarget, takes_pairs: bool) -> Usage:
+    """Save the tokenizer, and return lines that run the model on texts, or on pairs of them.
 
     Raise Failure if the export has a fixed length, and that would truncate texts which the model can read.
     """
@@ -74,7 +74,6 @@ def text_usage(encoder: TextEncoder, task: TaskModel, target: ExportTarget) -> U
         advice = f". Time it at {max_tokens} tokens, or export another variant" if max_tokens else ""
         raise Failure(f"it would take only the {timed_length} tokens that were timed, and the model reads more{advice}")
     _save_tokenizer(encoder, target.folder)
-    takes_pairs = bool(settings["cross_encoder_activation"] or (task.spec.data and task.spec.data.has_pairs))
     example = '[("Your first text.", "Your second text.")]' if takes_pairs else '["Your own text."]'
     if (target.fixed_batch_size or 1) > 1:
         example += f" * {target.fixed_batch_size}"

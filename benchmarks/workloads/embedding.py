@@ -3,23 +3,28 @@
 import itertools
 import json
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.base.model_sources import describe_folder, model_folder, model_folder_with_optional
 from veribench.benchmarks.base.state import Arrays, State
-from veribench.benchmarks.base.tokens import text_settings, tokenize_to_length
+from veribench.benchmarks.base.tokens import SENTENCE_SETTINGS, read_settings_file, text_settings, tokenize_to_length
 from veribench.benchmarks.samples.encoders import Encoder, TextEncoder
+from veribench.benchmarks.samples.loading import Samples
+from veribench.benchmarks.samples.queries import as_separate_texts
 from veribench.benchmarks.samples.reference_libraries import LibraryModel, load_sentence_transformers
 from veribench.benchmarks.task import Rerun, Task
 from veribench.benchmarks.task.data import TaskData
 from veribench.benchmarks.task.export import TaskExport
 from veribench.benchmarks.task.model import CALIBRATION_ROWS
+from veribench.benchmarks.task.usage import ExportTarget, Usage
 from veribench.core.common.cache import content_digest
 from veribench.core.common.files import digest
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator
 from veribench.core.schema.quality import DataSet
+from veribench.core.schema.scores import Similarity
 from veribench.utils.config import ModelInfo, texts
 from veribench.utils.inputs.data_inputs import TOKENS
 
@@ -27,13 +32,53 @@ import numpy as np
 
 MODULES_FILE = "modules.json"  # sentence-transformers lists a model's steps there
 INPUT_NAMES = list(TOKENS[:2])
+PASSAGE_PROMPT_NAMES = ("document", "passage", "corpus")  # sentence-transformers takes the first that a model has
 MIN_TOKENS_TO_CHECK = 16  # fewer would truncate the sentences of the known answer
 
 
 class EmbeddingData(TaskData):
-    """Scores an embedding model on texts, against `SentenceTransformer.encode`."""
+    """Scores an embedding model on texts or on queries and passages, against `SentenceTransformer.encode`."""
 
     score_kind = "embedding"
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        return read_settings_file(Path(self.task.state["folder"], SENTENCE_SETTINGS[1]))
+
+    @property
+    def similarity(self) -> Similarity:
+        name: Similarity = self._settings.get("similarity_fn_name") or "cosine"
+        return "dot" if str(name) == "dot_product" else name
+
+    @property
+    def search_prompts(self) -> tuple[str, str]:
+        """Return the texts that `encode_query` puts before a query, and `encode_document` before a passage."""
+        prompts, default = self._settings.get("prompts") or {}, self.task.state["text"]["prompt"]
+        passage = next((prompts[name] for name in PASSAGE_PROMPT_NAMES if name in prompts), default)
+        return prompts.get("query", default) or "", passage or ""
+
+    @property
+    def can_apply_search_prompts(self) -> bool:
+        """Return whether those prompts are the default one, or can simply be put before the texts.
+
+        They cannot if the model also has a default prompt, or leaves a prompt's tokens out of its pooling.
+        """
+        state = self.task.state
+        if set(self.search_prompts) == {state["text"]["prompt"]}:
+            return True
+        poolings = (Path(state["folder"], path, "config.json") for kind, path in state["steps"] if kind == "Pooling")
+        return not state["text"]["prompt"] and all(
+            read_settings_file(file).get("include_prompt", True) for file in poolings
+        )
+
+    @property
+    def added_prompts(self) -> tuple[str, str]:
+        """Return the search prompts, unless the tokenizer already gets them as the default prompt."""
+        return ("", "") if self.task.state["text"]["prompt"] else self.search_prompts
+
+    def load_samples(self, data: DataSet) -> Samples:
+        samples = super().load_samples(data)
+        return as_separate_texts(samples, *self.added_prompts) if data.has_queries else samples
 
     def raw_encoder(self) -> Encoder:
         return TextEncoder(self.task.state["folder"], self.task.state["text"], INPUT_NAMES)
@@ -50,6 +95,13 @@ class EmbeddingExport(TaskExport):
 
     output_names = ("embedding",)
     accepts_text_pairs = False
+    data: EmbeddingData
+
+    def write_usage(self, target: ExportTarget) -> Usage | None:
+        usage, (query, passage) = super().write_usage(target), self.data.added_prompts
+        if usage and (query or passage):
+            usage.notes.append(f"For search, put {query!r} before each query and {passage!r} before each passage.")
+        return usage
 
 
 class Embedding(Task):
@@ -109,6 +161,11 @@ class Embedding(Task):
                 f"the model has no {MODULES_FILE} that tells how its tokens are pooled. Save it with "
                 "sentence-transformers and the pooling that it was trained with, or give --use-case forward to judge "
                 "every token's output"
+            )
+        if data and data.has_queries and not EmbeddingData(self).can_apply_search_prompts:
+            yield (
+                "Veribench cannot apply this model's prompts for queries and passages. "
+                "To judge its vectors alone, give --columns text=NAME text_pair="
             )
 
     def warnings(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 import random
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from veribench.benchmarks.base.model_sources import describe_folder, model_folder
 from veribench.benchmarks.base.state import Arrays, State, TextSettings
@@ -20,6 +20,7 @@ from veribench.benchmarks.task.export import TaskExport
 from veribench.benchmarks.task.model import CALIBRATION_ROWS
 from veribench.core.common.errors import SkipModel
 from veribench.core.harness import Validator
+from veribench.core.schema.scores import ScoreKind
 from veribench.utils.config import ModelInfo, texts
 from veribench.utils.inputs.data_inputs import TOKENS
 
@@ -37,18 +38,19 @@ def sentiment_of_label(label: str) -> str | None:
     return None
 
 
-def _input_names(settings: TextSettings) -> list[str]:
+def input_names(settings: TextSettings) -> list[str]:
+    """Return the names of a sequence classifier's inputs, in order."""
     return list(TOKENS if settings["has_token_types"] else TOKENS[:2])
 
 
 class SentimentData(TaskData):
     """Scores a text classifier by its accuracy on texts, or on pairs of texts."""
 
-    score_kind = "classes"
+    score_kind: ClassVar[ScoreKind] = "classes"
 
     def raw_encoder(self) -> Encoder:
         state = self.task.state
-        return TextEncoder(state["folder"], state["text"], _input_names(state["text"]))
+        return TextEncoder(state["folder"], state["text"], input_names(state["text"]))
 
     def encoder(self, samples: Samples) -> Encoder:
         if self.task.state["text"]["cross_encoder_activation"] and not samples.data.has_pairs:
@@ -100,14 +102,14 @@ class Sentiment(Task):
             self.state["text"],
         )
         model.config.pad_token_id = settings["pad_token_id"]  # A decoder without one refuses a batch of several rows.
-        return LogitsWrapper(model, _input_names(settings), settings["cross_encoder_activation"])
+        return LogitsWrapper(model, input_names(settings), settings["cross_encoder_activation"])
 
     def make_inputs(self, module: Any, rows: int) -> tuple[Arrays, State]:
         length, settings, rng = self.params["seq_len"], self.state["text"], random.Random(0)
         sentences = texts()["reviews"]
         reviews = [" ".join(rng.choices(sentences[SENTIMENTS[row % 2]], k=length // 4 + 1)) for row in range(rows)]
         labels = [label for _, label in sorted(module.model.config.id2label.items())]
-        return tokenize_to_length(self.state["folder"], settings, reviews, length, _input_names(settings)), {
+        return tokenize_to_length(self.state["folder"], settings, reviews, length, input_names(settings)), {
             "labels": labels
         }
 

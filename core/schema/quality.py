@@ -12,8 +12,8 @@ VERDICT_RULES_VERSION = 2  # raise it when a stored `kept` can no longer be trus
 
 DataKind = Literal["images", "audio", "text", "arrays"]
 SEQUENCE_KINDS: tuple[DataKind, ...] = ("text", "audio")  # their samples differ in length, and so in their cost
-Target = Literal["label", "transcript"]
-Role = Literal["text", "text_pair", "file", "label", "transcript"]
+Target = Literal["label", "transcript", "boxes"]
+Role = Literal["text", "text_pair", "query", "passage", "file", "label", "transcript"]
 Columns = dict[Role, str]  # the table column that has each role; an empty name means that none has
 CalibrationMethod = Literal["minmax", "percentile", "entropy"]
 QualityVerdict = Literal["reference", "kept", "undecided", "lost"]
@@ -40,6 +40,7 @@ class DataSet(BaseSchema):
     arrays: dict[str, NamedArray] | None = None
     columns: Columns | None = None  # as the user named them
     has_pairs: bool | None = None  # each sample is a pair of texts
+    has_queries: bool | None = None  # each pair is a query and a passage, and whole queries were drawn
 
     @property
     def name(self) -> str:
@@ -61,7 +62,8 @@ class QuantizationRecipe(BaseSchema):
 class Quality(BaseSchema):
     """How a cell's answers on the user's data compare with the reference's.
 
-    Losses are in points of the measure. A point is one percent of a perplexity, or one hundredth of a cosine.
+    Losses are in points of the measure. A point is one percent of a perplexity, or one hundredth of a cosine or
+    of an NDCG.
     """
 
     verdict: QualityVerdict
@@ -70,7 +72,7 @@ class Quality(BaseSchema):
     rules: int = 1  # the version of the rules that gave the verdict
     data: str | None = None
     data_digest: str | None = None
-    samples: int = 0  # for a perplexity, these are windows of tokens
+    samples: int = 0  # for a perplexity, these are windows of tokens, and for a ranking they are queries
     independent_samples: int | None = None  # if fewer: duplicates and calibration samples add no evidence
     batch_size: int | None = None  # at which it was scored, if its answers depend on that
     same_outputs: bool | None = None  # every output equals the reference's, within fp32's parity bound
@@ -85,5 +87,7 @@ class Quality(BaseSchema):
 
     @property
     def unit(self) -> str:
-        """Return what `samples` counts: "window" or "sample"."""
+        """Return what `samples` counts: "query", "window" or "sample"."""
+        if self.measure in ("ndcg_at_10", "top_hit_agreement_percent"):
+            return "query"
         return "window" if self.measure == "perplexity" and self.rules > 1 else "sample"

@@ -10,7 +10,8 @@ from veribench.core.schema.report import Check
 if TYPE_CHECKING:
     import numpy as np
 
-ScoreKind = Literal["classes", "embedding", "detection", "speech", "language", "forward"]
+ScoreKind = Literal["classes", "embedding", "reranking", "detection", "speech", "language", "forward"]
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]  # as sentence-transformers names them
 NEEDS_DATA_MESSAGE = "give --data to compare it with the reference"
 ROWS = "rows.npys"
 REFERENCE_PARITY_CHECK = "parity_with_reference"  # the name of the check that replaces quality if there is no data
@@ -29,6 +30,14 @@ class OutputSplit(BaseSchema):
         return max(self.parts) + 1
 
 
+class Query(BaseSchema):
+    """One query of the data, with the rows of the scores file that hold its passages."""
+
+    passages: list[int]
+    relevance: list[float] | None = None  # of each passage, if the data has labels
+    row: int | None = None  # the row of its own vector. A cross-encoder has none, since it scores each pair
+
+
 class Scores(BaseSchema):
     """The outcome of running a cell's model over the data.
 
@@ -45,6 +54,9 @@ class Scores(BaseSchema):
     index_class_count: int | None = None  # the number of classes, if that output is a class index and not scores
     splits: list[OutputSplit] = []  # found in the reference's outputs
     steady_norms: list[float | None] = []  # the norm of each nearly constant part of the reference, as its scale
+    queries: list[Query] = []  # if there are any, the model is judged by its ranking of their passages
+    corpus: list[int] = []  # if there are any, each query ranks the passages in these rows instead of its own
+    similarity: Similarity = "cosine"  # by which an embedding model ranks them
     sample_hashes: list[str] = []  # a short digest of each row, if the rows have labels
     excluded_rows: list[int] = []  # the rows that duplicate an earlier row, or were used for calibration
     distinct_share: float = 1  # of a text that is scored in windows, the share that repeats no earlier line

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from veribench.core.analysis.metrics.budgets import samples_for_percentiles
 from veribench.core.schema import Spec
 
-MIN_TIMED_BATCHES = 4
+MIN_TIMED_BATCHES = 8
 MAX_TIMED_BATCHES = 64
+MIN_PACED_BATCHES = 4
 PACED_PASS_S = 20  # with a slow --rate, fewer batches are timed, so that a pass takes about this long
 
 
@@ -49,12 +50,12 @@ def timed_batch_count(spec: Spec, timed_samples: int, available: int) -> int:
 
     A budget on a tail percentile gets as many different batches as that percentile needs samples.
     """
-    count = min(MAX_TIMED_BATCHES, timed_samples // (spec.batch_size or 1))
-    if available <= 2 * count:  # So few leave no good choice, and cost little more.
+    count = min(MAX_TIMED_BATCHES, max(MIN_TIMED_BATCHES, timed_samples // (spec.batch_size or 1)))
+    if available <= 1.5 * count:  # So few leave no good choice, and cost little more.
         count = available
     if spec.rate:
-        count = min(count, round(spec.rate * PACED_PASS_S))
-    return min(available, max(MIN_TIMED_BATCHES, count, samples_for_percentiles(spec)))
+        count = min(count, max(MIN_PACED_BATCHES, round(spec.rate * PACED_PASS_S)))
+    return min(available, max(count, samples_for_percentiles(spec)))
 
 
 def representative_batches(batches: Sequence[Batch], count: int) -> list[Batch]:

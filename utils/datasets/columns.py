@@ -21,6 +21,8 @@ TEXT_PAIR_COLUMNS = (
     ("premise", "hypothesis"),
     ("question", "sentence"),
     ("query", "passage"),
+    ("query", "document"),
+    ("query", "doc"),
     ("question1", "question2"),
     ("text1", "text2"),
     ("text_a", "text_b"),
@@ -38,6 +40,7 @@ FILE_COLUMNS = (
 IMAGE_COLUMNS = ("image", "img", "image_path")  # used only if there is no text, which they would merely illustrate
 LABEL_COLUMNS = ("label", "labels", "class")
 LIKELY_LABEL_COLUMNS = ("target", "category", "sentiment")  # just as often metadata beside the real label
+RELEVANCE_COLUMNS = ("relevance", "relevant", "is_relevant")  # labels only in a table of pairs of texts
 TRANSCRIPT_COLUMNS = ("transcript", "transcription", "text", "sentence")
 TEXT_NAMES = {*TEXT_COLUMNS, *(name for pair in TEXT_PAIR_COLUMNS for name in pair)}
 
@@ -95,7 +98,7 @@ def no_columns_error(path: Path, contents: str) -> UsageError:
     return UsageError(
         f"{path} has no column `text` or `file`; {contents}. "
         "Name the one to use, as in --columns text=NAME label=NAME. "
-        "The roles are text, text_pair, file, label and transcript."
+        "The roles are text, text_pair, query, passage, file, label and transcript."
     )
 
 
@@ -158,10 +161,9 @@ def choose_columns(path: Path, preview: TablePreview, user_columns: Columns) -> 
     ]
     if unused_roles:
         raise UsageError(f"--columns {unused_roles[0]} does not apply to {path}, which holds {kind or 'text'}.")
+    label_names = (*LABEL_COLUMNS, *(RELEVANCE_COLUMNS if "text_pair" in columns else ()), *LIKELY_LABEL_COLUMNS)
     answers = (
-        [named[answer_role]]
-        if answer_role in named
-        else usual(TRANSCRIPT_COLUMNS if kind == "audio" else (*LABEL_COLUMNS, *LIKELY_LABEL_COLUMNS))
+        [named[answer_role]] if answer_role in named else usual(TRANSCRIPT_COLUMNS if kind == "audio" else label_names)
     )
     if any(answers):
         columns[answer_role] = answers[0]
@@ -252,6 +254,7 @@ def _column_questions(
             questions["text_pair"] = _question(path, others, "text", "the text", f"text_pair={columns['text_pair']}")
     if answer_role not in named and normalize_column_name(columns.get(answer_role, "")) not in (
         *LABEL_COLUMNS,
+        *RELEVANCE_COLUMNS,
         *TRANSCRIPT_COLUMNS,
     ):
         labels = [name for name in unused if name not in texts and _looks_like_labels(name, preview)]

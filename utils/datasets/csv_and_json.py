@@ -47,6 +47,12 @@ def read_lines(path: Path) -> Iterator[str]:
             yield line
 
 
+def read_start(path: Path) -> str:
+    """Return the beginning of a text file."""
+    with _open_text(path) as file:
+        return file.read(CHUNK_CHARACTERS)
+
+
 def delimited_table(path: Path, user_columns: Columns) -> DataTable:
     """Open a CSV or TSV file, detecting its header, its delimiter and whether its fields are quoted."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
@@ -194,8 +200,7 @@ def _delimited_records(path: Path, header_index: int, delimiter: str, quoting: A
 
 def json_table(path: Path) -> DataTable:
     """Open an array of objects, or a file with one object on each line."""
-    with _open_text(path) as file:
-        is_an_array = file.read(CHUNK_CHARACTERS).lstrip().startswith("[")
+    is_an_array = read_start(path).lstrip().startswith("[")
     return DataTable(path, partial(_json_array if is_an_array else _json_lines, path))
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -27,12 +28,41 @@ def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
+class Box(NamedTuple):
+    """One labelled object in an image."""
+
+    label: str  # its class's name, or its index if the classes have no names
+    left: float
+    top: float
+    right: float
+    bottom: float
+    is_crowd: bool = False  # it covers many objects, and a detection inside it is neither right nor wrong
+
+
+class ImageBoxes(NamedTuple):
+    """The labelled objects in one image. A row holds them as JSON, in place of a label."""
+
+    boxes: list[Box]
+    are_fractions: bool  # the corners are fractions of the image's width and height, and not pixels
+    image_size: tuple[float, float] | None = None  # the width and height that the labels state
+
+    def to_json(self) -> str:
+        """Return the text that `from_json` reads."""
+        return json.dumps(self)
+
+    @classmethod
+    def from_json(cls, text: str) -> "ImageBoxes":
+        """Return the boxes that `to_json` wrote."""
+        boxes, *others = json.loads(text)
+        return cls([Box(*box) for box in boxes], *others)
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     """One sample: a text, a file or a position in arrays, with its answer if it has one."""
 
     name: str  # for messages: a path inside the folder, or a line number
-    answer: str | None = None  # its label or transcript
+    answer: str | None = None  # its label, its transcript, or the JSON of its `ImageBoxes`
     text: str | None = None
     file: str | None = None
     position: int | None = None  # in the arrays of an .npz file
@@ -117,10 +147,11 @@ class DataSource:
     path: Path
     kind: DataKind
     read: Callable[[], Iterator[Row | UnusableRow]]  # in the same order every time
-    answers: Target | None = None  # whether the answers are labels or transcripts
+    answers: Target | None = None  # whether the answers are labels, transcripts or boxes
     arrays: dict[str, NamedArray] = field(default_factory=dict)
     columns: Columns = field(default_factory=dict)  # the column that is used for each role
     column_warnings: dict[Role, str] = field(default_factory=dict)  # by role, a message about an unused column
     class_order: list[str] = field(default_factory=list)  # its own list of classes, if it has one
     has_class_folders: bool = False
+    has_queries: bool = False  # its pairs of texts are queries and passages
     is_ordered_by_name: bool = False  # true of a folder's files, which `read` yields in whatever order the disk has

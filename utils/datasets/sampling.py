@@ -16,26 +16,64 @@ from pathlib import Path
 from veribench.core.common.errors import UsageError
 from veribench.core.common.files import check_valid_utf8, digest, glob_paths, sha256
 from veribench.core.common.formatting import abbreviated_list
-from veribench.core.schema.quality import SEQUENCE_KINDS, Columns, DataSet, Target
+from veribench.core.schema.quality import SEQUENCE_KINDS, Columns, DataSet, Role, Target
 from veribench.utils.datasets import tables
+from veribench.utils.datasets.coco import open_coco
+from veribench.utils.datasets.columns import normalize_column_name
 from veribench.utils.datasets.folders import open_folder
 from veribench.utils.datasets.labels import Labels
 from veribench.utils.datasets.parquet import PARQUET_EXTENSIONS, parquet_table
-from veribench.utils.datasets.rows import DataSource, Row, UnusableRow, checksum
+from veribench.utils.datasets.rows import DataSource, ImageBoxes, Row, UnusableRow, checksum
+from veribench.utils.datasets.yolo import YAML_EXTENSIONS, open_image_list, read_data_yaml, with_yolo_boxes
 
 SKIPPED_FINGERPRINT = 0  # the fingerprint of anything that is left out
 MAX_LABELS = 100_000
+TEXT_ROLES: dict[Role, Role] = {
+    "query": "text",
+    "passage": "text_pair",
+}  # These also say that the pairs are to be ranked.
+QUERY_BITS = 32  # In a table of queries, the fingerprints of a query's rows begin with the same bits.
 
 
-def open_source(name: str, columns: Columns | None = None) -> DataSource:
-    """Open a file, a folder, or the Parquet shards that a pattern matches. `columns` are those that the user named."""
-    path, user_columns = Path(os.path.abspath(os.path.expanduser(name))), columns or {}
+def open_source(name: str, columns: Columns | None = None, for_detection: bool = False) -> DataSource:
+    """Open a file, a folder, or the Parquet shards that a pattern matches. `columns` are those that the user named.
+
+    With `for_detection`, the answers for a folder of images are the boxes that YOLO or COCO files give them.
+    """
+    path, columns = Path(os.path.abspath(os.path.expanduser(name))), columns or {}
     check_valid_utf8(str(path), "the path")
+    user_columns = {TEXT_ROLES.get(role, role): column for role, column in columns.items()}
+    if len(user_columns) < len(columns):
+        raise UsageError("--columns takes either text and text_pair, or query and passage.")
     source = _open_by_format(name, path, user_columns)
+    if for_detection and source.kind == "images" and os.path.isdir(path) and user_columns.get("label") != "":
+        source = _with_boxes(source)
+    if "text_pair" in source.columns:
+        is_named_so = normalize_column_name(source.columns["text"]) == "query"
+        source = replace(source, has_queries=is_named_so or not TEXT_ROLES.keys().isdisjoint(columns))
     for role, column in user_columns.items():
         if column and role not in source.columns:
             raise UsageError(f"--columns {role} does not apply to {name}, which is not a table with such a column.")
-    return replace(source, answers=None) if source.answers and user_columns.get(source.answers) == "" else source
+    is_declined = source.answers and user_columns.get(role_of(source.answers)) == ""
+    return replace(source, answers=None) if is_declined else source
+
+
+def role_of(target: Target) -> Role:
+    """Return the role by which --columns names answers of this kind. Boxes count as labels."""
+    return "label" if target == "boxes" else target
+
+
+def _with_boxes(folder: DataSource) -> DataSource:
+    """Return a folder of images with the boxes of its COCO file or of its YOLO label files, if it has either."""
+    files = [
+        *sorted(folder.path.glob("[!.]*.json")),
+        folder.path.parent / "annotations" / f"instances_{folder.path.name}.json",
+    ]
+    sources = [source for file in files if file.is_file() and (source := open_coco(file))]
+    if len(sources) > 1:
+        names = abbreviated_list([source.path.name for source in sources])
+        raise UsageError(f"{folder.path} has several COCO files ({names}). Give one of them as --data.")
+    return next(iter(sources), None) or with_yolo_boxes(folder) or folder
 
 
 def _open_by_format(name: str, path: Path, user_columns: Columns) -> DataSource:
@@ -50,6 +88,12 @@ def _open_by_format(name: str, path: Path, user_columns: Columns) -> DataSource:
         from veribench.utils.datasets.archives import open_npz  # NumPy is slow to import
 
         return open_npz(path, user_columns)
+    if ending in YAML_EXTENSIONS:
+        place, class_names = read_data_yaml(path)
+        images = open_folder(place, {}) if place.is_dir() else open_image_list(place)
+        return with_yolo_boxes(images, class_names or None) or images
+    if ending == ".json" and (coco := open_coco(path)):
+        return coco
     if ending in tables.TABLE_EXTENSIONS:
         return tables.table_source(tables.open_table(path, user_columns), user_columns)
     if ending in tables.TEXT_EXTENSIONS:
@@ -105,6 +149,11 @@ class RowIndex:
             else:
                 if self.target == "label" and row.answer and len(self.labels) < MAX_LABELS:
                     self.labels.add(row.answer)
+                elif self.target == "boxes" and row.answer:
+                    self.labels.update(box.label for box in ImageBoxes.from_json(row.answer).boxes)
+                if self.source.has_queries:
+                    query = Row("", text=row.text).fingerprint() >> QUERY_BITS
+                    return query << QUERY_BITS | fingerprint >> QUERY_BITS
                 return fingerprint
         self._left_out[why] += 1
         self._examples[why] = sorted([*self._examples[why], row.name])[:20]
@@ -126,7 +175,10 @@ class RowIndex:
         Files that are embedded in a table are written to the folder `unpack_to`, and the rows get their names there.
         """
         take = heapq.nlargest if held_out else heapq.nsmallest
-        order = [fingerprint for _, fingerprint in take(samples, self._shuffle_keys())]
+        order = [fingerprint for _, fingerprint in take(samples + 1, self._shuffle_keys())]
+        order, next_row = order[:samples], order[samples:]
+        if self.source.has_queries and next_row and not held_out:  # A query is drawn whole, unless it is the only one.
+            order = [row for row in order if row >> QUERY_BITS != next_row[0] >> QUERY_BITS] or order
         wanted, by_fingerprint = Counter(order), defaultdict[int, list[Row]](list)
         found: list[tuple[int, Row]] = []
         for fingerprint, row in zip(self._fingerprints, self.source.read(), strict=False):
@@ -152,16 +204,21 @@ class RowIndex:
             sequence_digest=digest([row.identity for _, row in found]) if self.source.kind in SEQUENCE_KINDS else None,
             arrays=self.source.arrays or None,
             has_pairs="text_pair" in self.source.columns or None,
+            has_queries=self.source.has_queries or None,
         )
         return data_set, rows
 
     def _shuffle_keys(self) -> Iterator[tuple[bytes, int]]:
-        """Yield (position in the shuffle, fingerprint) for each usable row. Duplicate rows each get their own."""
+        """Yield (position in the shuffle, fingerprint) for each usable row. Duplicate rows each get their own.
+
+        The rows of a query stay together.
+        """
         import numpy as np
 
         for fingerprint, copies in itertools.groupby(map(int, np.sort(self._fingerprints))):
+            query = (fingerprint >> QUERY_BITS).to_bytes(8) if self.source.has_queries else b""
             for copy, _ in enumerate(copies if fingerprint != SKIPPED_FINGERPRINT else ()):
-                yield hashlib.blake2b(b"%d %d" % (fingerprint, copy), digest_size=8).digest(), fingerprint
+                yield query + hashlib.blake2b(b"%d %d" % (fingerprint, copy), digest_size=8).digest(), fingerprint
 
 
 def _with_checksum(row: Row, unpack_to: Path | None) -> Row:

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from veribench.core.common.errors import UsageError
-from veribench.core.schema.quality import Columns, Role, Target
+from veribench.core.schema.quality import Columns, Role
 from veribench.utils.datasets.columns import (
     LABEL_COLUMNS,
     TablePreview,
@@ -59,7 +59,7 @@ def table_source(table: DataTable, user_columns: Columns) -> DataSource:
     """Choose a table's columns, and return a source that makes a sample of each record."""
     choice = choose_columns(table.path, _preview(table), user_columns)
     columns = choice.columns
-    answers: Target = "transcript" if choice.kind == "audio" else "label"
+    answers: Literal["label", "transcript"] = "transcript" if choice.kind == "audio" else "label"
 
     def row_of(record: TableRecord) -> Row | UnusableRow:
         answer = _text_value(record, answers, columns)

@@ -1,20 +1,15 @@
 """Reads the names of a model's classes, which training tools write beside its file or into it."""
 
-import ast
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from veribench.core.common.files import read_text
 from veribench.utils.config import ModelInfo
+from veribench.utils.datasets.class_lists import MAX_LABELS_BYTES, names_by_index, parse_label_file
 from veribench.utils.models.hub_configs import class_names
 
 LABELS_FILE = "labels.txt"
-MAX_LABELS_BYTES = 10_000_000
-INDEX_FIRST = re.compile(r"(?P<index>\d{1,9})(?:\s*[:,;=.)]\s*|\s+-\s+|\s+)(?P<name>.+)")
-HEADER = re.compile(r"(\b|_)(id|idx|index|number|name|class|classes|label|labels)(\b|_)", re.IGNORECASE)
-INDEX_LAST = re.compile(r"(?P<name>.*?[^\s:,;=])[\s:,;=]{1,9}(?P<index>\d{1,9})")
 
 
 def model_class_names(model: ModelInfo) -> list[str]:
@@ -34,7 +29,7 @@ def read_class_names(folder: Path) -> list[str]:
         import yaml
 
         try:
-            return _names_by_index(yaml.safe_load(read_text(folder / "metadata.yaml", MAX_LABELS_BYTES))["names"])
+            return names_by_index(yaml.safe_load(read_text(folder / "metadata.yaml", MAX_LABELS_BYTES))["names"])
         except (yaml.YAMLError, KeyError, TypeError):  # Some other tool wrote this file.
             pass
     return class_names(read_optional_config(folder))
@@ -46,49 +41,3 @@ def read_optional_config(folder: Path) -> dict[str, Any]:
         return dict(json.loads((folder / "config.json").read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
-
-
-def parse_class_literal(text: str) -> list[str]:
-    """Return the names in a list or a dict as Python prints it, or none if the text is something else."""
-    try:
-        return _names_by_index(ast.literal_eval(text.strip()))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return []
-
-
-def parse_label_file(text: str) -> list[str]:
-    """Return the names in a label file: one on each line, with or without its index, or else a list or a dict."""
-    if text.lstrip().startswith(("{", "[")) and (names := parse_class_literal(text)):
-        return names
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    for pattern in (INDEX_FIRST, INDEX_LAST):
-        matches = [pattern.fullmatch(line) for line in lines]
-        rows = matches[1:] if matches[:1] == [None] and HEADER.search(lines[0]) else matches
-        indexed = [(int(row["index"]), _clean_name(row["name"])) for row in rows if row]
-        # In `0 stars, 1 star, 2 stars`, the number is part of the name.
-        if not 1 < len(indexed) == len(rows) or len({name for _, name in indexed}) <= 0.9 * len(indexed):
-            continue
-        indexed.sort()
-        if [index for index, _ in indexed] == list(range(len(indexed))):
-            return [name for _, name in indexed]
-        # A label may mean either such a number or the index from 0, so the number stays for matching to notice.
-        if pattern is INDEX_FIRST and [index for index, _ in indexed] == list(range(1, len(indexed) + 1)):
-            return [f"{index} {name}" for index, name in indexed]
-    return list(map(_clean_name, lines))
-
-
-def _clean_name(name: str) -> str:
-    """Return a name without its quotes. A synset before it becomes one of its synonyms."""
-    name = re.sub(r"""^(["'])(.*)\1,?$""", r"\2", name)
-    return re.sub(r"^(n\d{8})[\s:]+", r"\1, ", name)
-
-
-def _names_by_index(names: Any) -> list[str]:
-    """Return the names of a list, of a dict from index to name, or of one from name to index."""
-    if isinstance(names, dict):
-        is_by_name = all(isinstance(value, int) for value in names.values()) and all(isinstance(k, str) for k in names)
-        by_index = {str(value if is_by_name else key): key if is_by_name else value for key, value in names.items()}
-        names = [by_index.get(str(index)) for index in range(len(by_index))]
-    if not isinstance(names, list) or None in names:
-        return []
-    return [", ".join(map(str, name)) if isinstance(name, list) else str(name) for name in names]

@@ -19,14 +19,17 @@ USE_CASE_BY_ENDING = {
     "ForCausalLM": "text_generation",
     "LMHeadModel": "text_generation",
 }
-# A use case needs a model that takes this kind of data. The last two are chosen only on request.
+# A use case needs a model that takes this kind of data. The last four are chosen only on request.
 DATA_KIND_BY_USE_CASE = {
     "classification": "images",
     "text_classification": "text",
     "text_generation": "text",
     "embedding": "text",
     "speech_recognition": "audio",
+    "reranking": "text",
+    "detection": "images",
 }
+NEEDED_ENDINGS = {"reranking": "ForSequenceClassification", "detection": "ForObjectDetection"}  # of the architecture
 DATA_KIND_BY_INPUT = {"input_ids": "text", "pixel_values": "images", "input_features": "audio", "input_values": "audio"}
 
 
@@ -61,6 +64,15 @@ def from_config(config: Config, use_case: str | None, size_mb: float, **facts: A
     kinds, needed = _data_kinds(inputs), DATA_KIND_BY_USE_CASE[chosen]
     if use_case and kinds and needed not in kinds:
         raise PlanningError(f"{facts['label']} takes {kinds[0]}, and {chosen} needs a model of {needed}.")
+    if _architecture(config) and not _architecture(config).endswith(NEEDED_ENDINGS.get(chosen, "")):
+        raise PlanningError(
+            f"{facts['label']} is a {_architecture(config)}, and {chosen} needs a model {NEEDED_ENDINGS[chosen]}."
+        )
+    label_count = len(config.get("id2label") or range(2))
+    if chosen == "reranking" and label_count > 2:
+        raise PlanningError(f"{facts['label']} chooses among {label_count} classes, and reranking needs one score.")
+    if not use_case and chosen == "text_classification" and label_count == 1:
+        facts["real_use_case"] = "reranking"
     facts["token_mb"] = _token_mb(config.get("text_config", config))
     return ModelInfo(use_case=chosen, loader="transformers", classes=class_names(config), **facts)
 
@@ -110,6 +122,8 @@ def _real_use_case(config: Config, inputs: list[Input]) -> str | None:
         return "speech_recognition"
     if _data_kinds(inputs) == ["text"] and generates:
         return "text_generation"
+    if _data_kinds(inputs) == ["images"] and _architecture(config).endswith(NEEDED_ENDINGS["detection"]):
+        return "detection"
     # Some embedding models keep the name of the masked language model that they began as.
     if _data_kinds(inputs) == ["text"] and _architecture(config).endswith(("Model", "ForMaskedLM")):
         return "embedding"

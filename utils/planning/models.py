@@ -113,8 +113,12 @@ def _resolve_entry(request: Request, entry: Entry, picker: SamplePicker, dry_run
 
 
 def _implied_use_case(request: Request, entry: Entry, model: ModelInfo, picker: SamplePicker) -> str | None:
-    """Return the use case that --data or --export calls for, where the model would otherwise get a forward pass."""
-    if entry.use_case or model.use_case != "forward":
+    """Return the use case that --data or --export calls for, in place of the one that the model gets by default."""
+    if entry.use_case:
+        return None
+    if model.real_use_case == "reranking":
+        return "reranking" if entry.data and picker.open(entry.data, entry.columns).has_queries else None
+    if model.use_case != "forward":
         return None
     if not entry.data:
         return use_case_for_export(model, request.downloads) if request.export else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import get_args
@@ -12,8 +13,9 @@ from veribench.core.common.notices import Notice, WarningKind
 from veribench.core.schema.quality import DEFAULT_SAMPLES, Columns, DataKind, DataSet, Role, Target
 from veribench.utils.config import ModelInfo, Workload
 from veribench.utils.datasets.labels import SYNSET, candidate_matches
+from veribench.utils.datasets.relevance import lists_candidates, parse_relevance
 from veribench.utils.datasets.rows import DataSource, Row
-from veribench.utils.datasets.sampling import RowIndex, open_source
+from veribench.utils.datasets.sampling import TEXT_ROLES, RowIndex, open_source
 from veribench.utils.models.class_names import model_class_names
 from veribench.utils.options.request import Entry
 from veribench.utils.options.script_args import join_words
@@ -39,7 +41,7 @@ class SamplePicker:
 
     def __init__(self, max_samples: int | None) -> None:
         self._max_samples = max_samples or DEFAULT_SAMPLES
-        self._sources: dict[tuple[str, frozenset[tuple[Role, str]]], DataSource] = {}
+        self._sources: dict[tuple[str, frozenset[tuple[Role, str]], bool], DataSource] = {}
         self._indexes: dict[tuple[int, Target | None], RowIndex] = {}
         self._draws: dict[tuple[RowIndex, int, bool], tuple[DataSet, list[Row]]] = {}
 
@@ -68,10 +70,13 @@ class SamplePicker:
                     raise UsageError(f"{entry.data} has one sample, and int8 needs others too. Give --calibration.")
                 calibration, calibration_rows = self._draw(index, entry.columns, held_out, held_out=True)
             data, rows = self._draw(index, entry.columns, min(self._max_samples, index.rows - held_out))
-            if calibration and calibration.kind == data.kind and calibration.has_pairs != data.has_pairs:
+            is_alike = not calibration or calibration.kind != data.kind or calibration.has_pairs == data.has_pairs
+            if calibration and workload.takes_pairs and not is_alike:
                 raise UsageError(f"only one of {data.name} and {calibration.name} holds pairs of texts. Both must.")
             others = f", and {held_out:,} others calibrate int8" if held_out else ""
-            notes += [f"{_describe_source(index)} {len(rows):,} are used{others}.", *_label_notes(index, model)]
+            notes.append(f"{_describe_source(index)} {len(rows):,} are used{others}.")
+            is_ranked = _is_ranked(index.source, workload)
+            notes += _query_notes(index, rows, model, workload) if is_ranked else _label_notes(index, model)
             warnings += [
                 *_left_out_warnings(index),
                 *_overlap_warnings(rows, calibration_rows),
@@ -79,11 +84,11 @@ class SamplePicker:
             ]
         return Samples(data, calibration, list(dict.fromkeys(warnings)), notes)
 
-    def open(self, path: str, columns: Columns) -> DataSource:
+    def open(self, path: str, columns: Columns, for_detection: bool = False) -> DataSource:
         """Return the data at a path, opening it only the first time."""
-        key = path, frozenset(columns.items())
+        key = path, frozenset(columns.items()), for_detection
         if key not in self._sources:
-            self._sources[key] = open_source(path, columns)
+            self._sources[key] = open_source(path, columns, for_detection)
         return self._sources[key]
 
     def _calibration_columns(self, path: str, entry: Entry) -> Columns:
@@ -100,22 +105,16 @@ class SamplePicker:
 
     def _index(self, path: str, columns: Columns, model: ModelInfo, workload: Workload, with_answers: bool) -> RowIndex:
         """Return the index of the data's usable rows, after checking that the workload takes such data."""
-        source = self.open(path, columns)
+        source = self.open(path, columns, with_answers and workload.answers == "boxes")
         if source.kind not in workload.data:
             takes = " or ".join(KIND_NAMES[kind] for kind in workload.data)
             remedy = " --columns names other columns of a table." if source.columns and not source.arrays else ""
             raise PlanningError(f"{path} is {KIND_NAMES[source.kind]}, and {model.label} is scored on {takes}.{remedy}")
-        if "text_pair" in source.columns and not workload.takes_pairs:
-            words = join_words([f"text={source.columns['text']}", "text_pair="])
-            raise PlanningError(
-                f"{path} holds pairs of texts, and {model.label} takes one text. "
-                f"Give --columns {words} to use only the first."
-            )
-        if workload.takes_pairs and "text_pair" in source.column_warnings:
-            raise UsageError(source.column_warnings["text_pair"])
-        if with_answers and workload.answers and workload.answers in source.column_warnings:
-            raise UsageError(source.column_warnings[workload.answers])
-        target = source.answers if with_answers and source.answers == workload.answers else None
+        _check_texts(path, source, model, workload)
+        answers = "label" if _is_ranked(source, workload) else workload.answers
+        if with_answers and answers and answers != "boxes" and answers in source.column_warnings:
+            raise UsageError(source.column_warnings[answers])
+        target = source.answers if with_answers and source.answers == answers else None
         key = id(source), target
         if key not in self._indexes:
             self._indexes[key] = RowIndex(source, target)
@@ -129,6 +128,51 @@ class SamplePicker:
         return self._draws[key]
 
 
+def _is_ranked(source: DataSource, workload: Workload) -> bool:
+    """Return whether the workload is scored by its ranking of this data's passages."""
+    return source.has_queries and workload.ranks_passages
+
+
+def _check_texts(path: str, source: DataSource, model: ModelInfo, workload: Workload) -> None:
+    """Raise an error unless the data has one text in each row, or two, as the workload needs."""
+    columns = source.columns
+    names = [f"query={columns.get('text', 'NAME')}", f"passage={columns.get('text_pair', 'NAME')}"]
+    if workload.ranks_passages and workload.takes_pairs and not source.has_queries:
+        raise PlanningError(
+            f"{model.label} ranks passages for a query, and {path} has no columns `query` and `passage`. "
+            f"Name them with --columns {join_words(names)}."
+        )
+    if "text_pair" in columns and not (workload.takes_pairs or _is_ranked(source, workload)):
+        words = join_words([f"text={columns['text']}", "text_pair="])
+        or_rank = (
+            f", or --columns {join_words(names)} to rank the second for the first" if workload.ranks_passages else ""
+        )
+        raise PlanningError(
+            f"{path} holds pairs of texts, and {model.label} takes one text. "
+            f"Give --columns {words} to use only the first{or_rank}."
+        )
+    if (workload.takes_pairs or _is_ranked(source, workload)) and "text_pair" in source.column_warnings:
+        raise UsageError(source.column_warnings["text_pair"])
+
+
+def _query_notes(index: RowIndex, rows: list[Row], model: ModelInfo, workload: Workload) -> list[str]:
+    """Return a note on the drawn queries. Raise PlanningError if a label is no relevance, or nothing can be ranked."""
+    grades = {label: parse_relevance(label, index.source.path) for label in sorted(index.labels)}
+    by_query = defaultdict[str | None, set[object]](set)
+    for row in rows:
+        by_query[row.text].add(grades.get(row.answer or "", row.text_pair))
+    if grades and not any(grades.values()):
+        raise PlanningError(f"every relevance label in {index.source.path} is 0, so no order is better than another.")
+    choices = list(map(len, by_query.values()))
+    if workload.takes_pairs and max(choices) == 1:
+        raise PlanningError(
+            f"no query in {index.source.path} has two passages{' of different relevance' if grades else ''}, so "
+            f"{model.label} has nothing to rank. Give each query a row for each of its candidates."
+        )
+    what = "its own passages" if workload.takes_pairs or lists_candidates(choices) else "all their passages"
+    return [f"They hold {pluralize(len(by_query), 'query')}, and each ranks {what}."]
+
+
 def _held_out_count(rows: int) -> int:
     """Return how many rows to keep for calibration: a tenth, but enough to calibrate on where the data is small."""
     return min(MAX_HELD_OUT_SAMPLES, max(rows // 10, min(8, rows // 2)))
@@ -137,9 +181,15 @@ def _held_out_count(rows: int) -> int:
 def _describe_source(index: RowIndex) -> str:
     source = index.source
     used = {role: name for role, name in source.columns.items() if role not in get_args(Target) or role == index.target}
+    if source.has_queries:
+        used = {
+            next((alias for alias in TEXT_ROLES if TEXT_ROLES[alias] == role), role): name
+            for role, name in used.items()
+        }
     columns = f", with the columns {join_words([f'{role}={name}' for role, name in used.items()])}" if used else ""
     folders = ", labelled by their folders" if index.target and source.has_class_folders else ""
-    return f"{source.path.name} has {pluralize(index.rows, 'row')} of {source.kind}{columns}{folders}."
+    boxes = ", with labelled boxes" if index.target == "boxes" else ""
+    return f"{source.path.name} has {pluralize(index.rows, 'row')} of {source.kind}{columns}{folders}{boxes}."
 
 
 def _label_notes(index: RowIndex, model: ModelInfo) -> list[str]:
@@ -147,7 +197,7 @@ def _label_notes(index: RowIndex, model: ModelInfo) -> list[str]:
 
     A model file is never refused here, since only running it shows whether it is a classifier at all.
     """
-    if not index.labels:
+    if not index.labels or (index.source.has_queries and not model_class_names(model)):
         return []
     labels, classes = index.known_labels, model_class_names(model)
     later = [
@@ -162,7 +212,8 @@ def _label_notes(index: RowIndex, model: ModelInfo) -> list[str]:
             return later
         raise PlanningError(f"{model.label} on {index.source.path.name}: {error}") from error
     pairs = [f"{label} -> {n} ({classes[n]})" for label, n in sorted(match.classes.items(), key=lambda pair: pair[1])]
-    doubt = " That is a guess, which the reference's answers must confirm." if match.guess or others else ""
+    is_a_guess = match.guess or others or (index.target == "boxes" and not labels.order)
+    doubt = " That is a guess, which the reference's answers must confirm." if is_a_guess else ""
     return [f"The labels map to the classes of {model.label} so: {abbreviated_list(pairs)}.{doubt}"]
 
 

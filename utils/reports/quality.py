@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from veribench.core.analysis.metrics.definitions import QUALITY_METRICS
 from veribench.core.analysis.quality.assessment import format_points
-from veribench.core.common.formatting import pluralize
+from veribench.core.common.formatting import plural_of, pluralize
 from veribench.core.schema import Result
 from veribench.core.schema.quality import Quality, QuantizationRecipe
 from veribench.utils.reports.tables import Table, label_columns, make_table, name_without_batch, short_name
@@ -21,9 +21,9 @@ def format_quality_metric(name: str, value: float | None) -> str:
         return ""
     if name.startswith(("flips", "extra")):
         return f"{value:,.0f}"
-    if "cosine" in name:
+    if "cosine" in name or name.startswith("ndcg"):
         return f"{value:.4f}"
-    if name.endswith(("_percent", "perplexity")):
+    if name.endswith(("_percent", "perplexity")) or name.startswith("map_"):
         return f"{value:,.2f}"
     return format_number(value)
 
@@ -136,13 +136,13 @@ def explain_undecided(result: Result, quality: Quality) -> str:
         return quality.why_undecided or ""
     if not needed:
         return f"its loss is too close to the limit of {quality.limit:g} for any number of samples to decide"
-    # The verdict counts independent samples or windows, and --max-samples counts the data's rows.
+    # The verdict counts independent samples, windows or queries, and --max-samples counts the data's rows.
     units_scored = quality.independent_samples or quality.samples
     if quality.unit == "sample" and units_scored == quality.samples:
         rows_needed = needed
     else:
         rows_needed = math.ceil(needed * data.samples / units_scored)
-    units = f"{'independent ' if quality.independent_samples else ''}{quality.unit}s"
+    units = f"{'independent ' if quality.independent_samples else ''}{plural_of(quality.unit)}"
     available = f"{data.rows:,}" if rows_needed == needed else f"about {units_scored * data.rows // data.samples:,}"
     advice = f"give --max-samples {rows_needed}" if rows_needed <= data.rows else f"{data.name} has {available}"
     return f"about {needed:,} {units} would decide it; {advice}"

@@ -57,7 +57,12 @@ def ranking_table(ranking: Ranking, duels: Sequence[Duel] = ()) -> Table | None:
     numeric = rows[0].keys() - {*label_columns(results[0]), "Quality"}
     spec = results[0].spec
     order = f"latency at {spec.rate:g} calls a second" if spec.is_paced else "speed"
-    return make_table(f"{ranking.model}: ranked by {'' if _total_speed_column(results[0]) else 'median '}{order}", rows, numeric, _legend(ranking, duels))
+    return make_table(
+        f"{ranking.model}: ranked by {'' if _total_speed_column(results[0]) else 'median '}{order}",
+        rows,
+        numeric,
+        _legend(ranking, duels),
+    )
 
 
 def _total_speed_column(result: Result) -> dict[str, str]:

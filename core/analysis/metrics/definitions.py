@@ -144,6 +144,10 @@ def _fall(before: float, after: float) -> float:
     return before - after
 
 
+def _fall_in_hundredths(before: float, after: float) -> float:
+    return 100 * (before - after)
+
+
 def _latency(percent: int, column: str | None = None) -> SampleStatistic:
     return SampleStatistic(
         "ms",
@@ -242,11 +246,13 @@ METRICS: dict[str, Metric] = {
     "flips_to_wrong": QualityMetric(title="To wrong"),
     "flips_to_right": QualityMetric(better="higher", title="To right"),
     "kl_divergence": QualityMetric(floor=1e-6, title="KL"),
-    "embedding_cosine": QualityMetric(
-        better="higher", title="Cosine", points_lost=lambda before, after: 100 * (before - after)
-    ),
+    "ndcg_at_10": QualityMetric(better="higher", title="NDCG@10", points_lost=_fall_in_hundredths),
+    "top_hit_agreement_percent": QualityMetric("%", "higher", title="Same top hit %", points_lost=_fall),
+    "embedding_cosine": QualityMetric(better="higher", title="Cosine", points_lost=_fall_in_hundredths),
     "embedding_cosine_worst": QualityMetric(better="higher", title="Worst cosine"),
     "neighbours_kept_percent": QualityMetric("%", "higher", title="Neighbours %", points_lost=_fall),
+    "map_50_95": QualityMetric("%", "higher", title="mAP 50-95", points_lost=_fall),
+    "map_50": QualityMetric("%", "higher", title="mAP 50", points_lost=_fall),
     "boxes_found_percent": QualityMetric("%", "higher", title="Boxes found %", points_lost=_fall),
     "extra_boxes": QualityMetric(title="Extra boxes"),
     "row_error_median": QualityMetric(floor=1e-5, title="Median error"),

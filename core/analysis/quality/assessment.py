@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 # Only these mean anything for the reference itself, since the others compare a model with the reference.
-ABSOLUTE_METRICS = ("accuracy_percent", "word_error_percent", "perplexity")
+ABSOLUTE_METRICS = ("accuracy_percent", "word_error_percent", "perplexity", "ndcg_at_10", "map_50_95", "map_50")
 BEST_TO_WORST = ("kept", "undecided", "lost")
 
 
@@ -62,6 +62,8 @@ def assess(spec: Spec, candidate: Scores, reference: Scores, reference_name: str
         if not (candidate.file and candidate.kind and reference.file and reference.kind):
             raise NotComparable(candidate.why_unscored or f"the reference has no score: {reference.why_unscored}")
         kinds = {candidate.kind, reference.kind}
+        if bool(candidate.queries) != bool(reference.queries):
+            raise NotComparable("only one of it and the reference is scored by its ranking of the passages")
         if len(kinds) > 1 and not ("forward" in kinds and kinds & {"classes", "embedding"}):
             raise NotComparable("the reference does another task")
         if candidate is not reference and _is_constant(reference.file):
@@ -102,17 +104,27 @@ def assess(spec: Spec, candidate: Scores, reference: Scores, reference_name: str
 
 def _compute_measures(candidate: Scores, reference: Scores, left_out: Container[int] = ()) -> "QualityMeasures":
     """Return the measures of quality for the kind of task, without the rows whose numbers are `left_out`."""
+    from veribench.core.analysis.quality.detection import measure_detection
     from veribench.core.analysis.quality.measures import MEASURES, ClassNames, NotComparable
     from veribench.core.analysis.quality.pairing import paired_rows
+    from veribench.core.analysis.quality.retrieval import measure_rankings
 
     pairs = paired_rows(candidate, reference, left_out)
     if not (first := next(pairs, None)):
         raise NotComparable("no sample could be read")
     kind = candidate.kind if reference.kind == "forward" else reference.kind
     assert kind
-    return MEASURES[kind](
-        itertools.chain([first], pairs), ClassNames(candidate.classes, reference.classes, reference.index_class_count)
-    )
+    pairs = itertools.chain([first], pairs)
+    classes = ClassNames(candidate.classes, reference.classes, reference.index_class_count)
+    if kind == "detection":
+        return measure_detection(list(pairs), classes)
+    if not reference.queries:
+        return MEASURES[kind](pairs, classes)
+    all_pairs = list(pairs)
+    measures = measure_rankings(all_pairs, candidate, reference)
+    if kind == "embedding" and first.actual[0].size == first.expected[0].size:
+        measures.metrics |= MEASURES[kind](all_pairs, classes).metrics
+    return measures
 
 
 def _is_constant(file: str) -> bool:

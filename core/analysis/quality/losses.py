@@ -100,8 +100,6 @@ def mean_loss(points: Sequence[float], weights: Sequence[float] | None = None, u
 
     The interval allows for rare failures that no sample showed. `unseen` is what a sample that fails completely loses.
     """
-    from scipy.special import stdtrit
-
     samples, total = len(points), sum(weights) if weights else len(points)
     shares = [weight * samples / total for weight in weights] if weights else [1.0] * samples
     mean = math.fsum(share * loss for share, loss in zip(shares, points, strict=True)) / samples
@@ -109,6 +107,26 @@ def mean_loss(points: Sequence[float], weights: Sequence[float] | None = None, u
         math.fsum(share**2 * (loss - mean) ** power for share, loss in zip(shares, points, strict=True)) / samples
         for power in (2, 1, 0)
     )
+    return _widened_t_loss(
+        mean, samples, (squares, slope, weight_squares), unseen, 0 if min(points) >= 0 else -math.inf
+    )
+
+
+def loss_with_standard_error(points: float, standard_error: float, samples: int, unseen: float) -> Loss:
+    """Return a loss that is no mean of its samples, such as mAP's, with an interval like that of `mean_loss`."""
+    return _widened_t_loss(points, samples, (standard_error**2 * samples, 0, 1), unseen, -math.inf)
+
+
+def _widened_t_loss(
+    mean: float, samples: int, moments: tuple[float, float, float], unseen: float, floor: float
+) -> Loss:
+    """Return a loss whose t interval allows for `UNSEEN_ROWS`, and reaches no lower than `floor`.
+
+    `moments` are the means of each sample's squared weight times its deviation to the powers 2, 1 and 0.
+    """
+    from scipy.special import stdtrit
+
+    squares, slope, weight_squares = moments
 
     def bound(count: float, added: float, sign: int) -> float:
         """Return one end of the interval, after adding UNSEEN_ROWS rows that each lose `added`."""
@@ -117,8 +135,6 @@ def mean_loss(points: Sequence[float], weights: Sequence[float] | None = None, u
         shift = centre - mean
         spread = count * (squares - 2 * shift * slope + shift**2 * weight_squares) + UNSEEN_ROWS * (added - centre) ** 2
         return centre + sign * float(stdtrit(rows - 1, 0.975)) * math.sqrt(max(0, spread) / (rows - 1) / rows)
-
-    floor = 0 if min(points) >= 0 else -math.inf
 
     def interval_at(count: float) -> Interval:
         return max(floor, bound(count, min(0, mean), -1)), bound(count, max(unseen, mean), 1)

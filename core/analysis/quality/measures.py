@@ -1,4 +1,7 @@
-"""Computes the measures of quality for each kind of task, from a model's outputs beside the reference's."""
+"""Computes the measures of quality for each kind of task, from a model's outputs beside the reference's.
+
+Those of detectors are in `detection`, and those of rankings in `retrieval`.
+"""
 
 import math
 from collections import Counter
@@ -17,7 +20,6 @@ MIN_SAMPLES_TO_TEST_CHANCE = 20
 MAX_FLIPS_NAMED = 10
 NEIGHBOURS = 10
 MAX_NEIGHBOUR_SAMPLES = 4000  # the work grows with the square of their number
-MIN_IOU = 0.5
 CLASSES_DIFFER = "its classes have other names than the reference's, and some have other numbers"
 # A window that was not scored may lose this many times the usual change of a window, and at most this many percent.
 UNSEEN_CHANGES, UNSEEN_PERPLEXITY = 10, 10
@@ -34,6 +36,7 @@ class SamplePair:
     expected: list[np.ndarray]
     steady_norms: dict[int, float]  # by position: the norm that each nearly constant part's error is judged against
     sample_hash: str = ""  # the short digest that identifies a labelled sample
+    number: int = 0  # of its row in the file of scores
 
 
 @dataclass(frozen=True)
@@ -178,7 +181,7 @@ def _measure_embeddings(pairs: Iterable[SamplePair], classes: ClassNames) -> Qua
     vectors = [(pair.actual[0].ravel(), pair.expected[0].ravel()) for pair in pairs]
     if len({actual.size for actual, _ in vectors}) > 1 or len({expected.size for _, expected in vectors}) > 1:
         raise NotComparable("it gives a vector for each token, not one for the sentence")
-    actual, expected = (_unit_rows(np.stack(side)) for side in zip(*vectors, strict=True))
+    actual, expected = (unit_rows(np.stack(side)) for side in zip(*vectors, strict=True))
     kept = _neighbours_kept(actual[:MAX_NEIGHBOUR_SAMPLES], expected[:MAX_NEIGHBOUR_SAMPLES])
     metrics = {"neighbours_kept_percent": float(np.mean(kept))} if kept else {}
     if actual.shape != expected.shape:  # another model's space, in which only neighbours can be compared
@@ -190,7 +193,8 @@ def _measure_embeddings(pairs: Iterable[SamplePair], classes: ClassNames) -> Qua
     return QualityMeasures("embedding_cosine", mean_loss((100 * (1 - cosines)).tolist()), metrics)
 
 
-def _unit_rows(rows: np.ndarray) -> np.ndarray:
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    """Return each row scaled to a length of 1."""
     rows = np.nan_to_num(rows.astype(np.float64), posinf=0, neginf=0)
     return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30))
 
@@ -206,36 +210,6 @@ def _neighbours_kept(actual: np.ndarray, expected: np.ndarray) -> list[float]:
         cutoff = np.partition(reference_similarities, -count)[-count] - 1e-6
         kept.append(100 * float((reference_similarities[nearest] >= cutoff).mean()))
     return kept
-
-
-def box_iou(first: np.ndarray, second: np.ndarray) -> float:
-    """Return the intersection over union of two boxes, each given as x1, y1, x2, y2."""
-    width = max(0, min(first[2], second[2]) - max(first[0], second[0]))
-    height = max(0, min(first[3], second[3]) - max(first[1], second[1]))
-    union = sum((box[2] - box[0]) * (box[3] - box[1]) for box in (first, second)) - width * height
-    return float(width * height / max(1e-12, union))
-
-
-def _measure_detection(pairs: Iterable[SamplePair], classes: ClassNames) -> QualityMeasures:
-    """Measure the share of the reference's boxes that the cell finds. A row of an output starts with class and box."""
-    if list(map(normalize_class_name, classes.candidate)) != list(map(normalize_class_name, classes.reference)):
-        raise NotComparable("it finds other classes than the reference")
-    missed, boxes, extra = [], [], 0
-    for pair in pairs:
-        unmatched = list(pair.actual[0])
-        for expected in pair.expected[0]:
-            overlaps = [box_iou(box[1:], expected[1:]) if box[0] == expected[0] else 0 for box in unmatched]
-            if max(overlaps, default=0) >= MIN_IOU:
-                del unmatched[int(np.argmax(overlaps))]
-        boxes.append(len(pair.expected[0]))
-        missed.append(100 * (boxes[-1] - len(pair.actual[0]) + len(unmatched)) / max(1, boxes[-1]))
-        extra += len(unmatched)
-    if not any(boxes):
-        raise NotComparable("the reference finds nothing in these images")
-    loss = mean_loss(missed, boxes)
-    return QualityMeasures(
-        "boxes_found_percent", loss, {"boxes_found_percent": 100 - loss.points, "extra_boxes": extra}
-    )
 
 
 def _measure_speech(pairs: Iterable[SamplePair], classes: ClassNames) -> QualityMeasures:
@@ -302,7 +276,6 @@ def _measure_forward_pass(pairs: Iterable[SamplePair], classes: ClassNames) -> Q
 MEASURES: dict[ScoreKind, Callable[[Iterable[SamplePair], ClassNames], QualityMeasures]] = {
     "classes": _measure_classification,
     "embedding": _measure_embeddings,
-    "detection": _measure_detection,
     "speech": _measure_speech,
     "language": _measure_perplexity,
     "forward": _measure_forward_pass,

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from veribench.benchmarks.quality.class_prediction import confirm_class_order
 from veribench.core.common.errors import SkipModel, UsageError
+from veribench.utils.datasets.class_lists import parse_label_file
 from veribench.utils.datasets.labels import LabelMatch, Labels, candidate_matches, match_labels
-from veribench.utils.models.class_names import parse_label_file
 
 import numpy as np
 import onnx
