@@ -11,6 +11,13 @@ from tiny_models import built
 
 pytestmark = pytest.mark.model
 
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+NO_MASK = """
+class NoMask:
+    def prepare(self, model):
+        return lambda input_ids, **others: model(input_ids)
+"""
+
 
 @pytest.fixture
 def lengths():
@@ -34,10 +41,8 @@ def test_compiled_variants_take_every_length_and_recompiling_is_a_finding(bench,
 
 
 def test_a_variant_that_is_wrong_only_on_padded_batches_fails(bench, lengths):
-    Path("mine.py").write_text(
-        "class NoMask:\n    def prepare(self, model):\n        return lambda input_ids, **others: model(input_ids)\n"
-    )
-    words = ["--model", built("language") / "sentiment", "--data", "texts.txt", "--batch_size", 12, *CPU]
+    Path("mine.py").write_text(NO_MASK)
+    words = ["--model", SST2, "--data", "texts.txt", "--batch_size", 2, *CPU]
     result = bench(*words, "--framework", "pytorch", "--variant", "mine.py:NoMask").result
     assert (result["status"], check(result, "parity_on_a_timed_batch")["passed"]) == ("FAIL", False)
     assert check(result, "parity")["passed"]  # The built-in inputs have no padding.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from veribench.core.analysis.metrics.budgets import samples_for_percentiles
 from veribench.core.schema import Spec
 
-MIN_TIMED_BATCHES = 8
+MIN_TIMED_BATCHES = {"arrival": 8, "sorted": 16}  # Sorted batches differ more, and the longest may be far longer.
 MAX_TIMED_BATCHES = 64
 MIN_PACED_BATCHES = 4
 PACED_PASS_S = 20  # with a slow --rate, fewer batches are timed, so that a pass takes about this long
@@ -50,7 +50,9 @@ def timed_batch_count(spec: Spec, timed_samples: int, available: int) -> int:
 
     A budget on a tail percentile gets as many different batches as that percentile needs samples.
     """
-    count = min(MAX_TIMED_BATCHES, max(MIN_TIMED_BATCHES, timed_samples // (spec.batch_size or 1)))
+    count = min(
+        MAX_TIMED_BATCHES, max(MIN_TIMED_BATCHES[spec.batching or "arrival"], timed_samples // (spec.batch_size or 1))
+    )
     if available <= 1.5 * count:  # So few leave no good choice, and cost little more.
         count = available
     if spec.rate:
@@ -61,24 +63,25 @@ def timed_batch_count(spec: Spec, timed_samples: int, available: int) -> int:
 def representative_batches(batches: Sequence[Batch], count: int) -> list[Batch]:
     """Return `count` of the batches, in their order, whose sizes are distributed as those of them all.
 
-    The batches are ranked by size and divided into `count` strata. Each stratum gives the batch that keeps the padded
-    and the real size of the choice nearest to their fair share of the totals so far.
+    The batches are ranked by size and divided into `count` strata. For each stratum, the batch is taken, from it or
+    from a neighbour, that keeps the padded and the real size of the choice nearest to their share of the totals so far.
     """
     ranked = sorted(range(len(batches)), key=lambda index: (-batches[index].padded_size, -batches[index].real_size))
     sizes = [(batches[index].padded_size, batches[index].real_size) for index in ranked]
     mean_padded, mean_real = (sum(column) / len(sizes) for column in zip(*sizes, strict=True))
-    width, chosen = len(batches) / count, []
+    width, chosen = len(batches) / count, set[int]()
     padded_owed = real_owed = 0.0
     for stratum in range(count):
         start, end = stratum * width, (stratum + 1) * width
         for rank in range(int(start), min(len(sizes), int(end) + 1)):  # A batch may lie partly in two strata.
             weight = (min(end, rank + 1) - max(start, rank)) / width
             padded_owed, real_owed = padded_owed + weight * sizes[rank][0], real_owed + weight * sizes[rank][1]
+        nearby = set(range(max(0, round(start - width)), min(len(sizes), round(end + width))))
         errors = {
             rank: ((sizes[rank][0] - padded_owed) / mean_padded) ** 2 + ((sizes[rank][1] - real_owed) / mean_real) ** 2
-            for rank in range(round(start), round(end))
+            for rank in sorted(nearby - chosen or set(range(len(sizes))) - chosen)
         }
         best = min(errors, key=errors.__getitem__)
         padded_owed, real_owed = padded_owed - sizes[best][0], real_owed - sizes[best][1]
-        chosen.append(ranked[best])
-    return [batches[index] for index in sorted(chosen)]
+        chosen.add(best)
+    return [batches[index] for index in sorted(ranked[rank] for rank in chosen)]

@@ -49,7 +49,8 @@ def with_data_shapes(
         free = [
             input_ for input_ in known if input_.name in TOKEN_INPUTS and isinstance((input_.shape or [0])[-1], str)
         ]
-        added = [Input(name=input_.name, shape=[_batch_of(input_), "LENGTH"]) for input_ in free]
+        length = next((input_.shape[-1] for input_ in given if input_.name in TOKEN_INPUTS and input_.shape), "LENGTH")
+        added = [Input(name=input_.name, shape=[_batch_of(input_), length]) for input_ in free]
     else:
         by_name = {input_.name or "": input_ for input_ in known}
         arrays = data.arrays or {}
