@@ -136,6 +136,9 @@ class _CapturedGraph:
     def __init__(self, model: Any, inputs: tuple[torch.Tensor, ...], pool: Any) -> None:
         # The buffers are copies, or a check that feeds other rows would overwrite the timed inputs.
         self._buffers, self._last_inputs = [tensor.clone() for tensor in inputs], inputs
+        self._capture(model, pool)
+
+    def _capture(self, model: Any, pool: Any) -> None:
         torch.set_autocast_cache_enabled(False)  # the graph would point at casts that autocast later frees
         side_stream = torch.cuda.Stream()
         side_stream.wait_stream(torch.cuda.current_stream())

@@ -7,12 +7,14 @@ lengths and the same share of padding as all of them.
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from veribench.core.analysis.metrics.budgets import samples_for_percentiles
 from veribench.core.schema import Spec
 
 MIN_TIMED_BATCHES = {"arrival": 8, "sorted": 16}  # Sorted batches differ more, and the longest may be far longer.
 MAX_TIMED_BATCHES = 64
+SIZE_TOLERANCE = 0.03  # how far the mean size of the timed batches may be from that of all the batches
 MIN_PACED_BATCHES = 4
 PACED_PASS_S = 20  # with a slow --rate, fewer batches are timed, so that a pass takes about this long
 
@@ -61,6 +63,25 @@ def timed_batch_count(spec: Spec, timed_samples: int, available: int) -> int:
 
 
 def representative_batches(batches: Sequence[Batch], count: int) -> list[Batch]:
+    """Return `count` of the batches to stand for them all, or up to twice as many if so few cannot match their size."""
+
+    def size_error(chosen: Sequence[Batch]) -> float:
+        return max(abs(own / every - 1) for own, every in zip(_mean_sizes(chosen), _mean_sizes(batches), strict=True))
+
+    choices = []
+    for tried in range(count, min(2 * count, len(batches)) + 1):
+        choices.append(_stratified_batches(batches, tried))
+        if size_error(choices[-1]) <= SIZE_TOLERANCE:
+            break
+    return min(choices, key=size_error)
+
+
+def _mean_sizes(batches: Sequence[Batch]) -> tuple[float, float]:
+    """Return the mean padded size and the mean real size."""
+    return fmean(batch.padded_size for batch in batches), fmean(batch.real_size for batch in batches)
+
+
+def _stratified_batches(batches: Sequence[Batch], count: int) -> list[Batch]:
     """Return `count` of the batches, in their order, whose sizes are distributed as those of them all.
 
     The batches are ranked by size and divided into `count` strata. For each stratum, the batch is taken, from it or
@@ -68,7 +89,7 @@ def representative_batches(batches: Sequence[Batch], count: int) -> list[Batch]:
     """
     ranked = sorted(range(len(batches)), key=lambda index: (-batches[index].padded_size, -batches[index].real_size))
     sizes = [(batches[index].padded_size, batches[index].real_size) for index in ranked]
-    mean_padded, mean_real = (sum(column) / len(sizes) for column in zip(*sizes, strict=True))
+    mean_padded, mean_real = _mean_sizes(batches)
     width, chosen = len(batches) / count, set[int]()
     padded_owed = real_owed = 0.0
     for stratum in range(count):

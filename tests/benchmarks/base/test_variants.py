@@ -44,14 +44,15 @@ def test_pruning_is_judged_by_the_known_answer_and_on_many_rows(bench):
 
 
 def test_a_cuda_graph_does_not_overwrite_the_timed_inputs(monkeypatch):
-    def capture(self):
-        self._output = torch.empty(1)
-        self._graph = types.SimpleNamespace(replay=lambda: self._output.copy_(self._model(*self._buffers)))
+    def capture(self, model, pool):
+        self._output = model(*self._buffers)
+        self.graph = types.SimpleNamespace(replay=lambda: self._output.copy_(model(*self._buffers)), pool=object)
 
-    monkeypatch.setattr(variants.CudaGraph, "_capture", capture)
+    monkeypatch.setattr(variants._CapturedGraph, "_capture", capture)
     model, glowing, damning = variants.CudaGraph().prepare(nn.Tanh()), torch.tensor([9.0]), torch.tensor([-9.0])
     assert [round(model(rows).item()) for rows in (glowing, glowing, damning, glowing)] == [1, 1, -1, 1]
     assert glowing.item() == 9
+    assert model(torch.tensor([9.0, -9.0])).round().tolist() == [1, -1]  # Another shape gets a graph of its own.
 
 
 @pytest.mark.model
