@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.base.state import BatchChoice
-from veribench.benchmarks.samples.batch_choice import choose_batches, describe_choice
+from veribench.benchmarks.samples.batch_choice import choose_batches
 from veribench.benchmarks.samples.encoders import UnreadableSample, read_audio
 from veribench.benchmarks.samples.loading import load_samples
 from veribench.core.analysis.quality.text_matching import normalized_words, word_errors
@@ -32,8 +32,8 @@ def prepare_timed_clips(spec: Spec, data: DataSet, model_folder: Path) -> dict[s
     folder = cached_folder("batches", key, lambda target: _save_lengths(data, extractor.sampling_rate, target))
     lengths = dict(json.loads((folder / LENGTHS_FILE).read_bytes()))
     window = getattr(extractor, "n_samples", 0)  # Whisper pads every clip to this.
-    batches, available = choose_batches(lengths, spec, lambda longest: max(longest, window))
-    return {"timed_clips": [batch.numbers for batch in batches], "batch_choice": describe_choice(batches, available)}
+    batches, choice = choose_batches(lengths, spec, lambda longest: max(longest, window))
+    return {"timed_clips": [batch.numbers for batch in batches], "batch_choice": choice}
 
 
 def _save_lengths(data: DataSet, rate: int, folder: Path) -> None:
@@ -61,7 +61,8 @@ class TimedClips(DataBatches):
         decode: Callable[[Any], list[str]],
     ) -> None:
         self._batches, self._run_step, self._decode = batches, run_step, decode
-        self.shapes = [next(iter(batch.values())).shape for batch in batches]
+        self.shapes = [next(iter(batch.values())).shape for batch in batches[: choice["timed"]]]
+        self.has_larger_batch = len(batches) > choice["timed"]
         self.count, self.typical = BatchCount(timed=choice["timed"], available=choice["available"]), choice["typical"]
 
     def feed(self, index: int) -> Any:
@@ -69,7 +70,8 @@ class TimedClips(DataBatches):
 
     def check_last(self, output: Any, v: Validator) -> None:
         """Check that the batch gives the same transcripts again. Scoring judges whether they are right."""
-        timed, again = (" ".join(self._decode(tokens)) for tokens in (output, self._run_step(self._batches[-1])))
+        last = self._batches[self.count.timed - 1]
+        timed, again = (" ".join(self._decode(tokens)) for tokens in (output, self._run_step(last)))
         changed, words = word_errors(timed, again), len(normalized_words(again))
         detail = f"{changed} of {words} words differ when the batch is transcribed again"
         v.expect("repeatable_on_a_timed_batch", changed <= max(1, MAX_SHARE_OF_WORDS_CHANGED * words), detail, "finite")
@@ -77,7 +79,8 @@ class TimedClips(DataBatches):
     def describe(self) -> list[TimedInput]:
         """Return a description of each input, with the range of its shapes."""
         names = [name for name, value in self._batches[self.typical].items() if torch.is_tensor(value)]
+        timed = self._batches[: self.count.timed]
         return [
-            TimedInput.of_batches(name, [list(batch[name].shape) for batch in self._batches if name in batch], 0)
+            TimedInput.of_batches(name, [list(batch[name].shape) for batch in timed if name in batch], 0)
             for name in names
         ]

@@ -11,15 +11,19 @@ from veribench.utils.datasets.batching import Batch, make_batches, representativ
 
 def choose_batches(
     lengths: Mapping[int, int], spec: Spec, padded_length: Callable[[int], int]
-) -> tuple[list[Batch], int]:
-    """Return the batches that the cell times, and how many all the samples make. `make_batches` has the arguments."""
+) -> tuple[list[Batch], BatchChoice]:
+    """Return the batches that the cell runs, and the facts about them. `make_batches` has the arguments.
+
+    The timed batches come first. The largest of all follows if none of them is as large, since it sets the peak memory.
+    """
     batches = make_batches(lengths, spec, padded_length)
     count = timed_batch_count(spec, registry().workloads[spec.use_case].timed_samples, len(batches))
-    return representative_batches(batches, count), len(batches)
+    timed = representative_batches(batches, count, may_add=not spec.rate)  # A paced cell reports no throughput.
+    largest = max([*timed, *batches], key=lambda batch: batch.padded_size)
+    return timed if largest in timed else [*timed, largest], _describe_choice(timed, len(batches))
 
 
-def describe_choice(batches: Sequence[Batch], available: int) -> BatchChoice:
-    """Return the facts about the timed batches that a round needs."""
+def _describe_choice(batches: Sequence[Batch], available: int) -> BatchChoice:
     real, padded = sum(batch.real_size for batch in batches), sum(batch.padded_size for batch in batches)
     by_size = sorted(range(len(batches)), key=lambda index: batches[index].padded_size)
     return {

@@ -43,6 +43,6 @@ def as_separate_texts(samples: Samples, query_prompt: str, passage_prompt: str) 
         queries.append(
             Query(row=numbers[f"{query_prompt}{pairs[0].text}"], passages=passages, relevance=query.relevance)
         )
-    has_a_choice = lists_candidates([len(set(query.relevance or query.passages)) for query in queries])
+    has_a_choice = lists_candidates([query.relevance or [None] * len(set(query.passages)) for query in queries])
     corpus = [] if has_a_choice else sorted({row for query in queries for row in query.passages})
     return replace(samples, rows=list(rows.values()), queries=queries, corpus=corpus)

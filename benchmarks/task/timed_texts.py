@@ -8,7 +8,7 @@ from typing import Any
 
 from veribench.benchmarks.base.outputs import has_nan_or_inf
 from veribench.benchmarks.base.state import FACTS_FILE, Arrays, State, read_facts
-from veribench.benchmarks.samples.batch_choice import choose_batches, describe_choice
+from veribench.benchmarks.samples.batch_choice import choose_batches
 from veribench.benchmarks.samples.encoders import TextEncoder, read_batches
 from veribench.benchmarks.task.task import Task
 from veribench.core.common.cache import cached_folder
@@ -17,6 +17,7 @@ from veribench.core.schema.quality import DataSet
 from veribench.core.schema.scores import ROWS, read_rows, write_row
 from veribench.core.worker.checks import Validator
 from veribench.core.worker.passes import DataBatches
+from veribench.utils.datasets.batching import SIZE_TOLERANCE
 from veribench.utils.inputs.data_inputs import TOKENS
 
 import numpy as np
@@ -30,7 +31,7 @@ def prepare_timed_texts(task: Task, data: DataSet, key: list[Any]) -> State:
     `key` identifies the model and its inputs.
     """
     spec = task.spec
-    settings = [spec.batch_size, spec.batching, spec.rate, spec.budget, _is_compared(task)]
+    settings = [SIZE_TOLERANCE, spec.batch_size, spec.batching, spec.rate, spec.budget, _is_compared(task)]
     key = [*key, task.state.get("preprocessor_digest"), data.sequence_digest, settings]
     folder = cached_folder("batches", key, lambda target: _save(task, data, target))
     return read_facts(folder) | {"timed_texts": str(folder)}
@@ -43,7 +44,7 @@ def _is_compared(task: Task) -> bool:
 
 
 def _save(task: Task, data: DataSet, folder: Path) -> None:
-    """Write each timed batch's tokens, the facts about the batches and, if they are needed, the expected outputs."""
+    """Write each chosen batch's tokens, the facts about the batches and, if they are needed, the expected outputs."""
     samples = task.data.load_samples(data)
     encoder = task.data.encoder(samples)
     assert isinstance(encoder, TextEncoder)
@@ -53,17 +54,19 @@ def _save(task: Task, data: DataSet, folder: Path) -> None:
         return longest if task.has_variable_length else task.inputs()[TOKENS[0]].shape[-1]
 
     lengths = {number: encoder.length(text) for number, text in texts.items()}
-    batches, available = choose_batches(lengths, task.spec, padded_length)
+    batches, choice = choose_batches(lengths, task.spec, padded_length)
     with (folder / ROWS).open("wb") as opened:
-        for batch in batches:
-            encoded = encoder.encode_batch([texts[number] for number in batch.numbers], padded_length)
-            write_row(opened, [np.stack([row[name] for row in encoded]) for name in encoded[0]])
+        for index, batch in enumerate(batches):
+            rows = encoder.encode_batch([texts[number] for number in batch.numbers], padded_length)
+            write_row(opened, [np.stack([row[name] for row in rows]) for name in rows[0]])
+            if index == choice["timed"] - 1:
+                encoded = rows
     if _is_compared(task):
         with (folder / EXPECTED_FILE).open("wb") as opened:
             write_row(
                 opened, _without_padding(task, task.reference.load_original()(task.data.make_batch(encoded)), encoded)
             )
-    facts: State = {"batch_choice": describe_choice(batches, available), "token_names": list(encoded[0])}
+    facts: State = {"batch_choice": choice, "token_names": list(encoded[0])}
     (folder / FACTS_FILE).write_text(json.dumps(facts))
 
 
@@ -74,7 +77,7 @@ def _without_padding(task: Task, outputs: list[np.ndarray], encoded: list[Arrays
 
 
 def _read_encoded(task: Task) -> Iterator[list[Arrays]]:
-    """Yield the encoded texts of each timed batch."""
+    """Yield the encoded texts of each chosen batch."""
     for arrays in read_rows(Path(task.state["timed_texts"]) / ROWS):
         yield [dict(zip(task.state["token_names"], row, strict=True)) for row in zip(*arrays, strict=True)]
 
@@ -93,8 +96,9 @@ class TimedTexts(DataBatches):
         self._task, self._feed, self._to_arrays = task, feed, to_arrays
         self._folder, choice = Path(task.state["timed_texts"]), task.state["batch_choice"]
         encoded = list(_read_encoded(task))
-        self._batches, self._last_encoded = list(map(task.data.make_batch, encoded)), encoded[-1]
-        self.shapes = [batch[TOKENS[0]].shape for batch in self._batches]
+        self._batches, self._last_encoded = list(map(task.data.make_batch, encoded)), encoded[choice["timed"] - 1]
+        self.shapes = [batch[TOKENS[0]].shape for batch in self._batches[: choice["timed"]]]
+        self.has_larger_batch = len(encoded) > choice["timed"]
         self.count, self.typical = BatchCount(timed=choice["timed"], available=choice["available"]), choice["typical"]
         flag = "--seq_len" if "seq_len" in task.params else "--shape"
         self.fixed_shapes_advice = f"If it takes only one length, give {flag} to time it at that length"
@@ -116,7 +120,7 @@ class TimedTexts(DataBatches):
         described = []
         for item in built_in:
             if item.name and item.name in self._task.state["token_names"]:
-                shapes = [list(batch[item.name].shape) for batch in self._batches]
+                shapes = [list(batch[item.name].shape) for batch in self._batches[: self.count.timed]]
                 item = TimedInput.of_batches(item.name, shapes, item.batch_axis, item.dtype)
             described.append(item)
         return described

@@ -19,6 +19,7 @@ from veribench.core.scheduler.worker_handle import CellEnded, Worker
 from veribench.core.schema import Cell, Report
 
 TURNS = 10
+TURNS_ON_DATA = 24  # A cell on the user's batches makes more calls, and short turns pair them more closely.
 MIN_TURNS = 2
 PAIR_BUDGET_S = 10  # slow steps get fewer turns
 MEMORY_MARGIN = 1.25  # the second worker is loaded only if this many times the first one's memory is free
@@ -198,9 +199,10 @@ def _take_turns(workers: list[tuple[Side, Worker]]) -> Pair:
     In any even number of turns, each side goes first equally often.
     """
     iterations = [side.cell.spec.iterations for side, _ in workers]
-    max_turns = min(TURNS, *(count or TURNS for count in iterations))
-    # A pass over the user's batches is spread over all the turns, and must be whole.
-    can_stop_early = not any(iterations) and not any(side.cell.spec.batching for side, _ in workers)
+    has_batches = [bool(side.cell.spec.batching) for side, _ in workers]
+    max_turns = TURNS_ON_DATA if all(has_batches) else min(TURNS, *(count or TURNS for count in iterations))
+    # The passes over the user's batches are spread over all the turns, and must be whole.
+    can_stop_early = not any(iterations) and not any(has_batches)
     started, turns = time.monotonic(), Pair()
     for turn in range(max_turns):
         is_over_budget = can_stop_early and time.monotonic() - started > PAIR_BUDGET_S

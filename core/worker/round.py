@@ -97,6 +97,9 @@ class RoundInProgress:
             if self._passes:
                 self._passes.visit_shapes()
         self._runtime.reset_peak()
+        if self._passes:
+            with self._runtime.context():
+                self._passes.visit_largest()
         warm_up_allocator()
 
     def warm_up(self) -> None:
@@ -134,14 +137,15 @@ class RoundInProgress:
         latest_ms = (recording.samples_ms or self._round.warmup_ms or [self._round.first_call_ms or 0])[-1]
         calls, seconds = (spec.iterations, 0.0) if spec.iterations else (0, spec.min_time_s)
         if self._passes:
-            calls = self._passes.calls_to_fill(calls, seconds)
+            calls = self._passes.calls_in_live_pair(calls, seconds)
         share = (calls + turn) // turns
+        if self._passes and not share:
+            return {}
         if latest_ms < LEAD_IN_BELOW_MS:
             with self._runtime.context():
                 self._untimed_sample()
         if self._passes:
-            if share:
-                self._record(share, 0)
+            self._record(share, 0)
             return {}
         self._record(max(1, share), seconds / turns)
         all_series = {**recording.series, "": recording.samples_ms}

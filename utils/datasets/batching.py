@@ -62,18 +62,18 @@ def timed_batch_count(spec: Spec, timed_samples: int, available: int) -> int:
     return min(available, max(count, samples_for_percentiles(spec)))
 
 
-def representative_batches(batches: Sequence[Batch], count: int) -> list[Batch]:
-    """Return `count` of the batches to stand for them all, or up to twice as many if so few cannot match their size."""
+def representative_batches(batches: Sequence[Batch], count: int, may_add: bool = True) -> list[Batch]:
+    """Return `count` of the batches to stand for them all.
 
-    def size_error(chosen: Sequence[Batch]) -> float:
-        return max(abs(own / every - 1) for own, every in zip(_mean_sizes(chosen), _mean_sizes(batches), strict=True))
-
-    choices = []
-    for tried in range(count, min(2 * count, len(batches)) + 1):
-        choices.append(_stratified_batches(batches, tried))
-        if size_error(choices[-1]) <= SIZE_TOLERANCE:
-            break
-    return min(choices, key=size_error)
+    With `may_add`, return as many more as it takes to match their mean size, which a few very long samples can raise.
+    """
+    mean_sizes = _mean_sizes(batches)
+    while True:
+        chosen = _stratified_batches(batches, count)
+        error = max(abs(own / every - 1) for own, every in zip(_mean_sizes(chosen), mean_sizes, strict=True))
+        if error <= SIZE_TOLERANCE or not may_add:
+            return chosen
+        count = min(len(batches), count + 1 + count // 20)
 
 
 def _mean_sizes(batches: Sequence[Batch]) -> tuple[float, float]:

@@ -17,7 +17,7 @@ from veribench.utils.declaration import describe_error
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 
 MAX_FILE_BYTES = 1_000_000_000
-FIRST_KEY = re.compile(r'\s*\{\s*"(info|licenses?|images|annotations|categories|type)"\s*:')
+USUAL_START = re.compile(r'\s*\{.*?"(info|licenses?|images|annotations|categories)"\s*:', re.DOTALL)
 MAX_SHARE_OUTSIDE = 0.1  # of the boxes. If more reach well outside their images, they are in another form than COCO's
 OUTSIDE_MARGIN = 1.05
 
@@ -58,7 +58,7 @@ def open_coco(path: Path) -> DataSource | None:
 
     The images are looked for in the usual places around the file.
     """
-    if not FIRST_KEY.match(read_start(path)):
+    if not USUAL_START.match(read_start(path)):
         return None
     try:
         contents = json.loads(read_text(path, MAX_FILE_BYTES))
@@ -66,7 +66,7 @@ def open_coco(path: Path) -> DataSource | None:
         if error.msg == "Extra data":  # It has an object on each line.
             return None
         raise UsageError(f"{path} is not valid JSON: {error}.") from error
-    if not contents.keys() & {"images", "annotations"}:
+    if len(contents.keys() & _CocoFile.model_fields.keys()) < 2:
         return None
     try:
         coco = _CocoFile.model_validate(contents)

@@ -1,7 +1,7 @@
 """Reads the relevance labels in a table of queries and passages."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from veribench.core.common.errors import PlanningError
 from veribench.utils.datasets.labels import TRUTH_VALUES
@@ -22,9 +22,10 @@ def parse_relevance(label: str, path: object) -> float:
     return grade
 
 
-def lists_candidates(choices_by_query: Sequence[int]) -> bool:
-    """Return whether most queries have passages to tell apart, given how many passages or grades each one has.
+def lists_candidates(grades_by_query: Collection[Sequence[float | None]]) -> bool:
+    """Return whether most queries list candidates, given the relevance of each one's passages, or None if unlabelled.
 
     If not, the table holds only the right passages, and an embedding model must find them among those of all queries.
     """
-    return 2 * sum(count > 1 for count in choices_by_query) >= len(choices_by_query)
+    has_a_choice = [len(grades) > 1 and (len(set(grades)) > 1 or not grades[0]) for grades in grades_by_query]
+    return 2 * sum(has_a_choice) >= len(has_a_choice)

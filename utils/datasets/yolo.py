@@ -28,6 +28,11 @@ def with_yolo_boxes(images: DataSource, names: list[str] | None = None) -> DataS
     labels = (_label_file(row) for row in images.read() if isinstance(row, Row))
     first = next(filter(None, labels), None)
     if not first:
+        if unmatched := [file for file in _unmatched_label_files(images) if "labels" in file.parts]:
+            raise UsageError(
+                f"no label file, such as {unmatched[0]}, has the name of an image. The labels of cat.jpg must be in "
+                "cat.txt. To score without labels, give --columns label="
+            )
         return None
     names = _find_class_names(images.path, first.parent) if names is None else names
 
@@ -39,6 +44,8 @@ def with_yolo_boxes(images: DataSource, names: list[str] | None = None) -> DataS
                 yield replace(row, answer=boxes.to_json())
             elif not row.name.lower().endswith((".txt", ".cache", ".names", *YAML_EXTENSIONS)):
                 yield row
+        for file in _unmatched_label_files(images):
+            yield UnusableRow(file.name, "of labels whose name matches no image")
 
     return replace(images, read=rows, answers="boxes", class_order=names, has_class_folders=False)
 
@@ -102,12 +109,26 @@ def _find_class_names(images: Path, labels: Path) -> list[str]:
     return []
 
 
-def _label_file(row: Row) -> Path | None:
-    """Return an image's label file: under `labels` in place of the last `images` of its path, or else beside it."""
+def _label_places(row: Row) -> list[Path]:
+    """Return where an image's label file may be: under `labels` in place of its path's last `images`, or beside it."""
     beside = Path(row.file or "").with_suffix(".txt")
     parts = beside.parts
     places = [Path(*parts[:n], "labels", *parts[n + 1 :]) for n, part in enumerate(parts) if part.lower() == "images"]
-    return next((place for place in (*places[-1:], beside) if place.is_file()), None)
+    return [*places[-1:], beside]
+
+
+def _label_file(row: Row) -> Path | None:
+    return next((place for place in _label_places(row) if place.is_file()), None)
+
+
+def _unmatched_label_files(images: DataSource) -> list[Path]:
+    """Return the text files in the folders of labels that belong to no image, if some image has no label file."""
+    rows = [row for row in images.read() if isinstance(row, Row)]
+    if all(map(_label_file, rows)):
+        return []
+    places = {place for row in rows for place in _label_places(row)}
+    files = {file for folder in {place.parent for place in places} for file in folder.glob("[!.]*.txt")}
+    return sorted(file for file in files - places - {images.path} if file.name not in NAME_FILES)
 
 
 def _read_boxes(file: Path, names: list[str]) -> list[Box]:

@@ -158,18 +158,18 @@ def _check_texts(path: str, source: DataSource, model: ModelInfo, workload: Work
 def _query_notes(index: RowIndex, rows: list[Row], model: ModelInfo, workload: Workload) -> list[str]:
     """Return a note on the drawn queries. Raise PlanningError if a label is no relevance, or nothing can be ranked."""
     grades = {label: parse_relevance(label, index.source.path) for label in sorted(index.labels)}
-    by_query = defaultdict[str | None, set[object]](set)
-    for row in rows:
-        by_query[row.text].add(grades.get(row.answer or "", row.text_pair))
+    pairs = [(row.text, row.text_pair, row.answer) for row in rows]
+    by_query = defaultdict[str | None, list[float | None]](list)
+    for query, _, label in pairs if grades else set(pairs):
+        by_query[query].append(grades.get(label or ""))
     if grades and not any(grades.values()):
         raise PlanningError(f"every relevance label in {index.source.path} is 0, so no order is better than another.")
-    choices = list(map(len, by_query.values()))
-    if workload.takes_pairs and max(choices) == 1:
+    if workload.takes_pairs and all(len(set(own) if grades else own) == 1 for own in by_query.values()):
         raise PlanningError(
             f"no query in {index.source.path} has two passages{' of different relevance' if grades else ''}, so "
             f"{model.label} has nothing to rank. Give each query a row for each of its candidates."
         )
-    what = "its own passages" if workload.takes_pairs or lists_candidates(choices) else "all their passages"
+    what = "its own passages" if workload.takes_pairs or lists_candidates(by_query.values()) else "all their passages"
     return [f"They hold {pluralize(len(by_query), 'query')}, and each ranks {what}."]
 
 

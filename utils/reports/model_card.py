@@ -116,6 +116,6 @@ def deployment_notes(exported: ExportReport) -> list[str]:
             f"({exported_ms} ms a call against {benchmarked_ms} ms, timed alternately)."
         )
         if slowdown > NOTICEABLE_SLOWDOWN:
-            remark += f" Dynamic shapes and default loading add {slowdown - 1:.0%} to each call."
+            remark += f" Its dynamic axes and default loading add {slowdown - 1:.0%} to each call."
         remarks.append(remark)
     return remarks

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median
 
 from veribench.core.analysis.gate.result_pair import ResultPair
 from veribench.core.analysis.gate.stored_runs import GateSettings
 from veribench.core.analysis.gate.verdicts import CellVerdict, judge_change, verdict_from_statuses, worst_verdict
+from veribench.core.analysis.metrics.definitions import EACH_PASS
 from veribench.core.analysis.metrics.readings import MetricReading, timed_figures
 from veribench.core.analysis.sequential import SequentialTest
-from veribench.core.schema import Result
+from veribench.core.schema import Result, Round
 
 # One worker's turn: the median milliseconds of each series. The round's main samples have the key "".
 SliceMedians = dict[str, float]
@@ -55,12 +56,19 @@ def log_ratios(
 ) -> list[float]:
     """Return log(candidate / baseline) of one metric for each pair.
 
-    It is the median over the pair's turns. For a metric that slices do not hold, such as memory, a tail percentile
-    or any figure of a pass over the user's batches, it comes from the pair's two rounds.
+    It is the median over the pair's turns. Two sides that time the same batches of the user's data are paired batch
+    by batch. For any other metric, such as memory or a tail percentile, it comes from the pair's two rounds.
     """
     old_figure, new_figure = timed_figures(before).get(old.metric), timed_figures(after).get(new.metric)
     by_pair = []
     if old_figure and new_figure and new_figure.percentile in (None, 50):
+        if before.batches and before.batches == after.batches and before.workload == after.workload:
+            summarise = fmean if new_figure.series == EACH_PASS else median
+            for old_round, new_round in zip(before.rounds, after.rounds, strict=False):
+                old_times, new_times = _paired_batch_times(old_round, new_round, before.batches.timed)
+                by_pair.append(
+                    math.log(new_figure.value(summarise(new_times)) / old_figure.value(summarise(old_times)))
+                )
         for pair in pairs:
             ratios = []
             for old_slice, new_slice in pair:
@@ -70,3 +78,19 @@ def log_ratios(
             if ratios:
                 by_pair.append(median(ratios))
     return by_pair or [new_log - old_log for old_log, new_log in zip(old.logs, new.logs, strict=False)]
+
+
+def _paired_batch_times(old_round: Round, new_round: Round, batches: int) -> tuple[list[float], list[float]]:
+    """Return each batch's usual time on the baseline and on the candidate, from whole passes that were timed in turns.
+
+    The candidate's is the baseline's multiplied by the median ratio of calls that ran side by side. So a disturbed call
+    does not count, and a change to only a few long batches still counts with their full share of the time.
+    """
+    old_ms, new_ms = old_round.samples_ms or [], new_round.samples_ms or []
+    old_times, new_times = [], []
+    for batch in range(batches):
+        old, new = old_ms[batch::batches], new_ms[batch::batches]
+        ratios = [new[repeat * len(new) // len(old)] / old[repeat] for repeat in range(len(old))]
+        old_times.append(median(old))
+        new_times.append(median(old) * median(ratios))
+    return old_times, new_times

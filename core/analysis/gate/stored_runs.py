@@ -194,6 +194,12 @@ def _verdict_on_other_batches(before: Result, after: Result, gate: GateSettings)
     """Return the verdict on results that timed different batches of the user's data. Only quality can be judged."""
     results = ResultPair(before, after)
     reason = "the workload differs: the two were not timed on the same batches, so their speed is not compared"
+    old, new = before.spec.data, after.spec.data
+    if old and new and old.rows == new.rows and old.samples != new.samples:
+        reason += (
+            f". One drew {old.samples:,} samples and the other {new.samples:,}, through --max-samples or because an "
+            "int8 cell kept some apart, which --calibration avoids"
+        )
     changes = [Change(verdict="not_comparable"), *results.quality_changes(gate.max_quality_loss)]
     return worst_verdict(after.id, changes, [reason, *results.describe_differences()])
 

@@ -108,12 +108,38 @@ def test_recompiling_is_a_finding_with_its_cost_and_is_not_timed():
     assert measure(compile_ms=50).metrics["recompiles"] == 0
 
 
-@pytest.mark.parametrize("fields", [{"iterations": 5}, {"iterations": None, "min_time_s": 0.4}])
-def test_live_pairs_spread_whole_passes_over_their_turns_and_compare_the_totals(fields):
+@pytest.mark.parametrize(("fields", "passes"), [({"iterations": 5}, 2), ({"iterations": None, "min_time_s": 0.4}, 3)])
+def test_live_pairs_spread_whole_passes_over_their_turns_and_compare_the_totals(fields, passes):
     before, after = (measure([slowdown], turns=10, **fields) for slowdown in (1, 1.25))
-    assert before.rounds[0].samples_ms == LENGTHS * 2
+    assert before.rounds[0].samples_ms == LENGTHS * passes
     old, new = (read_metric(result, "throughput") for result in (before, after))
     assert np.exp(log_ratios(before, after, old, new, [[({}, {})] * 10])) == pytest.approx([0.8])
+
+
+def test_live_pairs_ignore_a_disturbed_call_and_weigh_a_slower_batch_by_its_time():
+    before, after = measure(iterations=12), measure(iterations=12)
+    old, new = (read_metric(result, "throughput") for result in (before, after))
+    before.rounds[0].samples_ms = [10, 10, 20, 200, 15, 15, 30, 300, 10, 10, 20, 200]
+    after.rounds[0].samples_ms = [10, 10, 20, 290, 15, 15, 30, 300, 10, 90, 20, 200]
+    assert log_ratios(before, after, old, new, []) == pytest.approx([0])
+    after.rounds[0].samples_ms = [10, 10, 20, 260, 15, 15, 30, 390, 10, 10, 20, 260]
+    assert np.exp(log_ratios(before, after, old, new, [])) == pytest.approx([240 / 300])
+
+
+def test_a_larger_batch_than_the_timed_ones_is_run_once():
+    class WithLarger(Lengths):
+        has_larger_batch = True
+
+        def feed(self, index):
+            fed.append(index)
+            return [*LENGTHS, 512][index]
+
+    class Model(MillisecondPerToken):
+        def data_batches(self, model):
+            return WithLarger()
+
+    fed = []
+    assert (measure(harness=Model).rounds[0].samples_ms, fed.count(4)) == (LENGTHS * 2, 1)
 
 
 def test_a_paced_cell_has_no_throughput():

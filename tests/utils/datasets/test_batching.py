@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from veribench.benchmarks.samples.batch_choice import choose_batches
 from veribench.core.common.errors import UsageError
 from veribench.core.schema import Spec
 from veribench.utils.datasets.batching import make_batches, representative_batches, timed_batch_count
@@ -35,6 +36,20 @@ def test_the_timed_batches_have_the_mean_size_and_the_padding_of_them_all(size, 
         for field in ("padded_size", "real_size"):
             timed, every = (np.mean([getattr(batch, field) for batch in side]) for side in (chosen, batches))
             assert timed == pytest.approx(every, rel=0.05)
+
+
+@pytest.mark.parametrize("batching", ["arrival", "sorted"])
+@pytest.mark.parametrize("size", [1, 16, 32])
+def test_rare_long_samples_count_in_the_speed_and_the_largest_batch_is_run(size, batching):
+    spec = Spec(use_case="embedding", batch_size=size, batching=batching)
+    for seed in range(10):
+        random = np.random.default_rng(seed)
+        lengths = dict(enumerate(np.where(random.random(2000) < 0.01, 512, random.integers(8, 25, 2000)).tolist()))
+        batches, choice = choose_batches(lengths, spec, int)
+        every = np.mean([batch.padded_size for batch in make_batches(lengths, spec)])
+        assert np.mean([batch.padded_size for batch in batches[: choice["timed"]]]) == pytest.approx(every, rel=0.03)
+    batches, choice = choose_batches(lengths, spec.model_copy(update={"rate": 0.1}), int)
+    assert (choice["timed"], max(batch.padded_size for batch in batches)) == (4, 512 * size)
 
 
 def test_few_samples_are_all_timed_and_a_budget_or_a_slow_rate_changes_the_count():

@@ -118,6 +118,22 @@ def test_a_bad_coco_annotation_is_named(change, cause):
         boxes_in(save_text("d/c.json", json.dumps(contents)))
 
 
+def test_label_files_that_match_no_image_are_named():
+    lay_out("d/images", {"d/labels/0.png.txt": "0 .5 .5 .1 .1"})
+    with pytest.raises(UsageError, match=r"no label file, such as .*0\.png\.txt, has the name of an image"):
+        boxes_in("d/images")
+    save_text("d/labels/1.txt", "0 .5 .5 .1 .1")
+    index = RowIndex(open_source("d/images", for_detection=True), "boxes")
+    assert (index.left_out, len(index.draw(9)[1])) == ("1 of labels whose name matches no image (0.png.txt)", 2)
+
+
+def test_a_coco_file_may_begin_with_any_key():
+    lay_out("d", {})
+    text = Path(save_coco("d/c.json", COCO_IMAGES, [(1, 18, [2, 3, 10, 5], 0)], {18: "dog"})).read_text()
+    save_text("d/c.json", json.dumps({"version": 2} | json.loads(text), indent=1))
+    assert boxes_in("d") == boxes_in("d/c.json") == [[], [("dog", 2, 3, 12, 8, False)]]
+
+
 def test_missing_images_and_cut_files_are_named_and_json_lines_stay_a_table():
     text = Path(save_coco("d/c.json", COCO_IMAGES, [], {})).read_text()
     with pytest.raises(UsageError, match=r"such as 0\.png, are in none of these folders"):

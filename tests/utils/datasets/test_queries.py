@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from veribench.benchmarks.samples.loading import load_samples
+from veribench.benchmarks.samples.queries import as_separate_texts
 from veribench.core.common.errors import UsageError
 
 import pytest
@@ -44,6 +46,13 @@ def test_an_embedding_model_searches_all_passages_if_only_the_right_ones_are_lis
     assert (
         "each ranks all their passages" in planned(f"--model {MINILM}", [(q, p, 1) for q, p, _ in ROWS]).data_notes[1]
     )
+
+
+def test_queries_whose_candidates_are_all_irrelevant_still_list_candidates():
+    rows = [(query, passage, int(number == 0)) for number, (query, passage, _) in enumerate(ROWS)]
+    cell = planned(f"--model {MINILM}", rows)
+    assert "each ranks its own passages" in cell.data_notes[1]
+    assert not as_separate_texts(load_samples(cell.spec.data), "", "").corpus
 
 
 @pytest.mark.parametrize(
