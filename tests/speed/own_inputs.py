@@ -56,7 +56,8 @@ def bare_seconds(model, batches):
 def compare(model, texts, cell):
     spec = cell.spec
     prepared = TorchHarness(spec, argparse.Namespace()).prepare()
-    rows = read_rows(Path(prepared["timed_texts"]) / ROWS)
+    # The file may end with the largest batch, which runs once for its memory and is not timed.
+    rows = list(read_rows(Path(prepared["timed_texts"]) / ROWS))[: prepared["batch_choice"]["timed"]]
     same = [{"input_ids": torch.tensor(row[0]), "attention_mask": torch.tensor(row[1])} for row in rows]
     every = every_batch(model, texts, spec.batch_size, spec.batching)
     round_ = RoundInProgress(TorchHarness(spec, argparse.Namespace(), prepared))
