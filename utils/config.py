@@ -65,6 +65,7 @@ class Workload(StrictSchema):
     headline: NamedHeadline = Field(default_factory=Headline)
     params: dict[str, Any] = {}  # what --script-args may set: each one's default, or one of PARAM_TYPES if it has none
     optimisable: bool = False  # whether variants and int8 apply to it
+    is_llm: bool = False  # whether the compile variant and the precisions for language models apply to it
     own_models: bool = False  # whether it runs any model of the user's, on inputs that the user may describe
     rounds: int = 3
     timeout_s: float = 600.0

@@ -68,7 +68,8 @@ class BackendDeclaration:
     by_default = False  # it runs without --framework, even where another backend can run the model
 
     axes: frozenset[str] = frozenset({"variant", "precision", "batch_size", "device", "threads", "weights", "profile"})
-    precisions: tuple[str, ...] = tuple(PRECISIONS)  # that it can run an fp32 model in; a file's own always runs
+    # The precisions that it can run an fp32 model in. A file's own always runs.
+    precisions: tuple[str, ...] = tuple(name for name, precision in PRECISIONS.items() if not precision.only_for_llms)
     variants: tuple[str, ...] = ("eager",)
     devices: tuple[str, ...] = ("cpu",)
     device_probe: str | None = None  # a `module:function`, called in a child process, that lists the devices present

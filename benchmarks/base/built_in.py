@@ -67,7 +67,8 @@ class BuiltInHarness(Harness):
             fields["batch_size"] = None
         if model.precision and spec.precision == "fp32":
             fields["precision"] = model.precision
-        if cls.served:
+        is_made = spec.precision_info.is_gguf and spec.precision in REGISTRY.backends[cls.framework].precisions
+        if cls.served and not is_made:
             fields["precision"] = "native"
         return super().complete_spec(spec.model_copy(update=fields), rest)
 

@@ -4,13 +4,14 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
+from typing import Any, Self
 
 from veribench.benchmarks.base.built_in import BuiltInHarness
 from veribench.core.common.errors import Skip
 from veribench.core.common.notices import WarningKind
 from veribench.core.common.precision import shares
 from veribench.core.harness import GenerationHarness, Validator
-from veribench.core.schema import Ran
+from veribench.core.schema import Ran, Spec
 from veribench.utils.config import texts
 
 ANSWER_TOKENS = 8
@@ -41,6 +42,18 @@ class TextHarness(GenerationHarness, BuiltInHarness):
         length = self.requested_tokens[0] - 1
         starts = range(0, 7 * self.batch_size, 7)
         return [[passage[0], *itertools.islice(itertools.cycle(passage[1:]), s, s + length)] for s in starts]
+
+    def reference_harness(self, reference: dict[str, Any] | None) -> Self | None:
+        """Return a harness for the reference that `score_quality` was given, if that runs on the same backend."""
+        spec = Spec.model_validate(reference["spec"]) if reference else None
+        if not spec or (spec.framework, spec.use_case) != (self.spec.framework, self.spec.use_case):
+            return None
+        return type(self)(spec, self.args, reference)
+
+    def scoring_identity(self) -> list[Any]:
+        """Return what decides this model's logits when it is a reference, for the key of another cell's scores."""
+        digests = [self.prepared.get(name) for name in ("weights_digest", "settings_digest")]
+        return [*digests, self.spec.precision, self.spec.device, self.spec.weights]
 
     def check_answers(self, complete: Callable[[str], str], v: Validator) -> None:
         """Check that two of three questions are answered right.

@@ -2,16 +2,19 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.llamacpp.arguments import check_user_arguments, user_arguments
 from veribench.benchmarks.serving.backend import ServedBackend
 from veribench.core.common.errors import Skip
+from veribench.core.common.precision import GGUF_TYPES
 from veribench.core.schema import SERVING, Spec, System
 from veribench.core.schema.replies import Diagnosis
 from veribench.utils.config import ModelInfo
 from veribench.utils.declaration import FileKind
+from veribench.utils.options.script_args import join_words
 
 
 def find_server(spec: Spec) -> str:
@@ -37,11 +40,29 @@ class LlamaCppBackend(ServedBackend):
     }
     params = {"text_generation": {"gpu_layers": "count"}, SERVING: {"gpu_layers": "count", "slots": "int"}}
     file_kinds = (FileKind("gguf", (".gguf",), b"GGUF", _describe),)
-    axes = frozenset({"device", "threads", "batch_size", "llama_server"})
+    axes = frozenset(
+        {"device", "threads", "batch_size", "precision", "llama_server"}
+        | {"kv_cache", "flash_attention", "micro_batch", "server_args"}
+    )
+    precisions = GGUF_TYPES
     server_option = "llama_server"
+
+    def uses_precisions(self, requested: Sequence[str]) -> bool:
+        return any(name in GGUF_TYPES for name in requested)
+
+    def adapt(self, spec: Spec, model: ModelInfo, system: System, device_named: bool) -> Spec:
+        """Keep a precision that llama-quantize makes. Any other one stands for the file as it is."""
+        arguments = join_words([word for group in user_arguments(spec) for word in group])
+        precision = spec.precision if spec.precision in GGUF_TYPES else "native"
+        spec = super().adapt(spec, model, system, device_named)
+        spec = spec.model_copy(update={"precision": precision, "server_args": arguments or None})
+        check_user_arguments(spec)
+        return spec
 
     def skip_reason(self, spec: Spec, model: ModelInfo, system: System) -> str | None:
         find_server(spec)
+        if spec.kv_cache != "f16" and spec.flash_attention == "off":
+            return f"llama.cpp cannot have a {spec.kv_cache} cache without flash attention"
         return super().skip_reason(spec, model, system)
 
     def diagnose(self, system: System, python: str | None, server: str | None) -> Iterator[Diagnosis]:

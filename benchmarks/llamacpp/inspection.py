@@ -1,5 +1,6 @@
-"""Reads what a GGUF file holds, and from llama-server's log which devices its weights were loaded onto."""
+"""Reads what a GGUF file holds, and from llama-server's log the devices and the settings that it really used."""
 
+import hashlib
 import json
 import re
 from collections import defaultdict
@@ -14,6 +15,7 @@ from veribench.core.common.precision import shares
 IN_HOST_MEMORY = re.compile(r"CPU.*|.*_Host|BLAS|AMX")
 FULL_SHARE_AFTER_ROUNDING = 0.998
 FACTS_FILE = "facts.json"
+FACTS_VERSION = 2  # raise it when `_read_header` returns other facts
 
 
 class WeightSizes(NamedTuple):
@@ -31,12 +33,12 @@ def gguf_shards(path: Path) -> list[Path]:
 
 
 def describe_gguf(path: Path) -> dict[str, Any]:
-    """Return a GGUF model's digest, sizes, parameter count, tensor types and context length."""
+    """Return a GGUF model's digest, sizes, parameter count, tensor types, context length and vocabulary."""
     parts = gguf_shards(path)
     digest = content_digest(parts)
     # Cached, because reading the header means parsing the whole vocabulary.
     folder = cached_folder(
-        "gguf", [digest, FACTS_FILE], lambda to: (to / FACTS_FILE).write_text(json.dumps(_read_header(parts)))
+        "gguf", [digest, FACTS_VERSION], lambda to: (to / FACTS_FILE).write_text(json.dumps(_read_header(parts)))
     )
     sizes = {"weights_digest": digest, "disk_gb": sum(part.stat().st_size for part in parts) / 1e9}
     return sizes | dict(json.loads((folder / FACTS_FILE).read_bytes()))
@@ -55,11 +57,39 @@ def _read_header(parts: list[Path]) -> dict[str, Any]:
     also_multiplied = 0 if "output.weight" in gb else gb.get("token_embd.weight", 0)
     fields = readers[0].fields
     lengths = (field for name, field in fields.items() if re.fullmatch(r"[^.]+\.context_length", name))
+    tokens = fields.get("tokenizer.ggml.tokens")
+    vocabulary = [bytes(tokens.parts[index]) for index in tokens.data] if tokens else []
     return {
+        "vocabulary_size": len(vocabulary),
+        "vocabulary_digest": hashlib.sha256(b"\0".join(vocabulary)).hexdigest(),
         "parameters": sum(int(tensor.n_elements) for tensor in tensors),
         "ran": precision_from_tensors((t.name, t.tensor_type.name, t.shape.tolist()) for t in tensors).to_dict(),
         "context_tokens": next((int(field.parts[-1][0]) for field in lengths), None),
         "weights": WeightSizes(sum(gb.values()) - looked_up + also_multiplied, looked_up),
+    }
+
+
+def without_draft_model(log: str) -> str:
+    """Return llama-server's log without the part on loading a draft model, which reads like that on the main one."""
+    return log.partition("loading draft model")[0]
+
+
+def settings_in_log(log: str) -> dict[str, Any]:
+    """Return the cache type, flash attention and micro-batch of llama-server, as fields of `Ran`.
+
+    The last mention counts, since the server first logs a dry run. A setting that the log lacks is None.
+    """
+
+    def last(pattern: str) -> Any:
+        return next(reversed(re.findall(pattern, log)), None)
+
+    cache_types = last(r"K \((\w+)\):.*V \((\w+)\):") or ()
+    flash_attention = last(r"(?:flash_attn += |Flash Attention was auto, set to )(\w+)")
+    micro_batch = last(r"n_ubatch += (\d+)")
+    return {
+        "kv_cache": "/".join(dict.fromkeys(cache_types)) or None,
+        "flash_attention": {"enabled": "on", "1": "on", "disabled": "off", "0": "off"}.get(flash_attention),
+        "micro_batch": micro_batch and int(micro_batch),
     }
 
 

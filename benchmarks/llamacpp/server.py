@@ -1,9 +1,11 @@
-"""Starts llama-server on loopback, with a random API key."""
+"""Starts llama-server on loopback, with a random API key, and finds the programs that came with it."""
 
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
 from veribench.benchmarks.serving.client import Client
 from veribench.benchmarks.serving.server_process import ServerProcess, UnexplainedCrash, free_port
@@ -21,6 +23,13 @@ def environment() -> dict[str, str]:
     """Return the environment without those settings, which would change the figures under the same cell id."""
     ignored = ignored_variables()
     return {name: value for name, value in os.environ.items() if name not in ignored}
+
+
+def find_program(name: str, server: str) -> str | None:
+    """Return the program of that name in the server's folder, or None. Only the same build computes as it does."""
+    return shutil.which(name, path=str(Path(server).parent)) or shutil.which(
+        name, path=str(Path(server).resolve().parent)
+    )
 
 
 def start_server(command: Sequence[str], timeout_s: float) -> tuple[ServerProcess, Client]:

@@ -3,11 +3,14 @@
 import math
 from typing import Any
 
-from veribench.benchmarks.llamacpp.text_generation import LlamaCppGeneration
+from veribench.benchmarks.llamacpp import drafting
+from veribench.benchmarks.llamacpp.text_generation import DEFAULT_BATCH, MAX_REPEATED_REPLIES, LlamaCppGeneration
 from veribench.benchmarks.serving.answer_checks import ANSWER_TOKENS_AFTER_REASONING
 from veribench.benchmarks.serving.managed import ManagedServing
-from veribench.benchmarks.serving.stream import Endpoint
-from veribench.core.harness import build_base_parser, run_main
+from veribench.benchmarks.serving.prompts import Prompt
+from veribench.benchmarks.serving.stream import Endpoint, Reply
+from veribench.benchmarks.serving.traffic import Traffic
+from veribench.core.harness import Validator, build_base_parser, run_main
 
 SLOT_WINDOW_S = 8  # With --rate, the server gets a slot for each request that arrives in this time.
 MIN_SLOTS, MAX_SLOTS = 4, 64
@@ -20,8 +23,8 @@ class _ServerForLoad(LlamaCppGeneration):
     tokens_per_request: int | None = None  # It is unknown for the user's own prompts.
 
     def batching_flags(self) -> dict[str, Any]:
-        """Return no flags, so that the server batches as it does by default."""
-        return {}
+        """Let the server batch as it does by default, unless that would limit the micro-batch."""
+        return {"--batch-size": self._micro_batch} if self._micro_batch > DEFAULT_BATCH else {}
 
     def check_context(self, limit: int | None, needed: int | None = None) -> None:
         """Check the real length of a request, since this harness's own lengths include a margin."""
@@ -34,6 +37,12 @@ class LlamaCppServing(ManagedServing):
 
     framework = "llamacpp"
     default_model = LlamaCppGeneration.default_model
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._history = drafting.ReplyHistory()
+        self._is_repeat: list[bool] = []  # for each reply, if the server drafts
+        self._drafts = (0, 0)  # the tokens accepted and drafted during the load
 
     @property
     def _slots(self) -> int:
@@ -60,6 +69,31 @@ class LlamaCppServing(ManagedServing):
     def connect(self) -> Endpoint:
         self.client = self.manager.load_model()
         return Endpoint(f"{self.client.url}/v1", self.spec.model, self.client.headers)
+
+    async def _send(self, prompt: Prompt, due: float) -> Reply:
+        reply = await super()._send(prompt, due)
+        if self.manager.is_drafting:
+            self._is_repeat.append(self._history.add(reply.text))
+        return reply
+
+    def send_load(self) -> Traffic:
+        logged_before = len(self.manager.server_log())
+        self._is_repeat.clear()
+        traffic = super().send_load()
+        self._drafts = drafting.drafts_in_log(self.manager.server_log()[logged_before:])
+        return traffic
+
+    def check(self, model: Endpoint, inputs: None, output: Any, v: Validator, final: bool) -> None:
+        super().check(model, inputs, output, v, final)
+        if final and self._drafts[0] and drafting.may_copy_replies(self.manager.server_log()):
+            repeats, count = sum(self._is_repeat), len(self._is_repeat)
+            detail = f"{repeats} of {count} replies repeat earlier ones"
+            passed = repeats <= MAX_REPEATED_REPLIES * count
+            advice = "" if passed else ", so their drafts may be copies. Give --data with more varied prompts"
+            v.expect("distinct_replies", passed, detail + advice, "finite")
+
+    def drafting_metrics(self) -> dict[str, float] | None:
+        return drafting.acceptance_metrics(*self._drafts, self.warnings) if self.manager.is_drafting else None
 
 
 if __name__ == "__main__":

@@ -19,11 +19,12 @@ def load_transformers_model(
     dtype: torch.dtype = torch.float32,
     device: Any = "cpu",
     allowed_missing: str | None = None,
+    **options: Any,
 ) -> Any:
     """Load a model with that transformers class, or build it with random weights if the cell asks for those.
 
     Raise Failure if the checkpoint lacks weights whose names do not match the regex `allowed_missing`. All the
-    weights that it lacks are listed in the model's `missing_weights`.
+    weights that it lacks are listed in the model's `missing_weights`. `options` go to `from_pretrained`.
     """
     if spec.weights == "random":
         with torch.device(device):
@@ -31,7 +32,7 @@ def load_transformers_model(
             return from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
     # It is loaded straight onto the device, since the host may have less memory than the GPU.
     placement = {} if str(device) == "cpu" else {"device_map": device}
-    options = loading_options(folder) | placement
+    options |= loading_options(folder) | placement
     model, report = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     # transformers only warns of missing weights, and fills them with random numbers.
     model.missing_weights = [key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")]

@@ -1,24 +1,29 @@
 """Greedy text generation with a Hugging Face language model, with or without an encoder."""
 
+import gc
 import importlib.util
-import math
 from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from veribench.benchmarks.base.built_in import model_info
 from veribench.benchmarks.base.model_sources import describe_folder, model_folder
 from veribench.benchmarks.base.text_harness import TextHarness
 from veribench.benchmarks.export.pipelines import export_pipeline
 from veribench.benchmarks.models.hugging_face import load_transformers_model
+from veribench.benchmarks.pytorch import compiled_decoding, llm_quantization
+from veribench.benchmarks.pytorch.llm_scoring import WindowScorer, logits_for, mean_loss, split_into_windows
 from veribench.benchmarks.quality import perplexity
-from veribench.benchmarks.quality.score_files import ProgressCallback, cached_dataset_scores, range_with_progress
+from veribench.benchmarks.quality.score_files import ProgressCallback, cached_dataset_scores
+from veribench.core.common.errors import Skip
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
 from veribench.core.schema.quality import DataSet
 from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
+from veribench.core.worker.generation_harness import TokenTimer
 from veribench.utils.config import texts
 
 import torch
@@ -30,6 +35,7 @@ from transformers import (
     GenerationConfig,
     StoppingCriteria,
     StoppingCriteriaList,
+    TorchAoConfig,
 )
 
 # Trained models score under 50 on the passage, and shuffled ones in the tens of thousands.
@@ -67,23 +73,78 @@ class _TokenTicker(StoppingCriteria):
         return self._is_finished
 
 
+class EventTokenTimer(TokenTimer):
+    """Times tokens with CUDA events. The host waits for the device only before a request and after it."""
+
+    def __init__(self) -> None:
+        self._events: list[Any] = []
+        torch.cuda.synchronize()
+        self.tick()
+
+    def tick(self) -> None:
+        self._events.append(torch.cuda.Event(enable_timing=True))
+        self._events[-1].record()
+
+    @property
+    def arrivals_ms(self) -> list[float]:
+        start, *tokens = self._events
+        self._events[-1].synchronize()
+        return [start.elapsed_time(token) for token in tokens]
+
+
 class TextGeneration(TextHarness):
     """Times the generation of a fixed number of tokens, and checks the model's perplexity on a built-in passage."""
 
     framework = "pytorch"
     default_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    _graphs_before_timing = 0
 
     def prepare(self) -> dict[str, Any]:
         folder = model_folder(model_info(self.spec), self.spec, ("tokenizer*",))
         tokenizer = AutoTokenizer.from_pretrained(folder)
         passage, sources = (tokenizer(texts()["language"][name])["input_ids"] for name in ("passage", "sources"))
-        return {**describe_folder(folder, self.spec), "passage": passage, "sources": sources}
+        facts = {"passage": passage, "sources": sources, "was_quantized": self.spec.precision_info.is_quantized}
+        return {**describe_folder(folder, self.spec), **facts}
+
+    @cached_property
+    def _config(self) -> Any:
+        return AutoConfig.from_pretrained(self.prepared["folder"])
+
+    @property
+    def _has_an_encoder(self) -> bool:
+        config = self._config
+        return bool(config.is_encoder_decoder and not "".join(config.architectures or []).endswith("CausalLM"))
+
+    @property
+    def _model_class(self) -> Any:
+        return AutoModelForSeq2SeqLM if self._has_an_encoder else AutoModelForCausalLM
+
+    @property
+    def _vocabulary_size(self) -> int:
+        return int(self._config.get_text_config().vocab_size)
+
+    @property
+    def _is_compiled(self) -> bool:
+        return self.spec.variant == "compile"
+
+    @cached_property
+    def _quantization(self) -> llm_quantization.TorchAoSetting | None:
+        return llm_quantization.torchao_setting(self.spec, self._model_class, self._config)
+
+    def _load_weights(self) -> Any:
+        """Return the model in the cell's precision. Stored weights are quantized as they load, to spare memory."""
+        setting, folder = self._quantization, self.prepared["folder"]
+        options = {"quantization_config": TorchAoConfig(setting.config())} if setting else {}
+        model = load_transformers_model(self._model_class, folder, self.spec, self.dtype, self.device, **options)
+        if setting:
+            if self.spec.weights == "random":
+                llm_quantization.quantize_in_place(model, setting)
+            self.quantizes_while_loading = True
+            self._converted_share = llm_quantization.converted_share(model)
+        return model.eval()
 
     def load_model(self) -> Any:
-        folder = self.prepared["folder"]
-        self._has_an_encoder = _has_an_encoder(AutoConfig.from_pretrained(folder))
-        model_class = AutoModelForSeq2SeqLM if self._has_an_encoder else AutoModelForCausalLM
-        model = load_transformers_model(model_class, folder, self.spec, self.dtype, self.device).eval()
+        model = self._load_weights()
         max_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         prompt, reply = self.requested_tokens
         self.check_context(max_positions, max(prompt, reply + 1) if self._has_an_encoder else None)
@@ -99,6 +160,19 @@ class TextGeneration(TextHarness):
     def prepare_inputs(self) -> torch.Tensor:
         return torch.tensor(self.prompts(self.prepared["passage"]), device=self.device)
 
+    def transform(self, model: Any, inputs: torch.Tensor) -> Any:
+        if not self._is_compiled:
+            return None
+        compiled_decoding.turn_on(model, self.spec)
+        with self.runtime.context():
+            self.run_step(model, inputs)
+        if not compiled_decoding.compiled_graph_count():
+            raise Skip("transformers did not compile this model's decode step, so the figure would be for eager")
+        return model
+
+    def token_timer(self) -> TokenTimer:
+        return EventTokenTimer() if self.spec.device_kind == "cuda" else super().token_timer()
+
     def run_step(self, model: Any, inputs: torch.Tensor) -> Generation:
         return self._generate(model, inputs, self.requested_tokens[1])
 
@@ -112,7 +186,35 @@ class TextGeneration(TextHarness):
         return timer.generation(prompts.shape[1], tokens)
 
     def observe(self, model: Any, inputs: torch.Tensor) -> Ran:
-        return self.runtime.observe(model, lambda: self._generate(model, inputs, 2))
+        ran = self.runtime.observe(model, lambda: self._generate(model, inputs, 2))
+        if self._quantization:
+            llm_quantization.label_quantized(ran, self.spec, self._converted_share, self.warnings)
+        return ran
+
+    def check(self, model: Any, inputs: torch.Tensor, output: Generation, v: Validator, final: bool) -> None:
+        super().check(model, inputs, output, v, final)
+        if self._quantization:
+            v.metrics.pop("disk_gb", None)  # The file on disk is the original's.
+        if not self._is_compiled:
+            return
+        graphs = compiled_decoding.compiled_graph_count()
+        if final:
+            new = graphs - self._graphs_before_timing
+            v.expect("no_recompiling", not new, f"{new} graphs were compiled while it ran, {graphs} in all", "finite")
+        self._graphs_before_timing = graphs
+        replies = output.output[:, -self.requested_tokens[1] :]
+        logits = torch.stack([self._reply_logits(model, *row) for row in zip(inputs, output.output, strict=True)])
+        compiled_decoding.check_tokens(logits, replies, self.parity_bound(), v)
+
+    def _reply_logits(self, model: Any, prompt: torch.Tensor, sequence: torch.Tensor) -> torch.Tensor:
+        """Return the eager model's logits, without a cache, for each token of the reply that ends the sequence."""
+        if self._has_an_encoder:
+            logits = model(input_ids=prompt[None], decoder_input_ids=sequence[None, :-1], use_cache=False).logits[0]
+        else:
+            logits = logits_for(model, sequence, len(prompt))
+        if (end_tokens := model.generation_config.eos_token_id) is not None:
+            logits[:, end_tokens] = -torch.inf  # as it was while the reply was written
+        return logits  # type: ignore[no-any-return]
 
     def validate_result(self, model: Any, inputs: torch.Tensor, output: Generation, v: Validator) -> None:
         if self._has_an_encoder:
@@ -150,56 +252,75 @@ class TextGeneration(TextHarness):
             f"{MIN_GAIN_FROM_SOURCE} needed"
         )
         v.expect("follows_its_source", gain >= MIN_GAIN_FROM_SOURCE, detail)
-        reply = output.output[-1:]
-        logits = model(input_ids=inputs[-1:], decoder_input_ids=reply[:, :-1], use_cache=False).logits[0].float()
-        logits[:, model.generation_config.eos_token_id] = -torch.inf  # as it was while the reply was written
-        reply_perplexity = torch.nn.functional.cross_entropy(logits, reply[0, 1:]).exp().item()
+        reply = output.output[-1]
+        reply_perplexity = _exp(mean_loss(self._reply_logits(model, inputs[-1], reply), reply[1:]))
         v.expect_between("reply_perplexity", reply_perplexity, 1, MAX_PERPLEXITY)
 
     def export_model(self, folder: Path) -> ExportReport:
         usage = [
+            *(compiled_decoding.export_lines(self.spec) if self._is_compiled else []),
             "tokenizer = transformers.AutoTokenizer.from_pretrained(SOURCE)",
             'prompt = tokenizer("Your own text", return_tensors="pt").to(model.device)',
             "print(tokenizer.decode(model.generate(**prompt, max_new_tokens=16, do_sample=False)[0]))",
         ]
-        config = AutoConfig.from_pretrained(self.prepared["folder"])
-        model_class = AutoModelForSeq2SeqLM if _has_an_encoder(config) else AutoModelForCausalLM
-        return export_pipeline(self.spec, "transformers", model_class.__name__, usage, folder)
+        quantization = self._quantization.code() if self._quantization else None
+        return export_pipeline(self.spec, "transformers", self._model_class.__name__, usage, folder, quantization)
 
     def score_quality(self, progress: ProgressCallback, files: list[str], reference: dict[str, Any] | None) -> Scores:
-        return cached_dataset_scores(
-            self.spec, self.prepared, lambda data, file: self._perplexity_on(data, file, progress)
-        )
+        original = self.reference_harness(reference)
+        key = original and original.scoring_identity()
+        return cached_dataset_scores(self.spec, self.prepared, partial(self._score, original, progress), key)
 
-    def _perplexity_on(self, data: DataSet, file: Path, progress: ProgressCallback) -> Scores:
-        """Score the user's text in windows, of which the first half is only context."""
-        runtime, model = self.runtime, self.load_model()
+    def _score(self, original: Self | None, progress: ProgressCallback, data: DataSet, file: Path) -> Scores:
+        """Return the perplexity on the data, and the divergence from `original` if that is given."""
         if self._has_an_encoder:
             return Scores(why_unscored="a model with an encoder has no perplexity on plain text")
-        tokenizer, size = AutoTokenizer.from_pretrained(self.prepared["folder"]), perplexity.WINDOW_TOKENS
-        tokens = torch.tensor(
-            tokenizer(perplexity.joined_text(data), split_special_tokens=True, verbose=False)["input_ids"]
-        )
-        if (count := len(tokens) // size) < perplexity.MIN_WINDOWS:
-            raise perplexity.too_short_error(data)
-        windows = tokens[: count * size].reshape(count, size).to(self.device)
-        if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id:
-            windows[:, 0] = tokenizer.bos_token_id
-        with runtime.context():
-            losses = (
-                math.log(_perplexity(model, windows[n], size // 2 + 1)) for n in range_with_progress(count, progress)
+        size, text = perplexity.window_tokens(self.requested_tokens[0]), perplexity.joined_text(data)
+        try:
+            windows = self._windows(text, size)
+        except perplexity.TextTooShort:
+            return perplexity.too_short_scores(data, size)
+        logits = None
+        if (
+            original
+            and original._vocabulary_size == self._vocabulary_size
+            and original._windows(text, size).equal(windows)
+        ):
+            logits = perplexity.reference_logits(
+                original.prepared, size, partial(original._save_logits, windows, progress)
             )
-            return perplexity.scores_from_losses(losses, data, file)
+        runtime, model = self.runtime, self.load_model()
+        call = None
+        if self._is_compiled:
+            call = torch.compile(model, **compiled_decoding.compile_options(self.spec))
+        with runtime.context():
+            losses, divergence = WindowScorer(model, windows, progress, call).score(logits)
+        scores = perplexity.scores_from_losses(losses, size, data, file)
+        if original:
+            perplexity.add_divergence(scores, divergence if logits else None)
+        return scores
 
+    def _windows(self, text: str, size: int) -> torch.Tensor:
+        return split_into_windows(AutoTokenizer.from_pretrained(self.prepared["folder"]), text, size)
 
-def _has_an_encoder(config: Any) -> bool:
-    return bool(config.is_encoder_decoder and not "".join(config.architectures or []).endswith("CausalLM"))
+    def _save_logits(self, windows: torch.Tensor, progress: ProgressCallback, file: Path) -> None:
+        """Write this model's logits to the file, and free its memory for the model that is compared with it."""
+        runtime, model = self.runtime, self.load_model()
+        with runtime.context():
+            WindowScorer(model, windows, progress).save_logits(file)
+        del model
+        gc.collect()
+        runtime.reset_peak()
 
 
 def _perplexity(model: Any, tokens: torch.Tensor, first: int) -> float:
     """Return the perplexity of the tokens from position `first` on, given those before them."""
-    logits = model(tokens[None], use_cache=False).logits[0, first - 1 : -1].float()
-    return torch.nn.functional.cross_entropy(logits, tokens[first:]).exp().item()
+    return _exp(mean_loss(logits_for(model, tokens, first), tokens[first:]))
+
+
+def _exp(loss: float) -> float:
+    """Return e to the power of the loss, or infinity where `math.exp` would raise."""
+    return float(torch.tensor(loss).exp())
 
 
 if __name__ == "__main__":

@@ -25,10 +25,20 @@ ProgressCallback = Callable[[int, int], None]  # it is given the number of sampl
 SCORES_FILE = "scores.json"
 NO_LABEL = np.array(-1)  # stored in place of the label of a sample that has none
 PROGRESS_INTERVAL_S = 0.25
-RUNTIMES = ("torch", "transformers", "onnxruntime", "onnxruntime-gpu", "nncf", "pillow", "sentence-transformers")
+RUNTIMES = (
+    "torch",
+    "torchao",
+    "transformers",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "nncf",
+    "pillow",
+    "sentence-transformers",
+)
 SPEC_FIELDS_IN_THE_KEY = {
     "framework", "use_case", "precision", "variant", "variant_source", "device", "provider", "runtime", "weights",
-    "params", "inputs", "kwargs", "architecture", "parity_bound", "kernels_from",
+    "params", "inputs", "kwargs", "architecture", "parity_bound", "kernels_from", "kv_cache", "flash_attention",
+    "micro_batch", "server_args",
 }  # fmt: skip
 
 
@@ -58,16 +68,19 @@ def cached_scores(spec: Spec, key: Any, score: Callable[[Path], Scores]) -> Scor
     return scores
 
 
-def cached_dataset_scores(spec: Spec, prepared: Mapping[str, Any], score: Callable[[DataSet, Path], Scores]) -> Scores:
+def cached_dataset_scores(
+    spec: Spec, prepared: Mapping[str, Any], score: Callable[[DataSet, Path], Scores], other_key: Any = None
+) -> Scores:
     """Return the cached scores of a model that is scored only on the user's data, or the reason that it needs some.
 
-    The model is identified by the digests of its weights and settings in `prepared`.
+    The model is identified by the digests of its weights and settings in `prepared`. `other_key` holds whatever else
+    decides the scores.
     """
     data = spec.data
     if not data:
         return Scores(why_unscored=NEEDS_DATA_MESSAGE)
     key = [prepared.get(name) for name in ("weights_digest", "settings_digest")]
-    return cached_scores(spec, key, lambda file: score(data, file))
+    return cached_scores(spec, [key, other_key], lambda file: score(data, file))
 
 
 def range_with_progress(total: int, progress: ProgressCallback) -> Iterator[int]:

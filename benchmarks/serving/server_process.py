@@ -26,10 +26,15 @@ import psutil
 EXIT_TIMEOUT_S = 1  # A server's socket closes a moment before its process ends.
 LAST_LINES = 40
 CRASH_CODES = (-signal.SIGSEGV, 128 + signal.SIGSEGV, 0xC0000005)  # Directly, through a shell, on Windows.
+# How llama-server says that a model cannot have the requested key-value cache.
+UNSUPPORTED_CACHE = re.compile(
+    r"(V cache quantization requires|quantized V cache|[KV] cache type \S+ with block size).*"
+)
 # Log lines that explain an exit, with the most reliable first.
 EXIT_CAUSE_PATTERNS = (
     OUT_OF_MEMORY,
     re.compile(r"invalid value for main_gpu"),
+    UNSUPPORTED_CACHE,
     re.compile(r"error loading model|error while handling argument|^error:|GGML_ASSERT|what\(\):"),
     re.compile(r"^\w[\w.]*(Error|Exception): |: error: "),
 )

@@ -1,6 +1,8 @@
 """Prepares cells, starts their workers and builds their results, for rounds, live pairs and capacity searches alike."""
 
 import contextlib
+import secrets
+import shutil
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -64,6 +66,8 @@ class CellRunner:
         self._rounds: Counter[str] = Counter()
         self._preparations: defaultdict[str, Preparation] = defaultdict(Preparation)
         self._control = ControlWorkload()
+        # It is named like an unfinished entry of the cache, so that --clean-cache finds what a killed run leaves.
+        self._logits_folder = cache_dir() / "logits" / f"{secrets.token_hex(12)}.partial"
         self.scorer = Scorer(self)
 
     def prepare(
@@ -104,6 +108,14 @@ class CellRunner:
         """Return what the cell's worker found out while preparing it. It is empty for a cell that is not prepared."""
         return self._prepared.get(cell.id, _Prepared()).state
 
+    @contextlib.contextmanager
+    def scoring(self) -> Iterator[Scorer]:
+        """Yield the scorer, and then delete any logits of a reference that its workers shared."""
+        try:
+            yield self.scorer
+        finally:
+            shutil.rmtree(self._logits_folder, ignore_errors=True)
+
     def score(
         self,
         cell: Cell,
@@ -114,9 +126,14 @@ class CellRunner:
         """Score a prepared cell in a worker. Its outputs are split into the same parts as in `reference_scores`."""
 
         def attempt() -> Scores:
-            reference_state = self.prepared_state(reference) if reference else None
-            if reference_state is not None and reference_scores:
-                reference_state = reference_state | {"splits": [split.to_dict() for split in reference_scores.splits]}
+            reference_state = None
+            if reference:
+                reference_state = self.prepared_state(reference) | {
+                    "spec": reference.spec.to_dict(),
+                    "logits_folder": str(self._logits_folder),
+                }
+                if reference_scores:
+                    reference_state["splits"] = [split.to_dict() for split in reference_scores.splits]
             files = list(cell.files.values())
             try:
                 return Scores.model_validate(

@@ -97,11 +97,12 @@ class Orchestrator:
         for cell, ended in self._runner.prepare(cells, self._smaller_oom_batch):
             self._finish(cell, ended)
         ready = [cell for cell in cells if cell.id not in self._finished and not self._smaller_oom_batch(cell)]
-        for cell in ready:
-            try:
-                self._runner.scorer.assess(cell, ready, self._progress.scoring)
-            except CellEnded as ended:
-                self._finish(cell, ended)
+        with self._runner.scoring() as scorer:
+            for cell in ready:
+                try:
+                    scorer.assess(cell, ready, self._progress.scoring)
+                except CellEnded as ended:
+                    self._finish(cell, ended)
         # Rounds are interleaved, so that the machine's drift affects all the cells of a model alike.
         while unfinished := [cell for cell in cells if cell.id not in self._finished]:
             for cell in unfinished:

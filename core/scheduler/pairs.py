@@ -70,8 +70,8 @@ def prepare_side(side: Side) -> None:
     else:
         side.ended = next((ended for _, ended in side.runner.prepare_once(side.cell)), None)
     if not side.ended:
-        with contextlib.suppress(_SideFailed), side.catch_failure():
-            side.runner.scorer.assess(side.cell, [side.cell], lambda *_: None)
+        with contextlib.suppress(_SideFailed), side.catch_failure(), side.runner.scoring() as scorer:
+            scorer.assess(side.cell, [side.cell], lambda *_: None)
 
 
 @dataclass

@@ -4,20 +4,24 @@ Each axis is one annotated field here. Its flag, config key, place in a cell's i
 field. A backend lists the axes that it supports in `axes`, and a worker reads the value from `self.spec`.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, TypeVar
 
 from veribench.core.common.arguments import LARGEST_NUMBER, device_name, positive_int, positive_number
-from veribench.core.common.precision import PRECISIONS, Precision, precision_named
+from veribench.core.common.precision import PRECISIONS, Precision, for_llm_on_gpu, precision_named
 from veribench.core.schema.base_models import BaseSchema
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 Mode = Literal["inference", "training"]
 Weights = Literal["pretrained", "random"]
 KernelSource = Literal["local", "hub"]
 Batching = Literal["arrival", "sorted"]
+KvCache = Literal["f16", "q8_0", "q4_0"]
+Switch = Literal["on", "off"]
 PositiveInt = Annotated[int, Field(gt=0, le=LARGEST_NUMBER)]
 RequestRate = Annotated[float, Field(ge=0.001, le=100_000)]
 Declaration = TypeVar("Declaration")
@@ -58,6 +62,21 @@ def kind_of_device(device: str) -> str:
     return device.partition(":")[0]
 
 
+def without_folder(word: str) -> str:
+    """Return the word with an absolute path, alone or after `--flag=`, reduced to its file name."""
+    match = re.fullmatch(r"(--[\w-]+=)?((?:/|[A-Za-z]:[\\/]).*)", word)
+    return f"{match[1] or ''}{PurePath(match[2]).name}" if match else word
+
+
+def _arguments_in_id(arguments: str) -> str:
+    return " ".join(without_folder(word.strip("'\"")) for word in re.findall(r"""'[^']*'|"[^"]*"|\S+""", arguments))
+
+
+def _switch_as_text(value: Any) -> Any:
+    """Return `on` or `off` for the booleans that YAML reads those words as."""
+    return ("on" if value else "off") if isinstance(value, bool) else value
+
+
 class Axes(BaseSchema):
     """The main axes, which every cell has. A cell's id begins with their values, in this order."""
 
@@ -74,7 +93,15 @@ class Axes(BaseSchema):
         ),
     ] = ""
     variant: Annotated[str, Axis("--variant", help="{variants}, or file.py:Class", may_contain_commas=True)] = "eager"
-    precision: Annotated[str, Axis("--precision", help=", ".join(PRECISIONS), column="Precision")] = "fp32"
+    precision: Annotated[
+        str,
+        Axis(
+            "--precision",
+            help=", ".join(name for name, precision in PRECISIONS.items() if not precision.is_gguf)
+            + ", or a GGUF type such as q4_k_m",
+            column="Precision",
+        ),
+    ] = "fp32"
     device: Annotated[
         str,
         Axis(
@@ -98,7 +125,8 @@ class Axes(BaseSchema):
     @property
     def precision_info(self) -> Precision:
         """Return what is declared about the precision, such as whether it is quantized or needs calibration."""
-        return precision_named(self.precision, self.mode)
+        precision = precision_named(self.precision, self.mode)
+        return for_llm_on_gpu(precision) if self.use_case == "text_generation" and self.device != "cpu" else precision
 
     @property
     def is_int8(self) -> bool:
@@ -160,6 +188,33 @@ class OptionalAxes(BaseSchema):
             "how the texts or clips of --data are batched: arrival (in their order, the default) or sorted (by length)",
             config_type=Batching,
             in_id={"sorted": "sorted"}.get,
+        ),
+    ] = None
+    kv_cache: Annotated[
+        KvCache,
+        Axis("--kv_cache", "TYPE", "llama.cpp's key-value cache: f16 (the default), q8_0 or q4_0", config_type=KvCache),
+    ] = "f16"
+    flash_attention: Annotated[
+        Switch | None,
+        Axis(
+            "--flash_attention",
+            "on|off",
+            "llama.cpp's flash attention (default: the server chooses)",
+            config_type=Annotated[Switch, BeforeValidator(_switch_as_text, Switch | bool)],
+        ),
+    ] = None
+    micro_batch: Annotated[
+        int | None,
+        Axis("--micro_batch", "N", "how many prompt tokens llama.cpp computes at once", positive_int, PositiveInt),
+    ] = None
+    server_args: Annotated[
+        str | None,
+        Axis(
+            "--server-args",
+            '"ARGS"',
+            "other arguments of llama-server, in quotes; repeat the flag to compare several sets",
+            may_contain_commas=True,
+            in_id=_arguments_in_id,
         ),
     ] = None
 

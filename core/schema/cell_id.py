@@ -1,10 +1,9 @@
 """Builds a cell's id, which is readable and is the same on every machine."""
 
-import re
 from pathlib import PurePath
 from typing import Any
 
-from veribench.core.schema.axes import DEFAULTS, MAIN_AXES, OPTIONAL_AXES
+from veribench.core.schema.axes import DEFAULTS, MAIN_AXES, OPTIONAL_AXES, without_folder
 from veribench.core.schema.spec import Input, Spec
 
 
@@ -31,13 +30,13 @@ def option_labels(spec: Spec) -> list[str]:
         "shape": " ".join(filter(None, map(_format_input, spec.inputs))) or None,
         "kwargs": _format_pairs(spec.kwargs),
         **dict(sorted(spec.params.items())),
-        "args": " ".join(map(_without_folder, spec.script_args)) or None,
+        "args": " ".join(map(without_folder, spec.script_args)) or None,
     }
-    return [f"{name}={_without_folder(str(value))}" for name, value in chosen.items() if value is not None]
+    return [f"{name}={without_folder(str(value))}" for name, value in chosen.items() if value is not None]
 
 
 def _format_pairs(values: dict[str, Any] | None) -> str | None:
-    return ",".join(f"{name}={_without_folder(str(value))}" for name, value in sorted((values or {}).items())) or None
+    return ",".join(f"{name}={without_folder(str(value))}" for name, value in sorted((values or {}).items())) or None
 
 
 def _short_code_source(source: str) -> str:
@@ -50,9 +49,3 @@ def _format_input(model_input: Input) -> str:
     """Return the input's shape or file name, preceded by its name if it has one."""
     description = "x".join(map(str, model_input.shape or [])) or PurePath(model_input.file or "").name
     return f"{model_input.name}:{description}" if model_input.name and description else description
-
-
-def _without_folder(word: str) -> str:
-    """Return the word with an absolute path, alone or after `--flag=`, reduced to its file name."""
-    match = re.fullmatch(r"(--[\w-]+=)?((?:/|[A-Za-z]:[\\/]).*)", word)
-    return f"{match[1] or ''}{PurePath(match[2]).name}" if match else word

@@ -101,6 +101,7 @@ class Ran(BaseSchema):
     precision: str | None = None
     device: str | None = None
     weights: str | None = None  # the type of the weights, if it is narrower than that of the arithmetic
+    converted_weights: float | None = None  # the fraction of a language model's weights that was quantized
     device_name: str | None = None  # for a device that `System` does not list
     threads: int | None = None
     provider: str | None = None
@@ -112,6 +113,9 @@ class Ran(BaseSchema):
     partitions: int | None = None  # how many pieces the graph was split into
     cpu_operators: dict[str, int] | None = None  # the operators that another provider left to the CPU, with counts
     draft_tokens: int | None = None  # drafted at each step of speculative decoding; 0 means that it is off
+    kv_cache: str | None = None  # the type of the key-value cache, or `keys/values` if the two differ
+    flash_attention: str | None = None  # on or off
+    micro_batch: int | None = None  # how many prompt tokens are computed at once
     hub_kernels: dict[str, str] | None = None  # the revision of each repository whose kernels were loaded
     training_operators: list[str] | None = None  # operators such as dropout that ran in training mode
     evidence: Literal["observed", "configured"] | None = None  # whether execution was seen, or only its settings
@@ -156,6 +160,7 @@ class Round(Timings):
     energy: dict[str, float] | None = None
     pacing: dict[str, float] | None = None  # the metrics of evenly spaced calls
     recompiling: dict[str, float] | None = None  # the metrics of the first calls on new shapes
+    drafting: dict[str, float] | None = None  # the metrics of speculative decoding
     device_state: dict[str, float] | None = None  # GPU clocks and temperature, and the CPU use of other processes
     requests: list[Request] | None = None  # of a load test; only in the run file
     tally: Tally | None = None  # the summary of those requests

@@ -60,6 +60,8 @@ class Scores(BaseSchema):
     sample_hashes: list[str] = []  # a short digest of each row, if the rows have labels
     excluded_rows: list[int] = []  # the rows that duplicate an earlier row, or were used for calibration
     distinct_share: float = 1  # of a text that is scored in windows, the share that repeats no earlier line
+    window_tokens: int | None = None  # the length of those windows
+    why_not_kept: str | None = None  # why these scores cannot show that quality was kept, however good they are
     batch_size: int | None = None  # at which it was scored, if its answers depend on that
     timed_error: float | None = None  # the error against the original model, on the timed inputs
     checks: list[Check] = []

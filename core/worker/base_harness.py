@@ -35,6 +35,7 @@ class Harness:
     min_samples: ClassVar[int] = 5  # in a round, however slow the step is
     served: ClassVar[bool] = False  # a server holds the model, and chooses its precision and device
     uses_external_server = False  # Veribench did not start the server, so its CPU time is not a sign of a busy machine
+    quantizes_while_loading = False  # the memory that loading briefly takes is then not counted as the model's
     round_class: ClassVar[Any] = None  # a subclass of RoundInProgress, for a scenario other than a timed loop
     round_number = 0  # the position of this round among the cell's rounds
 
@@ -221,6 +222,10 @@ class Harness:
         `final` is true for the last timed output, and false for the first output.
         """
         self.validate_result(model, inputs, output, v)
+
+    def drafting_metrics(self) -> dict[str, float] | None:
+        """Return the round's metrics of speculative decoding, or None if no token was drafted."""
+        return None
 
     def memory(self, host_growth_gb: float) -> dict[str, float]:
         """Return the round's memory metrics, given how much the process's memory grew at its peak."""

@@ -42,14 +42,20 @@ class TokenTimer:
         self._arrivals.append(self._clock.stop(self._started))
 
     @property
+    def arrivals_ms(self) -> list[float]:
+        """Return the time from the start of the request to each token."""
+        return self._arrivals
+
+    @property
     def gaps_ms(self) -> list[float]:
         """Return the time between each token and the next."""
-        return [later - earlier for earlier, later in itertools.pairwise(self._arrivals)]
+        return [later - earlier for earlier, later in itertools.pairwise(self.arrivals_ms)]
 
     def generation(self, prompt_tokens: int, output: Any = None) -> Generation:
         """Return the `Generation` for the tokens recorded so far."""
-        first, last = (self._arrivals[0], self._arrivals[-1]) if self._arrivals else (0, 0)
-        return Generation(prompt_tokens, len(self._arrivals), first, last - first, self.gaps_ms, output=output)
+        arrivals = self.arrivals_ms
+        first, last = (arrivals[0], arrivals[-1]) if arrivals else (0, 0)
+        return Generation(prompt_tokens, len(arrivals), first, last - first, self.gaps_ms, output=output)
 
 
 class GenerationHarness(Harness):

@@ -75,6 +75,7 @@ class RoundInProgress:
         transformed = harness.transform(self._model, self._inputs)
         if transformed is not None:
             self._model, self._round.compile_s = transformed, clock.stop(started) / 1000
+        if transformed is not None or harness.quantizes_while_loading:
             self._host_memory.reset_peak()
         sample = partial(harness.sample, self._model, self._inputs)
         self._untimed_sample: Callable[[], Sample] = sample
@@ -157,6 +158,7 @@ class RoundInProgress:
         harness, recording, round_ = self._harness, self._recording, self._round
         on_device = {} if self._is_live_pair else self._monitor.memory()
         round_.memory = on_device | harness.memory(self._host_memory.growth_gb())
+        round_.drafting = harness.drafting_metrics()
         round_.device_state = self._monitor.state or None
         with self._runtime.context():
             self._check_last_output()

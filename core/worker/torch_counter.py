@@ -17,6 +17,7 @@ from torch.utils.flop_counter import flop_registry
 
 DTYPES = {name: getattr(torch, type_.torch_dtype) for name, type_ in NUMBER_TYPES.items() if type_.torch_dtype}
 TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+TYPE_NAMES |= dict.fromkeys([torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2], "fp8")
 
 
 def tf32_allowed(operation: str) -> bool:
@@ -52,6 +53,11 @@ FUSED_OPERATORS: dict[str, Callable[..., float]] = {
     ),
     "mkldnn_rnn_layer": _recurrent_work,
     "_int_mm": lambda left, right: left.numel() * right.shape[1],
+    **dict.fromkeys(
+        ["_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"],
+        lambda inputs, weights, group_size, scales: inputs.numel() * scales.shape[1],
+    ),
+    "_weight_int8pack_mm": lambda inputs, weights, scales: inputs.numel() * len(weights),
     "mv": lambda matrix, vector: matrix.numel(),
 }
 
@@ -132,6 +138,8 @@ class WorkCounter(TorchDispatchMode):
             work, kind = _quantized_work(packed, output), "fp16" if "fp16" in name else "int8"
         else:
             return
+        if name == "_int_mm":  # Its inputs may be unsigned.
+            kind = "int8"
         if kind == "fp32" and _rounds_to_tf32(device, name):
             kind = "tf32"
         self.multiply_adds[kind, device_name] += work

@@ -50,6 +50,13 @@ def _cuda_graph_pool_bytes() -> int:
     return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
 
 
+def _stored_parts(tensor: Any) -> list[torch.Tensor]:
+    """Return the plain tensors that hold a tensor's data. One of torchao's has the shape and type of the original."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    return [part for name in tensor.__tensor_flatten__()[0] for part in _stored_parts(getattr(tensor, name))]
+
+
 def _hub_kernels() -> dict[str, str] | None:
     """Return the revision of each Hugging Face Hub repository whose kernels are loaded, or None if none is."""
     loaded: list[Any] = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)()
@@ -178,7 +185,8 @@ class TorchRuntime(RuntimeAdapter):
         modules: list[Any] = list(whole.modules())
         quantized_rnn_weights = [module.get_weight() for module in modules if hasattr(module, "_all_weight_values")]
         state = leaves([whole.state_dict(), quantized_rnn_weights])
-        tensors = {leaf.data_ptr() or id(leaf): leaf for leaf in state if isinstance(leaf, torch.Tensor)}.values()
+        stored = [part for leaf in state if isinstance(leaf, torch.Tensor) for part in _stored_parts(leaf)]
+        tensors = {tensor.data_ptr() or id(tensor): tensor for tensor in stored}.values()
         quantized_count = sum(tensor.numel() for tensor in tensors if tensor.is_quantized)
         sizes = {
             "parameters": sum(parameter.numel() for parameter in whole.parameters()) + quantized_count,

@@ -232,9 +232,11 @@ def _sort_keys(texts: list[str]) -> dict[str, float]:
 def show_charts(charts: Sequence[Chart]) -> None:
     """Show the charts. Bar charts take the whole width for their labels, and the others go two to a row."""
     for chart in charts:
-        if chart.kind == "bars" or len(charts) == 1:
+        if chart.panels:
+            st.vega_lite_chart(vega_lite(chart), width="content")
+        elif chart.kind == "bars" or len(charts) == 1:
             st.vega_lite_chart(vega_lite(chart) | {"autosize": {"type": "fit-x"}}, width="stretch")
-    curves = [chart for chart in charts if chart.kind != "bars" and len(charts) > 1]
+    curves = [chart for chart in charts if chart.kind in ("lines", "points") and len(charts) > 1]
     for start in range(0, len(curves), 2):
         for column, chart in zip(st.columns(2), curves[start : start + 2], strict=False):
             column.vega_lite_chart(vega_lite(chart) | {"autosize": {"type": "fit-x"}}, width="stretch")

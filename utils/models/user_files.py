@@ -14,6 +14,7 @@ from veribench.utils.config import ModelInfo
 from veribench.utils.models import hub_files
 from veribench.utils.models.file_kinds import file_endings
 from veribench.utils.models.scripts import MAX_FILES
+from veribench.utils.options.script_args import split_words
 
 OTHER_MODEL_ENDINGS = (".bin", ".ckpt", ".engine", ".h5", ".keras", ".npy", ".npz", ".ort", ".pkl", ".tflite")
 MAX_FOLDER_DEPTH = 2  # how many strings may be joined as folders before a file's name
@@ -40,6 +41,7 @@ def user_files_of(spec: Spec, model: ModelInfo) -> UserFiles:
             for file in _module_files(Path.cwd(), location.split(".")):
                 code |= _with_imports(file, Path.cwd())
     read = [*_model_files(model), *code, *(Path(input_.file) for input_ in spec.inputs if input_.file)]
+    read += files_in_server_args(spec)
     strings = [*spec.script_args, *map(str, spec.kwargs.values()), spec.source if spec.script else ""]
     strings += [
         node.value
@@ -54,10 +56,19 @@ def user_files_of(spec: Spec, model: ModelInfo) -> UserFiles:
     )
 
 
+def files_in_server_args(spec: Spec) -> list[Path]:
+    """Return the GGUF files that --server-args names, such as a draft model or adapters in `a.gguf:0.5,b.gguf:1`."""
+    words = split_words(spec.server_args or "", "--server-args")
+    names = (name for word in words for name in [word, *re.findall(r"[^,]+?\.gguf", word)])
+    return [Path(name).absolute() for name in dict.fromkeys(names) if name.endswith(".gguf") and os.path.isfile(name)]
+
+
 def paths_read(specs: Iterable[Spec]) -> Iterator[Path]:
     """Yield the user's files and folders that these cells read: models, code, inputs and data."""
     fields = {"source", "reference", "script", "script_args", "variant_source", "architecture", "inputs", "kwargs"}
-    for spec in {spec.model_dump_json(include={*fields, "data", "calibration"}): spec for spec in specs}.values():
+    for spec in {
+        spec.model_dump_json(include={*fields, "server_args", "data", "calibration"}): spec for spec in specs
+    }.values():
         path = spec.source if os.path.isabs(spec.source) and os.path.exists(spec.source) else None
         files = user_files_of(spec, ModelInfo(label=spec.model, source=spec.source, use_case="", loader="", path=path))
         data = [data_set.path for data_set in (spec.data, spec.calibration) if data_set]

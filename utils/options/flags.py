@@ -60,7 +60,7 @@ def build_parser(prog: str | None = None) -> Parser:
         description="Measure how fast models run here, with each answer checked.",
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        passthrough_flags=["--script-args"],
+        passthrough_flags=["--script-args", "--server-args"],
         add_help=False,
     )
     parser.add_argument("--version", action="version", version=f"veribench {__version__}")

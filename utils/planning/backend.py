@@ -1,7 +1,7 @@
 """The questions that planning asks a backend. Each built-in one answers them in benchmarks/<framework>/backend.py."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from veribench.core.common.errors import Failure, Skip, UsageError
 from veribench.core.schema import Download, RuntimeOptions, Spec, System
@@ -25,6 +25,10 @@ class Backend(BackendDeclaration):
     def axes_for(self, model: ModelInfo) -> frozenset[str]:
         """Return the axes and options that apply to this model."""
         return self.axes
+
+    def uses_precisions(self, requested: Sequence[str]) -> bool:
+        """Return whether --precision applies with these values. If it does not, the model runs once, as it is."""
+        return True
 
     def begin_plan(self) -> None:
         """Forget whatever was looked up for an earlier plan."""

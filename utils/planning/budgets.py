@@ -55,7 +55,8 @@ def _may_report(spec: Spec, name: str) -> bool:
     conditions = {
         "throughput": workload.has_throughput,
         "capacity_users": bool(spec.find_capacity),
-        "peak_host_memory_gb": spec.precision != "native" or spec.device != "auto",
+        "peak_host_memory_gb": spec.device != "auto",
+        "draft_acceptance_percent": bool(spec.server_args),
         **dict.fromkeys(BATCHING_METRICS, bool(spec.batching)),
         "input_tokens_per_sec": bool(spec.batching and spec.data and spec.data.kind == "text"),
         **dict.fromkeys(POWER_METRICS, spec.power),

@@ -80,9 +80,12 @@ class MemoryBudget:
 
 def memory_needed(spec: Spec, model: ModelInfo, workload: Workload) -> dict[str, float]:
     """Return the GB that the cell needs on each device. A CUDA cell needs some on the host too."""
-    if spec.precision == "native":  # A server maps its file, and offloads to the GPU what fits.
+    precision = spec.precision_info
+    if spec.precision == "native" or precision.is_gguf:  # A server maps its file, and offloads to the GPU what fits.
         return {}
     weights = (model.parameters_m or 0) / 1000 * _bytes_per_value(spec)
+    if workload.is_llm and precision.llm_weights and spec.weights == "pretrained":  # They are quantized as they load.
+        weights = (model.parameters_m or 0) / 1000 * NUMBER_TYPES[precision.llm_weights].size_bytes
     weights *= 3 if spec.mode == "training" else 1  # gradients and momentum
     working = (spec.batch_size or 1) * _sample_mb(spec, model, workload) / 1000 * _bytes_per_value(spec) / 4
     if model.working_gb:
@@ -96,7 +99,7 @@ def memory_needed(spec: Spec, model: ModelInfo, workload: Workload) -> dict[str,
     return {spec.device: weights + working + CONTEXT_GB, "cpu": loaded[workload.loads_on_the_host] + CONTEXT_GB}
 
 
-def _bytes_per_value(spec: Spec) -> int:
+def _bytes_per_value(spec: Spec) -> float:
     return NUMBER_TYPES[spec.precision_info.storage].size_bytes
 
 

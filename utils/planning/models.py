@@ -153,6 +153,8 @@ def _with_setups(request: Request, model: PlannedModel, backends: Mapping[str, B
         workload = registry().workload(model.info.use_case, mode)
         for framework in _frameworks(request, model, mode):
             options = _applicable_options(model.info, backends[framework], workload)
+            if not backends[framework].uses_precisions(model.entry.precision):
+                options -= {"precision"}
             setups.append(Setup(mode, framework, workload, options))
     if not setups and (request.model or request.models):
         return replace(model, error=_no_cell_error(model.entry, model.info))
@@ -221,7 +223,7 @@ def _applicable_options(model: ModelInfo, backend: Backend, workload: Workload) 
         options, loader = set(backend.axes_for(model)), registry().loaders[model.loader]
     if not workload.cpu.batch_sizes:
         options.discard("batch_size")
-    if not workload.optimisable:
+    if not (workload.optimisable or workload.is_llm):
         options -= {"variant", "compile"}
     if workload.can_be_paced:
         options.add("rate")

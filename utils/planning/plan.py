@@ -76,11 +76,11 @@ def replan_cell(spec: Spec, model: ModelInfo, backends: Mapping[str, Backend], s
     """Return the cell for the spec of a stored result, so that its model can be exported. Memory is not checked."""
     backend = backends[spec.framework]
     backend.begin_plan()
-    # A provider may have set a device that nobody can ask for by name. It will set that device again.
-    provider_set_device = bool(spec.provider) and spec.device_kind not in backend.devices
-    if provider_set_device:
+    # A provider or a server may have set a device that nobody can ask for by name. It will set that device again.
+    backend_set_device = spec.device == "auto" or (bool(spec.provider) and spec.device_kind not in backend.devices)
+    if backend_set_device:
         spec = spec.model_copy(update={"device": "cpu"})
-    grid = Grid(model, fixed={}, device_named=not provider_set_device)
+    grid = Grid(model, fixed={}, device_named=not backend_set_device)
     return CellChecker(backends, system, MemoryBudget.unlimited()).check(spec, grid)
 
 

@@ -8,8 +8,10 @@ from veribench.utils.config import registry
 from veribench.utils.inputs.shapes import fixed_batch
 from veribench.utils.planning.cells import Grid
 
-UNOPTIMIZED_FIELDS: dict[str, object] = {"variant": "eager", "kernels_from": "local"} | dict.fromkeys(
-    ["variant_source", "provider", "runtime", "options_name", "calibration", "rate", "batching"]
+# A reference has the default value of each of these.
+OPTIMIZING_FIELDS = (
+    *("variant", "variant_source", "kernels_from", "provider", "runtime", "options_name", "calibration"),
+    *("rate", "batching", "kv_cache", "flash_attention", "micro_batch", "server_args"),
 )
 # These come from the reference's own spec where it is another model than the cell's.
 MODEL_FIELDS = (
@@ -35,7 +37,7 @@ def needs_reference(cell: Cell) -> bool:
 
 def reference_spec(spec: Spec, reference_grid: Grid) -> Spec:
     """Return the spec that runs the grid's model unoptimized on its default backend, and otherwise like `spec`."""
-    model, fields = reference_grid.model, dict(UNOPTIMIZED_FIELDS)
+    model, fields = reference_grid.model, {name: Spec.model_fields[name].default for name in OPTIMIZING_FIELDS}
     backend = registry().backends[registry().loaders[model.loader].native_backend]
     workload = registry().workload(model.use_case, spec.mode)
     if model.source != spec.source:

@@ -53,7 +53,7 @@ def device_refusal(backend: BackendDeclaration, device: str) -> str | None:
 
 def precision_refusal(backend: BackendDeclaration, spec: Spec, model: ModelInfo) -> str | None:
     """Return why the backend cannot run the model in the cell's precision."""
-    if "precision" not in backend.axes or spec.precision in (*backend.precisions, model.precision):
+    if "precision" not in backend.axes or spec.precision in (*backend.precisions, model.precision, "native"):
         return None
     if not backend.precisions:
         return f"{backend.title} runs {model.label} only as it is, in {model.precision}; leave out --precision"
@@ -76,8 +76,14 @@ def conversion_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str 
     stored = model.precision or "fp32"
     if model.only_precisions and spec.precision not in model.only_precisions:
         return f"{spec.precision} would not change what {model.label} computes in, so it would be a wrong label"
-    if spec.precision_info.is_quantized and not workload.optimisable:
-        return f"{spec.precision} is not offered for {workload_name(spec.use_case, spec.mode)}"
+    precision, name = spec.precision_info, workload_name(spec.use_case, spec.mode)
+    is_for_llms = precision.only_for_llms or precision.llm_weights
+    if precision.only_for_llms and not workload.is_llm:
+        return f"{spec.precision} is for text generation, and is not offered for {name}"
+    if precision.is_quantized and not (workload.optimisable or (workload.is_llm and is_for_llms)):
+        return f"{spec.precision} is not offered for {name}"
+    if workload.is_llm and spec.variant not in ("eager", "compile"):
+        return f"{spec.variant} is not offered for {name}, which has eager and compile"
     if spec.variant != "eager" and (refusal := _variant_refusal(spec, model)):
         return refusal
     if stored not in ("fp32", spec.precision):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from veribench.core.common.arguments import device_name
 from veribench.core.common.errors import UsageError, unknown_name_error
-from veribench.core.common.precision import PRECISIONS
+from veribench.core.common.precision import GGUF_TYPES, PRECISIONS
 from veribench.utils.config import presets, registry
 from veribench.utils.options.request import Choices, Entry, Request
 from veribench.utils.planning.backend import SERVER_BACKEND, Backend
@@ -88,7 +88,10 @@ def _preset_entries(request: Request) -> list[Entry]:
 
 
 def _validate(entry: Entry, request: Request, frameworks: list[str]) -> Entry:
-    """Return the entry with its device names normalized. Raise UsageError if an axis has an unknown value."""
+    """Return the entry with its names normalized. Raise UsageError if an axis has an unknown value."""
+    # llama.cpp writes its types in capitals.
+    precisions = [name.lower() if name.lower() in GGUF_TYPES else name for name in entry.precision]
+    entry = entry.model_copy(update={"precision": precisions})
     known = {
         "framework": frameworks,
         "use_case": entry.use_case if request.script or entry.script else registry().use_cases,

@@ -238,7 +238,16 @@ class CellChecker:
     def _record_user_files(self, cell: Cell, model: ModelInfo) -> None:
         """Store the digests of the user's files in the cell, so that an edit during the run is noticed."""
         key = cell.spec.model_dump_json(
-            include={"source", "script", "script_args", "variant_source", "architecture", "inputs", "kwargs"}
+            include={
+                "source",
+                "script",
+                "script_args",
+                "variant_source",
+                "architecture",
+                "inputs",
+                "kwargs",
+                "server_args",
+            }
         )
         if key not in self._files:
             self._files[key] = user_files_of(cell.spec, model)

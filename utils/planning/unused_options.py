@@ -31,6 +31,7 @@ ENTRY_OPTIONS = ("variant", *PLAIN_AXES, *LOAD_AXES, "batch_size", *MODEL_OPTION
 REQUEST_OPTIONS = (*OPT_IN_KEYS, "llama_server", "comfyui")
 ADVICE_BY_FLAG = {
     **dict.fromkeys(["--concurrency", "--find-capacity"], " It needs --server, a GGUF file or an Ollama model."),
+    **dict.fromkeys(["--kv_cache", "--flash_attention", "--micro_batch", "--server-args"], " It needs a GGUF file."),
     "--batching": " It needs texts or audio as --data, and no --seq_len or --shape. Text generation does not have it.",
 }
 

@@ -1,6 +1,6 @@
 """Describe the charts as data, which the HTML report, the dashboard and --plots all draw.
 
-Each chart shows one metric, so figures with different units never share an axis.
+Each chart or panel shows one metric, so figures with different units never share an axis.
 """
 
 from collections import defaultdict
@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from veribench.core.analysis.metrics.definitions import DEVICE_MEMORY_METRICS
 from veribench.core.analysis.metrics.readings import read_metric, reported_headline, reported_value
 from veribench.core.analysis.ranking.rankings import (
     confidence_interval,
     has_valid_timings,
     is_load_test,
+    is_ranked_by_decoding,
     is_rejected,
     size_label,
     size_params,
@@ -44,7 +46,7 @@ class Mark:
 class Chart:
     """A chart's marks and axes, independent of the library that draws it."""
 
-    kind: Literal["bars", "lines", "points"]
+    kind: Literal["bars", "lines", "points", "panels"]
     title: str
     value_axis: str
     marks: list[Mark]
@@ -53,6 +55,7 @@ class Chart:
     rules: list[tuple[Any, str]] = field(default_factory=list)  # vertical lines, as (position, caption)
     limit: float | None = None  # drawn as a horizontal line
     note: str = ""  # shown under the title
+    panels: list["Chart"] = field(default_factory=list)  # bar charts side by side, which share the rows of `marks`
 
 
 def cell_label(result: Result, with_batch: bool = True) -> str:
@@ -112,7 +115,7 @@ def _param_charts(results: Sequence[Result], name: str) -> list[Chart]:
     charts = []
     for metric, (title, axis) in metrics.items():
         marks = [
-            replace(mark, group=_label_without_param(result, name), position=size_params(result)[name])
+            replace(mark, group=_label_without_params(result, name), position=size_params(result)[name])
             for result in points
             if (mark := _median_mark(result, metric))
         ]
@@ -121,18 +124,50 @@ def _param_charts(results: Sequence[Result], name: str) -> list[Chart]:
     return charts
 
 
-def _label_without_param(result: Result, name: str) -> str:
-    others = {key: value for key, value in result.spec.params.items() if key != name}
-    spec = result.spec.model_copy(update={"rate": None} if name == "rate" else {"params": others})
+def _label_without_params(result: Result, *names: str) -> str:
+    others = {key: value for key, value in result.spec.params.items() if key not in names}
+    spec = result.spec.model_copy(update={"params": others} | ({"rate": None} if "rate" in names else {}))
     return cell_label(result.model_copy(update={"spec": spec}))
 
 
 def _same_size_charts(results: Sequence[Result]) -> list[Chart]:
-    """Return the charts that compare cells. One that lost too much quality is only in that of quality against speed."""
+    """Return the charts that compare cells. One that lost too much quality is only in those that show quality."""
     if is_load_test(results[0]):
         return _load_charts(results)
     passed = [result for result in results if not is_rejected(result)]
-    return [*(_speed_charts(passed) if passed else []), *_quality_charts(results)]
+    charts = [*(_speed_charts(passed) if passed else []), *_quality_charts(results)]
+    if len(results) > 1 and all(map(is_ranked_by_decoding, results)):
+        return [_llm_chart(results), *(chart for chart in charts if chart.title not in ("Speed", "Latency", "Prefill"))]
+    return charts
+
+
+def _llm_chart(results: Sequence[Result]) -> Chart:
+    """Return the chart of a language model's files and settings, with a panel each for speed, memory and quality."""
+    ordered = sorted(results, key=lambda result: (is_rejected(result), -(reported_headline(result) or 0)))
+    shared = [
+        name for name, value in results[0].spec.params.items() if all(r.spec.params.get(name) == value for r in results)
+    ]
+    labels = [_label_without_params(r, *shared) + (": quality lost" if is_rejected(r) else "") for r in ordered]
+
+    def panel(title: str, axis: str, metrics: Sequence[str], scale: float = 1) -> Chart:
+        """Return a panel that shows, for each cell, the first of the metrics that it has."""
+        marks = []
+        for label, result in zip(labels, ordered, strict=True):
+            if metric := next((name for name in metrics if name in result.metrics), None):
+                interval = confidence_interval(result, metric) if metric in result.figures else None
+                marks.append(Mark(result.framework, label, scale * (reported_value(result, metric) or 0), interval))
+        return Chart("bars", title, axis, marks)
+
+    panels = [
+        panel("Decode", "tokens/s", ["decode_tokens_per_sec"]),
+        panel("Prefill", "tokens/s", ["prefill_tokens_per_sec"]),
+        panel("Host memory", "MB", ["server_memory_gb", "peak_host_memory_gb"], 1000),
+        panel("GPU memory", "MB", DEVICE_MEMORY_METRICS, 1000),
+        panel("KL divergence", "nats (lower is better)", ["kl_divergence"]),
+    ]
+    if not panels[-1].marks and all(result.spec.data for result in results):
+        panels[-1] = panel("Perplexity", "lower is better", ["perplexity"])
+    return Chart("panels", "Speed, memory and quality", "", panels[0].marks, panels=[p for p in panels if p.marks])
 
 
 def _load_charts(results: Sequence[Result]) -> list[Chart]:

@@ -40,7 +40,7 @@ def write_plots(run: Run, run_file: Path, image_format: str) -> Path:
     )
     for number, (model, model_charts) in enumerate(by_model.items(), 1):
         for chart in model_charts:
-            spec = vega.vega_lite(chart) | {"width": 480}
+            spec = vega.vega_lite(chart) | ({} if chart.panels else {"width": 480})
             spec["title"] = {"text": spec["title"], "subtitle": model}
             image = (
                 vl_convert.vegalite_to_png(spec, scale=2) if image_format == "png" else vl_convert.vegalite_to_svg(spec)

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from veribench.core.analysis.metrics.definitions import QUALITY_METRICS
-from veribench.core.analysis.quality.assessment import format_points
-from veribench.core.common.formatting import plural_of, pluralize
+from veribench.core.analysis.quality.assessment import describe_samples, format_points
+from veribench.core.common.formatting import plural_of
 from veribench.core.schema import Result
 from veribench.core.schema.quality import Quality, QuantizationRecipe
 from veribench.utils.reports.tables import Table, label_columns, make_table, name_without_batch, short_name
@@ -44,8 +44,13 @@ def _verdict_columns(quality: Quality | None) -> dict[str, str]:
 
 
 def quality_columns(results: Sequence[Result]) -> list[dict[str, str]]:
-    """Return each result's quality columns: the metric that its verdict rests on, its loss and the verdict."""
+    """Return each result's quality columns: the metric that its verdict rests on, its loss and the verdict.
+
+    A perplexity comes with the KL divergence and the share of equal top tokens.
+    """
     measures = dict.fromkeys(result.quality.measure for result in results if result.quality and result.quality.measure)
+    if "perplexity" in measures:
+        measures |= dict.fromkeys(["kl_divergence", "agreement_percent"])
     titles = {name: title for name in measures if name in QUALITY_METRICS and (title := QUALITY_METRICS[name].title)}
     return [
         {title: format_quality_metric(name, result.metrics.get(name)) for name, title in titles.items()}
@@ -81,7 +86,7 @@ def quality_tables(results: Iterable[Result]) -> list[Table]:
     for result in _one_per_scoring(result for result in results if result.quality and result.quality.samples):
         quality = result.quality
         assert quality
-        title = f"quality on {pluralize(quality.samples, quality.unit)} of {quality.data}, against {quality.reference}"
+        title = f"quality on {describe_samples(quality)}, against {quality.reference}"
         groups[title].append(result)
     return [_table(title, members) for title, members in groups.items()]
 

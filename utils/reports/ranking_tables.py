@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from veribench.core.analysis.metrics.definitions import DEVICE_MEMORY_METRICS
 from veribench.core.analysis.metrics.readings import reported_headline, reported_value, typical_latency_ms
 from veribench.core.analysis.ranking.gaps import TIE_WITHIN_PERCENT
-from veribench.core.analysis.ranking.rankings import RankedCell, Ranking
+from veribench.core.analysis.ranking.rankings import RankedCell, Ranking, is_ranked_by_decoding
 from veribench.core.schema import Finding, Result, Run
+from veribench.core.schema.axes import DEFAULTS
 from veribench.core.schema.run import Duel
 from veribench.utils.reports.quality import quality_columns
 from veribench.utils.reports.tables import (
@@ -15,6 +17,7 @@ from veribench.utils.reports.tables import (
     make_table,
     name_without_batch,
     noise_warning,
+    server_setting_columns,
     short_name,
 )
 from veribench.utils.reports.text import first_few, format_number, format_speed_up
@@ -47,29 +50,52 @@ def ranking_table(ranking: Ranking, duels: Sequence[Duel] = ()) -> Table | None:
     results = [place.result for place in places]
     rows = [
         {"Batch": str(place.result.batch_size or ""), "Rank": _rank(place)}
-        | label_columns(place.result)
-        | _total_speed_column(place.result)
-        | {"Median ms": format_number(typical_latency_ms(place.result)), "Speed-up": format_speed_up(place.speed_up)}
+        | label_columns(_without_shown_settings(place.result))
+        | server_setting_columns(place.result)
+        | _speed_columns(place)
         | quality
         | _cost_columns(place.result)
         for place, quality in zip(places, quality_columns(results), strict=True)
     ]
-    numeric = rows[0].keys() - {*label_columns(results[0]), "Quality"}
-    spec = results[0].spec
-    order = f"latency at {spec.rate:g} calls a second" if spec.is_paced else "speed"
-    return make_table(
-        f"{ranking.model}: ranked by {'' if _total_speed_column(results[0]) else 'median '}{order}",
-        rows,
-        numeric,
-        _legend(ranking, duels),
+    numeric = rows[0].keys() - {*label_columns(results[0]), "Quality", "KV cache", "Flash attention"}
+    return make_table(f"{ranking.model}: ranked by {_ranked_by(results[0])}", rows, numeric, _legend(ranking, duels))
+
+
+def _without_shown_settings(result: Result) -> Result:
+    """Return a language model's result without the settings that the table's title or own columns show."""
+    if not is_ranked_by_decoding(result):
+        return result
+    spec = result.spec
+    shown = (
+        name
+        for name in ("kv_cache", "flash_attention", "micro_batch")
+        if getattr(spec, name) == getattr(result.ran, name)
     )
+    update = {name: DEFAULTS[name] for name in shown}
+    update["params"] = {name: value for name, value in spec.params.items() if name != "prompt_tokens"}
+    return result.model_copy(update={"spec": spec.model_copy(update=update)})
 
 
-def _total_speed_column(result: Result) -> dict[str, str]:
-    """Return the speed of a cell whose batches differ in length. The rank follows that, and not the median latency."""
-    if not result.batches or result.spec.is_paced:
-        return {}
-    return {result.headline.unit: format_number(reported_headline(result))}
+def _ranked_by(result: Result) -> str:
+    if result.spec.is_paced:
+        return f"median latency at {result.spec.rate:g} calls a second"
+    if is_ranked_by_decoding(result):
+        return f"median decode speed, after {result.metrics.get('prompt_tokens', 0):,.0f} prompt tokens"
+    return "speed" if result.batches else "median speed"
+
+
+def _speed_columns(place: RankedCell) -> dict[str, str]:
+    """Return the columns of speed. The first is the figure that the rank and the speed-up come from."""
+    result, speed_up = place.result, {"Speed-up": format_speed_up(place.speed_up)}
+    headline = {result.headline.unit: format_number(reported_headline(result))}
+    if is_ranked_by_decoding(result):
+        others = {"prefill tokens/s": "prefill_tokens_per_sec", "Drafts accepted %": "draft_acceptance_percent"}
+        return (
+            headline | speed_up | {title: format_number(reported_value(result, name)) for title, name in others.items()}
+        )
+    figure = result.figures.get(result.headline.name)
+    follows_latency = result.spec.is_paced or not (figure and figure.series)
+    return ({} if follows_latency else headline) | {"Median ms": format_number(typical_latency_ms(result))} | speed_up
 
 
 def _rank(place: RankedCell) -> str:
@@ -101,7 +127,8 @@ def _cost_columns(result: Result) -> dict[str, str]:
         "Missed %": format_number(reported_value(result, "missed_deadlines_percent")),
         "CPU ms": format_number(reported_value(result, "cpu_ms_per_call")),
         "Host MB": _megabytes(result, "peak_host_memory_gb"),
-        "Device MB": _megabytes(result, "peak_device_memory_gb", "peak_allocator_memory_gb"),
+        "Server MB": _megabytes(result, "server_memory_gb"),
+        "Device MB": _megabytes(result, *DEVICE_MEMORY_METRICS),
         "Weights MB": _megabytes(result, "weights_gb", "disk_gb"),
         "Compile s": format_number(result.metrics.get("compile_s")),
     }

@@ -42,6 +42,10 @@ COLUMN_TERMS = {
     "CV %": "How much the samples vary: their standard deviation over their mean. Over 10 is noisy.",
     "TTFT ms": "The time to the first token.",
     "prefill tokens/s": "How fast the prompt is read.",
+    "decode tokens/s": "How fast the reply is written, over all the sequences of the batch.",
+    "KV cache": "The type in which the server stored the keys and values of earlier tokens.",
+    "Micro-batch": "How many prompt tokens the server computed at once.",
+    "Drafts accepted %": "The share of the tokens drafted by speculative decoding that the model kept.",
     "Load": "The number of users who each keep one request in flight, or of requests that arrive each second.",
     "good/s": "Requests a second that met the budget.",
     "Missed %": "The share of calls that had not finished when the next one was due.",
@@ -221,5 +225,5 @@ def _charts_section(run: Run) -> Section:
     by_model = charts.charts_by_model(run.results, charts.model_charts)
     blocks = [Charts(title, model_charts) for title, model_charts in by_model.items()]
     method = Footnote("Bars come from each round's median. The line on a bar is its 95% interval.")
-    has_bars = any(chart.kind == "bars" for block in blocks for chart in block.charts)
+    has_bars = any(chart.kind in ("bars", "panels") for block in blocks for chart in block.charts)
     return Section("Charts", [method, *blocks] if has_bars else list(blocks))

@@ -9,7 +9,7 @@ from veribench.core.analysis.metrics.readings import reported_headline, reported
 from veribench.core.analysis.ranking.rankings import has_valid_timings, is_load_test
 from veribench.core.common.formatting import pluralize
 from veribench.core.schema import SERVING, Cell, Result, Spec
-from veribench.core.schema.axes import LOAD_AXES
+from veribench.core.schema.axes import LOAD_AXES, OPTIONAL_AXES
 from veribench.utils.config import registry
 from veribench.utils.reports import tables
 from veribench.utils.reports.text import format_number
@@ -24,8 +24,11 @@ COLUMNS = {
     "TPOT p95": "tpot_p95_ms",
     "Latency p95": "latency_p95_ms",
     "Errors %": "error_percent",
+    "Drafts accepted %": "draft_acceptance_percent",
     "Watts": "mean_power_w",
 }
+# The loads of one curve agree in these fields of their specs.
+CURVE_FIELDS = {"framework", "model", "precision", "device", "params", *OPTIONAL_AXES} - set(LOAD_AXES)
 LEGEND = "Times are in ms. TTFT is the time to the first token, and TPOT the time for each later one."
 TOO_FEW_REQUESTS_NOTE = "* From under 59 requests, too few to support a p95. Raise --rounds or --iterations."
 
@@ -46,8 +49,7 @@ def load_curves(results: Iterable[Result]) -> list[list[LoadPoint]]:
     groups: defaultdict[str, list[Result]] = defaultdict(list)
     for result in results:
         if is_load_test(result) and result.status != "SKIP":
-            key = result.spec.model_dump_json(include={"framework", "model", "device", "threads", "params"})
-            groups[key].append(result)
+            groups[result.spec.model_dump_json(include=CURVE_FIELDS)].append(result)
     ordered = (sorted(group, key=lambda r: (r.spec.rate or 0, r.spec.concurrency or 0)) for group in groups.values())
     return [[point for result in group for point in _points(result)] for group in ordered]
 
@@ -79,7 +81,8 @@ def _valid_figures(result: Result) -> dict[str, float]:
 def served_model_name(result: Result) -> str:
     """Return the served model's name and options, without the load."""
     spec = result.spec.model_copy(update=dict.fromkeys([*LOAD_AXES, "find_capacity"]))
-    return tables.model_with_options(result.model, None, spec)
+    name = tables.model_with_options(result.model, None, spec)
+    return f"{name} {spec.precision}" if spec.precision_info.is_gguf else name
 
 
 def _format_figure(point: LoadPoint, metric: str) -> str:
@@ -123,6 +126,7 @@ def _table_notes(curve: Sequence[LoadPoint]) -> list[str]:
     cached = f", {metrics['cached_prompt_percent']:.0f}% cached" if "cached_prompt_percent" in metrics else ""
     served = f"; it answered as {ran.model}" if ran.model else ""
     server = f"Server {ran.server or 'unknown'}{served}; precision {precision}; device {device}"
+    server += "".join(f"; {name} {used}" for name, used in tables.server_setting_columns(result).items() if used)
     return [f"{server}; {prompts}{cached}; replies of {metrics['generated_tokens']:.0f} tokens.", LEGEND]
 
 

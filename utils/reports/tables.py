@@ -62,6 +62,16 @@ def label_columns(result: Result) -> dict[str, str]:
     return {name: formatter(result) for name, formatter in _LABEL_COLUMNS.items() if name != "Status"}
 
 
+def server_setting_columns(result: Result) -> dict[str, str]:
+    """Return the settings that llama-server says it used, whether or not the user chose them."""
+    ran = result.ran
+    return {
+        "KV cache": ran.kv_cache or "",
+        "Flash attention": ran.flash_attention or "",
+        "Micro-batch": str(ran.micro_batch or ""),
+    }
+
+
 def model_with_options(model: str, ordinal: int | None, spec: Spec) -> str:
     """Return the model's name with its variant and options, so that random weights show beside every figure."""
     details = option_labels(spec) if spec.variant == "eager" else [spec.variant, *option_labels(spec)]
@@ -70,10 +80,12 @@ def model_with_options(model: str, ordinal: int | None, spec: Spec) -> str:
 
 
 def _model_label(result: Result) -> str:
-    """Return the model's label. If the runtime used another thread count than was asked for, it gives both."""
-    spec, used = result.spec, result.ran.threads
-    if spec.threads and used and used != spec.threads:
-        spec = spec.model_copy(update={"threads": f"{used}, asked {spec.threads}"})
+    """Return the model's label. If the runtime used other threads or another micro-batch than asked, it gives both."""
+    spec = result.spec
+    for name in ("threads", "micro_batch"):
+        asked, used = getattr(spec, name), getattr(result.ran, name)
+        if asked and used and used != asked:
+            spec = spec.model_copy(update={name: f"{used}, asked {asked}"})
     return model_with_options(result.model, result.ordinal, spec)
 
 
@@ -115,6 +127,10 @@ def _actual_label(result: Result, axis: str) -> str:
             remarks.append(f"asked {asked}")
     if axis == "precision" and result.ran.weights:
         remarks.append(f"{result.ran.weights} weights")
+    if axis == "precision" and result.ran.converted_weights:
+        remarks.append(f"{result.ran.converted_weights:.0%} of weights")
+        computed_in = next(iter(result.ran.precision_shares or ()), label)
+        remarks += [] if computed_in == label else [f"computes in {computed_in}"]
     if (evidence := evidence_for(result, axis)) in WEAK_EVIDENCE:
         remarks.append(evidence)
     return f"{label} ({', '.join(remarks)})" if remarks else label

@@ -6,10 +6,13 @@ from veribench.utils.reports.charts import PALETTE, Chart, Mark
 from veribench.utils.reports.text import format_utc, one_line
 
 GREY = "#8C8C8C"
+PANEL_WIDTH = 130
 
 
 def vega_lite(chart: Chart) -> dict[str, Any]:
     """Return the Vega-Lite specification of a chart, with its data inline."""
+    if chart.panels:
+        return _panels(chart)
     rows = [_data_row(chart, mark, order) for order, mark in enumerate(chart.marks)]
     legend = {
         "orient": "bottom",
@@ -30,6 +33,18 @@ def vega_lite(chart: Chart) -> dict[str, Any]:
     height = {"step": 24} if chart.kind == "bars" else 260
     title = {"text": one_line(chart.title), "subtitle": chart.note} if chart.note else one_line(chart.title)
     return {"title": title, "data": {"values": rows}, "layer": layers, "height": height}
+
+
+def _panels(chart: Chart) -> dict[str, Any]:
+    """Return bar charts side by side. Only the first shows the labels of the rows, which they all share."""
+    rows = [one_line(mark.position) for mark in chart.marks]
+    panels: list[dict[str, Any]] = [vega_lite(panel) | {"width": PANEL_WIDTH} for panel in chart.panels]
+    for panel in panels:
+        for layer in panel["layer"]:
+            hidden = {} if panel is panels[0] else {"axis": None}
+            layer["encoding"]["y"] = layer["encoding"]["y"] | {"sort": None, "scale": {"domain": rows}} | hidden
+            layer["encoding"]["x"] = layer["encoding"]["x"] | {"axis": {"tickCount": 3}}
+    return {"title": one_line(chart.title), "hconcat": panels}
 
 
 def _data_row(chart: Chart, mark: Mark, order: int) -> dict[str, Any]:

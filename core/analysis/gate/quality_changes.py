@@ -8,7 +8,7 @@ from statistics import fmean
 
 from veribench.core.analysis.metrics.definitions import QUALITY_METRICS
 from veribench.core.schema import Result
-from veribench.core.schema.quality import SAMPLE_HASH_LENGTH
+from veribench.core.schema.quality import MIN_WINDOW_TOKENS, SAMPLE_HASH_LENGTH
 
 ACCURACY = "accuracy_percent"
 MIN_SHARED_SAMPLES = 0.5  # as a share of the baseline's, for accuracy on the shared samples to represent it
@@ -22,8 +22,17 @@ class QualityComparison:
 
     @property
     def has_same_data(self) -> bool:
-        """Return whether both were scored on the same data, or neither on any."""
-        return _data_digest(self._before) == _data_digest(self._after)
+        """Return whether both were scored on the same data in the same windows, or neither on any."""
+        return _data_digest(self._before) == _data_digest(self._after) and self.has_same_windows
+
+    @property
+    def has_same_windows(self) -> bool:
+        """Return False if the two have perplexities from windows of different lengths, which cannot be compared."""
+        qualities = [side.quality for side in (self._before, self._after) if side.quality]
+        lengths = {
+            quality.window_tokens or MIN_WINDOW_TOKENS for quality in qualities if quality.measure == "perplexity"
+        }
+        return len(lengths) < 2
 
     @cached_property
     def shared_outcomes(self) -> list[tuple[bool, bool]]:

@@ -32,6 +32,9 @@ NOTED_FIELDS = {
     "provider": "on",
     "server": "on",
     "threads": "with threads:",
+    "kv_cache": "with the key-value cache in",
+    "flash_attention": "with flash attention",
+    "micro_batch": "with a micro-batch of",
 }
 
 
@@ -111,6 +114,8 @@ class ResultPair:
 
     def _why_not_comparable(self, metric: str, directions: set[bool]) -> str | None:
         """Return why the metric cannot be judged: other data, an unknown direction, or another isolation."""
+        if metric in QUALITY_METRICS and not self._quality.has_same_windows:
+            return f"{metric} is not compared between windows of different lengths; measure the baseline again"
         if metric in QUALITY_METRICS and not self._quality.has_same_data:
             return f"{metric} is not compared between runs on different data"
         if len(directions) != 1:

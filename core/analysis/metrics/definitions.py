@@ -197,6 +197,7 @@ METRICS: dict[str, Metric] = {
     "prefill_tokens_per_sec": TimedMetric(
         "tokens/s", "higher", series="ttft", column="prefill tokens/s", use_cases=_TEXT_GENERATION
     ),
+    "draft_acceptance_percent": Metric("%", "higher", fmean, floor=0.1, column="Drafts accepted %"),
     "latency_mean_ms": SampleStatistic("ms", is_per_request=True),
     "latency_p50_ms": _latency(50, column="Median ms"),
     "latency_p95_ms": _latency(95, column="p95 ms"),
@@ -272,6 +273,8 @@ METRICS: dict[str, Metric] = {
 PACED_METRICS = ("missed_deadlines_percent", "busy_percent", "cpu_ms_per_call")  # only evenly spaced calls have these
 # Only cells that time the user's texts or clips have these.
 BATCHING_METRICS = ("input_tokens_per_sec", "padding_percent", "recompiles", "recompile_s")
+# A cell's GPU memory is the first of these that it has.
+DEVICE_MEMORY_METRICS = ("peak_device_memory_gb", "peak_allocator_memory_gb", "server_device_memory_gb")
 PACED_HEADLINE = Headline(name="latency_p50_ms", unit="ms", higher_is_better=False)
 QUALITY_METRICS = {name: metric for name, metric in METRICS.items() if isinstance(metric, QualityMetric)}
 

@@ -62,7 +62,9 @@ def round_values(round_: Round) -> dict[str, float]:
         values["error_percent"] = tally.error_percent
         if tally.goodput_per_sec is not None:
             values["goodput_per_sec"] = tally.goodput_per_sec
-    return values | (round_.memory or {}) | (round_.energy or {}) | (round_.pacing or {}) | (round_.recompiling or {})
+    for metrics in (round_.memory, round_.energy, round_.pacing, round_.recompiling, round_.drafting):
+        values |= metrics or {}
+    return values
 
 
 def derive_metrics(rounds: Sequence[Round], figures: dict[str, Figure]) -> dict[str, float]:

@@ -57,6 +57,7 @@ def assess(spec: Spec, candidate: Scores, reference: Scores, reference_name: str
         data=spec.data.name if spec.data else None,
         data_digest=spec.data.digest if spec.data else None,
         batch_size=candidate.batch_size,
+        window_tokens=candidate.window_tokens,
     )
     try:
         if not (candidate.file and candidate.kind and reference.file and reference.kind):
@@ -153,7 +154,7 @@ def _judge(quality: Quality, measures: "QualityMeasures", candidate: Scores, ref
     from veribench.core.analysis.quality.measures import NotComparable
 
     quality.measure, loss = _worst_loss(measures, quality.limit)
-    why_not_kept = measures.why_not_kept
+    why_not_kept = measures.why_not_kept or candidate.why_not_kept
     loss = replace(loss, samples=max(1, round(loss.samples * candidate.distinct_share)))
     if candidate.excluded_rows:
         try:
@@ -175,6 +176,8 @@ def _has_same_outputs(quality: Quality, candidate: Scores, reference: Scores, is
     """Return whether the cell's outputs equal the reference's within rounding, which needs no more samples to prove."""
     from veribench.core.analysis.quality.pairing import agree_within_rounding
 
+    if candidate.why_not_kept:
+        return False
     # An output that hardly varies can be within the bound, and still have lost all of its variation.
     if quality.measure == "row_loss" and (quality.loss or 0) > max(quality.limit, DEFAULT_MAX_QUALITY_LOSS):
         return False
@@ -186,9 +189,15 @@ def format_points(value: float) -> str:
     return f"{round(value, 2) + 0:.2f}"
 
 
+def describe_samples(quality: Quality) -> str:
+    """Return what was scored, such as "40 windows of 512 tokens from wiki.txt"."""
+    length = f" of {quality.window_tokens:,} tokens" if quality.window_tokens else ""
+    return f"{pluralize(quality.samples, quality.unit)}{length} {'from' if length else 'of'} {quality.data}"
+
+
 def describe_quality(quality: Quality) -> str:
     """Return a sentence that gives the evidence for a verdict on quality."""
-    samples = f"on {pluralize(quality.samples, quality.unit)} of {quality.data}"
+    samples = f"on {describe_samples(quality)}"
     if quality.batch_size:
         samples += f" at batch {quality.batch_size}"
     if quality.same_outputs:

@@ -91,9 +91,10 @@ def _slow_first_call(result: Result, peers: _Peers) -> Explanation:
     usual_ms = typical_latency_ms(result)
     if not usual_ms or first_ms < max(10 * usual_ms, 500):
         return None
+    usual_format = ".3g" if usual_ms < 999 else ",.0f"
     compiling = " with compiling" if "compile_s" in metrics else ""
     return (
-        f"the first answer takes {first_ms / 1000:.1f} s{compiling}, later ones {usual_ms:.3g} ms",
+        f"the first answer takes {first_ms / 1000:.1f} s{compiling}, later ones {usual_ms:{usual_format}} ms",
         "warm the model up before serving, or deploy it compiled or exported",
     )
 

@@ -123,6 +123,11 @@ def is_load_test(result: Result) -> bool:
     return result.spec.is_load_test
 
 
+def is_ranked_by_decoding(result: Result) -> bool:
+    """Return whether the cell's main figure is the speed at which a language model decodes."""
+    return result.headline.name == "decode_tokens_per_sec"
+
+
 def has_valid_timings(result: Result) -> bool:
     """Return whether the timings are valid. A cell that only missed a budget or had failed requests keeps them."""
     return result.status == "PASS" or result.fault in (Fault.OVER_BUDGET, Fault.BUDGET_UNPROVEN, Fault.REQUESTS_FAILED)
@@ -201,10 +206,18 @@ def _speed_up(result: Result, baseline: Result | None, comparer: SpeedComparer) 
 
 
 def _baseline(same_batch: list[Result]) -> Result | None:
-    """Return the cell that speed-ups are measured against: the reference, or else the first eager fp32 cell."""
+    """Return the cell that speed-ups are measured against: the reference, or else the first eager fp32 cell.
+
+    A language model is often not run in fp32, so its first eager cell that is not quantized also serves.
+    """
     originals = [cell for cell in same_batch if cell.spec.reference in (None, cell.spec.source)]
     choices = [cell for cell in originals if cell.quality and cell.quality.verdict == "reference"]
     choices += [cell for cell in originals if cell.variant == "eager" and cell.precision == "fp32"]
+    choices += [
+        cell
+        for cell in originals
+        if cell.use_case == "text_generation" and cell.variant == "eager" and not cell.was_quantized
+    ]
     return next(iter(choices + [cell for cell in originals if cell.spec.reference]), None)
 
 
