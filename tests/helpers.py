@@ -196,7 +196,7 @@ def is_gone(pid):
 PACKAGES = (
     "torch torchvision onnx onnxscript onnxruntime-gpu timm transformers diffusers accelerate ultralytics "
     "numpy pydantic psutil platformdirs filelock huggingface-hub requests pillow safetensors gguf torch-pruning "
-    "openvino nncf aiohttp"
+    "openvino nncf aiohttp torchao"
 )
 
 

@@ -185,6 +185,19 @@ def test_sentiment_at_batch_1_also_as_a_cuda_graph(on_gpu, gpu):
     )
 
 
+def test_compiled_and_quantized_decoding(on_gpu, gpu):
+    needs("torchao")
+    names = ["int8_weights", "int4_weights", "int8_dynamic", "fp8"]
+    words = ["--weights", "random", "--variant", "eager", "compile", "--batch_size", 1, "--max_tokens", 8]
+    results = on_gpu("--model", tiny("language", "transformers") / "llama", "--precision", *names, *words).results
+    for result in results:
+        if result["status"] == "SKIP":
+            assert re.search("fp8|bf16|NVIDIA or AMD", result["reason"]), result["reason"]
+        else:
+            assert (result["status"], result["ran"]["device"]) == ("PASS", gpu.device), result["reason"]
+            assert result["ran"]["converted_weights"] > 0
+
+
 def test_text_generation(on_gpu, gpu):
     words = ["--weights", "random", "--batch_size", 1, 8, "--script-args", "--max_tokens 8"]
     results = on_gpu("--model", tiny("language", "transformers") / "llama", *words).passed()

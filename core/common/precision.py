@@ -119,7 +119,7 @@ def label_that_ran(requested: str, mode: str, by_type: dict[str, float]) -> tupl
     if requested not in PRECISIONS:
         return most, None
     wanted = precision_named(requested, mode)
-    if wanted.is_quantized and wanted.compute == wanted.storage:
+    if wanted.only_for_llms and wanted.compute == wanted.storage:
         detail = f"asked for {requested}, which the multiply-adds cannot confirm; they ran in {most}"
         return most, WarningKind.PRECISION_MISMATCH.message(detail)
     share = by_type.get(wanted.compute, 0.0)

@@ -56,6 +56,7 @@ def served(tmp_path_factory, shuffled):
     if missing := [name for name in ("ollama", "llama-server", "llama-quantize") if not shutil.which(name)]:
         lacking(f"not on PATH: {', '.join(missing)} (docs/development.md says how to install them)")
     home = tmp_path_factory.mktemp("ollama")
+    original = home / "smol-F16.gguf"
     host = {"OLLAMA_HOST": f"127.0.0.1:{free_port()}"}
     env = os.environ | host | {"OLLAMA_MODELS": str(home / "models"), "HOME": str(home), "OLLAMA_NO_CLOUD": "1"}
     server, client = ServerProcess(["ollama", "serve"], env=env), Client("Ollama", f"http://{host['OLLAMA_HOST']}", 60)
@@ -70,7 +71,9 @@ def served(tmp_path_factory, shuffled):
             # The file's name says another type on purpose.
             words = ["--override-kv", "tokenizer.ggml.pre=str:smollm", blob, home / f"{name}-Q4_K_M.gguf", "Q8_0"]
             subprocess.run(["llama-quantize", *words], check=True, capture_output=True)
-        yield SimpleNamespace(env=host, client=client, gguf=lambda name: home / f"{name}-Q4_K_M.gguf")
+            if name == "smol":
+                subprocess.run(["llama-quantize", *words[:3], original, "F16"], check=True, capture_output=True)
+        yield SimpleNamespace(env=host, client=client, original=original, gguf=lambda name: home / f"{name}-Q4_K_M.gguf")
     finally:
         server.stop()
 
@@ -123,8 +126,7 @@ def test_quantizations_are_ranked_by_perplexity_against_the_original(bench, serv
     import torch
     import transformers
 
-    text = " ".join(sentence for sentence, _ in labelled_data.reviews()[:40])
-    (bench.cwd / "text.txt").write_text(text)
+    text = save_reviews(bench, 40)
     model, tokenizer = (
         kind.from_pretrained(hub_model(SMOL))
         for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
@@ -150,6 +152,90 @@ def test_quantizations_are_ranked_by_perplexity_against_the_original(bench, serv
     assert [each["quality"]["verdict"] for each in outcome.results] == ["reference", "kept", "lost", "undecided"]
     assert (shuffled["status"], "no likelihoods" in on_ollama["quality"]["why_undecided"]) == ("FAIL", True)
     assert "Checked in a fresh process" in (bench.cwd / "ship" / "README.md").read_text()
+
+
+def save_reviews(bench, count):
+    text = " ".join(sentence for sentence, _ in labelled_data.reviews()[:count])
+    (bench.cwd / "text.txt").write_text(text)
+    return text
+
+
+@pytest.mark.server
+def test_a_file_is_quantized_scored_with_its_own_cache_type_and_exported(bench, served):
+    save_reviews(bench, 24)
+    words = ["--model", served.original, "--precision", "Q4_0", "--kv_cache", "q8_0", "--flash_attention", "on", "off"]
+    words += ["--micro_batch", 64, "--prompt_tokens", 160, "--max_tokens", 4, "--data", "text.txt"]
+    outcome = bench(*words, "--max-quality-loss", 90, "--export", "ship", *BRIEF)
+    skipped, result = sorted(outcome.results, key=lambda each: each["status"], reverse=True)
+    assert skipped["reason"] == "llama.cpp cannot have a q8_0 cache without flash attention"
+    assert (outcome.code, result["status"], result["quality"]["window_tokens"]) == (0, "PASS", 160), outcome.out
+    ran = [result["ran"][name] for name in ("precision", "kv_cache", "flash_attention", "micro_batch")]
+    assert ran == ["q4_0", "q8_0", "on", 64]
+
+    def by_hand(*command):
+        done = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, cwd=bench.cwd)
+        return done.stdout + done.stderr
+
+    by_hand("llama-quantize", served.original, "mine.gguf", "Q4_0")
+    assert (bench.cwd / "ship" / "smol-Q4_0.gguf").read_bytes() == (bench.cwd / "mine.gguf").read_bytes()
+    card = (bench.cwd / "ship" / "README.md").read_text()
+    assert "--cache-type-k q8_0 --cache-type-v q8_0 --flash-attn on --ubatch-size 64" in card
+    scoring = ["llama-perplexity", "-f", "text.txt", "-c", 160, "-b", 512, "-t", 1, "--kl-divergence-base", "logits"]
+    by_hand(*scoring, "-m", served.original)
+    output = by_hand(*scoring, "-m", "mine.gguf", "-ctk", "q8_0", "-ctv", "q8_0", "-ub", 64, "--kl-divergence")
+    wanted = [float(re.search(rf"{name}: +([\d.]+)", output)[1]) for name in ("Mean +KLD", "Same top p")]
+    assert [result["metrics"][name] for name in ("kl_divergence", "agreement_percent")] == wanted
+    assert 0.01 < wanted[0] < 1
+
+
+@pytest.mark.server
+def test_a_quantized_file_is_not_quantized_again_and_an_impossible_cache_is_skipped(bench, served):
+    result = bench("--model", served.gguf("smol"), "--precision", "q4_0", *SHORT).result
+    assert (result["status"], "is already quantized, to q8_0" in result["reason"]) == ("SKIP", True)
+    words = ["--flash_attention", "off", "--server-args", "-ctv q8_0"]
+    result = bench("--model", served.gguf("smol"), *words, *SHORT).result
+    assert (result["status"], "V cache quantization requires" in result["reason"]) == ("SKIP", True), result["reason"]
+
+
+@pytest.mark.server
+def test_drafting_gets_new_prompts_and_reports_its_acceptance(bench, served):
+    """A model agrees with its own drafts. n-grams would be right every time if a prompt came twice."""
+    model = served.gguf("smol")
+    own_drafts = f"--spec-type draft-simple --model-draft {model} --spec-draft-p-min 0 --spec-draft-n-max 3"
+    ngrams = "--spec-type ngram-mod --spec-ngram-mod-n-match 8 --spec-ngram-mod-n-min 2"
+    words = ["--server-args", own_drafts, "--server-args", ngrams, "--prompt_tokens", 40, "--max_tokens", 32]
+    by_model, by_ngrams = bench("--model", model, *words, *BRIEF).passed()
+    assert f"--model-draft {model.name} " in by_model["id"]
+    assert by_model["metrics"]["draft_acceptance_percent"] > 80
+    assert by_ngrams["metrics"].get("draft_acceptance_percent", 0) < 80
+    words = ["--server-args", own_drafts, "--kv_cache", "q8_0", "--concurrency", 1]
+    (load,) = bench("--model", model, *words, *LOAD).passed()
+    assert (load["ran"]["kv_cache"], load["metrics"]["draft_acceptance_percent"] > 50) == ("q8_0", True)
+
+
+def test_torchao_precisions_say_what_was_converted_and_what_it_cost(bench):
+    import torch
+    import transformers
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub_model(SMOL))
+    tokens = tokenizer(save_reviews(bench, 24), return_tensors="pt")["input_ids"][0]
+    windows = tokens[: len(tokens) // 160 * 160].view(-1, 160)
+    model = transformers.AutoModelForCausalLM.from_pretrained(hub_model(SMOL), dtype=torch.float32)
+    with torch.no_grad():
+        before = model(windows).logits[:, 80:-1].log_softmax(-1)
+        quantize_(model.model, Int8WeightOnlyConfig())
+        after = model(windows).logits[:, 80:-1].log_softmax(-1)
+    words = ["--model", SMOL, "--device", "cpu", "--precision", "int8_weights", "--data", "text.txt"]
+    words += ["--prompt_tokens", 160, "--max_tokens", 2, "--max-quality-loss", 50, "--export", "ship"]
+    (result,) = (outcome := bench(*words, *BRIEF)).passed()
+    metrics = result["metrics"]
+    assert metrics["kl_divergence"] == pytest.approx((before.exp() * (before - after)).sum(-1).mean().item(), rel=0.01)
+    assert metrics["agreement_percent"] == pytest.approx(100 * (before.argmax(-1) == after.argmax(-1)).float().mean())
+    embeddings, others = 49152 * 576, 134_515_008 - 49152 * 576
+    assert metrics["weights_gb"] == pytest.approx((4 * embeddings + others) / 1e9, rel=0.01)
+    assert "int8_weights (79% of weights, computes in fp32)" in outcome.out
+    assert "TorchAoConfig(Int8WeightOnlyConfig())" in (bench.cwd / "ship" / "README.md").read_text()
 
 
 @pytest.mark.server
