@@ -63,6 +63,8 @@ def workload_digest_entries(spec: Spec, recipe: QuantizationRecipe | None) -> li
     choices = user_int8_options(spec)
     if recipe and recipe.left_in_float:
         choices["left_in_float"] = recipe.left_in_float
+    if recipe and recipe.library:
+        choices["library"] = recipe.library
     return [{"per_channel": True} | choices] if is_per_channel_dynamic or choices else []
 
 

@@ -18,6 +18,11 @@ MIN_FP8_CAPABILITY = 8.9
 AMD_WITH_FP8 = ("gfx94", "gfx95", "gfx12")
 
 
+def is_recent_torchao(version: str | None) -> bool:
+    """Return whether this version of torchao is one that Veribench can use."""
+    return tuple(map(int, re.findall(r"\d+", version or "")[:2])) >= MIN_TORCHAO
+
+
 def _torchao_refusal(spec: Spec, system: System) -> str | None:
     """Return why torchao cannot give a language model the cell's precision on its device."""
     if gpu := next((gpu for gpu in system.gpus if gpu.device == spec.device), None):
@@ -32,7 +37,7 @@ def _torchao_refusal(spec: Spec, system: System) -> str | None:
         if spec.precision_info.compute == "fp8" and not has_fp8:
             return f"{gpu.name} has no native fp8"
     version = system.libraries.get("torchao")
-    if version and tuple(map(int, re.findall(r"\d+", version)[:2])) < MIN_TORCHAO:
+    if version and not is_recent_torchao(version):
         return f"{spec.precision} needs torchao 0.18 or later, and this is {version}"
     return missing_packages(["torchao"], spec, system)
 

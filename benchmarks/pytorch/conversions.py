@@ -16,10 +16,14 @@ from veribench.benchmarks.base.int8_recipes import (
     excluded_operators,
     float_head_operators,
     float_transformer_operators,
+    user_int8_options,
 )
-from veribench.core.common.cache import cached_folder
+from veribench.benchmarks.pytorch.backend import is_recent_torchao
+from veribench.core.common.cache import cached_folder, package_versions
 from veribench.core.common.errors import Skip
+from veribench.core.schema import Spec
 from veribench.core.schema.quality import QuantizationRecipe
+from veribench.utils.machine.cpu import describe_cpu
 
 import torch
 
@@ -54,6 +58,20 @@ def default_recipe() -> QuantizationRecipe:
     )
 
 
+def is_better_with_torchao(spec: Spec, model: Any) -> bool:
+    """Return whether torchao makes this cell's int8, which it does wherever it was measured to be as fast.
+
+    That is compiled dynamic int8 on a CPU with VNNI. It has no recurrent layers, and none of our recipe's options.
+    """
+    if (spec.precision, spec.variant) != ("int8_dynamic", "compile") or user_int8_options(spec):
+        return False
+    has_vnni = any("vnni" in name for name in describe_cpu().instruction_sets)
+    layer_types = {type(layer) for layer in model.modules()} & set(DYNAMIC_LAYER_TYPES)
+    return (
+        has_vnni and layer_types == {torch.nn.Linear} and is_recent_torchao(package_versions("torchao").get("torchao"))
+    )
+
+
 class Quantization(NamedTuple):
     """What a function in CONVERSIONS may use, besides the model."""
 
@@ -69,6 +87,11 @@ def _to_int8(model: Any, quantization: Quantization) -> Any:
 
 
 def _to_int8_dynamic(model: Any, quantization: Quantization) -> Any:
+    if quantization.recipe.library == "torchao":
+        from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+        quantize_(model, Int8DynamicActivationInt8WeightConfig())
+        return model
     with _int8_engine(quantization.recipe):
         return _quantize_dynamic(model, quantization.recipe)
 

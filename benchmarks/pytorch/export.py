@@ -11,7 +11,7 @@ from veribench.benchmarks.base.variants import FlatOutputs, compile_defaults
 from veribench.benchmarks.converted_models import with_dynamic_axes
 from veribench.benchmarks.export.pipelines import from_pretrained_arguments
 from veribench.benchmarks.export.usage_code import ExportedModel, ExportWriter, WriterNotApplicable
-from veribench.benchmarks.pytorch.conversions import default_recipe
+from veribench.benchmarks.pytorch.conversions import default_recipe, is_better_with_torchao
 from veribench.benchmarks.task import Task
 from veribench.core.common.precision import torch_dtype_code
 from veribench.core.process.environment import thread_count
@@ -106,7 +106,12 @@ def _export_as_code(task: Task, folder: Path) -> ExportedModel:
     if loader not in ("exported", "aoti"):
         dtype = f", {torch_dtype_code(spec.precision_info.storage)}" if task.needs_conversion else ""
         lines.append(f'model = model.eval().to("{spec.device}"{dtype})')
-    if quantizes:
+    if quantizes and is_better_with_torchao(spec, task.shared_module()):
+        lines += [
+            "from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_",
+            "quantize_(model, Int8DynamicActivationInt8WeightConfig())",
+        ]
+    elif quantizes:
         lines += [
             "from torch.ao import quantization as q",
             "weights = q.default_per_channel_weight_observer.with_args(quant_min=-64, quant_max=63)",

@@ -9,7 +9,7 @@ from veribench.benchmarks.base.int8_recipes import recipe_for
 from veribench.benchmarks.base.state import Arrays
 from veribench.benchmarks.converted_models import conversion_for
 from veribench.benchmarks.export.usage_code import ExportWriter
-from veribench.benchmarks.pytorch.conversions import CONVERSIONS, Quantization, default_recipe
+from veribench.benchmarks.pytorch.conversions import CONVERSIONS, Quantization, default_recipe, is_better_with_torchao
 from veribench.benchmarks.task_harness import TaskHarness
 from veribench.core.common.errors import Failure
 from veribench.core.common.notices import WarningKind
@@ -70,6 +70,8 @@ class TorchHarness(TaskHarness):
         task, defaults = self.task, default_recipe()
         recipe = recipe_for(task, defaults.reduce_range, defaults.calibration_method or "")
         recipe.per_channel &= defaults.per_channel
+        if is_better_with_torchao(self.spec, model):
+            recipe.library, recipe.reduce_range = "torchao", False
         self.int8_recipe = recipe if self.spec.is_int8 else None
         samples = task.calibration() if self.spec.precision_info.needs_calibration else ()
         batches = (self.feed(model, rows) for rows in samples)

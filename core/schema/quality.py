@@ -57,6 +57,7 @@ class QuantizationRecipe(BaseSchema):
     calibration_method: str | None = None  # only for static int8
     calibrated_on: str | None = None  # the calibration data, in words; only for static int8
     exclude_operators: list[str] | None = None
+    library: str | None = None  # the one that quantized it, if that is not the runtime's usual one
     left_in_float: list[str] | None = None  # in words: what the default recipe does not quantize in this model
 
 

@@ -73,7 +73,9 @@ def served(tmp_path_factory, shuffled):
             subprocess.run(["llama-quantize", *words], check=True, capture_output=True)
             if name == "smol":
                 subprocess.run(["llama-quantize", *words[:3], original, "F16"], check=True, capture_output=True)
-        yield SimpleNamespace(env=host, client=client, original=original, gguf=lambda name: home / f"{name}-Q4_K_M.gguf")
+        yield SimpleNamespace(
+            env=host, client=client, original=original, gguf=lambda name: home / f"{name}-Q4_K_M.gguf"
+        )
     finally:
         server.stop()
 

@@ -18,7 +18,6 @@ from veribench.benchmarks.pytorch.conversions import CONVERSIONS, Quantization, 
 import timm
 import torch
 import torchao.quantization
-import torchvision
 import transformers
 from torchao.quantization.pt2e import quantize_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer
@@ -46,8 +45,8 @@ def dynamic_models():
 
 
 def static_models():
-    model = torchvision.models.resnet18().eval()
-    model.load_state_dict(timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict())
+    # torchao cannot annotate torchvision's ResNet, whose blocks call one ReLU module twice.
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     images = torch.tensor(fashion()[0][: 2 * BATCHES * BATCH_SIZE]).float()[:, None].expand(-1, 3, -1, -1)
     batches = torch.nn.functional.interpolate((images / 255 - 0.45) / 0.225, 224, mode="bilinear").split(BATCH_SIZE)
     calibration, batches = batches[:BATCHES], batches[BATCHES:]
@@ -64,7 +63,8 @@ def outputs(model, batches):
 
 
 def compare(title, original, current, theirs, batches):
-    models = {"fp32": original, "torch.ao": current, "torchao": theirs, "torchao, compiled": torch.compile(theirs)}
+    models = {"fp32": original, "torch.ao": current, "torchao": theirs}
+    models |= {f"{name}, compiled": torch.compile(models[name]) for name in ("torch.ao", "torchao")}
     answers = {name: outputs(model, batches) for name, model in models.items()}
     seconds = {name: [] for name in models}
     for _ in range(TURNS):
@@ -79,7 +79,7 @@ def compare(title, original, current, theirs, batches):
 
 
 if __name__ == "__main__":
-    torch._inductor.config.freezing = True  # Without it, torchao's static int8 is only simulated in fp32.
     with torch.no_grad():
         compare("dynamic", *dynamic_models())
+        torch._inductor.config.freezing = True  # Without it, torchao's static int8 is only simulated in fp32.
         compare("static", *static_models())

@@ -108,6 +108,7 @@ def describe_recipe(recipe: QuantizationRecipe) -> str:
     parts = [
         "weights per channel" if recipe.per_channel else "weights per tensor",
         "reduced range" if recipe.reduce_range else "full range",
+        recipe.library and f"by {recipe.library}",
         recipe.exclude_operators and f"without {', '.join(recipe.exclude_operators)}",
         recipe.left_in_float and f"with {' and '.join(recipe.left_in_float)} in floating point",
         recipe.calibrated_on and f"calibrated by {recipe.calibration_method} on {recipe.calibrated_on}",

@@ -145,3 +145,22 @@ def test_int8_on_a_resnet_reports_the_share_of_work_that_ran_in_int8(bench):
         assert static["metrics"]["weights_gb"] < 0.3 * plain["metrics"]["weights_gb"]
         assert "conv" in plain["profile"]["operators"][0]["name"].lower()
         assert (outcome.folder / plain["artifacts"]["trace"]).stat().st_size > 1000
+
+
+@pytest.mark.model
+def test_compiled_dynamic_int8_comes_from_torchao_on_a_cpu_with_vnni(bench):
+    import numpy as np
+
+    (bench.cwd / "net.py").write_text(
+        "from torch import nn\ndef build():\n    return nn.Sequential(nn.Linear(64, 32))\n"
+    )
+    np.savez(bench.cwd / "rows.npz", x=np.random.default_rng(0).standard_normal((200, 64), np.float32))
+    words = ["--model", "net.py:build", "--data", "rows.npz", "--precision", "int8_dynamic", "--variant", "compile"]
+    outcome = bench(*words, "--max-quality-loss", 20, "--export", "ship", *CPU)
+    (result,) = outcome.passed()
+    has_vnni = "vnni" in " ".join(outcome.run["system"]["cpu"]["instruction_sets"])
+    assert (result["ran"]["precision"], result["recipe"].get("library")) == (
+        "int8_dynamic",
+        "torchao" if has_vnni else None,
+    )
+    assert ("from torchao" in (bench.cwd / "ship" / "README.md").read_text()) == has_vnni

@@ -33,14 +33,18 @@ def test_hardware_that_lacks_a_precision_is_a_skip():
     assert "fp8 needs an NVIDIA GPU" in skips("fp8")[0]
     assert "pip install torchao" in skips("int8_weights", without=["torchao"])[0]
     assert "q4_0 is for llama.cpp" in skips("q4_0")[0]
-    (cell,) = plan("--model resnet18 --weights random --framework pytorch --batch_size 1 --precision int4_weights").cells
+    (cell,) = plan(
+        "--model resnet18 --weights random --framework pytorch --batch_size 1 --precision int4_weights"
+    ).cells
     assert "is for text generation" in cell.skip
 
 
 def test_the_memory_estimate_follows_the_precision():
     def gigabytes(precision):
         spec = Spec(framework="pytorch", use_case="text_generation", precision=precision, device="cuda:0")
-        return memory_needed(spec, registry().models["Qwen/Qwen3-8B"], registry().workloads["text_generation"])["cuda:0"]
+        return memory_needed(spec, registry().models["Qwen/Qwen3-8B"], registry().workloads["text_generation"])[
+            "cuda:0"
+        ]
 
     savings = [gigabytes("bf16") - gigabytes(name) for name in ("int8_weights", "int8_dynamic", "fp8", "int4_weights")]
     assert savings == pytest.approx([8.19, 8.19, 8.19, 1.5 * 8.19])
@@ -54,7 +58,9 @@ def test_each_precision_is_labelled_with_what_computed(bench):
     int4, dynamic = bench(*words, "--precision", "int4_weights", "int8_dynamic", *CPU).passed()
     assert (int4["ran"]["precision_shares"], dynamic["ran"]["precision"]) == ({"bf16": 1}, "int8_dynamic")
     for result in (int4, dynamic):
-        assert result["ran"]["converted_weights"] == pytest.approx(7 * 64 * 64 / result["metrics"]["parameters"], abs=1e-4)
+        assert result["ran"]["converted_weights"] == pytest.approx(
+            7 * 64 * 64 / result["metrics"]["parameters"], abs=1e-4
+        )
 
 
 @pytest.mark.model

@@ -76,6 +76,8 @@ def test_decode_speed_is_plotted_against_the_length_of_the_prompt():
 
 def test_the_gate_compares_perplexities_only_from_windows_of_one_length():
     def verdict(old_window, new_window):
-        return verdict_on(generation("f16", 30, window=old_window), generation("f16", 30, window=new_window, perplexity=30))
+        return verdict_on(
+            generation("f16", 30, window=old_window), generation("f16", 30, window=new_window, perplexity=30)
+        )
 
     assert (verdict(None, 128).verdict, verdict(None, 512).verdict) == ("quality_lost", "not_comparable")
