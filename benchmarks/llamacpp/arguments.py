@@ -21,6 +21,7 @@ REFUSED_FLAGS = {
     "-v|-lv|--verbos.*|--(no-)?log-.*": "Veribench reads what really ran from the server's log",
     "-n|--(n-)?predict|-r|--reverse-prompt": "--max_tokens sets the length of a reply",
     "-l|--logit-bias|--grammar.*|-jf?|--json-schema.*": "it dictates the reply, so the answer could not be checked",
+    "-lcd|--lookup-cache-dynamic": "it would let a round draft from the replies of earlier rounds",
     "--context-shift": "it lets the server drop a part of the context",
     "--lora-init-without-apply": "scoring would apply an adapter that the server does not",
     "--embeddings?|--rerank(ing)?|-h|--help|--usage|--version|--list-devices": "the server would not generate text",

@@ -33,13 +33,12 @@ from veribench.core.common.formatting import pluralize
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.schema import Ran, Spec
-from veribench.core.schema.axes import without_folder
 from veribench.core.schema.quality import DataSet
 from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import NEEDS_DATA_MESSAGE, Scores
 from veribench.core.worker.loop import Sample
 from veribench.utils.config import texts
-from veribench.utils.models.user_files import files_in_server_args
+from veribench.utils.models.user_files import files_in_server_args, files_in_word
 from veribench.utils.options.script_args import join_words
 
 GREEDY = {"temperature": 0, "top_k": 1, "repeat_penalty": 1, "cache_prompt": False, "ignore_eos": True}
@@ -183,9 +182,9 @@ class LlamaCppGeneration(TextHarness):
         )
         others = ", ".join(other.name for other in files_in_server_args(self.spec))
         return ExportReport(
-            lines=[join_words(["llama-server", *map(without_folder, arguments)])],
+            lines=[join_words(["llama-server", *map(_with_file_names, arguments)])],
             language="sh",
-            notes=[f"The command also needs your {others}, which was not copied."] if others else [],
+            notes=[f"Copy your {others} into this folder too, since the command reads it."] if others else [],
             checked=["A new server loads the copy, which gives the known answers."],
         )
 
@@ -315,6 +314,13 @@ class LlamaCppGeneration(TextHarness):
         """Return all that the running server has logged."""
         assert self._server
         return self._server.log.read_text(errors="replace")
+
+
+def _with_file_names(argument: str) -> str:
+    """Return the argument with each file that it names reduced to its name, for a command in the export's folder."""
+    for file in files_in_word(argument):
+        argument = argument.replace(file, Path(file).name)
+    return argument
 
 
 if __name__ == "__main__":

@@ -92,5 +92,5 @@ def label_quantized(ran: Ran, spec: Spec, share: float, warnings: list[str]) -> 
         ran.precision = spec.precision
     else:
         ran.precision = next(iter(ran.precision_shares))
-        detail = f"asked for {spec.precision}, but torchao converted only {share:.0%} of the weights"
+        detail = f"asked for {spec.precision}, but torchao converted only {ran.converted_weights:.0%} of the weights"
         warnings.append(WarningKind.PRECISION_MISMATCH.message(detail))

@@ -15,11 +15,12 @@ from veribench.core.common.errors import SkipModel
 from veribench.core.common.files import check_disk_space, digest
 from veribench.core.common.notices import WarningKind, kinds_of
 from veribench.core.schema import Check
-from veribench.core.schema.quality import MIN_WINDOW_TOKENS, DataSet
+from veribench.core.schema.quality import DataSet
 from veribench.core.schema.scores import Scores, write_row
 
 import numpy as np
 
+MIN_WINDOW_TOKENS = 128
 MAX_WINDOW_TOKENS = 8192  # All the logits of half a window are in memory at once.
 MIN_WINDOWS = 2
 MAX_LOGITS_BYTES = 2 * 10**9  # of the reference, on disk, at two bytes each
@@ -43,8 +44,9 @@ def windows_with_logits(window: int, vocabulary_size: int) -> int:
 
 
 def joined_text(data: DataSet) -> str:
-    """Return the data's samples as one text, with a line for each."""
-    return "\n".join(row.text or "" for row in load_samples(data).rows)
+    """Return the data's samples as one text, with a line for each. They keep the data's order, to form a context."""
+    samples = load_samples(data)
+    return "\n".join(samples.rows[number].text or "" for number in samples.numbers_in_data_order)
 
 
 def too_short_scores(data: DataSet, window: int) -> Scores:

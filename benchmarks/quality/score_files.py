@@ -54,7 +54,7 @@ def cached_scores(spec: Spec, key: Any, score: Callable[[Path], Scores]) -> Scor
     whole_key = [
         key,
         spec.model_dump(mode="json", include=SPEC_FIELDS_IN_THE_KEY),
-        [data and data.digest for data in (spec.data, spec.calibration)],
+        [data and [data.digest, data.sequence_digest] for data in (spec.data, spec.calibration)],
         [package_versions(*RUNTIMES, *backend.packages), content_digest(code)],
         describe_cpu().to_dict() if spec.device == "cpu" else platform.node(),
     ]

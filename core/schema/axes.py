@@ -69,7 +69,9 @@ def without_folder(word: str) -> str:
 
 
 def _arguments_in_id(arguments: str) -> str:
-    return " ".join(without_folder(word.strip("'\"")) for word in re.findall(r"""'[^']*'|"[^"]*"|\S+""", arguments))
+    """Return a server's arguments without the folders of absolute paths, also in lists such as `/a/x:1,/b/y:2`."""
+    words = (word.strip("'\"") for word in re.findall(r"""'[^']*'|"[^"]*"|\S+""", arguments))
+    return " ".join(",".join(map(without_folder, word.split(","))) for word in words)
 
 
 def _switch_as_text(value: Any) -> Any:

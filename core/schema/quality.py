@@ -7,7 +7,6 @@ from veribench.core.schema.base_models import BaseSchema
 
 DEFAULT_SAMPLES = 2000  # how many rows are drawn from the user's data
 DEFAULT_MAX_QUALITY_LOSS = 1.0  # the loss of quality that is accepted, in points
-MIN_WINDOW_TOKENS = 128  # the shortest window that a perplexity is scored in
 SAMPLE_HASH_LENGTH = 6  # the characters in the base64 hash of one sample and its label
 VERDICT_RULES_VERSION = 2  # raise it when a stored `kept` can no longer be trusted for an export
 
@@ -77,7 +76,7 @@ class Quality(BaseSchema):
     samples: int = 0  # for a perplexity, these are windows of tokens, and for a ranking they are queries
     independent_samples: int | None = None  # if fewer: duplicates and calibration samples add no evidence
     batch_size: int | None = None  # at which it was scored, if its answers depend on that
-    window_tokens: int | None = None  # of a perplexity. Older results lack it, and used MIN_WINDOW_TOKENS
+    window_tokens: int | None = None  # of a perplexity. Older results lack it, and scored shuffled samples
     same_outputs: bool | None = None  # every output equals the reference's, within fp32's parity bound
     measure: str | None = None  # the metric that was judged
     loss: float | None = None

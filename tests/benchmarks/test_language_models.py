@@ -157,7 +157,7 @@ def test_quantizations_are_ranked_by_perplexity_against_the_original(bench, serv
 
 
 def save_reviews(bench, count):
-    text = " ".join(sentence for sentence, _ in labelled_data.reviews()[:count])
+    text = "\n".join(sentence.strip() for sentence, _ in labelled_data.reviews()[:count])
     (bench.cwd / "text.txt").write_text(text)
     return text
 

@@ -57,10 +57,15 @@ def user_files_of(spec: Spec, model: ModelInfo) -> UserFiles:
 
 
 def files_in_server_args(spec: Spec) -> list[Path]:
-    """Return the GGUF files that --server-args names, such as a draft model or adapters in `a.gguf:0.5,b.gguf:1`."""
+    """Return the files that --server-args names, such as a draft model or adapters in `a.gguf:0.5,b.gguf:1`."""
     words = split_words(spec.server_args or "", "--server-args")
-    names = (name for word in words for name in [word, *re.findall(r"[^,]+?\.gguf", word)])
-    return [Path(name).absolute() for name in dict.fromkeys(names) if name.endswith(".gguf") and os.path.isfile(name)]
+    return [Path(name).absolute() for name in dict.fromkeys(name for word in words for name in files_in_word(word))]
+
+
+def files_in_word(word: str) -> list[str]:
+    """Return the files that one argument of a server names, as they are written in it."""
+    names = (re.sub(r":-?[\d.]+$", "", part) for part in word.split(","))
+    return [word] if os.path.isfile(word) else list(filter(os.path.isfile, names))
 
 
 def paths_read(specs: Iterable[Spec]) -> Iterator[Path]:

@@ -81,7 +81,8 @@ def conversion_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str 
     if precision.only_for_llms and not workload.is_llm:
         return f"{spec.precision} is for text generation, and is not offered for {name}"
     if precision.is_quantized and not (workload.optimisable or (workload.is_llm and is_for_llms)):
-        return f"{spec.precision} is not offered for {name}"
+        others = ", which has int8_weights and int8_dynamic" if workload.is_llm else ""
+        return f"{spec.precision} is not offered for {name}{others}"
     if workload.is_llm and spec.variant not in ("eager", "compile"):
         return f"{spec.variant} is not offered for {name}, which has eager and compile"
     if spec.variant != "eager" and (refusal := _variant_refusal(spec, model)):

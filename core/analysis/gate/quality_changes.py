@@ -8,7 +8,7 @@ from statistics import fmean
 
 from veribench.core.analysis.metrics.definitions import QUALITY_METRICS
 from veribench.core.schema import Result
-from veribench.core.schema.quality import MIN_WINDOW_TOKENS, SAMPLE_HASH_LENGTH
+from veribench.core.schema.quality import SAMPLE_HASH_LENGTH
 
 ACCURACY = "accuracy_percent"
 MIN_SHARED_SAMPLES = 0.5  # as a share of the baseline's, for accuracy on the shared samples to represent it
@@ -27,11 +27,9 @@ class QualityComparison:
 
     @property
     def has_same_windows(self) -> bool:
-        """Return False if the two have perplexities from windows of different lengths, which cannot be compared."""
+        """Return False if the two have perplexities from different windows, which cannot be compared."""
         qualities = [side.quality for side in (self._before, self._after) if side.quality]
-        lengths = {
-            quality.window_tokens or MIN_WINDOW_TOKENS for quality in qualities if quality.measure == "perplexity"
-        }
+        lengths = {quality.window_tokens for quality in qualities if quality.measure == "perplexity"}
         return len(lengths) < 2
 
     @cached_property

@@ -55,7 +55,7 @@ def assess(spec: Spec, candidate: Scores, reference: Scores, reference_name: str
         reference=reference_name,
         rules=VERDICT_RULES_VERSION,
         data=spec.data.name if spec.data else None,
-        data_digest=spec.data.digest if spec.data else None,
+        data_digest=_digest_of_scored_data(spec, candidate),
         batch_size=candidate.batch_size,
         window_tokens=candidate.window_tokens,
     )
@@ -101,6 +101,13 @@ def assess(spec: Spec, candidate: Scores, reference: Scores, reference_name: str
         Check(name="quality", passed=quality.verdict != "lost", detail=describe_quality(quality), level=level)
     )
     return assessment
+
+
+def _digest_of_scored_data(spec: Spec, scores: Scores) -> str | None:
+    """Return the digest of the data. A perplexity also depends on the order of its samples."""
+    if not spec.data:
+        return None
+    return (scores.kind == "language" and spec.data.sequence_digest) or spec.data.digest
 
 
 def _compute_measures(candidate: Scores, reference: Scores, left_out: Container[int] = ()) -> "QualityMeasures":

@@ -120,6 +120,8 @@ def _low_int8_share(result: Result, peers: _Peers) -> Explanation:
         if result.precision == "int8_dynamic"
         else "try another framework or provider"
     )
+    if result.use_case == "text_generation":
+        advice = "try int8_weights, or a GGUF file on llama.cpp"
     return f"only {100 * by_type.get('int8', 0):.2g}% of the multiply-adds ran in int8", advice
 
 

@@ -6,9 +6,11 @@ from veribench.benchmarks.llamacpp import drafting
 from veribench.benchmarks.llamacpp.arguments import scoring_arguments, server_arguments
 from veribench.benchmarks.llamacpp.inspection import settings_in_log, without_draft_model
 from veribench.benchmarks.llamacpp.quantization import exported_name
-from veribench.benchmarks.llamacpp.text_generation import LlamaCppGeneration
+from veribench.benchmarks.llamacpp.text_generation import LlamaCppGeneration, _with_file_names
 from veribench.core.common.errors import Failure, Skip, UsageError
 from veribench.core.schema import Ran, Result, Spec
+from veribench.utils.models.user_files import files_in_server_args
+from veribench.utils.options.script_args import join_words
 from veribench.utils.reports.reproduce import reproduce_flags
 from veribench.utils.reports.serving import load_curves
 
@@ -35,6 +37,20 @@ def test_the_plain_cell_keeps_its_id_and_each_setting_adds_to_it(cells):
     ]
     assert endings(cells("--server-args", "--cpu_moe  -md '/home/some one/small.gguf'")) == [
         "native/auto/b1/server_args=--cpu-moe -md small.gguf"
+    ]
+    assert cells("--server-args", "--lora-scaled /a/x.gguf:0.5,/b/y.gguf:1")[0].id.endswith(" x.gguf:0.5,y.gguf:1")
+
+
+def test_an_exported_command_names_every_file_without_its_folder(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ("x.gguf", "y.gguf", "chat.jinja"):
+        (tmp_path / "in" / name).touch()
+    words = ["--lora-scaled", f"in/x.gguf:0.5,{tmp_path}/in/y.gguf:1", "--chat-template-file", "in/chat.jinja"]
+    assert list(map(_with_file_names, words))[1::2] == ["x.gguf:0.5,y.gguf:1", "chat.jinja"]
+    assert [file.name for file in files_in_server_args(Spec(server_args=join_words(words)))] == [
+        "x.gguf",
+        "y.gguf",
+        "chat.jinja",
     ]
 
 

@@ -80,4 +80,4 @@ def test_the_gate_compares_perplexities_only_from_windows_of_one_length():
             generation("f16", 30, window=old_window), generation("f16", 30, window=new_window, perplexity=30)
         )
 
-    assert (verdict(None, 128).verdict, verdict(None, 512).verdict) == ("quality_lost", "not_comparable")
+    assert [verdict(old, 512).verdict for old in (512, 128, None)] == ["quality_lost", *["not_comparable"] * 2]
