@@ -105,6 +105,7 @@ def build_parser() -> Parser:
     add("--strict", action="store_true", help="also fail on inconclusive, missing and not_comparable")
     add("--allow-different-hardware", action="store_true", help="compare runs from two kinds of machine")
     add("--max-pairs", type=positive_int, metavar="N", help="give up on a verdict after N live pairs (default 14)")
+    add("--profile", action="store_true", help="after live pairs, find the layers behind each change in speed")
     add("--whole-rounds", action="store_true", help="never hold both sides of live pairs in memory")
     add(
         "--format",
@@ -145,6 +146,10 @@ def _dispatch(args: argparse.Namespace) -> int:
         return _compare_live_pairs(args, gate)
     if args.max_pairs or args.whole_rounds:
         raise UsageError("--max-pairs and --whole-rounds apply only to --baseline and --candidate.")
+    if args.profile:
+        raise UsageError(
+            "--profile applies to live pairs. Stored runs are compared by layer if both were made with it."
+        )
     if len(args.runs) == 2:
         return _compare_stored_runs(args, gate)
     if args.history is not None and not args.runs:
@@ -187,7 +192,9 @@ def _compare_live_pairs(args: argparse.Namespace, gate: GateSettings) -> int:
     from veribench.utils.planning.backend import installed_backends
 
     sides = {"baseline": args.baseline, "candidate": args.candidate}
-    comparison = compare_live(sides, gate, args.output_dir, installed_backends(), args.max_pairs, args.whole_rounds)
+    comparison = compare_live(
+        sides, gate, args.output_dir, installed_backends(), args.max_pairs, args.whole_rounds, args.profile
+    )
     for cell in comparison.cells:
         if cell.verdict == "inconclusive":
             cell.settle = _command_with_more_pairs(args, gate, 4 * (cell.pairs or 1))
@@ -205,6 +212,8 @@ def _command_with_more_pairs(args: argparse.Namespace, gate: GateSettings, max_p
         words += ["--metric", *gate.metrics]
     if args.whole_rounds:
         words.append("--whole-rounds")
+    if args.profile:
+        words.append("--profile")
     return f"{program_command('compare')} {join_words(words)} --max-pairs {max_pairs}"
 
 

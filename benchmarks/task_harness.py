@@ -8,7 +8,7 @@ and running alone.
 import argparse
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +20,7 @@ from veribench.benchmarks.export.usage_code import ExportWriter
 from veribench.benchmarks.quality.score_files import ProgressCallback
 from veribench.benchmarks.quality.task_scoring import score_task
 from veribench.benchmarks.samples.batch_choice import figure_over_passes, work_of_batches
+from veribench.benchmarks.samples.encoders import time_input_pipeline
 from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.model import Postprocess
 from veribench.benchmarks.task.preparation import prepare_task
@@ -33,7 +34,8 @@ from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
 from veribench.core.worker.arrays import arrays
 from veribench.core.worker.passes import DataBatches
-from veribench.core.worker.runtime import median_ms, slowest_operators
+from veribench.core.worker.profiling import GraphCall, profile_of_nodes
+from veribench.core.worker.runtime import median_ms
 from veribench.utils.config import ModelInfo, torchvision_models
 from veribench.utils.declaration import TASK_LOADER
 from veribench.utils.inputs.data_inputs import TOKENS
@@ -113,17 +115,18 @@ class TaskHarness(BuiltInHarness):
         task: Task = pkgutil.resolve_name(name)(self.spec, self.params, self.prepared)
         return task
 
-    def profile_from_operator_times(
-        self, model: Any, inputs: Any, operator_times: Iterable[tuple[str, float]]
+    def profile_graph(
+        self,
+        model: Any,
+        inputs: Any,
+        calls: Sequence[GraphCall],
+        name_layers: Callable[[list[str]], Mapping[str, list[str]]] | None,
     ) -> Profile:
-        """Return a profile from each executed operator's type and milliseconds, and a timing of the whole call."""
-        copy_ms = 0 if self.spec.device == "cpu" else None  # on another device, only the runtime can time its copies
-        return Profile(
-            operators=slowest_operators((name, ms, 1) for name, ms in operator_times),
-            compute_ms=median_ms(self.clock, lambda: self.run_step(model, inputs)),
-            copy_in_ms=copy_ms,
-            copy_out_ms=copy_ms,
-        )
+        """Time the whole call, and return the profile that `profile_of_nodes` makes of that and of these arguments."""
+        profile = profile_of_nodes(calls, median_ms(self.clock, lambda: self.run_step(model, inputs)), name_layers)
+        if self.spec.device == "cpu":  # On another device, only the runtime can time its copies.
+            profile.copy_in_ms = profile.copy_out_ms = 0
+        return profile
 
     # The steps of a cell.
 
@@ -156,6 +159,18 @@ class TaskHarness(BuiltInHarness):
             self._timed_texts = TimedTexts(self.task, self.feeder(model), self.to_arrays)
             self.metrics["padding_percent"] = self.task.state["batch_choice"]["padding_percent"]
         return self._timed_texts
+
+    def time_input_pipeline(self) -> dict[str, float]:
+        if not self.spec.data or self.spec.data.kind == "arrays":
+            return {}
+        samples = self.task.data.load_samples(self.spec.data)
+        encoder = self.task.data.encoder(samples)
+        return time_input_pipeline(
+            samples,
+            self.batch_size,
+            partial(encoder.read, samples),
+            lambda batch: self.task.data.make_batch(encoder.encode_batch(batch, lambda longest: longest)),
+        )
 
     def figures(self) -> dict[str, Figure]:
         if not self._timed_texts:

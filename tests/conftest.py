@@ -54,6 +54,19 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def cached_ceilings(private_cache):
+    """Tests keep the machine busy, so each run would measure its ceilings again. A test of those has its own cache."""
+    with contextlib.suppress(ModuleNotFoundError):
+        from veribench.core.scheduler.ceilings import ceilings_file, save_ceilings
+        from veribench.core.schema.profile import Ceilings
+        from veribench.utils.machine.system import fingerprint
+
+        machine, made_up = fingerprint().machine, Ceilings(gflops={"fp32": 100, "int8": 400}, gb_per_s=20)
+        for threads in (1, 2):
+            save_ceilings(ceilings_file(machine, "cpu", threads), made_up, control_ms=0)
+
+
+@pytest.fixture(scope="session", autouse=True)
 def no_foreign_servers():
     """Tests must never reach a server of the developer's own, so they get a port of ours that refuses."""
     with socket.socket() as closed:

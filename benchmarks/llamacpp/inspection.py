@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from veribench.benchmarks.base.gguf_work import GgufSizes
 from veribench.benchmarks.base.text_harness import precision_from_tensors
 from veribench.core.common.cache import cached_folder, content_digest
 from veribench.core.common.errors import Failure
@@ -15,7 +16,7 @@ from veribench.core.common.precision import shares
 IN_HOST_MEMORY = re.compile(r"CPU.*|.*_Host|BLAS|AMX")
 FULL_SHARE_AFTER_ROUNDING = 0.998
 FACTS_FILE = "facts.json"
-FACTS_VERSION = 2  # raise it when `_read_header` returns other facts
+FACTS_VERSION = 3  # raise it when `_read_header` returns other facts
 
 
 class WeightSizes(NamedTuple):
@@ -59,11 +60,15 @@ def _read_header(parts: list[Path]) -> dict[str, Any]:
     lengths = (field for name, field in fields.items() if re.fullmatch(r"[^.]+\.context_length", name))
     tokens = fields.get("tokenizer.ggml.tokens")
     vocabulary = [bytes(tokens.parts[index]) for index in tokens.data] if tokens else []
+    shapes = [(tensor.name, tensor.tensor_type.name, tensor.shape.tolist()) for tensor in tensors]
+    metadata = {name: field.contents() for name, field in fields.items() if not name.startswith("tokenizer.")}
+    sizes = GgufSizes.of(shapes, metadata)
     return {
+        "sizes": sizes and vars(sizes),
         "vocabulary_size": len(vocabulary),
         "vocabulary_digest": hashlib.sha256(b"\0".join(vocabulary)).hexdigest(),
         "parameters": sum(int(tensor.n_elements) for tensor in tensors),
-        "ran": precision_from_tensors((t.name, t.tensor_type.name, t.shape.tolist()) for t in tensors).to_dict(),
+        "ran": precision_from_tensors(shapes).to_dict(),
         "context_tokens": next((int(field.parts[-1][0]) for field in lengths), None),
         "weights": WeightSizes(sum(gb.values()) - looked_up + also_multiplied, looked_up),
     }

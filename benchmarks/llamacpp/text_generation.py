@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from veribench.benchmarks.base.gguf_work import GgufSizes
 from veribench.benchmarks.base.text_harness import ANSWER_TOKENS, TextHarness
 from veribench.benchmarks.llamacpp import drafting
 from veribench.benchmarks.llamacpp.arguments import model_arguments, scoring_arguments, server_arguments
@@ -33,6 +34,7 @@ from veribench.core.common.formatting import pluralize
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.schema import Ran, Spec
+from veribench.core.schema.profile import Work
 from veribench.core.schema.quality import DataSet
 from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import NEEDS_DATA_MESSAGE, Scores
@@ -279,7 +281,14 @@ class LlamaCppGeneration(TextHarness):
             self.warnings.append(
                 WarningKind.UNKNOWN_DEVICE.message("this build's log does not say where the model went")
             )
+        self._ran = ran
         return self.warn_of_partial_offload(ran)
+
+    def count_work(self, model: Client, inputs: Any) -> list[Work]:
+        # With drafting, one step reads the weights for an unknown number of tokens, and a draft model works too.
+        if not self.prepared["sizes"] or self.is_drafting:
+            return []
+        return GgufSizes(**self.prepared["sizes"]).work(self._ran, self.batch_size, *self.requested_tokens)
 
     def _check_settings(self, ran: Ran) -> None:
         """Raise Skip if the server overruled a setting of the cell. Warn of one that it limited or does not log."""

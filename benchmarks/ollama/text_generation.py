@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from veribench.benchmarks.base.gguf_work import GgufSizes
 from veribench.benchmarks.base.text_harness import ANSWER_TOKENS, TextHarness
 from veribench.benchmarks.ollama.api import connect, listed_name, models_at, not_pulled_message, pulled_models
 from veribench.benchmarks.ollama.inspection import context_tokens, default_draft_tokens, describe_loaded_model
@@ -18,6 +19,7 @@ from veribench.core.common.errors import Failure, Skip, did_you_mean
 from veribench.core.common.notices import Fault, WarningKind
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
+from veribench.core.schema.profile import Work
 from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
 from veribench.utils.options.script_args import join_words
@@ -39,6 +41,7 @@ class OllamaGeneration(TextHarness):
     uses_external_server = True
     _loaded_by_us = False
     _draft_tokens: int | None = None
+    _sizes: GgufSizes | None = None
 
     @cached_property
     def _client(self) -> Client:
@@ -146,7 +149,14 @@ class OllamaGeneration(TextHarness):
         gpu = "gpu" if self.spec.device in ("auto", "cpu") else self.spec.device_kind
         ran = describe_loaded_model(self._client, self.spec.source, gpu, description)
         ran.draft_tokens = self._draft_tokens = self._note_drafting(description)
+        tensors = [(tensor["name"], tensor["type"], tensor["shape"]) for tensor in description.get("tensors") or []]
+        self._ran, self._sizes = ran, GgufSizes.of(tensors, description.get("model_info") or {})
         return self.warn_of_partial_offload(ran)
+
+    def count_work(self, model: None, inputs: str) -> list[Work]:
+        if not self._sizes or self._draft_tokens:
+            return []
+        return self._sizes.work(self._ran, 1, self.requested_tokens[0], round(self.metrics["generated_tokens"]))
 
     def _note_drafting(self, description: dict[str, Any]) -> int | None:
         """Return how many tokens are drafted in speculative decoding, and warn where that affects the figures."""

@@ -7,10 +7,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from veribench.benchmarks.base.state import Arrays, Infer, State
+from veribench.benchmarks.converted_models import is_torch_model
 from veribench.benchmarks.export.usage_code import ExportWriter
 from veribench.benchmarks.onnx import vitis
-from veribench.benchmarks.onnx.inspection import executed_nodes, summarize_nodes
-from veribench.benchmarks.onnx.model_cache import BATCH, dynamic_axis_sizes, prepare_onnx_file
+from veribench.benchmarks.onnx.inspection import (
+    count_nodes,
+    executed_nodes,
+    optimised_outputs,
+    profiled_runs,
+    summarize_nodes,
+)
+from veribench.benchmarks.onnx.layer_names import LayerNames
+from veribench.benchmarks.onnx.model_cache import BATCH, dynamic_axis_sizes, export_to_onnx, prepare_onnx_file
 from veribench.benchmarks.onnx.plugin_providers import device_name, fell_back_to_cpu
 from veribench.benchmarks.onnx.session import (
     CUDA,
@@ -35,7 +43,9 @@ from veribench.core.common.notices import WarningKind
 from veribench.core.common.precision import shares
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Profile, Ran, Spec
+from veribench.core.schema.profile import Work
 from veribench.core.worker.arrays import arrays, shapes
+from veribench.core.worker.profiling import GraphCall, profiled_calls
 from veribench.core.worker.runtime import Clock, RuntimeAdapter, SynchronisedClock, median_ms
 
 
@@ -103,9 +113,15 @@ class OnnxHarness(TaskHarness):
     def prepare_for_runtime(self) -> None:
         self.task.state |= prepare_onnx_file(self.task)
         state = self.task.state
-        state["work"] = summarize_nodes(
-            executed_nodes(state["onnx"], self.spec, self.task.inputs(), self._fixed_sizes), self.spec
-        )
+        nodes = executed_nodes(state["onnx"], self.spec, self.task.inputs(), self._fixed_sizes)
+        state["work"] = summarize_nodes(nodes, self.spec)
+        if "timed_texts" in state:
+            try:
+                nodes = executed_nodes(state["onnx"], self.spec, typical_inputs(self.task), self._fixed_sizes)
+            except Exception:  # The round says why the model does not take the user's batches.
+                nodes = []
+        counted = count_nodes(nodes)
+        state["work"]["counted"] = counted and counted.to_dict()
         state["work"]["follows_the_noise"] = self._dependence_on_values(state)
 
     def _dependence_on_values(self, state: State) -> str | None:
@@ -208,12 +224,23 @@ class OnnxHarness(TaskHarness):
         """
         return self.spec.device != "cpu" and not self.task.state["work"]["opaque"]
 
+    def count_work(self, model: Any, inputs: Any) -> list[Work]:
+        counted = self.task.state["work"]["counted"]
+        return [Work.model_validate(counted)] if counted else []
+
+    def _name_layers(self, nodes: list[str]) -> dict[str, list[str]]:
+        """Return the user's layers that each executed node computes. The unconverted file names them."""
+        original = export_to_onnx(self.task)["onnx"] if is_torch_model(self.task) else self.spec.source
+        outputs = optimised_outputs(self.task.state["onnx"], self.spec, self._fixed_sizes)
+        names = LayerNames(Path(original))
+        return names.group({name: [name] if name in names else outputs.get(name, [name]) for name in nodes})
+
     def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
         rows = typical_inputs(self.task)
-        nodes = executed_nodes(self.task.state["onnx"], self.spec, rows, self._fixed_sizes, trace)
+        runs = profiled_runs(self.task.state["onnx"], self.spec, rows, self._fixed_sizes, profiled_calls(), trace)
+        calls = [GraphCall([(node["name"], node["operator"], node["ms"]) for node in nodes], ms) for nodes, ms in runs]
         output = self.run_step(model, inputs)
-        profile = self.profile_from_operator_times(model, inputs, ((node["operator"], node["ms"]) for node in nodes))
-        profile.times_launches = self._runs_asynchronously or None
+        profile = self.profile_graph(model, inputs, calls, None if self._runs_asynchronously else self._name_layers)
         if io_device(self.spec)[0] != "cpu":
             profile.copy_in_ms = median_ms(self.clock, lambda: feed(model, rows, self.spec))
             profile.copy_out_ms = median_ms(self.clock, lambda: self.to_arrays(output))

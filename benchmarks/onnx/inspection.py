@@ -3,21 +3,25 @@
 The graph on disk does not show it: the CPU provider runs most of an fp16 graph in fp32.
 """
 
+import bisect
 import itertools
 import json
 import math
+import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.converted_models import work_by_type
 from veribench.benchmarks.onnx.files import is_ort_format
 from veribench.benchmarks.onnx.session import CUDA, feed, open_session, provider_for, run_session
+from veribench.core.common.precision import NUMBER_TYPES
 from veribench.core.common.providers import CPU
 from veribench.core.schema import Spec
+from veribench.core.schema.profile import Work
 
 import numpy as np
 
@@ -29,40 +33,57 @@ INDEX_TYPES = ("", "int64", "int32", "bool")  # operators on these compute shape
 # Operators whose output size depends on the values of their inputs.
 DATA_DEPENDENT_SHAPE_OPERATORS = ("NonZero", "NonMaxSuppression", "Compress", "Unique", "Range", "Loop")
 
+VIEW_OPERATORS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Shape", "Size")
+UNCOUNTED_OPERATORS = re.compile("Einsum|DFT|STFT|MoE|TreeEnsemble|SVM|LinearClassifier|LinearRegressor|CDist")
+NUMBER_BYTES = {name: number_type.size_bytes for name, number_type in NUMBER_TYPES.items()} | {"int64": 8, "bool": 1}
+
 Node = dict[str, Any]  # as `_node_from_event` makes it
 Tensors = list[tuple[str, list[int]]]  # each one's type and shape
 
 
-def executed_nodes(
-    path: str, spec: Spec, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int], trace: Path | None = None
-) -> list[Node]:
-    """Profile two runs of the model, and return the nodes that the second executed, in order.
+def profiled_runs(
+    path: str,
+    spec: Spec,
+    inputs: Mapping[str, np.ndarray],
+    sizes: Mapping[str, int],
+    runs: Iterable[object],
+    trace: Path | None = None,
+) -> list[tuple[list[Node], float]]:
+    """Run the model once to warm it up, and once for each of `runs`. Return each of those runs' nodes and time.
 
-    Each has its operator, provider, type, multiply-adds (`work`) and time. The raw profile is copied to `trace`.
+    The raw profile is copied to `trace`.
     """
     with tempfile.TemporaryDirectory() as folder:
         session = open_session(path, spec, sizes, profile=str(Path(folder) / "profile"))
         fed = feed(session, inputs, spec)
-        for _ in range(2):
+        for _ in itertools.chain([None], runs):
             run_session(session, fed)
         profile = Path(session.end_profiling())
         events = json.loads(profile.read_bytes())
         if trace:
             shutil.copy(profile, trace)
-    last_run_start = max(event["ts"] for event in events if event.get("name") == "model_run")
-    kernels = [
-        event for event in events if event.get("name", "").endswith("_kernel_time") and event["ts"] >= last_run_start
-    ]
+    durations_ms = {event["ts"]: event["dur"] / 1000 for event in events if event.get("name") == "model_run"}
+    starts = sorted(durations_ms)
     tf32 = session.get_provider_options().get(CUDA, {}).get("use_tf32") == "1"
-    del session, fed
-    nodes = [_node_from_event(event, tf32) for event in kernels]
+    by_run: list[list[Node]] = [[] for _ in starts]
+    for event in events:
+        if event.get("name", "").endswith("_kernel_time"):
+            by_run[max(0, bisect.bisect_right(starts, event["ts"]) - 1)].append(_node_from_event(event, tf32))
+    return [(nodes, durations_ms[start]) for nodes, start in zip(by_run, starts, strict=True)][1:]
+
+
+def executed_nodes(path: str, spec: Spec, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> list[Node]:
+    """Return the nodes that one run executes, each with its operator, provider, type, multiply-adds, bytes and time."""
+    ((nodes, _),) = profiled_runs(path, spec, inputs, sizes, range(1))
     uncounted = [node for node in nodes if node["work"] is None]
     packed = [node for node in nodes if node["operator"] == PACKED_MATMUL]
     if uncounted or packed:
         graph = _optimised_graph(path, spec, sizes)
         filters = _filter_sizes(graph)
         for node in uncounted:
-            node["work"] = node["elements"] * filters.get(node["name"], 1)
+            node["work"] = node["elements"] * filters.get(node["name"], [1, 1])[1]
+            node["bytes"] += math.prod(filters.get(node["name"], [0])) * NUMBER_BYTES.get(node["type"], 4)
+            node["is_counted"] = node["name"] in filters
         _label_packed_products(packed, graph)
     return nodes
 
@@ -84,7 +105,27 @@ def _node_from_event(event: dict[str, Any], tf32: bool) -> Node:
         "type": "tf32" if kind == "fp32" and tf32 and args["provider"] == CUDA else kind,
         "work": multiply_adds(operator, operands, results[0][1]) if operands and results else 0,
         "elements": math.prod(results[0][1]) if results else 0,
+        "bytes": _moved_bytes(operator, operands, results, NUMBER_BYTES.get(kind, 4)),
+        "is_counted": not UNCOUNTED_OPERATORS.search(operator),
     }
+
+
+def _moved_bytes(operator: str, operands: Tensors, results: Tensors, weight_bytes: float) -> float:
+    """Return the bytes that a node reads and writes. The profile leaves out weights that were packed beforehand."""
+    read, written = (
+        sum(math.prod(shape) * NUMBER_BYTES.get(TYPES.get(kind, kind), 4) for kind, shape in side)
+        for side in (operands, results)
+    )
+    if operator in VIEW_OPERATORS:
+        return 0
+    if operator.startswith(("Gather", "Slice")):  # They read only what they return.
+        return 2 * written
+    is_product = (
+        ("MatMul" in operator or "Gemm" in operator) and operands and results and operands[0][1] and results[0][1]
+    )
+    if is_product and not any(len(shape) > 1 for _, shape in operands[1:]):
+        read += operands[0][1][-1] * results[0][1][-1] * (0.5 if operator == PACKED_MATMUL else weight_bytes)
+    return read + written
 
 
 def multiply_adds(operator: str, operands: Tensors, result: list[int]) -> float | None:
@@ -96,7 +137,9 @@ def multiply_adds(operator: str, operands: Tensors, result: list[int]) -> float 
     if "MatMul" in operator or "Gemm" in operator:
         return math.prod(result) * first[-1] if first else 0
     if "Attention" in operator and len(first) > 1:
-        return 2 * math.prod(result) * first[-2]
+        if keys := next((shape for _, shape in operands[1:] if len(shape) > 2 and shape[-1] > 1), None):
+            return 2 * math.prod(result) * keys[-2]
+        return math.prod(result) * (2 * first[-2] + 3 * first[-1])  # It also projects its queries, keys and values.
     if operator.endswith(("LSTM", "GRU", "RNN")) and result:
         return math.prod(result) * (first[-1] + result[-1]) * {"M": 4, "U": 3, "N": 1}[operator[-1]]
     return 0
@@ -117,9 +160,9 @@ def _optimised_graph(path: str, spec: Spec, sizes: Mapping[str, int]) -> Any:
         return load_without_weights(optimised).graph
 
 
-def _filter_sizes(graph: Any) -> dict[str, int]:
-    """Return, for each convolution, the multiply-adds that one output element takes."""
-    filters = {tensor.name: math.prod(tensor.dims[1:]) for tensor in graph.initializer if len(tensor.dims) > 2}
+def _filter_sizes(graph: Any) -> dict[str, list[int]]:
+    """Return, for each convolution, its number of filters and the multiply-adds that one output element takes."""
+    filters = {t.name: [t.dims[0], math.prod(t.dims[1:])] for t in graph.initializer if len(t.dims) > 2}
     return {node.name: filters[name] for node in graph.node for name in node.input if name in filters}
 
 
@@ -142,6 +185,26 @@ def _label_packed_products(nodes: list[Node], graph: Any) -> None:
             node["type"] = "int8"
 
 
+def optimised_outputs(path: str, spec: Spec, sizes: Mapping[str, int]) -> dict[str, list[str]]:
+    """Return the outputs of each node of the optimised graph. A fused node often keeps no other name of the file's."""
+    return {node.name: list(node.output) for node in _optimised_graph(path, spec, sizes).node}
+
+
+def _is_opaque(node: Node) -> bool:
+    """Return whether the node is a compiled partition, whose operator is named after its provider and a hash."""
+    return node["operator"] == "EPContext" or any(map(str.isdecimal, node["operator"].split("_")))
+
+
+def count_nodes(nodes: list[Node]) -> Work | None:
+    """Return the FLOPs and the bytes of the executed nodes, or None if some of them hide their work."""
+    if not nodes or any(_is_opaque(node) or not node["is_counted"] for node in nodes):
+        return None
+    gflop: Counter[str] = Counter()
+    for node in (node for node in nodes if node["work"]):
+        gflop[node["type"]] += 2 * node["work"] / 1e9
+    return Work(gflop=dict(gflop), gb=sum(node["bytes"] for node in nodes) / 1e9, operators=len(nodes))
+
+
 def summarize_nodes(nodes: list[Node], spec: Spec) -> dict[str, Any]:
     """Return what the executed nodes show: the work in each type, where it ran, and the time spent converting types."""
     by_type = work_by_type(
@@ -158,8 +221,7 @@ def summarize_nodes(nodes: list[Node], spec: Spec) -> dict[str, Any]:
     return {
         "by_type": by_type,
         "nodes": Counter(node["provider"] for node in computing),
-        # A compiled partition's operator is named after its provider and a hash.
-        "opaque": any(n["operator"] == "EPContext" or any(map(str.isdecimal, n["operator"].split("_"))) for n in nodes),
+        "opaque": any(map(_is_opaque, nodes)),
         "partitions": sum(name == provider for name, _ in itertools.groupby(node["provider"] for node in computing)),
         "cpu_operators": Counter(node["operator"] for node in computing if node["provider"] == CPU != provider),
         "share_on_the_cpu": cpu_work / (sum(node["work"] for node in nodes) or 1),

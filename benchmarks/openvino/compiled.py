@@ -116,6 +116,14 @@ def compile_properties(spec: Spec) -> dict[str, Any]:
     return settings
 
 
+def with_shapes_of(model: Any, rows: Arrays) -> Any:
+    """Fix the shapes of the model's inputs to those of the arrays, and return the model."""
+    model.reshape(
+        {n: ov.PartialShape(list(array.shape)) for n, array in enumerate(arrays_for_ports(model.inputs, rows))}
+    )
+    return model
+
+
 def compile_model_for_cell(
     path: Path, spec: Spec, rows: Arrays, profile: bool = False, variable_length: bool = False
 ) -> Any:
@@ -123,11 +131,7 @@ def compile_model_for_cell(
 
     The device AUTO is never used, since it starts on the CPU and moves in mid-run.
     """
-    model = read_model(path)
-    if not variable_length:
-        model.reshape(
-            {n: ov.PartialShape(list(array.shape)) for n, array in enumerate(arrays_for_ports(model.inputs, rows))}
-        )
+    model = read_model(path) if variable_length else with_shapes_of(read_model(path), rows)
     with skip_on_error(f"OpenVINO cannot compile this graph for the {spec.device}"):
         return core().compile_model(
             model, openvino_device_name(spec.device), compile_properties(spec) | {"PERF_COUNT": profile}

@@ -1,19 +1,34 @@
 """Runs any workload that has a task on OpenVINO. To run one alone, give --model or --use-case."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.array_harness import ArrayHarness, Arrays, build_base_parser, run_main
 from veribench.benchmarks.converted_models import sizes_on_disk
 from veribench.benchmarks.export.usage_code import ExportWriter
-from veribench.benchmarks.openvino.compiled import compile_model_for_cell, make_infer_request, read_model, set_inputs
+from veribench.benchmarks.onnx.layer_names import LayerNames
+from veribench.benchmarks.openvino.compiled import (
+    compile_model_for_cell,
+    make_infer_request,
+    read_model,
+    set_inputs,
+    with_shapes_of,
+)
 from veribench.benchmarks.openvino.conversions import convert_to_ir
-from veribench.benchmarks.openvino.inspection import conversion_time_percent, observe_compiled_model, timed_layers
+from veribench.benchmarks.openvino.inspection import (
+    conversion_time_percent,
+    count_work,
+    observe_compiled_model,
+    original_layers,
+    timed_layers,
+)
 from veribench.benchmarks.task.timed_texts import typical_inputs
 from veribench.core.harness import Validator
 from veribench.core.schema import Profile, Ran
+from veribench.core.schema.profile import Work
+from veribench.core.worker.profiling import GraphCall, profiled_calls
 
 
 class OpenVinoHarness(ArrayHarness):
@@ -29,7 +44,8 @@ class OpenVinoHarness(ArrayHarness):
         path = convert_to_ir(self.task, self.model_path)
         self.task.state |= sizes_on_disk([file for file in (path, path.with_suffix(".bin")) if file.is_file()])
         if self.spec.is_int8:
-            self.task.state["work"] = {"conversion_time_percent": conversion_time_percent(self._timed_layers(path))}
+            _, ((layers, _),) = self._timed_layers(path, range(1))
+            self.task.state["work"] = {"conversion_time_percent": conversion_time_percent(layers)}
         return path
 
     def load(self) -> Any:
@@ -78,20 +94,34 @@ class OpenVinoHarness(ArrayHarness):
         for name, value in self.task.state.get("work", {}).items():
             v.record(name, value)
 
-    def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
-        layers = self._timed_layers(self.model_path)
-        if trace:
-            trace.write_text(json.dumps(_chrome_trace(layers)))
-        # A GPU's and an NPU's copies happen inside the call, and cannot be timed apart.
-        times = ((layer.node_type, 1000 * layer.real_time.total_seconds()) for layer in layers)
-        return self.profile_from_operator_times(model, inputs, times)
+    def count_work(self, model: Any, inputs: Any) -> list[Work]:
+        rows = typical_inputs(self.task)
+        compiled = compile_model_for_cell(self.model_path, self.spec, rows) if self.task.times_dynamic_shapes else model
+        work = count_work(with_shapes_of(read_model(self.model_path), rows), compiled)
+        return [work] if work else []
 
-    def _timed_layers(self, path: Path) -> list[Any]:
+    def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
+        compiled, timings = self._timed_layers(self.model_path, profiled_calls())
+        if trace:
+            trace.write_text(json.dumps(_chrome_trace(timings[-1][0])))
+        calls = [
+            GraphCall([(each.node_name, each.node_type, 1000 * each.real_time.total_seconds()) for each in layers], ms)
+            for layers, ms in timings
+        ]
+        source, originals = Path(self.task.state.get("onnx") or self.spec.source), original_layers(compiled)
+        names = LayerNames(source if source.suffix == ".onnx" else None)
+        # A GPU's and an NPU's copies happen inside the call, and cannot be timed apart.
+        return self.profile_graph(
+            model, inputs, calls, lambda nodes: names.group({name: originals.get(name) or [name] for name in nodes})
+        )
+
+    def _timed_layers(self, path: Path, calls: Iterable[object]) -> tuple[Any, list[tuple[list[Any], float]]]:
+        """Return the model compiled for profiling, and its layers and its time in each of the `calls`."""
         rows = typical_inputs(self.task)
         compiled = compile_model_for_cell(
             path, self.spec, rows, profile=True, variable_length=self.task.times_dynamic_shapes
         )
-        return timed_layers(make_infer_request(compiled, rows))
+        return compiled, timed_layers(make_infer_request(compiled, rows), calls)
 
 
 def _chrome_trace(layers: list[Any]) -> list[dict[str, Any]]:

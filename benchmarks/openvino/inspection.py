@@ -2,18 +2,23 @@
 
 import math
 import re
+import time
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from veribench.benchmarks.converted_models import work_by_type
 from veribench.benchmarks.openvino.compiled import core, veribench_device_name
 from veribench.core.common.precision import shares
 from veribench.core.schema import Ran, Spec
+from veribench.core.schema.profile import Work
 
 TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
 WEIGHT_TYPES = TYPES | {"i4": "int4", "u4": "int4", "nf4": "nf4", "u2": "int2", "f4e2m1": "fp4", "f8e4m3": "fp8"}
 CONVERSION_OPERATORS = ("FakeQuantize", "Quantize", "Convert")
 DATA_MOVEMENT_LAYERS = ("const", "input", "output", "parameter", "result", "reorder", "reshape")
+PRODUCTS = re.compile("Convolution|MatMul|Attention|LSTM|GRU|RNN")
+UNCOUNTED_OPERATORS = re.compile("^(Einsum|I?R?DFT|I?STFT|Loop|If|TensorIterator)$|Deformable")
 
 
 def observe_compiled_model(compiled: Any, spec: Spec) -> Ran:
@@ -127,11 +132,68 @@ def _is_attention(kind: str, operands: list[list[int]], result: list[int]) -> bo
     return "attention" in kind or (kind == "subgraph" and key[-2] == query[-1] != query[-2] and key[-1] > 1)
 
 
-def timed_layers(request: Any) -> list[Any]:
-    """Call a model that was compiled for profiling twice, and return the layers' timings from the second call."""
+def count_work(graph: Any, compiled: Any) -> Work | None:
+    """Return the FLOPs and the bytes of a call, or None if some of its work is hidden. Both models have fixed shapes.
+
+    The FLOPs come from the graph, since the compiled model hides attention among other fused layers.
+    """
+    total = 0.0
+    for node in graph.get_ordered_ops():
+        kind = node.get_type_name()
+        if UNCOUNTED_OPERATORS.search(kind):
+            return None
+        if PRODUCTS.search(kind):
+            if any(port.get_partial_shape().is_dynamic for port in (*node.inputs()[:2], node.output(0))):
+                return None
+            operands, result = [_sizes(port) for port in node.inputs()], _sizes(node.output(0))
+            if kind == "MatMul" and len(operands[0]) > 1:
+                total += math.prod(result) * operands[0][-2 if node.get_attributes()["transpose_a"] else -1]
+            else:
+                total += multiply_adds("deconvolution" if "Backprop" in kind else kind, operands, result)
+    if not (by_type := shares(_work_by_type(_layers(compiled)))):
+        return None
+    moved = [size for node in compiled.get_runtime_model().get_ordered_ops() if (size := _moved_bytes(node))]
+    gflop = {name: 2 * total * share / 1e9 for name, share in by_type.items() if total}
+    return Work(gflop=gflop, gb=sum(moved) / 1e9, operators=len(moved))
+
+
+def _moved_bytes(node: Any) -> float:
+    """Return the bytes that a layer of the compiled model reads and writes."""
+    kind = node.get_rt_info()["layerType"].astype(str).lower()
+    if kind in DATA_MOVEMENT_LAYERS and kind != "reorder":
+        return 0
+    is_constant = [
+        source.get_node().get_rt_info()["layerType"].astype(str) == "Const" for source in node.input_values()
+    ]
+    read, written = (
+        sum(math.prod(_sizes(port)) * port.get_element_type().bitwidth / 8 for port in ports)
+        for ports in (node.inputs(), node.outputs())
+    )
+    if all(is_constant):  # It ran once, while the model was compiled.
+        return 0
+    return 2 * written if kind.startswith(("gather", "stridedslice")) else float(read + written)
+
+
+def original_layers(compiled: Any) -> dict[str, list[str]]:
+    """Return, for each layer of the compiled model, the names of the graph's nodes that it was made from."""
+    try:
+        nodes = compiled.get_runtime_model().get_ordered_ops()
+    except RuntimeError:
+        return {}
+    names = {node.get_friendly_name(): node.get_rt_info()["originalLayersNames"].astype(str) for node in nodes}
+    return {name: list(filter(None, originals.split(","))) for name, originals in names.items()}
+
+
+def timed_layers(request: Any, calls: Iterable[object]) -> list[tuple[list[Any], float]]:
+    """Warm up a model that was compiled for profiling, and return its layers and its time in each of the `calls`."""
     request.infer()
-    request.infer()
-    return [layer for layer in request.profiling_info if layer.real_time]
+    timings = []
+    for _ in calls:
+        started = time.perf_counter()
+        request.infer(share_outputs=True)
+        call_ms = 1000 * (time.perf_counter() - started)
+        timings.append(([layer for layer in request.profiling_info if layer.real_time], call_ms))
+    return timings
 
 
 def conversion_time_percent(layers: list[Any]) -> float:

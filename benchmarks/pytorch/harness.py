@@ -15,6 +15,7 @@ from veribench.core.common.errors import Failure
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
+from veribench.core.schema.profile import Work
 
 import torch
 
@@ -101,6 +102,10 @@ class TorchHarness(TaskHarness):
         if not isinstance(model, variants.OpaqueModule):
             return super().observe(model, inputs)
         return super().observe(model.eager, inputs).model_copy(update={"evidence": "configured"})
+
+    def count_work(self, model: Any, inputs: Any) -> list[Work]:
+        # An AOTInductor package of the user's shows some of its operators, and hides the rest.
+        return [] if self.task.state["loader"] == "aoti" else super().count_work(model, inputs)
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
         if not self.task.has_independent_rows:

@@ -71,6 +71,11 @@ class ImageGeneration(ImageHarness):
                 self.run_step(model, inputs | {"num_inference_steps": count})
         for key, work in three.multiply_adds.items():
             three.multiply_adds[key] += (steps - 3) * (work - two.multiply_adds[key])
+        three.moved_bytes += (steps - 3) * (three.moved_bytes - two.moved_bytes)
+        whole, shorter = three.work(), two.work()
+        if whole and shorter and whole.operators and shorter.operators:
+            whole.operators += (steps - 3) * (whole.operators - shorter.operators)
+            self._observed = inputs, whole
         return three.ran()
 
     def export_model(self, folder: Path) -> ExportReport:

@@ -20,7 +20,7 @@ from veribench.benchmarks.quality.score_files import (
     range_with_progress,
 )
 from veribench.benchmarks.samples.batch_choice import figure_over_passes, work_of_batches
-from veribench.benchmarks.samples.encoders import UnreadableSample, read_audio, resample_audio
+from veribench.benchmarks.samples.encoders import UnreadableSample, read_audio, resample_audio, time_input_pipeline
 from veribench.benchmarks.samples.loading import load_samples
 from veribench.core.analysis.metrics.definitions import figure_for
 from veribench.core.analysis.quality.text_matching import normalized_words, word_errors
@@ -122,6 +122,14 @@ class SpeechRecognition(BuiltInHarness):
             settings["language"] = None
         features = extractor(clips, sampling_rate=extractor.sampling_rate, return_tensors="pt", **padding)
         return self._on_device(features) | settings
+
+    def time_input_pipeline(self) -> dict[str, float]:
+        if not self.spec.data:
+            return {}
+        rate, samples = self._processor.feature_extractor.sampling_rate, load_samples(self.spec.data)
+        return time_input_pipeline(
+            samples, self.batch_size, lambda number: read_audio(samples.rows[number].file or "", rate), self._inputs_for
+        )
 
     def _decode(self, tokens: Any) -> list[str]:
         # A CTC model's blanks are special tokens, and dropping them early would join its double letters.

@@ -14,12 +14,14 @@ from veribench.benchmarks.export.pipelines import export_pipeline
 from veribench.benchmarks.models.hugging_face import load_transformers_model
 from veribench.benchmarks.pytorch import compiled_decoding, llm_quantization
 from veribench.benchmarks.pytorch.llm_scoring import WindowScorer, logits_for, mean_loss, split_into_windows
+from veribench.benchmarks.pytorch.llm_work import count_generation
 from veribench.benchmarks.quality import perplexity
 from veribench.benchmarks.quality.score_files import ProgressCallback, cached_dataset_scores
 from veribench.core.common.errors import Skip
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Generation, Validator, build_base_parser, run_main
 from veribench.core.schema import Ran
+from veribench.core.schema.profile import Work
 from veribench.core.schema.quality import DataSet
 from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
@@ -192,6 +194,10 @@ class TextGeneration(TextHarness):
         if self._quantization:
             llm_quantization.label_quantized(ran, self.spec, self._converted_share, self.warnings)
         return ran
+
+    def count_work(self, model: Any, inputs: torch.Tensor) -> list[Work]:
+        generate = partial(self._generate, model, inputs, 2)
+        return count_generation(model, generate, self.spec.device_kind, self.batch_size, self.requested_tokens[1])
 
     def check(self, model: Any, inputs: torch.Tensor, output: Generation, v: Validator, final: bool) -> None:
         super().check(model, inputs, output, v, final)

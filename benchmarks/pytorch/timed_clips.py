@@ -63,7 +63,8 @@ class TimedClips(DataBatches):
         self._batches, self._run_step, self._decode = batches, run_step, decode
         self.shapes = [next(iter(batch.values())).shape for batch in batches[: choice["timed"]]]
         self.has_larger_batch = len(batches) > choice["timed"]
-        self.count, self.typical = BatchCount(timed=choice["timed"], available=choice["available"]), choice["typical"]
+        self.typical = choice["typical"]
+        self.count = BatchCount(timed=choice["timed"], available=choice["available"], typical=self.typical)
 
     def feed(self, index: int) -> Any:
         return self._batches[index]

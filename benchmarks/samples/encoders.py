@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -13,6 +14,7 @@ from veribench.benchmarks.base.tokens import load_tokenizer
 from veribench.benchmarks.samples.loading import Samples
 from veribench.core.common.errors import SkipModel
 from veribench.core.common.notices import Notice, WarningKind
+from veribench.core.worker.profiling import median_by_name, profiled_calls
 
 import numpy as np
 
@@ -63,6 +65,27 @@ def read_batches(samples: Samples, encoder: Encoder, numbers: Iterable[int], siz
     while batch:
         yield batch
         batch = dict(itertools.islice(rows, size))
+
+
+def time_input_pipeline(
+    samples: Samples, batch_size: int, read: Callable[[int], Sample], preprocess: Callable[[list[Sample]], object]
+) -> dict[str, float]:
+    """Return the median milliseconds in which one batch is decoded and preprocessed, as fields of a profile.
+
+    Texts are already in memory, so they have no time for decoding.
+    """
+    numbers, calls = itertools.cycle(range(len(samples.rows))), []
+    for _ in profiled_calls():
+        started = time.perf_counter()
+        with contextlib.suppress(UnreadableSample):
+            batch = [read(number) for number in list(itertools.islice(numbers, batch_size))]
+            decoded = time.perf_counter()
+            preprocess(batch)
+            calls.append(
+                {"decode_ms": 1000 * (decoded - started), "preprocess_ms": 1000 * (time.perf_counter() - decoded)}
+            )
+    times = median_by_name(call.items() for call in calls)
+    return {name: ms for name, ms in times.items() if name != "decode_ms" or samples.data.kind != "text"}
 
 
 class ArrayEncoder(Encoder):

@@ -99,7 +99,8 @@ class TimedTexts(DataBatches):
         self._batches, self._last_encoded = list(map(task.data.make_batch, encoded)), encoded[choice["timed"] - 1]
         self.shapes = [batch[TOKENS[0]].shape for batch in self._batches[: choice["timed"]]]
         self.has_larger_batch = len(encoded) > choice["timed"]
-        self.count, self.typical = BatchCount(timed=choice["timed"], available=choice["available"]), choice["typical"]
+        self.typical = choice["typical"]
+        self.count = BatchCount(timed=choice["timed"], available=choice["available"], typical=self.typical)
         flag = "--seq_len" if "seq_len" in task.params else "--shape"
         self.fixed_shapes_advice = f"If it takes only one length, give {flag} to time it at that length"
 

@@ -15,12 +15,13 @@ from veribench.core.common.cache import cache_dir, is_intact
 from veribench.core.common.errors import MachineError
 from veribench.core.process.environment import thread_count
 from veribench.core.scheduler import logs
+from veribench.core.scheduler.ceilings import CeilingStore
 from veribench.core.scheduler.control_workload import ControlWorkload
 from veribench.core.scheduler.file_watch import FileWatch, check_unchanged
 from veribench.core.scheduler.launcher import Launcher
 from veribench.core.scheduler.scoring import Scorer
 from veribench.core.scheduler.worker_handle import CellEnded, Worker
-from veribench.core.schema import Cell, Preparation, Report, Result
+from veribench.core.schema import Cell, Preparation, Profile, Report, Result, System
 from veribench.core.schema.scores import Scores
 
 MAX_RETRIES = 5
@@ -56,7 +57,8 @@ class _Prepared:
 class CellRunner:
     """Runs each step of a cell in a worker: preparing, scoring and timed rounds. One instance serves one run."""
 
-    def __init__(self, launcher: Launcher, output_dir: Path, run_id: str) -> None:
+    def __init__(self, launcher: Launcher, output_dir: Path, run_id: str, system: System | None = None) -> None:
+        """With the `system` that it runs on, results are set against that machine's ceilings."""
         self.launcher = launcher
         self._output_dir = output_dir.absolute()
         self._run_id = run_id
@@ -69,6 +71,7 @@ class CellRunner:
         # It is named like an unfinished entry of the cache, so that --clean-cache finds what a killed run leaves.
         self._logits_folder = cache_dir() / "logits" / f"{secrets.token_hex(12)}.partial"
         self.scorer = Scorer(self)
+        self._ceilings = system and CeilingStore(system, self._start_worker)
 
     def prepare(
         self, cells: Sequence[Cell], should_skip: Callable[[Cell], object] = lambda _: False
@@ -182,7 +185,7 @@ class CellRunner:
         watch.before_round()
         self._rounds[cell.id] += 1
         with self._count_as_preparation(cell):  # a template may have to start
-            worker = Worker(self.launcher, cell, self._log_path(cell), cell.spec.timeout_s, "--timeout")
+            worker = self._start_worker(cell)
         try:
             with worker:
                 worker.ask(
@@ -201,6 +204,18 @@ class CellRunner:
             self._repair_cache(cell)
             raise
         self._raise_if_disturbed(cell, worker)
+
+    def _start_worker(self, cell: Cell) -> Worker:
+        return Worker(self.launcher, cell, self._log_path(cell), cell.spec.timeout_s, "--timeout")
+
+    def profile(self, cell: Cell) -> Profile:
+        """Profile the cell in a fresh worker, without timing a round. Raise CellEnded if that fails."""
+
+        def attempt() -> Profile:
+            with self.load_worker(cell) as worker:
+                return Profile.model_validate(worker.ask("profile"))
+
+        return retry_if_disturbed(attempt)
 
     def _file_watch(self, cell: Cell) -> FileWatch:
         if cell.id not in self._watches:
@@ -266,9 +281,9 @@ class CellRunner:
 
     def result(self, cell: Cell, reports: Sequence[Report], ended: CellEnded | None = None) -> Result:
         """Return the cell's final result, with its quality, preparation and log. An empty log file is deleted."""
-        result = assemble_result(
-            cell, reports, (ended.status, ended.reason) if ended else None, self.scorer.assessment(cell)
-        )
+        ceilings = self._ceilings.ceilings_for(cell, reports) if self._ceilings and reports and not ended else None
+        ending = (ended.status, ended.reason) if ended else None
+        result = assemble_result(cell, reports, ending, self.scorer.assessment(cell), ceilings)
         result.changes_weights = self.prepared_state(cell).get("changes_weights")
         result.was_quantized = self.prepared_state(cell).get("was_quantized") or None
         log = self._log_path(cell)

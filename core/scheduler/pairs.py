@@ -8,7 +8,7 @@ from functools import partial
 
 from veribench.core.analysis.gate.live_pairs import Pair, SliceMedians, judge_pairs
 from veribench.core.analysis.gate.stored_runs import GateSettings
-from veribench.core.analysis.gate.verdicts import CellVerdict
+from veribench.core.analysis.gate.verdicts import CellVerdict, add_layer_changes
 from veribench.core.analysis.metrics.assemble import assemble_result, check_failure_reason
 from veribench.core.analysis.sequential import SequentialTest
 from veribench.core.common.notices import Fault
@@ -114,10 +114,12 @@ def run_pairs(
     test: SequentialTest,
     whole_rounds: bool,
     on_pair: Callable[[int], None],
+    profile: bool = False,
 ) -> CellVerdict:
     """Time live pairs until the sequential test decides or ends, store both results, and return the verdict.
 
-    `on_pair` is called with the number of each pair as it starts.
+    `on_pair` is called with the number of each pair as it starts. With `profile`, both sides of a cell that changed are
+    profiled after the verdict.
     """
     sides = (baseline, candidate)
     are_loads = any(side.cell.spec.is_load_test for side in sides)  # a slice would be all ramp-up
@@ -139,9 +141,16 @@ def run_pairs(
             with contextlib.suppress(_SideFailed):
                 _time_whole_rounds([side])
     before, after = (side.runner.result(side.cell, side.reports, side.ended) for side in sides)
-    baseline.recorder.add_result(before)
-    candidate.recorder.add_result(after)
     verdict = judge_pairs(before, after, pairs, gate, test)
+    try:
+        if profile and verdict.has_changed_speed and not are_loads:
+            before.profile, after.profile = (side.runner.profile(side.cell) for side in sides)
+            add_layer_changes(verdict, before, after)
+    except CellEnded as ended:
+        verdict.notes.append(f"it could not be profiled: {ended.reason}")
+    finally:
+        baseline.recorder.add_result(before)
+        candidate.recorder.add_result(after)
     if paired.whole_rounds and pairs and not are_loads:
         verdict.notes.append("timed in alternating whole rounds, with one side in memory at a time")
     return verdict

@@ -4,6 +4,7 @@ A run holds cells, a cell is measured in rounds, and a round holds samples. The 
 
 - `spec`: what is requested for a cell, with `axes` for its place in the matrix and `cell_id` for its id.
 - `report`: what a worker reports for one round.
+- `profile`: what explains a cell's speed.
 - `run`: what a run file and a history line hold.
 - `system`: the machine and the software that a run used.
 - `quality` and `serving`: the parts of a result that come from the user's data, or from a load test.
@@ -16,6 +17,7 @@ Some early files of format 1 lack a field, and hold its value only inside a mess
 from veribench.core.schema.axes import Axes, Mode, OptionalAxes, PositiveInt, Weights
 from veribench.core.schema.base_models import BaseSchema, StrictSchema
 from veribench.core.schema.options import Downloads, Isolation
+from veribench.core.schema.profile import Operator, Profile
 from veribench.core.schema.quality import CalibrationMethod, DataSet, NamedArray, Quality, QuantizationRecipe
 from veribench.core.schema.report import (
     BatchCount,
@@ -27,8 +29,6 @@ from veribench.core.schema.report import (
     Headline,
     Milliseconds,
     Observations,
-    Operator,
-    Profile,
     Ran,
     Report,
     Round,

@@ -4,6 +4,7 @@ from statistics import median
 from typing import Annotated, Any, Literal, Self
 
 from veribench.core.schema.base_models import BaseSchema, WithWarnings
+from veribench.core.schema.profile import Profile, Work
 from veribench.core.schema.quality import QuantizationRecipe
 from veribench.core.schema.serving import Request, Tally
 
@@ -48,6 +49,7 @@ class BatchCount(BaseSchema):
 
     timed: int
     available: int  # how many batches all the drawn samples make
+    typical: int | None = None  # the position of a timed batch of median size, whose work is counted
 
 
 class Headline(BaseSchema):
@@ -152,6 +154,7 @@ class Round(Timings):
     load_s: float | None = None
     compile_s: float | None = None
     first_call_ms: float | None = None
+    cpu_time_ms: float | None = None  # of all the worker's threads, for each timed call
     warmup_ms: list[float] | None = None
     warmup_settled: bool | None = None
     outliers: list[int] | None = None  # positions in `samples_ms`
@@ -170,25 +173,6 @@ class Round(Timings):
         return self if series is None else (self.series or {}).get(series)
 
 
-class Operator(BaseSchema):
-    """The time that one operator took in a profile."""
-
-    name: str
-    ms: float
-    share: float  # of the time of all operators
-    calls: int
-
-
-class Profile(BaseSchema):
-    """Where one call spends its time, as measured in a separate pass for --profile."""
-
-    operators: list[Operator] = []
-    times_launches: bool | None = None  # the times cover only launching the operators, not the device's work
-    copy_in_ms: float | None = None
-    compute_ms: float | None = None
-    copy_out_ms: float | None = None
-
-
 class Observations(WithWarnings):
     """Everything besides timings that both a round's `Report` and a cell's `Result` hold."""
 
@@ -205,6 +189,7 @@ class Observations(WithWarnings):
     artifacts: dict[str, str] = {}  # paths relative to the output folder
     model_file: str | None = None  # the ONNX file or compiled package that ran
     profile: Profile | None = None
+    work: list[Work] | None = None  # counted only in a cell's first round
     recipe: QuantizationRecipe | None = None
 
 

@@ -7,6 +7,7 @@ from veribench.core.common.files import working_folder
 from veribench.core.common.notices import Fault
 from veribench.core.schema.axes import Axes
 from veribench.core.schema.base_models import BaseSchema, CellRecord
+from veribench.core.schema.profile import Bound, Ceilings
 from veribench.core.schema.quality import Quality
 from veribench.core.schema.report import CheckLevel, Figure, Observations, Round, shape_metric_name
 from veribench.core.schema.serving import Capacity
@@ -37,6 +38,8 @@ class Result(Observations, Axes, CellRecord):
     fault: str | None = None  # the kind of a FAIL, which is a value of `Fault`
     check_level: CheckLevel | None = None  # how strong the evidence is that its output was right
     quality: Quality | None = None
+    bound: Bound | None = None  # what limits its speed
+    ceilings: Ceilings | None = None  # of the device that it ran on, with its threads
     changes_weights: bool | None = None  # its variant makes a different model, as pruning does
     was_quantized: bool | None = None  # the cell quantized the model, which was not given in that precision
     capacity: Capacity | None = None

@@ -13,6 +13,7 @@ from veribench.core.common.errors import UsageError
 from veribench.core.common.precision import precision_named
 from veribench.core.process.environment import thread_count
 from veribench.core.schema import Figure, Headline, Mode, Profile, Ran, Spec, TimedInput
+from veribench.core.schema.profile import Work
 from veribench.core.schema.quality import QuantizationRecipe
 from veribench.core.worker.arrays import shapes
 from veribench.core.worker.checks import Validator
@@ -37,6 +38,7 @@ class Harness:
     uses_external_server = False  # Veribench did not start the server, so its CPU time is not a sign of a busy machine
     quantizes_while_loading = False  # the memory that loading briefly takes is then not counted as the model's
     round_class: ClassVar[Any] = None  # a subclass of RoundInProgress, for a scenario other than a timed loop
+    _observed: tuple[Any, Work | None] | None = None  # the inputs that were last observed, and their work
     round_number = 0  # the position of this round among the cell's rounds
 
     def __init__(self, spec: Spec, args: argparse.Namespace, prepared: dict[str, Any] | None = None) -> None:
@@ -157,8 +159,8 @@ class Harness:
         return None
 
     def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
-        """Return a profile of one step, taken outside the timed loop. Save its trace at `trace` if that is given."""
-        return self.runtime.profile(inputs, lambda: self.sample(model, inputs)[1], trace)
+        """Return a profile of the step, taken outside the timed loop. Save its trace at `trace` if that is given."""
+        return self.runtime.profile(model, inputs, lambda: self.sample(model, inputs)[1], trace)
 
     def close(self) -> None:
         """Release what would outlive the process, such as a model loaded in a server."""
@@ -214,7 +216,23 @@ class Harness:
 
     def observe(self, model: Any, inputs: Any) -> Ran:
         """Return what really runs, such as the precision and the device. It may run the step once more, untimed."""
-        return self.runtime.observe(model, lambda: self.run_step(model, inputs))
+        runtime = self.runtime
+        ran = runtime.observe(model, lambda: self.run_step(model, inputs))
+        self._observed = inputs, runtime.observed_work
+        return ran
+
+    def count_work(self, model: Any, inputs: Any) -> list[Work]:
+        """Return the FLOPs and bytes of one call on these inputs, or nothing if they cannot be counted.
+
+        It is called once for a cell, after `observe`. By default it is what the runtime counts while it observes.
+        """
+        if self._observed and self._observed[0] is not inputs:
+            self.observe(model, inputs)
+        return [self._observed[1]] if self._observed and self._observed[1] else []
+
+    def time_input_pipeline(self) -> dict[str, float]:
+        """Return a profile's `decode_ms` and `preprocess_ms` for one batch of the user's data, if there is any."""
+        return {}
 
     def check(self, model: Any, inputs: Any, output: Any, v: Validator, final: bool) -> None:
         """Run all the checks on an output.

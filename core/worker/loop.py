@@ -49,6 +49,7 @@ class TimedSamples:
     samples_ms: list[float] = field(default_factory=list)
     series: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     last_output: Any = None
+    cpu_s: float = 0  # of all the process's threads, during the calls and between them
 
     def record(
         self,
@@ -57,6 +58,7 @@ class TimedSamples:
         seconds: float,
         now: Callable[[], float] = time.perf_counter,
         multiple_of: int = 1,
+        cpu_now: Callable[[], float] = time.process_time,
     ) -> None:
         """Take `at_least` more samples, and go on until `seconds` have passed, with garbage collection off.
 
@@ -66,6 +68,7 @@ class TimedSamples:
         min_count, max_count = len(samples) + at_least, len(samples) + max(at_least, MAX_SAMPLES)
         gc_was_enabled = gc.isenabled()
         gc.disable()
+        cpu_at_start = cpu_now()
         try:
             deadline = now() + seconds
             while (
@@ -81,5 +84,6 @@ class TimedSamples:
                     for name, values in series.items():
                         self.series[name].extend(values)
         finally:
+            self.cpu_s += cpu_now() - cpu_at_start
             if gc_was_enabled:
                 gc.enable()

@@ -130,8 +130,12 @@ class _StepRunner:
                 else built_in.export_if_unchanged(**request)
             )
             return reply.to_dict()
-        if step == "finish":
-            return self._round.finish(**request).to_dict()
+        if step == "ceilings":
+            from veribench.core.worker.ceilings import measure_ceilings
+
+            return measure_ceilings(**request).to_dict()
+        if step in ("finish", "profile"):
+            return getattr(self._round, step)(**request).to_dict()
         if step == "close":
             return self.close()
         return getattr(self._round, step)(**request)

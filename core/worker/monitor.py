@@ -30,6 +30,11 @@ def other_cpu_seconds() -> float:
     return busy - own_seconds
 
 
+def is_cpu_busy(other_cores: float) -> bool:
+    """Return whether other processes that use this many cores disturb a measurement."""
+    return other_cores > max(0.25, 0.05 * (os.cpu_count() or 1))
+
+
 class Monitor:
     """Reads a sensor around the timed loop, and turns the readings into metrics and warnings.
 
@@ -135,6 +140,6 @@ class Monitor:
         if self._other_gpu_processes > 0:
             warnings.append(WarningKind.BUSY_GPU.message("another process computed on it during the timing"))
         cores = self.state.get("other_cpu_cores", 0)
-        if cores > max(0.25, 0.05 * (os.cpu_count() or 1)) and not uses_external_server:
+        if is_cpu_busy(cores) and not uses_external_server:
             warnings.append(WarningKind.BUSY_CPU.message(f"other processes used {cores:.1f} cores during the timing"))
         return warnings

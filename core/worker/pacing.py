@@ -1,8 +1,7 @@
 """Spaces the timed calls evenly, for --rate, so that the model runs with cold caches and sleeping threads."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from veribench.core.analysis.metrics.definitions import EACH_PASS
@@ -16,7 +15,7 @@ class Pacer:
     """Makes each call when it is due, and counts its latency from then.
 
     A call that is late does not move the schedule, so the calls behind it wait in a queue, as requests would. `clock`
-    has the functions `perf_counter`, `process_time` and `sleep`.
+    has the functions `perf_counter` and `sleep`.
     """
 
     def __init__(self, sample: Callable[[], Sample], rate: float, clock: Any = time) -> None:
@@ -24,18 +23,15 @@ class Pacer:
         self._clock = clock
         self._period_s = 1 / rate
         self._calls = self._missed = 0
-        self._busy_ms = self._cpu_s = 0.0
+        self._busy_ms = 0.0
 
-    @contextlib.contextmanager
-    def schedule(self) -> Iterator[Callable[[], Sample]]:
-        """Yield a function that makes the next call of a new schedule, and add up the CPU time that is used meanwhile.
+    def schedule(self) -> Callable[[], Sample]:
+        """Return a function that makes the next call of a new schedule.
 
-        The first call is due one period from now, so that it too follows a pause. The CPU time is that of all the
-        process's threads, during the calls and between them.
+        The first call is due one period from now, so that it too follows a pause.
         """
-        self._due, cpu_at_start = self._clock.perf_counter() + self._period_s, self._clock.process_time()
-        yield self._sample_when_due
-        self._cpu_s += self._clock.process_time() - cpu_at_start
+        self._due = self._clock.perf_counter() + self._period_s
+        return self._sample_when_due
 
     def _sample_when_due(self) -> Sample:
         """Wait until the next call is due, make it, and return its sample with any lateness added."""
@@ -53,10 +49,9 @@ class Pacer:
             series = series | {"ttft": [late_ms + ms for ms in series["ttft"]]}
         return late_ms + milliseconds, output, series
 
-    def metrics(self, is_served: bool) -> dict[str, float]:
-        """Return the metrics of the calls so far. If a server did the work, this process's CPU time is left out."""
-        cpu = {} if is_served else {"cpu_ms_per_call": 1000 * self._cpu_s / self._calls}
-        return cpu | {
+    def metrics(self) -> dict[str, float]:
+        """Return the metrics of the calls so far."""
+        return {
             "missed_deadlines_percent": 100 * self._missed / self._calls,
             "busy_percent": 100 * self._busy_ms / self._calls / (1000 * self._period_s),
         }

@@ -19,6 +19,7 @@ from veribench.core.common.formatting import format_size
 from veribench.core.common.notices import Fault, WarningKind, kind_of, kinds_of
 from veribench.core.common.precision import label_that_ran
 from veribench.core.schema import Check, CustomMetricInfo, Figure, Profile, Ran, Report, Round, Series
+from veribench.core.schema.profile import Work
 from veribench.core.worker.base_harness import Harness
 from veribench.core.worker.checks import Validator
 from veribench.core.worker.faults import status_and_reason
@@ -35,6 +36,8 @@ LEAD_IN_BELOW_MS = 250
 # A server is on our GPU only if that has this share in use of the memory that the server reports, often an estimate.
 MIN_SERVER_MEMORY_SHARE = 0.6
 MAX_DESCRIBED_INPUTS = 200
+# After a step has worked, these come from an operator that fails only while it is being observed.
+NOT_OBSERVABLE = (RuntimeError, TypeError, AssertionError)
 
 
 class RoundInProgress:
@@ -55,6 +58,7 @@ class RoundInProgress:
         self._has_gpu_sensor = gpu_locator is not None
         self._is_live_pair = False  # if so, the driver's memory reading includes the other side's
         self._checks: list[Check] = []
+        self._work: list[Work] = []
         self._pacer: Pacer | None = None
         self._passes: Passes | None = None  # set if batches of the user's data are timed
         self._recorded: dict[str, CustomMetricInfo] = {}
@@ -97,6 +101,9 @@ class RoundInProgress:
                 self._ran = self._review(self._observe())
             if self._passes:
                 self._passes.visit_shapes()
+            if harness.round_number <= 1:
+                with self._host_memory.excluded(), contextlib.suppress(*NOT_OBSERVABLE):
+                    self._work = harness.count_work(self._model, self._typical_inputs())
         self._runtime.reset_peak()
         if self._passes:
             with self._runtime.context():
@@ -163,6 +170,8 @@ class RoundInProgress:
         with self._runtime.context():
             self._check_last_output()
         round_.samples_ms = recording.samples_ms
+        if recording.samples_ms and not (harness.served or isinstance(harness, KernelHarness)):
+            round_.cpu_time_ms = 1000 * recording.cpu_s / len(recording.samples_ms)
         round_.series = {
             name: Series(samples_ms=samples, calls_per_sample=harness.calls_per_sample(name))
             for name, samples in recording.series.items()
@@ -182,11 +191,12 @@ class RoundInProgress:
         headline, figures = harness.headline(), rates | harness.figures()
         if self._pacer:
             headline, figures = PACED_HEADLINE, paced_figures(figures)
-            round_.pacing = self._pacer.metrics(harness.served)
-        profiled = self._profile() if profile else None
+            round_.pacing = self._pacer.metrics()
+        profiled = self.profile(harness.artifact("trace", self._runtime.trace_suffix)) if profile else None
         warnings = harness.warnings + self._monitor.warnings(harness.uses_external_server)
         return Report(
             profile=profiled,
+            work=self._work or None,
             model_file=str(harness.model_file) if harness.model_file else None,
             recipe=harness.int8_recipe,
             use_case=harness.use_case,
@@ -215,8 +225,7 @@ class RoundInProgress:
         """Return what really runs, or an empty `Ran` with a warning if observing the step fails."""
         try:
             return self._harness.observe(self._model, self._inputs)
-        except (RuntimeError, TypeError, AssertionError) as error:
-            # The step itself has just worked, so some operator fails only while it is being observed.
+        except NOT_OBSERVABLE as error:
             if kind_of(status_and_reason(error)[1]) == Fault.OUT_OF_MEMORY:
                 raise
             self._harness.warnings.append(
@@ -226,17 +235,20 @@ class RoundInProgress:
             )
             return Ran()
 
-    def _profile(self) -> Profile:
-        trace = self._harness.artifact("trace", self._runtime.trace_suffix)
+    def profile(self, trace: Path | None = None) -> Profile:
+        """Return a profile of the step, with the time that preparing a batch of the user's data takes."""
         with self._runtime.context():
-            inputs = self._passes.batches.feed(self._passes.batches.typical) if self._passes else self._inputs
-            return self._harness.profile(self._model, inputs, trace)
+            profile = self._harness.profile(self._model, self._typical_inputs(), trace)
+        return profile.model_copy(update=self._harness.time_input_pipeline())
+
+    def _typical_inputs(self) -> Any:
+        return self._passes.batches.feed(self._passes.batches.typical) if self._passes else self._inputs
 
     def _record(self, at_least: int, seconds: float, multiple_of: int = 1) -> None:
         """Take timed samples under the monitor, and store the energy that they used."""
         count_before = len(self._recording.samples_ms)
-        schedule = self._pacer.schedule() if self._pacer else contextlib.nullcontext(self._timed_sample)
-        with self._runtime.context(), self._monitor.watching(), schedule as sample:
+        with self._runtime.context(), self._monitor.watching():
+            sample = self._pacer.schedule() if self._pacer else self._timed_sample
             self._recording.record(sample, at_least, seconds, multiple_of=multiple_of)
         taken = len(self._recording.samples_ms) - count_before
         self._round.energy = self._monitor.energy({unit: n * taken for unit, n in self._harness.energy_units().items()})

@@ -3,17 +3,16 @@
 import contextlib
 import cProfile
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from veribench.core.common.providers import CPU, device_of
-from veribench.core.schema import Operator, Profile, Ran, Spec
-
-MAX_PROFILED_OPERATORS = 10
-PROFILE_REPEATS = 5
+from veribench.core.schema import Profile, Ran, Spec
+from veribench.core.schema.profile import Work
+from veribench.core.worker.profiling import median_by_name, operator_rows, profiled_calls
 
 
 class Clock:
@@ -47,25 +46,10 @@ class SynchronisedClock(Clock):
         return (time.perf_counter_ns() - started) / 1e6
 
 
-def slowest_operators(calls: Iterable[tuple[str, float, int]]) -> list[Operator]:
-    """Return the operators that took the most time, from (name, milliseconds, number of calls) records.
-
-    The milliseconds must exclude nested operators. Records with the same name are added up.
-    """
-    milliseconds: defaultdict[str, float] = defaultdict(float)
-    counts: defaultdict[str, int] = defaultdict(int)
-    for name, own_ms, count in calls:
-        milliseconds[name] += own_ms
-        counts[name] += count
-    total = sum(milliseconds.values()) or 1
-    ranked = sorted(milliseconds.items(), key=lambda item: -item[1])[:MAX_PROFILED_OPERATORS]
-    return [Operator(name=name, ms=ms, share=ms / total, calls=counts[name]) for name, ms in ranked if ms]
-
-
 def median_ms(clock: Clock, action: Callable[[], object]) -> float:
-    """Return the median time of up to PROFILE_REPEATS calls of `action`. It stops early after 2 seconds."""
-    samples: list[float] = []
-    while len(samples) < PROFILE_REPEATS and sum(samples) < 2000:
+    """Return the median time of many calls of `action`."""
+    samples = []
+    for _ in profiled_calls():
         started = clock.start()
         action()
         samples.append(clock.stop(started))
@@ -88,6 +72,7 @@ class RuntimeAdapter:
     """
 
     trace_suffix = ".prof"
+    observed_work: Work | None = None  # of the step that `observe` last called, if it could be counted
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -123,20 +108,24 @@ class RuntimeAdapter:
             evidence="configured",
         )
 
-    def profile(self, inputs: Any, step: Callable[[], object], trace: Path | None) -> Profile:
+    def profile(self, model: Any, inputs: Any, step: Callable[[], object], trace: Path | None) -> Profile:
         """Return a profile of `step`, and save its trace at `trace` if that is given.
 
         This base class uses Python's profiler, whose trace pstats and snakeviz can read.
         """
-        profiler = cProfile.Profile()
-        profiler.runcall(step)
+        calls = []
+        for _ in profiled_calls():
+            profiler = cProfile.Profile()
+            profiler.runcall(step)
+            functions = [(getattr(entry.code, "co_name", str(entry.code)), entry) for entry in profiler.getstats()]
+            calls.append([(name, 1000 * entry.inlinetime) for name, entry in functions])
         if trace:
             profiler.dump_stats(trace)
-        calls = (
-            (getattr(entry.code, "co_name", str(entry.code)), 1000 * entry.inlinetime, entry.callcount)
-            for entry in profiler.getstats()
-        )
-        return Profile(operators=slowest_operators(calls), compute_ms=median_ms(Clock(), step))
+        counts: Counter[str] = Counter()
+        for name, entry in functions:
+            counts[name] += entry.callcount
+        call_ms = median_ms(Clock(), step)
+        return Profile(operators=operator_rows(median_by_name(calls), counts, call_ms), compute_ms=call_ms)
 
     def size(self, model: Any) -> dict[str, float]:
         """Return the model's `parameters` and `weights_gb`, as far as they are known."""

@@ -1,4 +1,4 @@
-"""Counts the multiply-adds that PyTorch really executes, by type and by device."""
+"""Counts the multiply-adds that PyTorch really executes, by type and by device, and the bytes that it moves."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 from veribench.core.common.precision import NUMBER_TYPES, shares
 from veribench.core.schema import Ran
+from veribench.core.schema.profile import Work
 from veribench.core.worker.arrays import leaves
 from veribench.core.worker.gpu_properties import has_tf32
 
@@ -59,7 +60,48 @@ FUSED_OPERATORS: dict[str, Callable[..., float]] = {
     ),
     "_weight_int8pack_mm": lambda inputs, weights, scales: inputs.numel() * len(weights),
     "mv": lambda matrix, vector: matrix.numel(),
+    "addmv": lambda bias, matrix, vector: matrix.numel(),
+    "dot": lambda left, right: left.numel(),
 }
+# Any of these that is not counted above multiplies, so a call that runs it has more work than we can tell.
+UNCOUNTED_OPERATORS = re.compile(
+    r"fft|cdist|rnn|lstm|gru|mm$|matmul|linalg|trilinear|^(mkldnn_)?linear|conv(?!ert)|sparse|attention"
+)
+KNOWN_NAMESPACES = ("aten", "prims", "quantized", "quantized_decomposed", "torchvision", "profiler", "torchao")
+LOOKUPS = ("embedding", "index", "index_select", "gather")  # They read only as much of a table as they return.
+PARTIAL_WRITES = ("index_copy_", "index_put_", "scatter_", "index_add_")  # They touch only a part of the first tensor.
+
+
+def stored_parts(tensor: Any) -> list[torch.Tensor]:
+    """Return the plain tensors that hold a tensor's data. One of torchao's has the shape and type of the original."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    return [part for name in tensor.__tensor_flatten__()[0] for part in stored_parts(getattr(tensor, name))]
+
+
+def _size_bytes(tensor: torch.Tensor) -> int:
+    """Return the bytes that reading a tensor touches. A broadcast axis is stored only once."""
+    if tensor.is_nested or tensor.layout != torch.strided:
+        return tensor.numel() * tensor.element_size()
+    return (
+        math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+        * tensor.element_size()
+    )
+
+
+def _moved_bytes(name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
+    """Return the bytes that one operator reads and writes."""
+    if "empty" in name or name == "_unsafe_view":
+        return 0
+    if name in LOOKUPS:
+        return 2 * sum(map(_size_bytes, outputs))
+    if name in PARTIAL_WRITES or name == "copy_":
+        return 2 * sum(map(_size_bytes, inputs[1:]))
+    return sum(map(_size_bytes, [*inputs, *outputs]))
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _quantized_work(packed: Any, output: torch.Tensor) -> float:
@@ -94,10 +136,15 @@ class WorkCounter(TorchDispatchMode):
         self._elements: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._operators: defaultdict[str, float] = defaultdict(float)
         self._training_operators: dict[str, None] = {}
+        self.moved_bytes = 0.0
+        self._product_bytes = 0.0  # the part of those that operators with multiply-adds moved
+        self._first_read_bytes = 0  # the largest input of the first operator, which is the model's own input
+        self._is_countable = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(func, torch._ops.OpOverload) or func.namespace == "prim":
+            self._is_countable &= isinstance(func, torch._ops.OpOverload)  # Control flow hides what it runs.
             return func(*args, **kwargs)
         if _is_training(func, args, kwargs):
             self._training_operators["batch norm" if "batch_norm" in func.__name__ else "dropout"] = None
@@ -113,15 +160,18 @@ class WorkCounter(TorchDispatchMode):
 
     def _count(self, func: Any, args: Any, kwargs: Any, output: Any) -> None:
         """Add the work of one operator call to the totals."""
-        tensors = [leaf for leaf in leaves([args, output]) if isinstance(leaf, torch.Tensor)]
-        if not tensors:
+        inputs, outputs = _tensors(args), _tensors(output)
+        if not (tensors := inputs + outputs):
             return
         first, name = tensors[0], func.overloadpacket.__name__
         # A copy between devices counts for the one under test.
         device = next((t.device for t in tensors if t.device.type == self._requested_kind), first.device)
         device_name = str(device) if device.type == "cuda" else device.type
         kind = TYPE_NAMES.get(first.dtype, str(first.dtype).removeprefix("torch."))
+        if not self._operators:
+            self._first_read_bytes = max(map(_size_bytes, inputs), default=0)
         self._operators[device_name] += 1
+        self.moved_bytes += (moved := _moved_bytes(name, inputs, outputs))
         if first.is_floating_point():
             self._elements[kind, device_name] += first.numel()
         if func.overloadpacket in flop_registry:
@@ -134,15 +184,34 @@ class WorkCounter(TorchDispatchMode):
             width = state.shape[-1]
             work, kind = math.prod(first.shape[:-1]) * len(state) * gates * width * (first.shape[-1] + width), "int8"
         elif func.namespace == "quantized" and name.startswith(("linear", "conv")) and "pack" not in name:
-            packed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
+            packed: Any = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
             work, kind = _quantized_work(packed, output), "fp16" if "fp16" in name else "int8"
+            self.moved_bytes += (weight_bytes := _size_bytes(packed.unpack()[0]))
+            moved += weight_bytes
         else:
+            self._is_countable &= func.namespace in KNOWN_NAMESPACES and not UNCOUNTED_OPERATORS.search(name)
             return
+        self._product_bytes += moved
         if name == "_int_mm":  # Its inputs may be unsigned.
             kind = "int8"
         if kind == "fp32" and _rounds_to_tf32(device, name):
             kind = "tf32"
         self.multiply_adds[kind, device_name] += work
+
+    def work(self) -> Work | None:
+        """Return the FLOPs and the bytes of all the operators so far, or None if some could not be counted."""
+        if not (self._is_countable and self._operators):
+            return None
+        gflop: defaultdict[str, float] = defaultdict(float)
+        for (kind, _), multiply_adds in self.multiply_adds.items():
+            gflop[kind] += 2 * multiply_adds / 1e9
+        return Work(gflop=gflop, gb=self.moved_bytes / 1e9, operators=round(sum(self._operators.values())))
+
+    def fused_work(self, output: Any) -> Work | None:
+        """Return the work of the same call once it is compiled, when elementwise operators are fused into others."""
+        ends = self._first_read_bytes + sum(map(_size_bytes, _tensors(output)))
+        work = self.work()
+        return work and Work(gflop=work.gflop, gb=max(self._product_bytes, ends) / 1e9, operators=work.operators)
 
     def ran(self) -> Ran:
         """Return what the counts show: the main device, and the share of the work by precision and by device."""

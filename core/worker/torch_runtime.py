@@ -11,15 +11,16 @@ from veribench.core.process.environment import thread_count
 from veribench.core.schema import Profile, Ran, Spec
 from veribench.core.worker.arrays import leaves
 from veribench.core.worker.memory import GB
+from veribench.core.worker.profiling import layer_rows, operator_rows
 from veribench.core.worker.runtime import (
     Clock,
     RuntimeAdapter,
     SynchronisedClock,
     find_onnx_session,
     median_ms,
-    slowest_operators,
 )
-from veribench.core.worker.torch_counter import DTYPES, WorkCounter, tf32_allowed
+from veribench.core.worker.torch_counter import DTYPES, WorkCounter, stored_parts, tf32_allowed
+from veribench.core.worker.torch_profile import layer_times, operator_times
 
 import torch
 
@@ -50,11 +51,9 @@ def _cuda_graph_pool_bytes() -> int:
     return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
 
 
-def _stored_parts(tensor: Any) -> list[torch.Tensor]:
-    """Return the plain tensors that hold a tensor's data. One of torchao's has the shape and type of the original."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return [tensor]
-    return [part for name in tensor.__tensor_flatten__()[0] for part in _stored_parts(getattr(tensor, name))]
+def _has_compiled() -> bool:
+    """Return whether `torch.compile` has compiled anything in this process."""
+    return bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 def _hub_kernels() -> dict[str, str] | None:
@@ -137,40 +136,33 @@ class TorchRuntime(RuntimeAdapter):
             return super().observe(model, step)
         # Compiled code cannot be observed, so the eager code that it was compiled from is observed instead.
         with torch.compiler.set_stance("force_eager"), WorkCounter(self._device_kind) as counter:
-            step()
+            output = step()
         if not counter.multiply_adds and find_onnx_session(model):  # torch only converts the inputs or outputs
             return super().observe(model, step)
         ran = counter.ran()
+        if not find_onnx_session(model):
+            is_fused = _has_compiled() or self.spec.variant == "aot"
+            self.observed_work = counter.fused_work(output) if is_fused else counter.work()
         ran.hub_kernels = _hub_kernels()
         if self.spec.mode == "training":
             ran.training_operators = None
-        if ran.evidence and torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+        if ran.evidence and _has_compiled():
             ran.evidence = "configured"
         return ran
 
-    def profile(self, inputs: Any, step: Callable[[], object], trace: Path | None) -> Profile:
-        on_cuda, clock, activity = (
-            self._device_kind == "cuda",
-            self.clock(events=False),
-            torch.profiler.ProfilerActivity,
-        )
-        with torch.profiler.profile(
-            activities=[activity.CPU, activity.CUDA] if on_cuda else [activity.CPU]
-        ) as profiler:
-            output = step()
-        if trace:
-            profiler.export_chrome_trace(str(trace))
-        # On a GPU the kernels count; the operators that launch them would count their time again.
-        events = [e for e in profiler.key_averages() if not on_cuda or e.device_type != torch.autograd.DeviceType.CPU]
-        calls = (
-            (e.key, (e.self_device_time_total if on_cuda else e.self_cpu_time_total) / 1000, e.count) for e in events
-        )
+    def profile(self, model: Any, inputs: Any, step: Callable[[], object], trace: Path | None) -> Profile:
+        clock = self.clock(events=False)
+        times, counts = operator_times(step, self._device_kind == "cuda", trace)
+        call_ms = median_ms(clock, step)
         profile = Profile(
-            operators=slowest_operators(calls), compute_ms=median_ms(clock, step), copy_in_ms=0, copy_out_ms=0
+            operators=operator_rows(times, counts, call_ms), compute_ms=call_ms, copy_in_ms=0, copy_out_ms=0
         )
+        # Compiled code has no modules left to time, and hooks see only the forward pass of a training step.
+        if not _has_compiled() and self.spec.mode != "training":
+            profile.layers = layer_rows(layer_times(model, step, self._device_kind), call_ms)
         if self._device_kind != "cpu":
             input_tensors, output_tensors = (
-                [t for t in leaves(side) if isinstance(t, torch.Tensor)] for side in (inputs, output)
+                [t for t in leaves(side) if isinstance(t, torch.Tensor)] for side in (inputs, step())
             )
             on_host = [tensor.cpu() for tensor in input_tensors]
             profile.copy_in_ms = median_ms(clock, lambda: [tensor.to(self.device) for tensor in on_host])
@@ -185,7 +177,7 @@ class TorchRuntime(RuntimeAdapter):
         modules: list[Any] = list(whole.modules())
         quantized_rnn_weights = [module.get_weight() for module in modules if hasattr(module, "_all_weight_values")]
         state = leaves([whole.state_dict(), quantized_rnn_weights])
-        stored = [part for leaf in state if isinstance(leaf, torch.Tensor) for part in _stored_parts(leaf)]
+        stored = [part for leaf in state if isinstance(leaf, torch.Tensor) for part in stored_parts(leaf)]
         tensors = {tensor.data_ptr() or id(tensor): tensor for tensor in stored}.values()
         quantized_count = sum(tensor.numel() for tensor in tensors if tensor.is_quantized)
         sizes = {

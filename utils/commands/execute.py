@@ -61,7 +61,7 @@ def execute(stores: Sequence[RunStore], console: Console) -> None:
         Launcher(log_dir(store.output_dir, run.run_id)) as launcher,
         _ProgressWithPreloading(console, cells, done) as progress,
     ):
-        runner = CellRunner(launcher, store.output_dir, run.run_id)
+        runner = CellRunner(launcher, store.output_dir, run.run_id, run.system)
         try:
             Orchestrator(runner, store, progress).run(cells, store.earlier_rounds, list(run.results))
             if seconds := run.config.get("settle"):

@@ -44,7 +44,8 @@ def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Ba
     args = parser.parse_args(split_words(text, f"--{name}"))
     for flag, value in vars(args).items():
         if value and (flag in REFUSED_SETTINGS or flag not in (*Request.model_fields, *OTHER_ACCEPTED_FLAGS)):
-            raise UsageError(f"--{flag.replace('_', '-')} does not apply inside --{name}.")
+            advice = " Give it to compare.py itself." if flag == "profile" else ""
+            raise UsageError(f"--{flag.replace('_', '-')} does not apply inside --{name}.{advice}")
     try:
         request = flags.request_from_args(args)
         if request.executor != "local":
@@ -63,11 +64,12 @@ def compare_live(
     backends: Mapping[str, Backend],
     max_pairs: int | None = None,
     whole_rounds: bool = False,
+    profile: bool = False,
 ) -> Comparison:
     """Measure the two sides in alternation, and return a verdict for each pair of cells.
 
     `sides` maps `baseline` and `candidate` to their benchmark.py flags. Their cells are matched by position.
-    `whole_rounds` keeps only one side in memory at a time.
+    `whole_rounds` keeps only one side in memory at a time. `profile` compares the layers of the cells that changed.
     """
     old, new = [_plan_side(name, text, output_dir, backends) for name, text in sides.items()]
     if len(old.plan.cells) != len(new.plan.cells):
@@ -90,7 +92,7 @@ def compare_live(
         created = RunStore.create_pair([(side.args.output_dir, side.plan) for side in (old, new)])
         stores = [stack.enter_context(store) for store in created]
         launcher = stack.enter_context(Launcher(log_dir(stores[0].output_dir, stores[0].run.run_id)))
-        benches = [CellRunner(launcher, store.output_dir, store.run.run_id) for store in stores]
+        benches = [CellRunner(launcher, store.output_dir, store.run.run_id, store.run.system) for store in stores]
         for cells in cell_pairs:
             launcher.keep_only(cells)
             baseline, candidate = (Side(*parts) for parts in zip(cells, benches, stores, strict=True))
@@ -98,7 +100,7 @@ def compare_live(
             def show_progress(number: int, name: str = cells[1].id) -> None:
                 print_line(console, f"     pair {number} of {total}: {name}")
 
-            verdict = run_pairs(baseline, candidate, gate, schedule, whole_rounds, show_progress)
+            verdict = run_pairs(baseline, candidate, gate, schedule, whole_rounds, show_progress, profile)
             verdicts.append(verdict)
             print_note(console, verdict.verdict, f"after {pluralize(verdict.pairs or 0, 'pair')}: {verdict.id}")
             for store, cell in zip(stores, cells, strict=True):

@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 # An entry is KIND/DIGEST, plus companion files that differ in their suffix. These are the built-in kinds; an entry of
 # a plugin's kind is recognised by its manifest.
 KINDS = (
-    *("aot", "calibration", "data", "digests", "gguf", "hub", "logits", "many_rows", "onnx", "openvino"),
+    *("aot", "calibration", "ceilings", "data", "digests", "gguf", "hub", "logits", "many_rows", "onnx", "openvino"),
     *("probes", "random", "references", "scores", "tensorrt", "vitisai"),
 )
 ENTRY_NAME = re.compile(r"([0-9a-f]{16}|[0-9a-f]{24})(\.(manifest|model|lock|partial|json))?")

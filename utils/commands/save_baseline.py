@@ -16,7 +16,7 @@ from veribench.utils.store.history_lines import without_samples
 KEPT_RUN_FIELDS = {"run_id", "started_at", "tag", "commit", "has_local_changes", "paired_with"}
 DROPPED_SYSTEM_FIELDS = {"warnings", "unused_gpus", "missing_tools", "providers"}
 DROPPED_RESULT_FIELDS = {
-    **dict.fromkeys(["log", "log_tail", "artifacts", "model_file", "profile", "preparation", "checks"], True),
+    **dict.fromkeys(["log", "log_tail", "artifacts", "model_file", "work", "ceilings", "preparation", "checks"], True),
     **dict.fromkeys(["warnings", "warning_kinds"], True),
     "rounds": {"__all__": {"pid", "started_at", "clock", "wall_s", "warmup_settled"}},
 }

@@ -48,6 +48,7 @@ def _show_ranked_cells(results: list[Result], ranked: list[Ranking], duels: list
     show_quality(results)
     show_charts(charts.trade_off_charts(results))
     show_charts([chart for chart in model_charts[1:] if chart.limit is None])
+    widgets.show_limits(results, ranked)
     for table in tables.result_tables(results):
         show_table(table)
     for note in tables.evidence_notes(results):

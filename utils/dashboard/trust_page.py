@@ -8,7 +8,7 @@ from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.index import HistoryIndex
 from veribench.utils.dashboard.widgets import show_charts, show_quality, show_table, show_text
 from veribench.utils.options.script_args import join_words
-from veribench.utils.reports import charts, tables
+from veribench.utils.reports import charts, profiles, tables
 from veribench.utils.reports.conclusion import describe_speed
 from veribench.utils.reports.reproduce import reproduce_flags
 from veribench.utils.reports.text import format_number, one_line
@@ -40,6 +40,9 @@ def show_trust_page(index: HistoryIndex, rows: pd.DataFrame) -> None:
         st.warning("The run file is gone, so there are no samples to show. The history keeps each round's median.")
     show_charts(charts.sample_charts(result))
     show_quality([result])
+    widgets.show_limits([result])
+    for table in profiles.profile_tables(result):
+        show_table(table)
     _show_evidence(result, run)
     _show_image_and_log(result, folder)
     st.subheader("Measure it again")

@@ -12,9 +12,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from veribench.core.analysis.ranking.rankings import Ranking
 from veribench.core.common.arguments import percentage
 from veribench.core.schema import Result
 from veribench.core.schema.axes import MODEL_KEY
+from veribench.utils.reports import limits
 from veribench.utils.reports.charts import Chart, model_title
 from veribench.utils.reports.quality import quality_tables, recipe_lines, undecided_lines
 from veribench.utils.reports.tables import Table, run_name
@@ -248,6 +250,15 @@ def show_quality(results: list[Result]) -> None:
         show_table(table)
     for line in [*recipe_lines(results), *undecided_lines(results)]:
         show_text(line, st.caption)
+
+
+def show_limits(results: list[Result], ranked: Sequence[Ranking] = ()) -> None:
+    """Show how close the cells come to the hardware's ceilings, with their roofline."""
+    if table := limits.limits_table(results):
+        show_table(table)
+    for sentence in limits.limit_sentences(results, ranked):
+        show_text(sentence)
+    show_charts(limits.roofline_charts(results))
 
 
 def show_failed_and_skipped(rows: pd.DataFrame) -> None:

@@ -55,6 +55,7 @@ class Chart:
     rules: list[tuple[Any, str]] = field(default_factory=list)  # vertical lines, as (position, caption)
     limit: float | None = None  # drawn as a horizontal line
     note: str = ""  # shown under the title
+    roofs: dict[str, list[tuple[float, float]]] = field(default_factory=dict)  # named lines, which make both axes log
     panels: list["Chart"] = field(default_factory=list)  # bar charts side by side, which share the rows of `marks`
 
 
@@ -110,7 +111,9 @@ def _param_charts(results: Sequence[Result], name: str) -> list[Chart]:
     )
     in_ms = "median ms (lower is better)"
     metrics = {result.headline.name: ("Speed", _headline_axis(result)) for result in points}
-    metrics |= {"latency_p50_ms": ("Latency", in_ms), "cpu_ms_per_call": ("CPU time", "ms a call (lower is better)")}
+    metrics["latency_p50_ms"] = "Latency", in_ms
+    if any(result.spec.is_paced for result in points):
+        metrics["cpu_time_ms"] = "CPU time", "ms a call (lower is better)"
     metrics |= dict.fromkeys(["ttft_ms", "ttft_p50_ms"], ("Time to first token", in_ms))
     charts = []
     for metric, (title, axis) in metrics.items():
@@ -233,7 +236,7 @@ def _speed_charts(results: Sequence[Result]) -> list[Chart]:
         _bar_chart("Energy", "joules a token", (_median_mark(r, "joules_per_token") for r in results)),
     ]
     if first.spec.is_paced:  # Its headline is the latency.
-        cpu_marks = (_median_mark(r, "cpu_ms_per_call") for r in results)
+        cpu_marks = (_median_mark(r, "cpu_time_ms") for r in results)
         charts = [*charts[1:], _bar_chart("CPU time", "ms a call (lower is better)", cpu_marks)]
     sized = {cell_label(r, with_batch=False): r for r in results if r.metrics.keys() & {"weights_gb", "disk_gb"}}
     sizes = (

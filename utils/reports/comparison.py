@@ -15,6 +15,7 @@ from veribench.core.process.credentials import redact_secrets
 from veribench.core.schema import Result, Run
 from veribench.utils.reports import terminal
 from veribench.utils.reports.private_paths import map_strings, without_paths
+from veribench.utils.reports.profiles import describe_layer_changes
 from veribench.utils.reports.tables import Table, build_label, make_table, noise_warning, run_name, short_name
 from veribench.utils.reports.text import escape_markdown, format_number, markdown_code, markdown_table, one_line
 
@@ -181,7 +182,8 @@ def comparison_document(
 
 def _cell_notes(cell: CellVerdict, names: dict[str, str]) -> list[str]:
     baseline_id = cell.baseline_id
-    return [f"paired with {names.get(baseline_id, baseline_id)}", *cell.notes] if baseline_id else cell.notes
+    pairing = [f"paired with {names.get(baseline_id, baseline_id)}"] if baseline_id else []
+    return [*pairing, *([describe_layer_changes(cell.layers)] if cell.layers else []), *cell.notes]
 
 
 def describe_step_cause(step: "Step") -> str:

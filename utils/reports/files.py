@@ -63,9 +63,11 @@ def flatten_result(result: Result) -> dict[str, object]:
     if result.ran.device_name:
         row["ran_device_name"] = result.ran.device_name
     is_valid = has_valid_timings(result)
+    if result.bound and is_valid:
+        row["bound"] = result.bound
     row["median_headline"] = reported_headline(result) if is_valid else None
     row["median_latency_ms"] = typical_latency_ms(result) if is_valid else None
-    reserved = {*row, *OPTIONAL_AXES, *RUN_COLUMNS, *QUALITY_COLUMNS}
+    reserved = {*row, *OPTIONAL_AXES, "bound", *RUN_COLUMNS, *QUALITY_COLUMNS}
     for name, value in result.metrics.items():
         column = name
         while column in reserved or (column != name and column in result.metrics):
@@ -76,6 +78,8 @@ def flatten_result(result: Result) -> dict[str, object]:
 
 def _is_a_timing(result: Result, name: str) -> bool:
     is_energy = any(name in (round_.energy or {}) for round_ in result.rounds)
+    if name in ("cpu_time_ms", "peak_compute_percent", "peak_bandwidth_percent"):
+        return True
     return name in result.figures or isinstance(METRICS.get(name), TimedMetric | SampleStatistic) or is_energy
 
 

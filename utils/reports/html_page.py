@@ -100,6 +100,7 @@ class Scatter:
     y_ticks: list[tuple[float, str]]
     limit: float | None
     lines: list[tuple[str, str]]  # each line's SVG points, with its colour
+    roofs: dict[str, list[tuple[float, float]]]  # the corners of each, by its name
 
 
 def _ticks(values: list[float]) -> list[float]:
@@ -111,16 +112,31 @@ def _ticks(values: list[float]) -> list[float]:
     return [step * n for n in range(math.floor(low / step), math.floor(high / step) + 2)]
 
 
+def _powers_of_ten(values: list[float]) -> list[float]:
+    """Return the ticks of a logarithmic axis that spans `values`."""
+    return [
+        10.0**power for power in range(math.floor(math.log10(min(values))), math.floor(math.log10(max(values))) + 2)
+    ]
+
+
 def _lay_out_scatter(chart: Chart) -> Scatter:
     """Return the chart's points, lines and ticks in SVG coordinates."""
-    x_values = _ticks([mark.position for mark in chart.marks])
-    y_values = _ticks([chart.limit or 0, *(end for mark in chart.marks for end in mark.interval or [mark.value])])
+    corners = [corner for roof in chart.roofs.values() for corner in roof]
+    ticks, limits = (_powers_of_ten, []) if chart.roofs else (_ticks, [chart.limit or 0])
+    x_values = ticks([*(mark.position for mark in chart.marks), *(across for across, _ in corners)])
+    ends = [end for mark in chart.marks for end in mark.interval or [mark.value]]
+    y_values = ticks([*limits, *ends, *(up for _, up in corners)])
+
+    def along(value: float, axis: list[float]) -> float:
+        """Return how far along an axis with those ticks the value lies, from 0 to 1."""
+        here, first, last = map(math.log10 if chart.roofs else float, (value, axis[0], axis[-1]))
+        return (here - first) / (last - first)
 
     def x(value: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (value - x_values[0]) / (x_values[-1] - x_values[0]), 1)
+        return round(LEFT + (RIGHT - LEFT) * along(value, x_values), 1)
 
     def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - y_values[0]) / (y_values[-1] - y_values[0]), 1)
+        return round(BOTTOM - (BOTTOM - TOP) * along(value, y_values), 1)
 
     indices = {group: index for index, group in enumerate(dict.fromkeys(mark.group for mark in chart.marks))}
     colours = {group: PALETTE[index % len(PALETTE)] for group, index in indices.items()}
@@ -137,4 +153,5 @@ def _lay_out_scatter(chart: Chart) -> Scatter:
         y_ticks=[(y(value), f"{value:,g}") for value in y_values],
         limit=None if chart.limit is None else y(chart.limit),
         lines=[(path, colour) for colour, path in paths.items()] if chart.kind == "lines" else [],
+        roofs={name: [(x(across), y(up)) for across, up in roof] for name, roof in chart.roofs.items()},
     )

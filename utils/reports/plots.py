@@ -29,14 +29,17 @@ def write_plots(run: Run, run_file: Path, image_format: str) -> Path:
 
     `image_format` is png or svg.
     """
-    from veribench.utils.reports import charts, vega
+    from veribench.utils.reports import charts, limits, vega
 
     import vl_convert
 
     folder = run_file.parent / "plots" / run_file.stem.removeprefix("run_")
     folder.mkdir(parents=True, exist_ok=True)
     by_model = charts.charts_by_model(
-        run.results, lambda results: charts.model_charts(results) + charts.trade_off_charts(results)
+        run.results,
+        lambda results: (
+            charts.model_charts(results) + charts.trade_off_charts(results) + limits.roofline_charts(results)
+        ),
     )
     for number, (model, model_charts) in enumerate(by_model.items(), 1):
         for chart in model_charts:

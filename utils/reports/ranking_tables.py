@@ -1,7 +1,7 @@
-"""Report a run's rankings, operator profiles and findings as tables and sentences."""
+"""Report a run's rankings and findings as tables and sentences."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from veribench.core.analysis.metrics.definitions import DEVICE_MEMORY_METRICS
 from veribench.core.analysis.metrics.readings import reported_headline, reported_value, typical_latency_ms
@@ -21,18 +21,6 @@ from veribench.utils.reports.tables import (
     short_name,
 )
 from veribench.utils.reports.text import first_few, format_number, format_speed_up
-
-ProfileReport = tuple[Table | None, list[str]]  # the slowest operators, and the sentences below them
-
-LAUNCH_TIME_NOTE = (
-    "An operator on the device shows the time to launch it, not to run it. "
-    "A copy to the host includes the wait for all earlier operators."
-)
-
-
-def profile_reports(results: Iterable[Result]) -> list[ProfileReport]:
-    """Return a table and sentences for each result that was profiled."""
-    return [_profile(result) for result in results if result.profile]
 
 
 def _megabytes(result: Result, *names: str) -> str:
@@ -125,33 +113,13 @@ def _cost_columns(result: Result) -> dict[str, str]:
     return {
         "Parity error": "" if error is None else f"{error:.2g}",
         "Missed %": format_number(reported_value(result, "missed_deadlines_percent")),
-        "CPU ms": format_number(reported_value(result, "cpu_ms_per_call")),
+        "CPU ms": format_number(reported_value(result, "cpu_time_ms")) if result.spec.is_paced else "",
         "Host MB": _megabytes(result, "peak_host_memory_gb"),
         "Server MB": _megabytes(result, "server_memory_gb"),
         "Device MB": _megabytes(result, *DEVICE_MEMORY_METRICS),
         "Weights MB": _megabytes(result, "weights_gb", "disk_gb"),
         "Compile s": format_number(result.metrics.get("compile_s")),
     }
-
-
-def _profile(result: Result) -> ProfileReport:
-    profile = result.profile
-    assert profile
-    rows = [
-        {
-            "Operator": operator.name[:80],
-            "ms": format_number(operator.ms),
-            "Share": f"{operator.share:.0%}",
-            "Calls": str(operator.calls),
-        }
-        for operator in profile.operators[:5]
-    ]
-    parts = {"copy-in": profile.copy_in_ms, "compute": profile.compute_ms, "copy-out": profile.copy_out_ms}
-    line = ", ".join(f"{name} {format_number(ms)} ms" for name, ms in parts.items() if ms is not None)
-    trace = [f"Trace: {result.artifacts['trace']}"] if "trace" in result.artifacts else []
-    caveat = [LAUNCH_TIME_NOTE] if profile.times_launches else []
-    table = make_table(f"profile of {short_name(result)}", rows, {"ms", "Share", "Calls"}) if rows else None
-    return table, [*caveat, f"{line}.", *trace]
 
 
 def finding_lines(run: Run) -> list[tuple[str, str]]:

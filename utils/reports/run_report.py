@@ -9,7 +9,7 @@ from pathlib import Path
 
 from veribench.core.analysis.ranking.rankings import Ranking, has_valid_timings, rank_run
 from veribench.core.schema import Run
-from veribench.utils.reports import charts, quality, ranking_tables, serving, tables
+from veribench.utils.reports import charts, limits, profiles, quality, ranking_tables, serving, tables
 from veribench.utils.reports.charts import Chart
 from veribench.utils.reports.conclusion import conclusion
 from veribench.utils.reports.private_paths import map_strings, without_paths
@@ -51,6 +51,10 @@ COLUMN_TERMS = {
     "Missed %": "The share of calls that had not finished when the next one was due.",
     "Busy %": "The average call's own time, as a share of the time between calls. Above 100, calls queue without end.",
     "CPU ms": "The CPU time that all threads used for each call, including any spinning between calls.",
+    "GFLOP/sample": "Billions of floating-point operations for one sample, in convolutions and matrix products.",
+    "Compute %": "Its rate of arithmetic, as a share of the best that a large matrix product reaches on this device.",
+    "Bandwidth %": "The bytes that it reads and writes each second, as a share of what this device's memory can move.",
+    "Bound": "What limits its speed: compute, memory, or overhead if it is far from both ceilings.",
     "Host MB": "The main memory that loading and running it added.",
     "Allocator MB": "The most GPU memory that PyTorch held.",
     "Device MB": "The GPU memory that it took.",
@@ -156,10 +160,11 @@ def run_report(run: Run, run_file: Path | None = None, with_charts: bool = False
     answer = Section(ANSWER, [Sentences(conclusion(run, rankings, run_file))])
     ranking, findings = _ranking_section(run, rankings), _findings_section(run)
     results, scores, notes = _results_section(run), _quality_section(run), _notes_section(run)
+    hardware, times = _limits_section(run, rankings, with_charts), _profiles_section(run, rankings)
     if run_file:
-        sections = [results, scores, ranking, findings, notes, answer, unused_gpus]
+        sections = [results, scores, ranking, hardware, times, findings, notes, answer, unused_gpus]
     else:
-        sections = [unused_gpus, answer, ranking, findings, results, scores, notes]
+        sections = [unused_gpus, answer, ranking, findings, results, scores, hardware, times, notes]
     if with_charts:
         system = Section("System", [KeyValues(tables.system_rows(run.system))])
         sections += [_charts_section(run), _glossary_section(sections), system]
@@ -201,10 +206,22 @@ def _quality_section(run: Run) -> Section:
 def _ranking_section(run: Run, rankings: list[Ranking]) -> Section:
     section = Section("Ranking")
     section.blocks.extend(filter(None, (ranking_tables.ranking_table(ranking, run.duels) for ranking in rankings)))
-    for table, lines in ranking_tables.profile_reports(run.results):
-        if table:
-            section.blocks.append(table)
-        section.blocks.append(Sentences(lines))
+    return section
+
+
+def _limits_section(run: Run, rankings: list[Ranking], with_charts: bool) -> Section:
+    section = Section("Hardware limits", list(filter(None, [limits.limits_table(run.results)])))
+    if sentences := limits.limit_sentences(run.results, rankings):
+        section.blocks.append(Sentences(sentences))
+    if with_charts and (rooflines := limits.roofline_charts(run.results)):
+        section.blocks.append(Charts("Speed against arithmetic intensity", rooflines))
+    return section
+
+
+def _profiles_section(run: Run, rankings: list[Ranking]) -> Section:
+    section = Section("Profiles", [table for ranking in rankings for table in profiles.difference_tables(ranking)])
+    for result in (result for result in run.results if result.profile):
+        section.blocks.extend([*profiles.profile_tables(result), Sentences(profiles.profile_sentences(result))])
     return section
 
 

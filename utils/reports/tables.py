@@ -198,6 +198,8 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
         for name, metric in METRICS.items():
             if metric.column and name not in hidden:
                 figures[metric.column] = _metric_formatter(name, metric.column_scale)
+        if is_paced:  # A runtime may spin between calls.
+            figures["CPU ms"] = _metric_formatter("cpu_time_ms")
         for name, title in _custom_metrics(members).items():
             is_taken = title in (*_LABEL_COLUMNS, *figures, "Inputs", "Checked by")
             figures[f"recorded {title}" if is_taken else title] = _metric_formatter(name)

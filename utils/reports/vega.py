@@ -84,6 +84,9 @@ def _point_layers(chart: Chart, encoding: dict[str, Any]) -> list[dict[str, Any]
     }
     position = scales[chart.scale] | {"field": "position", "title": chart.position_axis}
     axes = {"x": position, "y": {"field": "value", "type": "quantitative", "title": chart.value_axis}}
+    if chart.roofs:
+        for axis in axes.values():
+            axis |= {"scale": {"type": "log", "nice": False, "padding": 12}, "axis": {"format": "~r", "tickCount": 4}}
     # Shapes tell the groups apart for colour-blind readers.
     shape = encoding["color"] | {"scale": {"domain": encoding["color"]["scale"]["domain"]}}
     layers: list[dict[str, Any]] = [
@@ -108,6 +111,11 @@ def _point_layers(chart: Chart, encoding: dict[str, Any]) -> list[dict[str, Any]
         limit_caption = {"type": "text", "text": "limit", "align": "left", "x": 4, "dy": -7, "color": GREY}
         limit = {"data": {"values": [{"value": chart.limit}]}, "encoding": {"y": axes["y"]}}
         layers += [limit | {"mark": line}, limit | {"mark": limit_caption}]
+    for name, corners in chart.roofs.items():
+        roof = [{"position": x, "value": y} for x, y in corners]
+        roof_caption = {"type": "text", "text": name, "align": "right", "dy": -7, "color": GREY}
+        layers.append({"data": {"values": roof}, "mark": {"type": "line", "color": GREY}, "encoding": axes})
+        layers.append({"data": {"values": roof[-1:]}, "mark": roof_caption, "encoding": axes})
     if chart.rules:
         data = {"values": [{"position": x, "text": one_line(text)} for x, text in chart.rules]}
         caption = {

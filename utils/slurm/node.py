@@ -58,6 +58,7 @@ def measure(
             cell.skip = f"the job's node is not of the planned kind ({differences}); give --slurm constraint=..."
     with Launcher(log_dir(output_dir, run_id)) as launcher:
         try:
-            Orchestrator(CellRunner(launcher, output_dir, run_id), _Spool(spool), Progress()).run(cells, {}, earlier)
+            runner = CellRunner(launcher, output_dir, run_id, actual)
+            Orchestrator(runner, _Spool(spool), Progress()).run(cells, {}, earlier)
         except MachineError as error:
             append_line(spool, json.dumps({"machine_error": f"on {platform.node()}, {error}"}))

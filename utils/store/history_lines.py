@@ -54,8 +54,11 @@ def without_samples(result: Result, with_every_statistic: bool = False) -> Resul
 
 def make_history_entry(result: Result, run: Run, time: str) -> HistoryEntry:
     """Return the history line for one result of the run, dated `time`."""
+    summary = without_samples(result)
+    if summary.profile:
+        summary.profile.layers = None  # There may be hundreds, and the run file has them.
     return HistoryEntry(
-        **dict(without_samples(result)),
+        **dict(summary),
         **{name: getattr(run, name) for name in ("run_id", "tag", "commit", "has_local_changes", "paired_with")},
         **{name: getattr(run.system, name) for name in ("machine", "machine_name", "given_name")},
         time=time,

@@ -25,6 +25,7 @@ from veribench.core.schema import Result
 MEMORY_RISE_FACTOR = 1.25
 MIN_MEMORY_RISE_GB = 0.02
 # Each field of `Ran` whose change gets a note, with the words that lead up to its value.
+SIZE_TOLERANCE = 0.001  # Runtimes count a model's work and parameters a little differently.
 NOTED_FIELDS = {
     "device": "on",
     "device_name": "on",
@@ -160,6 +161,11 @@ class ResultPair:
                 notes.append(f"now runs {phrase} {new}, was {old}")
         if before.ran.model and after.ran.model and before.ran.model != after.ran.model:
             notes.append(f"the server now answers as {after.ran.model}, was {before.ran.model}")
+        for name, subject in {"gflop_per_sample": "GFLOP per sample", "parameters": "parameters"}.items():
+            old_size, new_size = before.metrics.get(name), after.metrics.get(name)
+            if old_size and new_size and abs(new_size / old_size - 1) > SIZE_TOLERANCE:
+                sizes = (f"{size:,.0f}" if size >= 1000 else f"{size:.4g}" for size in (old_size, new_size))
+                notes.append(f"the {subject} went from {' to '.join(sizes)} ({new_size / old_size - 1:+.1%})")
         if before.weights_digest != after.weights_digest:
             notes.append("the weights changed")
         if "random" in (before.spec.weights, after.spec.weights) and "weights=random" not in after.id:

@@ -14,6 +14,7 @@ from veribench.core.analysis.gate.verdicts import (
     CellVerdict,
     Change,
     Comparison,
+    add_layer_changes,
     judge_change,
     system_differences,
     verdict_from_statuses,
@@ -152,6 +153,8 @@ def compare_runs(baseline: Run, candidate: Run, gate: GateSettings, history: Ite
             if note not in notes[test.cell]:
                 notes[test.cell].append(note)
     cells |= {name: worst_verdict(name, cell_changes, notes[name]) for name, cell_changes in changes.items()}
+    for name in changes:
+        add_layer_changes(cells[name], old[name], new[name])
     for test in tests:
         cell = cells[test.cell]
         if test.rounds_to_settle and cell.verdict == "inconclusive":

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, get_args
 
 from veribench.core.analysis.metrics.definitions import QUALITY_METRICS
+from veribench.core.analysis.metrics.layers import LayerChange, compare_layers
 from veribench.core.analysis.metrics.readings import MetricReading
 from veribench.core.analysis.significance import log_change
 from veribench.core.schema import BaseSchema, Result, Run, Status, System
@@ -58,6 +59,7 @@ class CellVerdict(Change):
     metrics: list[Change] = []
     pairs: int | None = None
     notes: list[str] = []
+    layers: list[LayerChange] | None = None  # for a change in speed between two profiles, with the largest change first
     rounds_to_settle: int | None = None
     settle: str | None = None  # the command that would decide an inconclusive verdict
     skipped_in_both: bool = False
@@ -67,6 +69,11 @@ class CellVerdict(Change):
     def is_measured(self) -> bool:
         """Return whether the verdict rests on figures from both sides."""
         return self.change_percent is not None or self.points_lost is not None
+
+    @property
+    def has_changed_speed(self) -> bool:
+        """Return whether some metric is shown to be slower or faster."""
+        return any(change.verdict in ("slower", "faster") for change in self.metrics)
 
     def fails(self, strict: bool) -> bool:
         """Return whether this cell fails the gate. With `strict`, so does any verdict in FAILING_IF_STRICT."""
@@ -156,6 +163,12 @@ def worst_verdict(cell_id: str, changes: Sequence[Change], notes: list[str]) -> 
         return _METRICS_WORST_FIRST.index(kind), -abs(change.change_percent or 0)
 
     return CellVerdict(**dict(min(changes, key=rank)), id=cell_id, metrics=list(changes), notes=notes)
+
+
+def add_layer_changes(cell: CellVerdict, before: Result, after: Result) -> None:
+    """Give a cell that changed its speed the change in each layer, if both results have a profile."""
+    if cell.has_changed_speed:
+        cell.layers = compare_layers(before, after) or None
 
 
 def verdict_from_statuses(before: Result, after: Result) -> CellVerdict | None:

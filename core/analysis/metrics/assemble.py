@@ -19,10 +19,12 @@ from veribench.core.analysis.metrics.load import (
     mean_sizes,
     steady_replies,
 )
+from veribench.core.analysis.metrics.roofline import roofline_metrics
 from veribench.core.analysis.quality.assessment import Assessment, describe_quality
 from veribench.core.common.formatting import pluralize
 from veribench.core.common.notices import Fault, Notice, WarningKind, kind_of, notice
 from veribench.core.schema import Cell, Check, CheckLevel, Observations, Report, Result, Status
+from veribench.core.schema.profile import Ceilings
 
 MAX_PREFILL_SPEED_UP = 4  # a prefill that is this many times faster than usual came from a cache
 
@@ -76,11 +78,16 @@ def check_failure_reason(checks: Sequence[Check]) -> str | None:
 
 
 def assemble_result(
-    cell: Cell, reports: Sequence[Report], ended: tuple[Status, str] | None = None, assessment: Assessment | None = None
+    cell: Cell,
+    reports: Sequence[Report],
+    ended: tuple[Status, str] | None = None,
+    assessment: Assessment | None = None,
+    ceilings: Ceilings | None = None,
 ) -> Result:
     """Return a cell's result, from the reports of its rounds and the assessment of its quality.
 
-    `ended` is the status and the reason of the FAIL or SKIP that cut the cell short, if one did.
+    `ended` is the status and the reason of the FAIL or SKIP that cut the cell short, if one did. `ceilings` are
+    those of its device.
     """
     assessment = assessment or Assessment()
     round_checks = [check for report in reports for check in report.checks]
@@ -112,6 +119,8 @@ def assemble_result(
     last = reports[-1]
     result = result.model_copy(update={name: getattr(last, name) for name in Observations.model_fields})
     result.use_case = last.use_case
+    result.work = next(([work.model_copy() for work in report.work] for report in reports if report.work), None)
+    result.ceilings = ceilings
     result.rounds = [report.round for report in reports]
     result.checks = checks
     levels = [check.level for check in checks if check.passed]
@@ -157,6 +166,8 @@ def _apply_limits(result: Result) -> None:
 def _add_metrics(result: Result) -> None:
     """Add the measured metrics to the result. A recorded metric of the same name gets the prefix `recorded_`."""
     measured = derive_metrics(result.rounds, result.figures)
+    # A benchmark that records one of these itself, such as a count of its own, keeps it.
+    result.metrics = roofline_metrics(result) | result.metrics
     # A kernel's headline is the best of its shapes.
     if shapes := [measured[name] for name in result.figures_by_shape(result.headline.name) if name in measured]:
         measured = {result.headline.name: max(shapes)} | measured

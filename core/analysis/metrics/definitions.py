@@ -216,7 +216,10 @@ METRICS: dict[str, Metric] = {
     "cached_prompt_percent": Metric("%", better=None, use_cases=(SERVING,)),
     "missed_deadlines_percent": Metric("%", over_rounds=fmean, floor=0.1, column="Missed %"),
     "busy_percent": Metric("%", column="Busy %"),
-    "cpu_ms_per_call": Metric("ms", column="CPU ms"),
+    "cpu_time_ms": Metric("ms"),
+    "gflop_per_sample": Metric("GFLOP"),
+    "peak_compute_percent": Metric("%", "higher"),
+    "peak_bandwidth_percent": Metric("%", "higher"),
     "cv_percent": SampleStatistic("%", statistic=cv_percent, by_round=False, column="CV %"),
     "load_s": Metric("s", depends_on_isolation=True),
     "compile_s": Metric("s", over_rounds=max),  # later rounds find the compiler's cache warm
@@ -270,7 +273,7 @@ METRICS: dict[str, Metric] = {
 }
 
 
-PACED_METRICS = ("missed_deadlines_percent", "busy_percent", "cpu_ms_per_call")  # only evenly spaced calls have these
+PACED_METRICS = ("missed_deadlines_percent", "busy_percent")  # only evenly spaced calls have these
 # Only cells that time the user's texts or clips have these.
 BATCHING_METRICS = ("input_tokens_per_sec", "padding_percent", "recompiles", "recompile_s")
 # A cell's GPU memory is the first of these that it has.

@@ -57,6 +57,7 @@ def _misses_the_tail(metric: Metric, batches: BatchCount | None) -> bool:
 def round_values(round_: Round) -> dict[str, float]:
     """Return the metrics that have a single value in each round, such as load time, memory and energy."""
     times = {"load_s": round_.load_s, "compile_s": round_.compile_s, "first_call_ms": round_.first_call_ms}
+    times["cpu_time_ms"] = round_.cpu_time_ms
     values = {name: value for name, value in times.items() if value is not None}
     if tally := round_.tally:
         values["error_percent"] = tally.error_percent

@@ -67,6 +67,34 @@ def _transfer_bound(result: Result, peers: _Peers) -> Explanation:
     )
 
 
+def _input_bound(result: Result, peers: _Peers) -> Explanation:
+    """Explain a cell whose samples take longer to decode and preprocess than the model takes to compute."""
+    profile = result.profile
+    input_ms = (profile.decode_ms or 0) + (profile.preprocess_ms or 0) if profile else 0
+    if not profile or not profile.compute_ms or input_ms <= profile.compute_ms:
+        return None
+    return (
+        f"decoding and preprocessing a batch take {input_ms:.3g} ms, and the model {profile.compute_ms:.3g} ms",
+        "prepare the inputs in parallel workers, or store them at the model's size, before you speed up the model",
+    )
+
+
+def _waiting_for_the_cpu(result: Result, peers: _Peers) -> Explanation:
+    """Explain calls that took much longer than the CPU time they used, while other processes were running."""
+    evidence, metrics = result.warning_text(WarningKind.BUSY_CPU), result.metrics
+    cpu_ms, call_ms = metrics.get("cpu_time_ms"), metrics.get("latency_mean_ms", 0)
+    if (
+        not (evidence and cpu_ms and result.ran.device in ("cpu", None))
+        or result.spec.is_paced
+        or cpu_ms > 0.8 * call_ms
+    ):
+        return None
+    return (
+        f"{evidence}, so a call took {call_ms:,.1f} ms for {cpu_ms:,.1f} ms of CPU time",
+        "stop the other work and measure again",
+    )
+
+
 def _small_batch(result: Result, peers: _Peers) -> Explanation:
     """Explain the smallest batch size, if a larger one gives at least 1.5 times its throughput."""
     series = peers.differing_only_in("batch_size", result)
@@ -172,6 +200,8 @@ def _noise(result: Result, peers: _Peers) -> Explanation:
 RULES: dict[str, Rule] = {
     WarningKind.PARTIAL_OFFLOAD: _partial_offload,
     "transfer-bound": _transfer_bound,
+    "input-bound": _input_bound,
+    WarningKind.BUSY_CPU: _waiting_for_the_cpu,
     "small batch": _small_batch,
     "slow first call": _slow_first_call,
     "recompiles": _recompiling,

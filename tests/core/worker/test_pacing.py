@@ -8,6 +8,7 @@ from veribench.core.analysis.metrics.definitions import PACED_HEADLINE
 from veribench.core.analysis.ranking.rankings import rankings
 from veribench.core.common.errors import UsageError
 from veribench.core.schema import Cell, Check, Figure, Report, Round, Spec
+from veribench.core.worker.loop import TimedSamples
 from veribench.core.worker.pacing import Pacer, paced_figures
 from veribench.utils.reports.conclusion import winner_sentences
 
@@ -47,8 +48,14 @@ class FakeTime:
             return milliseconds, None, series
 
         pacer = Pacer(call, rate, self)
-        with pacer.schedule() as sample:
-            return pacer, [sample() for _ in calls_ms]
+        sample, samples, self.recording = pacer.schedule(), [], TimedSamples()
+
+        def keep():
+            samples.append(sample())
+            return samples[-1]
+
+        self.recording.record(keep, len(calls_ms), 0, self.perf_counter, cpu_now=self.process_time)
+        return pacer, samples
 
 
 def test_calls_are_evenly_spaced_and_a_late_wake_up_counts_without_adding_up():
@@ -56,28 +63,25 @@ def test_calls_are_evenly_spaced_and_a_late_wake_up_counts_without_adding_up():
     pacer, samples = clock.run(10, [20, 30, 20])
     assert clock.starts == pytest.approx([0.101, 0.201, 0.301])
     assert [sample[0] for sample in samples] == pytest.approx([21, 31, 21])
-    assert pacer.metrics(False) == pytest.approx(
-        {"missed_deadlines_percent": 0, "cpu_ms_per_call": 70 / 3, "busy_percent": 70 / 3}
-    )
+    assert pacer.metrics() == pytest.approx({"missed_deadlines_percent": 0, "busy_percent": 70 / 3})
+    assert clock.recording.cpu_s == pytest.approx(0.07)
 
 
 def test_one_stall_delays_the_calls_behind_it():
     pacer, samples = FakeTime().run(10, [10, 250, 10, 10, 10])
     assert [sample[0] for sample in samples] == pytest.approx([10, 250, 160, 70, 10])
-    assert (pacer.metrics(False)["missed_deadlines_percent"], pacer.metrics(False)["busy_percent"]) == pytest.approx(
-        (40, 58)
-    )
+    assert (pacer.metrics()["missed_deadlines_percent"], pacer.metrics()["busy_percent"]) == pytest.approx((40, 58))
 
 
 def test_a_model_that_cannot_keep_up_queues():
     pacer, samples = FakeTime().run(10, [150] * 4)
     assert [sample[0] for sample in samples] == pytest.approx([150, 200, 250, 300])
-    assert pacer.metrics(True) == pytest.approx({"missed_deadlines_percent": 100, "busy_percent": 150})
+    assert pacer.metrics() == pytest.approx({"missed_deadlines_percent": 100, "busy_percent": 150})
 
 
 def test_spinning_between_calls_counts_as_cpu_time():
-    pacer, _ = FakeTime(idle_cpu=1).run(10, [1] * 100)
-    assert pacer.metrics(False)["cpu_ms_per_call"] == pytest.approx(100, rel=0.001)
+    (clock := FakeTime(idle_cpu=1)).run(10, [1] * 100)
+    assert clock.recording.cpu_s == pytest.approx(10, rel=0.001)
 
 
 def test_the_first_token_waits_too_and_decoding_does_not():

@@ -1,0 +1,34 @@
+"""Models whose limit is known beforehand, and a stack of like layers of which one can be made costlier."""
+
+import torch
+from torch import nn
+
+
+def product():
+    return nn.Linear(2048, 2048)
+
+
+class Elementwise(nn.Module):
+    def forward(self, x):
+        return (x * 2 + 1).relu()
+
+
+def tiny():
+    return nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
+
+
+class Block(nn.Module):
+    def __init__(self, width, hidden):
+        super().__init__()
+        self.up, self.down = (
+            nn.Parameter(torch.randn(shape) / shape[0] ** 0.5) for shape in [(width, hidden), (hidden, width)]
+        )
+
+    def forward(self, x):
+        return (x @ self.up).tanh() @ self.down
+
+
+def stack(costly=None, factor=4, width=128, hidden=128):
+    model = nn.Sequential()
+    model.blocks = nn.Sequential(*(Block(width, hidden * (factor if n == costly else 1)) for n in range(20)))
+    return model
