@@ -185,6 +185,16 @@ def test_sentiment_at_batch_1_also_as_a_cuda_graph(on_gpu, gpu):
     )
 
 
+def test_the_ceilings_and_the_layers_of_a_large_product(on_gpu, gpu):
+    model = os.path.join(os.path.dirname(__file__), "scripts", "explained_models.py:stack")
+    words = ["--set", "kwargs.width=2048", "kwargs.hidden=2048", "--shape", "1024,2048", "--precision", "fp32"]
+    (result,) = on_gpu("--model", model, *words, "--profile").passed()
+    assert (result["bound"], "blocks.7" in {layer["name"] for layer in result["profile"]["layers"]}) == (
+        "compute",
+        True,
+    )
+
+
 def test_compiled_and_quantized_decoding(on_gpu, gpu):
     needs("torchao")
     names = ["int8_weights", "int4_weights", "int8_dynamic", "fp8"]

@@ -59,6 +59,8 @@ FUSED_OPERATORS: dict[str, Callable[..., float]] = {
         lambda inputs, weights, group_size, scales: inputs.numel() * scales.shape[1],
     ),
     "_weight_int8pack_mm": lambda inputs, weights, scales: inputs.numel() * len(weights),
+    # Each row goes through one of the experts.
+    **dict.fromkeys(["_grouped_mm", "grouped_mm_fallback"], lambda rows, experts, *_: rows.numel() * experts.shape[-1]),
     "mv": lambda matrix, vector: matrix.numel(),
     "addmv": lambda bias, matrix, vector: matrix.numel(),
     "dot": lambda left, right: left.numel(),

@@ -86,6 +86,11 @@ def assert_sound(result):
     assert metrics["prefill_tokens_per_sec"] == pytest.approx(batch * 24 / metrics["ttft_ms"] * 1000)
     assert metrics["parameters"] == 134_515_008
     assert len(result["rounds"][0]["series"]["token_gap"]["samples_ms"]) == 2 * 5
+    layers = 134_515_008 - 49152 * 576
+    assert metrics["gflop_per_sample"] == pytest.approx(2 * (29 * layers + 6 * 49152 * 576) / 1e9, rel=0.015)
+    size = {"fp32": 4, "bf16": 2, "q8_0": 34 / 32}[result["ran"]["precision"]]
+    assert result["work"][1]["gb"] == pytest.approx(size * 0.134515, rel=0.015)
+    assert {"peak_compute_percent", "peak_bandwidth_percent"} <= metrics.keys()
     # The two parts lie within the request as the client timed it.
     assert metrics["ttft_ms"] + batch * 5 / metrics["decode_tokens_per_sec"] * 1000 <= metrics["latency_mean_ms"]
 

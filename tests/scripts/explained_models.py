@@ -32,3 +32,7 @@ def stack(costly=None, factor=4, width=128, hidden=128):
     model = nn.Sequential()
     model.blocks = nn.Sequential(*(Block(width, hidden * (factor if n == costly else 1)) for n in range(20)))
     return model
+
+
+def encoder():
+    return nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()

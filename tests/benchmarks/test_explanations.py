@@ -1,0 +1,169 @@
+"""The work that each runtime counts, and the layers that its profile names."""
+
+import json
+
+from veribench.benchmarks.base.gguf_work import BITS, GgufSizes
+from veribench.benchmarks.onnx.layer_names import layer_in_name
+from veribench.core.schema import Ran
+
+import pytest
+
+from helpers import BRIEF, CPU, SCRIPTS
+from labelled_data import fashion_classifier, fashion_folder
+
+MODELS = SCRIPTS / "explained_models.py"
+RUNTIMES = ["--framework", "pytorch", "onnx", "openvino"]
+
+
+@pytest.mark.model
+def test_resnet_has_its_published_flops_and_its_own_layer_names_on_every_runtime(bench):
+    import torchvision
+
+    words = ["--model", "resnet18", "--weights", "random", "--precision", "fp32", "--batch_size", 2, "--profile"]
+    outcome = bench(*words, *RUNTIMES, *CPU)
+    modules = dict(torchvision.models.resnet18().named_modules())
+    convolutions = {name for name, module in modules.items() if type(module).__name__ == "Conv2d"}
+    for result in outcome.passed():
+        assert result["metrics"]["gflop_per_sample"] == pytest.approx(2 * 1.814, rel=0.001)
+        assert result["work"][0]["gb"] > 4 * 11_689_512 / 1e9
+        profile = result["profile"]
+        layers = {layer["name"]: layer for layer in profile["layers"]}
+        assert convolutions <= layers.keys() <= {*modules, "(top level)", "(framework overhead)"}
+        assert ("layer1.0.bn1" in layers["layer1.0.conv1"].get("fused", [])) == (result["framework"] != "pytorch")
+        for rows in (profile["layers"], profile["operators"]):
+            assert sum(row["ms"] for row in rows) == pytest.approx(profile["compute_ms"], rel=0.01)
+    assert outcome.out.count("where the time differs") == 2
+
+
+@pytest.mark.model
+def test_attention_is_counted_on_every_runtime(bench):
+    """The sequence is as long as a head is wide, where the shapes alone do not show which product is which."""
+    words = ["--model", f"{MODELS}:encoder", "--shape", "2,16,32", "--batch-axis", 0]
+    wanted = 2 * 16 * (4 * 32 * 32 + 2 * 16 * 32 + 2 * 32 * 64) / 1e9
+    assert [each["metrics"]["gflop_per_sample"] for each in bench(*words, *RUNTIMES, *CPU).passed()] == pytest.approx(
+        [wanted] * 3
+    )
+
+
+@pytest.mark.model
+def test_the_ceilings_are_really_measured_and_a_tiny_model_is_all_overhead(bench):
+    words = ["--model", f"{MODELS}:tiny", "--shape", "1,8", *CPU]
+    (result,) = bench(*words, env={"VERIBENCH_CACHE": bench.cwd / "cache"}).passed()
+    ceilings = result["ceilings"]
+    assert (result["bound"], {"fp32", "int8"} <= ceilings["gflops"].keys()) == ("overhead", True)
+    assert (result["work"][0]["gb"], result["metrics"]["cpu_time_ms"] > 0) == (4 * (88 + 16 + 28) / 1e9, True)
+    assert len(list(bench.cwd.glob("cache/ceilings/*"))) == (0 if ceilings.get("was_busy") else 1)
+
+
+@pytest.mark.model
+def test_live_pairs_name_the_layer_that_became_costlier(compare):
+    side = f"--model {MODELS}:stack --shape 64,128 --batch-axis 0 --iterations 20 --warmup 2"
+    words = ["--baseline", side, "--candidate", f"{side} --set kwargs.costly=7 kwargs.factor=200", "--profile"]
+    (cell,) = json.loads(compare(*words, "--format", "json").out)["cells"]
+    assert (cell["verdict"], cell["layers"][0]["name"]) == ("slower", "blocks.7")
+    assert "the parameters went from 655,360 to 7,176,192 (+995.0%)" in cell["notes"]
+
+
+@pytest.mark.model
+def test_a_profile_times_the_decoding_and_preprocessing_of_the_users_images(bench):
+    fashion_classifier(model := bench.cwd / "classifier", steps=40)
+    (result,) = bench(
+        "--model",
+        model,
+        "--data",
+        fashion_folder("val", 40),
+        "--profile",
+        "--framework",
+        "pytorch",
+        "--batch_size",
+        2,
+        *BRIEF,
+    ).results
+    assert min(result["profile"][stage] for stage in ("decode_ms", "preprocess_ms")) > 0
+
+
+@pytest.mark.model
+def test_pytorch_leaves_out_what_it_cannot_count_and_reads_only_what_it_looks_up():
+    from veribench.core.worker.torch_counter import WorkCounter
+
+    import torch
+
+    table, rows, row = torch.ones(1000, 8), torch.tensor([1, 2]), torch.ones(1, 8)
+    with WorkCounter() as counter:
+        torch.nn.functional.embedding(rows, table) + row.expand(2, 8)
+    assert counter.work().gb == (2 * 64 + 64 + 32 + 64) / 1e9
+    with counter:
+        torch.fft.rfft(table)
+    assert counter.work() is None
+
+
+@pytest.mark.model
+def test_decoding_on_pytorch_reads_the_active_experts_and_the_cache():
+    from veribench.benchmarks.pytorch.llm_work import count_generation
+
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.MixtralConfig(
+        vocab_size=100, num_key_value_heads=2, num_local_experts=8, num_experts_per_tok=2, **sizes
+    )
+    model = transformers.MixtralForCausalLM(config).eval()
+
+    def count(batch_size):
+        prompts = torch.ones(batch_size, 10, dtype=torch.long)
+        with torch.inference_mode():
+            return count_generation(
+                model, lambda: model.generate(prompts, min_new_tokens=2, max_new_tokens=2), "cpu", batch_size, 20
+            )
+
+    multiplied = 2 * 32 * 32 + 2 * 32 * 16 + 8 * 32 + 2 * 3 * 32 * 64 + 100 * 32
+    _, decode = count(1)
+    assert decode.gb == pytest.approx(4 * (multiplied + 3 * 32 + 20 * 2 * 16) / 1e9, rel=0.002)
+    assert decode.total_gflop == pytest.approx(2 * (multiplied + 2 * 11 * 32) / 1e9, rel=0.002)
+    assert [work.phase for work in count(2)] == ["prefill"]
+
+
+def gguf_work(batch_size=1, prompt=100, kv_cache="q8_0", **facts):
+    tensors = [
+        ("token_embd.weight", "F16", [64, 1000]),
+        ("output.weight", "F16", [64, 1000]),
+        ("blk.0.attn_q.weight", "Q8_0", [64, 64]),
+        ("blk.0.ffn_up_exps.weight", "Q4_0", [64, 128, 8]),
+        ("v.blk.0.attn_q.weight", "F16", [512, 512]),
+    ]
+    facts |= {"block_count": 1, "embedding_length": 64, "expert_count": 8, "expert_used_count": 2}
+    facts |= {"attention.head_count": 4, "attention.head_count_kv": 2}
+    sizes = GgufSizes.of(tensors, {"general.architecture": "a"} | {f"a.{name}": value for name, value in facts.items()})
+    ran = Ran(precision="q4_0", device="cpu", kv_cache=kv_cache)
+    return {work.phase: work for work in sizes.work(ran, batch_size, prompt, 20)}
+
+
+def test_a_gguf_counts_its_active_experts_and_its_cache_in_their_own_types():
+    prefill, decode = gguf_work().values()
+    assert prefill.gflop == pytest.approx(
+        {"int8": 2 * (100 * (4096 + 2 * 8192) + 64_000) / 1e9, "fp32": 2 * 128 * 100**2 / 1e9}
+    )
+    assert decode.gb == pytest.approx((2 * 64_000 + 4096 * 34 / 32 + 2 * 8192 * 18 / 32 + 110 * 64 * 34 / 32) / 1e9)
+    assert list(gguf_work(batch_size=2)) == list(gguf_work(kv_cache=None)) == ["prefill"]
+    assert list(gguf_work(prompt=1000, **{"attention.sliding_window": 64})) == []
+
+
+def test_the_sizes_of_ggml_types_are_those_of_the_gguf_package():
+    gguf = pytest.importorskip("gguf")
+    sizes = {kind.name.lower(): 8 * size / block for kind, (block, size) in gguf.GGML_QUANT_SIZES.items()}
+    assert {name: sizes[name] for name in BITS} == BITS
+
+
+@pytest.mark.parametrize(
+    ("node", "layer"),
+    [
+        ("/layer2/layer2.0/conv1/Conv", "layer2.0.conv1"),
+        ("/encoder/layer.3/attention/self/query/MatMul", "encoder.layer.3.attention.self.query"),
+        ("__module.layer2.0.conv1/aten::_convolution/Convolution", "layer2.0.conv1"),
+        ("/Flatten", "(top level)"),
+        ("dense_1", "dense_1"),
+    ],
+)
+def test_a_layer_is_read_from_the_names_that_converters_write(node, layer):
+    assert layer_in_name(node) == layer
