@@ -188,7 +188,7 @@ class TextGeneration(TextHarness):
         return timer.generation(prompts.shape[1], tokens)
 
     def observe(self, model: Any, inputs: torch.Tensor) -> Ran:
-        # A quantized kernel may fall back to floating point for the few rows of a decode step, which a prefill would hide.
+        # A kernel may fall back to floating point for the few rows of a decode step, which a prefill would hide.
         prompts = inputs[:, :1] if self._quantization else inputs
         ran = self.runtime.observe(model, lambda: self._generate(model, prompts, 2))
         if self._quantization:

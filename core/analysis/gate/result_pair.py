@@ -116,7 +116,7 @@ class ResultPair:
     def _why_not_comparable(self, metric: str, directions: set[bool]) -> str | None:
         """Return why the metric cannot be judged: other data, an unknown direction, or another isolation."""
         if metric in QUALITY_METRICS and not self._quality.has_same_windows:
-            return f"{metric} is not compared between runs that scored different windows of tokens; measure the baseline again"
+            return f"{metric} is not compared across different windows of tokens; measure the baseline again"
         if metric in QUALITY_METRICS and not self._quality.has_same_data:
             return f"{metric} is not compared between runs on different data"
         if len(directions) != 1:
