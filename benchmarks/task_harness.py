@@ -169,7 +169,7 @@ class TaskHarness(BuiltInHarness):
             samples,
             self.batch_size,
             partial(encoder.read, samples),
-            lambda batch: self.task.data.make_batch(encoder.encode_batch(batch, lambda longest: longest)),
+            lambda batch: self.task.data.make_batch(encoder.encode_afresh(batch)),
         )
 
     def figures(self) -> dict[str, Figure]:

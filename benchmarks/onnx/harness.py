@@ -113,14 +113,18 @@ class OnnxHarness(TaskHarness):
     def prepare_for_runtime(self) -> None:
         self.task.state |= prepare_onnx_file(self.task)
         state = self.task.state
-        nodes = executed_nodes(state["onnx"], self.spec, self.task.inputs(), self._fixed_sizes)
+        inputs = self.task.inputs()
+        nodes = executed_nodes(state["onnx"], self.spec, inputs, self._fixed_sizes)
         state["work"] = summarize_nodes(nodes, self.spec)
         if "timed_texts" in state:
             try:
-                nodes = executed_nodes(state["onnx"], self.spec, typical_inputs(self.task), self._fixed_sizes)
+                inputs = typical_inputs(self.task)
+                nodes = executed_nodes(state["onnx"], self.spec, inputs, self._fixed_sizes)
             except Exception:  # The round says why the model does not take the user's batches.
                 nodes = []
-        counted = count_nodes(nodes)
+        counted = count_nodes(
+            nodes, self.spec, lambda spec: executed_nodes(state["onnx"], spec, inputs, self._fixed_sizes)
+        )
         state["work"]["counted"] = counted and counted.to_dict()
         state["work"]["follows_the_noise"] = self._dependence_on_values(state)
 

@@ -11,7 +11,7 @@ import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from veribench.benchmarks.onnx.files import is_ort_format
 from veribench.benchmarks.onnx.session import CUDA, feed, open_session, provider_for, run_session
 from veribench.core.common.precision import NUMBER_TYPES
 from veribench.core.common.providers import CPU
-from veribench.core.schema import Spec
+from veribench.core.schema import RuntimeOptions, Spec
 from veribench.core.schema.profile import Work
 
 import numpy as np
@@ -35,6 +35,8 @@ DATA_DEPENDENT_SHAPE_OPERATORS = ("NonZero", "NonMaxSuppression", "Compress", "U
 
 VIEW_OPERATORS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Shape", "Size")
 UNCOUNTED_OPERATORS = re.compile("Einsum|DFT|STFT|MoE|TreeEnsemble|SVM|LinearClassifier|LinearRegressor|CDist")
+GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+BLOCKED_LAYOUT_OPERATOR = "ReorderOutput"  # It ends a part of the graph whose channels are padded to whole blocks.
 NUMBER_BYTES = {name: number_type.size_bytes for name, number_type in NUMBER_TYPES.items()} | {"int64": 8, "bool": 1}
 
 Node = dict[str, Any]  # as `_node_from_event` makes it
@@ -120,12 +122,34 @@ def _moved_bytes(operator: str, operands: Tensors, results: Tensors, weight_byte
         return 0
     if operator.startswith(("Gather", "Slice")):  # They read only what they return.
         return 2 * written
-    is_product = (
-        ("MatMul" in operator or "Gemm" in operator) and operands and results and operands[0][1] and results[0][1]
-    )
-    if is_product and not any(len(shape) > 1 for _, shape in operands[1:]):
-        read += operands[0][1][-1] * results[0][1][-1] * (0.5 if operator == PACKED_MATMUL else weight_bytes)
+    if operands and results:
+        packed = _packed_weights(operator, [shape for _, shape in operands], results[0][1])
+        read += packed * (0.5 if operator == PACKED_MATMUL else weight_bytes)
     return read + written
+
+
+def _packed_weights(operator: str, operands: list[list[int]], result: list[int]) -> int:
+    """Return the number of a product's or a recurrent layer's weights, if they are not among its operands."""
+    first, *others = operands
+    if not (first and result):
+        return 0
+    if ("MatMul" in operator or "Gemm" in operator) and all(len(shape) < 2 for shape in others):
+        return _shared_size(first, result) * result[-1]
+    if (gates := _gates(operator)) and not any(len(shape) == 3 and shape[1] == gates * result[-1] for shape in others):
+        return result[-3] * gates * result[-1] * (first[-1] + result[-1])
+    return 0
+
+
+def _gates(operator: str) -> int:
+    """Return the number of gates of a recurrent operator, or 0 for any other."""
+    return next((gates for name, gates in GATES.items() if operator.endswith(name)), 0)
+
+
+def _shared_size(first: list[int], result: list[int]) -> int:
+    """Return the size that a matrix product sums over. A fused product may take its first operand transposed."""
+    if len(first) < 2 or first[-2:-1] == result[-2:-1] or first[:-1] == result:
+        return first[-1]
+    return math.prod((Counter(first) - Counter(result[-len(first) : -1])).elements())
 
 
 def multiply_adds(operator: str, operands: Tensors, result: list[int]) -> float | None:
@@ -135,13 +159,13 @@ def multiply_adds(operator: str, operands: Tensors, result: list[int]) -> float 
         filters = next((shape for _, shape in operands[1:] if len(shape) > 2), None)
         return math.prod(first if "Transpose" in operator else result) * math.prod(filters[1:]) if filters else None
     if "MatMul" in operator or "Gemm" in operator:
-        return math.prod(result) * first[-1] if first else 0
+        return math.prod(result) * _shared_size(first, result) if first else 0
     if "Attention" in operator and len(first) > 1:
         if keys := next((shape for _, shape in operands[1:] if len(shape) > 2 and shape[-1] > 1), None):
             return 2 * math.prod(result) * keys[-2]
         return math.prod(result) * (2 * first[-2] + 3 * first[-1])  # It also projects its queries, keys and values.
-    if operator.endswith(("LSTM", "GRU", "RNN")) and result:
-        return math.prod(result) * (first[-1] + result[-1]) * {"M": 4, "U": 3, "N": 1}[operator[-1]]
+    if _gates(operator) and result:  # Its result may be the last step's state alone.
+        return first[0] * math.prod(result[-3:]) * (first[-1] + result[-1]) * _gates(operator)
     return 0
 
 
@@ -195,12 +219,19 @@ def _is_opaque(node: Node) -> bool:
     return node["operator"] == "EPContext" or any(map(str.isdecimal, node["operator"].split("_")))
 
 
-def count_nodes(nodes: list[Node]) -> Work | None:
-    """Return the FLOPs and the bytes of the executed nodes, or None if some of them hide their work."""
-    if not nodes or any(_is_opaque(node) or not node["is_counted"] for node in nodes):
+def count_nodes(nodes: list[Node], spec: Spec, execute: Callable[[Spec], list[Node]]) -> Work | None:
+    """Return the FLOPs and the bytes of the executed nodes, or None if some of them hide their work.
+
+    Padded channels are no work of the model's. So where there are any, `execute` runs it without that optimisation.
+    """
+    unpadded = nodes
+    if any(node["operator"] == BLOCKED_LAYOUT_OPERATOR for node in nodes):
+        options = (spec.runtime or RuntimeOptions()).model_copy(update={"optimization_level": "extended"})
+        unpadded = execute(spec.model_copy(update={"runtime": options}))
+    if not nodes or any(_is_opaque(node) or not node["is_counted"] for node in unpadded):
         return None
     gflop: Counter[str] = Counter()
-    for node in (node for node in nodes if node["work"]):
+    for node in (node for node in unpadded if node["work"]):
         gflop[node["type"]] += 2 * node["work"] / 1e9
     return Work(gflop=dict(gflop), gb=sum(node["bytes"] for node in nodes) / 1e9, operators=len(nodes))
 

@@ -10,9 +10,13 @@ from veribench.benchmarks.onnx.files import is_ort_format
 from veribench.benchmarks.onnx.graph_reader import load_without_weights
 from veribench.core.schema.profile import TOP_LEVEL
 
-PRODUCTS = re.compile(
-    "Conv|MatMul|Gemm|Attention|LSTM|GRU|RNN|Einsum"
-)  # A fused node is named for the one of these in it.
+# A fused node is named for the one of these in it.
+PRODUCTS = re.compile("Conv|MatMul|Gemm|Attention|LSTM|GRU|RNN|Einsum")
+# OpenVINO replaces these operators with nodes whose names show only their type.
+REPLACED_OPERATORS = {
+    **{kind: rf"{kind}(Sequence|Cell)_\d+" for kind in ("LSTM", "GRU", "RNN")},
+    "(Layer|Instance|Group)Normalization": r"MVN_\d+",
+}
 RUNTIME_ENDING = re.compile(r"(_token_\d+|_[A-Za-z][A-Za-z0-9]*|/[^/]*)$")
 MAX_FUSED_NODES = 6
 WRAPPED_ATTRIBUTES = ("model", "network")  # where our wrappers hold the user's module
@@ -26,7 +30,9 @@ class LayerNames:
         weights = {tensor.name for tensor in graph.initializer} if graph else set()
         self._nodes = [node for node in graph.node if node.op_type != "Constant"] if graph else []
         self._producers = {name: index for index, node in enumerate(self._nodes) for name in node.output}
-        self._by_name = self._producers | {node.name: index for index, node in enumerate(self._nodes) if node.name}
+        # ONNX Runtime calls a node without a name by its operator and its place in the file.
+        names = {node.name or f"{node.op_type}_{index}": index for index, node in enumerate(self._nodes)}
+        self._by_name = self._producers | names
         self._is_wrapped = any("['veribench." in _metadata(node).get("class_hierarchy", "") for node in self._nodes)
         self._is_from_torch = any("name_scopes" in _metadata(node) for node in self._nodes)
         self._layers: list[str] = []
@@ -45,6 +51,7 @@ class LayerNames:
         that the runtime added, such as a change of layout, counts towards the layer before it.
         """
         members = {name: self._find_all(clues) for name, clues in executed.items()}
+        self._add_replaced_nodes(members)
         self._add_fused_nodes(members)
         layers, latest = {}, TOP_LEVEL
         for name, indices in members.items():
@@ -52,8 +59,8 @@ class LayerNames:
             names = [layer for index in indices for layer in (self._layers[index], self._folded.get(index)) if layer]
             if not self._nodes:
                 names = [layer_in_name(clue) for clue in executed[name]]
-            layers[name] = list(dict.fromkeys(names)) or [latest]
-            latest = layers[name][0]
+            latest, *fused = dict.fromkeys(names or [latest])
+            layers[name] = [latest, *(layer for layer in fused if layer != TOP_LEVEL)]
         return layers
 
     def _layer_of(self, node: Any, weights: set[str]) -> str:
@@ -76,7 +83,9 @@ class LayerNames:
 
     def _as_the_user_names_it(self, name: str) -> str:
         first, _, rest = name.partition(".")
-        return (rest if self._is_wrapped and first in WRAPPED_ATTRIBUTES else name) or TOP_LEVEL
+        if self._is_wrapped:
+            return rest if rest and first in WRAPPED_ATTRIBUTES else TOP_LEVEL
+        return name or TOP_LEVEL
 
     def _find_all(self, clues: Sequence[str]) -> list[int]:
         return sorted({index for clue in clues if (index := self._find(clue)) is not None})
@@ -103,6 +112,20 @@ class LayerNames:
                     return [*path[1:], source]
                 paths.append([*path, source])
         return []
+
+    def _add_replaced_nodes(self, members: dict[str, list[int]]) -> None:
+        """Match the nodes that OpenVINO renamed with the file's, in order. Each direction of an RNN is one node."""
+        for operator, replacement in REPLACED_OPERATORS.items():
+            executed = [name for name in members if re.fullmatch(replacement, name)]
+            indices = [
+                index
+                for index, node in enumerate(self._nodes)
+                if re.fullmatch(operator, node.op_type)
+                for _ in range(2 if any(attribute.s == b"bidirectional" for attribute in node.attribute) else 1)
+            ]
+            if len(executed) == len(indices):
+                for name, index in zip(executed, indices, strict=True):
+                    members[name] = [index, *(other for other in members[name] if other != index)]
 
     def _add_fused_nodes(self, members: dict[str, list[int]]) -> None:
         """Give each node of the file that no executed node names to the one that must have absorbed it.

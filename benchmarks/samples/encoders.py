@@ -45,6 +45,10 @@ class Encoder(ABC):
         """Return each sample's inputs. Texts are padded to the `padded_length` of the longest."""
         return list(map(self, samples))
 
+    def encode_afresh(self, samples: Sequence[Sample]) -> list[Arrays]:
+        """Return each sample's inputs, without reusing any work that was done while it was read."""
+        return self.encode_batch(samples, lambda longest: longest)
+
     def warnings(self) -> list[Notice]:
         """Return what the user should know about the samples that were read."""
         return []
@@ -213,6 +217,10 @@ class TextEncoder(Encoder):
         rows = list(map(self._tokens, samples))
         length = padded_length(max(len(row["input_ids"]) for row in rows))
         return [self._padded(row, min(length, self.settings["most_tokens"] or length)) for row in rows]
+
+    def encode_afresh(self, samples: Sequence[Sample]) -> list[Arrays]:
+        self._tokens.cache_clear()
+        return super().encode_afresh(samples)
 
     def _padded(self, tokens: Any, length: int) -> Arrays:
         """Return one text's inputs padded to `length`, with the mask of its real tokens."""

@@ -62,12 +62,14 @@ FUSED_OPERATORS: dict[str, Callable[..., float]] = {
     # Each row goes through one of the experts.
     **dict.fromkeys(["_grouped_mm", "grouped_mm_fallback"], lambda rows, experts, *_: rows.numel() * experts.shape[-1]),
     "mv": lambda matrix, vector: matrix.numel(),
-    "addmv": lambda bias, matrix, vector: matrix.numel(),
+    **dict.fromkeys(["addmv", "addmv_"], lambda bias, matrix, vector: matrix.numel()),
+    **dict.fromkeys(["addmm_", "baddbmm_"], lambda bias, left, right: left.numel() * right.shape[-1]),
     "dot": lambda left, right: left.numel(),
 }
 # Any of these that is not counted above multiplies, so a call that runs it has more work than we can tell.
 UNCOUNTED_OPERATORS = re.compile(
-    r"fft|cdist|rnn|lstm|gru|mm$|matmul|linalg|trilinear|^(mkldnn_)?linear|conv(?!ert)|sparse|attention"
+    r"fft|cdist|rnn|lstm|gru|mm_?$|matmul|trilinear|^(mkldnn_)?linear|conv(?!ert)|sparse|attention"
+    r"|linalg(?!_vector_norm|_cross)"
 )
 KNOWN_NAMESPACES = ("aten", "prims", "quantized", "quantized_decomposed", "torchvision", "profiler", "torchao")
 LOOKUPS = ("embedding", "index", "index_select", "gather")  # They read only as much of a table as they return.
@@ -97,6 +99,9 @@ def _moved_bytes(name: str, inputs: list[torch.Tensor], outputs: list[torch.Tens
         return 0
     if name in LOOKUPS:
         return 2 * sum(map(_size_bytes, outputs))
+    if name.startswith("_embedding_bag") and "backward" not in name:
+        table, rows = inputs[:2]
+        return rows.numel() * _size_bytes(table) // len(table) + _size_bytes(outputs[0])
     if name in PARTIAL_WRITES or name == "copy_":
         return 2 * sum(map(_size_bytes, inputs[1:]))
     return sum(map(_size_bytes, [*inputs, *outputs]))
@@ -106,9 +111,12 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def _quantized_work(packed: Any, output: torch.Tensor) -> float:
-    """Return the multiply-adds of a quantized layer: one for each output and each weight of its filter."""
-    return output.numel() * packed.unpack()[0][0].numel()
+def _quantized_recurrent_weights(name: str, steps: torch.Tensor, state: torch.Tensor, output: torch.Tensor) -> int:
+    """Return the number of weights in all the layers and directions of a quantized LSTM or GRU."""
+    width, all_directions = state.shape[-1], output.shape[-1]
+    layers = len(state) * width // all_directions
+    inputs = steps.shape[-1] + (layers - 1) * all_directions + layers * width
+    return (4 if name.endswith("lstm") else 3) * all_directions * inputs
 
 
 def _is_training(func: Any, args: Any, kwargs: Any) -> bool:
@@ -181,15 +189,18 @@ class WorkCounter(TorchDispatchMode):
         elif name in FUSED_OPERATORS:
             work = FUSED_OPERATORS[name](*args)
         elif name in ("quantized_lstm", "quantized_gru"):
-            state = tensors[1]  # its axes are layers times directions, batch, and width
-            gates = 4 if name.endswith("lstm") else 3
-            width = state.shape[-1]
-            work, kind = math.prod(first.shape[:-1]) * len(state) * gates * width * (first.shape[-1] + width), "int8"
+            state = next(tensor for tensor in inputs[1:] if tensor.dim() == 3)
+            weight_count = _quantized_recurrent_weights(name, first, state, outputs[0])
+            work, kind = math.prod(first.shape[:-1]) * weight_count, "int8"
+            self.moved_bytes += weight_count
+            moved += weight_count
         elif func.namespace == "quantized" and name.startswith(("linear", "conv")) and "pack" not in name:
             packed: Any = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
-            work, kind = _quantized_work(packed, output), "fp16" if "fp16" in name else "int8"
-            self.moved_bytes += (weight_bytes := _size_bytes(packed.unpack()[0]))
-            moved += weight_bytes
+            filters = packed.unpack()[0]
+            work = (first if "transpose" in name else output).numel() * filters[0].numel()
+            kind = "fp16" if "fp16" in name else "int8"
+            self.moved_bytes += _size_bytes(filters)
+            moved += _size_bytes(filters)
         else:
             self._is_countable &= func.namespace in KNOWN_NAMESPACES and not UNCOUNTED_OPERATORS.search(name)
             return

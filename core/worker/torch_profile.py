@@ -47,8 +47,9 @@ def _layer_names(model: Any) -> dict[int, str]:
     names = {}
     for prefix, part in modules_of(model).items():
         for name, layer in part.named_modules(prefix=prefix):
-            is_inside = wrapped and name.partition(".")[0] == wrapped
-            names[id(layer)] = (name.partition(".")[2] if is_inside else name) or TOP_LEVEL
+            first, _, rest = name.partition(".")
+            own_name = rest if first == wrapped else ""
+            names[id(layer)] = (own_name if wrapped else name) or TOP_LEVEL
     return names
 
 

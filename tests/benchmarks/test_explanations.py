@@ -46,6 +46,72 @@ def test_attention_is_counted_on_every_runtime(bench):
 
 
 @pytest.mark.model
+def test_layers_that_runtimes_pad_transpose_or_rename_are_counted_and_named(bench):
+    words = ["--model", f"{MODELS}:Awkward", "--shape", "2,3,12,12", "--batch-axis", 0, "--profile"]
+    at_each_step = 20 * 27 + 24 * 20 + 2 * 4 * 8 * (24 + 8 + 16 + 8) + 3 * 8 * (16 + 8) + 24 * 24
+    for result in bench(*words, *RUNTIMES, *CPU).passed():
+        assert result["metrics"]["gflop_per_sample"] == pytest.approx(2 * 100 * at_each_step / 1e9), result["id"]
+        assert {"stem", "mix", "norm", "lstm", "gru"} <= {layer["name"] for layer in result["profile"]["layers"]}
+
+
+@pytest.mark.model
+def test_onnx_nodes_without_names_are_profiled_by_their_outputs(bench):
+    import numpy as np
+    from onnx import TensorProto, helper, numpy_helper, save
+
+    weights = numpy_helper.from_array(np.eye(64, dtype=np.float32))
+    nodes = [
+        helper.make_node("Constant", [], ["weights"], value=weights),
+        helper.make_node("MatMul", ["x", "weights"], ["hidden"]),
+        helper.make_node("Softmax", ["hidden"], ["y"]),
+    ]
+    x, y = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 64])] for name in "xy")
+    graph = helper.make_graph(nodes, "unnamed", x, y)
+    save(helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]), "unnamed.onnx")
+    (result,) = bench("--model", "unnamed.onnx", "--framework", "onnx", "--profile", *CPU).passed()
+    assert [layer["name"] for layer in result["profile"]["layers"]][:2] == ["hidden", "y"]
+
+
+@pytest.mark.model
+def test_pytorch_counts_quantized_in_place_and_pooled_layers():
+    from veribench.core.worker.torch_counter import WorkCounter
+
+    import torch
+    from torch import nn
+    from torch.ao.nn import quantized
+
+    def work(layer, *inputs):
+        with torch.inference_mode(), WorkCounter() as counter:
+            layer(*inputs)
+        return counter.work()
+
+    lstm = quantized.dynamic.LSTM(24, 8, 2, bidirectional=True)
+    assert work(lstm, torch.ones(5, 2, 24)).gflop == {"int8": 2 * 10 * 2 * 4 * 8 * (24 + 8 + 16 + 8) / 1e9}
+    image = torch.quantize_per_tensor(torch.ones(1, 4, 5, 5), 1, 0, torch.quint8)
+    assert work(quantized.ConvTranspose2d(4, 6, 2, 2), image).gflop == {"int8": 2 * 100 * 6 * 4 / 1e9}
+    assert work(torch.ones(2, 4).addmm_, torch.ones(2, 3), torch.ones(3, 4)).gflop == {"fp32": 2 * 24 / 1e9}
+    assert 4 * 6 * 8 <= 1e9 * work(nn.EmbeddingBag(10_000, 8), torch.ones(2, 3, dtype=torch.long)).gb < 400
+
+
+@pytest.mark.model
+def test_the_preprocessing_of_texts_includes_tokenizing_them(monkeypatch):
+    from veribench.benchmarks.samples import encoders
+
+    texts = []
+
+    def tokenizer(text, **_):
+        texts.append(text)
+        return {"input_ids": [1], "attention_mask": [1]}
+
+    monkeypatch.setattr(encoders, "load_tokenizer", lambda *_: tokenizer)
+    settings = {"prompt": "", "lowercase": False, "most_tokens": 8, "padding_side": "right", "pad_token_id": 0}
+    encoder = encoders.TextEncoder(".", settings, ["input_ids"])
+    encoder.length("read before")
+    encoder.encode_afresh(["read before"])
+    assert texts == ["read before"] * 2
+
+
+@pytest.mark.model
 def test_the_ceilings_are_really_measured_and_a_tiny_model_is_all_overhead(bench):
     words = ["--model", f"{MODELS}:tiny", "--shape", "1,8", *CPU]
     (result,) = bench(*words, env={"VERIBENCH_CACHE": bench.cwd / "cache"}).passed()

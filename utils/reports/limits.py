@@ -11,7 +11,7 @@ from veribench.core.schema import Result
 from veribench.core.schema.profile import Ceilings, Work
 from veribench.utils.reports.charts import Chart, Mark, cell_label
 from veribench.utils.reports.tables import Table, label_columns, make_table, short_name
-from veribench.utils.reports.text import format_number
+from veribench.utils.reports.text import first_few, format_number
 
 MAX_EXPLAINED = 6
 GOOD_PERCENT = 60  # From this share of a ceiling on, better kernels have little left to gain.
@@ -33,9 +33,11 @@ def _counted(results: Iterable[Result]) -> list[Result]:
     return [result for result in results if result.work and has_valid_timings(result)]
 
 
-def limits_table(results: Iterable[Result]) -> Table | None:
+def limits_table(results: Sequence[Result]) -> Table | None:
     """Return the table of each counted cell's work and shares of the ceilings, or None if no cell was counted."""
     counted = _counted(results)
+    left_out = [short_name(result) for result in results if not result.work and has_valid_timings(result)]
+    notes = [*_notes(counted), *([f"The work could not be counted for {first_few(left_out, 3)}."] if left_out else [])]
     rows = [
         label_columns(result)
         | {"Batch": str(result.batch_size or "")}
@@ -43,9 +45,7 @@ def limits_table(results: Iterable[Result]) -> Table | None:
         | {"Bound": result.bound or ""}
         for result in counted
     ]
-    return (
-        make_table("how close to the hardware's limits", rows, {"Batch", *COLUMNS}, _notes(counted)) if rows else None
-    )
+    return make_table("how close to the hardware's limits", rows, {"Batch", *COLUMNS}, notes) if rows else None
 
 
 def _notes(results: Sequence[Result]) -> Iterator[str]:
@@ -53,8 +53,12 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
     if any(work.phase != "call" for result in results for work in result.work or ()):
         yield LLM_NOTE
     for metric, note in {"peak_compute_percent": OVER_COMPUTE, "peak_bandwidth_percent": OVER_BANDWIDTH}.items():
-        if any(result.metrics.get(metric, 0) > 100 for result in results):
+        if any(result.metrics.get(metric, 0) > 100 and not _has_doubtful_ceilings(result) for result in results):
             yield note
+
+
+def _has_doubtful_ceilings(result: Result) -> bool:
+    return bool(result.ceilings and result.ceilings.was_busy)
 
 
 def _device_name(result: Result) -> str:
@@ -94,6 +98,8 @@ def _explain(result: Result, work: Work, ceilings: Ceilings) -> str:
     compute, bandwidth = (share or 0 for share in utilization(work, ceilings))
     is_decoding, bound = work.phase == "decode", bound_of(work, ceilings)
     subject = "Decoding" if is_decoding else "It"
+    if _has_doubtful_ceilings(result) and max(compute, bandwidth) > 100:
+        return f"{subject} passes ceilings that were measured on a busy machine. Measure it again on an idle one."
     if bound == "overhead":
         shares = (
             f"{subject} uses only {compute:.2g}% of the compute ceiling and {bandwidth:.2g}% of the memory bandwidth"
@@ -119,7 +125,8 @@ def _explain(result: Result, work: Work, ceilings: Ceilings) -> str:
         reads = f"{subject} {'reads' if is_decoding else 'moves'} {bandwidth:.0f}% of the memory bandwidth"
         if bandwidth > 100:
             return f"{reads}, since much of its data fits in the cache. A narrower precision would move fewer bytes."
-        fewer_bytes = "smaller weights" if is_decoding else "a narrower precision or fused operators"
+        fusing = " or fused operators" if (work.operators or 0) > 1 else ""
+        fewer_bytes = "smaller weights" if is_decoding else f"a narrower precision{fusing}"
         if bandwidth >= GOOD_PERCENT:
             return f"{reads}, so only {fewer_bytes} will speed it up."
         return f"{reads}, so {fewer_bytes} would speed it up, and so might another runtime."

@@ -7,6 +7,7 @@ from veribench.core.analysis.metrics.definitions import DEVICE_MEMORY_METRICS
 from veribench.core.analysis.metrics.readings import reported_headline, reported_value, typical_latency_ms
 from veribench.core.analysis.ranking.gaps import TIE_WITHIN_PERCENT
 from veribench.core.analysis.ranking.rankings import RankedCell, Ranking, is_ranked_by_decoding
+from veribench.core.common.formatting import pluralize
 from veribench.core.schema import Finding, Result, Run
 from veribench.core.schema.axes import DEFAULTS
 from veribench.core.schema.run import Duel
@@ -130,6 +131,6 @@ def finding_lines(run: Run) -> list[tuple[str, str]]:
     names = {result.id: short_name(result) for result in run.results}
     lines = []
     for kind, (first, *rest) in by_kind.items():
-        more = f" (and {len(rest)} more)" if rest else ""
+        more = f" (also in {pluralize(len(rest), 'other cell')})" if rest else ""
         lines.append((kind, f"{names.get(first.id, first.id)}: {first.evidence}{more}. Next: {first.next_step}."))
     return lines

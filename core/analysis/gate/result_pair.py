@@ -24,8 +24,8 @@ from veribench.core.schema import Result
 # Memory that is not gated gets a note if it grows both by this factor and by this amount.
 MEMORY_RISE_FACTOR = 1.25
 MIN_MEMORY_RISE_GB = 0.02
-# Each field of `Ran` whose change gets a note, with the words that lead up to its value.
 SIZE_TOLERANCE = 0.001  # Runtimes count a model's work and parameters a little differently.
+# Each field of `Ran` whose change gets a note, with the words that lead up to its value.
 NOTED_FIELDS = {
     "device": "on",
     "device_name": "on",
@@ -48,6 +48,15 @@ class MatchedMetrics:
     )  # the baseline's and the candidate's, to test
     changes: list[Change] = field(default_factory=list)  # the verdicts that need no test
     notes: list[str] = field(default_factory=list)
+
+
+def changed_sizes(before: Result, after: Result) -> dict[str, tuple[float, float]]:
+    """Return the old and the new value of the model's FLOPs and of its parameters, for each that changed."""
+    subjects = {"gflop_per_sample": "GFLOP per sample", "parameters": "parameters"}
+    sizes = {subject: (before.metrics.get(name), after.metrics.get(name)) for name, subject in subjects.items()}
+    return {
+        name: (old, new) for name, (old, new) in sizes.items() if old and new and abs(new / old - 1) > SIZE_TOLERANCE
+    }
 
 
 class ResultPair:
@@ -161,11 +170,9 @@ class ResultPair:
                 notes.append(f"now runs {phrase} {new}, was {old}")
         if before.ran.model and after.ran.model and before.ran.model != after.ran.model:
             notes.append(f"the server now answers as {after.ran.model}, was {before.ran.model}")
-        for name, subject in {"gflop_per_sample": "GFLOP per sample", "parameters": "parameters"}.items():
-            old_size, new_size = before.metrics.get(name), after.metrics.get(name)
-            if old_size and new_size and abs(new_size / old_size - 1) > SIZE_TOLERANCE:
-                sizes = (f"{size:,.0f}" if size >= 1000 else f"{size:.4g}" for size in (old_size, new_size))
-                notes.append(f"the {subject} went from {' to '.join(sizes)} ({new_size / old_size - 1:+.1%})")
+        for subject, (old_size, new_size) in changed_sizes(before, after).items():
+            sizes = (f"{size:,.0f}" if size >= 1000 else f"{size:.4g}" for size in (old_size, new_size))
+            notes.append(f"the {subject} went from {' to '.join(sizes)} ({new_size / old_size - 1:+.1%})")
         if before.weights_digest != after.weights_digest:
             notes.append("the weights changed")
         if "random" in (before.spec.weights, after.spec.weights) and "weights=random" not in after.id:

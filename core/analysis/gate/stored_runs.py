@@ -9,7 +9,7 @@ from statistics import median
 
 from veribench.core.analysis import significance
 from veribench.core.analysis.gate.drift import ASSUMED_RUN_VARIANCE, Drift, drift_between
-from veribench.core.analysis.gate.result_pair import ResultPair
+from veribench.core.analysis.gate.result_pair import ResultPair, changed_sizes
 from veribench.core.analysis.gate.verdicts import (
     CellVerdict,
     Change,
@@ -20,6 +20,7 @@ from veribench.core.analysis.gate.verdicts import (
     verdict_from_statuses,
     worst_verdict,
 )
+from veribench.core.analysis.metrics.layers import layers_to_blame
 from veribench.core.analysis.metrics.readings import MetricReading, metric_family, read_metric, timed_figures
 from veribench.core.common.formatting import pluralize
 from veribench.core.schema import HistoryEntry, Result, Run
@@ -160,6 +161,9 @@ def compare_runs(baseline: Run, candidate: Run, gate: GateSettings, history: Ite
         if test.rounds_to_settle and cell.verdict == "inconclusive":
             cell.rounds_to_settle = max(test.rounds_to_settle, cell.rounds_to_settle or 0)
     ordered = [cells[name] for name in old | new]
+    has_new_model = any(
+        changed_sizes(old[name], new[name]) or layers_to_blame(cells[name].layers or []) for name in changes
+    )
     return Comparison(
         baseline=baseline.run_id,
         candidate=candidate.run_id,
@@ -167,7 +171,7 @@ def compare_runs(baseline: Run, candidate: Run, gate: GateSettings, history: Ite
         cells=ordered,
         runs=(baseline, candidate),
         system_differences=system_differences(baseline.system, candidate.system),
-        notes=_general_notes(ordered, tests, gate) + _notes_on_runs(baseline, candidate),
+        notes=_general_notes(ordered, tests, gate, has_new_model) + _notes_on_runs(baseline, candidate),
     )
 
 
@@ -296,8 +300,10 @@ def _rounds_to_settle(
     return rounds if rounds <= MAX_SUGGESTED_ROUNDS else None
 
 
-def _general_notes(cells: list[CellVerdict], tests: list[_MetricTest], gate: GateSettings) -> list[str]:
-    """Return the notes that concern the whole comparison, and not one cell."""
+def _general_notes(
+    cells: list[CellVerdict], tests: list[_MetricTest], gate: GateSettings, has_new_model: bool
+) -> list[str]:
+    """Return the notes that concern the whole comparison. A change in a model clears the machine of suspicion."""
     notes = []
     if moved := sum(cell.verdict == "device_changed" for cell in cells):
         notes.append(f"The device changed for {pluralize(moved, 'cell')}: check the driver, the wheel and --device.")
@@ -317,7 +323,7 @@ def _general_notes(cells: list[CellVerdict], tests: list[_MetricTest], gate: Gat
             "to vary by 5%. A longer history, or live pairs (--baseline, --candidate), give a narrower interval."
         )
     slowdowns = [(-1 if cell.higher_is_better else 1) * (cell.change_percent or 0) for cell in measured]
-    if len(slowdowns) > 1 and not any(cell.method == "rounds+history" for cell in measured):
+    if len(slowdowns) > 1 and not has_new_model and not any(cell.method == "rounds+history" for cell in measured):
         shift = median(slowdowns)
         moved_together = sum(value * shift > 0 and abs(value) > abs(shift) / 3 for value in slowdowns)
         if abs(shift) > gate.threshold / 2 and moved_together >= 0.9 * len(slowdowns):

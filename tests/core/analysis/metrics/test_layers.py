@@ -58,6 +58,36 @@ def test_in_seeded_noise_the_costlier_layer_is_blamed_and_a_slowdown_of_all_blam
         )
 
 
+def blamed(before, after):
+    return {change.name for change in layers_to_blame(compare_layers(profiled(before), profiled(after)))}
+
+
+@pytest.mark.parametrize("count", [2, 8, 12, 16])
+def test_any_number_of_costlier_layers_is_blamed_while_others_stay_the_same(count):
+    costlier = dict.fromkeys(list(EVEN)[:count], 2)
+    assert blamed(EVEN, EVEN | costlier) == blamed(EVEN | costlier, EVEN) == set(costlier)
+
+
+def test_time_outside_the_layers_is_blamed_only_for_most_of_a_change():
+    assert blamed(EVEN, EVEN | {UNATTRIBUTED: 4}) == {UNATTRIBUTED}
+    assert blamed(EVEN, EVEN | {"block3": 4, UNATTRIBUTED: 1}) == {"block3"}
+
+
+def test_a_layer_that_was_only_renamed_or_stayed_the_same_is_not_blamed():
+    renamed = {name.replace("block0", "stem"): ms for name, ms in EVEN.items()}
+    assert blamed(EVEN, renamed | {"block3": 4}) == {"block3"}
+    assert blamed(EVEN, dict.fromkeys(EVEN, 0.7) | {"block3": 12, "block4": 1.05}) == {"block3"}
+
+
+def test_the_machine_is_not_suspected_when_the_model_changed(cli):
+    def two_cells(ms, gflop):
+        return [result(name, [ms, 1.001 * ms, 1.002 * ms], metrics={"gflop_per_sample": gflop}) for name in "ab"]
+
+    files, old = "benchmark_results/run_0.json benchmark_results/run_1.json", run(*two_cells(10, 1), run_id="a")
+    texts = [cli(files, old, run(*two_cells(20, gflop), run_id="b"))[1] for gflop in (1, 2)]
+    assert ["moved together" in text for text in texts] == [True, False]
+
+
 def test_a_new_layer_is_named_and_one_that_another_runtime_fused_is_not():
     before, after = {"conv": 4, "fc": 1}, {"conv": 4, "norm": 2, "fc": 1}
     assert as_rows(compare_layers(profiled(before), profiled(after)))[0] == ("norm", 0, 2)
