@@ -25,10 +25,12 @@ from veribench.benchmarks.openvino.inspection import (
     timed_layers,
 )
 from veribench.benchmarks.task.timed_texts import typical_inputs
+from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator
 from veribench.core.schema import Profile, Ran
 from veribench.core.schema.profile import Work
 from veribench.core.worker.profiling import GraphCall, profiled_calls
+from veribench.utils.machine.cpu import describe_cpu, has_native_support
 
 
 class OpenVinoHarness(ArrayHarness):
@@ -87,7 +89,12 @@ class OpenVinoHarness(ArrayHarness):
         return list(inputs.infer(share_outputs=True).values())
 
     def observe(self, model: Any, inputs: Any) -> Ran:
-        return observe_compiled_model(model, self.spec)
+        ran, compute = observe_compiled_model(model, self.spec), self.spec.precision_info.compute
+        # On most CPUs without a half precision OpenVINO computes in fp32, but with AVX-512 it emulates bf16.
+        is_half = ran.device == "cpu" and compute in ("fp16", "bf16") and compute in (ran.precision_shares or {})
+        if is_half and not has_native_support(describe_cpu(), compute):
+            self.warnings.append(WarningKind.EMULATED_PRECISION.message(f"this CPU has no native {compute}"))
+        return ran
 
     def validate_result(self, model: Any, inputs: Any, output: Any, v: Validator) -> None:
         super().validate_result(model, inputs, output, v)

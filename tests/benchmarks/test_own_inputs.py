@@ -51,7 +51,8 @@ def test_a_variant_that_is_wrong_only_on_padded_batches_fails(bench, lengths):
 def test_an_onnx_file_is_timed_on_the_texts_unless_its_shape_is_given(bench, lengths):
     words = ["--model", "Xenova/all-MiniLM-L6-v2/onnx/model.onnx", "--data", "texts.txt", "--batch_size", 4, *CPU]
     (own,), (fixed,) = bench(*words).passed(), bench(*words, "--shape", "input_ids=B,20").passed()
-    assert (own["inputs"][0]["shape"], own["batches"]) == ([4, max(lengths) + 2], {"timed": 3, "available": 3})
+    assert own["inputs"][0]["shape"] == [4, max(lengths) + 2]
+    assert own["batches"] == {"timed": 3, "available": 3, "typical": 1}
     assert (fixed["inputs"][0]["shape"], "batches" in fixed) == ([4, 20], False)
 
 

@@ -44,7 +44,10 @@ def test_openvino_is_ranked_beside_onnx_and_labelled_by_its_kernels(bench):
         # Whatever the processor, an answer as exact as fp32's was computed in fp32.
         is_exact = found[half]["metrics"]["parity_relative_error"] < 1e-5
         assert found[half]["ran"]["precision"] == ("fp32" if is_exact else half)
-        assert has_native_support(describe_cpu(), half) or f"fp32 (asked {half})" in outcome.out
+        is_native = has_native_support(describe_cpu(), half)
+        assert not is_exact or f"fp32 (asked {half})" in outcome.out
+        is_emulated = any(warning.startswith("emulated precision") for warning in found[half].get("warnings", []))
+        assert is_emulated == (not is_exact and not is_native)
     assert found["fp32"]["profile"]["operators"][0]["name"] == "Convolution"
     assert strict_json((outcome.folder / found["fp32"]["artifacts"]["trace"]).read_text())[0]["ph"] == "X"
     ranked = outcome.out.partition("resnet18: ranked")[2].partition("Speed-up is over")[0]
