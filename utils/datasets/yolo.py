@@ -114,7 +114,7 @@ def _label_places(row: Row) -> list[Path]:
     beside = Path(row.file or "").with_suffix(".txt")
     parts = beside.parts
     places = [Path(*parts[:n], "labels", *parts[n + 1 :]) for n, part in enumerate(parts) if part.lower() == "images"]
-    return [*places[-1:], beside]
+    return [place.with_suffix(ending) for place in (*places[-1:], beside) for ending in (".txt", ".TXT")]
 
 
 def _label_file(row: Row) -> Path | None:
@@ -127,7 +127,7 @@ def _unmatched_label_files(images: DataSource) -> list[Path]:
     if all(map(_label_file, rows)):
         return []
     places = {place for row in rows for place in _label_places(row)}
-    files = {file for folder in {place.parent for place in places} for file in folder.glob("[!.]*.txt")}
+    files = {file for folder in {place.parent for place in places} for file in folder.glob("[!.]*.[tT][xX][tT]")}
     return sorted(file for file in files - places - {images.path} if file.name not in NAME_FILES)
 
 

@@ -51,7 +51,7 @@ class ComparisonDocument:
 
 
 def _signed_percent(value: float | None) -> str:
-    return "" if value is None else f"{value:+,.1f}%"
+    return "" if value is None else f"{round(value, 1) + 0:+,.1f}%"
 
 
 def format_change(change: Change) -> str:

@@ -56,6 +56,7 @@ def boxes_in(path, columns=None):
             {"d/x.yml": "val: v.txt\nnames: [cat, dog]", "d/v.txt": "./images/0.png\nimages/1.png"},
             "d/x.yml",
         ),
+        ("d/images", "d/labels/0.TXT", {"d/data.yaml": "names: [cat, dog]"}, "d/images"),
         ("d", "d/0.txt", {"d/classes.txt": "\ufeffcat\r\ndog\r\n"}, "d"),
     ],
 )
