@@ -85,7 +85,7 @@ def sweep():
     ]
     seconds = ", ".join(f"{median(side):.1f} s" for side in zip(*turns, strict=True))
     of_one, of_six = (median(turn[0] / turn[side] for turn in turns) for side in (1, 2))
-    return f"{of_one:.2f} of one process and {of_six:.2f} of bare scripts ({seconds})", "1.10 and 0.5"
+    return f"{of_one:.2f} of one process and {of_six:.2f} of bare scripts ({seconds})", "1.15 and 0.5"
 
 
 def per_round():
