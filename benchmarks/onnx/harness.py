@@ -242,7 +242,9 @@ class OnnxHarness(TaskHarness):
     def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:
         rows = typical_inputs(self.task)
         runs = profiled_runs(self.task.state["onnx"], self.spec, rows, self._fixed_sizes, profiled_calls(), trace)
-        calls = [GraphCall([(node["name"], node["operator"], node["ms"]) for node in nodes], ms) for nodes, ms in runs]
+        calls = [
+            GraphCall([(node["outermost"], node["operator"], node["ms"]) for node in nodes], ms) for nodes, ms in runs
+        ]
         output = self.run_step(model, inputs)
         profile = self.profile_graph(model, inputs, calls, None if self._runs_asynchronously else self._name_layers)
         if io_device(self.spec)[0] != "cpu":

@@ -35,6 +35,7 @@ DATA_DEPENDENT_SHAPE_OPERATORS = ("NonZero", "NonMaxSuppression", "Compress", "U
 
 VIEW_OPERATORS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Shape", "Size")
 UNCOUNTED_OPERATORS = re.compile("Einsum|DFT|STFT|MoE|TreeEnsemble|SVM|LinearClassifier|LinearRegressor|CDist")
+CONTROL_FLOW_OPERATORS = ("Loop", "If", "Scan")
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 BLOCKED_LAYOUT_OPERATOR = "ReorderOutput"  # It ends a part of the graph whose channels are padded to whole blocks.
 NUMBER_BYTES = {name: number_type.size_bytes for name, number_type in NUMBER_TYPES.items()} | {"int64": 8, "bool": 1}
@@ -70,8 +71,21 @@ def profiled_runs(
     by_run: list[list[Node]] = [[] for _ in starts]
     for event in events:
         if event.get("name", "").endswith("_kernel_time"):
-            by_run[max(0, bisect.bisect_right(starts, event["ts"]) - 1)].append(_node_from_event(event, tf32))
+            nodes, node = by_run[max(0, bisect.bisect_right(starts, event["ts"]) - 1)], _node_from_event(event, tf32)
+            if node["operator"] in CONTROL_FLOW_OPERATORS:
+                _separate_from_body(node, nodes)
+            nodes.append(node)
     return [(nodes, durations_ms[start]) for nodes, start in zip(by_run, starts, strict=True)][1:]
+
+
+def _separate_from_body(parent: Node, finished: list[Node]) -> None:
+    """Take the time of a loop's or a branch's own nodes, which finished just before it, out of its time."""
+    for node in reversed(finished):
+        if node["thread"] == parent["thread"]:
+            if node["start_us"] < parent["start_us"]:
+                return
+            node["outermost"] = parent["name"]
+            parent["ms"] = max(0, parent["ms"] - node["ms"])
 
 
 def executed_nodes(path: str, spec: Spec, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> list[Node]:
@@ -83,7 +97,7 @@ def executed_nodes(path: str, spec: Spec, inputs: Mapping[str, np.ndarray], size
         graph = _optimised_graph(path, spec, sizes)
         filters = _filter_sizes(graph)
         for node in uncounted:
-            node["work"] = node["elements"] * filters.get(node["name"], [1, 1])[1]
+            node["work"] = node["filtered_elements"] * filters.get(node["name"], [1, 1])[1]
             node["bytes"] += math.prod(filters.get(node["name"], [0])) * NUMBER_BYTES.get(node["type"], 4)
             node["is_counted"] = node["name"] in filters
         _label_packed_products(packed, graph)
@@ -99,16 +113,23 @@ def _node_from_event(event: dict[str, Any], tf32: bool) -> Node:
     kind = TYPES.get(operands[0][0], operands[0][0]) if operands else ""
     if operator.startswith("DynamicQuantize"):  # floats go in, integers multiply
         kind = "int8"
+    name, filtered = event["name"].removesuffix("_kernel_time"), operands if "ConvTranspose" in operator else results
+    # A cache that is updated in place is only partly filled, and its shape does not say how far.
+    has_fixed_cache = operator == "GroupQueryAttention" and any(present in operands for present in results[1:])
     return {
-        "name": event["name"].removesuffix("_kernel_time"),
+        "name": name,
+        "outermost": name,  # the node of the main graph that it runs in
+        "thread": event.get("tid"),
+        "start_us": event["ts"],
         "operator": operator,
         "provider": args["provider"],
         "ms": event["dur"] / 1000,
         "type": "tf32" if kind == "fp32" and tf32 and args["provider"] == CUDA else kind,
-        "work": multiply_adds(operator, operands, results[0][1]) if operands and results else 0,
+        "work": multiply_adds(operator, operands, [shape for _, shape in results]) if operands and results else 0,
         "elements": math.prod(results[0][1]) if results else 0,
+        "filtered_elements": math.prod(filtered[0][1]) if filtered else 0,  # A convolution uses a filter for each.
         "bytes": _moved_bytes(operator, operands, results, NUMBER_BYTES.get(kind, 4)),
-        "is_counted": not UNCOUNTED_OPERATORS.search(operator),
+        "is_counted": not (UNCOUNTED_OPERATORS.search(operator) or has_fixed_cache),
     }
 
 
@@ -149,21 +170,26 @@ def _shared_size(first: list[int], result: list[int]) -> int:
     """Return the size that a matrix product sums over. A fused product may take its first operand transposed."""
     if len(first) < 2 or first[-2:-1] == result[-2:-1] or first[:-1] == result:
         return first[-1]
+    has_batch_in_front = all(size in (1, other) for size, other in zip(first[-3::-1], result[-3::-1], strict=False))
+    if has_batch_in_front and first[-1:] == result[-2:-1]:
+        return first[-2]
     return math.prod((Counter(first) - Counter(result[-len(first) : -1])).elements())
 
 
-def multiply_adds(operator: str, operands: Tensors, result: list[int]) -> float | None:
+def multiply_adds(operator: str, operands: Tensors, results: list[list[int]]) -> float | None:
     """Return a node's multiply-adds, or None for a convolution whose prepacked filters are not in the profile."""
-    first = operands[0][1]
+    first, result = operands[0][1], results[0]
     if "Conv" in operator:
         filters = next((shape for _, shape in operands[1:] if len(shape) > 2), None)
         return math.prod(first if "Transpose" in operator else result) * math.prod(filters[1:]) if filters else None
     if "MatMul" in operator or "Gemm" in operator:
         return math.prod(result) * _shared_size(first, result) if first else 0
     if "Attention" in operator and len(first) > 1:
-        if keys := next((shape for _, shape in operands[1:] if len(shape) > 2 and shape[-1] > 1), None):
-            return 2 * math.prod(result) * keys[-2]
-        return math.prod(result) * (2 * first[-2] + 3 * first[-1])  # It also projects its queries, keys and values.
+        is_given_keys = [len(shape) > 2 and kind == operands[0][0] for kind, shape in operands[1:3]] == [True, True]
+        with_the_past = [present[-2] for present in results[1:2] if len(present) > 3]
+        keys = max([operands[1][1][-2] if is_given_keys else first[1], *with_the_past])
+        projects = operator in ("Attention", "QAttention") and not is_given_keys  # its own queries, keys and values
+        return math.prod(result) * (2 * keys + (3 * first[-1] if projects else 0))
     if _gates(operator) and result:  # Its result may be the last step's state alone.
         return first[0] * math.prod(result[-3:]) * (first[-1] + result[-1]) * _gates(operator)
     return 0

@@ -43,8 +43,17 @@ def _recurrent_work(steps: torch.Tensor, input_weight: torch.Tensor, hidden_weig
     return math.prod(steps.shape[:-1]) * (input_weight.numel() + hidden_weight.numel())
 
 
-# Fused operators that torch's FLOP counter misses, each with a function that gives its multiply-adds.
-FUSED_OPERATORS: dict[str, Callable[..., float]] = {
+def _convolution_backward_work(
+    gradient: torch.Tensor, inputs: torch.Tensor, filters: torch.Tensor, *rest: Any
+) -> float:
+    """Return the multiply-adds of the wanted gradients. That of the inputs and that of the filters each take a pass."""
+    is_transposed, _, _, wanted = rest[-4:]
+    return (inputs if is_transposed else gradient).numel() * math.prod(filters.shape[1:]) * sum(wanted[:2])
+
+
+# Operators that torch's FLOP counter misses or gets wrong, each with a function that gives its multiply-adds.
+OWN_COUNTS: dict[str, Callable[..., float]] = {
+    "convolution_backward": _convolution_backward_work,  # torch's count ignores the groups
     "_scaled_dot_product_flash_attention_for_cpu": _attention_work,
     "_scaled_dot_product_flash_attention_for_cpu_backward": lambda _, *args: 2.5 * _attention_work(*args),
     "_scaled_dot_product_attention_math_for_mps": _attention_work,
@@ -184,10 +193,10 @@ class WorkCounter(TorchDispatchMode):
         self.moved_bytes += (moved := _moved_bytes(name, inputs, outputs))
         if first.is_floating_point():
             self._elements[kind, device_name] += first.numel()
-        if func.overloadpacket in flop_registry:
+        if name in OWN_COUNTS:
+            work = OWN_COUNTS[name](*args)
+        elif func.overloadpacket in flop_registry:
             work = flop_registry[func.overloadpacket](*args, **kwargs, out_val=output) / 2
-        elif name in FUSED_OPERATORS:
-            work = FUSED_OPERATORS[name](*args)
         elif name in ("quantized_lstm", "quantized_gru"):
             state = next(tensor for tensor in inputs[1:] if tensor.dim() == 3)
             weight_count = _quantized_recurrent_weights(name, first, state, outputs[0])

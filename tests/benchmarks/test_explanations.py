@@ -49,8 +49,9 @@ def test_attention_is_counted_on_every_runtime(bench):
 def test_layers_that_runtimes_pad_transpose_or_rename_are_counted_and_named(bench):
     words = ["--model", f"{MODELS}:Awkward", "--shape", "2,3,12,12", "--batch-axis", 0, "--profile"]
     at_each_step = 20 * 27 + 24 * 20 + 2 * 4 * 8 * (24 + 8 + 16 + 8) + 3 * 8 * (16 + 8) + 24 * 24
+    wanted = 2 * (100 * at_each_step + 3 * 144 * 5 * 16) / 1e9
     for result in bench(*words, *RUNTIMES, *CPU).passed():
-        assert result["metrics"]["gflop_per_sample"] == pytest.approx(2 * 100 * at_each_step / 1e9), result["id"]
+        assert result["metrics"]["gflop_per_sample"] == pytest.approx(wanted), result["id"]
         assert {"stem", "mix", "norm", "lstm", "gru"} <= {layer["name"] for layer in result["profile"]["layers"]}
 
 
@@ -73,6 +74,34 @@ def test_onnx_nodes_without_names_are_profiled_by_their_outputs(bench):
 
 
 @pytest.mark.model
+def test_onnx_counts_a_past_cache_and_a_broadcast_transpose_and_times_a_branch_once():
+    from veribench.benchmarks.onnx.inspection import profiled_runs
+    from veribench.core.schema import Spec
+
+    import numpy as np
+    import onnx
+
+    def executed(graph, **shapes):
+        inputs = ", ".join(f"float{shape} {name}" for name, shape in shapes.items())
+        header = '<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]>'
+        onnx.save(onnx.parser.parse_model(f"{header} graph ({inputs}) => {graph}"), "model.onnx")
+        rows = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+        return profiled_runs("model.onnx", Spec(device="cpu"), rows, {}, range(1))[0]
+
+    attention = """(float[1,1,64] y, float[1,4,512,16] keys, float[1,4,512,16] values)
+        { y, keys, values = com.microsoft.MultiHeadAttention<num_heads = 4>(x, x, x, , , , past, past) }"""
+    assert executed(attention, x=[1, 1, 64], past=[1, 4, 511, 16])[0][0]["work"] == 2 * 64 * 512
+    product = "(float[64,32,16] y) { turned = Transpose<perm = [0, 2, 1]>(a) y = MatMul(turned, b) }"
+    assert sum(node["work"] for node in executed(product, a=[1, 64, 32], b=[64, 64, 16])[0]) == 64 * 32 * 16 * 64
+    branch = """(float[256,256] y) { top = ReduceMax<keepdims = 0>(x) yes = Cast<to = 9>(top) [choice] y = If(yes)
+        <then_branch = a () => (float[256,256] square) { square = MatMul(x, x) },
+         else_branch = b () => (float[256,256] same) { same = Identity(x) }> }"""
+    nodes, call_ms = executed(branch, x=[256, 256])
+    assert [node["outermost"] for node in nodes if node["operator"] in ("MatMul", "If")] == ["choice"] * 2
+    assert sum(node["ms"] for node in nodes) <= call_ms
+
+
+@pytest.mark.model
 def test_pytorch_counts_quantized_in_place_and_pooled_layers():
     from veribench.core.worker.torch_counter import WorkCounter
 
@@ -87,8 +116,12 @@ def test_pytorch_counts_quantized_in_place_and_pooled_layers():
 
     lstm = quantized.dynamic.LSTM(24, 8, 2, bidirectional=True)
     assert work(lstm, torch.ones(5, 2, 24)).gflop == {"int8": 2 * 10 * 2 * 4 * 8 * (24 + 8 + 16 + 8) / 1e9}
-    image = torch.quantize_per_tensor(torch.ones(1, 4, 5, 5), 1, 0, torch.quint8)
-    assert work(quantized.ConvTranspose2d(4, 6, 2, 2), image).gflop == {"int8": 2 * 100 * 6 * 4 / 1e9}
+    integers = torch.quantize_per_tensor(torch.ones(1, 4, 5, 5), 1, 0, torch.quint8)
+    assert work(quantized.ConvTranspose2d(4, 6, 2, 2), integers).gflop == {"int8": 2 * 100 * 6 * 4 / 1e9}
+    depthwise, image = nn.Conv2d(8, 8, 3, groups=8), torch.ones(1, 8, 5, 5, requires_grad=True)
+    with WorkCounter() as counter:
+        depthwise(image).sum().backward()
+    assert counter.work().gflop == {"fp32": 3 * 2 * 72 * 9 / 1e9}
     assert work(torch.ones(2, 4).addmm_, torch.ones(2, 3), torch.ones(3, 4)).gflop == {"fp32": 2 * 24 / 1e9}
     assert 4 * 6 * 8 <= 1e9 * work(nn.EmbeddingBag(10_000, 8), torch.ones(2, 3, dtype=torch.long)).gb < 400
 

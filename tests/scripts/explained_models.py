@@ -44,9 +44,12 @@ class Awkward(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem, self.mix, self.norm = nn.Conv2d(3, 20, 3), nn.Conv2d(20, 24, 1), nn.LayerNorm(24)
+        self.up = nn.ConvTranspose2d(3, 5, 4, 2)
         self.lstm, self.gru = nn.LSTM(24, 8, 2, bidirectional=True, batch_first=True), nn.GRU(16, 8, batch_first=True)
 
     def forward(self, x):
         steps = self.norm(self.mix(self.stem(x)).flatten(2).transpose(1, 2))
         state = self.gru(self.lstm(steps)[0])[1][0]
-        return nn.functional.normalize(torch.cat([state, (steps.transpose(1, 2) @ steps).flatten(1)], 1))
+        return nn.functional.normalize(
+            torch.cat([state, (steps.transpose(1, 2) @ steps).flatten(1), self.up(x).flatten(1)], 1)
+        )

@@ -12,7 +12,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from veribench.core.analysis.metrics.layers import LayerChange, layers_to_blame
+from veribench.core.analysis.metrics.layer_blame import layers_to_blame
+from veribench.core.analysis.metrics.layers import LayerChange
 
 ROOT = Path(__file__).parent.parent.parent
 SIDE = (

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from veribench.core.analysis.metrics.layers import LayerChange, compare_layers, layers_to_blame
+from veribench.core.analysis.metrics.layer_blame import layers_to_blame
+from veribench.core.analysis.metrics.layers import LayerChange, compare_layers
 from veribench.core.analysis.ranking.rankings import Ranking
 from veribench.core.schema import Profile, Result
 from veribench.utils.reports.tables import Table, make_table, short_name
@@ -86,7 +87,7 @@ def describe_layer_changes(changes: Sequence[LayerChange]) -> str:
     if not blamed:
         cause = "look at what they share, such as the threads, the inputs, the libraries or the machine"
         moved = "slowed down" if after > before else "sped up"
-        return f"{whole}, and all the layers {moved} alike, so {cause}"
+        return f"{whole}, and the layers {moved} about alike, so {cause}"
     named = (
         f"{row.name} ({format_number(row.baseline_ms)} to {format_number(row.candidate_ms)} ms)"
         for row in blamed[:LAYERS_NAMED]

@@ -20,7 +20,7 @@ from veribench.core.analysis.gate.verdicts import (
     verdict_from_statuses,
     worst_verdict,
 )
-from veribench.core.analysis.metrics.layers import layers_to_blame
+from veribench.core.analysis.metrics.layer_blame import layers_to_blame
 from veribench.core.analysis.metrics.readings import MetricReading, metric_family, read_metric, timed_figures
 from veribench.core.common.formatting import pluralize
 from veribench.core.schema import HistoryEntry, Result, Run

@@ -1,22 +1,17 @@
-"""Compares two profiled results layer by layer, and finds the layers that explain their difference in speed."""
+"""Sets the layers of two profiled results side by side."""
 
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable
 
 from veribench.core.analysis.metrics.readings import typical_latency_ms
 from veribench.core.schema import BaseSchema, Profile, Result
 from veribench.core.schema.profile import TOP_LEVEL, UNATTRIBUTED
 
-# A layer is to blame if it differs from what the usual change would give by this share of the whole difference, by
-# this share of the call, and by this factor. Many smaller ones are to blame if they explain most of it between them.
-MIN_SHARE_OF_DIFFERENCE, MIN_SHARE_OF_CALL, MIN_FACTOR = 0.1, 0.015, 1.3
-STEADY_FACTOR, MIN_STEADY_SHARE = (
-    1.1,
-    0.15,
-)  # A part of the call is unchanged within this factor, and fair at this share.
+RENUMBERING_GAIN = 0.75  # Layers count as renumbered if that leaves under this share of the sides' differences.
 MIN_SHARED_TIME = 0.3  # With less of a call in layers that both results name, they are compared by operator.
+MAX_FUSED_LAYERS = 4  # A container whose numbers run further than this for each row does not count its layers.
 # The kinds of operator that every runtime has, each with the names that they give it.
 OPERATOR_KINDS = {
     "convolutions": r"conv(?!ert)",
@@ -52,22 +47,59 @@ def compare_layers(baseline: Result, candidate: Result) -> list[LayerChange]:
     fuses_alike = all(
         getattr(baseline, name) == getattr(candidate, name) for name in ("framework", "precision", "variant")
     )
-    rows = _rows_by_layer(old, new, fuses_alike) or [_rows_by_operator(side, fuses_alike) for side in (old, new)]
-    before, after = (_scaled(times, result) for times, result in zip(rows, (baseline, candidate), strict=True))
+    sides = [(old, baseline), (new, candidate)]
+    layers = [_scaled({layer.name: layer.ms for layer in profile.layers or ()}, result) for profile, result in sides]
+    before, after = _matched_layers(layers, fuses_alike) or [
+        _scaled(_rows_by_operator(profile, fuses_alike), result) for profile, result in sides
+    ]
     changes = [
-        LayerChange(name=name, baseline_ms=before.get(name, 0), candidate_ms=after.get(name, 0))
+        LayerChange(name=name, baseline_ms=_rounded(before.get(name, 0)), candidate_ms=_rounded(after.get(name, 0)))
         for name in before | after
     ]
     return sorted(changes, key=lambda change: -abs(change.change_ms)) if before and after else []
 
 
-def _rows_by_layer(old: Profile, new: Profile, fuses_alike: bool) -> list[dict[str, float]] | None:
-    """Return both sides' times by layer, or None if their layers have too few names in common."""
-    rows = [{layer.name: layer.ms for layer in side.layers or ()} for side in (old, new)]
+def _matched_layers(rows: list[dict[str, float]], fuses_alike: bool) -> list[dict[str, float]] | None:
+    """Return both sides' times under common names, or None if their layers have too few names in common."""
+    if fuses_alike:
+        rows = [_renumbered(*rows), _renumbered(*reversed(rows))]
     shared = (rows[0].keys() & rows[1].keys()) - {TOP_LEVEL, UNATTRIBUTED}
     if not shared or all(sum(times[name] for name in shared) < MIN_SHARED_TIME * sum(times.values()) for times in rows):
         return None
     return [_renamed(*rows), rows[1]] if fuses_alike else [_fold(times, shared) for times in rows]
+
+
+def _container_sizes(names: Iterable[str]) -> dict[str, int]:
+    """Return the number of children of each numbered container, by the start of their names, such as `blocks.`."""
+    sizes: defaultdict[str, int] = defaultdict(int)
+    for name in names:
+        for index in re.finditer(r"(?<![^.])\d+(?![^.])", name):
+            sizes[name[: index.start()]] = max(sizes[name[: index.start()]], int(index[0]) + 1)
+    return sizes
+
+
+def _renumbered(times: dict[str, float], other: dict[str, float]) -> dict[str, float]:
+    """Return the times with the other side's numbers, where that has more layers in a container such as a Sequential.
+
+    An inserted layer renumbers those after it. It is taken to be where the two sides then differ least.
+    """
+
+    def shifted(prefix: str, start: int, by: int) -> dict[str, float]:
+        index = re.compile(rf"(?<=^{re.escape(prefix)})\d+(?![^.])")
+        return {
+            index.sub(lambda found: str(int(found[0]) + by) if int(found[0]) >= start else found[0], name): ms
+            for name, ms in times.items()
+        }
+
+    def distance(rows: dict[str, float]) -> float:
+        return sum(abs(rows.get(name, 0) - other.get(name, 0)) for name in rows | other)
+
+    other_sizes = _container_sizes(other)
+    for prefix, size in _container_sizes(times).items():
+        if (added := other_sizes.get(prefix, 0) - size) > 0 and size <= len(times) * MAX_FUSED_LAYERS:
+            best = min((shifted(prefix, start, added) for start in range(size)), key=distance)
+            times = best if distance(best) < RENUMBERING_GAIN * distance(times) else times
+    return times
 
 
 def _renamed(old: dict[str, float], new: dict[str, float]) -> dict[str, float]:
@@ -104,52 +136,8 @@ def _rows_by_operator(profile: Profile, has_same_names: bool) -> dict[str, float
 def _scaled(times: dict[str, float], result: Result) -> dict[str, float]:
     total = sum(times.values())
     scale = (typical_latency_ms(result) or total) / total if total else 0
-    return {name: float(f"{scale * ms:.4g}") for name, ms in times.items()}
+    return {name: scale * ms for name, ms in times.items()}
 
 
-def usual_ratio(changes: Sequence[LayerChange]) -> float:
-    """Return the factor by which the usual layer changed: the median among those that take a noticeable time.
-
-    Of two middle values it is the one nearer to 1, so that one changed layer out of two still stands out. It is 1 if
-    most layers moved far while a fair part of the call did not, since nothing that they all share can do that.
-    """
-    total = sum(change.baseline_ms for change in changes)
-    floor = total / len(changes) / 10
-    ratios = sorted(
-        (change.candidate_ms / change.baseline_ms, change.baseline_ms)
-        for change in changes
-        if change.baseline_ms > floor and change.candidate_ms and change.name != UNATTRIBUTED
-    )
-    middle = ratios[(len(ratios) - 1) // 2 : len(ratios) // 2 + 1]
-    usual = min((ratio for ratio, _ in middle), key=_as_factor, default=1)
-    steady_ms = sum(ms for ratio, ms in ratios if _as_factor(ratio) <= STEADY_FACTOR)
-    shorter_call_ms = min(total, sum(change.candidate_ms for change in changes))
-    return 1 if _as_factor(usual) >= MIN_FACTOR and steady_ms >= MIN_STEADY_SHARE * shorter_call_ms else usual
-
-
-def _as_factor(ratio: float) -> float:
-    return max(ratio, 1 / ratio)
-
-
-def layers_to_blame(changes: Sequence[LayerChange]) -> list[LayerChange]:
-    """Return the layers that moved clearly further than the usual one, in the direction of the whole call.
-
-    It is empty if all the layers changed alike, as they do when the machine, the threads or the batch change.
-    """
-    if not changes:
-        return []
-    ratio, difference = usual_ratio(changes), sum(change.change_ms for change in changes)
-    direction, most_ms = (1 if difference > 0 else -1), abs(difference) / 2
-    explained = {}  # the milliseconds of the difference that each outlier explains
-    for change in changes:
-        expected, actual = ratio * change.baseline_ms, change.candidate_ms
-        larger, smaller = (actual, expected) if difference > 0 else (expected, actual)
-        ms = min(larger - smaller, direction * change.change_ms)
-        # The time outside the layers is a remainder, and so far noisier than they are.
-        if larger >= MIN_FACTOR * smaller and ms > (most_ms if change.name == UNATTRIBUTED else 0):
-            explained[change.name] = ms
-    call_ms = sum(change.baseline_ms for change in changes)
-    smallest = max(MIN_SHARE_OF_DIFFERENCE * abs(difference), MIN_SHARE_OF_CALL * call_ms)
-    large = {name: ms for name, ms in explained.items() if ms >= smallest}
-    is_spread = sum(large.values()) < most_ms <= sum(explained.values()) and most_ms >= MIN_SHARE_OF_CALL * call_ms
-    return [change for change in changes if change.name in (explained if is_spread else large)]
+def _rounded(ms: float) -> float:
+    return float(f"{ms:.4g}")

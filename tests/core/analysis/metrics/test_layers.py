@@ -3,7 +3,8 @@
 import json
 import random
 
-from veribench.core.analysis.metrics.layers import compare_layers, layers_to_blame
+from veribench.core.analysis.metrics.layer_blame import layers_to_blame
+from veribench.core.analysis.metrics.layers import compare_layers
 from veribench.core.schema.profile import UNATTRIBUTED, Layer, Operator, Profile
 from veribench.core.worker.profiling import GraphCall, profile_of_nodes
 
@@ -68,6 +69,29 @@ def test_any_number_of_costlier_layers_is_blamed_while_others_stay_the_same(coun
     assert blamed(EVEN, EVEN | costlier) == blamed(EVEN | costlier, EVEN) == set(costlier)
 
 
+def test_a_moderate_change_is_blamed_where_the_other_layers_are_steady():
+    assert blamed(EVEN | {"large": 80}, EVEN | {"large": 100}) == {"large"}
+    assert blamed(EVEN | {UNATTRIBUTED: 20}, EVEN | {UNATTRIBUTED: 25}) == {UNATTRIBUTED}
+    for count in (10, 12):
+        costlier = dict.fromkeys(list(EVEN)[:count], 1.25)
+        assert blamed(EVEN, EVEN | costlier) == set(costlier)
+
+
+@pytest.mark.parametrize(("count", "noise"), [(20, 0.04), (20, 0.15), (60, 0.2)])
+def test_a_noisy_slowdown_of_all_the_layers_seldom_blames_one(count, noise):
+    rng, before = random.Random(0), {f"block{number}": 1 for number in range(count)}
+    trials = [blamed(before, {name: 1.35 * rng.lognormvariate(0, noise) for name in before}) for _ in range(200)]
+    assert sum(map(bool, trials)) <= 10
+
+
+def test_layers_that_an_insertion_or_a_removal_renumbers_are_not_blamed():
+    short, long = (
+        {f"net.{n}.fc": ms for n, ms in enumerate(times)} for times in ([2, 0.1, 3, 0.2, 1], [2, 0.6, 0.1, 3, 0.2, 1])
+    )
+    assert blamed(short, long) == blamed(long, short) == {"net.1.fc"}
+    assert blamed(short, short | {"net.5.fc": 1}) == {"net.5.fc"}
+
+
 def test_time_outside_the_layers_is_blamed_only_for_most_of_a_change():
     assert blamed(EVEN, EVEN | {UNATTRIBUTED: 4}) == {UNATTRIBUTED}
     assert blamed(EVEN, EVEN | {"block3": 4, UNATTRIBUTED: 1}) == {"block3"}
@@ -116,5 +140,5 @@ def test_stored_runs_with_profiles_are_compared_by_layer(cli):
     cli("benchmark_results/run_0.json --save-baseline speed.json")
     assert "block7" in cli("speed.json benchmark_results/run_1.json")[1]
     text = cli(f"{files} --format markdown", old, run(profiled(dict.fromkeys(EVEN, 2)), run_id="b"))[1]
-    assert ("all the layers slowed down alike" in text, "block" in text) == (True, False)
+    assert ("the layers slowed down about alike" in text, "block" in text) == (True, False)
     assert json.loads(cli(f"{files} --format json", old, old)[1])["cells"][0]["layers"] is None
