@@ -20,6 +20,11 @@ from PIL import Image
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        # A slow answer can outlive its client and its test, and would print a traceback into a later test's output.
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
     def do_GET(self):
         self._answer(None)
 
