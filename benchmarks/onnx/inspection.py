@@ -157,8 +157,14 @@ def _packed_weights(operator: str, operands: list[list[int]], result: list[int])
     if ("MatMul" in operator or "Gemm" in operator) and all(len(shape) < 2 for shape in others):
         return _shared_size(first, result) * result[-1]
     if (gates := _gates(operator)) and not any(len(shape) == 3 and shape[1] == gates * result[-1] for shape in others):
-        return result[-3] * gates * result[-1] * (first[-1] + result[-1])
+        return _recurrent_weights(gates, first, result)
     return 0
+
+
+def _recurrent_weights(gates: int, steps: list[int], result: list[int]) -> int:
+    """Return the number of a recurrent layer's weights. Its result holds every step's state, or only the last."""
+    directions, _, width = result[-3:]
+    return directions * gates * width * (steps[-1] + width)
 
 
 def _gates(operator: str) -> int:
@@ -190,8 +196,8 @@ def multiply_adds(operator: str, operands: Tensors, results: list[list[int]]) ->
         keys = max([operands[1][1][-2] if is_given_keys else first[1], *with_the_past])
         projects = operator in ("Attention", "QAttention") and not is_given_keys  # its own queries, keys and values
         return math.prod(result) * (2 * keys + (3 * first[-1] if projects else 0))
-    if _gates(operator) and result:  # Its result may be the last step's state alone.
-        return first[0] * math.prod(result[-3:]) * (first[-1] + result[-1]) * _gates(operator)
+    if (gates := _gates(operator)) and result:  # Each weight is used once for each step of each row.
+        return first[0] * result[-2] * _recurrent_weights(gates, first, result)
     return 0
 
 

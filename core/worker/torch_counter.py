@@ -193,6 +193,7 @@ class WorkCounter(TorchDispatchMode):
         self.moved_bytes += (moved := _moved_bytes(name, inputs, outputs))
         if first.is_floating_point():
             self._elements[kind, device_name] += first.numel()
+        packed_bytes = 0  # of quantized weights, which are not among the operator's tensors
         if name in OWN_COUNTS:
             work = OWN_COUNTS[name](*args)
         elif func.overloadpacket in flop_registry:
@@ -201,19 +202,18 @@ class WorkCounter(TorchDispatchMode):
             state = next(tensor for tensor in inputs[1:] if tensor.dim() == 3)
             weight_count = _quantized_recurrent_weights(name, first, state, outputs[0])
             work, kind = math.prod(first.shape[:-1]) * weight_count, "int8"
-            self.moved_bytes += weight_count
-            moved += weight_count
+            packed_bytes = weight_count
         elif func.namespace == "quantized" and name.startswith(("linear", "conv")) and "pack" not in name:
             packed: Any = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
             filters = packed.unpack()[0]
             work = (first if "transpose" in name else output).numel() * filters[0].numel()
             kind = "fp16" if "fp16" in name else "int8"
-            self.moved_bytes += _size_bytes(filters)
-            moved += _size_bytes(filters)
+            packed_bytes = _size_bytes(filters)
         else:
             self._is_countable &= func.namespace in KNOWN_NAMESPACES and not UNCOUNTED_OPERATORS.search(name)
             return
-        self._product_bytes += moved
+        self.moved_bytes += packed_bytes
+        self._product_bytes += moved + packed_bytes
         if name == "_int_mm":  # Its inputs may be unsigned.
             kind = "int8"
         if kind == "fp32" and _rounds_to_tf32(device, name):
