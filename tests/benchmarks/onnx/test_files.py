@@ -41,6 +41,11 @@ def test_unusual_inputs_outputs_and_operators(bench):
     onnx_graphs.save("list.onnx", [node("ConcatFromSequence", ["xs"], ["y"], axis=0)], [sequence])
     some = [node("RandomUniformLike", ["x"], ["r"]), node("Round", ["r"], ["k"]), node("NonZero", ["k"], ["y"])]
     onnx_graphs.save("varying.onnx", some, [tensor("x", ["b", 4096])], [tensor("y", None, INT64)])
+    # Two random counts are equal once in a hundred times, so the warning is asserted on a count of the seeded inputs.
+    positive = [node("Greater", ["x", "half"], ["k"]), node("NonZero", ["k"], ["y"])]
+    onnx_graphs.save(
+        "counting.onnx", positive, [tensor("x", ["b", 4096])], [tensor("y", None, INT64)], half=np.float32(0.5)
+    )
     none = [node("Greater", ["h", "high"], ["k"]), node("NonZero", ["k"], ["y"])]
     onnx_graphs.product("empty.onnx", *none, outputs=[tensor("y", None, INT64)], high=np.float32(99))
     for name, first, rest in [("masked", -np.inf, 0), ("all_masked", -np.inf, -np.inf), ("overflow", np.inf, 0)]:
@@ -54,9 +59,9 @@ def test_unusual_inputs_outputs_and_operators(bench):
 
     found = by_model(bench("--model", *Path().glob("*.onnx"), "small.ort", *BRIEF))
     others = {name: result["status"] for name, result in found.items() if result["status"] != "PASS"}
-    assert (len(found), others) == (12, {"empty": "SKIP", "all_masked": "FAIL", "overflow": "FAIL"})
+    assert (len(found), others) == (13, {"empty": "SKIP", "all_masked": "FAIL", "overflow": "FAIL"})
     assert "give real data, as in --set inputs.x.file=x.npy" in found["empty"]["reason"]
-    for name, kind in {"masked": "not finite", "dropout": "training mode", "varying": "work follows the data"}.items():
+    for name, kind in {"masked": "not finite", "dropout": "training mode", "counting": "work follows the data"}.items():
         assert kind in found[name]["warning_kinds"].values()
     assert check(found["words"], "repeatable")["passed"]
     labelled = {
