@@ -73,7 +73,7 @@ def run(
         raise outcome.interrupt
     (stored,) = outcome.runs
     # If no cell passed, the results already say why nothing was exported.
-    if outcome.export_refusal and any(result.status == "PASS" for result in stored.results):
+    if outcome.export_refusal and (stored.tuning or any(result.status == "PASS" for result in stored.results)):
         raise outcome.export_refusal
     return stored
 
@@ -127,6 +127,8 @@ def _make_plan(
     planned = plan_local_run(request, installed_backends(), output_dir, dry_run)
     for gpu in planned.system.unused_gpus:
         warnings.warn(f"GPU not used. {gpu}", stacklevel=3)
+    for note in planned.tuning.notes if planned.tuning else ():
+        warnings.warn(note, stacklevel=3)
     return planned
 
 

@@ -32,7 +32,7 @@ COMMANDS = {
     "doctor": ("python", "llama_server", "comfyui", "server"),
     "dashboard": (),
     "report": ("max_latency_ms", "export"),
-    "resume": ("settle", "export"),
+    "resume": ("settle", "export", "tune"),
     "list_runs": (),
     "delete_run": ("yes",),
     "cache": (),
@@ -128,6 +128,8 @@ def _make_plans(args: argparse.Namespace) -> tuple[list[Plan], Path | None]:
         raise UsageError(
             "--export needs a run on this machine. Afterwards, use --report RUN --export DIR where it ran."
         )
+    if request.tune and args.prepare_only:
+        raise UsageError("--tune decides what to convert as it measures, so --prepare-only does not apply beside it.")
     if request.executor == "local":
         from veribench.utils.commands.export_folder import plan_local_run
 
@@ -175,7 +177,7 @@ def _print_run(
     """Print a saved run's tables, and how to resume it if it is not finished."""
     folder = plots.write_plots(store.run, store.path, args.plots) if args.plots else None
     terminal.print_run(results, store.run, store.path, folder)
-    if store.run.pending:
+    if store.run.pending and (was_interrupted or not store.run.tuning):
         terminal.print_line(progress, f"Interrupted. To measure the rest: --resume {store.path}")
     elif was_interrupted and store.run.config.get("settle"):
         unexported = " Nothing was exported." if store.run.export_pending else ""
@@ -244,6 +246,8 @@ def _print_plan(plan: Plan, as_json: bool, with_config: bool) -> None:
     ]
     downloads = [download.to_dict() for download in plan.downloads]
     outlook = {"config": plan.config, "downloads": downloads, "estimate_s": round(plan.estimate_s)}
+    if plan.tuning:
+        outlook["notes"] = plan.tuning.notes
     print(json.dumps({"format": FORMAT, "system": plan.system.to_dict(), "cells": cells} | outlook))
 
 

@@ -6,8 +6,10 @@ and running alone.
 """
 
 import argparse
+import contextlib
 import pkgutil
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,6 +17,7 @@ from typing import Any, Self
 
 from veribench.benchmarks.base import int8_recipes
 from veribench.benchmarks.base.built_in import REGISTRY, BuiltInHarness, model_info
+from veribench.benchmarks.base.int8_repair import QuantizedGraph, plan_repair
 from veribench.benchmarks.base.state import Arrays, Infer
 from veribench.benchmarks.export.usage_code import ExportWriter
 from veribench.benchmarks.quality.score_files import ProgressCallback
@@ -25,13 +28,14 @@ from veribench.benchmarks.task import Task
 from veribench.benchmarks.task.model import Postprocess
 from veribench.benchmarks.task.preparation import prepare_task
 from veribench.benchmarks.task.timed_texts import TimedTexts
-from veribench.core.common.errors import Failure, UsageError, unknown_name_error
+from veribench.core.common.errors import Failure, Skip, UsageError, unknown_name_error
 from veribench.core.common.notices import WarningKind
 from veribench.core.harness import Validator
 from veribench.core.schema import Figure, Profile, Spec, TimedInput
 from veribench.core.schema.quality import QuantizationRecipe
 from veribench.core.schema.replies import ExportReport
 from veribench.core.schema.scores import Scores
+from veribench.core.schema.tuning import RepairStep
 from veribench.core.worker.arrays import arrays
 from veribench.core.worker.passes import DataBatches
 from veribench.core.worker.profiling import GraphCall, profile_of_nodes
@@ -100,6 +104,10 @@ class TaskHarness(BuiltInHarness):
     def export_writers(self) -> list[ExportWriter]:
         """Return functions that write the model into a folder, best first. The first whose checks pass is used."""
         return []
+
+    def quantized_graph(self) -> contextlib.AbstractContextManager[QuantizedGraph]:
+        """Return a context that holds the cell's int8 graph in a form whose quantizers can be switched off."""
+        raise Skip(f"{REGISTRY.backends[self.framework].title} cannot look for the layers that int8 harms")
 
     # What a runtime may use.
 
@@ -227,6 +235,12 @@ class TaskHarness(BuiltInHarness):
 
     def score_quality(self, progress: ProgressCallback, files: list[str], reference: dict[str, Any] | None) -> Scores:
         return score_task(self, progress, files, reference)
+
+    def plan_int8_repair(self, error_share: float, seconds: float) -> list[RepairStep]:
+        """Return ever larger sets of operators to leave in floating point. `plan_repair` has the arguments."""
+        deadline = time.monotonic() + seconds
+        with self.quantized_graph() as graph:
+            return plan_repair(graph, self.task.calibration(), error_share, deadline)
 
     def export_model(self, folder: Path) -> ExportReport:
         from veribench.benchmarks.export.task_export import export_task

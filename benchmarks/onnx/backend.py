@@ -135,7 +135,7 @@ class OnnxBackend(OnnxBasedBackend):
                 )
             elif kind not in (None, "cpu") and not devices:
                 yield Diagnosis(runtime=runtime, state="absent", detail="there is no GPU that it could use")
-            elif provider != "AzureExecutionProvider":  # which only calls a remote service
+            elif provider != providers.AZURE:
                 for device in devices or [providers.device_of(provider)]:
                     diagnosis = self.try_device(
                         device, python, "veribench.benchmarks.onnx.session:compute_on", provider, device

@@ -58,8 +58,11 @@ def _load_for_quantizing(source: Path) -> Any:
     return model
 
 
-def _to_int8(source: Path, target: Path, task: Task) -> QuantizationRecipe:
-    """Quantize weights and activations, calibrated on the task's batches. Return the recipe that was used."""
+def to_int8(source: Path, target: Path, task: Task, keeps_float_weights: bool = False) -> QuantizationRecipe:
+    """Quantize weights and activations, calibrated on the task's batches. Return the recipe that was used.
+
+    With `keeps_float_weights`, the file holds the original weights, and the graph quantizes them.
+    """
     from onnxruntime import quantization
 
     model, recipe = _load_for_quantizing(source), recipe_for(task, int8_saturates())
@@ -109,7 +112,8 @@ def _to_int8(source: Path, target: Path, task: Task) -> QuantizationRecipe:
         use_external_data_format=True,
         extra_options={
             "ActivationSymmetric": symmetric,
-            "QuantizeBias": not symmetric,
+            "QuantizeBias": not (symmetric or keeps_float_weights),
+            "AddQDQPairToWeight": keeps_float_weights,
             "CalibStridedMinMax": 1,
             # A transformer's products give outliers. Rounding them makes ViT-B/16's error five times larger.
             "OpTypesToExcludeOutputQuantization": MATMUL_TYPES if transformer_operators else [],
@@ -191,6 +195,6 @@ def _excluded_nodes(model: Any, recipe: QuantizationRecipe) -> list[str]:
 # For each precision, a function that writes the converted model to its second path, and returns any int8 recipe.
 CONVERSIONS: dict[str, Callable[[Path, Path, Task], QuantizationRecipe | None]] = {
     "fp16": _to_fp16,
-    "int8": _to_int8,
+    "int8": to_int8,
     "int8_dynamic": _to_int8_dynamic,
 }

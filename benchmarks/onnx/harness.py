@@ -1,11 +1,13 @@
 """Runs any workload that has a task on ONNX Runtime. To run one alone, give --model or --use-case."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from veribench.benchmarks.base.int8_repair import QuantizedGraph
 from veribench.benchmarks.base.state import Arrays, Infer, State
 from veribench.benchmarks.converted_models import is_torch_model
 from veribench.benchmarks.export.usage_code import ExportWriter
@@ -184,6 +186,14 @@ class OnnxHarness(TaskHarness):
 
         return export_writers(self.task)
 
+    def quantized_graph(self) -> contextlib.AbstractContextManager[QuantizedGraph]:
+        from veribench.benchmarks.onnx.repair import quantized_graph
+
+        return quantized_graph(self.task, self._unconverted_file())
+
+    def _unconverted_file(self) -> Path:
+        return Path(export_to_onnx(self.task)["onnx"] if is_torch_model(self.task) else self.spec.source)
+
     def feed(self, model: Any, rows: Arrays) -> Any:
         fed = feed(model, rows, self.spec)
         return (fed, bind_outputs_to_torch(model, fed, self.spec)) if self._postprocess else fed
@@ -234,9 +244,8 @@ class OnnxHarness(TaskHarness):
 
     def _name_layers(self, nodes: list[str]) -> dict[str, list[str]]:
         """Return the user's layers that each executed node computes. The unconverted file names them."""
-        original = export_to_onnx(self.task)["onnx"] if is_torch_model(self.task) else self.spec.source
         outputs = optimised_outputs(self.task.state["onnx"], self.spec, self._fixed_sizes)
-        names = LayerNames(Path(original))
+        names = LayerNames(self._unconverted_file())
         return names.group({name: [name] if name in names else outputs.get(name, [name]) for name in nodes})
 
     def profile(self, model: Any, inputs: Any, trace: Path | None) -> Profile:

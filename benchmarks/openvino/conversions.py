@@ -62,18 +62,22 @@ def convert_to_ir(task: Task, source: Path) -> Path:
     return path
 
 
-def _to_int8(model: Any, task: Task) -> tuple[Any, QuantizationRecipe]:
+def to_int8(model: Any, task: Task, keeps_float_weights: bool = False) -> tuple[Any, QuantizationRecipe]:
+    """Return the quantized model and its recipe.
+
+    With `keeps_float_weights`, the model holds the original weights and biases, and the graph quantizes them.
+    """
     recipe = int8_recipes.recipe_for(task, reduce_range=task.spec.device == "cpu" and int8_saturates())
     with skip_on_error("NNCF cannot quantize this graph"):
-        return _quantized(model, task, recipe), recipe
+        return _quantized(model, task, recipe, keeps_float_weights), recipe
 
 
 # For each quantized precision, a function that takes the fp32 `ov.Model`, and returns the converted one with any int8
 # recipe. Any other precision is a hint to the compiler, in PRECISION_HINTS of compiled.py.
-CONVERSIONS: dict[str, Callable[[Any, Task], tuple[Any, QuantizationRecipe | None]]] = {"int8": _to_int8}
+CONVERSIONS: dict[str, Callable[[Any, Task], tuple[Any, QuantizationRecipe | None]]] = {"int8": to_int8}
 
 
-def _quantized(model: Any, task: Task, recipe: QuantizationRecipe) -> Any:
+def _quantized(model: Any, task: Task, recipe: QuantizationRecipe, keeps_float_weights: bool) -> Any:
     """Return the model quantized by NNCF, and note in the recipe what stays in floating point."""
     import nncf
     from nncf.quantization.advanced_parameters import QuantizationParameters
@@ -83,6 +87,8 @@ def _quantized(model: Any, task: Task, recipe: QuantizationRecipe) -> Any:
     advanced = nncf.AdvancedQuantizationParameters(
         overflow_fix=nncf.OverflowFix.ENABLE if recipe.reduce_range else nncf.OverflowFix.DISABLE
     )
+    if keeps_float_weights:
+        advanced.backend_params, advanced.disable_bias_correction = {"compress_weights": False}, True
     if recipe.calibration_method != "minmax":
         estimator = getattr(RangeEstimatorParametersSet, ESTIMATORS[recipe.calibration_method or ""], None)
         if not estimator:

@@ -1,11 +1,13 @@
 """Runs any workload that has a task on OpenVINO. To run one alone, give --model or --use-case."""
 
+import contextlib
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from veribench.benchmarks.array_harness import ArrayHarness, Arrays, build_base_parser, run_main
+from veribench.benchmarks.base.int8_repair import QuantizedGraph
 from veribench.benchmarks.converted_models import sizes_on_disk
 from veribench.benchmarks.export.usage_code import ExportWriter
 from veribench.benchmarks.onnx.layer_names import LayerNames
@@ -77,6 +79,12 @@ class OpenVinoHarness(ArrayHarness):
         from veribench.benchmarks.openvino.export import export_writers
 
         return export_writers(self.task, self.model_path)
+
+    def quantized_graph(self) -> contextlib.AbstractContextManager[QuantizedGraph]:
+        from veribench.benchmarks.openvino.repair import FakeQuantizeGraph
+
+        source = Path(self.task.state.get("onnx") or self.spec.source)
+        return contextlib.nullcontext(FakeQuantizeGraph(self.task, source))
 
     def feed(self, model: Any, rows: Arrays) -> Any:
         request = make_infer_request(model, rows)

@@ -71,7 +71,7 @@ def _draw(data: DataSet, folder: Path) -> tuple[list[Row], Labels]:
     """Draw the samples again. Raise SkipModel if they are not the ones that planning drew."""
     try:
         index = RowIndex(open_source(data.path, data.columns, data.target == "boxes"), data.target)
-        drawn, rows = index.draw(data.samples, bool(data.held_out), folder)
+        drawn, rows = index.draw(data.samples, bool(data.held_out), folder, data.after or 0)
     except UsageError as error:
         raise SkipModel(f"the data can no longer be read: {error}") from error
     if drawn.digest != data.digest or data.sequence_digest not in (None, drawn.sequence_digest):

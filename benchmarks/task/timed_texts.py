@@ -31,8 +31,8 @@ def prepare_timed_texts(task: Task, data: DataSet, key: list[Any]) -> State:
     `key` identifies the model and its inputs.
     """
     spec = task.spec
-    settings = [SIZE_TOLERANCE, spec.batch_size, spec.batching, spec.rate, spec.budget, _is_compared(task)]
-    key = [*key, task.state.get("preprocessor_digest"), data.sequence_digest, settings]
+    settings = [SIZE_TOLERANCE, spec.batch_size, spec.batching, spec.rate, spec.budget, spec.is_trial]
+    key = [*key, task.state.get("preprocessor_digest"), data.sequence_digest, settings, _is_compared(task)]
     folder = cached_folder("batches", key, lambda target: _save(task, data, target))
     return read_facts(folder) | {"timed_texts": str(folder)}
 

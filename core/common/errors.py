@@ -24,6 +24,10 @@ class NothingToExport(UsageError):
         self.sentences = sentences
 
 
+class OutOfTime(Exception):
+    """The time budget of --tune leaves no room for a step, or ended during it."""
+
+
 class Skip(Exception):
     """Raised by a benchmark that cannot run here. The message says why and what to do."""
 

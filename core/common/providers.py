@@ -13,6 +13,7 @@ SUFFIX = "ExecutionProvider"
 CPU = "CPUExecutionProvider"
 OPENVINO = "OpenVINOExecutionProvider"
 MIGRAPHX = "MIGraphXExecutionProvider"
+AZURE = "AzureExecutionProvider"  # It only calls a remote service.
 # The default provider for a device is the first here that the installed wheel has.
 PROVIDERS_BY_DEVICE = {
     "cpu": [CPU, "XnnpackExecutionProvider"],

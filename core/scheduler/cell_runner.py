@@ -1,6 +1,7 @@
 """Prepares cells, starts their workers and builds their results, for rounds, live pairs and capacity searches alike."""
 
 import contextlib
+import math
 import secrets
 import shutil
 import time
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 from veribench.core.analysis.metrics.assemble import assemble_result
 from veribench.core.common.cache import cache_dir, is_intact
 from veribench.core.common.errors import MachineError
-from veribench.core.process.environment import thread_count
+from veribench.core.process.environment import available_memory, thread_count
 from veribench.core.scheduler import logs
 from veribench.core.scheduler.ceilings import CeilingStore
 from veribench.core.scheduler.control_workload import ControlWorkload
@@ -21,12 +22,14 @@ from veribench.core.scheduler.file_watch import FileWatch, check_unchanged
 from veribench.core.scheduler.launcher import Launcher
 from veribench.core.scheduler.scoring import Scorer
 from veribench.core.scheduler.worker_handle import CellEnded, Worker
-from veribench.core.schema import Cell, Preparation, Profile, Report, Result, System
+from veribench.core.schema import Cell, Preparation, Profile, Report, Result, Spec, System
 from veribench.core.schema.scores import Scores
 
 MAX_RETRIES = 5
 # More pauses in a row are the model's doing, as when it makes the machine swap. Such a round counts, with a warning.
 MAX_PAUSES = 3
+IDLE_MEMORY_MARGIN = 4  # a worker is kept for later cells only if this many times its memory is free
+UNSCORED_ERROR = 1e9  # the error that is allowed in a lossy cell's trial, since scoring judges it afterwards
 
 Measured = TypeVar("Measured")
 
@@ -52,6 +55,7 @@ class _Prepared:
 
     state: dict[str, Any] = field(default_factory=dict)
     cached_folders: list[str] = field(default_factory=list)
+    spec: Spec | None = None
 
 
 class CellRunner:
@@ -60,6 +64,8 @@ class CellRunner:
     def __init__(self, launcher: Launcher, output_dir: Path, run_id: str, system: System | None = None) -> None:
         """With the `system` that it runs on, results are set against that machine's ceilings."""
         self.launcher = launcher
+        self.deadline = math.inf  # on the monotonic clock; past it, a step is cut short with OutOfTime
+        self._idle_workers: dict[tuple[object, ...], tuple[contextlib.ExitStack, Worker]] | None = None
         self._output_dir = output_dir.absolute()
         self._run_id = run_id
         self._prepared: dict[str, _Prepared] = {}
@@ -84,12 +90,10 @@ class CellRunner:
         pending = [cell for cell in cells if cell.prepares]
         while pending := [cell for cell in pending if not should_skip(cell)]:
             cell = first = pending.pop(0)
-            timeout_s = first.spec.prepare_timeout_s
+            is_fresh = _worker_key(first) not in (self._idle_workers or ())
             try:
                 check_unchanged(first)
-                with self._count_as_preparation(first):
-                    worker = Worker(self.launcher, first, self._log_path(first), timeout_s, "--prepare-timeout")
-                with worker:
+                with self._preparing_worker(first) as worker:
                     self._prepared[cell.id] = self._prepare_in(worker, cell)
                     while pending and _can_share_worker(first, pending[0]):
                         cell = pending.pop(0)
@@ -98,14 +102,53 @@ class CellRunner:
                 if ended.whole_model:
                     yield from ((other, ended) for other in [cell, *pending] if _has_same_model_files(cell, other))
                     pending = [other for other in pending if not _has_same_model_files(cell, other)]
-                elif cell is first:
+                elif cell is first and (is_fresh or ended.status == "SKIP"):
                     yield cell, ended
                 else:  # it is retried in a fresh worker, so that the fault and the log belong to it alone
                     pending.insert(0, cell)
 
+    @contextlib.contextmanager
+    def keeping_workers(self) -> Iterator[None]:
+        """Keep the workers that prepare cells, suspended, so that each further cell need not build the model again."""
+        self._idle_workers = {}
+        try:
+            yield
+        finally:
+            self.close_idle_workers()
+            self._idle_workers = None
+
+    def close_idle_workers(self) -> None:
+        """End the workers that `keeping_workers` has kept so far."""
+        while self._idle_workers:
+            self._idle_workers.popitem()[1][0].close()
+
+    @contextlib.contextmanager
+    def _preparing_worker(self, cell: Cell) -> Iterator[Worker]:
+        """Yield a worker that can prepare the cell. One that holds a GPU or much memory is never kept."""
+        idle, key = self._idle_workers, _worker_key(cell)
+        with contextlib.ExitStack() as stack:
+            if idle and key in idle:
+                kept, worker = idle.pop(key)
+                stack.enter_context(kept)
+                worker.deadline = self.deadline
+                worker.resume()
+            else:
+                with self._count_as_preparation(cell):
+                    worker = self._start_untimed_worker(cell)
+                stack.enter_context(worker)
+            yield worker
+            if idle is not None and cell.spec.device == "cpu":
+                worker.suspend()
+                if available_memory() > IDLE_MEMORY_MARGIN * worker.resident_bytes():
+                    idle[key] = stack.pop_all(), worker
+
+    def is_prepared(self, cell: Cell) -> bool:
+        """Return whether this runner has prepared the cell."""
+        return self._prepared.get(cell.id, _Prepared()).spec == cell.spec
+
     def prepare_once(self, cell: Cell) -> Iterator[tuple[Cell, CellEnded]]:
         """Prepare a cell as `prepare` does, unless it is already prepared."""
-        return self.prepare([] if cell.id in self._prepared else [cell])
+        return self.prepare([] if self.is_prepared(cell) else [cell])
 
     def prepared_state(self, cell: Cell) -> dict[str, Any]:
         """Return what the cell's worker found out while preparing it. It is empty for a cell that is not prepared."""
@@ -153,11 +196,7 @@ class CellRunner:
     ) -> Any:
         """Run one untimed step of a prepared cell in a fresh worker, and return the step's value."""
         check_unchanged(cell)
-        timeout_s = cell.spec.prepare_timeout_s
-        with (
-            self._count_as_preparation(cell),
-            Worker(self.launcher, cell, self._log_path(cell), timeout_s, "--prepare-timeout") as worker,
-        ):
+        with self._count_as_preparation(cell), self._start_untimed_worker(cell) as worker:
             worker.on_progress = on_progress
             value = worker.ask(step, spec=cell.spec.to_dict(), prepared=self.prepared_state(cell), **arguments)
             self._record_cache_usage(worker, cell)
@@ -167,6 +206,8 @@ class CellRunner:
     def _state_for_round(self, cell: Cell) -> dict[str, Any]:
         """Return the prepared state, with what scoring found that a round's checks need."""
         state = self.prepared_state(cell)
+        if cell.spec.is_trial and cell.spec.data:
+            return state | {"scored_error": state.get("is_lossy") and UNSCORED_ERROR, "known_answer_is_waived": True}
         assessment = self.scorer.assessment(cell)
         if not assessment:
             return state
@@ -206,7 +247,11 @@ class CellRunner:
         self._raise_if_disturbed(cell, worker)
 
     def _start_worker(self, cell: Cell) -> Worker:
-        return Worker(self.launcher, cell, self._log_path(cell), cell.spec.timeout_s, "--timeout")
+        return Worker(self.launcher, cell, self._log_path(cell), cell.spec.timeout_s, "--timeout", self.deadline)
+
+    def _start_untimed_worker(self, cell: Cell) -> Worker:
+        timeout_s = cell.spec.prepare_timeout_s
+        return Worker(self.launcher, cell, self._log_path(cell), timeout_s, "--prepare-timeout", self.deadline)
 
     def profile(self, cell: Cell) -> Profile:
         """Profile the cell in a fresh worker, without timing a round. Raise CellEnded if that fails."""
@@ -261,7 +306,8 @@ class CellRunner:
 
     def _prepare_in(self, worker: Worker, cell: Cell) -> _Prepared:
         with self._count_as_preparation(cell):
-            return _Prepared(worker.ask("prepare", spec=cell.spec.to_dict()), self._record_cache_usage(worker, cell))
+            state = worker.ask("prepare", spec=cell.spec.to_dict())
+            return _Prepared(state, self._record_cache_usage(worker, cell), cell.spec)
 
     @contextlib.contextmanager
     def _count_as_preparation(self, cell: Cell) -> Iterator[None]:
@@ -313,5 +359,9 @@ def _has_same_model_files(first: Cell, other: Cell) -> bool:
     return (first.spec.source, first.spec.weights) == (other.spec.source, other.spec.weights)
 
 
+def _worker_key(cell: Cell) -> tuple[object, ...]:
+    return cell.module, *cell.imports
+
+
 def _can_share_worker(first: Cell, other: Cell) -> bool:
-    return first.module is not None and (first.module, first.imports) == (other.module, other.imports)
+    return first.module is not None and _worker_key(first) == _worker_key(other)

@@ -94,7 +94,7 @@ class Orchestrator:
     def _run_model(self, cells: Sequence[Cell]) -> None:
         """Prepare, score and measure the cells of one model."""
         self._progress.preparing(cells)
-        for cell, ended in self._runner.prepare(cells, self._smaller_oom_batch):
+        for cell, ended in self._runner.prepare(cells, self._needs_no_preparing):
             self._finish(cell, ended)
         ready = [cell for cell in cells if cell.id not in self._finished and not self._smaller_oom_batch(cell)]
         with self._runner.scoring() as scorer:
@@ -131,6 +131,9 @@ class Orchestrator:
             self._progress.round_finished(cell)
         if self._is_complete(cell):
             self._finish(cell)
+
+    def _needs_no_preparing(self, cell: Cell) -> bool:
+        return self._runner.is_prepared(cell) or bool(self._smaller_oom_batch(cell))
 
     def _smaller_oom_batch(self, cell: Cell) -> int | None:
         """Return a smaller batch size at which this configuration has run out of memory, if there is one."""

@@ -35,7 +35,7 @@ class ScoringRunner(Protocol):
 
 def _configuration_key(cell: Cell) -> str:
     """Return a key that is equal for cells that run one model in one way, however their calls are timed."""
-    return cell.spec.key_ignoring("batch_size", "threads", "model", "profile", "rate", "rates", "batching")
+    return cell.spec.key_ignoring("batch_size", "threads", "model", "profile", "rate", "rates", "batching", "budget")
 
 
 def _reference_name(reference: Cell) -> str:

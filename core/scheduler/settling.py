@@ -77,7 +77,8 @@ class Settler:
             while len(duel.log_ratios) < pairs_needed and time.monotonic() < deadline and not paired.has_ended:
                 self._on_pair(duel)
                 if paired.add_pair() and self._check_latest_pair(paired):
-                    duel.log_ratios += _latest_log_ratio(paired, duel)
+                    sign = 1 if paired.first.cell.id == duel.first else -1
+                    duel.log_ratios += [sign * ratio for ratio in latest_log_ratio(paired, duel.metric)]
         finally:  # an interrupt keeps the pairs so far
             if len(duel.log_ratios) > pairs_before:
                 self._store(analyse_duel(duel) if len(duel.log_ratios) >= MIN_PAIRS_TO_ANALYSE else duel)
@@ -97,10 +98,9 @@ class Settler:
         cells = [self._cells[name] for name in (duel.first, duel.second)]
         if _cell_ids(duel) not in self._paired:
             self._runner.launcher.keep_only(rival for rival in self._cells.values() if _are_rivals(rival, cells[0]))
-            first, second = (Side(cell, self._runner, _NullRecorder()) for cell in cells)
-            prepare_side(first)
-            prepare_side(second)
-            self._paired[_cell_ids(duel)] = PairedCells(first, second)
+            paired = self._paired[_cell_ids(duel)] = unrecorded_pair(cells[0], cells[1], self._runner)
+            prepare_side(paired.first)
+            prepare_side(paired.second)
         return self._paired[_cell_ids(duel)]
 
     def _check_latest_pair(self, paired: PairedCells) -> bool:
@@ -141,10 +141,15 @@ def _are_rivals(first: Cell, second: Cell) -> bool:
     return first.spec.ranking_group == second.spec.ranking_group
 
 
-def _latest_log_ratio(paired: PairedCells, duel: Duel) -> list[float]:
+def unrecorded_pair(first: Cell, second: Cell, runner: CellRunner) -> PairedCells:
+    """Return the two cells as the sides of live pairs whose rounds are not stored."""
+    return PairedCells(Side(first, runner, _NullRecorder()), Side(second, runner, _NullRecorder()))
+
+
+def latest_log_ratio(paired: PairedCells, metric: str) -> list[float]:
     """Return a list with the latest pair's log(first cell's speed / second cell's speed), if the pair gave one."""
     before, after = (assemble_result(side.cell, side.reports[-1:]) for side in (paired.first, paired.second))
-    old, new = (speed_reading(result, duel.metric) for result in (before, after))
+    old, new = (speed_reading(result, metric) for result in (before, after))
     assert old and new
-    favours_first = (after.id == duel.first) == new.higher_is_better
-    return [ratio if favours_first else -ratio for ratio in log_ratios(before, after, old, new, paired.pairs[-1:])]
+    sign = -1 if new.higher_is_better else 1
+    return [sign * ratio for ratio in log_ratios(before, after, old, new, paired.pairs[-1:])]

@@ -1,6 +1,7 @@
 """The parent's handle on one worker: it requests a step, sleeps until the reply, and names any failure."""
 
 import contextlib
+import math
 import signal
 import tempfile
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from veribench.core.common.cache import cache_dir
-from veribench.core.common.errors import MachineError
+from veribench.core.common.errors import MachineError, OutOfTime
 from veribench.core.common.files import check_disk_space
 from veribench.core.common.notices import Fault, WarningKind, kind_of, notice
 from veribench.core.process.channel import Message, poll, receive, send
@@ -43,7 +44,9 @@ class CellEnded(Exception):
 class Worker:
     """A context manager for one worker process. Its timeout counts only the time spent waiting for this worker."""
 
-    def __init__(self, launcher: Launcher, cell: Cell, log: Path, timeout_s: float, timeout_flag: str) -> None:
+    def __init__(
+        self, launcher: Launcher, cell: Cell, log: Path, timeout_s: float, timeout_flag: str, deadline: float = math.inf
+    ) -> None:
         self._cell = cell
         self._log = log
         self._disks = [log.parent, cache_dir(), Path(tempfile.gettempdir())]
@@ -53,6 +56,7 @@ class Worker:
         self._log_start = logs.size(log)
         self._oom_kills = kernel_oom_kills()
         self.was_paused = False
+        self.deadline = deadline  # on the monotonic clock; past it, a step is cut short
         self.on_progress: Callable[[int, int], None] | None = None
         self._idle = False
         self._suspended: list[psutil.Process] = []
@@ -73,7 +77,7 @@ class Worker:
         try:
             if self._idle:
                 self.resume()
-                self._timeout_s = self._waited_s + CLOSE_TIMEOUT_S
+                self._timeout_s, self.deadline = self._waited_s + CLOSE_TIMEOUT_S, math.inf
                 with contextlib.suppress(CellEnded, MachineError):
                     self.ask("close")
         finally:
@@ -175,6 +179,9 @@ class Worker:
             # A child of the worker may hold the pipe open after the worker itself has died.
             if not self._child.is_running() and not poll(self._child.connection):
                 self._fail_for_exit()
+            if time.monotonic() > self.deadline:
+                self._child.end()
+                raise OutOfTime
             if self._waited_s >= self._timeout_s:
                 self._fail(
                     Fault.TIMEOUT,

@@ -8,6 +8,7 @@ A run holds cells, a cell is measured in rounds, and a round holds samples. The 
 - `run`: what a run file and a history line hold.
 - `system`: the machine and the software that a run used.
 - `quality` and `serving`: the parts of a result that come from the user's data, or from a load test.
+- `tuning`: the trials and the outcome of a --tune search.
 - `scores` and `replies`: what workers send to the parent besides their reports.
 
 Some early files of format 1 lack a field, and hold its value only inside a message or an id. The validators named

@@ -34,6 +34,7 @@ class DataSet(BaseSchema):
     rows: int  # how many usable rows the whole data has
     samples: int  # how many of them were drawn
     held_out: bool | None = None  # drawn from the other end of the shuffle, so that scoring does not use them
+    after: int | None = None  # it follows this many rows of the shuffle, and holds no copy of one of them
     target: Target | None = None  # the kind of right answer that each row has, if any
     digest: str  # of the samples' content, whatever their names and order
     sequence_digest: str | None = None  # of texts or clips in the data's own order, without their answers

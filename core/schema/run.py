@@ -13,6 +13,7 @@ from veribench.core.schema.report import CheckLevel, Figure, Observations, Round
 from veribench.core.schema.serving import Capacity
 from veribench.core.schema.spec import Cell, Spec
 from veribench.core.schema.system import System
+from veribench.core.schema.tuning import Tuning
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
@@ -121,6 +122,7 @@ class Run(BaseSchema):
     pending: list[Cell] = []  # the cells that --resume would measure
     contenders: list[Cell] = []  # the cells that --resume with --settle would compare in live pairs
     duels: list[Duel] = []
+    tuning: Tuning | None = None  # the search of --tune
     results: list[Result] = []
 
     def resolve_config_path(self, path: str) -> str:

@@ -123,6 +123,7 @@ class Spec(CellOptions, OptionalAxes, Axes):
     server: str | None = None  # the program, checkout or URL of a framework that runs as a server
     budget: dict[str, float] | None = None  # a limit for each metric, whose name may end in :higher or :lower
     most_users: int | None = None  # the highest concurrency that the capacity search tries
+    is_trial: bool | None = None  # a short round of a --tune search, which is never stored as a result
 
     @property
     def device_kind(self) -> str:

@@ -16,22 +16,25 @@ WINDOW_SAMPLES = 3
 WINDOW_MS = 40
 SETTLED_WITHIN = 0.05
 WARMUP_CAP_MS = 2000
+TRIAL_WARMUP_CAP_MS = 150
 MAX_WINDOW_SAMPLES = 200
 MAX_SAMPLES = 100_000
 
 
-def warm_up(sample: Callable[[], Sample], count: int | None) -> tuple[list[float], bool | None]:
+def warm_up(
+    sample: Callable[[], Sample], count: int | None, cap_ms: float = WARMUP_CAP_MS
+) -> tuple[list[float], bool | None]:
     """Run the warm-up, and return its timings and whether they settled.
 
     With a `count`, it takes exactly that many samples. Otherwise it goes on until a window of samples is no longer
-    clearly faster than the one before, or for WARMUP_CAP_MS. Whether they settled is None if it was not judged.
+    clearly faster than the one before, or for `cap_ms`. Whether they settled is None if it was not judged.
     """
     if count is not None:
         return [sample()[0] for _ in range(count)], None
     samples: list[float] = []
     medians: list[float] = []
     window: list[float] = []
-    while sum(samples) < WARMUP_CAP_MS:
+    while sum(samples) < cap_ms:
         window.append(sample()[0])
         samples.append(window[-1])
         if len(window) >= MAX_WINDOW_SAMPLES or (len(window) >= WINDOW_SAMPLES and sum(window) >= WINDOW_MS):

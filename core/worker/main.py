@@ -105,7 +105,7 @@ class _StepRunner:
     def run(self, request: Message) -> Any:
         """Carry out one request and return its JSON reply. A step that is not named here is a method of the round."""
         step = request.pop("step")
-        if step in ("prepare", "score", "export"):  # a worker that does one of these is never timed
+        if step in ("prepare", "score", "export", "plan_repair"):  # a worker that does one of these is never timed
             gc.collect()  # frees the models that an earlier cell left in reference cycles
             gc.set_threshold(50_000)  # at the default, collecting takes a fifth of the time of imports and tracing
         if step == "prepare":
@@ -121,9 +121,15 @@ class _StepRunner:
             round_class = self._harness.round_class or RoundInProgress
             self._round = round_class(self._harness, Path(request["output_dir"]), request["gpu_locator"])
             return self._round.load()
-        if step in ("score", "export"):  # only built-in workloads get these requests, and they have the methods
+        if step in (
+            "score",
+            "export",
+            "plan_repair",
+        ):  # only built-in workloads get these requests, and they have the methods
             built_in: Any = self._make_harness(request.pop("spec"), request.pop("prepared"))
             self._harness = built_in
+            if step == "plan_repair":
+                return [repair.to_dict() for repair in built_in.plan_int8_repair(**request)]
             reply = (
                 built_in.score_quality(self._report_progress, **request)
                 if step == "score"

@@ -24,7 +24,7 @@ from veribench.core.worker.base_harness import Harness
 from veribench.core.worker.checks import Validator
 from veribench.core.worker.faults import status_and_reason
 from veribench.core.worker.kernel_harness import KernelHarness
-from veribench.core.worker.loop import Sample, TimedSamples, warm_up
+from veribench.core.worker.loop import TRIAL_WARMUP_CAP_MS, WARMUP_CAP_MS, Sample, TimedSamples, warm_up
 from veribench.core.worker.memory import HostMemory, warm_up_allocator
 from veribench.core.worker.monitor import Monitor
 from veribench.core.worker.pacing import Pacer, paced_figures
@@ -105,15 +105,17 @@ class RoundInProgress:
                 with self._host_memory.excluded(), contextlib.suppress(*NOT_OBSERVABLE):
                     self._work = harness.count_work(self._model, self._typical_inputs())
         self._runtime.reset_peak()
-        if self._passes:
+        if self._passes and not harness.spec.is_trial:
             with self._runtime.context():
                 self._passes.visit_largest()
         warm_up_allocator()
 
     def warm_up(self) -> None:
         """Call the step until its timings settle, or as many times as the spec says."""
+        spec = self._harness.spec
+        cap_ms = TRIAL_WARMUP_CAP_MS if spec.is_trial else WARMUP_CAP_MS
         with self._runtime.context():
-            samples, self._round.warmup_settled = warm_up(self._untimed_sample, self._harness.spec.warmup)
+            samples, self._round.warmup_settled = warm_up(self._untimed_sample, spec.warmup, cap_ms)
         self._round.warmup_ms = samples
 
     def time(self) -> None:
@@ -125,7 +127,7 @@ class RoundInProgress:
         if spec.iterations:
             self._record(spec.iterations, 0, pass_length)
         else:
-            fewest = 1 if self._passes else self._harness.min_samples
+            fewest = 1 if self._passes or spec.is_trial else self._harness.min_samples
             self._record(max(fewest, self._samples_for_budget()), spec.min_time_s, pass_length)
 
     def _samples_for_budget(self) -> int:

@@ -4,6 +4,7 @@ import importlib
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -49,27 +50,33 @@ class _ProgressWithPreloading(ProgressDisplay):
 
 
 def execute(stores: Sequence[RunStore], console: Console) -> None:
-    """Measure the pending cells of a single store on this machine, then run the live pairs of --settle.
+    """Measure the pending cells of a single store on this machine, or search among them for --tune.
 
     An interrupt is raised to the caller, once everything measured has been saved.
     """
     (store,) = stores
-    run, cells = store.run, list(store.run.pending)
-    done = {name: len(rounds) for name, rounds in store.earlier_rounds.items()}
-    with (
-        store,
-        Launcher(log_dir(store.output_dir, run.run_id)) as launcher,
-        _ProgressWithPreloading(console, cells, done) as progress,
-    ):
+    run = store.run
+    with store, Launcher(log_dir(store.output_dir, run.run_id)) as launcher:
         runner = CellRunner(launcher, store.output_dir, run.run_id, run.system)
         try:
-            Orchestrator(runner, store, progress).run(cells, store.earlier_rounds, list(run.results))
-            if seconds := run.config.get("settle"):
-                Settler(run, runner, progress.pair_started, store.replace_result).settle(
-                    None if seconds is True else seconds
-                )
+            if run.tuning:
+                from veribench.utils.commands.tune import continue_search  # slow to import
+
+                continue_search(store, runner, console, partial(_measure_pending, store, runner, console))
+            else:
+                _measure_pending(store, runner, console)
         except (OSError, MachineError) as error:
             raise run_stopped_error(error, run) from error
+
+
+def _measure_pending(store: RunStore, runner: CellRunner, console: Console) -> None:
+    run, cells = store.run, list(store.run.pending)
+    done = {name: len(rounds) for name, rounds in store.earlier_rounds.items()}
+    with _ProgressWithPreloading(console, cells, done) as progress:
+        Orchestrator(runner, store, progress).run(cells, store.earlier_rounds, list(run.results))
+        if seconds := run.config.get("settle"):
+            settler = Settler(run, runner, progress.pair_started, store.replace_result)
+            settler.settle(None if seconds is True else seconds)
 
 
 def run_stopped_error(cause: object, run: Run) -> MachineError:

@@ -25,7 +25,7 @@ from veribench.utils.reports.serving import describe_planned_traffic
 from veribench.utils.reports.terminal import make_console, print_line, print_note, print_unused_gpus
 
 # A side may give any setting of a request except these.
-REFUSED_SETTINGS = ("profile", "executor", "slurm", "export", "budget", "find_capacity", "settle")
+REFUSED_SETTINGS = ("profile", "executor", "slurm", "export", "budget", "find_capacity", "settle", "tune")
 OTHER_ACCEPTED_FLAGS = ("output_dir", "config", "set")
 
 
@@ -50,6 +50,8 @@ def _plan_side(name: str, text: str, output_dir: Path, backends: Mapping[str, Ba
         request = flags.request_from_args(args)
         if request.executor != "local":
             raise UsageError("live pairs run on this machine, not on Slurm.")
+        if request.tune:
+            raise UsageError("live pairs compare given cells, so they take no `tune`. Give the search's tuned.yaml.")
         if request.find_capacity or request.budget or any(entry.budget for entry in request.models):
             raise UsageError("live pairs judge one side by the other, so they take no budget.")
         return _PlannedSide(make_plan(request, backends), args)

@@ -105,6 +105,7 @@ class RunStore:
         self._journal = journal_path(self.output_dir, run.run_id)
         self._next_save = 0.0
         self._is_closed = False
+        self.is_resumed = False
         self._advice = f"What was measured is kept: fix that, then use --resume {run.run_id}."
         self._journal.parent.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(run_lock_path(self.output_dir, run.run_id))
@@ -146,6 +147,7 @@ class RunStore:
                 working_folder=working_folder(),
                 export_pending=bool(plan.config.get("export")) or None,
                 pending=plan.cells,
+                tuning=plan.tuning,
             )
             store = cls(run_path(output_dir, run_id), run)
             append_line(store._journal, json.dumps({"order": store._order}))
@@ -161,7 +163,8 @@ class RunStore:
         _check_writable(path.parent)
         store = cls(path, read_run(path))
         run = store.run
-        refresh_workers([*run.pending, *run.contenders])
+        store.is_resumed = True
+        refresh_workers([*run.pending, *run.contenders, *(run.tuning.baselines if run.tuning else [])])
         run.config, run.export_pending = config, bool(config.get("export")) or None
         for entry in read_journal(path.parent, run.run_id):
             store._order = entry.get("order", store._order)
@@ -172,8 +175,7 @@ class RunStore:
         for result in run.results:
             if result.id not in recorded:  # The process died after saving the result, before adding it to the history.
                 store._add_to_history(result)
-        with _explain_write_errors(path.parent, store._advice):
-            store._save()
+        store.save()
         return store
 
     def __enter__(self) -> Self:
@@ -206,8 +208,7 @@ class RunStore:
     def clear_pending_export(self) -> None:
         """Save that --resume has no export left to make. Call it after `close`."""
         self.run.export_pending = None
-        with _explain_write_errors(self.output_dir, self._advice):
-            self._save()
+        self.save()
 
     def _drop_decided_contenders(self) -> None:
         """Keep only the cells that a later --settle could measure: undecided ones that were not in-memory objects."""
@@ -216,6 +217,21 @@ class RunStore:
             self.run.contenders = [
                 cell for cell in self.run.contenders if cell.id in names and not cell.spec.source.endswith(LIVE_SUFFIX)
             ]
+
+    @defer_stop_signals()
+    def save(self) -> None:
+        """Save the run as it is now, with the state of its search."""
+        with _explain_write_errors(self.output_dir, self._advice):
+            self._save()
+
+    @defer_stop_signals()
+    def set_pending(self, cells: Sequence[Cell]) -> None:
+        """Replace the pending cells, as a search does when it has chosen among them."""
+        self._pending = {cell.id: cell for cell in cells}
+        self._order = list(self._pending)
+        with _explain_write_errors(self.output_dir, self._advice):
+            append_line(self._journal, json.dumps({"order": self._order}))
+            self._save()
 
     def is_pending(self, cell_id: str) -> bool:
         """Return whether the cell has no result yet."""

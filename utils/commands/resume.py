@@ -7,6 +7,7 @@ from typing import Any
 
 from veribench.core.analysis.gate.verdicts import system_differences
 from veribench.core.analysis.ranking.rankings import undecided_duels
+from veribench.core.analysis.tuning.outcome import is_searching
 from veribench.core.common.errors import UsageError
 from veribench.core.common.files import user_path, working_folder
 from veribench.core.scheduler.file_watch import changed_files
@@ -45,6 +46,8 @@ def _plan_the_rest(run: Run, path: Path, settings: Mapping[str, Any], dry_run: b
     config = _resumed_config(run, path, settings)
     if settings.get("settle") and (config.get("executor") == "slurm" or _lacks_cells_to_settle(run)):
         raise UsageError(f"{path} does not keep what live pairs need. Measure it again here, with --settle.")
+    if settings.get("tune") and not is_searching(run):
+        raise UsageError(f"{path} has no unfinished search to give more time. Start a new run with --tune.")
     if run.pending and is_live_side(run):
         raise UsageError(f"{path} is one side of a live comparison, which cannot be resumed. Run compare.py again.")
     cells = run.pending + (run.contenders if config.get("settle") else [])
@@ -54,7 +57,7 @@ def _plan_the_rest(run: Run, path: Path, settings: Mapping[str, Any], dry_run: b
     # A Slurm job checks its own node, and a run against a server records nothing about this machine.
     if cells and run.config.get("executor") != "slurm" and not run.config.get("server"):
         _check_same_system(run, cells, path, dry_run)
-    return Plan(run.system, run.pending, config)
+    return Plan(run.system, run.pending, config, run.tuning if is_searching(run) else None)
 
 
 def _lacks_cells_to_settle(run: Run) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from veribench.core.analysis.metrics.budgets import unmeasured_budgets
+from veribench.core.analysis.tuning.outcome import tuned_winner
 from veribench.core.common.errors import NothingToExport, UsageError, did_you_mean
 from veribench.core.process.signals import defer_stop_signals
 from veribench.core.schema import Run
@@ -39,6 +40,8 @@ class RunOutcome:
         """Return the exit code of benchmark.py."""
         if self.interrupt:
             return INTERRUPTED_EXIT_CODE
+        if any(run.tuning for run in self.runs):
+            return 0 if all(map(tuned_winner, self.runs)) and not self.export_refusal else 1
         code = exit_code_for([result.status for run in self.runs for result in run.results])
         return code or (1 if self.export_refusal else 0)
 
@@ -92,7 +95,9 @@ def run_and_export(
         if on_saved:
             on_saved(store, interrupt is not None)
         _check_budgets_applied(store.run)
-        if store.run.export_pending and not interrupt:
+        if store.run.export_pending and store.run.tuning and store.run.pending and not interrupt:
+            outcome.export_refusal = NothingToExport(["Nothing was exported, since no winner is confirmed yet."])
+        elif store.run.export_pending and not interrupt:
             outcome.export_refusal = _export(store, backends, results) or outcome.export_refusal
     return outcome
 

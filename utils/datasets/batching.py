@@ -15,6 +15,7 @@ from veribench.core.schema import Spec
 MIN_TIMED_BATCHES = {"arrival": 8, "sorted": 16}  # Sorted batches differ more, and the longest may be far longer.
 MAX_TIMED_BATCHES = 64
 SIZE_TOLERANCE = 0.03  # how far the mean size of the timed batches may be from that of all the batches
+TRIAL_SHARE, MIN_TRIAL_BATCHES = 0.3, 3  # a trial of --tune times fewer
 MIN_PACED_BATCHES = 4
 PACED_PASS_S = 20  # with a slow --rate, fewer batches are timed, so that a pass takes about this long
 
@@ -55,6 +56,8 @@ def timed_batch_count(spec: Spec, timed_samples: int, available: int) -> int:
     count = min(
         MAX_TIMED_BATCHES, max(MIN_TIMED_BATCHES[spec.batching or "arrival"], timed_samples // (spec.batch_size or 1))
     )
+    if spec.is_trial:
+        count = max(MIN_TRIAL_BATCHES, round(TRIAL_SHARE * count))
     if available <= 1.5 * count:  # So few leave no good choice, and cost little more.
         count = available
     if spec.rate:

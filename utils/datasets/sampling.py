@@ -168,14 +168,19 @@ class RowIndex:
         """Return the labels that occur in the usable rows."""
         return Labels(sorted(self.labels), self.source.class_order, self.source.has_class_folders)
 
-    def draw(self, samples: int, held_out: bool = False, unpack_to: Path | None = None) -> tuple[DataSet, list[Row]]:
+    def draw(
+        self, samples: int, held_out: bool = False, unpack_to: Path | None = None, after: int = 0
+    ) -> tuple[DataSet, list[Row]]:
         """Return a description of the draw, and up to `samples` rows from the start of one fixed shuffle.
 
         A larger draw therefore contains a smaller one. With `held_out`, the rows come from the end of the shuffle.
+        With `after`, they follow that many rows, and copy none of those.
         Files that are embedded in a table are written to the folder `unpack_to`, and the rows get their names there.
         """
         take = heapq.nlargest if held_out else heapq.nsmallest
-        order = [fingerprint for _, fingerprint in take(samples + 1, self._shuffle_keys())]
+        passed = {fingerprint for _, fingerprint in take(after, self._shuffle_keys())}
+        keys = (key for key in self._shuffle_keys() if key[1] not in passed)
+        order = [fingerprint for _, fingerprint in take(samples + 1, keys)]
         order, next_row = order[:samples], order[samples:]
         if self.source.has_queries and next_row and not held_out:  # A query is drawn whole, unless it is the only one.
             order = [row for row in order if row >> QUERY_BITS != next_row[0] >> QUERY_BITS] or order
@@ -199,6 +204,7 @@ class RowIndex:
             rows=self.rows,
             samples=len(rows),
             held_out=held_out or None,
+            after=after or None,
             target=self.target,
             digest=digest(sorted(self.source.arrays), sorted(self.labels), [row.summary for row in rows], *classes),
             sequence_digest=digest([row.identity for _, row in found]) if self.source.kind in SEQUENCE_KINDS else None,

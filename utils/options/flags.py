@@ -24,7 +24,7 @@ from veribench.utils.options.script_args import builtin_params, join_words, spli
 EXAMPLES = """examples:
   %(prog)s --preset quick
   %(prog)s --framework pytorch onnx --model resnet18 resnet50 --precision fp32 --batch_size 1 4
-  %(prog)s --model my-classifier/ --data val/ --precision fp32 int8 --export ship/
+  %(prog)s --model my-classifier/ --data val/ --tune --export ship/
   %(prog)s --server http://127.0.0.1:8000 --find-capacity --budget ttft_p95_ms=500
 
 exit: 0 success, 1 a cell failed or nothing may be exported, 2 bad usage or input,
@@ -32,7 +32,7 @@ exit: 0 success, 1 a cell failed or nothing may be exported, 2 bad usage or inpu
 # --help explains these flags and only names the rest, so that it fits a screen. --help-all explains every flag.
 MAIN_FLAGS = (
     *("--preset", "--model", "--framework", "--precision", "--batch_size", "--device", "--script"),
-    *("--data", "--export", "--settle", "--budget", "--server", "--dry-run", "--dashboard", "--doctor"),
+    *("--data", "--export", "--tune", "--settle", "--budget", "--server", "--dry-run", "--dashboard", "--doctor"),
 )
 
 

@@ -112,8 +112,23 @@ def _check_combinations(request: Request, flags: dict[str, Any]) -> None:
             "--settle takes ranked cells into live pairs on this machine, "
             "so it does not apply with --server or on Slurm."
         )
+    if request.tune:
+        _check_tuning(request)
     if request.tag in ("last", "previous"):
         raise UsageError(f"'{request.tag}' already names a run. Choose another --tag.")
+
+
+def _check_tuning(request: Request) -> None:
+    """Raise UsageError for a setting that a search cannot have."""
+    if request.executor != "local":
+        raise UsageError("--tune searches on this machine. On Slurm, run it inside a job.")
+    if request.settle:
+        raise UsageError("--tune settles close results within its own time, so --settle does not apply beside it.")
+    for name in ("preset", "script", "reference", "server", "find_capacity"):
+        if getattr(request, name):
+            raise UsageError(
+                f"--tune searches the ways to run one --model, so --{name.replace('_', '-')} does not apply."
+            )
 
 
 def _check_storable(value: Any, key: str, depth: int = 0) -> None:

@@ -17,6 +17,7 @@ from veribench.core.schema import BatchAxis, Input, Mode, Rate, RuntimeOptions, 
 from veribench.core.schema.axes import AXES, AXIS_FLAGS, Axis, PositiveInt
 from veribench.core.schema.options import OPTIONS, CellOptions, Count, Downloads, Flag, PositiveNumber
 from veribench.core.schema.quality import Columns, Role
+from veribench.core.schema.tuning import DEFAULT_TUNE_SECONDS
 from veribench.utils.options.script_args import split_words
 
 from pydantic import AfterValidator, BeforeValidator, Field, create_model
@@ -139,6 +140,8 @@ if TYPE_CHECKING:  # The type checker cannot see generated fields, so this lists
         precision: list[str] = []
         device: list[str] = []
         batch_size: list[int] = []
+        threads: list[int] = []
+        provider: list[str] = []
         kernels_from: list[str] = []
         concurrency: list[int] = []
         rate: list[float] = []
@@ -328,6 +331,16 @@ class Config(_OptionValues):
             "--settle",
             "SECONDS",
             "decide a lead that is too close to call, in live pairs",
+            positive_number,
+            argparse_settings={"nargs": "?", "const": True},
+        ),
+    ] = False
+    tune: Annotated[
+        bool | PositiveNumber,
+        Flag(
+            "--tune",
+            "SECONDS",
+            f"search for the fastest way to run the model that keeps its quality (default {DEFAULT_TUNE_SECONDS} s)",
             positive_number,
             argparse_settings={"nargs": "?", "const": True},
         ),

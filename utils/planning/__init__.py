@@ -12,6 +12,8 @@ into an earlier one:
 
 The finished cells then get their --budget limits (budgets.py) and their final time estimates (durations.py).
 
+For --tune, search_space.py runs the same stages with wider axes, and data_split.py divides the data.
+
 backend.py holds the questions that planning asks a backend. workers.py finds the worker that runs a cell, whether the
 cell was just planned or was read from a run file.
 """

@@ -119,7 +119,7 @@ class _Expander:
         }
         # Only a script that imports torch is given its device, through `self.device`.
         takes_a_device = framework == "pytorch" and framework in script.frameworks
-        for device in entry.device or [_best_device(self.system) if takes_a_device else "cpu"]:
+        for device in entry.device or [best_device(self.system) if takes_a_device else "cpu"]:
             yield Grid(model.info, fixed | {"device": device}, axes, script, device_named=bool(entry.device))
 
     def _refused_grid(self, model: PlannedModel, error: PlanningError) -> Grid:
@@ -130,7 +130,7 @@ class _Expander:
     def _setup_grids(self, model: PlannedModel, setup: Setup) -> Iterator[Grid]:
         """Yield a grid for each device."""
         fixed, inputs = self._setup_fields(model, setup), self._input_sets(model, setup)
-        best, kinds = _best_device(self.system), registry().backends[setup.framework].devices
+        best, kinds = best_device(self.system), registry().backends[setup.framework].devices
         for device in model.entry.device or [best if kind_of_device(best) in kinds else kinds[0]]:
             yield Grid(
                 model.info,
@@ -250,7 +250,7 @@ def _check_size(cell_count: int, qualifier: str = "") -> None:
         )
 
 
-def _best_device(system: System) -> str:
+def best_device(system: System) -> str:
     """Return the GPU with the most memory, or else the CPU. Integrated GPUs come last: they count the host's memory."""
     best = max(system.gpus, key=lambda gpu: (not gpu.is_integrated, gpu.memory_gb or 0), default=None)
     return best.device if best else "cpu"

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING
 
+from veribench.core.analysis.metrics.budgets import samples_per_round
 from veribench.core.analysis.metrics.load import load_size
 from veribench.core.common.cache import cache_dir
 from veribench.core.common.formatting import format_duration
@@ -93,8 +94,10 @@ def slow_cpu_refusal(spec: Spec, model: ModelInfo, workload: Workload) -> str | 
 def _loop_seconds(spec: Spec, step_s: float) -> float:
     """Return the time of all the calls in a round, each of which takes `step_s`."""
     warmup_s = step_s * spec.warmup if spec.warmup is not None else max(step_s, min(2, 6 * step_s))
-    period_s = max(step_s, 1 / spec.rate if spec.rate else 0)
-    timed_s = period_s * spec.iterations if spec.iterations else max(spec.min_time_s, MIN_SAMPLES * period_s)
+    period_s, fewest = max(step_s, 1 / spec.rate if spec.rate else 0), max(MIN_SAMPLES, samples_per_round(spec))
+    if spec.is_trial:
+        warmup_s, fewest = step_s, max(1, samples_per_round(spec))
+    timed_s = period_s * spec.iterations if spec.iterations else max(spec.min_time_s, fewest * period_s)
     if spec.batching and spec.data:  # One pass meets every shape, and at least one more is timed.
         timed_samples, available = (
             registry().workloads[spec.use_case].timed_samples,
@@ -172,9 +175,14 @@ def _update_round_estimate(cell: Cell, past_spec: Spec, past: "PastDuration") ->
             cell.round_estimate_s, cell.has_run_before = median(wall_times), not past_spec.find_capacity
         return
     loading_s = 0.5 + median((round_.load_s or 0) + (round_.compile_s or 0) for round_ in past.rounds)
-    outside_loop_s = max(0, median(wall_times) - _loop_seconds(past_spec, step_s)) if wall_times else loading_s
-    step_s *= (cell.spec.batch_size or 1) / (past_spec.batch_size or 1)
-    cell.round_estimate_s, cell.has_run_before = outside_loop_s + _loop_seconds(cell.spec, step_s), True
+    wall_s = median(wall_times) if wall_times else loading_s + _loop_seconds(past_spec, step_s)
+    cell.round_estimate_s, cell.has_run_before = scaled_round_s(past_spec, step_s, wall_s, cell.spec), True
+
+
+def scaled_round_s(measured: Spec, step_s: float, wall_s: float, spec: Spec) -> float:
+    """Return how long a round of `spec` takes, if one of `measured` took `wall_s` with calls of `step_s`."""
+    outside_loop_s = max(0, wall_s - _loop_seconds(measured, step_s))
+    return outside_loop_s + _loop_seconds(spec, step_s * (spec.batch_size or 1) / (measured.batch_size or 1))
 
 
 def _update_prepare_estimate(cell: Cell, earlier: list["PastDuration"]) -> None:

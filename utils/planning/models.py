@@ -1,7 +1,7 @@
 """Stage 2 of planning looks up each entry's model, and chooses its backends and its data samples."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from veribench.core.common.errors import PlanningError, UsageError
@@ -15,6 +15,7 @@ from veribench.utils.models.lookup import likely_use_case, resolve, use_case_for
 from veribench.utils.models.scripts import Script, inspect_script
 from veribench.utils.options.request import Entry, Request
 from veribench.utils.planning.backend import SERVER_BACKEND, Backend
+from veribench.utils.planning.data_split import SearchSplitter
 from veribench.utils.planning.samples import SamplePicker, Samples
 
 SELECTING_AXES = ("framework", "use_case", "mode")  # these decide whether a model has any cells
@@ -40,19 +41,26 @@ class PlannedModel:
     setups: list[Setup] = field(default_factory=list)  # a script has none, since it uses no backend
     script: Script | None = None
     is_reference: bool = False  # --reference names it
+    is_baseline: bool = False  # --tune measures its winner against this one
     error: PlanningError | None = None  # why it cannot be measured at all
 
 
 def find_models(
-    request: Request, entries: Sequence[Entry], backends: Mapping[str, Backend], dry_run: bool
+    request: Request,
+    entries: Sequence[Entry],
+    backends: Mapping[str, Backend],
+    dry_run: bool,
+    widen: Callable[[list[PlannedModel]], list[PlannedModel]] = list,
 ) -> list[PlannedModel]:
     """Return the models of the entries, in order. An entry that names a group has several.
 
-    A model that exists and cannot be measured gets an `error`, so that it does not end the sweep.
+    A model that exists and cannot be measured gets an `error`, so that it does not end the sweep. `widen` may add
+    values to the models' axes, once it is known what each model is.
     """
-    picker = SamplePicker(request.max_samples)
+    splitter = SearchSplitter(request.max_samples, request.max_quality_loss) if request.tune else None
+    picker = SamplePicker(request.max_samples, splitter)
     by_entry = [list(_look_up(request, entry, picker, dry_run)) for entry in entries]
-    models = [model for entry_models in by_entry for model in entry_models]
+    models = widen([model for entry_models in by_entry for model in entry_models])
     if request.reference:
         source = _reference_source([group for group in by_entry if not group[0].script])
         models = [replace(model, is_reference=not model.script and model.info.source == source) for model in models]
@@ -152,7 +160,7 @@ def _with_setups(request: Request, model: PlannedModel, backends: Mapping[str, B
     for mode in model.entry.mode or ["inference"]:
         workload = registry().workload(model.info.use_case, mode)
         for framework in _frameworks(request, model, mode):
-            options = _applicable_options(model.info, backends[framework], workload)
+            options = applicable_options(model.info, backends[framework], workload)
             if not backends[framework].uses_precisions(model.entry.precision):
                 options -= {"precision"}
             setups.append(Setup(mode, framework, workload, options))
@@ -186,13 +194,13 @@ def _frameworks(request: Request, model: PlannedModel, mode: Mode) -> list[str]:
     listed = [*request.models, *(Entry(model=name) for name in request.model)]
     if requested and any(entry.is_named(model.entry.model) for entry in listed):
         return requested
-    return _possible_frameworks(model.info, mode)[:1]
+    return possible_frameworks(model.info, mode)[:1]
 
 
 def _requested_frameworks(entry: Entry, model: ModelInfo, mode: Mode) -> list[str]:
     if entry.use_case and model.use_case not in entry.use_case:
         return []
-    possible = _possible_frameworks(model, mode)
+    possible = possible_frameworks(model, mode)
     if entry.framework:
         return [name for name in possible if name in entry.framework]
     # A user's model runs on its default backend, and is converted for another only on request.
@@ -201,7 +209,8 @@ def _requested_frameworks(entry: Entry, model: ModelInfo, mode: Mode) -> list[st
     return [name for name in possible if registry().backends[name].by_default] or possible[:1]
 
 
-def _possible_frameworks(model: ModelInfo, mode: Mode) -> list[str]:
+def possible_frameworks(model: ModelInfo, mode: Mode) -> list[str]:
+    """Return the backends that can run the model in that mode, with its default one first."""
     may_train = model.use_case == UNKNOWN or registry().workload(model.use_case, "inference").can_train
     if mode == "training" and not may_train:
         return []
@@ -211,13 +220,13 @@ def _possible_frameworks(model: ModelInfo, mode: Mode) -> list[str]:
 
 def _no_cell_error(entry: Entry, model: ModelInfo) -> PlanningError:
     flags = [f"{AXIS_FLAGS[axis]} {' '.join(getattr(entry, axis))}" for axis in SELECTING_AXES if getattr(entry, axis)]
-    frameworks = " and ".join(_possible_frameworks(model, "inference"))
+    frameworks = " and ".join(possible_frameworks(model, "inference"))
     return PlanningError(
         f"{model.label} is a {model.use_case} model for {frameworks}, so it has no cell with {' '.join(flags)}."
     )
 
 
-def _applicable_options(model: ModelInfo, backend: Backend, workload: Workload) -> frozenset[str]:
+def applicable_options(model: ModelInfo, backend: Backend, workload: Workload) -> frozenset[str]:
     """Return the axes and options that apply to this model on this backend."""
     with backend.plugin_errors_as(UsageError):
         options, loader = set(backend.axes_for(model)), registry().loaders[model.loader]

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from veribench.core.common.cache import cache_dir
 from veribench.core.common.files import check_valid_utf8, digest
 from veribench.core.schema import Cell, Download, Spec, System
+from veribench.core.schema.tuning import Tuning, tune_seconds
 from veribench.utils.config import ModelInfo
 from veribench.utils.machine.system import find_python, fingerprint, is_local
 from veribench.utils.options.request import Request
@@ -19,6 +20,7 @@ from veribench.utils.planning.durations import count_shared_work_once
 from veribench.utils.planning.memory import MemoryBudget
 from veribench.utils.planning.models import find_models
 from veribench.utils.planning.request import model_entries, with_server_model
+from veribench.utils.planning.search_space import plan_search
 from veribench.utils.planning.skips import CellChecker, decide_skips
 from veribench.utils.planning.unused_options import refuse_unused_options
 
@@ -30,6 +32,7 @@ class Plan:
     system: System
     cells: list[Cell]
     config: dict[str, Any]  # the resolved request
+    tuning: Tuning | None = None  # with --tune, the cells are the candidates of this search
 
     @property
     def downloads(self) -> list[Download]:
@@ -40,6 +43,8 @@ class Plan:
     @property
     def estimate_s(self) -> float:
         """Return how long the run is expected to take, not counting downloads and live pairs."""
+        if self.tuning:
+            return max(0, tune_seconds(self.config) - self.tuning.spent_s)
         cells = (cell for cell in self.cells if not cell.skip)
         return sum(cell.prepare_estimate_s + cell.round_estimate_s * cell.spec.rounds for cell in cells)
 
@@ -62,6 +67,9 @@ def make_plan(
 
     request = with_server_model(request, backends)
     entries = model_entries(request, bool(system.gpus), backends)
+    if request.tune:
+        cells, tuning = plan_search(request, entries, system, backends, dry_run, memory_budget)
+        return Plan(_system_to_record(request, system, backends), cells, config, tuning)
     models = find_models(request, entries, backends, dry_run)
     grids = expand_cells(request, models, system, backends)
     refuse_unused_options(request, entries, models, grids)

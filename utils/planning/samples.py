@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import get_args
 
 from veribench.core.common.errors import PlanningError, UsageError
@@ -19,8 +20,8 @@ from veribench.utils.datasets.sampling import TEXT_ROLES, RowIndex, open_source
 from veribench.utils.models.class_names import model_class_names
 from veribench.utils.options.request import Entry
 from veribench.utils.options.script_args import join_words
+from veribench.utils.planning.data_split import SearchSplit, SearchSplitter, held_out_count
 
-MAX_HELD_OUT_SAMPLES = 64  # of --data, for calibration
 MAX_CALIBRATION_SAMPLES = 256  # of --calibration
 MIN_DISTINCT_SHARE = 0.8  # With fewer distinct samples, an interval should be wider by over a tenth.
 KIND_NAMES: dict[DataKind, str] = {"images": "images", "audio": "audio", "text": "text", "arrays": "an .npz of inputs"}
@@ -34,16 +35,19 @@ class Samples:
     calibration: DataSet | None = None
     warnings: list[Notice] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # shown in the plan: what was found, and how it is read
+    split: SearchSplit | None = None  # for --tune
 
 
 class SamplePicker:
     """Picks samples for every model of a plan, reading each file or folder once."""
 
-    def __init__(self, max_samples: int | None) -> None:
+    def __init__(self, max_samples: int | None, splitter: SearchSplitter | None = None) -> None:
+        """With a `splitter`, some of the data is kept apart for the search of --tune."""
         self._max_samples = max_samples or DEFAULT_SAMPLES
+        self._splitter = splitter
         self._sources: dict[tuple[str, frozenset[tuple[Role, str]], bool], DataSource] = {}
         self._indexes: dict[tuple[int, Target | None], RowIndex] = {}
-        self._draws: dict[tuple[RowIndex, int, bool], tuple[DataSet, list[Row]]] = {}
+        self._draws: dict[tuple[RowIndex, int, bool, int], tuple[DataSet, list[Row]]] = {}
 
     def pick(self, entry: Entry, model: ModelInfo, workload: Workload, hold_out: bool) -> Samples:
         """Return the model's samples. Raise PlanningError if the data does not suit the model.
@@ -52,7 +56,7 @@ class SamplePicker:
         """
         if not workload.data:
             return Samples()
-        data, calibration, calibration_rows = None, None, list[Row]()
+        data, calibration, calibration_rows, split = None, None, list[Row](), None
         warnings, notes = list[Notice](), list[str]()
         if entry.calibration and workload.optimisable:
             columns = self._calibration_columns(entry.calibration, entry)
@@ -65,16 +69,21 @@ class SamplePicker:
             index = self._index(entry.data, entry.columns, model, workload, with_answers=True)
             held_out = 0
             if hold_out and not entry.calibration:
-                held_out = _held_out_count(index.rows)
+                held_out = held_out_count(index.rows)
                 if not held_out:
                     raise UsageError(f"{entry.data} has one sample, and int8 needs others too. Give --calibration.")
                 calibration, calibration_rows = self._draw(index, entry.columns, held_out, held_out=True)
-            data, rows = self._draw(index, entry.columns, min(self._max_samples, index.rows - held_out))
+            draw = partial(self._draw, index, entry.columns)
+            data, rows = draw(min(self._max_samples, index.rows - held_out))
+            if self._splitter:
+                split = self._splitter.split(entry, workload, draw, rows, index.rows, held_out)
+                data, rows = draw(split.final[-1].samples)
             is_alike = not calibration or calibration.kind != data.kind or calibration.has_pairs == data.has_pairs
             if calibration and workload.takes_pairs and not is_alike:
                 raise UsageError(f"only one of {data.name} and {calibration.name} holds pairs of texts. Both must.")
             others = f", and {held_out:,} others calibrate int8" if held_out else ""
-            notes.append(f"{_describe_source(index)} {len(rows):,} are used{others}.")
+            used = split.describe() if split and not split.shortage else f"{len(rows):,} are used"
+            notes.append(f"{_describe_source(index)} {used}{others}.")
             is_ranked = _is_ranked(index.source, workload)
             notes += _query_notes(index, rows, model, workload) if is_ranked else _label_notes(index, model)
             warnings += [
@@ -82,7 +91,7 @@ class SamplePicker:
                 *_overlap_warnings(rows, calibration_rows),
                 *_repeat_warnings(rows),
             ]
-        return Samples(data, calibration, list(dict.fromkeys(warnings)), notes)
+        return Samples(data, calibration, list(dict.fromkeys(warnings)), notes, split)
 
     def open(self, path: str, columns: Columns, for_detection: bool = False) -> DataSource:
         """Return the data at a path, opening it only the first time."""
@@ -120,10 +129,12 @@ class SamplePicker:
             self._indexes[key] = RowIndex(source, target)
         return self._indexes[key]
 
-    def _draw(self, index: RowIndex, columns: Columns, count: int, held_out: bool = False) -> tuple[DataSet, list[Row]]:
-        key = index, count, held_out
+    def _draw(
+        self, index: RowIndex, columns: Columns, count: int, after: int = 0, held_out: bool = False
+    ) -> tuple[DataSet, list[Row]]:
+        key = index, count, held_out, after
         if key not in self._draws:
-            data, rows = index.draw(count, held_out)
+            data, rows = index.draw(count, held_out, after=after)
             self._draws[key] = data.model_copy(update={"columns": columns or None}), rows
         return self._draws[key]
 
@@ -171,11 +182,6 @@ def _query_notes(index: RowIndex, rows: list[Row], model: ModelInfo, workload: W
         )
     what = "its own passages" if workload.takes_pairs or lists_candidates(by_query.values()) else "all their passages"
     return [f"They hold {pluralize(len(by_query), 'query')}, and each ranks {what}."]
-
-
-def _held_out_count(rows: int) -> int:
-    """Return how many rows to keep for calibration: a tenth, but enough to calibrate on where the data is small."""
-    return min(MAX_HELD_OUT_SAMPLES, max(rows // 10, min(8, rows // 2)))
 
 
 def _describe_source(index: RowIndex) -> str:

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from veribench.core.analysis.metrics.readings import reported_headline, reported_value, typical_latency_ms
 from veribench.core.analysis.ranking.gaps import SpeedGap
-from veribench.core.analysis.ranking.rankings import Lead, Ranking, is_load_test, is_quality_undecided
+from veribench.core.analysis.ranking.rankings import Lead, Ranking, is_load_test, is_quality_undecided, is_rejected
 from veribench.core.common.formatting import pluralize
 from veribench.core.schema import Result, Run
 from veribench.utils.options.script_args import join_words
 from veribench.utils.reports import serving
 from veribench.utils.reports.export_choice import export_refusal
-from veribench.utils.reports.reproduce import program_command
+from veribench.utils.reports.reproduce import program_command, tuning_command
 from veribench.utils.reports.tables import short_name
 from veribench.utils.reports.text import format_number, format_speed_up
 
@@ -41,11 +41,19 @@ def conclusion(run: Run, rankings: Sequence[Ranking], run_file: Path | None = No
 
     Pass `run_file` if the reader is at this machine. The sentences then name local files, such as the winning model.
     """
+    if run.tuning:
+        from veribench.utils.reports.tuning import tuning_answer
+
+        leads = [lead for ranking in rankings for lead in ranking.leads]
+        return [*tuning_answer(run, describe_speed, run_file), *_how_to_settle(run, leads, run_file)]
     lines = summary_sentences(run.results, rankings, run.config.get("max_latency_ms"))
     if run_file:
         lines += dict.fromkeys(_winning_files(rankings))
     lines += _how_to_settle(run, [lead for ranking in rankings for lead in ranking.leads], run_file)
-    return lines or ["No cell passed. The notes say why."]
+    lost = {result.spec.reference or result.spec.source: result for result in run.results if is_rejected(result)}
+    advice = "To search for a fast setting that keeps the quality"
+    commands = filter(None, map(tuning_command, list(lost.values())[:MAX_NAMED]))
+    return [*(lines or ["No cell passed. The notes say why."]), *(f"{advice}: {command}" for command in commands)]
 
 
 def _winning_files(rankings: Sequence[Ranking]) -> Iterator[str]:

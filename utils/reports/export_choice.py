@@ -66,6 +66,9 @@ class ExportChoice:
         limit = run.config.get("max_latency_ms") or math.inf
         places = [p for p in (*ranking.places, *ranking.rejected) if (typical_latency_ms(p.result) or 0) <= limit]
         reasons = {place.result.id: export_refusal(place.result) for place in places}
+        for result in (place.result for place in places):
+            if run.tuning and result.id not in run.tuning.finalists:
+                reasons[result.id] = "it is only the baseline of the search"
         return cls(run, places, {cell_id: reason for cell_id, reason in reasons.items() if reason})
 
     @property

@@ -22,7 +22,9 @@ def print_plan_summary(console: Console, plan: Plan) -> None:
     skipped = sum(bool(cell.skip) for cell in plan.cells)
     measured = f"{pluralize(len(plan.cells) - skipped, 'cell')} to measure"
     parts = [f"{measured}, {skipped:,} skipped" if skipped else measured]
-    if plan.estimate_s:
+    if plan.tuning:
+        parts = [f"{pluralize(len(plan.cells), 'candidate')} to search, in at most {format_duration(plan.estimate_s)}"]
+    elif plan.estimate_s:
         live_pairs = ", then any live pairs" if plan.config.get("settle") else ""
         parts.append(f"roughly {format_duration(plan.estimate_s)} ({_source_of_estimate(plan)}){live_pairs}")
     total_gb = sum(download.size_gb or 0 for download in plan.downloads)
@@ -30,7 +32,7 @@ def print_plan_summary(console: Console, plan: Plan) -> None:
     parts.append(f"{at_least}{format_size(total_gb)} to download" if plan.downloads else "nothing to download")
     print_line(console, "; ".join(parts) + ".")
     data_notes = dict.fromkeys(note for cell in plan.cells if not cell.skip for note in cell.data_notes)
-    for line in (*data_notes, *describe_planned_traffic(plan.cells)):
+    for line in (*data_notes, *describe_planned_traffic(plan.cells), *(plan.tuning.notes if plan.tuning else ())):
         print_line(console, line)
 
 
@@ -51,8 +53,12 @@ def print_plan(console: Console, plan: Plan, with_config: bool = False) -> None:
         for line in config.split("\n"):
             print_line(console, line)
     print_plan_summary(console, plan)
+    if plan.tuning:
+        from veribench.utils.reports.tuning import space_table  # slow to import
+
+        print_table(console, space_table(plan.cells, plan.tuning))
     console.print()
-    for cell in plan.cells:
+    for cell in [] if plan.tuning else plan.cells:
         remark = cell.skip or "; ".join(cell.warnings)
         line = f"{cell.id}: {remark}" if remark else cell.id
         if cell.skip:

@@ -1,6 +1,7 @@
 """Build the command lines that measure a cell again."""
 
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +11,10 @@ from veribench.core.schema import Result, Spec
 from veribench.core.schema.axes import AXIS_FLAGS, OPTIONAL_AXES, kind_of_device
 from veribench.utils.config import registry
 from veribench.utils.declaration import TORCH_DEVICES
-from veribench.utils.options.flags import flag_of
+from veribench.utils.models.file_kinds import LIVE_SUFFIX
+from veribench.utils.options.flags import build_parser, flag_of, request_from_args
 from veribench.utils.options.script_args import join_words
-from veribench.utils.reports.private_paths import without_folders
+from veribench.utils.reports.private_paths import map_strings, without_folders
 
 _FLAGS = {
     "most_users": "--concurrency",
@@ -29,21 +31,24 @@ def program_command(name: str) -> str:
 
 def reproduce_flags(result: Result, with_rounds: bool = True) -> list[str]:
     """Return the command-line arguments that measure the cell of `result` again."""
-    spec, defaults = result.spec, Spec()
-    words = _what_to_measure(result)
-    if with_rounds:
-        words += ["--rounds", str(spec.rounds)]
+    rounds = ["--rounds", str(result.spec.rounds)] if with_rounds else []
+    return [*_what_to_measure(result), *rounds, *_how_to_measure(result.spec)]
+
+
+def _how_to_measure(spec: Spec, with_sample_count: bool = True) -> list[str]:
+    """Return the arguments for all of a spec besides its main axes and its rounds."""
+    words, defaults = list[str](), Spec()
     for name, flag in _FLAGS.items():
         if (value := getattr(spec, name)) != getattr(defaults, name):
             words += [flag, f"{value:g}" if isinstance(value, float) else str(value)]
     words += spec.as_flags()
     if spec.budget:
         words += ["--budget", *(f"{name}={limit:g}" for name, limit in spec.budget.items())]
-    backend = registry().backends.get(result.framework)
+    backend = registry().backends.get(spec.framework)
     if spec.server and backend and backend.server_option:
         words += [flag_of(backend.server_option), spec.server]
     if spec.data:
-        words += ["--data", spec.data.path, "--max-samples", str(spec.data.samples)]
+        words += ["--data", spec.data.path, *(["--max-samples", str(spec.data.samples)] if with_sample_count else [])]
     if spec.calibration and not spec.calibration.held_out:
         words += ["--calibration", spec.calibration.path]
     if (data := spec.data or spec.calibration) and data.columns:
@@ -81,6 +86,48 @@ def _what_to_measure(result: Result) -> list[str]:
     if result.batch_size is not None:
         words += ["--batch_size", str(result.batch_size)]
     return words
+
+
+def config_text(result: Result, heading: str) -> str:
+    """Return a YAML config that measures the cell again. A path in the home folder begins with `~`."""
+    import yaml
+
+    request = request_from_args(build_parser().parse_args(reproduce_flags(result)))
+    settings = request.resolved()
+    for name in ("downloads", "model"):  # The first came from the environment.
+        settings.pop(name, None)
+    settings = {"models": [{"model": result.spec.source, "name": result.model}]} | settings
+    settings = map_strings(settings, lambda text: re.sub(rf"^{re.escape(str(Path.home()))}(?=[/\\])", "~", text))
+    trust = "# It needs --trust-code, which no config can grant.\n" if result.spec.trust_code else ""
+    return (
+        f"# {heading}\n{trust}{yaml.safe_dump(settings, default_flow_style=None, sort_keys=False, allow_unicode=True)}"
+    )
+
+
+def tuning_command(result: Result) -> str | None:
+    """Return the command that searches all the ways to run the cell's model on its data, if one can."""
+    spec = result.spec
+    if spec.source.endswith(LIVE_SUFFIX) or not spec.data:
+        return None
+    searched = (
+        "variant",
+        "variant_source",
+        "runtime",
+        "options_name",
+        "provider",
+        "threads",
+        "kv_cache",
+        "flash_attention",
+        "micro_batch",
+    )
+    job = spec.model_copy(update={name: Spec.model_fields[name].default for name in searched})
+    words = ["--model", spec.reference or spec.source]
+    if spec.reference in (None, spec.source):
+        words += ["--use-case", result.use_case]
+    else:  # How that model is built is not known here.
+        job = job.model_copy(update={"architecture": None, "kwargs": {}, "params": {}})
+    words += [*_how_to_measure(job, with_sample_count=False), "--tune"]
+    return f"{program_command('benchmark')} {join_words(words)}"
 
 
 def _param_arguments(spec: Spec) -> list[str]:

@@ -15,6 +15,7 @@ from veribench.utils.reports.conclusion import conclusion
 from veribench.utils.reports.private_paths import map_strings, without_paths
 from veribench.utils.reports.tables import Table
 from veribench.utils.reports.text import format_utc
+from veribench.utils.reports.tuning import dropped_table
 
 GPU_SECTION = "GPU not used"
 ANSWER = "Answer"
@@ -161,10 +162,11 @@ def run_report(run: Run, run_file: Path | None = None, with_charts: bool = False
     ranking, findings = _ranking_section(run, rankings), _findings_section(run)
     results, scores, notes = _results_section(run), _quality_section(run), _notes_section(run)
     hardware, times = _limits_section(run, rankings, with_charts), _profiles_section(run, rankings)
+    search = _search_section(run)
     if run_file:
-        sections = [results, scores, ranking, hardware, times, findings, notes, answer, unused_gpus]
+        sections = [search, results, scores, ranking, hardware, times, findings, notes, answer, unused_gpus]
     else:
-        sections = [unused_gpus, answer, ranking, findings, results, scores, hardware, times, notes]
+        sections = [unused_gpus, answer, ranking, search, findings, results, scores, hardware, times, notes]
     if with_charts:
         system = Section("System", [KeyValues(tables.system_rows(run.system))])
         sections += [_charts_section(run), _glossary_section(sections), system]
@@ -207,6 +209,10 @@ def _ranking_section(run: Run, rankings: list[Ranking]) -> Section:
     section = Section("Ranking")
     section.blocks.extend(filter(None, (ranking_tables.ranking_table(ranking, run.duels) for ranking in rankings)))
     return section
+
+
+def _search_section(run: Run) -> Section:
+    return Section("Search", [dropped_table(run.tuning)] if run.tuning and run.tuning.dropped else [])
 
 
 def _limits_section(run: Run, rankings: list[Ranking], with_charts: bool) -> Section:

@@ -127,6 +127,12 @@ def _actual_label(result: Result, axis: str) -> str:
             remarks.append(f"asked {asked}")
     if axis == "precision" and result.ran.weights:
         remarks.append(f"{result.ran.weights} weights")
+    if axis == "precision" and result.recipe and result.recipe.exclude_operators and label == asked:
+        remarks += [
+            f"{share:.0%} of multiply-adds"
+            for name, share in (result.ran.precision_shares or {}).items()
+            if name == "int8"
+        ]
     if axis == "precision" and result.ran.converted_weights:
         remarks.append(f"{result.ran.converted_weights:.0%} of weights")
         computed_in = next(iter(result.ran.precision_shares or ()), label)
@@ -307,6 +313,8 @@ def status_summary(run: Run) -> str:
     """Return how many cells passed, failed, were skipped and are still to be measured."""
     counts = Counter(result.status for result in run.results)
     left = f", {len(run.pending)} not measured" if run.pending else ""
+    if run.pending and run.tuning:
+        left = ", and the search is unfinished"
     return f"{counts['PASS']} PASS, {counts['FAIL']} FAIL, {counts['SKIP']} SKIP{left}"
 
 
