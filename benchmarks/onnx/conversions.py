@@ -61,7 +61,7 @@ def _load_for_quantizing(source: Path) -> Any:
 def to_int8(source: Path, target: Path, task: Task, keeps_float_weights: bool = False) -> QuantizationRecipe:
     """Quantize weights and activations, calibrated on the task's batches. Return the recipe that was used.
 
-    With `keeps_float_weights`, the file holds the original weights, and the graph quantizes them.
+    With `keeps_float_weights`, the file holds the whole original model, and its quantizers can be taken out again.
     """
     from onnxruntime import quantization
 
@@ -114,6 +114,7 @@ def to_int8(source: Path, target: Path, task: Task, keeps_float_weights: bool = 
             "ActivationSymmetric": symmetric,
             "QuantizeBias": not (symmetric or keeps_float_weights),
             "AddQDQPairToWeight": keeps_float_weights,
+            "QDQKeepRemovableActivations": keeps_float_weights,  # Otherwise a quantizer does the work of a ReLU.
             "CalibStridedMinMax": 1,
             # A transformer's products give outliers. Rounding them makes ViT-B/16's error five times larger.
             "OpTypesToExcludeOutputQuantization": MATMUL_TYPES if transformer_operators else [],

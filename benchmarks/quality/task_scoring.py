@@ -65,6 +65,7 @@ def _score_on_data(
         if harness.framework != "pytorch" and data.kind == "images":
             import torch
 
+            model.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)  # Torch only preprocesses here, and its pool would compete with the runtime's.
         predict = make_predictor(task, encoder, model, model.padded_length)
         library = task.data.library(task.spec.device) if task.runs_unchanged and data.kind != "arrays" else None

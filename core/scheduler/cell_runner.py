@@ -194,9 +194,10 @@ class CellRunner:
     def run_untimed_step(
         self, cell: Cell, step: str, on_progress: Callable[[int, int], None] | None = None, **arguments: Any
     ) -> Any:
-        """Run one untimed step of a prepared cell in a fresh worker, and return the step's value."""
+        """Run one untimed step of a prepared cell, and return its value. Only a trial may use a kept worker."""
         check_unchanged(cell)
-        with self._count_as_preparation(cell), self._start_untimed_worker(cell) as worker:
+        start = self._preparing_worker if cell.spec.is_trial else self._start_untimed_worker
+        with self._count_as_preparation(cell), start(cell) as worker:
             worker.on_progress = on_progress
             value = worker.ask(step, spec=cell.spec.to_dict(), prepared=self.prepared_state(cell), **arguments)
             self._record_cache_usage(worker, cell)

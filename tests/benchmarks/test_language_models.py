@@ -196,6 +196,18 @@ def test_a_file_is_quantized_scored_with_its_own_cache_type_and_exported(bench, 
 
 
 @pytest.mark.server
+def test_tuning_a_file_judges_its_quantization_on_other_text_than_the_search_saw(bench, served):
+    save_reviews(bench, 190)
+    words = ["--model", served.original, "--precision", "q8_0", "--kv_cache", "f16", "--flash_attention", "on"]
+    words += ["--batch_size", 1, "--prompt_tokens", 16, "--max_tokens", 4, "--data", "text.txt", "--max-samples", 120]
+    outcome = bench(*words, "--max-quality-loss", 20, "--tune", 2000, *BRIEF)
+    baseline, winner = outcome.passed()
+    assert [each["ran"]["precision"] for each in (baseline, winner)] == ["fp16", "q8_0"]
+    assert (winner["quality"]["verdict"], winner["quality"]["measure"]) == ("kept", "perplexity")
+    assert {data["after"] for data in outcome.run["tuning"]["search_data"]} == {winner["spec"]["data"]["samples"]}
+
+
+@pytest.mark.server
 def test_a_quantized_file_is_not_quantized_again_and_an_impossible_cache_is_skipped(bench, served):
     result = bench("--model", served.gguf("smol"), "--precision", "q4_0", *SHORT).result
     assert (result["status"], "is already quantized, to q8_0" in result["reason"]) == ("SKIP", True)

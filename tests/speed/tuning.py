@@ -8,6 +8,7 @@ the matrix's best cell in live pairs. A matrix takes ten to twenty minutes on tw
 """
 
 import argparse
+import math
 import os
 import subprocess
 import sys
@@ -19,12 +20,16 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from veribench import api
 from veribench.core.analysis.metrics.readings import reported_headline
-from veribench.utils.options.script_args import join_words
+from veribench.core.analysis.significance import estimate_mean
+from veribench.core.scheduler.cell_runner import CellRunner
+from veribench.core.scheduler.launcher import Launcher
+from veribench.core.scheduler.settling import latest_log_ratio, unrecorded_pair
+from veribench.utils.machine.system import fingerprint
 from veribench.utils.reports.export_choice import export_choices
 from veribench.utils.reports.reproduce import reproduce_flags
 from veribench.utils.reports.tables import short_name
 
-from helpers import MINILM, ROOT
+from helpers import MINILM, ROOT, plan
 from labelled_data import fashion_classifier, fashion_folder, reviews, save_table
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -62,36 +67,22 @@ def matrix(name):
     return api.load(output_dir=folder), float(record.read_text())
 
 
-def live_ratio(best, winner):
-    """Return the winner's throughput over the best cell's, from eight live pairs."""
-
-    def flags(result):  # Quality has been judged, and only the speed matters here.
-        spec = result.spec.model_copy(update={"data": best.spec.data, "max_quality_loss": 100})
-        return join_words(reproduce_flags(result.model_copy(update={"spec": spec}), with_rounds=False))
-
-    from veribench.core.scheduler.cell_runner import CellRunner
-    from veribench.core.scheduler.launcher import Launcher
-    from veribench.core.scheduler.settling import live_log_ratio, unrecorded_pair
-    from veribench.utils.options import flags as options
-    from veribench.utils.options.script_args import split_words
-    from veribench.utils.planning.backend import installed_backends
-    from veribench.utils.planning.plan import make_plan
-
-    def cell(result):
-        request = options.request_from_args(options.build_parser().parse_args(split_words(flags(result), "flags")))
-        return make_plan(request, installed_backends()).cells[0]
-
+def live_log_ratios(winner, best):
+    """Return log(the winner's throughput / the best cell's) in each of twelve live pairs, on the same data."""
+    cells = []
+    for result in (winner, best):
+        spec = result.spec.model_copy(update={"data": best.spec.data})
+        (cell,) = plan(reproduce_flags(result.model_copy(update={"spec": spec})), fingerprint()).cells
+        cells.append(cell.model_copy(update={"spec": cell.spec.model_copy(update={"parity_bound": 10})}))
     with tempfile.TemporaryDirectory() as folder, Launcher(Path(folder)) as launcher:
         Path(folder, "logs").mkdir()
-        paired = unrecorded_pair(cell(winner), cell(best), CellRunner(launcher, Path(folder), ""))
-        return [live_log_ratio(paired, "throughput")[0] for _ in range(8) if paired.add_pair()]
+        runner = CellRunner(launcher, Path(folder), "")
+        assert not list(runner.prepare(cells))
+        paired = unrecorded_pair(*cells, runner)
+        return [latest_log_ratio(paired, "throughput")[0] for _ in range(12) if paired.add_pair()]
 
 
 def compare(name):
-    import math
-
-    from veribench.core.analysis.significance import estimate_mean
-
     exhaustive, matrix_s = matrix(name)
     tuned, tune_s = from_a_cold_cache(f"{MODELS[name]} --tune {0.3 * matrix_s:.0f}", f"{name}-tune")
     best, winner = (export_choices(run)[0].winner.result for run in (exhaustive, tuned))
@@ -102,7 +93,7 @@ def compare(name):
     if best.id.replace(f"/threads={os.cpu_count()}", "") == winner.id:
         print("  speed: the same cell")
         return
-    estimate = estimate_mean(live_ratio(best, winner))
+    estimate = estimate_mean(live_log_ratios(winner, best))
     low, high = map(math.exp, estimate.interval())
     print(f"  speed: {math.exp(estimate.change):.2f} of the best ({low:.2f} to {high:.2f}; target: at least 0.95)")
 

@@ -98,11 +98,19 @@ class SearchProgress(Progress):
 
 def dropped_table(tuning: Tuning) -> Table:
     """Return a table of the candidates that did not win, each with its reason."""
+    names: defaultdict[tuple[DropKind, str, str], list[str]] = defaultdict(list)
+    for each in sorted(tuning.dropped, key=lambda each: list(DROP_KINDS).index(each.kind)):
+        names[each.kind, each.figure or "", each.reason].append(each.name)
+    # Candidates that were dropped for one reason follow each other, and the first gives it.
     rows = [
-        {"Candidate": each.name, "Dropped": heading, "In its trial": each.figure or "", "Why": each.reason}
-        for kind, (heading, _) in DROP_KINDS.items()
-        for each in tuning.dropped
-        if each.kind == kind
+        {
+            "Candidate": name,
+            "Dropped": DROP_KINDS[kind][0],
+            "In its trial": figure,
+            "Why": reason if not number else reason and "the same",
+        }
+        for (kind, figure, reason), group in names.items()
+        for number, name in enumerate(group)
     ]
     trials, candidates = pluralize(len(tuning.trials), "trial"), pluralize(tuning.candidates, "candidate")
     title = f"What the search dropped, after {trials} among {candidates}"

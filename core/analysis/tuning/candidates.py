@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from veribench.core.common import providers
 from veribench.core.schema import Cell, RuntimeOptions, Spec
 from veribench.core.schema.axes import DEFAULTS
 from veribench.core.schema.cell_id import cell_id, option_labels
@@ -122,12 +123,13 @@ def candidate_name(spec: Spec, with_settings: bool = True) -> str:
         "weights": "pretrained",
         "rate": None,
     }
+    job["provider"] = spec.provider and spec.provider.removesuffix(providers.SUFFIX)
     spec = spec.model_copy(update=job | ({} if with_settings else {name: DEFAULTS[name] for name in SETTINGS}))
     words = [
         spec.framework,
         spec.variant != "eager" and spec.variant,
         spec.precision,
-        spec.device not in ("cpu", "auto") and spec.device,
+        spec.device not in ("cpu", "auto") and not spec.provider and spec.device,
         spec.batch_size and f"b{spec.batch_size}",
         (labels := option_labels(spec)) and f"({', '.join(labels)})",
     ]

@@ -121,13 +121,16 @@ class Search:
             reason = f"the device's ceilings allow it at most {limit / leading:.0%} of the leader's speed"
             self._drop_whole(configuration, "ceiling", reason)
             return True
-        eager = self._sibling(configuration, variant="eager", calibration=spec.calibration)
+        eager = self._sibling(configuration, variant="eager")
         if eager and eager is not configuration and self._timed(eager) and not spec.variant_source:
-            speed = self._speed(self._best(eager))
-            if spec.device == "cpu" and 0 < CPU_VARIANT_GAIN * speed < leading:
-                self._drop_whole(
-                    configuration, "slower", f"in eager mode it had {speed / leading:.0%} of the leader's speed"
-                )
+            best = self._best(eager)
+            if failure := self._trial(best).failure:
+                self._drop_whole(configuration, "failed", failure)
+                return True
+            gain = CPU_VARIANT_GAIN * (self._settings_gain if len(self._timed(eager)) == 1 < len(eager.cells) else 1)
+            if spec.device == "cpu" and not self._could_reach(best, gain):
+                reason = f"{candidate_name(best.spec)} had only {self._speed(best) / leading:.0%} of the leader's speed"
+                self._drop_whole(configuration, "slower", reason)
                 return True
         return is_pruned(spec) and self._pruning_loses(configuration)
 
@@ -273,7 +276,7 @@ class Search:
         calibrated = [cell, *(with_recipe(cell, name, calibration_method=name) for name in OTHER_CALIBRATIONS)]
         if any(map(self._ends_repair, calibrated[1:])):
             return
-        best = min(calibrated, key=lambda each: self._losses(each)[0])
+        best = min(calibrated, key=lambda each: self._first_loss(each) * (1 if each is cell else CLOSE))
         quality = self._tuning.verdicts.get(answers_key(best.spec)) or self._notebook.screenings(best)[-1].quality
         assert quality
         # A loss grows no faster than the outputs' squared error, and half the limit leaves room for its interval.
@@ -303,10 +306,10 @@ class Search:
             self._challenge(cell)
         return True
 
-    def _losses(self, cell: Cell) -> list[float]:
-        """Return the candidate's loss at each look, or infinity if it has none."""
+    def _first_loss(self, cell: Cell) -> float:
+        """Return the candidate's loss on the smallest draw, which all were scored on, or infinity if it has none."""
         qualities = (screening.quality for screening in self._notebook.screenings(cell))
-        return [quality.loss for quality in qualities if quality and quality.loss is not None] or [math.inf]
+        return next((max(0, quality.loss) for quality in qualities if quality and quality.loss is not None), math.inf)
 
     # What is known so far.
 
