@@ -32,6 +32,7 @@ CLOSE = 1.25  # Trials whose speeds differ by less than this factor do not say w
 SETTINGS_GAIN = 2  # what better settings are taken to gain at most, unless they have gained more in this search
 CPU_VARIANT_GAIN = 3  # the same for a variant such as compiling, over eager mode
 CEILING_MARGIN = 1.5  # Winograd's convolutions and weights in the cache can pass a ceiling.
+CACHE_HANDICAP = {"f16": 1, "q8_0": 1.03, "q4_0": 1.06}  # A coarser KV cache must gain more than noise.
 CHALLENGERS = 3  # of one configuration
 OTHER_CALIBRATIONS = ("percentile", "entropy")
 MIN_INT8_SHARE = 0.5  # Below it, the cell would no longer be labelled int8.
@@ -325,7 +326,8 @@ class Search:
     def _merit(self, cell: Cell) -> tuple[bool, float, float]:
         """Return a sort key by which the fastest within the budget is the largest, and then the nearest to it."""
         trial = self._trial(cell)
-        return not (trial.failure or trial.rejection), -max(1, trial.budget_use), self._speed(cell)
+        speed = self._speed(cell) / CACHE_HANDICAP[cell.spec.kv_cache]
+        return not (trial.failure or trial.rejection), -max(1, trial.budget_use), speed
 
     def _speed(self, cell: Cell) -> float:
         return self._trial(cell).speed or 0
