@@ -113,7 +113,7 @@ class SimulatedLab:
         return Screening(quality=self.measure(self.rng, self.loss(cell.spec), self.tuning.final_samples))
 
     def confirm(self, cell):
-        return "it crashed" if self.fails_when_confirmed(cell.spec) else None
+        return ("failed", "it crashed") if self.fails_when_confirmed(cell.spec) else None
 
 
 def falsely_kept_share(measure, searches, points=1.02):

@@ -9,7 +9,9 @@ from veribench.core.schema.quality import DataSet, Quality
 from veribench.core.schema.spec import Cell
 
 DEFAULT_TUNE_SECONDS = 300
+TUNED_CONFIG = "tuned.yaml"  # among the run's artifacts
 DropKind = Literal["quality", "budget", "failed", "slower", "ceiling", "no_time"]
+Rejection = tuple[DropKind, str]  # why a leader was not confirmed
 
 
 def tune_seconds(config: Mapping[str, Any]) -> float:
@@ -22,6 +24,7 @@ class Screening(BaseSchema):
 
     quality: Quality | None = None
     failure: str | None = None  # why it is out, whatever its loss
+    breach: str | None = None  # a limit of --budget that its held-out scores miss
     seconds_per_sample: float | None = None  # unless its scores came from the cache
 
 
@@ -50,7 +53,7 @@ class Trial(BaseSchema):
     work: Work | None = None  # of one sample without padding, or of one decode step
     weight_bits: float | None = None  # the mean size of its weights
     live_pairs: dict[str, list[float]] = {}  # by a rival's id: log(its speed / the rival's) in each pair
-    rejection: str | None = None  # why it was not confirmed as the winner
+    rejection: Rejection | None = None
 
 
 class Dropped(BaseSchema):
@@ -81,6 +84,7 @@ class Tuning(BaseSchema):
     verdicts: dict[str, Quality] = {}  # on the held-out samples
     repairs: dict[str, list[RepairStep]] = {}  # by the candidate's id
     dropped: list[Dropped] = []
+    needs_more_time: bool = False  # it has no leader, and no time to look for one
     finalists: list[str] = []  # the ids of the results that may win. The other result is only the baseline
     baseline: str | None = None  # the id of the result that the winner's speed-up is against
     config_file: str | None = None  # the path of tuned.yaml in the output folder

@@ -37,7 +37,7 @@ DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MODELS = {
     "minilm": f"--model {MINILM} --data texts.csv --variant eager --batch_size 1 2 4 8 16",
     "convolutional": "--model fashion-resnet --data fashion --variant eager channels_last --batch_size 1 4 16 64",
-    "distilbert": f"--model {DISTILBERT} --data reviews.csv --variant eager --batch_size 1 4 16",
+    "distilbert": f"--model {DISTILBERT} --data reviews.csv --variant eager --batch_size 1 8",
 }
 MATRIX = f"--framework pytorch onnx openvino --precision fp32 int8 int8_dynamic --threads 1 {os.cpu_count()}"
 

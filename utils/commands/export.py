@@ -48,7 +48,7 @@ def export_winners(
                 messages.append(
                     f"Exported {short_name(choice.winner.result)} to {shown_folder / subfolder}. See its {MODEL_CARD}."
                 )
-                messages += [*choice.ruled_out_sentences(), *deployment_notes(exported)]
+                messages += [*choice.ruled_out_sentences(), *deployment_notes(exported, choice.winner.result, run)]
         _require_a_winner(choices, run)
         not_exported = [line for choice in choices if not choice.winner for line in choice.ruled_out_sentences()]
         not_exported += [f"No cell of {model} passed within the limits." for model in failed]

@@ -13,6 +13,7 @@ from veribench.core.common.formatting import pluralize
 from veribench.core.process.signals import defer_stop_signals
 from veribench.core.scheduler.cell_runner import log_dir
 from veribench.core.schema import Run
+from veribench.core.schema.tuning import TUNED_CONFIG
 from veribench.utils.commands.deletion import confirm_deletion, files_under, format_bytes, remove, total_bytes
 from veribench.utils.reports import tables
 from veribench.utils.reports.terminal import make_console, print_line, print_note, print_table
@@ -32,7 +33,7 @@ RUN_FILE_PATTERNS = {
         rf"(export/)?({CELL_FILE_STEM}|templates)\.log|journal\.jsonl"
         r"|slurm/(jobs\.log|[0-9a-f]{32}\.spool|\d+_(submission\.sh|submitted\.pkl|\d+_(log\.out|log\.err|result\.pkl)))"
     ),
-    "artifacts": re.compile(rf"{CELL_FILE_STEM}\..+"),
+    "artifacts": re.compile(rf"{CELL_FILE_STEM}\..+|{re.escape(TUNED_CONFIG)}"),
     "plots": re.compile(r"\d+-[a-z0-9-]*\.(png|svg)|samples\.csv"),
 }
 
@@ -73,6 +74,8 @@ class StoredRun:
 
 def _model_names(run: Run) -> str:
     models = [result.model for result in run.results] + [cell.spec.model for cell in run.pending]
+    if run.tuning and not models:  # A search without a winner has no results.
+        models = [os.path.basename(os.path.normpath(name)) for name in run.config.get("model", [])]
     return first_few(list(dict.fromkeys(models)), 3)
 
 

@@ -13,7 +13,7 @@ from veribench.core.scheduler.cell_runner import CellRunner, log_dir
 from veribench.core.scheduler.settling import DEFAULT_SECONDS_PER_DUEL, Settler
 from veribench.core.scheduler.worker_handle import CellEnded
 from veribench.core.schema import Cell
-from veribench.core.schema.tuning import Dropped, Tuning, tune_seconds
+from veribench.core.schema.tuning import TUNED_CONFIG, Dropped, Tuning, tune_seconds
 from veribench.utils.commands.recorder import RunStore
 from veribench.utils.commands.tune_lab import WorkerLab
 from veribench.utils.commands.tune_time import TimeBudget
@@ -24,7 +24,6 @@ from veribench.utils.reports.tuning import SearchProgress
 
 from rich.console import Console
 
-CONFIG_FILE = "tuned.yaml"
 START_BATCH_SIZE = {"cpu": 4, "gpu": 16}  # of the first trials. It is 1 with a budget, and for generative models
 
 
@@ -49,11 +48,13 @@ def _search(store: RunStore, runner: CellRunner, console: Console) -> None:
     budget = TimeBudget(run.tuning, tune_seconds(run.config), exports=bool(run.export_pending))
     progress = SearchProgress(console, budget.seconds, lambda: budget.left_s)
     lab = WorkerLab(store, runner, budget, progress)
+    run.tuning.needs_more_time = False
     try:
         with contextlib.suppress(OutOfTime), runner.keeping_workers(), runner.scoring():
             baseline = _try_baseline(run.tuning, lab, budget, run.config.get("max_latency_ms"))
             winner = baseline and find_winner(list(run.pending), baseline, run.tuning, lab)
-            if winner or not any(dropped.kind == "no_time" for dropped in run.tuning.dropped):
+            run.tuning.needs_more_time = not winner and any(each.kind == "no_time" for each in run.tuning.dropped)
+            if not run.tuning.needs_more_time:
                 _store_outcome(store, run.tuning, lab, winner)
         if (seconds := min(budget.left_s - budget.exporting_s(), DEFAULT_SECONDS_PER_DUEL)) > 0 and run.contenders:
             Settler(run, runner, progress.pair_started, store.replace_result).settle(seconds)
@@ -113,7 +114,7 @@ def _write_tuned_config(store: RunStore) -> None:
     """Write the config that measures the winner again. A model that was an object in memory can have none."""
     run, winner = store.run, tuned_winner(store.run)
     if run.tuning and winner and not winner.spec.source.endswith(LIVE_SUFFIX):
-        file = store.output_dir / "artifacts" / run.run_id / CONFIG_FILE
+        file = store.output_dir / "artifacts" / run.run_id / TUNED_CONFIG
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, config_text(winner, f"The winner of --tune in run {run.run_id}."))
+        write_atomically(file, config_text(winner, run.config, f"The winner of --tune in run {run.run_id}."))
         run.tuning.config_file = file.relative_to(store.output_dir).as_posix()

@@ -22,7 +22,7 @@ from veribench.core.scheduler.worker_handle import CellEnded
 from veribench.core.schema import Cell, Report, Result, Spec
 from veribench.core.schema.profile import Work
 from veribench.core.schema.quality import DataSet
-from veribench.core.schema.tuning import RepairStep, Screening, Trial, Tuning
+from veribench.core.schema.tuning import Rejection, RepairStep, Screening, Trial, Tuning
 from veribench.utils.commands.recorder import RunStore
 from veribench.utils.commands.tune_time import TimeBudget, trial_spec
 from veribench.utils.config import Variant, registry
@@ -146,10 +146,11 @@ class WorkerLab:
 
     def _score(self, cell: Cell, prepared: list[Cell]) -> Screening:
         """Prepare and score a cell. Its reference may be among the `prepared` cells."""
-        started: dict[str, float] = {}
+        progress_at: list[float] = []
 
         def on_progress(scored: Cell, done: int, total: int) -> None:
-            started.setdefault(scored.id, time.monotonic())
+            if scored.id == cell.id:
+                progress_at.append(time.monotonic())
             self._progress.scoring(scored, done, total)
 
         try:
@@ -160,8 +161,11 @@ class WorkerLab:
         assessment, data = self._runner.scorer.assessment(cell) or Assessment(), cell.spec.data
         quality = assessment.quality and assessment.quality.model_copy(update={"outcomes": None, "flips": None})
         screening = Screening(quality=quality, failure=self._failure_in_scoring(cell, assessment))
-        if data and cell.id in started:
-            screening.seconds_per_sample = (time.monotonic() - started[cell.id]) / data.samples
+        if data and len(progress_at) > 1:
+            screening.seconds_per_sample = (progress_at[-1] - progress_at[0]) / data.samples
+        if not cell.spec.is_trial:  # A few samples would miss a limit on quality by chance.
+            scored = assemble_result(cell, []).model_copy(update={"metrics": assessment.metrics})
+            screening.breach = next(map(str, budget_breaches(scored)), None)
         self._progress.scored(screening)
         return screening
 
@@ -171,11 +175,8 @@ class WorkerLab:
             return "it changes the model's weights, which only your own samples can judge. Give --data"
         if checks := [check for check in assessment.checks if not check.passed and check.name != "quality"]:
             return check_failure_reason(checks)
-        scored = assemble_result(cell, []).model_copy(update={"metrics": assessment.metrics})
-        reasons = [*map(str, budget_breaches(scored))]
-        if not cell.spec.data:
-            reasons += [warning for warning in assessment.warnings if warning.kind == WarningKind.NOT_COMPARED]
-        return next(iter(reasons), None)
+        unproven = (warning for warning in assessment.warnings if warning.kind == WarningKind.NOT_COMPARED)
+        return None if cell.spec.data else next(unproven, None)
 
     def plan_repair(self, cell: Cell, error_share: float) -> list[RepairStep]:
         short, doing = self._trial_cell(cell), f"finding the layers that harm {candidate_name(cell.spec)}"
@@ -219,16 +220,16 @@ class WorkerLab:
             self._judged.append(final)
             return self._score(final, ready)
 
-    def confirm(self, cell: Cell) -> str | None:
+    def confirm(self, cell: Cell) -> Rejection | None:
         self._runner.close_idle_workers()
         results = _ResultsInMemory()
         with self.essential_step(), self._step(f"confirming {candidate_name(cell.spec)} in fresh rounds", cell, 0):
             Orchestrator(self._runner, results, self._progress).run(self._judged, {}, [])
         winner, limit_ms = results[cell.id], self._store.run.config.get("max_latency_ms")
         if winner.status != "PASS":
-            return winner.reason
+            return "budget" if has_valid_timings(winner) else "failed", winner.reason
         if why := winner.warning_text(WarningKind.BUDGET_NOT_APPLIED) or _trial_of(winner, limit_ms).breach:
-            return why
+            return "budget", why
         self.confirmed = [(each, results[each.id]) for each in self._judged]
         return None
 

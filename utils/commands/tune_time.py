@@ -11,8 +11,10 @@ from veribench.utils.config import registry
 from veribench.utils.planning.durations import scaled_round_s
 
 MARGIN = 1.2  # on every estimate, since the machine's speed varies
-WORKER_START_S = 3  # of a worker that prepares or scores, which may import a tokenizer
-EXPORT_S, EXPORT_ROUNDS = 10, 3  # an export takes this long, and as long as so many of the baseline's trials
+# The seconds in which a worker that scores is ready. One for texts, images or audio imports their preprocessing.
+ARRAY_WORKER_S, WORKER_S = 0.5, 3
+MOST_RESERVED = 0.4  # of a budget. Past that share, the last step may begin as the time ends
+EXPORT_STEPS = 3  # an export takes as long as starting so many workers, and as so many trials of the baseline
 # At most these shares of the time go on scoring the winner, unless a verdict needs more.
 LOSSY_SCORING_SHARE, EXACT_SCORING_SHARE = 0.4, 0.1
 LLM_PASSES = 3  # a language model is scored for its perplexity, and then both models for their divergence
@@ -67,22 +69,25 @@ class TimeBudget:
         return max([data for data in draws if data.samples <= affordable] or draws[:1], key=_samples, default=None)
 
     def confirming_s(self, cell: Cell) -> float:
-        """Return how long it would take to judge the candidate, time it against the baseline, and export it."""
+        """Return the time to keep for judging the candidate, timing it against the baseline, and exporting it."""
         assert self.baseline
-        data, baseline = self.final_data(cell), self.baseline
-        seconds = WORKER_START_S + self.exporting_s()
-        for side in {each.id: each for each in (baseline, cell)}.values():
+        data, judging_s, rounds_s = self.final_data(cell), self._worker_s(), 0.0
+        for side in {each.id: each for each in (self.baseline, cell)}.values():
             spec = cell.spec.model_copy(update={"data": data, "budget": side.spec.budget if side is cell else None})
-            seconds += spec.rounds * self.round_s(side, spec) + (self.scoring_s(side, data) if data else 0)
-        return MARGIN * seconds
+            judging_s += self.scoring_s(side, data) if data else 0
+            rounds_s += spec.rounds * self.round_s(side, spec)
+        steps = [MARGIN * seconds for seconds in (judging_s, rounds_s, self.exporting_s()) if seconds]
+        return min(sum(steps), max(sum(steps[:-1]), MOST_RESERVED * self.seconds))
 
     def exporting_s(self) -> float:
         """Return how long the export would take, if one was asked for."""
-        return (
-            EXPORT_S + EXPORT_ROUNDS * (self._like(self.baseline).round_s or 0)
-            if self._exports and self.baseline
-            else 0
-        )
+        if not (self._exports and self.baseline):
+            return 0
+        return EXPORT_STEPS * (self._worker_s() + (self._like(self.baseline).round_s or 0))
+
+    def _worker_s(self) -> float:
+        data = next(iter(self._tuning.search_data), None)
+        return WORKER_S if data and data.kind != "arrays" else ARRAY_WORKER_S
 
     def screening_s(self, cell: Cell) -> float:
         """Return how long the first look at a lossy candidate's quality would take, if it has had none."""
@@ -92,7 +97,7 @@ class TimeBudget:
 
     def scoring_s(self, cell: Cell, data: DataSet | None) -> float:
         """Return how long scoring the candidate on that draw would take."""
-        return WORKER_START_S + (data.samples * self._scoring_rate(cell) if data else 0)
+        return self._worker_s() + (data.samples * self._scoring_rate(cell) if data else 0)
 
     def round_s(self, cell: Cell, spec: Spec) -> float:
         """Return how long a round of the candidate would take with this spec, from the most similar trial."""
@@ -129,7 +134,8 @@ class TimeBudget:
             return measured[-1] or 0
         if cell.id != self.baseline.id:
             return self._reference_rate() * (LLM_PASSES if _is_llm(cell.spec) else 1)
-        return 0.002 + 3 / (self._tuning.trials[cell.id].speed or 1)  # Its scores were cached.
+        # Its scores were cached, so this guesses from its speed.
+        return self._worker_s() / 2000 + 3 / (self._tuning.trials[cell.id].speed or 1)
 
 
 def _is_llm(spec: Spec) -> bool:

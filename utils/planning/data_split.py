@@ -21,6 +21,7 @@ MIN_VERDICT_UNITS = 24  # samples or queries, however wide the limit is
 VERDICT_WINDOWS, MIN_WINDOW_WORDS = 12, 128  # a word is at least one token
 # These are shares of the rows that a verdict needs.
 FEWEST_FOR_THE_SEARCH, SMALLEST_DRAW = 1 / 3, 1 / 5
+ENOUGH_FOR_THE_SEARCH = 0.75  # of its share, since a draw loses copies and the rows of an incomplete query
 SEARCH_GROWTH = 4  # from one look of the search to the next
 
 Draw = Callable[[int, int], tuple[DataSet, list[Row]]]  # takes a number of rows, and how many to pass over first
@@ -57,25 +58,30 @@ class SearchSplitter:
         return DEFAULT_MAX_QUALITY_LOSS if self.max_quality_loss is None else self.max_quality_loss
 
     def split(
-        self, entry: Entry, workload: Workload, draw: Draw, usual: list[Row], rows: int, for_calibration: int
+        self, entry: Entry, workload: Workload, draw: Draw, usual: list[Row], calibration: list[Row]
     ) -> SearchSplit:
-        """Return the split of data that has so many `rows`. `usual` are those that an ordinary run would score."""
-        needed, available = self._rows_for_a_verdict(entry, workload, usual), rows - for_calibration
-        if shortage := self._shortage(needed, rows, for_calibration, len(usual)):
-            final = self._final_draws(draw, len(usual), MIN_VERDICT_UNITS * SEARCH_GROWTH, 0)
-            return SearchSplit(final[:1], final, shortage=shortage)
-        assert needed
-        most = min(len(usual), max(needed, available - max(_for_the_search(needed), available // 5)))
-        smallest = math.ceil(SMALLEST_DRAW * needed)
-        final = self._final_draws(draw, most, smallest, needed)
-        sizes = [min(available - most, max(most // SEARCH_GROWTH, needed))]
-        while sizes[0] // SEARCH_GROWTH >= smallest:
-            sizes.insert(0, sizes[0] // SEARCH_GROWTH)
-        search = [draw(size, final[-1].samples)[0] for size in sizes]
-        if search[-1].samples < smallest:
-            shortage = "nearly all the rows of the data are copies of each other"
-            return SearchSplit(final[:1], final, shortage=shortage)
-        return SearchSplit(search, final, draw(needed, 0)[0].samples)
+        """Return the split. `usual` are the rows that an ordinary run would score, and `calibration` those for int8."""
+        needed = self._rows_for_a_verdict(entry, workload, usual, calibration)
+        rows, for_calibration = draw(len(usual), 0)[0].rows, 0 if entry.calibration else len(calibration)
+        shortage, available = self._shortage(needed, rows, for_calibration, len(usual)), rows - for_calibration
+        if needed and not shortage:
+            fewest, smallest = _for_the_search(needed), math.ceil(SMALLEST_DRAW * needed)
+            most = min(len(usual), max(needed, available - max(fewest, available // 5)))
+            # The search gets no copy of a held-out row, so data with many copies must hold fewer out.
+            for size in [most] if self.max_samples else dict.fromkeys([most, max(needed, most // 2), needed]):
+                final = self._final_draws(draw, size, smallest, needed)
+                counts = [min(available - size, max(size // SEARCH_GROWTH, needed))]
+                while counts[0] // SEARCH_GROWTH >= smallest:
+                    counts.insert(0, counts[0] // SEARCH_GROWTH)
+                search = {data.samples: data for data in (draw(count, final[-1].samples)[0] for count in counts)}
+                if max(search) >= ENOUGH_FOR_THE_SEARCH * fewest:
+                    return SearchSplit(list(search.values()), final, draw(needed, 0)[0].samples)
+            shortage = (
+                f"the search needs {fewest:,} rows that are no copies of the {size:,} that judge its winner. "
+                f"Give more distinct rows{', or a lower --max-samples' if self.max_samples else ''}"
+            )
+        final = self._final_draws(draw, len(usual), MIN_VERDICT_UNITS * SEARCH_GROWTH, 0)
+        return SearchSplit(final[:1], final, shortage=shortage)
 
     def _final_draws(self, draw: Draw, most: int, smallest: int, needed: int) -> list[DataSet]:
         """Return the draws that a verdict may use, from which the time that is left chooses unless the user has."""
@@ -83,19 +89,32 @@ class SearchSplitter:
         sizes = [most] if self.max_samples else sorted({most, *halves, needed or most})
         return [draw(size, 0)[0] for size in sizes]
 
-    def _rows_for_a_verdict(self, entry: Entry, workload: Workload, usual: list[Row]) -> int | None:
-        """Return the fewest rows that can show a lossy model to be within the limit, or None if no number can."""
-        distinct = list({row.identity: row for row in usual}.values())
+    def _rows_for_a_verdict(
+        self, entry: Entry, workload: Workload, usual: list[Row], calibration: list[Row]
+    ) -> int | None:
+        """Return the fewest rows that can show a lossy model to be within the limit, or None if no number can.
+
+        A copy of an earlier row or of a calibration row adds no evidence.
+        """
         if not self._limit:
             return None
         if workload.is_llm:
             given = parse_params(entry.script_args, workload.params)[0].get("prompt_tokens", [])
-            words = sum(max(len((row.text or "").split()), len(row.text or "") // 8) for row in distinct)
-            return math.ceil(VERDICT_WINDOWS * max([MIN_WINDOW_WORDS, *given]) * len(usual) / max(1, words))
-        units = share_lost(0, 1).samples_needed(self._limit)
+            wanted: int | None = VERDICT_WINDOWS * max([MIN_WINDOW_WORDS, *given])
+        else:
+            units = share_lost(0, 1).samples_needed(self._limit)
+            wanted = units and max(units, MIN_VERDICT_UNITS)
+        if not wanted:
+            return None
         is_ranked = workload.ranks_passages and any(row.text_pair for row in usual)
-        present = len({row.text for row in usual}) if is_ranked else len(distinct)
-        return units and math.ceil(max(units, MIN_VERDICT_UNITS) * len(usual) / present)
+        seen, evidence = {row.text if is_ranked else row.identity for row in calibration}, 0
+        for number, row in enumerate(usual):
+            if (unit := row.text if is_ranked else row.identity) not in seen:
+                if evidence >= wanted:
+                    return number
+                seen.add(unit)
+                evidence += max(len((row.text or "").split()), len(row.text or "") // 8) if workload.is_llm else 1
+        return math.ceil(wanted * len(usual) / max(1, evidence))
 
     def _shortage(self, needed: int | None, rows: int, for_calibration: int, scored: int) -> str | None:
         """Return why no lossy winner could be proved, with what would be enough."""
@@ -109,7 +128,7 @@ class SearchSplitter:
                 "Give more, or raise --max-quality-loss"
             )
         if scored < needed:
-            return f"proving that one keeps its quality takes --max-samples {needed} or more"
+            return f"proving that one keeps its quality takes --max-samples {needed} or more, and enough distinct rows"
         return None
 
 

@@ -76,7 +76,7 @@ class SamplePicker:
             draw = partial(self._draw, index, entry.columns)
             data, rows = draw(min(self._max_samples, index.rows - held_out))
             if self._splitter:
-                split = self._splitter.split(entry, workload, draw, rows, index.rows, held_out)
+                split = self._splitter.split(entry, workload, draw, rows, calibration_rows)
                 data, rows = draw(split.final[-1].samples)
             is_alike = not calibration or calibration.kind != data.kind or calibration.has_pairs == data.has_pairs
             if calibration and workload.takes_pairs and not is_alike:

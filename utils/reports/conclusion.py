@@ -52,7 +52,7 @@ def conclusion(run: Run, rankings: Sequence[Ranking], run_file: Path | None = No
     lines += _how_to_settle(run, [lead for ranking in rankings for lead in ranking.leads], run_file)
     lost = {result.spec.reference or result.spec.source: result for result in run.results if is_rejected(result)}
     advice = "To search for a fast setting that keeps the quality"
-    commands = filter(None, map(tuning_command, list(lost.values())[:MAX_NAMED]))
+    commands = filter(None, (tuning_command(result, run.config) for result in list(lost.values())[:MAX_NAMED]))
     return [*(lines or ["No cell passed. The notes say why."]), *(f"{advice}: {command}" for command in commands)]
 
 

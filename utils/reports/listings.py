@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from veribench.core.common.formatting import format_duration, format_size, pluralize
+from veribench.core.schema.tuning import tune_seconds
 from veribench.utils.config import presets, registry, torchvision_models
 from veribench.utils.models.file_kinds import file_endings
 from veribench.utils.planning.plan import Plan
@@ -23,7 +24,7 @@ def print_plan_summary(console: Console, plan: Plan) -> None:
     measured = f"{pluralize(len(plan.cells) - skipped, 'cell')} to measure"
     parts = [f"{measured}, {skipped:,} skipped" if skipped else measured]
     if plan.tuning:
-        parts = [f"{pluralize(len(plan.cells), 'candidate')} to search, in at most {format_duration(plan.estimate_s)}"]
+        parts = [f"{pluralize(len(plan.cells), 'candidate')} to search, within {tune_seconds(plan.config):g} s"]
     elif plan.estimate_s:
         live_pairs = ", then any live pairs" if plan.config.get("settle") else ""
         parts.append(f"roughly {format_duration(plan.estimate_s)} ({_source_of_estimate(plan)}){live_pairs}")

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Sequence
 
+from veribench.core.analysis.metrics.budgets import budget_breaches
 from veribench.core.analysis.metrics.definitions import QUALITY_METRICS
 from veribench.core.analysis.metrics.readings import reported_headline, typical_latency_ms
 from veribench.core.analysis.quality.assessment import describe_quality
 from veribench.core.analysis.ranking.rankings import RankedCell
 from veribench.core.common.formatting import pluralize
-from veribench.core.schema import Result
+from veribench.core.schema import Result, Run
 from veribench.core.schema.replies import ExportReport
 from veribench.utils.models.file_kinds import LIVE_SUFFIX
 from veribench.utils.options.script_args import join_words
@@ -50,7 +51,7 @@ def render_model_card(place: RankedCell, choice: ExportChoice, exported: ExportR
         ),
     ]
     notes = [*choice.ruled_out_sentences(), *(f"{text}." for text in result.warnings)]
-    if remarks := [*deployment_notes(exported), *map(without_folders, notes)]:
+    if remarks := [*deployment_notes(exported, result, run), *map(without_folders, notes)]:
         parts.append("\n".join(f"- {escape_markdown(line)}" for line in remarks))
     if exported.lines:
         parts += ["## Running it", "From inside this folder:", markdown_code(exported.lines).rstrip()]
@@ -102,7 +103,7 @@ def _speed_and_quality(place: RankedCell) -> dict[str, object]:
     }
 
 
-def deployment_notes(exported: ExportReport) -> list[str]:
+def deployment_notes(exported: ExportReport, result: Result, run: Run) -> list[str]:
     """Return what someone who deploys the export must know: its notes, its fixed axes and its speed."""
     remarks = list(exported.notes)
     if exported.fixed:
@@ -117,5 +118,17 @@ def deployment_notes(exported: ExportReport) -> list[str]:
         )
         if slowdown > NOTICEABLE_SLOWDOWN:
             remark += f" Its dynamic axes and default loading add {slowdown - 1:.0%} to each call."
+            if missed := _limit_missed(result, run.config.get("max_latency_ms"), slowdown):
+                remark += f" At that speed it misses {missed}. Fix its input shapes as you load it."
         remarks.append(remark)
     return remarks
+
+
+def _limit_missed(result: Result, max_latency_ms: float | None, slowdown: float) -> str | None:
+    """Return a limit on its speed that the cell would miss if each call took that many times as long."""
+    slowed = {name: value * slowdown for name, value in result.metrics.items() if name.startswith("latency_")}
+    slowed |= {name: result.metrics[name] / slowdown for name in ["throughput"] if name in result.metrics}
+    for breach in budget_breaches(result.model_copy(update={"metrics": slowed})):
+        return f"--budget {breach.metric}={breach.limit:g}"
+    is_too_slow = max_latency_ms and (typical_latency_ms(result) or 0) * slowdown > max_latency_ms
+    return f"--max-latency-ms {max_latency_ms:g}" if is_too_slow else None

@@ -3,8 +3,9 @@
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from veribench.core.analysis.gate.verdicts import CellVerdict
 from veribench.core.schema import Result, Spec
@@ -88,11 +89,11 @@ def _what_to_measure(result: Result) -> list[str]:
     return words
 
 
-def config_text(result: Result, heading: str) -> str:
+def config_text(result: Result, run_config: Mapping[str, Any], heading: str) -> str:
     """Return a YAML config that measures the cell again. A path in the home folder begins with `~`."""
     import yaml
 
-    request = request_from_args(build_parser().parse_args(reproduce_flags(result)))
+    request = request_from_args(build_parser().parse_args([*reproduce_flags(result), *_latency_limit(run_config)]))
     settings = request.resolved()
     for name in ("downloads", "model"):  # The first came from the environment.
         settings.pop(name, None)
@@ -104,7 +105,7 @@ def config_text(result: Result, heading: str) -> str:
     )
 
 
-def tuning_command(result: Result) -> str | None:
+def tuning_command(result: Result, run_config: Mapping[str, Any]) -> str | None:
     """Return the command that searches all the ways to run the cell's model on its data, if one can."""
     spec = result.spec
     if spec.source.endswith(LIVE_SUFFIX) or not spec.data:
@@ -126,8 +127,14 @@ def tuning_command(result: Result) -> str | None:
         words += ["--use-case", result.use_case]
     else:  # How that model is built is not known here.
         job = job.model_copy(update={"architecture": None, "kwargs": {}, "params": {}})
-    words += [*_how_to_measure(job, with_sample_count=False), "--tune"]
+    if batch_sizes := run_config.get("batch_size"):
+        words += ["--batch_size", *map(str, batch_sizes)]
+    words += [*_how_to_measure(job, with_sample_count=False), *_latency_limit(run_config), "--tune"]
     return f"{program_command('benchmark')} {join_words(words)}"
+
+
+def _latency_limit(run_config: Mapping[str, Any]) -> list[str]:
+    return ["--max-latency-ms", f"{limit:g}"] if (limit := run_config.get("max_latency_ms")) else []
 
 
 def _param_arguments(spec: Spec) -> list[str]:

@@ -10,6 +10,7 @@ from veribench.core.analysis.quality.assessment import describe_quality
 from veribench.core.analysis.tuning.candidates import SETTINGS, candidate_name, configurations, is_repairable
 from veribench.core.analysis.tuning.outcome import gap_to_baseline, is_searching, tuned_winner
 from veribench.core.common.formatting import format_duration, pluralize
+from veribench.core.common.notices import WarningKind
 from veribench.core.scheduler.orchestrator import Progress
 from veribench.core.schema import Cell, Result, Run
 from veribench.core.schema.run import Duel
@@ -157,7 +158,10 @@ def _evidence(run: Run, winner: Result) -> Iterator[str]:
         low, high = (format_speed_up(math.exp(bound)) for bound in gap.interval or (0, 0))
         interval = f"95% confidence interval {low} to {high}" if gap.interval else "one round gives no interval"
         source = pluralize(gap.pairs, "live pair") if gap.pairs else pluralize(len(winner.rounds), "fresh round")
-        doubt = "" if gap.outcome == "faster" else " That does not show it to be faster."
+        doubt = {
+            "faster": "",
+            "slower": " So the model as you gave it is faster, but it was outside the search or its limits.",
+        }.get(gap.outcome, " That does not show it to be faster.")
         yield (
             f"It is {format_speed_up(math.exp(gap.change))} as fast as the baseline, {short_name(baseline)} "
             f"({interval}; from {source}).{doubt}"
@@ -169,6 +173,8 @@ def _evidence(run: Run, winner: Result) -> Iterator[str]:
     quality = winner.quality
     if quality and quality.verdict == "kept":
         unseen = " Neither the search nor calibration saw those samples." if run.tuning.fewest_final_samples else ""
+        if unseen and winner.warning_text(WarningKind.CALIBRATED_ON_SCORED_DATA):
+            unseen = " The search never saw those samples, and the ones that also calibrated it add no evidence."
         yield f"Its quality is kept: {describe_quality(quality)}.{unseen}"
     elif not quality:
         yield "Its outputs were checked, but its quality was not scored on data."
@@ -177,10 +183,11 @@ def _evidence(run: Run, winner: Result) -> Iterator[str]:
 def _why_no_winner(run: Run, tuning: Tuning, run_file: Path | None) -> str:
     if is_searching(run):
         command = f"{program_command('benchmark')} {join_words(['--resume', str(run_file or run.run_id)])}"
-        return (
-            f"No winner is confirmed yet, after {format_duration(tuning.spent_s)}. To finish: {command}. "
-            f"Add --tune {2 * max(60, round(tuning.spent_s), round(tune_seconds(run.config)))} to search for longer."
-        )
+        longer = f"--tune {2 * max(60, round(tuning.spent_s), round(tune_seconds(run.config)))}"
+        if tuning.needs_more_time:
+            return f"There is no winner yet, and no time to confirm another candidate. To go on: {command} {longer}"
+        after = format_duration(tuning.spent_s)
+        return f"No winner is confirmed yet, after {after}. To finish (add {longer} to search on): {command}"
     if len(tuning.dropped) == 1:
         return f"There is no winner: {tuning.dropped[0].name}: {tuning.dropped[0].reason.rstrip('.')}."
     return "There is no winner, since no candidate both met the limits and kept the quality."

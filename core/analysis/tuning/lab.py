@@ -11,7 +11,7 @@ from veribench.core.analysis.tuning.screening import Outlook, outlook
 from veribench.core.common.errors import OutOfTime
 from veribench.core.schema import Cell
 from veribench.core.schema.quality import DataSet
-from veribench.core.schema.tuning import RepairStep, Screening, Trial, Tuning
+from veribench.core.schema.tuning import Rejection, RepairStep, Screening, Trial, Tuning
 
 # Each verdict calls a loss past the limit `kept` at most 2.5% of the time, so two of them stay within 5%.
 MAX_LOSSY_VERDICTS = 2
@@ -43,7 +43,7 @@ class Lab(Protocol):
     def judge(self, cell: Cell) -> Screening:
         """Score the candidate on the held-out samples."""
 
-    def confirm(self, cell: Cell) -> str | None:
+    def confirm(self, cell: Cell) -> Rejection | None:
         """Time the judged candidate and the baseline in fresh rounds. Return why it fails, or None if it has won."""
 
 

@@ -50,6 +50,6 @@ def describe_screening(screening: Screening, found: Outlook) -> str:
     if not quality or found == "unjudged":
         return screening.failure or (quality and quality.why_undecided) or ""
     if quality.samples_needed and (quality.loss or 0) < quality.limit:
-        needed = f"{quality.samples_needed:,} held-out {plural_of(quality.unit)}"
+        needed = f"{quality.samples_needed:,} independent held-out {plural_of(quality.unit)}"
         return f"{describe_quality(quality)}. Proving it within the limit would take about {needed}"
     return describe_quality(quality)

@@ -50,7 +50,10 @@ def find_winner(candidates: Sequence[Cell], baseline: Cell, tuning: Tuning, lab:
             tuning.verdicts[answers_key(leader.spec)] = quality
             if quality.verdict in ("lost", "undecided"):
                 continue
-        trial.rejection = screening.failure or lab.confirm(leader)
+        if screening.failure or screening.breach:
+            trial.rejection = "failed" if screening.failure else "budget", screening.failure or screening.breach or ""
+        else:
+            trial.rejection = lab.confirm(leader)
         if not trial.rejection:
             return leader
     return None
@@ -181,7 +184,7 @@ class Search:
         for cell in ranked:
             trial = self._trial(cell)
             if trial.rejection:
-                self._drop(cell, "failed", f"it was not confirmed: {trial.rejection}")
+                self._drop(cell, trial.rejection[0], f"it was not confirmed: {trial.rejection[1]}")
             elif trial.breach and (cell is ranked[0] or self._speed(cell) > self._speed(ranked[0])):
                 self._drop(cell, "budget", trial.breach)
         challenges = 0
@@ -238,7 +241,7 @@ class Search:
             )
             self._note_for_repair(cell)
         elif trial.rejection:
-            self._drop(cell, "failed", f"it was not confirmed: {trial.rejection}")
+            self._drop(cell, trial.rejection[0], f"it was not confirmed: {trial.rejection[1]}")
         elif trial.is_lossy and not verdict and len(verdicts) >= MAX_LOSSY_VERDICTS:
             reason = f"the held-out samples have judged {len(verdicts)} others, and one more might pass by luck"
             self._drop_for_quality(cell, reason)

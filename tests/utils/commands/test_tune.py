@@ -45,7 +45,7 @@ def winner_of(run):
 
 
 @pytest.mark.parametrize("framework", ["onnx", "openvino"])
-def test_int8_that_one_layer_ruins_is_repaired_and_can_be_measured_again(bench, compare, ruined_model, framework):
+def test_int8_that_one_layer_ruins_is_repaired_and_can_be_measured_again(bench, ruined_model, framework):
     int8 = ["--framework", framework, "--precision", "int8", *BRIEF]
     lost = bench(*ruined_model, *int8, "--max-samples", 200, "--max-quality-loss", 4)
     assert lost.result["fault"] == "quality lost"
@@ -53,7 +53,7 @@ def test_int8_that_one_layer_ruins_is_repaired_and_can_be_measured_again(bench, 
         next(line for line in lost.out.splitlines() if line.endswith("--tune")).split("benchmark.py")[1]
     )
 
-    tuned = bench(*advice, 900, "--batch_size", 1, *int8, "--export", "ship")
+    tuned = bench(*advice, 900, *int8, "--export", "ship")
     assert tuned.code == 0, tuned.out + tuned.err
     winner, tuning = winner_of(tuned.run), tuned.run["tuning"]
     assert winner["quality"]["verdict"] == "kept"
@@ -76,6 +76,7 @@ def test_int8_that_one_layer_ruins_is_repaired_and_can_be_measured_again(bench, 
         )[0]
     assert np.square(actual - expected).mean() / 2 < 0.04 * expected.var(axis=0).mean()
 
+    assert "--batch_size" in advice
     again = bench("--config", tuned.folder / tuning["config_file"]).result
     assert [again[key] for key in ("id", "workload", "recipe", "quality")] == [
         winner[key] for key in ("id", "workload", "recipe", "quality")
@@ -104,6 +105,8 @@ def test_a_killed_search_resumes_without_repeating_a_trial(bench, ruined_model):
     assert "best so far" in resumed.err
     assert "Give --data" in resumed.out
     assert "no unfinished search" in bench("--resume", "last", "--tune", 60).err
+    assert bench("--delete-run", "last", "--yes").code == 0
+    assert not list(bench.folder.rglob("tuned.yaml"))
 
 
 def test_a_search_without_time_or_without_a_candidate_has_no_winner(bench, ruined_model):
@@ -117,3 +120,17 @@ def test_a_search_without_time_or_without_a_candidate_has_no_winner(bench, ruine
     with pytest.warns(UserWarning, match="Give --data"):
         run = api.run(model="m.onnx", tune=900, framework="onnx", batch_size=1, budget={"latency_p50_ms": 1e-6})
     assert (run.results, run.pending, run.tuning.dropped[0].kind) == ([], [], "budget")
+
+
+def test_a_limit_on_quality_is_applied_to_the_held_out_samples_and_not_to_the_first_few(bench):
+    onnx_graphs.save("m.onnx", [node("MatMul", ["x", "w"], ["y"])], [tensor("x", ["batch", 4])], w=np.eye(4, dtype="f"))
+    labels = np.random.default_rng(0).integers(0, 4, 1000)
+    rows = np.eye(4)[labels] + np.random.default_rng(1).normal(0, 0.4, (1000, 4))
+    np.savez("data.npz", x=rows.astype("f"), label=labels)
+    words = ["--model", "m.onnx", "--data", "data.npz", "--framework", "onnx", "--device", "cpu", "--batch_size", 1]
+    words += ["--precision", "int8", "--max-quality-loss", 5, "--max-samples", 700, "--tune", 900, *BRIEF]
+    accuracy = winner_of(bench(*words).run)["metrics"]["accuracy_percent"]
+    assert accuracy == pytest.approx(100 * (rows.argmax(axis=1) == labels).mean(), abs=3)
+    assert bench(*words, "--budget", f"accuracy_percent={accuracy - 0.01}").code == 0
+    missed = bench(*words, "--budget", f"accuracy_percent={accuracy + 0.01}")
+    assert (missed.code, [each["kind"] for each in missed.run["tuning"]["dropped"]]) == (1, ["budget"])

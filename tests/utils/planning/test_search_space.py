@@ -67,6 +67,17 @@ def test_too_little_data_is_named_with_the_amount_that_is_enough():
     assert "--max-samples 390 or more" in plan(f"{flags} texts.csv --max-samples 100").tuning.notes[0]
 
 
+def test_copies_count_once_and_leave_the_search_rows_of_its_own():
+    flags = f"{BERT} --batch_size 1 --variant eager --framework onnx --data"
+    planned = plan(f"{flags} {texts(2800, distinct=700)}")
+    search, final = (
+        {row.text for row in load_samples(draws[-1]).rows}
+        for draws in (planned.tuning.search_data, planned.tuning.final_data)
+    )
+    assert ("int8" in values(planned, "precision"), len(final) >= 390, search & final) == (True, True, set())
+    assert values(plan(f"{flags} {texts(2800, distinct=300)}"), "precision") == {"fp32"}
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
