@@ -25,7 +25,7 @@ from veribench.core.analysis.tuning.lab import MAX_LOSSY_VERDICTS, Lab, Notebook
 from veribench.core.analysis.tuning.screening import describe_screening
 from veribench.core.analysis.tuning.speed_limits import speed_limit
 from veribench.core.common.notices import Fault
-from veribench.core.schema import Cell
+from veribench.core.schema import Cell, Quality
 from veribench.core.schema.tuning import DropKind, Dropped, Trial, Tuning
 
 CLOSE = 1.25  # Trials whose speeds differ by less than this factor do not say which is faster.
@@ -46,17 +46,23 @@ def find_winner(candidates: Sequence[Cell], baseline: Cell, tuning: Tuning, lab:
     while leader := Search(candidates, baseline, tuning, lab).run():
         trial, screening = tuning.trials[leader.id], lab.judge(leader)
         quality = screening.quality
-        if quality and (trial.is_lossy or quality.verdict in ("lost", "undecided")):
+        if quality and trial.is_lossy:
             tuning.verdicts[answers_key(leader.spec)] = quality
-            if quality.verdict in ("lost", "undecided"):
+        if quality and quality.verdict in ("lost", "undecided"):
+            if trial.is_lossy:  # The verdict holds for every candidate with the same answers.
                 continue
-        if screening.failure or screening.breach:
-            trial.rejection = "failed" if screening.failure else "budget", screening.failure or screening.breach or ""
+            trial.rejection = "quality", _describe_verdict(quality)
+        elif screening.failure:
+            trial.rejection = "failed", screening.failure
         else:
-            trial.rejection = lab.confirm(leader)
+            trial.rejection = ("budget", screening.breach) if screening.breach else lab.confirm(leader)
         if not trial.rejection:
             return leader
     return None
+
+
+def _describe_verdict(quality: Quality) -> str:
+    return f"on the held-out samples, its quality was {quality.verdict}: {describe_quality(quality)}"
 
 
 class Search:
@@ -236,9 +242,7 @@ class Search:
         if answers_key(cell.spec, at_any_batch=True) in self._lost:
             return True
         if verdict and verdict.verdict in ("lost", "undecided"):
-            self._drop_for_quality(
-                cell, f"on the held-out samples, it was {verdict.verdict}: {describe_quality(verdict)}"
-            )
+            self._drop_for_quality(cell, _describe_verdict(verdict))
             self._note_for_repair(cell)
         elif trial.rejection:
             self._drop(cell, trial.rejection[0], f"it was not confirmed: {trial.rejection[1]}")

@@ -81,6 +81,14 @@ def test_the_held_out_samples_judge_only_two_lossy_candidates():
     assert any("by luck" in each.reason for each in lab.tuning.dropped)
 
 
+def test_an_exact_candidate_that_is_undecided_does_not_take_the_baseline_with_it():
+    fastest = candidate(flash_attention="off")
+    lab = SimulatedLab(lambda spec: 200 if spec == fastest.spec else 100)
+    lab.judge = lambda cell: Screening(quality=agreement(lab.rng, 0, 10) if cell == fastest else None)
+    assert lab.find([fastest, candidate(flash_attention="on")]) == candidate(flash_attention="on")
+    assert list(lab.dropped().values()) == ["quality"]
+
+
 def test_int8_is_repaired_with_the_fewest_operators_that_keep_the_quality():
     def loss(spec):
         left_out = (spec.runtime and spec.runtime.exclude_operators) or []
