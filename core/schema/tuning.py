@@ -72,6 +72,7 @@ class Tuning(BaseSchema):
     candidates: int = 0  # how many cells the space has
     baselines: list[Cell] = []  # the unoptimized model at each batch size, until the search ends
     search_data: list[DataSet] = []  # ever larger draws of the samples that the search may see
+    timing_data: DataSet | None = None  # the samples that its trials are timed on, which are not held out either
     final_data: list[DataSet] = []  # ever larger draws of the held-out samples
     fewest_final_samples: int = 0  # with which a lossy candidate can be shown to keep its quality
     final_samples: int | None = None  # how many of them a lossy winner is judged on

@@ -197,8 +197,8 @@ class WorkerLab:
             raise ended
 
     def _trial_cell(self, cell: Cell, data: DataSet | None = None) -> Cell:
-        """Return the cell of a candidate's trial, on that draw or else on all the search's samples."""
-        data = data or next(reversed(self._tuning.search_data), None)
+        """Return the cell of a candidate's trial, on that draw or else on the samples that trials are timed on."""
+        data = data or self._tuning.timing_data
         suffix = f"/trial{data.samples if data else ''}"
         return _changed(cell, lambda spec: trial_spec(spec, data), suffix)
 

@@ -102,7 +102,7 @@ class TimeBudget:
     def round_s(self, cell: Cell, spec: Spec) -> float:
         """Return how long a round of the candidate would take with this spec, from the most similar trial."""
         trial = self._like(cell)
-        timed = trial_spec(cell.spec, next(reversed(self._tuning.search_data), None))
+        timed = trial_spec(cell.spec, self._tuning.timing_data)
         timed = timed.model_copy(update={"batch_size": trial.batch_size})
         return scaled_round_s(timed, (trial.call_ms or 0) / 1000, trial.round_s or 0, spec)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from veribench.core.analysis.quality.losses import share_lost
-from veribench.core.schema.quality import DEFAULT_MAX_QUALITY_LOSS, DataSet
+from veribench.core.schema.quality import DEFAULT_MAX_QUALITY_LOSS, SEQUENCE_KINDS, DataSet
 from veribench.utils.config import Workload
 from veribench.utils.datasets.rows import Row
 from veribench.utils.options.request import Entry
@@ -38,6 +38,7 @@ class SearchSplit:
 
     search: list[DataSet]
     final: list[DataSet]
+    timing: DataSet  # for trials. The best batch size depends on the rare long texts, so it has as many as it can
     fewest_final: int = 0  # the rows with which a lossy candidate can be shown to keep its quality
     shortage: str | None = None  # why no lossy candidate can. The search and the verdict then share their samples
 
@@ -75,13 +76,15 @@ class SearchSplitter:
                     counts.insert(0, counts[0] // SEARCH_GROWTH)
                 search = {data.samples: data for data in (draw(count, final[-1].samples)[0] for count in counts)}
                 if max(search) >= ENOUGH_FOR_THE_SEARCH * fewest:
-                    return SearchSplit(list(search.values()), final, draw(needed, 0)[0].samples)
+                    has_lengths = final[-1].kind in SEQUENCE_KINDS
+                    timing = draw(min(available - size, len(usual)) if has_lengths else counts[0], final[-1].samples)[0]
+                    return SearchSplit(list(search.values()), final, timing, draw(needed, 0)[0].samples)
             shortage = (
                 f"the search needs {fewest:,} rows that are no copies of the {size:,} that judge its winner. "
                 f"Give more distinct rows{', or a lower --max-samples' if self.max_samples else ''}"
             )
         final = self._final_draws(draw, len(usual), MIN_VERDICT_UNITS * SEARCH_GROWTH, 0)
-        return SearchSplit(final[:1], final, shortage=shortage)
+        return SearchSplit(final[:1], final, final[-1], shortage=shortage)
 
     def _final_draws(self, draw: Draw, most: int, smallest: int, needed: int) -> list[DataSet]:
         """Return the draws that a verdict may use, from which the time that is left chooses unless the user has."""

@@ -77,7 +77,7 @@ def plan_search(
     has_recipe = any(runtime.model_fields_set & set(RECIPE_KEYS) for runtime in entry.runtime_options.values())
     tuning = Tuning(notes=notes, candidates=len(candidates), baselines=baselines, may_repair=not has_recipe)
     if split:
-        tuning.search_data, tuning.final_data = split.search, split.final
+        tuning.search_data, tuning.final_data, tuning.timing_data = split.search, split.final, split.timing
         tuning.fewest_final_samples = split.fewest_final
     tuning.spent_s = round(time.process_time() - started_s, 1)
     return candidates, tuning

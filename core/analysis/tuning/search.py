@@ -222,7 +222,10 @@ class Search:
             speed_up = self._speed(cell) / self._leading_speed()
             if 1 / CLOSE < speed_up < CLOSE:
                 speed_up = self._notebook.live_speed_up(cell, self._leader) or speed_up
-            if speed_up < 1 + MIN_WIN_PERCENT / 100:
+            # A tie stays with the leader, unless a smaller batch of the same model would cut its latency.
+            is_same_model = answers_key(cell.spec) == answers_key(self._leader.spec)
+            wins_a_tie = is_same_model and (cell.spec.batch_size or 0) < (self._leader.spec.batch_size or 0)
+            if speed_up < 1 + MIN_WIN_PERCENT / 100 * (-1 if wins_a_tie else 1):
                 self._drop_as_slower(cell, self._leader, speed_up)
                 return False
         if self._trial(cell).is_lossy and not self._passes_screening(cell):

@@ -46,7 +46,7 @@ def test_a_missing_runtime_and_a_fixed_batch_narrow_the_space():
 def test_the_search_calibration_and_the_verdict_share_no_sample():
     planned = plan(f"{BERT} --data {texts(1500, distinct=1400)} --batch_size 1 --variant eager")
     calibration = next(cell.spec.calibration for cell in planned.cells if cell.spec.calibration)
-    draws = planned.tuning.search_data[-1], planned.tuning.final_data[-1]
+    draws = planned.tuning.timing_data, planned.tuning.final_data[-1]
     search, final = ({row.text for row in load_samples(data).rows} for data in draws)
     assert len(search) > 130
     assert len(final) > 390

@@ -40,6 +40,12 @@ def test_a_noisy_search_finds_the_best_of_147_candidates_in_a_few_trials():
     assert not any(key.startswith("pytorch") for lab in labs for key in lab.scored), "it could never have won"
 
 
+def test_of_two_batch_sizes_that_tie_the_smaller_wins():
+    for gain, batch_size in ((1.01, 8), (1.04, 16)):
+        lab = SimulatedLab(lambda spec, gain=gain: {4: 80, 8: 100, 16: 100 * gain}[spec.batch_size])
+        assert lab.find([candidate(batch_size=size) for size in (4, 8, 16)]).spec.batch_size == batch_size
+
+
 def test_the_winner_is_the_fastest_within_the_budget():
     lab = SimulatedLab(speed)
     lab.latency_limit = 4
