@@ -132,8 +132,12 @@ def test_a_new_precision_is_one_entry_and_a_conversion_in_each_runtime(package, 
     names = ["int6_weights", "undeclared", "without_recipe"]
     for folder, function in {"pytorch": for_torch, "onnx": for_onnx}.items():
         conversions = package / "benchmarks" / folder / "conversions.py"
-        insert(conversions, "def _to_int8(", f"{function}\n")
-        insert(conversions, '    "int8": _to_int8,', "".join(f'    "{name}": _to_int6_weights,\n' for name in names))
+        insert(conversions, "def _to_int8_dynamic(", f"{function}\n")
+        insert(
+            conversions,
+            '    "int8_dynamic": _to_int8_dynamic,',
+            "".join(f'    "{name}": _to_int6_weights,\n' for name in names),
+        )
     insert(package / "benchmarks/onnx/backend.py", '"fp32", "tf32"', f"*{names}, ")
     # One weight in five is 0.95 of the others, and is rounded to 29/31 of them.
     insert(task_file, "        return torch.nn", "        layer.weight.data[..., 0] *= 0.95\n")
