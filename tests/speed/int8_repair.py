@@ -31,6 +31,7 @@ from helpers import MINILM, ROOT, hub_model
 from labelled_data import CLOTHES
 
 HUGE = 3000
+NNCF_LIMIT_S = 240
 # Each model's source and data, the layer that makes the huge values, and the layer that reads them.
 MODELS = {
     "convolutional": (
@@ -116,11 +117,14 @@ def with_nncf(folder, run, onnx_file):
 
     def score(compiled, samples):
         """Return the accuracy, or the mean cosine with the original's vectors."""
+        if time.monotonic() > deadline:
+            raise TimeoutError
         outputs = ((compiled(inputs)[0][0], answer) for inputs, answer in samples)
         return np.mean([a @ b / np.linalg.norm(a) if np.ndim(b) else a.argmax() == b for a, b in outputs], dtype=float)
 
     calibration, search, held_out = map(with_answers, (spec.calibration, run.tuning.search_data[-1], spec.data))
     started = time.monotonic()
+    deadline = started + NNCF_LIMIT_S
     quantized = nncf.quantize_with_accuracy_control(
         model,
         nncf.Dataset(calibration, lambda sample: sample[0]),
@@ -130,7 +134,7 @@ def with_nncf(folder, run, onnx_file):
         subset_size=len(calibration),
         model_type=None if spec.data.kind == "images" else nncf.ModelType.TRANSFORMER,
     )
-    seconds = time.monotonic() - started
+    seconds, deadline = time.monotonic() - started, float("inf")
     loss = 100 * (score(original, held_out) - score(openvino.compile_model(quantized, "CPU", exact), held_out))
     openvino.save_model(quantized, file := Path("nncf.xml"), compress_to_fp16=False)
     shares = observe_compiled_model(compile_model_for_cell(file, spec, held_out[0][0]), spec).precision_shares
@@ -154,7 +158,11 @@ def compare(name):
             f"with {share:.0%} in int8 (target: kept, with over 50%), without {winner.recipe.exclude_operators}",
             flush=True,
         )
-    nncf_s, loss, share = with_nncf(folder, run, plain.results[0].model_file)
+    try:
+        nncf_s, loss, share = with_nncf(folder, run, plain.results[0].model_file)
+    except TimeoutError:
+        print(f"{name}, NNCF: not finished after {NNCF_LIMIT_S} s", flush=True)
+        return
     duration = f"{nncf_s:.0f} s, or {nncf_s / seconds:.1f} times as long as --tune on OpenVINO"
     print(f"{name}, NNCF: {duration}, losing {loss:.2f} points, with {share:.0%} in int8", flush=True)
 
