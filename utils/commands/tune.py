@@ -87,8 +87,7 @@ def _try_baseline(tuning: Tuning, lab: WorkerLab, budget: TimeBudget, max_latenc
         looks, data = tuning.screenings.setdefault(answers_key(cell.spec), {}), tuning.search_data[0]
         if data.samples not in looks:
             with lab.essential_step():
-                unlimited = cell.spec.model_copy(update={"budget": None})
-                looks[data.samples] = lab.screen(cell.model_copy(update={"spec": unlimited}), data)
+                looks[data.samples] = lab.screen(cell, data)
         failure = looks[data.samples].failure
         tuning.final_samples = tuning.final_samples or budget.choose_final_samples()
     if failure:

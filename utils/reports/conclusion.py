@@ -41,15 +41,15 @@ def conclusion(run: Run, rankings: Sequence[Ranking], run_file: Path | None = No
 
     Pass `run_file` if the reader is at this machine. The sentences then name local files, such as the winning model.
     """
+    settling = _how_to_settle(run, [lead for ranking in rankings for lead in ranking.leads], run_file)
     if run.tuning:
         from veribench.utils.reports.tuning import tuning_answer
 
-        leads = [lead for ranking in rankings for lead in ranking.leads]
-        return [*tuning_answer(run, describe_speed, run_file), *_how_to_settle(run, leads, run_file)]
+        return [*tuning_answer(run, describe_speed, run_file), *settling]
     lines = summary_sentences(run.results, rankings, run.config.get("max_latency_ms"))
     if run_file:
         lines += dict.fromkeys(_winning_files(rankings))
-    lines += _how_to_settle(run, [lead for ranking in rankings for lead in ranking.leads], run_file)
+    lines += settling
     lost = {result.spec.reference or result.spec.source: result for result in run.results if is_rejected(result)}
     advice = "To search for a fast setting that keeps the quality"
     commands = filter(None, (tuning_command(result, run.config) for result in list(lost.values())[:MAX_NAMED]))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from veribench.core.analysis.metrics.readings import reported_headline, typical_latency_ms
 from veribench.core.analysis.quality.assessment import describe_quality
 from veribench.core.analysis.ranking.rankings import RankedCell, Ranking, configuration_key, rank_run, rankings
+from veribench.core.analysis.tuning.candidates import is_pruned
 from veribench.core.common.notices import WarningKind
 from veribench.core.schema import Result, Run
 from veribench.core.schema.quality import VERDICT_RULES_VERSION
@@ -40,7 +41,7 @@ def _weight_change(result: Result) -> str | None:
     was_quantized = result.was_quantized or result.recipe  # Older results have only the recipe.
     if was_quantized or (is_another_model and (spec.is_int8 or spec.precision == "native")):
         return "quantized"
-    if spec.variant.startswith("pruned"):
+    if is_pruned(spec):
         return "pruned"
     # Older results do not say whether a user's variant changes the weights.
     return "a variant with other weights" if spec.variant_source and result.changes_weights is not False else None

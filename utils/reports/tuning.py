@@ -16,6 +16,7 @@ from veribench.core.schema import Cell, Result, Run
 from veribench.core.schema.run import Duel
 from veribench.core.schema.tuning import DropKind, Screening, Tuning, tune_seconds
 from veribench.utils.options.script_args import join_words
+from veribench.utils.reports.progress import SCORING_LINE_INTERVAL_S
 from veribench.utils.reports.reproduce import program_command
 from veribench.utils.reports.tables import Table, make_table, short_name
 from veribench.utils.reports.terminal import print_line
@@ -23,7 +24,6 @@ from veribench.utils.reports.text import format_speed_up
 
 from rich.console import Console
 
-SCORING_LINE_INTERVAL_S = 10
 MAX_NAMED = 4
 # Each kind has its heading in the table, and its words in the answer.
 DROP_KINDS: dict[DropKind, tuple[str, str]] = {

@@ -216,8 +216,8 @@ class Search:
             return False
         return self._merit(cell) > self._merit(other)
 
-    def _challenge(self, cell: Cell) -> bool:
-        """Make the candidate the leader if it is faster and promises to keep the quality. Return whether it is."""
+    def _challenge(self, cell: Cell) -> None:
+        """Make the candidate the leader if it is faster and promises to keep the quality."""
         if self._leader:
             speed_up = self._speed(cell) / self._leading_speed()
             if 1 / CLOSE < speed_up < CLOSE:
@@ -227,14 +227,13 @@ class Search:
             wins_a_tie = is_same_model and (cell.spec.batch_size or 0) < (self._leader.spec.batch_size or 0)
             if speed_up < 1 + MIN_WIN_PERCENT / 100 * (-1 if wins_a_tie else 1):
                 self._drop_as_slower(cell, self._leader, speed_up)
-                return False
+                return
         if self._trial(cell).is_lossy and not self._passes_screening(cell):
-            return False
+            return
         if self._leader:
             self._drop_as_slower(self._leader, cell, 1 / speed_up)
         self._leader = cell
         self._lab.note_leader(cell)
-        return True
 
     # Quality.
 
