@@ -101,9 +101,11 @@ def dataframe(run: Run) -> "pandas.DataFrame":
 
 
 def _notebook_html(run: Run) -> str:
-    from veribench.utils.reports.html_page import as_fragment  # slow to import
+    # These are slow to import.
+    from veribench.utils.reports.html_page import as_fragment
+    from veribench.utils.reports.run_report import run_report
 
-    return as_fragment(run)
+    return as_fragment(run_report(run))
 
 
 Run._repr_html_ = _notebook_html  # type: ignore[attr-defined]

@@ -245,7 +245,11 @@ def _print_plan(plan: Plan, as_json: bool, with_config: bool) -> None:
         for cell in plan.cells
     ]
     downloads = [download.to_dict() for download in plan.downloads]
-    outlook = {"config": plan.config, "downloads": downloads, "estimate_s": round(plan.estimate_s)}
+    outlook: dict[str, object] = {
+        "config": plan.config,
+        "downloads": downloads,
+        "estimate_s": plan.estimate_s and round(plan.estimate_s),
+    }
     if plan.tuning:
         outlook["notes"] = plan.tuning.notes
     print(json.dumps({"format": FORMAT, "system": plan.system.to_dict(), "cells": cells} | outlook))

@@ -23,9 +23,10 @@ from veribench.utils.commands.exit_handling import exit_quickly, run_command
 from veribench.utils.commands.save_baseline import save_baseline
 from veribench.utils.options.flags import add_output_dir
 from veribench.utils.options.script_args import join_words
-from veribench.utils.reports.comparison import comparison_document, show, show_refusal, steps_document
+from veribench.utils.reports.comparison import comparison_document
+from veribench.utils.reports.comparison_formats import FORMATS, show, show_refusal
 from veribench.utils.reports.machines import hardware_mismatch
-from veribench.utils.reports.reproduce import program_command, settling_command
+from veribench.utils.reports.reproduce import add_settling_commands, program_command
 from veribench.utils.reports.tables import run_name
 from veribench.utils.reports.text import one_line
 from veribench.utils.results import HISTORY_FILE, read_run
@@ -35,6 +36,7 @@ from veribench.utils.store.run_lookup import find_run
 EXAMPLES = """examples:
   %(prog)s previous last --threshold 5
   %(prog)s --baseline "--script old.py" --candidate "--script new.py"
+  %(prog)s previous last --format html > comparison.html
   %(prog)s --history
   %(prog)s last --save-baseline speed.json
 
@@ -42,7 +44,7 @@ exit: 0 the gate passes, 1 it fails, 2 nothing could be compared or the input is
 
 
 class _AlreadyReported(UsageError):
-    """An error whose cause the printed comparison already gives, so the Markdown output need not repeat it."""
+    """An error whose cause the printed comparison already gives, so Markdown or HTML need not repeat it."""
 
 
 def build_parser() -> Parser:
@@ -109,7 +111,7 @@ def build_parser() -> Parser:
     add("--whole-rounds", action="store_true", help="never hold both sides of live pairs in memory")
     add(
         "--format",
-        choices=["text", "markdown", "json", "junit"],
+        choices=FORMATS,
         default="text",
         help="the output format (default text)",
     )
@@ -129,8 +131,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return _dispatch(args)
         except UsageError as error:
-            if args.format == "markdown" and not isinstance(error, _AlreadyReported):
-                show_refusal(str(error))
+            if not isinstance(error, _AlreadyReported):
+                show_refusal(str(error), args.format)
             raise
 
     return run_command(command)
@@ -180,10 +182,7 @@ def _compare_stored_runs(args: argparse.Namespace, gate: GateSettings) -> int:
     comparison = compare_runs(
         baseline, candidate, gate, entries_for_run_variance(histories, baseline, candidate, _warn)
     )
-    old, new = ({result.id: result for result in run.results} for run in (baseline, candidate))
-    for cell in comparison.cells:
-        if cell.verdict == "inconclusive":
-            cell.settle = settling_command(cell, old[cell.id], new[cell.id], gate.threshold, gate.metrics)
+    add_settling_commands(comparison, gate)
     return _show_comparison(comparison, comparison.exit_code(args.strict), args)
 
 
@@ -219,7 +218,7 @@ def _command_with_more_pairs(args: argparse.Namespace, gate: GateSettings, max_p
 
 def _show_comparison(comparison: Comparison, code: int, args: argparse.Namespace) -> int:
     """Print the comparison and return `code`. For code 2, raise an error that says why the comparison is incomplete."""
-    show(comparison_document(comparison, args.strict, code, readable=args.format == "markdown"), args.format)
+    show(comparison_document(comparison, args.strict, code, readable=args.format != "text"), args.format)
     if code == 2:
         for change in (change for cell in comparison.cells for change in cell.metrics if change.lacks_direction):
             raise _AlreadyReported(f"{missing_direction_message(change.metric or '')}.")
@@ -234,7 +233,7 @@ def _show_comparison(comparison: Comparison, code: int, args: argparse.Namespace
 
 def _find_history_steps(args: argparse.Namespace, gate: GateSettings) -> int:
     """Print the lasting changes in speed in the history. With --strict, return 1 if a series' latest is a slowdown."""
-    from veribench.core.analysis.gate.history_steps import MIN_SERIES_RUNS
+    from veribench.utils.reports.history import steps_document
     from veribench.utils.store.history_queries import read_series
 
     if gate.plain_threshold:
@@ -249,10 +248,16 @@ def _find_history_steps(args: argparse.Namespace, gate: GateSettings) -> int:
     for metric, request in (item for one_series in series for item in one_series.metrics_with_directions(gate).items()):
         if request is None:
             raise UsageError(f"{missing_direction_message(metric)}.")
-    steps = [step for one_series in series for step in one_series.steps(gate)]
+    changes = [one_series.changes(gate) for one_series in series]
+    steps, slowdowns = (
+        [step for found, _ in changes for step in found],
+        [each for _, found in changes for each in found],
+    )
     code = int(args.strict and any(step.latest and step.verdict == "slower" for step in steps))
-    too_short = sum(len(one_series.runs) < MIN_SERIES_RUNS for one_series in series)
-    show(steps_document(steps, len(series), too_short, args.strict, code), args.format)
+    show(
+        steps_document(steps, slowdowns, [len(one_series.runs) for one_series in series], args.strict, code),
+        args.format,
+    )
     return code
 
 

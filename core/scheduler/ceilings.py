@@ -36,7 +36,7 @@ def save_ceilings(file: Path, ceilings: Ceilings, control_ms: float) -> None:
         write_atomically(file, json.dumps({"ceilings": ceilings.to_dict(), "control_ms": control_ms}))
 
 
-def _load_ceilings(file: Path, control_ms: float | None) -> Ceilings | None:
+def load_ceilings(file: Path, control_ms: float | None = None) -> Ceilings | None:
     """Return the cached ceilings, unless the machine has since proved faster than it was when they were measured."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(file.read_bytes())
@@ -75,7 +75,7 @@ class CeilingStore:
         if file not in self._known:
             is_comparable = device == "cpu" and threads == thread_count(cell.spec.threads)
             controls = [report.round.control_ms for report in reports if report.round.control_ms and is_comparable]
-            cached = _load_ceilings(file, max(controls, default=None))
+            cached = load_ceilings(file, max(controls, default=None))
             self._known[file] = cached or self._measure(cell, device, threads, file)
         return self._known[file]
 

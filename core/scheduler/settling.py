@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from veribench.core.analysis.gate.live_pairs import log_ratios
 from veribench.core.analysis.metrics.assemble import assemble_result, merge_checks
@@ -38,9 +38,16 @@ class Settler:
     """
 
     def __init__(
-        self, run: Run, runner: CellRunner, on_pair: Callable[[Duel], None], replace_result: Callable[[Result], None]
+        self,
+        run: Run,
+        runner: CellRunner,
+        on_pair: Callable[[Duel, Sequence[Cell]], None],
+        replace_result: Callable[[Result], None],
     ) -> None:
-        """Set up for a run. `on_pair` is called before each pair, and `replace_result` for a cell that fails in one."""
+        """Set up for a run.
+
+        `on_pair` is given the duel and its two cells before each pair, and `replace_result` a cell that fails in one.
+        """
         self._run = run
         self._replace_result = replace_result
         self._runner = runner
@@ -75,7 +82,7 @@ class Settler:
         duel = duel.model_copy(deep=True)
         try:
             while len(duel.log_ratios) < pairs_needed and time.monotonic() < deadline and not paired.has_ended:
-                self._on_pair(duel)
+                self._on_pair(duel, [self._cells[duel.first], self._cells[duel.second]])
                 if paired.add_pair() and self._check_latest_pair(paired):
                     sign = 1 if paired.first.cell.id == duel.first else -1
                     duel.log_ratios += [sign * ratio for ratio in latest_log_ratio(paired, duel.metric)]

@@ -195,6 +195,7 @@ class Cell(WithWarnings, CellRecord):
     downloads: list[Download] = Field(default_factory=list)
     round_estimate_s: float = 3.0
     prepare_estimate_s: float = 0.0
+    has_estimate: bool = False  # the two estimates rest on enough to be shown
     has_run_before: bool = False  # on this machine, so the two estimates come from measurements
     is_lossy: bool | None = None  # only in older run files. Preparing a cell now finds this out
     reference: "Cell | None" = None  # the cell that its quality is measured against

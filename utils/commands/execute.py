@@ -37,6 +37,7 @@ class _ProgressWithPreloading(ProgressDisplay):
 
     def _import(self) -> None:
         importlib.import_module("veribench.utils.reports.html_page")
+        importlib.import_module("veribench.utils.reports.run_report")
         if self._needs_statistics:
             importlib.import_module("scipy.special")
 

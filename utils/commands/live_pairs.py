@@ -22,6 +22,7 @@ from veribench.utils.options.script_args import join_words, split_words
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.plan import Plan, make_plan
 from veribench.utils.reports.serving import describe_planned_traffic
+from veribench.utils.reports.tables import planned_name
 from veribench.utils.reports.terminal import make_console, print_line, print_note, print_unused_gpus
 
 # A side may give any setting of a request except these.
@@ -99,12 +100,14 @@ def compare_live(
             launcher.keep_only(cells)
             baseline, candidate = (Side(*parts) for parts in zip(cells, benches, stores, strict=True))
 
-            def show_progress(number: int, name: str = cells[1].id) -> None:
+            name = planned_name(cells[1])
+
+            def show_progress(number: int, name: str = name) -> None:
                 print_line(console, f"     pair {number} of {total}: {name}")
 
             verdict = run_pairs(baseline, candidate, gate, schedule, whole_rounds, show_progress, profile)
             verdicts.append(verdict)
-            print_note(console, verdict.verdict, f"after {pluralize(verdict.pairs or 0, 'pair')}: {verdict.id}")
+            print_note(console, verdict.verdict, f"after {pluralize(verdict.pairs or 0, 'pair')}: {name}")
             for store, cell in zip(stores, cells, strict=True):
                 for line in next(result for result in store.run.results if result.id == cell.id).server_quotes:
                     print_line(console, f"     {line}")

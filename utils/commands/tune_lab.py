@@ -11,7 +11,7 @@ from veribench.core.analysis.metrics.budgets import budget_breaches
 from veribench.core.analysis.metrics.readings import reported_headline, typical_latency_ms
 from veribench.core.analysis.metrics.roofline import main_work
 from veribench.core.analysis.quality.assessment import Assessment
-from veribench.core.analysis.ranking.rankings import has_valid_timings
+from veribench.core.analysis.ranking.rankings import has_valid_timings, is_rejected
 from veribench.core.analysis.tuning.candidates import candidate_name, may_be_lossy
 from veribench.core.common.errors import OutOfTime
 from veribench.core.common.notices import Fault, WarningKind
@@ -227,6 +227,8 @@ class WorkerLab:
             Orchestrator(self._runner, results, self._progress).run(self._judged, {}, [])
         winner, limit_ms = results[cell.id], self._store.run.config.get("max_latency_ms")
         if winner.status != "PASS":
+            if is_rejected(winner):
+                return "quality", winner.reason
             return "budget" if has_valid_timings(winner) else "failed", winner.reason
         if why := winner.warning_text(WarningKind.BUDGET_NOT_APPLIED) or _trial_of(winner, limit_ms).breach:
             return "budget", why

@@ -2,72 +2,58 @@
 
 from collections import defaultdict
 
-from veribench.core.analysis.ranking.rankings import Ranking, is_load_test, rankings
-from veribench.core.schema import HistoryEntry, Result
+from veribench.core.analysis.ranking.findings import findings
+from veribench.core.analysis.ranking.rankings import is_load_test, rankings
+from veribench.core.schema import HistoryEntry, Result, Run
 from veribench.core.schema.run import Duel
 from veribench.utils.dashboard import widgets
-from veribench.utils.dashboard.index import HistoryIndex
-from veribench.utils.dashboard.widgets import show_charts, show_quality, show_table, show_text
-from veribench.utils.reports import charts, ranking_tables, serving, tables
-from veribench.utils.reports.conclusion import summary_sentences
+from veribench.utils.dashboard.drawing import show_sections
+from veribench.utils.dashboard.index import HistoryIndex, Selection
+from veribench.utils.reports.charts import chart_group
+from veribench.utils.reports.document import Footnote
+from veribench.utils.reports.run_report import run_sections
+from veribench.utils.reports.tables import short_name
+from veribench.utils.reports.text import first_few
 
 import pandas as pd
-import streamlit as st
 
 
-def show_fastest_page(index: HistoryIndex, rows: pd.DataFrame) -> None:
-    """Draw the answer, the ranking, the charts and the tables for the chosen model and machine."""
-    left, right = st.columns(2)
-    with left:
-        model_rows = widgets.pick_model(rows)
-    with right:
-        latest = widgets.newest_results(widgets.pick_machine(model_rows))
-    entries = _entries_with_rivals(index, rows, latest)
-    timed: list[Result] = list(filter(charts.is_charted, entries))
-    duels = _live_pairs(index, rows[rows["machine"] == latest["machine"].iloc[0]], entries)
-    ranked = rankings(timed, duels=duels)
-    for sentence in summary_sentences(timed, ranked):
-        show_text(sentence)
-    if timed and is_load_test(timed[0]):
-        _show_loads(timed)
-    elif timed:
-        _show_ranked_cells(timed, ranked, duels)
-    widgets.show_failed_and_skipped(latest)
+def show_fastest_page(index: HistoryIndex, selection: Selection) -> None:
+    """Draw the report of the chosen model's newest cells on the chosen machine, as if they were one run."""
+    model_rows = widgets.pick_model_and_machine(index, selection.rows)
+    machine = model_rows["machine"].iloc[0]
+    every_cell = selection.every_cell[selection.every_cell["machine"] == machine]
+    entries = _with_rivals(index, every_cell, widgets.rows_of_model(every_cell, model_rows.iloc[0]))
+    chosen = set(selection.rows.loc[selection.rows["machine"] == machine, "id"])
+    # A speed-up must not depend on the filters, so the baselines are those of all the cells.
+    hidden_baselines = [
+        baseline
+        for ranking in rankings(entries)
+        for baseline in ranking.baselines
+        if baseline.id not in chosen
+        and any(place.result.id in chosen for place in (*ranking.places, *ranking.rejected))
+    ]
+    shown = [entry for entry in entries if entry.id in chosen or entry in hidden_baselines]
+    results = list[Result](shown)
+    run = Run(run_id="", results=results, duels=_live_pairs(index, every_cell, shown), findings=findings(results))
+    answer, *sections = run_sections(run, with_charts=True)
+    runs = first_few(list(dict.fromkeys(entry.run_id for entry in reversed(shown))), 3)
+    source = f"This is each cell's newest result, from {runs}."
+    if hidden_baselines:
+        source += f" The baseline stays, whatever the filters: {first_few(list(map(short_name, hidden_baselines)), 3)}."
+    answer.blocks.append(Footnote(source))
+    show_sections([answer, *sections])
 
 
-def _show_ranked_cells(results: list[Result], ranked: list[Ranking], duels: list[Duel]) -> None:
-    rank_tables = list(filter(None, (ranking_tables.ranking_table(ranking, duels) for ranking in ranked)))
-    if not rank_tables and (warning := tables.noise_warning(results)):  # a ranking's table has this warning itself
-        show_text(warning, st.caption)
-    model_charts = charts.model_charts(results)
-    show_charts(model_charts[:1])
-    show_text(f"Each cell's newest result; lines are 95% intervals. {tables.MEDIANS_NOTE}", st.caption)
-    for table in rank_tables:
-        show_table(table)
-    show_charts([chart for chart in model_charts[1:] if chart.limit is not None])
-    show_quality(results)
-    show_charts(charts.trade_off_charts(results))
-    show_charts([chart for chart in model_charts[1:] if chart.limit is None])
-    widgets.show_limits(results, ranked)
-    for table in tables.result_tables(results):
-        show_table(table)
-    for note in tables.evidence_notes(results):
-        show_text(note, st.caption)
-
-
-def _show_loads(results: list[Result]) -> None:
-    show_charts(charts.model_charts(results))
-    for curve in serving.load_curves(results):
-        show_table(serving.load_table(curve))
-    show_text(tables.MEDIANS_NOTE, st.caption)
-
-
-def _entries_with_rivals(index: HistoryIndex, rows: pd.DataFrame, latest: pd.DataFrame) -> list[HistoryEntry]:
-    """Return the entries behind `latest`, and those of the other models in any run that had a reference."""
-    entries = index.entries(latest)
-    runs = {entry.run_id for entry in entries if entry.spec.reference}
-    others = rows[rows["run_id"].isin(runs) & rows["machine"].isin(latest["machine"]) & ~rows["id"].isin(latest["id"])]
-    return entries + index.entries(widgets.newest_results(others))
+def _with_rivals(index: HistoryIndex, rows: pd.DataFrame, model_rows: pd.DataFrame) -> list[HistoryEntry]:
+    """Return the model's newest entries, and those of the other models that their runs set beside it."""
+    entries = index.entries(widgets.newest_results(model_rows))
+    groups = {(entry.run_id, chart_group(entry)) for entry in entries if chart_group(entry) != entry.model_key}
+    others = rows[rows["run_id"].isin({run_id for run_id, _ in groups}) & ~rows["id"].isin(model_rows["id"])]
+    rivals = [
+        entry for entry in index.entries(widgets.newest_results(others)) if (entry.run_id, chart_group(entry)) in groups
+    ]
+    return entries + rivals
 
 
 def _live_pairs(index: HistoryIndex, rows: pd.DataFrame, entries: list[HistoryEntry]) -> list[Duel]:

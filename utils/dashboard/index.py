@@ -20,6 +20,7 @@ import msgspec
 import pandas as pd
 
 CHUNK_ROWS = 10_000
+RESULT_KEY = ["hardware", "given_name", "run_id", "id"]  # the columns that identify a stored result
 _index_lock = threading.Lock()
 
 
@@ -29,6 +30,14 @@ _Row: Any = partial_type(
     *("model", "use_case", "mode", "framework", "precision", "device", "reason"),
     *("machine_name", "given_name", "tag", "commit", "has_local_changes"),
 )
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The rows of an index that the sidebar's filters choose."""
+
+    rows: pd.DataFrame
+    every_cell: pd.DataFrame  # these pass the filters that choose runs, whatever their model, framework or precision
 
 
 @dataclass
@@ -42,7 +51,10 @@ class HistoryIndex:
     run_files: dict[Path, Run] = field(default_factory=dict)
 
     def entries(self, rows: pd.DataFrame) -> list[HistoryEntry]:
-        """Return the whole history entries behind `rows`, oldest first."""
+        """Return the whole history entries behind `rows`, oldest first.
+
+        A line that no longer holds its row's result is left out, since deleting a run moves the lines after it.
+        """
         entries = []
         for source, source_rows in rows.groupby("source"):
             path = self.paths[int(source)]  # type: ignore[arg-type]
@@ -50,10 +62,21 @@ class HistoryIndex:
                 lines = _as_history_lines(self.run_files[path], source_rows["offset"])
             else:
                 lines = read_lines_at(path, source_rows["offset"])
+            wanted = set(source_rows[RESULT_KEY].itertuples(index=False, name=None))
             for line in lines:
                 with contextlib.suppress(ValueError):  # the line is damaged in a field that is not indexed
-                    entries.append(HistoryEntry.model_validate_json(line))
+                    entry = HistoryEntry.model_validate_json(line)
+                    if (entry.machine or "", entry.given_name or "", entry.run_id, entry.id) in wanted:
+                        entries.append(entry)
         return sorted(entries, key=lambda entry: entry.time)
+
+    def same_results(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Return this index's rows for the results that `rows` of an earlier index stood for, if they still exist."""
+        return self.rows.merge(rows[RESULT_KEY], on=RESULT_KEY)
+
+    def output_dir(self, rows: pd.DataFrame) -> Path:
+        """Return the folder that the first of the rows was read from."""
+        return self.paths[int(rows["source"].iloc[0])].parent
 
     def run(self, rows: pd.DataFrame) -> tuple[Run, Path | None]:
         """Return the run that `rows` belong to, and its folder.
@@ -61,7 +84,7 @@ class HistoryIndex:
         If the run file is gone or is another machine's, rebuild the run from the history. The folder is then None.
         """
         first = rows.iloc[0]
-        folder = self.paths[first["source"]].parent
+        folder = self.output_dir(rows)
         try:
             stored = self.run_files.get(self.paths[first["source"]]) or read_run(run_path(folder, first["run_id"]))
             machine = (stored.system.machine or "", stored.system.given_name or "")

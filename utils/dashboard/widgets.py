@@ -1,92 +1,99 @@
-"""The controls, tables and charts that the dashboard's pages share.
+"""The controls that the dashboard's pages share.
 
 The URL holds every choice, so that a reload, the Back button and a link all give the same page. Each control takes its
-value from the URL. Only a user's change writes to the URL, and in one step, so that Back undoes it.
+value from the URL. A user's change writes to the URL in one step, so that Back undoes it.
 """
 
 import argparse
 import contextlib
-import math
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from veribench.core.analysis.ranking.rankings import Ranking
 from veribench.core.common.arguments import percentage
-from veribench.core.schema import Result
 from veribench.core.schema.axes import MODEL_KEY
-from veribench.utils.reports import limits
-from veribench.utils.reports.charts import Chart, model_title
-from veribench.utils.reports.quality import quality_tables, recipe_lines, undecided_lines
-from veribench.utils.reports.tables import Table, run_name
-from veribench.utils.reports.text import escape_markdown, one_line
-from veribench.utils.reports.vega import vega_lite
+from veribench.utils.dashboard.drawing import show_text
+from veribench.utils.dashboard.index import HistoryIndex
+from veribench.utils.reports.charts import model_title
+from veribench.utils.reports.html_page import dashboard_script
+from veribench.utils.reports.tables import run_name
+from veribench.utils.reports.text import one_line
 
 import pandas as pd
 import streamlit as st
 
-# These keys default to the newest result, which changes. So any other choice on their page writes them to the URL too.
-PINNED_KEYS = ("of", "run", "baseline", "candidate")
-# Changing one of these keys removes the keys that depend on it. "of" is the model, and "on" is the machine.
-DEPENDENT_KEYS = {"of": ("cell", "run", "result"), "on": ("cell",), "run": ("result",)}
-FIRST_NUMBER = re.compile(r"[-+]?\d[\d,]*(\.\d+)?(e[-+]?\d+)?")
-ROW_PX = 35
+# The default of each of these changes as runs arrive, so a page pins the one that it shows in its URL.
+# "of" is the model, and "on" is the machine.
+_RUN_KEYS = ("run", "result", "baseline", "candidate")
+PINNED_KEYS = ("of", "on", "against", "cell", *_RUN_KEYS)
+# Changing one of these keys removes the keys that depend on it.
+DEPENDENT_KEYS = {
+    "page": _RUN_KEYS,
+    "of": ("against", "cell", *_RUN_KEYS),
+    "on": ("against", "cell", *_RUN_KEYS),
+    "run": ("result",),
+    **dict.fromkeys(["model", "use_case"], ("of", "against", "cell", *_RUN_KEYS)),
+    **dict.fromkeys(["framework", "device", "precision"], ("cell", "result")),
+    **dict.fromkeys(["tag", "from", "to"], _RUN_KEYS),
+    "machine": ("on", "against", *_RUN_KEYS),
+}
 MAX_CELLS = 300
-MAX_UNMEASURED = 200
 DEFAULT_THRESHOLD = 5.0
 
 
 def begin_page() -> None:
-    """Forget the values that the previous page pinned. Call this before drawing any control."""
-    st.session_state["pinned"] = {}
+    """Forget what the previous page pinned and counted. Call this before drawing any control."""
+    st.session_state["pinned"], st.session_state["tables"] = {}, 0
 
 
-def update_url(changes: Mapping[str, str | Sequence[str]], pinned: Mapping[str, str] | None = None) -> None:
-    """Write `changes` and the `pinned` values to the URL. An empty value removes its key."""
+def pin_choices() -> None:
+    """Add the page's defaults to the browser's address, so that a link to it shows the same once more runs arrive."""
+    st.html(dashboard_script(st.query_params.to_dict(), st.session_state["pinned"]), unsafe_allow_javascript=True)
+
+
+def update_url(changes: Mapping[str, str | Sequence[str]]) -> None:
+    """Write `changes` and the page's pinned values to the URL. An empty value removes its key."""
     current = {key: st.query_params.get_all(key) for key in st.query_params}
     stale = {dependent: "" for key in changes for dependent in DEPENDENT_KEYS.get(key, ())}
-    st.query_params.from_dict(
-        {key: value for key, value in {**current, **(pinned or {}), **stale, **changes}.items() if value}
-    )
+    values = {**st.session_state.get("pinned", {}), **current, **stale, **changes}
+    st.query_params.from_dict({key: value for key, value in values.items() if value})
 
 
-def bind_to_url(
-    key: str, value: Any, as_text: Callable[[Any], str | Sequence[str]] = str, pins: bool = True
-) -> dict[str, Any]:
+def bind_to_url(key: str, value: Any, as_text: Callable[[Any], str | Sequence[str]] = str) -> dict[str, Any]:
     """Return the Streamlit arguments for a control that shows `value` and writes the user's change to the URL.
 
-    `as_text` turns the control's value into the URL's. With `pins`, a change also writes the page's pinned keys.
+    `as_text` turns the control's value into the URL's.
     """
-
-    def on_change() -> None:
-        update_url({key: as_text(st.session_state[key])}, st.session_state.get("pinned") if pins else None)
-
     st.session_state[key] = value
-    if key in PINNED_KEYS:
-        st.session_state.setdefault("pinned", {})[key] = value
-    return {"key": key, "on_change": on_change}
+    if key in PINNED_KEYS and key not in st.query_params:
+        st.session_state["pinned"][key] = value
+    return {"key": key, "on_change": lambda: update_url({key: as_text(st.session_state[key])})}
 
 
 def pick(
     label: str,
     key: str,
     options: Sequence[str],
-    label_of: Callable[[str], str] = one_line,
+    label_of: Callable[[str], str] = str,
     widget: Any = None,
-    default: int = 0,
+    default: str | None = None,
+    explain_absence: Callable[[str], str] | None = None,
 ) -> str:
     """Draw a select box, or else `widget`, and return the chosen option.
 
-    It shows the URL's value for `key` if that is among `options`, and otherwise the option at index `default`.
+    It shows the URL's value for `key` if that is among `options`, or else `default`, or else the first option.
+    `explain_absence` is given a value of the URL that is no option, and returns the start of a sentence about it.
     """
     requested = st.query_params.get(key)
-    value = requested if requested in options else options[min(default, len(options) - 1)]
+    value = next(option for option in (requested, default, options[0]) if option in options)
     chosen = str(
-        (widget or st.selectbox)(label, options, format_func=label_of, **bind_to_url(key, value, pins=not widget))
+        (widget or st.selectbox)(
+            label, options, format_func=lambda option: one_line(label_of(option)), **bind_to_url(key, value)
+        )
     )
     if requested and requested not in options:
-        show_text(f"{requested} is not among these, so another is shown.", st.warning)
+        why = explain_absence(requested) if explain_absence else f"The link's choice for {label} is not among these"
+        show_text(f"{why}, so {label_of(chosen)} is shown.", st.info)
     return chosen
 
 
@@ -98,9 +105,7 @@ def pick_many(label: str, key: str, options: Sequence[str], label_of: Callable[[
     requested = list(dict.fromkeys(filter(None, st.query_params.get_all(key))))
     names = {value: one_line(value) for value in requested} | {value: label_of(value) for value in options}
     choices = [*options, *(value for value in requested if value not in options)]
-    st.multiselect(
-        label, choices, format_func=names.get, placeholder="All", **bind_to_url(key, requested, list, pins=False)
-    )
+    st.multiselect(label, choices, format_func=names.get, placeholder="All", **bind_to_url(key, requested, list))
     return requested
 
 
@@ -109,7 +114,7 @@ def pick_date(label: str, key: str) -> str | None:
     text = st.query_params.get(key, "")
     parsed = pd.to_datetime(text, format="%Y-%m-%d", errors="coerce")
     date = None if pd.isna(parsed) else parsed.date()
-    st.date_input(label, format="YYYY-MM-DD", **bind_to_url(key, date, lambda chosen: str(chosen or ""), pins=False))
+    st.date_input(label, format="YYYY-MM-DD", **bind_to_url(key, date, lambda chosen: str(chosen or "")))
     if text and not date:
         show_text(f"{text} is not a date, so this filter is ignored.", st.warning)
     return str(date) if date else None
@@ -150,19 +155,48 @@ def newest_results(rows: pd.DataFrame) -> pd.DataFrame:
     return latest.tail(MAX_CELLS)
 
 
-def pick_machine(rows: pd.DataFrame) -> pd.DataFrame:
-    """Draw the choice of a machine, and return that machine's rows."""
-    names = machine_names(rows)
-    return rows[rows["machine"] == pick("Machine", "on", list(names), names.__getitem__)]
+def rows_of_model(rows: pd.DataFrame, model: pd.Series) -> pd.DataFrame:
+    """Return the rows that have the same model, workload and mode as the row `model`."""
+    return rows[rows[list(MODEL_KEY)].eq(model[list(MODEL_KEY)]).all(axis="columns")]
 
 
-def pick_model(rows: pd.DataFrame) -> pd.DataFrame:
-    """Draw the choice of a model, and return its rows. Models that passed are listed first, newest first."""
+def _models(rows: pd.DataFrame) -> dict[str, tuple[str, ...]]:
+    """Return each model's key by its title. Models that passed come first, newest first."""
     models = rows.sort_values("status", key=lambda status: status == "PASS", kind="stable")
     models = models.drop_duplicates(list(MODEL_KEY), keep="last")[::-1]
-    names = {model_title(key): key for key in models[list(MODEL_KEY)].itertuples(index=False, name=None)}
-    chosen = pd.Series(names[pick("Model", "of", list(names))], index=MODEL_KEY)
-    return rows[rows[list(MODEL_KEY)].eq(chosen).all(axis="columns")]
+    return {model_title(key): key for key in models[list(MODEL_KEY)].itertuples(index=False, name=None)}
+
+
+def pick_model(index: HistoryIndex, rows: pd.DataFrame, default: str | None = None) -> pd.DataFrame:
+    """Draw the choice of a model, and return its rows. `default` is the title of one, in place of the newest."""
+
+    def explain_absence(title: str) -> str:
+        return f"The filters hide {title}" if title in _models(index.rows) else f"There are no results for {title}"
+
+    models = _models(rows)
+    chosen = pick("Model", "of", list(models), default=default, explain_absence=explain_absence)
+    return rows_of_model(rows, pd.Series(models[chosen], index=MODEL_KEY))
+
+
+def pick_model_and_machine(index: HistoryIndex, rows: pd.DataFrame) -> pd.DataFrame:
+    """Draw the choice of a model beside that of a machine which ran it, and return their rows."""
+    names = machine_names(index.rows)
+    # A link may name only a machine, or only one of its runs.
+    machine = st.query_params.get("on") or st.query_params.get("run", "").partition("@")[2]
+    left, right = st.columns(2)
+    with left:
+        rows = pick_model(index, rows, next(iter(_models(rows[rows["machine"] == machine])), None) if machine else None)
+    with right:
+        options = list(rows["machine"].drop_duplicates(keep="last")[::-1])
+        chosen = pick(
+            "Machine",
+            "on",
+            options,
+            names.__getitem__,
+            default=machine,
+            explain_absence=lambda key: f"There are no such results on {names.get(key, 'the machine in the link')}",
+        )
+    return rows[rows["machine"] == chosen]
 
 
 def run_key(run_id: object, machine: object) -> str:
@@ -170,102 +204,10 @@ def run_key(run_id: object, machine: object) -> str:
     return f"{run_id}@{machine}"
 
 
-def pick_run(label: str, key: str, rows: pd.DataFrame, default: int = 0) -> pd.DataFrame:
-    """Draw the choice of a run, newest first, and return that run's rows."""
+def pick_run(label: str, key: str, rows: pd.DataFrame, default: str | None = None) -> pd.DataFrame:
+    """Draw the choice of a run, newest first, and return that run's rows. `default` is a `run_key`."""
     runs, machines = rows.drop_duplicates(["machine", "run_id"])[::-1], machine_names(rows)
     names = {run_key(r.run_id, r.machine): f"{run_name(r)} on {machines[r.machine]}" for r in runs.itertuples()}  # type: ignore[arg-type]
-    chosen = pick(label, key, list(names), lambda name: one_line(names[name]), default=default)
+    chosen = pick(label, key, list(names), names.__getitem__, default=default)
     run_id, _, machine = chosen.partition("@")
     return rows[(rows["run_id"] == run_id) & (rows["machine"] == machine)]
-
-
-def show_text(text: str, element: Callable[[str], object] | None = None) -> None:
-    """Show the text literally, as a paragraph or through another Streamlit `element` such as st.warning."""
-    # Streamlit's Markdown also has :emoji: and :colour[...], and links bare addresses.
-    (element or st.markdown)(escape_markdown(text).replace(":", "\\:").replace("www.", "www\\."))
-
-
-def show_table(table: Table | None) -> None:
-    """Show a table with its title and notes, tall enough for every row. An empty table shows nothing."""
-    if not table or not table.rows:
-        return
-    if table.title:
-        show_text(table.title, lambda text: st.markdown(f"**{text}**"))
-    # Left to Streamlit, a column would cut off a text that is much longer than its others.
-    longest = {name: max(len(row[i]) for row in (table.header, *table.rows)) for i, name in enumerate(table.header)}
-    widths = {
-        name: st.column_config.Column(width=min(700, 20 + 7 * longest[name])) for name in longest.keys() - table.numeric
-    }
-    height = ROW_PX * (len(table.rows) + 1) + 3
-    st.dataframe(sortable_frame(table), hide_index=True, height=height, column_config=widths, placeholder="")
-    for note in table.notes:
-        show_text(note, st.caption)
-
-
-def sortable_frame(table: Table) -> Any:
-    """Return the table as a data frame whose figures read as in every other report, but sort as numbers."""
-    columns: dict[str, list[Any]] = {
-        name: [one_line(row[i]) for row in table.rows] for i, name in enumerate(table.header)
-    }
-    formats = {}
-    for name in table.numeric & columns.keys():
-        numbers = _sort_keys(columns[name])
-        columns[name] = [numbers.get(text, math.nan) for text in columns[name]]
-        formats[name] = {value: text for text, value in numbers.items()}.__getitem__
-    frame = pd.DataFrame(columns)
-    return frame.style.format(formats, na_rep="") if formats else frame  # type: ignore[arg-type]
-
-
-def _sort_keys(texts: list[str]) -> dict[str, float]:
-    """Return a distinct number to sort each text by. Texts without a number sort last.
-
-    Even "226" and "226*" get different numbers, since the text is looked up from the number.
-    """
-    texts_by_value: dict[float, str] = {}
-    for text in sorted(set(texts) - {""}):
-        match = FIRST_NUMBER.search(text)
-        value = float(match[0].replace(",", "")) if match else 1e300
-        while value in texts_by_value:
-            value = math.nextafter(value, math.inf)
-        texts_by_value[value] = text
-    return {text: value for value, text in texts_by_value.items()}
-
-
-def show_charts(charts: Sequence[Chart]) -> None:
-    """Show the charts. Bar charts take the whole width for their labels, and the others go two to a row."""
-    for chart in charts:
-        if chart.panels:
-            st.vega_lite_chart(vega_lite(chart), width="content")
-        elif chart.kind == "bars" or len(charts) == 1:
-            st.vega_lite_chart(vega_lite(chart) | {"autosize": {"type": "fit-x"}}, width="stretch")
-    curves = [chart for chart in charts if chart.kind in ("lines", "points") and len(charts) > 1]
-    for start in range(0, len(curves), 2):
-        for column, chart in zip(st.columns(2), curves[start : start + 2], strict=False):
-            column.vega_lite_chart(vega_lite(chart) | {"autosize": {"type": "fit-x"}}, width="stretch")
-
-
-def show_quality(results: list[Result]) -> None:
-    """Show the quality tables, with the quantization recipes and the reasons for undecided verdicts."""
-    for table in quality_tables(results):
-        show_table(table)
-    for line in [*recipe_lines(results), *undecided_lines(results)]:
-        show_text(line, st.caption)
-
-
-def show_limits(results: list[Result], ranked: Sequence[Ranking] = ()) -> None:
-    """Show how close the cells come to the hardware's ceilings, with their roofline."""
-    if table := limits.limits_table(results):
-        show_table(table)
-    for sentence in limits.limit_sentences(results, ranked):
-        show_text(sentence)
-    show_charts(limits.roofline_charts(results))
-
-
-def show_failed_and_skipped(rows: pd.DataFrame) -> None:
-    """Show a table of the newest failed and skipped rows, if there are any."""
-    failed = rows[rows["status"] != "PASS"]
-    if len(failed):
-        st.subheader("Failed and skipped")
-        shown = failed[["status", "reason", "id", "run_id"]][::-1].head(MAX_UNMEASURED)
-        notes = [f"These are the newest {MAX_UNMEASURED} of {len(failed):,}."] if len(failed) > MAX_UNMEASURED else []
-        show_table(Table("", list(shown.columns), shown.to_numpy().tolist(), set(), notes))

@@ -41,11 +41,13 @@ class Plan:
         return list({download.name: download for download in downloads}.values())
 
     @property
-    def estimate_s(self) -> float:
-        """Return how long the run is expected to take, not counting downloads and live pairs."""
+    def estimate_s(self) -> float | None:
+        """Return how long the run is expected to take without downloads and live pairs, or None if that is unknown."""
         if self.tuning:
             return max(0, tune_seconds(self.config) - self.tuning.spent_s)
-        cells = (cell for cell in self.cells if not cell.skip)
+        cells = [cell for cell in self.cells if not cell.skip]
+        if not all(cell.has_estimate for cell in cells):
+            return None
         return sum(cell.prepare_estimate_s + cell.round_estimate_s * cell.spec.rounds for cell in cells)
 
 

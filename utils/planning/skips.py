@@ -26,8 +26,7 @@ from veribench.utils.planning import refusals
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.cells import Grid
 from veribench.utils.planning.durations import (
-    estimate_build_s,
-    estimate_round_s,
+    DurationEstimator,
     estimate_script_round_s,
     slow_cpu_refusal,
     slow_rate_refusal,
@@ -87,6 +86,7 @@ class CellChecker:
         self.errors: list[PlanningError] = []  # those that became SKIPs
         self._backends = backends
         self._system = system
+        self._durations = DurationEstimator(system.machine)
         self._memory_budget = memory_budget
         self._dry_run = dry_run
         self._files: dict[str, UserFiles] = {}
@@ -177,8 +177,7 @@ class CellChecker:
         cell.forkable &= registry().backends[spec.framework].forkable
         cell.headline = PACED_HEADLINE if spec.is_paced else model.headline or workload.headline
         cell.prepares = loader.prepares
-        cell.round_estimate_s = estimate_round_s(spec, model, workload)
-        cell.prepare_estimate_s = estimate_build_s(spec, model, workload)
+        self._durations.estimate(cell, model, workload)
 
     def _check_support(self, cell: Cell, grid: Grid, requested_device: str) -> None:
         """Raise Skip unless the backend, the installed packages and the hardware all support the cell."""

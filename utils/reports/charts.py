@@ -5,11 +5,12 @@ Each chart or panel shows one metric, so figures with different units never shar
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import replace
+from functools import partial
 
-from veribench.core.analysis.metrics.definitions import DEVICE_MEMORY_METRICS
-from veribench.core.analysis.metrics.readings import read_metric, reported_headline, reported_value
+from veribench.core.analysis.metrics.definitions import DEVICE_MEMORY_METRICS, QUALITY_METRICS
+from veribench.core.analysis.metrics.readings import reported_headline, reported_value
+from veribench.core.analysis.quality.assessment import MEASURE_NAMES
 from veribench.core.analysis.ranking.rankings import (
     confidence_interval,
     has_valid_timings,
@@ -20,65 +21,36 @@ from veribench.core.analysis.ranking.rankings import (
     size_params,
     swept_params,
 )
-from veribench.core.schema import HistoryEntry, Result
-from veribench.utils.reports.serving import load_curves, served_model_name
-from veribench.utils.reports.tables import label_columns, run_name
+from veribench.core.schema import Result
+from veribench.utils.reports.document import Chart, Mark
+from veribench.utils.reports.quality import format_loss, format_quality_metric
+from veribench.utils.reports.serving import load_charts
+from veribench.utils.reports.tables import cell_label, common_params
+from veribench.utils.reports.text import first_few
 
-# This is the colour-blind-safe Okabe-Ito palette, without the shades that vanish on white or on black.
-PALETTE = ["#3B8BC8", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#8C8C8C"]
+BARS_NOTE = (
+    "Bars come from each round's median. A line and the figures in brackets give the 95% confidence interval, "
+    "and an arrowhead shows that it runs past the chart."
+)
 MAX_SAMPLES_DRAWN = 2000
 SLOWEST_DRAWN = 100  # each round's slowest samples are drawn on top of that limit
 
 
-@dataclass(frozen=True)
-class Mark:
-    """One bar or point of a chart."""
-
-    group: str  # decides the colour
-    position: Any  # a bar's label, or a point's x
-    value: float
-    interval: tuple[float, float] | None = None
-    label: str = ""  # drawn beside a point
-    detail: str = ""  # shown in the tooltip
+def _labeller(results: Sequence[Result], *without: str) -> Callable[..., str]:
+    """Return a `cell_label` for these results, which names their models if they differ and omits what they share."""
+    has_several_models = len({result.model for result in results}) > 1
+    return partial(cell_label, without=[*common_params(results), *without], with_model=has_several_models)
 
 
-@dataclass(frozen=True)
-class Chart:
-    """A chart's marks and axes, independent of the library that draws it."""
-
-    kind: Literal["bars", "lines", "points", "panels"]
-    title: str
-    value_axis: str
-    marks: list[Mark]
-    position_axis: str = ""
-    scale: Literal["linear", "log", "ordinal", "time"] = "linear"
-    rules: list[tuple[Any, str]] = field(default_factory=list)  # vertical lines, as (position, caption)
-    limit: float | None = None  # drawn as a horizontal line
-    note: str = ""  # shown under the title
-    roofs: dict[str, list[tuple[float, float]]] = field(default_factory=dict)  # named lines, which make both axes log
-    panels: list["Chart"] = field(default_factory=list)  # bar charts side by side, which share the rows of `marks`
-
-
-def cell_label(result: Result, with_batch: bool = True) -> str:
-    """Return a label that tells a cell from the other cells of the same model."""
-    labels = label_columns(result)
-    details = labels["Model"].removeprefix("" if result.spec.reference else result.model).strip()
-    batch = f"b{result.batch_size}" if with_batch and result.batch_size else ""
-    return " ".join(filter(None, [labels["Framework"], labels["Precision"], labels["Device"], details, batch]))
-
-
-def _headline_axis(result: Result) -> str:
+def headline_axis(result: Result) -> str:
+    """Return the title of an axis that shows the cell's headline metric."""
     return f"median {result.headline.unit} ({'higher' if result.headline.higher_is_better else 'lower'} is better)"
 
 
-def _median_mark(result: Result, metric: str) -> Mark | None:
+def median_mark(result: Result, metric: str, label: str = "") -> Mark | None:
     """Return a cell's bar for a metric. Like the ranking and the gate, it uses the rounds' medians."""
     figure = reported_value(result, metric)
-    return (
-        None
-        if figure is None
-        else Mark(result.framework, cell_label(result), figure, confidence_interval(result, metric))
-    )
+    return None if figure is None else Mark(result.framework, label, figure, confidence_interval(result, metric))
 
 
 def _bar_chart(title: str, axis: str, marks: Iterable[Mark | None], descending: bool = False) -> Chart:
@@ -110,35 +82,29 @@ def _param_charts(results: Sequence[Result], name: str) -> list[Chart]:
         key=lambda result: size_params(result)[name],
     )
     in_ms = "median ms (lower is better)"
-    metrics = {result.headline.name: ("Speed", _headline_axis(result)) for result in points}
+    metrics = {result.headline.name: ("Speed", headline_axis(result)) for result in points}
     metrics["latency_p50_ms"] = "Latency", in_ms
     if any(result.spec.is_paced for result in points):
         metrics["cpu_time_ms"] = "CPU time", "ms a call (lower is better)"
     metrics |= dict.fromkeys(["ttft_ms", "ttft_p50_ms"], ("Time to first token", in_ms))
-    charts = []
+    charts, label = [], _labeller(results, name)
     for metric, (title, axis) in metrics.items():
         marks = [
-            replace(mark, group=_label_without_params(result, name), position=size_params(result)[name])
+            replace(mark, group=label(result), position=size_params(result)[name])
             for result in points
-            if (mark := _median_mark(result, metric))
+            if (mark := median_mark(result, metric))
         ]
         if len({mark.position for mark in marks}) > 1:
             charts.append(Chart("lines", f"{title} against {name}", axis, marks, name, "ordinal"))
     return charts
 
 
-def _label_without_params(result: Result, *names: str) -> str:
-    others = {key: value for key, value in result.spec.params.items() if key not in names}
-    spec = result.spec.model_copy(update={"params": others} | ({"rate": None} if "rate" in names else {}))
-    return cell_label(result.model_copy(update={"spec": spec}))
-
-
 def _same_size_charts(results: Sequence[Result]) -> list[Chart]:
-    """Return the charts that compare cells. One that lost too much quality is only in those that show quality."""
+    """Return the charts that compare cells. One that lost too much quality keeps its bars, whose labels say so."""
     if is_load_test(results[0]):
-        return _load_charts(results)
-    passed = [result for result in results if not is_rejected(result)]
-    charts = [*(_speed_charts(passed) if passed else []), *_quality_charts(results)]
+        return load_charts(results)
+    speed_charts = _speed_charts(results)
+    charts = [*speed_charts[:1], *_quality_charts(results), *speed_charts[1:]]
     if len(results) > 1 and all(map(is_ranked_by_decoding, results)):
         return [_llm_chart(results), *(chart for chart in charts if chart.title not in ("Speed", "Latency", "Prefill"))]
     return charts
@@ -147,10 +113,7 @@ def _same_size_charts(results: Sequence[Result]) -> list[Chart]:
 def _llm_chart(results: Sequence[Result]) -> Chart:
     """Return the chart of a language model's files and settings, with a panel each for speed, memory and quality."""
     ordered = sorted(results, key=lambda result: (is_rejected(result), -(reported_headline(result) or 0)))
-    shared = [
-        name for name, value in results[0].spec.params.items() if all(r.spec.params.get(name) == value for r in results)
-    ]
-    labels = [_label_without_params(r, *shared) + (": quality lost" if is_rejected(r) else "") for r in ordered]
+    labels = [_labeller(results)(r) + _quality_remark(r) for r in ordered]
 
     def panel(title: str, axis: str, metrics: Sequence[str], scale: float = 1) -> Chart:
         """Return a panel that shows, for each cell, the first of the metrics that it has."""
@@ -158,7 +121,9 @@ def _llm_chart(results: Sequence[Result]) -> Chart:
         for label, result in zip(labels, ordered, strict=True):
             if metric := next((name for name in metrics if name in result.metrics), None):
                 interval = confidence_interval(result, metric) if metric in result.figures else None
-                marks.append(Mark(result.framework, label, scale * (reported_value(result, metric) or 0), interval))
+                value = scale * (reported_value(result, metric) or 0)
+                text = format_quality_metric(metric, value) if metric in QUALITY_METRICS else ""
+                marks.append(Mark(result.framework, label, value, interval, text))
         return Chart("bars", title, axis, marks)
 
     panels = [
@@ -170,47 +135,38 @@ def _llm_chart(results: Sequence[Result]) -> Chart:
     ]
     if not panels[-1].marks and all(result.spec.data for result in results):
         panels[-1] = panel("Perplexity", "lower is better", ["perplexity"])
-    return Chart("panels", "Speed, memory and quality", "", panels[0].marks, panels=[p for p in panels if p.marks])
+    title = "Speed, memory and quality" if panels[-1].marks else "Speed and memory"
+    return Chart("panels", title, "", panels[0].marks, panels=[each for each in panels if each.marks])
 
 
-def _load_charts(results: Sequence[Result]) -> list[Chart]:
-    """Return the charts of latency against throughput for a server under load, with the budget as a line."""
-    points = [point for curve in load_curves(results) for point in curve if "output_tokens_per_sec" in point.metrics]
-    budget = {name: limit for result in results for name, limit in (result.spec.budget or {}).items()}
-    charts = []
-    for prefix, title in {"latency": "Latency", "ttft": "Time to first token", "tpot": "Time per output token"}.items():
-        percent = next((percentile for percentile in (95, 99, 50) if f"{prefix}_p{percentile}_ms" in budget), 95)
-        metric = f"{prefix}_p{percent}_ms"
-        marks = [
-            Mark(_curve_name(p.result), p.metrics["output_tokens_per_sec"], p.metrics[metric], label=p.load.split()[0])
-            for p in points
-            if metric in p.metrics
-        ]
-        axis, limit = f"p{percent} ms (lower is better)", budget.get(metric)
-        charts.append(Chart("lines", f"{title} against throughput", axis, marks, "output tokens/s", limit=limit))
-    return [chart for chart in charts if chart.marks]
-
-
-def _curve_name(result: Result) -> str:
-    return f"{result.framework} {served_model_name(result)}, {'by rate' if result.spec.rate else 'by number of users'}"
+def _quality_remark(result: Result) -> str:
+    """Return what follows a bar's label if the cell is not shown to keep its quality."""
+    verdict = result.quality.verdict if result.quality else None
+    return f": quality {verdict}" if verdict in ("lost", "undecided") else ""
 
 
 def _quality_charts(results: Sequence[Result]) -> list[Chart]:
     """Return the chart of quality loss against speed, or nothing if there are no two groups to compare."""
+    label = _labeller(results)
     scored = [
         (r, r.quality, speed.value)
         for r in results
-        if r.quality and r.quality.samples and (speed := _median_mark(r, r.headline.name))
+        if r.quality and r.quality.samples and (speed := median_mark(r, r.headline.name))
     ]
     marks = [
-        Mark(f"{cell_label(r, with_batch=False)}: {quality.verdict}", speed, quality.loss or 0, quality.interval)
+        Mark(
+            f"{label(r, with_batch=False)}: {quality.verdict} {format_loss(quality)}".strip(),
+            speed,
+            quality.loss or 0,
+            quality.interval,
+        )
         for r, quality, speed in scored
     ]
     if len({mark.group for mark in marks}) < 2:
         return []
     first, quality, _ = scored[0]
-    axis = f"points lost ({quality.measure})"
-    return [Chart("points", "Quality against speed", axis, marks, _headline_axis(first), limit=quality.limit)]
+    axis = f"points lost in {MEASURE_NAMES.get(quality.measure or '', quality.measure)}"
+    return [Chart("points", "Quality against speed", axis, marks, headline_axis(first), limit=quality.limit)]
 
 
 def _speed_charts(results: Sequence[Result]) -> list[Chart]:
@@ -222,26 +178,27 @@ def _speed_charts(results: Sequence[Result]) -> list[Chart]:
             Mark(r.precision, f"{shape}, {cell_label(r)}", reported_value(r, m) or 0, confidence_interval(r, m))
             for r, m, shape in shapes
         )
-        return [Chart("bars", "Speed by shape", _headline_axis(first), list(marks))]
+        return [Chart("bars", "Speed by shape", headline_axis(first), list(marks))]
+    label = _labeller(results)
+
+    def bars(title: str, axis: str, metric: str, descending: bool = False) -> Chart:
+        marks = (median_mark(r, metric, label(r) + _quality_remark(r)) for r in results)
+        return _bar_chart(title, axis, marks, descending)
+
     charts = [
-        _bar_chart(
-            "Speed", _headline_axis(first), (_median_mark(r, name) for r in results), first.headline.higher_is_better
-        ),
-        _bar_chart("Latency", "median ms (lower is better)", (_median_mark(r, "latency_p50_ms") for r in results)),
-        _bar_chart(
-            "Prefill", "prompt tokens/s", (_median_mark(r, "prefill_tokens_per_sec") for r in results), descending=True
-        ),
-        _bar_chart("Time to first token", "ms (lower is better)", (_median_mark(r, "ttft_ms") for r in results)),
-        _bar_chart("Energy", "joules a sample", (_median_mark(r, "joules_per_sample") for r in results)),
-        _bar_chart("Energy", "joules a token", (_median_mark(r, "joules_per_token") for r in results)),
+        bars("Speed", headline_axis(first), name, first.headline.higher_is_better),
+        bars("Latency", "median ms (lower is better)", "latency_p50_ms"),
+        bars("Prefill", "prompt tokens/s", "prefill_tokens_per_sec", descending=True),
+        bars("Time to first token", "ms (lower is better)", "ttft_ms"),
+        bars("Energy", "joules a sample", "joules_per_sample"),
+        bars("Energy", "joules a token", "joules_per_token"),
     ]
     if first.spec.is_paced:  # Its headline is the latency.
-        cpu_marks = (_median_mark(r, "cpu_time_ms") for r in results)
-        charts = [*charts[1:], _bar_chart("CPU time", "ms a call (lower is better)", cpu_marks)]
-    sized = {cell_label(r, with_batch=False): r for r in results if r.metrics.keys() & {"weights_gb", "disk_gb"}}
+        charts = [*charts[1:], bars("CPU time", "ms a call (lower is better)", "cpu_time_ms")]
+    sized = {label(r, with_batch=False): r for r in results if r.metrics.keys() & {"weights_gb", "disk_gb"}}
     sizes = (
-        Mark(r.framework, label, 1000 * r.metrics.get("weights_gb", r.metrics.get("disk_gb", 0)))
-        for label, r in sized.items()
+        Mark(r.framework, text, 1000 * r.metrics.get("weights_gb", r.metrics.get("disk_gb", 0)))
+        for text, r in sized.items()
     )
     return [chart for chart in [*charts, _bar_chart("Model size", "MB of weights", sizes)] if chart.marks]
 
@@ -251,20 +208,20 @@ def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
 
     A chart is left out if it would have only one configuration or one batch size.
     """
-    first, charts = results[0], list[Chart]()
+    first, charts, label = results[0], list[Chart](), _labeller(results)
     if is_load_test(first):
         return charts
     results = [result for result in results if not is_rejected(result) and result.headline == first.headline]
     errors = [
-        Mark(cell_label(r, with_batch=False), max(r.metrics["parity_relative_error"], 1e-8), speed)
+        Mark(label(r, with_batch=False), max(r.metrics["parity_relative_error"], 1e-8), speed)
         for r in results
         if "parity_relative_error" in r.metrics and not r.spec.data and (speed := reported_headline(r))
     ]
     if len({mark.group for mark in errors}) > 1:
         axis = "relative error against fp32 (exact is drawn at 1e-8)"
-        charts.append(Chart("points", "Speed against parity error", _headline_axis(first), errors, axis, "log"))
+        charts.append(Chart("points", "Speed against parity error", headline_axis(first), errors, axis, "log"))
     by_batch = {
-        first.headline.name: ("Speed", _headline_axis(first), 1),
+        first.headline.name: ("Speed", headline_axis(first), 1),
         "latency_p50_ms": ("Latency", "median ms", 1),
         "peak_host_memory_gb": ("Host memory", "peak MB", 1000),
         "peak_allocator_memory_gb": ("Allocator memory", "peak MB", 1000),
@@ -273,7 +230,7 @@ def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
     }
     for metric, (title, axis, scale) in by_batch.items():
         marks = [
-            Mark(cell_label(r, False), r.batch_size, scale * (reported_value(r, metric) or 0))
+            Mark(label(r, with_batch=False), r.batch_size, scale * (reported_value(r, metric) or 0))
             for r in results
             if metric in r.metrics
         ]
@@ -289,45 +246,32 @@ def model_title(model_key: Sequence[str]) -> str:
 
 
 def is_charted(result: Result) -> bool:
-    """Return whether a cell appears in charts.
-
-    Passing cells do, as do cells that lost too much quality and loads whose timings are valid.
-    """
+    """Return whether a cell is charted: it passed, lost too much quality, or is a load whose timings are valid."""
     return result.status == "PASS" or is_rejected(result) or (is_load_test(result) and has_valid_timings(result))
 
 
 def charts_by_model(
     results: Iterable[Result], make_charts: Callable[[Sequence[Result]], list[Chart]]
 ) -> dict[str, list[Chart]]:
-    """Group the results by model, and return the charts that `make_charts` gives for each, keyed by heading.
-
-    Models that are scored against the same reference form one group.
-    """
+    """Group the results by `chart_group`, and return the charts that `make_charts` gives for each, keyed by heading."""
     groups: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
-    for result in results:
-        if is_charted(result):
-            groups[result.spec.ranking_group if result.spec.reference else result.model_key].append(result)
-    by_title = {model_title(members[0].model_key): make_charts(members) for members in groups.values()}
+    for result in filter(is_charted, results):
+        groups[chart_group(result)].append(result)
+    by_title = {}
+    for members in groups.values():
+        models = first_few(list(dict.fromkeys(result.model for result in members)), 3)
+        by_title[model_title((models, *members[0].model_key[1:]))] = make_charts(members)
     return {title: charts for title, charts in by_title.items() if charts}
 
 
-def history_chart(series: Sequence[HistoryEntry], metric: str, steps: list[tuple[str, str]]) -> Chart:
-    """Return a line chart of one cell's metric across runs. `steps` holds the time and caption of each step."""
-    readings = [(entry, reading) for entry in series if (reading := read_metric(entry, metric))]
-    marks = [Mark(entry.id, entry.time, reading.typical, detail=run_name(entry)) for entry, reading in readings]
-    better = "higher" if readings and readings[0][1].higher_is_better else "lower"
-    axis = f"median {readings[0][1].unit if readings else ''} ({better} is better)"
-    return Chart("lines", metric, axis, marks, "time (UTC)", "time", steps)
+def chart_group(result: Result) -> tuple[str, ...]:
+    """Return a key that is equal for the cells of a run that are charted together.
 
-
-def machines_chart(entries: Sequence[HistoryEntry], names: dict[str | None, str]) -> Chart:
-    """Return a bar chart of the same cells on several machines. `names` maps machine ids to names."""
-    marks = [
-        Mark(names[e.machine], f"{cell_label(e)} on {names[e.machine]}", mark.value, mark.interval)
-        for e in sorted(entries, key=cell_label)
-        if (mark := _median_mark(e, e.headline.name))
-    ]
-    return Chart("bars", "The same cells on each machine", _headline_axis(entries[0]), marks)
+    Those are the cells of one model, models that have one reference, and language models, whose job is the same.
+    """
+    if result.spec.reference:
+        return result.spec.ranking_group
+    return result.model_key[1:] if is_ranked_by_decoding(result) or is_load_test(result) else result.model_key
 
 
 def sample_charts(result: Result) -> list[Chart]:

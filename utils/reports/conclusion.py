@@ -1,59 +1,228 @@
-"""Sum up a run in a few sentences: which cell won, how sure that is, and what to do next."""
+"""Build the answer with which a run's report begins: what won, by how much, its quality, and what to do next."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from veribench.core.analysis.metrics.readings import reported_headline, reported_value, typical_latency_ms
-from veribench.core.analysis.ranking.gaps import SpeedGap
-from veribench.core.analysis.ranking.rankings import Lead, Ranking, is_load_test, is_quality_undecided, is_rejected
+from veribench.core.analysis.ranking.gaps import SpeedComparer, SpeedGap
+from veribench.core.analysis.ranking.rankings import (
+    Lead,
+    Ranking,
+    configuration_key,
+    is_load_test,
+    is_quality_undecided,
+    is_ranked_by_decoding,
+    is_rejected,
+)
 from veribench.core.common.formatting import pluralize
 from veribench.core.schema import Result, Run
 from veribench.utils.options.script_args import join_words
 from veribench.utils.reports import serving
+from veribench.utils.reports.document import Block, Decision, Sentences
 from veribench.utils.reports.export_choice import export_refusal
+from veribench.utils.reports.notes import problems_decision
+from veribench.utils.reports.quality import quality_sentence
 from veribench.utils.reports.reproduce import program_command, tuning_command
-from veribench.utils.reports.tables import short_name
-from veribench.utils.reports.text import format_number, format_speed_up
+from veribench.utils.reports.tables import cell_label, describe_gap, describe_speed, short_name
+from veribench.utils.reports.text import format_number, format_speed_up, format_speed_up_range
 
 MAX_NAMED = 3
 MAX_UNRANKED = 12
 
 
-def summary_sentences(
-    results: Sequence[Result], rankings: Sequence[Ranking], max_latency_ms: float | None = None
-) -> list[str]:
-    """Return the sentences that sum up the results: each ranking's winners, unranked cells, and servers.
-
-    `max_latency_ms` is the limit within which the best throughput is chosen.
-    """
-    lines = [line for ranking in rankings for line in winner_sentences(ranking, max_latency_ms)]
-    ranked = {place.result.id for ranking in rankings for place in (*ranking.places, *ranking.rejected)}
-    unranked = [r for r in results if r.status == "PASS" and r.id not in ranked and not is_load_test(r)]
-    lines += [f"{short_name(result)}: {describe_speed(result)}." for result in unranked[:MAX_UNRANKED]]
-    if len(unranked) > MAX_UNRANKED:
-        lines.append(f"The tables have {pluralize(len(unranked) - MAX_UNRANKED, 'more cell')}.")
-    return [*lines, *serving.best_load_sentences(results), *serving.capacity_sentences(results)]
-
-
-def conclusion(run: Run, rankings: Sequence[Ranking], run_file: Path | None = None) -> list[str]:
-    """Return the sentences of a report's Answer section.
+def answer_blocks(run: Run, rankings: Sequence[Ranking], run_file: Path | None = None) -> list[Block]:
+    """Return the blocks of a report's Answer section.
 
     Pass `run_file` if the reader is at this machine. The sentences then name local files, such as the winning model.
     """
-    settling = _how_to_settle(run, [lead for ranking in rankings for lead in ranking.leads], run_file)
+    next_steps = list(_how_to_settle(run, [lead for ranking in rankings for lead in ranking.leads], run_file))
     if run.tuning:
-        from veribench.utils.reports.tuning import tuning_answer
+        from veribench.utils.reports.tuning import tuning_decision
 
-        return [*tuning_answer(run, describe_speed, run_file), *settling]
-    lines = summary_sentences(run.results, rankings, run.config.get("max_latency_ms"))
-    if run_file:
-        lines += dict.fromkeys(_winning_files(rankings))
-    lines += settling
-    lost = {result.spec.reference or result.spec.source: result for result in run.results if is_rejected(result)}
-    advice = "To search for a fast setting that keeps the quality"
-    commands = filter(None, (tuning_command(result, run.config) for result in list(lost.values())[:MAX_NAMED]))
-    return [*(lines or ["No cell passed. The notes say why."]), *(f"{advice}: {command}" for command in commands)]
+        decisions = [tuning_decision(run, run_file)]
+    else:
+        decisions = _decisions(run, rankings)
+        if run_file and not run.config.get("export"):
+            next_steps = [*dict.fromkeys(_winning_files(rankings)), *next_steps]
+        lost = {result.spec.reference or result.spec.source: result for result in run.results if is_rejected(result)}
+        commands = filter(None, (tuning_command(result, run.config) for result in list(lost.values())[:MAX_NAMED]))
+        next_steps += [f"To search for a fast setting that keeps the quality: {command}" for command in commands]
+    # However many models follow, what failed comes second.
+    blocks: list[Block | None] = [*decisions[:1], problems_decision(run.results, rankings), *decisions[1:]]
+    answer = list(filter(None, blocks)) or [Decision("warning", ["No cell was measured."])]
+    return [*answer, Sentences(next_steps)] if next_steps else answer
+
+
+def _decisions(run: Run, rankings: Sequence[Ranking]) -> list[Decision]:
+    """Return what holds across the models, and then the decision on each ranking, the unranked cells and servers."""
+    ranked = {place.result.id for ranking in rankings for place in (*ranking.places, *ranking.rejected)}
+    unranked = [r for r in run.results if r.status == "PASS" and r.id not in ranked and not is_load_test(r)]
+    leaders = [ranking.leads[-1].leader for ranking in rankings if ranking.leads]
+    decisions = [
+        *_fastest_language_models([*leaders, *unranked]),
+        *(ranking_decision(ranking, run.config.get("max_latency_ms")) for ranking in rankings if ranking.places),
+        *([_unranked_decision(unranked)] if unranked else []),
+        *serving.serving_decisions(run.results),
+    ]
+    if len(rankings) > 1 and (overview := _speed_ups_sentence(rankings)):
+        decisions.insert(0, Decision("neutral", [overview]))
+    return decisions
+
+
+def _brief_name(result: Result, with_batch: bool = True) -> str:
+    """Return a cell's name for a decision that has already said which model and workload it is about."""
+    return cell_label(result, with_batch, without=result.spec.params)
+
+
+def _unranked_decision(results: Sequence[Result]) -> Decision:
+    """Return the speed and the quality of the cells that have no rival."""
+    shown = results[:MAX_UNRANKED]
+    details = [
+        quality_sentence(result, short_name(result) if len(shown) > 1 else "")
+        for result in shown
+        if result.quality or len(shown) == 1
+    ]
+    if len(results) > MAX_UNRANKED:
+        details.append(f"The tables have {pluralize(len(results) - MAX_UNRANKED, 'more cell')}.")
+    headlines = [f"{short_name(result)}: {describe_speed(result)}." for result in shown]
+    return Decision("warning" if any(map(is_quality_undecided, shown)) else "good", headlines, details)
+
+
+def _fastest_language_models(results: Sequence[Result]) -> Iterator[Decision]:
+    """Yield the decision between different language models, given the best cell of each. They must do the same job."""
+    by_job: defaultdict[tuple[object, ...], list[Result]] = defaultdict(list)
+    for result in filter(is_ranked_by_decoding, results):
+        by_job[result.batch_size, *map(result.metrics.get, ("prompt_tokens", "generated_tokens"))].append(result)
+    for rivals in by_job.values():
+        first, *others = sorted(rivals, key=lambda result: -(reported_headline(result) or 0))
+        if second := next((other for other in others if other.model != first.model), None):
+            gap = SpeedComparer().gap(first, second, first.headline.name)
+            headline = f"{short_name(first)} decodes {describe_gap(gap, short_name(second))}"
+            advice = "Their quality was not compared. To rank them by it too, give --reference and --data."
+            yield Decision("neutral", [headline], [advice])
+
+
+def _speed_ups_sentence(rankings: Sequence[Ranking]) -> str | None:
+    """Return the range of each configuration's speed-ups over the rankings, or None if none has more than one."""
+    ratios: defaultdict[str, list[float]] = defaultdict(list)
+    for ranking in rankings:
+        baselines = {baseline.id for baseline in ranking.baselines}
+        for place in ranking.places:
+            result = place.result
+            if place.speed_up and result.id not in baselines:
+                label = _brief_name(result, with_batch=False)
+                ratios[f"{label}, whose quality is undecided," if is_quality_undecided(result) else label].append(
+                    place.speed_up
+                )
+    if all(len(each) == 1 for each in ratios.values()):
+        return None
+    fastest = sorted(ratios, key=lambda label: -max(ratios[label]))[:MAX_NAMED]
+    ranges = "; ".join(f"{label} was {format_speed_up_range(ratios[label])} as fast" for label in fastest)
+    baseline = "each model's baseline" if len({ranking.model for ranking in rankings}) > 1 else "the baseline"
+    return f"Against {baseline} at the same batch size, {ranges}."
+
+
+def ranking_decision(ranking: Ranking, max_latency_ms: float | None = None) -> Decision:
+    """Return the decision on one ranking. A faster cell whose quality is undecided comes before the winners."""
+    if not ranking.leads:
+        advice = f"To make that a FAIL, give --budget latency_p50_ms={max_latency_ms:g}."
+        return Decision(
+            "warning", [f"No cell of {ranking.model} has a median latency within {max_latency_ms:g} ms."], [advice]
+        )
+    unproven = _faster_but_undecided(ranking, max_latency_ms)
+    headlines = [
+        f"{'Fastest' if result is unproven[0] else 'Lowest latency'}, but its quality is undecided: "
+        f"{short_name(result)}, {describe_speed(result)}.{_against_baseline(result, ranking, 'It')}"
+        for result in unproven
+    ]
+    headlines += _winner_sentences(ranking, max_latency_ms, " with proven quality" if unproven else "")
+    leaders = {lead.leader.id: lead.leader for lead in ranking.leads}.values()
+    judged = {configuration_key(result): result for result in (*unproven, *leaders)}.values()
+    details = [
+        quality_sentence(result, _brief_name(result, with_batch=False) if len(judged) > 1 else "") for result in judged
+    ]
+    details += filter(None, [_speed_ups_sentence([ranking]), *_caveats(ranking)])
+    is_decided = not any(map(is_quality_undecided, judged)) and not any(lead.too_close for lead in ranking.leads)
+    return Decision("good" if is_decided else "warning", headlines, details)
+
+
+def _faster_but_undecided(ranking: Ranking, max_latency_ms: float | None) -> list[Result]:
+    """Return the cells that would win if their quality were shown to be kept: for throughput, and for latency."""
+    comparer, found = SpeedComparer(), dict[str, Result]()
+    undecided = [
+        place.result
+        for place in ranking.places
+        if is_quality_undecided(place.result)
+        and (typical_latency_ms(place.result) or 0) <= (max_latency_ms or math.inf)
+    ]
+    for lead in ranking.leads[::-1]:
+        levels = {result.id: comparer.level(result, lead.metric) for result in (lead.leader, *undecided)}
+        best = max([lead.leader, *undecided], key=lambda result: levels[result.id])
+        if not is_quality_undecided(lead.leader) and best is not lead.leader:
+            found.setdefault(configuration_key(best), best)
+    return list(found.values())
+
+
+def _winner_sentences(ranking: Ranking, max_latency_ms: float | None, condition: str) -> list[str]:
+    """Return a sentence on the best latency and one on the best throughput, or one on both if the same cells lead."""
+    latency, throughput = ranking.leads
+    within = f" within {max_latency_ms:g} ms" if max_latency_ms else ""
+    if latency.leader.spec.is_paced:
+        leads = [(f"Best latency{condition}", latency, "ms")]
+    elif (latency.leader, latency.ties, latency.too_close) == (
+        throughput.leader,
+        throughput.ties,
+        throughput.too_close,
+    ):
+        leads = [(f"Fastest{within}{condition}", throughput, throughput.leader.headline.unit)]
+    else:
+        leads = [
+            (f"Best latency{condition}", latency, "ms"),
+            (f"Best throughput{within}{condition}", throughput, throughput.leader.headline.unit),
+        ]
+    return [
+        f"{title}: {_describe_lead(lead, unit, is_only_lead=len(leads) == 1)}."
+        + _against_baseline(lead.leader, ranking, "The first" if len(lead.cells) > 1 else "It")
+        for title, lead, unit in leads
+    ]
+
+
+def _against_baseline(result: Result, ranking: Ranking, subject: str) -> str:
+    """Return a sentence, after a space, on a cell's speed against the baseline or else against the next fastest."""
+    baseline = next((each for each in ranking.baselines if each.batch_size == result.batch_size), None)
+    comparer, metric = SpeedComparer(), result.headline.name
+    if baseline and baseline is not result:
+        rival = f"the baseline, {_brief_name(baseline)}"
+        return f" {subject} is {describe_gap(comparer.gap(result, baseline, metric), rival)}"
+    slower = [
+        place.result
+        for place in ranking.places
+        if place.result.batch_size == result.batch_size
+        and comparer.level(place.result, metric) < comparer.level(result, metric)
+    ]
+    if not slower:
+        return f" {subject} is the baseline." if baseline and len(ranking.places) > len(ranking.baselines) else ""
+    gap = describe_gap(comparer.gap(result, slower[0], metric), f"the next fastest, {_brief_name(slower[0])}")
+    return f" {subject} is {'the baseline, and ' if baseline else ''}{gap}"
+
+
+def _caveats(ranking: Ranking) -> Iterator[str]:
+    """Yield what else bears on a ranking's winners: live pairs, missed deadlines, and how throughput grows."""
+    yield from dict.fromkeys(
+        _describe_live_pairs(lead.leader, rival, gap) for lead in ranking.leads for rival, gap in _closest_rivals(lead)
+    )
+    leader = ranking.leads[0].leader
+    if leader.spec.is_paced and (missed := leader.metrics.get("missed_deadlines_percent")):
+        advice = "To rule such cells out, give --budget missed_deadlines_percent=0."
+        yield f"{short_name(leader)} missed {format_number(missed)}% of its deadlines. {advice}"
+    if ranking.plateau_batch_size:
+        yield f"Throughput flattens at batch {ranking.plateau_batch_size}."
+    elif ranking.is_still_rising:
+        yield "Throughput still rises at the largest batch measured."
+    if is_quality_undecided(ranking.leads[-1].leader):
+        yield "No cell is shown to keep the quality, so these are the best of those whose quality is undecided."
 
 
 def _winning_files(rankings: Sequence[Ranking]) -> Iterator[str]:
@@ -67,53 +236,7 @@ def _winning_files(rankings: Sequence[Ranking]) -> Iterator[str]:
             yield f"Winning file{of_model}: {file} ({advice})"
 
 
-def describe_speed(result: Result) -> str:
-    """Return a cell's headline figure and its latency as a phrase."""
-    if result.spec.is_paced:
-        missed = format_number(result.metrics.get("missed_deadlines_percent"))
-        return f"a median latency of {format_number(typical_latency_ms(result))} ms, and {missed}% of deadlines missed"
-    rate = f"{format_number(reported_headline(result))} {result.headline.unit}"
-    if result.figures_by_shape(result.headline.name):
-        return f"{rate} at its best shape"
-    if first_token_ms := reported_value(result, "ttft_ms"):
-        return f"{rate}, and the first token after {format_number(first_token_ms)} ms"
-    return f"{rate}, at a median of {format_number(typical_latency_ms(result))} ms"
-
-
-def winner_sentences(ranking: Ranking, max_latency_ms: float | None) -> list[str]:
-    """Return the sentences that name a ranking's best latency and best throughput, with their caveats."""
-    if not ranking.places:
-        return [f"Every cell of {ranking.model} lost too much quality."]
-    if not ranking.leads:
-        advice = f"To make that a FAIL, give --budget latency_p50_ms={max_latency_ms:g}."
-        return [f"No cell of {ranking.model} has a median latency within {max_latency_ms:g} ms. {advice}"]
-    best_latency, best_throughput = ranking.leads
-    within = f" within {max_latency_ms:g} ms" if max_latency_ms else ""
-    throughput = f"Best throughput{within}: {_describe_lead(best_throughput, best_throughput.leader.headline.unit)}."
-    lines = [
-        f"Best latency: {_describe_lead(best_latency, 'ms')}.",
-        *([] if best_latency.leader.spec.is_paced else [throughput]),
-        *dict.fromkeys(
-            _describe_live_pairs(lead.leader, rival, gap)
-            for lead in ranking.leads
-            for rival, gap in _closest_rivals(lead)
-        ),
-    ]
-    if best_latency.leader.spec.is_paced and (missed := best_latency.leader.metrics.get("missed_deadlines_percent")):
-        advice = "To rule such cells out, give --budget missed_deadlines_percent=0."
-        lines.append(f"{short_name(best_latency.leader)} missed {format_number(missed)}% of its deadlines. {advice}")
-    if ranking.plateau_batch_size:
-        lines.append(f"Throughput flattens at batch {ranking.plateau_batch_size}.")
-    elif ranking.is_still_rising:
-        lines.append("Throughput still rises at the largest batch measured.")
-    if is_quality_undecided(best_throughput.leader):
-        lines.append("No cell is shown to keep the quality, so these are the best of those whose quality is undecided.")
-    elif any(is_quality_undecided(place.result) for place in ranking.places):
-        lines.append("A cell whose quality is undecided does not win.")
-    return lines
-
-
-def _describe_lead(lead: Lead, unit: str) -> str:
+def _describe_lead(lead: Lead, unit: str, is_only_lead: bool) -> str:
     """Name the leader with its figure and any ties, or else the cells that are too close to call."""
 
     def list_cells(results: Sequence[Result]) -> str:
@@ -126,7 +249,8 @@ def _describe_lead(lead: Lead, unit: str) -> str:
 
     if lead.too_close:
         return f"too close to call between {list_cells(lead.cells)}"
-    winner = f"{short_name(lead.leader)}, {format_number(reported_value(lead.leader, lead.metric))} {unit}"
+    figure = f"{format_number(reported_value(lead.leader, lead.metric))} {unit}"
+    winner = f"{short_name(lead.leader)}, {describe_speed(lead.leader) if is_only_lead else figure}"
     return f"{winner}; a tie with {list_cells(lead.ties)}" if lead.ties else winner
 
 

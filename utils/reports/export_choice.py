@@ -18,7 +18,7 @@ def export_refusal(result: Result) -> str | None:
     """Return why a cell must not be exported, with what would decide it. Return None if it may be."""
     quality = result.quality
     if quality and quality.verdict == "lost":
-        return describe_quality(quality)
+        return describe_quality(quality, result.metrics)
     if quality and quality.verdict == "undecided":
         return f"its quality is undecided: {explain_undecided(result, quality)}"
     if budget_warning := result.warning_text(WarningKind.BUDGET_NOT_APPLIED):

@@ -27,11 +27,13 @@ QUALITY_COLUMNS = (
 def write_reports(run: Run, run_file: Path) -> None:
     """Write the run's .html, .csv and .md reports beside `run_file`."""
     # The statistics behind the pages are slow to import.
-    from veribench.utils.reports.html_page import as_html, as_markdown
+    from veribench.utils.reports.html_page import as_html
+    from veribench.utils.reports.markdown_page import as_markdown
+    from veribench.utils.reports.run_report import run_report
 
-    write_atomically(run_file.with_suffix(".html"), as_html(run))
+    write_atomically(run_file.with_suffix(".html"), as_html(run_report(run, with_charts=True)))
     write_atomically(run_file.with_suffix(".csv"), rows_as_csv(list(map(flatten_result, run.results))))
-    write_atomically(run_file.with_suffix(".md"), as_markdown(run))
+    write_atomically(run_file.with_suffix(".md"), as_markdown(run_report(run)))
 
 
 def flatten_result(result: Result) -> dict[str, object]:

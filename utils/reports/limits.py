@@ -9,8 +9,8 @@ from veribench.core.analysis.ranking.rankings import Ranking, has_valid_timings
 from veribench.core.common.notices import WarningKind
 from veribench.core.schema import Result
 from veribench.core.schema.profile import Ceilings, Work
-from veribench.utils.reports.charts import Chart, Mark, cell_label
-from veribench.utils.reports.tables import Table, label_columns, make_table, short_name
+from veribench.utils.reports.document import Chart, Mark, Table
+from veribench.utils.reports.tables import cell_label, common_params, label_rows, make_table, short_name
 from veribench.utils.reports.text import first_few, format_number
 
 MAX_EXPLAINED = 6
@@ -39,11 +39,11 @@ def limits_table(results: Sequence[Result]) -> Table | None:
     left_out = [short_name(result) for result in results if not result.work and has_valid_timings(result)]
     notes = [*_notes(counted), *([f"The work could not be counted for {first_few(left_out, 3)}."] if left_out else [])]
     rows = [
-        label_columns(result)
+        labels
         | {"Batch": str(result.batch_size or "")}
         | {title: format_number(reported_value(result, metric)) for title, metric in COLUMNS.items()}
         | {"Bound": result.bound or ""}
-        for result in counted
+        for result, labels in zip(counted, label_rows(counted), strict=True)
     ]
     return make_table("how close to the hardware's limits", rows, {"Batch", *COLUMNS}, notes) if rows else None
 
@@ -152,11 +152,10 @@ def roofline_charts(results: Iterable[Result]) -> list[Chart]:
 def _roofline(device: str, cells: list[tuple[Result, Work, Ceilings]]) -> Chart:
     """Return a chart of speed against arithmetic intensity, under the roof of each main number type of the cells."""
     has_several_models = len({result.model for result, _, _ in cells}) > 1
+    shared_params = common_params([result for result, _, _ in cells])
     marks = [
         Mark(
-            f"{result.model} {cell_label(result)}"
-            if has_several_models and not result.spec.reference
-            else cell_label(result),
+            cell_label(result, without=shared_params, with_model=has_several_models),
             work.total_gflop / (work.gb or 1),
             1000 * work.total_gflop / (work.ms or 1),
         )

@@ -8,6 +8,7 @@ from veribench.utils.config import presets, registry, torchvision_models
 from veribench.utils.models.file_kinds import file_endings
 from veribench.utils.planning.plan import Plan
 from veribench.utils.reports import tables
+from veribench.utils.reports.document import Table
 from veribench.utils.reports.serving import describe_planned_traffic
 from veribench.utils.reports.terminal import print_line, print_note, print_table, print_unused_gpus
 
@@ -27,7 +28,10 @@ def print_plan_summary(console: Console, plan: Plan) -> None:
         parts = [f"{pluralize(len(plan.cells), 'candidate')} to search, within {tune_seconds(plan.config):g} s"]
     elif plan.estimate_s:
         live_pairs = ", then any live pairs" if plan.config.get("settle") else ""
-        parts.append(f"roughly {format_duration(plan.estimate_s)} ({_source_of_estimate(plan)}){live_pairs}")
+        after = " after the download" if plan.downloads else ""
+        parts.append(f"roughly {format_duration(plan.estimate_s)}{after} ({_source_of_estimate(plan)}){live_pairs}")
+    elif plan.estimate_s is None:
+        parts.append("how long that takes is not known yet")
     total_gb = sum(download.size_gb or 0 for download in plan.downloads)
     at_least = "at least " if any(download.size_gb is None for download in plan.downloads) else ""
     parts.append(f"{at_least}{format_size(total_gb)} to download" if plan.downloads else "nothing to download")
@@ -41,7 +45,7 @@ def _source_of_estimate(plan: Plan) -> str:
     has_run_before = [cell.has_run_before for cell in plan.cells if not cell.skip]
     if all(has_run_before):
         return "from earlier runs here"
-    return "in part a guess" if any(has_run_before) else "a guess"
+    return "in part from earlier runs here" if any(has_run_before) else "from the size of the work"
 
 
 def print_plan(console: Console, plan: Plan, with_config: bool = False) -> None:
@@ -93,7 +97,7 @@ def print_catalogue(console: Console) -> None:
         )
         rows.append([name, workload.summary, " ".join(workload.frameworks), ", ".join(members), flags])
     header = ["Workload", "What", "Frameworks", "Models", "--script-args"]
-    print_table(console, tables.Table("", header, [list(row) for row in rows], set()))
+    print_table(console, Table("", header, [list(row) for row in rows], set()))
     console.print()
     for name, members in registry().groups.items():
         print_line(console, f"Group {name}: {', '.join(members)}")

@@ -70,8 +70,7 @@ def lists_file(text: str, name: str) -> bool:
 
 def reproduce_command(result: Result) -> str:
     """Return the command that measures the cell again, without private folders."""
-    reference = ["--reference", result.spec.reference] if result.spec.reference else []
-    return join_words(["veribench", *map(without_folders, reproduce_flags(result) + reference)])
+    return join_words(["veribench", *map(without_folders, reproduce_flags(result))])
 
 
 def _speed_and_quality(place: RankedCell) -> dict[str, object]:

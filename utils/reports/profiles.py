@@ -6,7 +6,8 @@ from veribench.core.analysis.metrics.layer_blame import layers_to_blame
 from veribench.core.analysis.metrics.layers import LayerChange, compare_layers
 from veribench.core.analysis.ranking.rankings import Ranking
 from veribench.core.schema import Profile, Result
-from veribench.utils.reports.tables import Table, make_table, short_name
+from veribench.utils.reports.document import Table
+from veribench.utils.reports.tables import make_table, short_name
 from veribench.utils.reports.text import first_few, format_number
 
 ROWS_SHOWN = 5
@@ -60,10 +61,14 @@ def difference_tables(ranking: Ranking) -> Iterator[Table]:
     for result in results:
         baseline = next(other for other in (*ranking.baselines, *results) if other.batch_size == result.batch_size)
         if baseline is not result and (changes := compare_layers(baseline, result)):
-            yield _difference_table(baseline, result, changes)
+            yield difference_table(
+                f"where the time differs: A is {short_name(baseline)}, B is {short_name(result)}", changes
+            )
 
 
-def _difference_table(first: Result, second: Result, changes: Sequence[LayerChange]) -> Table:
+def difference_table(title: str, changes: Sequence[LayerChange], columns: tuple[str, str] = ("A ms", "B ms")) -> Table:
+    """Return a table of the layers whose time differs most between two sides, whose times go in `columns`."""
+
     def total(name: str, rows: Sequence[LayerChange]) -> LayerChange:
         sums = {side: sum(getattr(row, side) for row in rows) for side in ("baseline_ms", "candidate_ms")}
         return LayerChange(name=name, **sums)
@@ -71,12 +76,11 @@ def _difference_table(first: Result, second: Result, changes: Sequence[LayerChan
     rest = changes[ROWS_SHOWN:]
     shown = [*changes[:ROWS_SHOWN], *([total(f"{len(rest):,} others", rest)] if len(rest) > 1 else rest)]
     rows = [
-        {"Part": row.name, "A ms": format_number(row.baseline_ms), "B ms": format_number(row.candidate_ms)}
+        {"Part": row.name, columns[0]: format_number(row.baseline_ms), columns[1]: format_number(row.candidate_ms)}
         | {"Difference": f"{'-' if row.change_ms < 0 else '+'}{format_number(abs(row.change_ms))}"}
         for row in [*shown, total("whole call", changes)]
     ]
-    title = f"where the time differs: A is {short_name(first)}, B is {short_name(second)}"
-    return make_table(title, rows, {"A ms", "B ms", "Difference"})
+    return make_table(title, rows, {*columns, "Difference"})
 
 
 def describe_layer_changes(changes: Sequence[LayerChange]) -> str:

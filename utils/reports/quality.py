@@ -5,14 +5,25 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from veribench.core.analysis.metrics.definitions import QUALITY_METRICS
-from veribench.core.analysis.quality.assessment import describe_samples, format_points
+from veribench.core.analysis.quality.assessment import (
+    describe_quality,
+    describe_reference,
+    describe_samples,
+    format_points,
+)
 from veribench.core.common.formatting import plural_of
 from veribench.core.schema import Result
 from veribench.core.schema.quality import Quality, QuantizationRecipe
-from veribench.utils.reports.tables import Table, label_columns, make_table, name_without_batch, short_name
+from veribench.utils.reports.document import Table
+from veribench.utils.reports.tables import label_rows, make_table, name_without_batch, short_name
 from veribench.utils.reports.text import first_few, format_number
 
 LOSS_COLUMN = "Loss (95%)"
+CHECKS_IN_WORDS = {
+    "known_answer": "but it passed a known-answer check",
+    "parity": "but its outputs match the original model's",
+    "finite": "and its outputs are only known to be finite, which does not prove them right",
+}
 
 
 def format_quality_metric(name: str, value: float | None) -> str:
@@ -28,7 +39,7 @@ def format_quality_metric(name: str, value: float | None) -> str:
     return format_number(value)
 
 
-def _format_loss(quality: Quality | None) -> str:
+def format_loss(quality: Quality | None) -> str:
     """Return the points lost with their interval, or "" if there is no interval."""
     if not quality or quality.loss is None or not quality.interval:
         return ""
@@ -40,7 +51,7 @@ def _format_loss(quality: Quality | None) -> str:
 
 
 def _verdict_columns(quality: Quality | None) -> dict[str, str]:
-    return {LOSS_COLUMN: _format_loss(quality), "Quality": quality.verdict if quality else ""}
+    return {LOSS_COLUMN: format_loss(quality), "Quality": quality.verdict if quality else ""}
 
 
 def quality_columns(results: Sequence[Result]) -> list[dict[str, str]]:
@@ -65,10 +76,12 @@ def _one_per_scoring(results: Iterable[Result]) -> list[Result]:
         (result.spec.key_ignoring("batch_size", "threads", "rate", "batching"), _scored_batch(result)): result
         for result in results
     }
-    return [
-        result.model_copy(update={"spec": result.spec.model_copy(update={"rate": None, "batching": None})})
-        for result in by_scoring.values()
-    ]
+    return list(map(_untimed, by_scoring.values()))
+
+
+def _untimed(result: Result) -> Result:
+    """Return the result without the settings that concern only its timing, for its name."""
+    return result.model_copy(update={"spec": result.spec.model_copy(update={"rate": None, "batching": None})})
 
 
 def _scored_batch(result: Result) -> int | None:
@@ -91,16 +104,40 @@ def quality_tables(results: Iterable[Result]) -> list[Table]:
     return [_table(title, members) for title, members in groups.items()]
 
 
+def reference_note(results: Sequence[Result]) -> str | None:
+    """Return the sentence that names what the results' losses are against, with its own score."""
+    scored = sorted(
+        ((result, result.quality) for result in results if result.quality and result.quality.samples),
+        key=lambda each: (each[1].verdict != "reference", each[1].measure == "row_loss"),
+    )
+    return f"The reference is {describe_reference(scored[0][1], scored[0][0].metrics)}." if scored else None
+
+
+def quality_sentence(result: Result, name: str = "") -> str:
+    """Return a sentence on what happened to a passing cell's quality. Without a `name`, it begins with "Its"."""
+    quality = result.quality
+    subject = f"The quality of {name}" if name else "Its quality"
+    if quality and quality.verdict == "undecided":
+        evidence = f"{describe_quality(quality, result.metrics)}. " if quality.interval else ""
+        advice = explain_undecided(result, quality)
+        return f"{subject} is undecided: {evidence}{advice[:1].upper() + advice[1:] if evidence else advice}."
+    if quality and quality.samples:
+        verdict = "unchanged" if quality.verdict == "reference" else quality.verdict
+        return f"{subject} is {verdict}: {describe_quality(quality, result.metrics)}."
+    check = CHECKS_IN_WORDS.get(result.check_level or "")
+    return f"{subject} was not scored on data{f', {check}' if check else ''}."
+
+
 def _table(title: str, results: Sequence[Result]) -> Table:
     columns = {metric.title: name for name, metric in QUALITY_METRICS.items() if metric.title}
     rows = [
-        label_columns(result)
+        labels
         | {"Batch": str(_scored_batch(result) or "")}
         | {title: format_quality_metric(name, result.metrics.get(name)) for title, name in columns.items()}
         | _verdict_columns(result.quality)
-        for result in results
+        for result, labels in zip(results, label_rows(results), strict=True)
     ]
-    return make_table(title, rows, {*columns, "Batch", LOSS_COLUMN})
+    return make_table(title, rows, {*columns, "Batch", LOSS_COLUMN}, [reference_note(results)])
 
 
 def describe_recipe(recipe: QuantizationRecipe) -> str:

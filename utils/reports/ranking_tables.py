@@ -1,25 +1,21 @@
-"""Report a run's rankings and findings as tables and sentences."""
+"""Report a run's rankings as tables."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from veribench.core.analysis.metrics.definitions import DEVICE_MEMORY_METRICS
 from veribench.core.analysis.metrics.readings import reported_headline, reported_value, typical_latency_ms
 from veribench.core.analysis.ranking.gaps import TIE_WITHIN_PERCENT
 from veribench.core.analysis.ranking.rankings import RankedCell, Ranking, is_ranked_by_decoding
-from veribench.core.common.formatting import pluralize
-from veribench.core.schema import Finding, Result, Run
+from veribench.core.schema import Result
 from veribench.core.schema.axes import DEFAULTS
 from veribench.core.schema.run import Duel
-from veribench.utils.reports.quality import quality_columns
+from veribench.utils.reports.document import Table
+from veribench.utils.reports.quality import quality_columns, reference_note
 from veribench.utils.reports.tables import (
-    Table,
-    label_columns,
+    label_rows,
     make_table,
     name_without_batch,
-    noise_warning,
     server_setting_columns,
-    short_name,
 )
 from veribench.utils.reports.text import first_few, format_number, format_speed_up
 
@@ -37,16 +33,17 @@ def ranking_table(ranking: Ranking, duels: Sequence[Duel] = ()) -> Table | None:
         return None
     places = [*ranking.places, *ranking.rejected]
     results = [place.result for place in places]
+    labels = label_rows(list(map(_without_shown_settings, results)))
     rows = [
         {"Batch": str(place.result.batch_size or ""), "Rank": _rank(place)}
-        | label_columns(_without_shown_settings(place.result))
+        | label
         | server_setting_columns(place.result)
         | _speed_columns(place)
         | quality
         | _cost_columns(place.result)
-        for place, quality in zip(places, quality_columns(results), strict=True)
+        for place, label, quality in zip(places, labels, quality_columns(results), strict=True)
     ]
-    numeric = rows[0].keys() - {*label_columns(results[0]), "Quality", "KV cache", "Flash attention"}
+    numeric = rows[0].keys() - {*labels[0], "Quality", "KV cache", "Flash attention"}
     return make_table(f"{ranking.model}: ranked by {_ranked_by(results[0])}", rows, numeric, _legend(ranking, duels))
 
 
@@ -98,14 +95,14 @@ def _legend(ranking: Ranking, duels: Sequence[Duel]) -> list[str | None]:
     """Return the notes that explain a ranking's table."""
     results = [place.result for place in ranking.places]
     names = dict.fromkeys(map(name_without_batch, ranking.baselines))
-    parts = [f"Speed-up is over {first_few(list(names), 3)}, at the same batch."] if names else []
+    parts = [f"Speed-up is over the baseline, {first_few(list(names), 3)}, at the same batch."] if names else []
     if any(place.lowest_rank for place in ranking.places):
         parts.append("A range of ranks is too close to call.")
     if any(place.tied and not place.lowest_rank for place in ranking.places):
         parts.append(f"= is a tie, shown to within {TIE_WITHIN_PERCENT}%.")
     if {duel.first for duel in duels if duel.looks} & {result.id for result in results}:
         parts.append("The ranks come from the live pairs, and the figures from the rounds.")
-    return [" ".join(parts), noise_warning(results)]
+    return [" ".join(parts), reference_note([*results, *(place.result for place in ranking.rejected)])]
 
 
 def _cost_columns(result: Result) -> dict[str, str]:
@@ -121,16 +118,3 @@ def _cost_columns(result: Result) -> dict[str, str]:
         "Weights MB": _megabytes(result, "weights_gb", "disk_gb"),
         "Compile s": format_number(result.metrics.get("compile_s")),
     }
-
-
-def finding_lines(run: Run) -> list[tuple[str, str]]:
-    """Return (kind, sentence) for each kind of finding. The first cell that has it serves as the evidence."""
-    by_kind: defaultdict[str, list[Finding]] = defaultdict(list)
-    for finding in run.findings:
-        by_kind[finding.kind].append(finding)
-    names = {result.id: short_name(result) for result in run.results}
-    lines = []
-    for kind, (first, *rest) in by_kind.items():
-        more = f" (also in {pluralize(len(rest), 'other cell')})" if rest else ""
-        lines.append((kind, f"{names.get(first.id, first.id)}: {first.evidence}{more}. Next: {first.next_step}."))
-    return lines

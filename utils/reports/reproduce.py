@@ -3,11 +3,12 @@
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from veribench.core.analysis.gate.verdicts import CellVerdict
+from veribench.core.analysis.gate.stored_runs import GateSettings
+from veribench.core.analysis.gate.verdicts import CellVerdict, Comparison
 from veribench.core.schema import Result, Spec
 from veribench.core.schema.axes import AXIS_FLAGS, OPTIONAL_AXES, kind_of_device
 from veribench.utils.config import registry
@@ -24,8 +25,11 @@ _FLAGS = {
 
 
 def program_command(name: str) -> str:
-    """Return the command for "benchmark" or "compare": the installed one if this process was started that way."""
-    if Path(sys.argv[0]).name.startswith("veribench"):
+    """Return the command for "benchmark" or "compare".
+
+    It is the installed one if this process was started that way, and in the dashboard, whose reader may be anywhere.
+    """
+    if Path(sys.argv[0]).name.startswith(("veribench", "dashboard")):
         return {"benchmark": "veribench", "compare": "veribench-compare"}[name]
     return f"python {name}.py"
 
@@ -33,7 +37,18 @@ def program_command(name: str) -> str:
 def reproduce_flags(result: Result, with_rounds: bool = True) -> list[str]:
     """Return the command-line arguments that measure the cell of `result` again."""
     rounds = ["--rounds", str(result.spec.rounds)] if with_rounds else []
-    return [*_what_to_measure(result), *rounds, *_how_to_measure(result.spec)]
+    reference = ["--reference", result.spec.reference] if result.spec.reference else []
+    return [*_what_to_measure(result), *reference, *rounds, *_how_to_measure(result.spec)]
+
+
+def measuring_command(result: Result, output_dir: Path | None = None) -> str:
+    """Return the command that measures the cell of `result` again, and stores the run in `output_dir`."""
+    return f"{program_command('benchmark')} {join_words([*reproduce_flags(result), *output_dir_flags(output_dir)])}"
+
+
+def output_dir_flags(folder: Path | None) -> list[str]:
+    """Return the arguments that make a command store its results in `folder`."""
+    return ["--output-dir", str(folder)] if folder else []
 
 
 def _how_to_measure(spec: Spec, with_sample_count: bool = True) -> list[str]:
@@ -150,24 +165,32 @@ def _flags_without_budget(result: Result) -> list[str]:
     return reproduce_flags(result.model_copy(update={"spec": spec}), with_rounds=False)
 
 
-def settling_command(
-    cell: CellVerdict, before: Result, after: Result, threshold: float, metrics: Sequence[str] = ()
-) -> str:
+def add_settling_commands(comparison: Comparison, gate: GateSettings, output_dir: Path | None = None) -> None:
+    """Give each inconclusive cell of a comparison of two stored runs the command that would settle it."""
+    old, new = ({result.id: result for result in run.results} for run in comparison.runs or ())
+    for cell in comparison.cells:
+        if cell.verdict == "inconclusive":
+            cell.settle = _settling_command(cell, old[cell.id], new[cell.id], gate, output_dir_flags(output_dir))
+
+
+def _settling_command(cell: CellVerdict, before: Result, after: Result, gate: GateSettings, output: list[str]) -> str:
     """Return a command that would settle an inconclusive comparison of `before` and `after`.
 
     It takes live pairs if the two sides have different flags, or if no number of rounds would do. Otherwise, and for a
     capacity search, it takes more rounds.
     """
     if after.spec.find_capacity:
-        words = [*reproduce_flags(after, with_rounds=False), "--rounds", str(2 * after.spec.rounds)]
+        words = [*reproduce_flags(after, with_rounds=False), "--rounds", str(2 * after.spec.rounds), *output]
         return f"{program_command('benchmark')} {join_words(words)}  # on each version"
     old, new = _flags_without_budget(before), _flags_without_budget(after)
     if len(old) == len(new):  # a saved baseline has the same files without their folders
         old = [b if a == without_folders(b) else a for a, b in zip(old, new, strict=True)]
-    metric_flags = ["--metric", *metrics] if metrics else []
+    metric_flags = ["--metric", *gate.metrics] if gate.metrics else []
     if old == new and cell.rounds_to_settle:
         next_step = f"compare with {join_words(metric_flags)}" if metric_flags else "compare"
-        command = f"{program_command('benchmark')} {join_words(new)} --rounds {cell.rounds_to_settle}"
+        command = (
+            f"{program_command('benchmark')} {join_words([*new, '--rounds', str(cell.rounds_to_settle), *output])}"
+        )
         return f"{command}  # on each version, then {next_step}"
     sides = [
         "--baseline",
@@ -175,8 +198,9 @@ def settling_command(
         "--candidate",
         join_words(new),
         "--threshold",
-        f"{threshold:g}",
+        f"{gate.threshold:g}",
         *metric_flags,
+        *output,
     ]
     advice = "  # add --python OLD_ENV, or the old file, to the baseline" if old == new else ""
     return f"{program_command('compare')} {join_words(sides)}{advice}"

@@ -1,17 +1,20 @@
-"""Report a server under load as tables and sentences, and announce the traffic that a run will send to it."""
+"""Report a server under load as tables, charts and decisions, and announce the traffic that a run will send to it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from veribench.core.analysis.metrics.definitions import metric_definition
 from veribench.core.analysis.metrics.load import DEFAULT_MAX_USERS, load_size
 from veribench.core.analysis.metrics.readings import reported_headline, reported_value
 from veribench.core.analysis.ranking.rankings import has_valid_timings, is_load_test
 from veribench.core.common.formatting import pluralize
 from veribench.core.schema import SERVING, Cell, Result, Spec
 from veribench.core.schema.axes import LOAD_AXES, OPTIONAL_AXES
+from veribench.core.schema.serving import Capacity
 from veribench.utils.config import registry
 from veribench.utils.reports import tables
+from veribench.utils.reports.document import Chart, Decision, Mark, Table
 from veribench.utils.reports.text import format_number
 
 COLUMNS = {
@@ -27,9 +30,19 @@ COLUMNS = {
     "Drafts accepted %": "draft_acceptance_percent",
     "Watts": "mean_power_w",
 }
-# The loads of one curve agree in these fields of their specs.
-CURVE_FIELDS = {"framework", "model", "precision", "device", "params", *OPTIONAL_AXES} - set(LOAD_AXES)
+# The loads of one curve agree in these fields of their specs. A load's status means nothing beside another budget's.
+CURVE_FIELDS = {
+    *("framework", "model", "precision", "device", "params", "data", "budget", "find_capacity", "most_users"),
+    *OPTIONAL_AXES,
+} - set(LOAD_AXES)
 LEGEND = "Times are in ms. TTFT is the time to the first token, and TPOT the time for each later one."
+PERCENTILES_NOTE = (
+    "A p50 is the median request, and 95% of requests are within a p95. Percentiles cover the requests of all the "
+    "rounds, and are the figures that a budget limits."
+)
+GOODPUT_NOTE = (
+    "good/s is the goodput: the requests a second that had no error and each met every time limit of the budget."
+)
 TOO_FEW_REQUESTS_NOTE = "* From under 59 requests, too few to support a p95. Raise --rounds or --iterations."
 
 
@@ -75,7 +88,13 @@ def _load_name(spec: Spec) -> str:
 
 
 def _valid_figures(result: Result) -> dict[str, float]:
-    return {name: reported_value(result, name) or 0 for name in result.metrics} if has_valid_timings(result) else {}
+    """Return a load's figures. Its percentiles are those that its budget was judged on, as a probe's are."""
+    if not has_valid_timings(result):
+        return {}
+    return {
+        name: value if metric_definition(name).is_per_request else reported_value(result, name) or 0
+        for name, value in result.metrics.items()
+    }
 
 
 def served_model_name(result: Result) -> str:
@@ -85,13 +104,22 @@ def served_model_name(result: Result) -> str:
     return f"{name} {spec.precision}" if spec.precision_info.is_gguf else name
 
 
+def describe_budget(result: Result) -> str:
+    """Return a cell's budget as the user wrote it, or "" if it has none."""
+    return " ".join(f"{name}={limit:g}" for name, limit in (result.spec.budget or {}).items())
+
+
+def _within_budget(result: Result) -> str:
+    return f", with the budget {describe_budget(result)}" if result.spec.budget else ""
+
+
 def _format_figure(point: LoadPoint, metric: str) -> str:
     return format_number(point.metrics.get(metric)) + (
         "*" if metric in point.unsupported and metric in point.metrics else ""
     )
 
 
-def load_table(curve: Sequence[LoadPoint]) -> tables.Table:
+def load_table(curve: Sequence[LoadPoint]) -> Table:
     """Return the table of a load curve. Every metric that a budget limits gets a column."""
     budgeted = {
         name: name for point in curve for name in point.result.spec.budget or () if name not in COLUMNS.values()
@@ -104,12 +132,13 @@ def load_table(curve: Sequence[LoadPoint]) -> tables.Table:
         for point in curve
     ]
     first = curve[0].result
+    kind = "capacity search" if first.spec.find_capacity else "serving"
     too_few = TOO_FEW_REQUESTS_NOTE if any(row[title].endswith("*") for row in rows for title in columns) else None
     return tables.make_table(
-        f"serving: {first.framework} {served_model_name(first)}",
+        f"{kind}: {first.framework} {served_model_name(first)}{_within_budget(first)}",
         rows,
         {"Load", *columns},
-        [*_table_notes(curve), too_few],
+        [*_table_notes(curve), GOODPUT_NOTE if any(row["good/s"] for row in rows) else None, too_few],
     )
 
 
@@ -127,33 +156,73 @@ def _table_notes(curve: Sequence[LoadPoint]) -> list[str]:
     served = f"; it answered as {ran.model}" if ran.model else ""
     server = f"Server {ran.server or 'unknown'}{served}; precision {precision}; device {device}"
     server += "".join(f"; {name} {used}" for name, used in tables.server_setting_columns(result).items() if used)
-    return [f"{server}; {prompts}{cached}; replies of {metrics['generated_tokens']:.0f} tokens.", LEGEND]
+    return [
+        f"{server}; {prompts}{cached}; replies of {metrics['generated_tokens']:.0f} tokens.",
+        LEGEND,
+        PERCENTILES_NOTE,
+    ]
 
 
-def best_load_sentences(results: Iterable[Result]) -> Iterator[str]:
-    """Yield a sentence for each curve that names the passing load with the highest throughput."""
+def load_charts(results: Iterable[Result]) -> list[Chart]:
+    """Return the charts of latency against throughput. Each budget has charts of its own, with its limits as lines."""
+    by_budget: defaultdict[str, list[LoadPoint]] = defaultdict(list)
+    for point in (point for curve in load_curves(results) for point in curve):
+        if "output_tokens_per_sec" in point.metrics:
+            by_budget[describe_budget(point.result)].append(point)
+    titles = {"latency": "Latency", "ttft": "Time to first token", "tpot": "Time per output token"}
+    charts = (_load_chart(points, *title) for points in by_budget.values() for title in titles.items())
+    return [chart for chart in charts if chart.marks]
+
+
+def _load_chart(points: Sequence[LoadPoint], prefix: str, title: str) -> Chart:
+    first = points[0].result
+    budget = first.spec.budget or {}
+    percent = next((percentile for percentile in (95, 99, 50) if f"{prefix}_p{percentile}_ms" in budget), 95)
+    metric = f"{prefix}_p{percent}_ms"
+    marks = [
+        Mark(_curve_name(p.result), p.metrics["output_tokens_per_sec"], p.metrics[metric], label=p.load.split()[0])
+        for p in points
+        if metric in p.metrics
+    ]
+    axis, note = f"p{percent} ms (lower is better)", f"Each point is labelled with its load{_within_budget(first)}."
+    title = f"{title} against throughput"
+    return Chart("lines", title, axis, marks, "output tokens/s", limit=budget.get(metric), note=note)
+
+
+def _curve_name(result: Result) -> str:
+    kind = "capacity search" if result.spec.find_capacity else "by rate" if result.spec.rate else "by number of users"
+    return f"{result.framework} {served_model_name(result)}, {kind}"
+
+
+def serving_decisions(results: Sequence[Result]) -> Iterator[Decision]:
+    """Yield the outcome of each capacity search, and for each other curve the passing load with most throughput."""
+    yield from (_capacity_decision(result, result.capacity) for result in results if result.capacity)
     for curve in load_curves(result for result in results if result.status == "PASS" and not result.capacity):
         best = max(curve, key=lambda point: point.metrics.get("output_tokens_per_sec", 0))
-        rate, first_token = (format_number(best.metrics.get(name)) for name in ("output_tokens_per_sec", "ttft_p50_ms"))
+        rate = format_number(best.metrics.get("output_tokens_per_sec"))
         among_loads = ", the highest among the loads that passed" if len(curve) > 1 else ""
-        ttft_sentence = f" The median first token takes {first_token} ms there." if first_token else ""
-        yield f"{served_model_name(best.result)} gives {rate} tokens/s at {best.load}{among_loads}.{ttft_sentence}"
+        headline = f"{served_model_name(best.result)} gives {rate} tokens/s at {best.load}{among_loads}."
+        yield Decision("good", [headline], _median_times(best.result))
 
 
-def capacity_sentences(results: Iterable[Result]) -> Iterator[str]:
-    """Yield a sentence for each capacity search: how many users the server holds, and what broke beyond that."""
-    for result in results:
-        if not (capacity := result.capacity):
-            continue
-        budget = " ".join(f"{name}={limit:g}" for name, limit in (result.spec.budget or {}).items())
-        rate = f", at {format_number(reported_headline(result))} tokens/s" if capacity.users else ""
-        holds = f"{served_model_name(result)} holds {pluralize(capacity.users, 'user')} within {budget}{rate}"
-        if "capacity_users" not in result.metrics:
-            yield f"The capacity of {served_model_name(result)} is undecided: {result.reason}."
-        elif probe := capacity.next_probe:
-            yield f"{holds}. With {probe.concurrency}, {probe.broke}."
-        else:
-            yield f"{holds}, which is the most that was tried. Raise --concurrency to try more."
+def _capacity_decision(result: Result, capacity: Capacity) -> Decision:
+    """Return how many users the server holds, and what broke beyond that."""
+    name = served_model_name(result)
+    if "capacity_users" not in result.metrics:
+        return Decision("warning", [f"The capacity of {name} is undecided: {result.reason}."])
+    rate = f", at {format_number(reported_headline(result))} tokens/s" if capacity.users else ""
+    holds = f"{name} holds {pluralize(capacity.users, 'user')} within {describe_budget(result)}{rate}"
+    if probe := capacity.next_probe:
+        headline = f"{holds}. With {probe.concurrency}, {probe.broke}."
+    else:
+        headline = f"{holds}, which is the most that was tried. Raise --concurrency to try more."
+    return Decision("good", [headline], _median_times(result)) if capacity.users else Decision("bad", [headline])
+
+
+def _median_times(result: Result) -> list[str]:
+    first_token, later_token = (format_number(result.metrics.get(name)) for name in ("ttft_p50_ms", "tpot_p50_ms"))
+    later = f", and each later token {later_token} ms (TPOT)" if later_token else ""
+    return [f"At that load the median first token takes {first_token} ms (TTFT){later}."] if first_token else []
 
 
 def describe_planned_traffic(cells: Sequence[Cell], rounds: int | None = None) -> Iterator[str]:

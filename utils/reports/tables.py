@@ -1,20 +1,22 @@
-"""Build a run's result tables and notes, and the names by which every report calls cells, runs and systems."""
+"""Build a run's result tables, and the words by which every report calls cells, runs and systems."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Protocol
 
 from veribench.core.analysis.metrics.definitions import METRICS, QUALITY_METRICS
 from veribench.core.analysis.metrics.from_rounds import NOISY_CV_PERCENT
-from veribench.core.analysis.metrics.readings import reported_value
+from veribench.core.analysis.metrics.readings import reported_headline, reported_value, typical_latency_ms
+from veribench.core.analysis.ranking.gaps import SpeedGap
 from veribench.core.analysis.ranking.rankings import has_valid_timings, is_load_test
-from veribench.core.schema import SERVING, CustomMetricInfo, Result, Run, Spec, System
+from veribench.core.schema import SERVING, Cell, CustomMetricInfo, Result, Run, Spec, System
 from veribench.core.schema.axes import AXES, OPTIONAL_AXES, kind_of_device
 from veribench.core.schema.cell_id import option_labels
 from veribench.utils.config import registry
+from veribench.utils.reports.document import Table
 from veribench.utils.reports.input_shapes import GUESS_NOTE, has_guessed_input, summarize_inputs
-from veribench.utils.reports.text import first_few, format_number
+from veribench.utils.reports.text import format_number, format_speed_up
 from veribench.utils.store.run_lookup import SHORT_COMMIT
 
 CHECK_LEVEL_NAMES = {"known_answer": "known answer", "parity": "parity", "finite": "finite only", None: ""}
@@ -40,17 +42,6 @@ WEAK_EVIDENCE = {
 }
 
 
-@dataclass(frozen=True)
-class Table:
-    """A table of formatted text, which the terminal, the pages and the dashboard can all show."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    numeric: set[str]  # the columns that are aligned right
-    notes: list[str] = field(default_factory=list)  # shown under the table in every format
-
-
 def make_table(title: str, rows: list[dict[str, str]], numeric: set[str], notes: Iterable[str | None] = ()) -> Table:
     """Return a table of `rows`, which map column names to text. Empty columns and empty notes are left out."""
     header = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
@@ -59,7 +50,22 @@ def make_table(title: str, rows: list[dict[str, str]], numeric: set[str], notes:
 
 def label_columns(result: Result) -> dict[str, str]:
     """Return the columns that identify a cell, such as Model, Framework, Precision and Device."""
-    return {name: formatter(result) for name, formatter in _LABEL_COLUMNS.items() if name != "Status"}
+    return {name: formatter(result) for name, formatter in _LABEL_COLUMNS.items()}
+
+
+def label_rows(results: Sequence[Result]) -> list[dict[str, str]]:
+    """Return each result's `label_columns`, with the options in columns of their own.
+
+    Options holds those that differ between the results, and Settings those that all of them have.
+    """
+    options = [_options(_spec_as_run(result)) for result in results]
+    common = [option for option in options[0] if all(option in each for each in options)] if options else []
+    return [
+        {"Model": "", "Settings": ", ".join(common), "Options": ", ".join(each for each in own if each not in common)}
+        | label_columns(result)
+        | {"Model": _numbered(result.model, result.ordinal)}
+        for result, own in zip(results, options, strict=True)
+    ]
 
 
 def server_setting_columns(result: Result) -> dict[str, str]:
@@ -74,34 +80,98 @@ def server_setting_columns(result: Result) -> dict[str, str]:
 
 def model_with_options(model: str, ordinal: int | None, spec: Spec) -> str:
     """Return the model's name with its variant and options, so that random weights show beside every figure."""
-    details = option_labels(spec) if spec.variant == "eager" else [spec.variant, *option_labels(spec)]
-    name = f"{model} #{ordinal}" if ordinal else model
-    return f"{name} ({', '.join(details)})" if details else name
+    name, options = _numbered(model, ordinal), _options(spec)
+    return f"{name} ({', '.join(options)})" if options else name
 
 
-def _model_label(result: Result) -> str:
-    """Return the model's label. If the runtime used other threads or another micro-batch than asked, it gives both."""
+def _numbered(model: str, ordinal: int | None) -> str:
+    return f"{model} #{ordinal}" if ordinal else model
+
+
+def _options(spec: Spec) -> list[str]:
+    return option_labels(spec) if spec.variant == "eager" else [spec.variant, *option_labels(spec)]
+
+
+def _spec_as_run(result: Result) -> Spec:
+    """Return a spec for labels. If the runtime used other threads or another micro-batch than asked, it gives both."""
     spec = result.spec
     for name in ("threads", "micro_batch"):
         asked, used = getattr(spec, name), getattr(result.ran, name)
         if asked and used and used != asked:
             spec = spec.model_copy(update={name: f"{used}, asked {asked}"})
-    return model_with_options(result.model, result.ordinal, spec)
+    return spec
+
+
+def _model_label(result: Result) -> str:
+    return model_with_options(result.model, result.ordinal, _spec_as_run(result))
+
+
+def _name_in_words(spec: Spec, framework: str, model: str, precision: str, device: str, batch_size: int | None) -> str:
+    parts = [framework, model, "training" if spec.mode == "training" else "", precision, device]
+    parts = [part for part in parts if not spec.is_load_test or part not in ("native", "auto")]
+    return " ".join(filter(None, [*parts, f"b{batch_size}" if batch_size else ""]))
 
 
 def short_name(result: Result) -> str:
     """Return a cell's name for use in a sentence: its framework, model, precision, device and batch size."""
-    batch = f"b{result.batch_size}" if result.batch_size else ""
-    training = "training" if result.mode == "training" else ""
-    parts = [
-        result.framework,
-        _model_label(result),
-        training,
-        _actual_label(result, "precision"),
-        _actual_label(result, "device"),
-    ]
-    parts = [part for part in parts if not is_load_test(result) or part not in ("native", "auto")]
-    return " ".join(filter(None, [*parts, batch]))
+    precision, device = _actual_label(result, "precision"), _actual_label(result, "device")
+    return _name_in_words(result.spec, result.framework, _model_label(result), precision, device, result.batch_size)
+
+
+def distinct_names(results: Iterable[Result]) -> dict[str, str]:
+    """Map each cell id to its short name, or to itself where two cells would share a name."""
+    names = {result.id: short_name(result) for result in results}
+    counts = Counter(names.values())
+    return {cell_id: cell_id if counts[name] > 1 else name for cell_id, name in names.items()}
+
+
+def planned_name(cell: Cell) -> str:
+    """Return the name of a cell that has no result yet, in the words of `short_name`."""
+    spec = cell.spec
+    model = model_with_options(spec.model, cell.ordinal, spec)
+    return _name_in_words(spec, spec.framework, model, spec.precision, spec.device, spec.batch_size)
+
+
+def cell_label(result: Result, with_batch: bool = True, without: Container[str] = (), with_model: bool = False) -> str:
+    """Return a label that tells a cell from the other cells of its model, or with `with_model` from any cell.
+
+    `without` names the workload's parameters to leave out, and may include "rate".
+    """
+    params = {name: value for name, value in result.spec.params.items() if name not in without}
+    spec = result.spec.model_copy(update={"params": params} | ({"rate": None} if "rate" in without else {}))
+    result = result.model_copy(update={"spec": spec})
+    if with_model or spec.reference:
+        return short_name(result) if with_batch else name_without_batch(result)
+    labels = label_columns(result)
+    details = labels["Model"].removeprefix(result.model).strip()
+    batch = f"b{result.batch_size}" if with_batch and result.batch_size else ""
+    return " ".join(filter(None, [labels["Framework"], labels["Precision"], labels["Device"], details, batch]))
+
+
+def common_params(results: Sequence[Result]) -> list[str]:
+    """Return the names of the workload's parameters that have one value in all the results, which labels can omit."""
+    first = results[0].spec.params
+    return [name for name, value in first.items() if all(result.spec.params.get(name) == value for result in results)]
+
+
+def describe_speed(result: Result) -> str:
+    """Return a cell's headline figure and its latency as a phrase."""
+    if result.spec.is_paced:
+        missed = format_number(result.metrics.get("missed_deadlines_percent"))
+        return f"a median latency of {format_number(typical_latency_ms(result))} ms, and {missed}% of deadlines missed"
+    rate = f"{format_number(reported_headline(result))} {result.headline.unit}"
+    if result.figures_by_shape(result.headline.name):
+        return f"{rate} at its best shape"
+    if first_token_ms := reported_value(result, "ttft_ms"):
+        return f"{rate}, and the first token after {format_number(first_token_ms)} ms"
+    return f"{rate}, at a median of {format_number(typical_latency_ms(result))} ms"
+
+
+def describe_gap(gap: SpeedGap, rival: str) -> str:
+    """Return the end of a sentence that gives a speed relative to `rival`, with its confidence interval."""
+    interval = " to ".join(format_speed_up(math.exp(bound)) for bound in gap.interval or ())
+    evidence = f"95% confidence interval {interval}" if interval else "one round gives no interval"
+    return f"{format_speed_up(math.exp(gap.change))} as fast as {rival} ({evidence})."
 
 
 def evidence_for(result: Result, axis: str) -> str | None:
@@ -179,7 +249,6 @@ def check_level_label(result: Result) -> str:
 
 
 _LABEL_COLUMNS: dict[str, Callable[[Result], str]] = {
-    "Status": lambda result: result.status,
     "Model": _model_label,
     **{axis.column: _axis_formatter(name) for name, axis in AXES.items() if axis.column},
 }
@@ -207,10 +276,13 @@ def result_tables(results: Iterable[Result]) -> list[Table]:
         if is_paced:  # A runtime may spin between calls.
             figures["CPU ms"] = _metric_formatter("cpu_time_ms")
         for name, title in _custom_metrics(members).items():
-            is_taken = title in (*_LABEL_COLUMNS, *figures, "Inputs", "Checked by")
+            is_taken = title in (*_LABEL_COLUMNS, *figures, "Status", "Settings", "Options", "Inputs", "Checked by")
             figures[f"recorded {title}" if is_taken else title] = _metric_formatter(name)
-        columns = _LABEL_COLUMNS | {"Inputs": summarize_inputs} | figures | {"Checked by": check_level_label}
-        rows = [{name: formatter(result) for name, formatter in columns.items()} for result in members]
+        columns = {"Inputs": summarize_inputs} | figures | {"Checked by": check_level_label}
+        rows = [
+            {"Status": result.status} | labels | {name: formatter(result) for name, formatter in columns.items()}
+            for result, labels in zip(members, label_rows(members), strict=True)
+        ]
         has_too_few = any(row[name].endswith("*") for row in rows for name in figures)
         has_batches = any(result.batches for result in members)
         too_few = TOO_FEW_BATCHES_NOTE if has_batches else TOO_FEW_SAMPLES_NOTE
@@ -253,37 +325,6 @@ def _shapes_table(results: Sequence[Result], headline: str, unit: str) -> Table 
     return Table("by shape", [*names, "Shape", unit], rows, {unit}) if rows else None
 
 
-def run_notes(run: Run) -> list[tuple[str, str, str]]:
-    """Return the run's notes as (FAIL, SKIP or warning; the cells; the reason).
-
-    Cells with the same reason share a note. A warning that a finding already explains is left out.
-    """
-    by_reason: defaultdict[tuple[str, str], list[Result]] = defaultdict(list)
-    results, explained = run.results, {(finding.id, finding.kind) for finding in run.findings}
-    for status in ("FAIL", "SKIP"):
-        for result in results:
-            if result.status == status:
-                by_reason[status, result.reason].append(result)
-    for result in results:
-        for warning in result.warnings:
-            if (result.id, result.kind_of(warning)) not in explained:
-                by_reason["warning", warning].append(result)
-    return [(kind, _name_cells(members), text) for (kind, text), members in by_reason.items()]
-
-
-def _name_cells(results: Sequence[Result]) -> str:
-    """Name one cell in full, or several by their models and what they have in common."""
-    if len(results) == 1:
-        return short_name(results[0])
-    models = list(dict.fromkeys(result.model for result in results))
-    shared = [
-        {getattr(result, axis) for result in results} - {"eager", "native"}
-        for axis in ("framework", "variant", "precision")
-    ]
-    alike = [f"{', '.join(sorted(values))}; " for values in shared if 0 < len(values) <= 2]
-    return f"{first_few(models, 5)} ({''.join(alike)}{len(results)} cells)"
-
-
 def name_without_batch(result: Result) -> str:
     """Return a cell's short name without its batch size."""
     return short_name(result.model_copy(update={"batch_size": None}))
@@ -311,6 +352,8 @@ def evidence_notes(results: Sequence[Result]) -> list[str]:
 
 def status_summary(run: Run) -> str:
     """Return how many cells passed, failed, were skipped and are still to be measured."""
+    if run.tuning and not run.results:
+        return "The search is unfinished" if run.pending else "The search confirmed no candidate"
     counts = Counter(result.status for result in run.results)
     left = f", {len(run.pending)} not measured" if run.pending else ""
     if run.pending and run.tuning:

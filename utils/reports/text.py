@@ -56,6 +56,11 @@ def format_speed_up(ratio: float | None) -> str:
     return f"{ratio:.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x"
 
 
+def format_speed_up_range(ratios: Sequence[float]) -> str:
+    """Format the smallest and the largest of the ratios, such as "6.10x to 9.80x", or one if they read the same."""
+    return " to ".join(dict.fromkeys(map(format_speed_up, (min(ratios), max(ratios)))))
+
+
 def first_few(names: Sequence[str], count: int) -> str:
     """Join the first `count` names with commas, and add "..." if there are more."""
     return ", ".join(names if len(names) <= count else [*names[:count], "..."])

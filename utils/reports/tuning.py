@@ -16,9 +16,11 @@ from veribench.core.schema import Cell, Result, Run
 from veribench.core.schema.run import Duel
 from veribench.core.schema.tuning import DropKind, Screening, Tuning, tune_seconds
 from veribench.utils.options.script_args import join_words
+from veribench.utils.reports.document import Decision, Table
 from veribench.utils.reports.progress import SCORING_LINE_INTERVAL_S
+from veribench.utils.reports.quality import quality_sentence
 from veribench.utils.reports.reproduce import program_command
-from veribench.utils.reports.tables import Table, make_table, short_name
+from veribench.utils.reports.tables import describe_speed, make_table, short_name
 from veribench.utils.reports.terminal import print_line
 from veribench.utils.reports.text import format_speed_up
 
@@ -92,40 +94,34 @@ class SearchProgress(Progress):
     def round_started(self, cell: Cell, number: int) -> None:
         self.outcome(f"round {number}/{cell.spec.rounds} of {candidate_name(cell.spec)}")
 
-    def pair_started(self, duel: Duel) -> None:
+    def pair_started(self, duel: Duel, cells: Sequence[Cell]) -> None:
         """Print that a live pair of the winner and the baseline is starting."""
         self.step(f"timing the winner against the baseline in live pair {len(duel.log_ratios) + 1}")
 
 
 def dropped_table(tuning: Tuning) -> Table:
-    """Return a table of the candidates that did not win, each with its reason."""
+    """Return a table of the candidates that did not win. Those with one reason share a row."""
     names: defaultdict[tuple[DropKind, str, str], list[str]] = defaultdict(list)
     for each in sorted(tuning.dropped, key=lambda each: list(DROP_KINDS).index(each.kind)):
         names[each.kind, each.figure or "", each.reason].append(each.name)
-    # Candidates that were dropped for one reason follow each other, and the first gives it.
     rows = [
-        {
-            "Candidate": name,
-            "Dropped": DROP_KINDS[kind][0],
-            "In its trial": figure,
-            "Why": reason if not number else reason and "the same",
-        }
+        {"Candidates": "; ".join(group), "Dropped": DROP_KINDS[kind][0], "In its trial": figure, "Why": reason}
         for (kind, figure, reason), group in names.items()
-        for number, name in enumerate(group)
     ]
     trials, candidates = pluralize(len(tuning.trials), "trial"), pluralize(tuning.candidates, "candidate")
     title = f"What the search dropped, after {trials} among {candidates}"
     return make_table(title, rows, {"In its trial"}, ["A trial is one short round, so its figure is only rough."])
 
 
-def tuning_answer(run: Run, describe_speed: Callable[[Result], str], run_file: Path | None) -> list[str]:
-    """Return the sentences that give a search's winner, and what was dropped or left untried."""
+def tuning_decision(run: Run, run_file: Path | None) -> Decision:
+    """Return a search's winner with its evidence, and what was dropped or left untried."""
     tuning = run.tuning
     assert tuning
     if winner := tuned_winner(run):
-        lines = [f"Winner: {short_name(winner)}, with {describe_speed(winner)}.", *_evidence(run, winner)]
+        speed_up, *lines = _evidence(run, winner)
+        headlines = [f"Winner: {short_name(winner)}, with {describe_speed(winner)}.", speed_up]
     else:
-        lines = [_why_no_winner(run, tuning, run_file)]
+        headlines, lines = [_why_no_winner(run, tuning, run_file)], []
     names: defaultdict[DropKind, list[str]] = defaultdict(list)
     for each in tuning.dropped:
         names[each.kind].append(each.name)
@@ -142,7 +138,7 @@ def tuning_answer(run: Run, describe_speed: Callable[[Result], str], run_file: P
         lines.append(
             f"To measure the winner again{where}: {program_command('benchmark')} {join_words(['--config', file])}"
         )
-    return lines
+    return Decision("good" if winner else "warning" if is_searching(run) else "bad", headlines, lines)
 
 
 def _some(names: list[str]) -> str:
@@ -175,9 +171,9 @@ def _evidence(run: Run, winner: Result) -> Iterator[str]:
         unseen = " Neither the search nor calibration saw those samples." if run.tuning.fewest_final_samples else ""
         if unseen and winner.warning_text(WarningKind.CALIBRATED_ON_SCORED_DATA):
             unseen = " The search never saw those samples, and the ones that also calibrated it add no evidence."
-        yield f"Its quality is kept: {describe_quality(quality)}.{unseen}"
-    elif not quality:
-        yield "Its outputs were checked, but its quality was not scored on data."
+        yield f"Its quality is kept: {describe_quality(quality, winner.metrics)}.{unseen}"
+    else:
+        yield quality_sentence(winner)
 
 
 def _why_no_winner(run: Run, tuning: Tuning, run_file: Path | None) -> str:

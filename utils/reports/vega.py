@@ -1,12 +1,16 @@
 """Convert a chart to a Vega-Lite specification, for the dashboard and for image files."""
 
+import textwrap
+from dataclasses import replace
 from typing import Any
 
-from veribench.utils.reports.charts import PALETTE, Chart, Mark
+from veribench.utils.reports.chart_layout import PALETTE, lay_out_bar
+from veribench.utils.reports.document import Chart, Mark
 from veribench.utils.reports.text import format_utc, one_line
 
 GREY = "#8C8C8C"
 PANEL_WIDTH = 130
+LEGEND_CHARACTERS = 44  # a line of that many fits a phone
 
 
 def vega_lite(chart: Chart) -> dict[str, Any]:
@@ -17,8 +21,9 @@ def vega_lite(chart: Chart) -> dict[str, Any]:
     legend = {
         "orient": "bottom",
         "title": None,
-        "labelLimit": 400,
-        "columns": 3 if chart.kind == "bars" else 2,
+        "labelLimit": 0,
+        "labelExpr": "split(datum.label, '\\n')",
+        "columns": 1 if any(len(mark.group) > LEGEND_CHARACTERS // 4 for mark in chart.marks) else 3,
         "symbolSize": 80,
     }
     # Without a common domain, colours and shapes may each get a legend of their own.
@@ -27,6 +32,8 @@ def vega_lite(chart: Chart) -> dict[str, Any]:
     position = {"field": "position", "title": chart.position_axis or "cell"}
     tooltip = [{"field": "when"}, {"field": "run"}] if chart.scale == "time" else [{"field": "group"}, position]
     tooltip.append({"field": "value", "type": "quantitative", "format": ".3r", "title": chart.value_axis})
+    if any(mark.interval for mark in chart.marks):
+        tooltip.append({"field": "interval", "title": "95% confidence interval"})
     layers = (_bar_layers if chart.kind == "bars" else _point_layers)(chart, {"color": colour, "tooltip": tooltip})
     for layer in layers:  # where a layer has no tooltip, Streamlit would show every raw field
         layer["encoding"] = {"tooltip": {"value": None}} | layer["encoding"]
@@ -49,13 +56,20 @@ def _panels(chart: Chart) -> dict[str, Any]:
 
 def _data_row(chart: Chart, mark: Mark, order: int) -> dict[str, Any]:
     position = one_line(mark.position) if isinstance(mark.position, str) else mark.position
-    row = {"group": one_line(mark.group), "position": position, "value": mark.value}
+    row = {"group": textwrap.fill(one_line(mark.group), LEGEND_CHARACTERS), "position": position, "value": mark.value}
     if chart.scale == "time":
         row |= {"when": format_utc(mark.position), "run": one_line(mark.detail)}
     if mark.label:
         row |= {"label": mark.label, "order": order}
     if mark.interval:
-        row["low"], row["high"] = mark.interval
+        (low, high), (first, last) = mark.interval, chart.value_range
+        row |= {
+            "low": max(low, first),
+            "high": min(high, last),
+            "low clipped": low < first,
+            "high clipped": high > last,
+        }
+        row["interval"] = lay_out_bar(replace(mark, label=""), chart).interval_text.strip("()")
     return row
 
 
@@ -71,6 +85,19 @@ def _bar_layers(chart: Chart, encoding: dict[str, Any]) -> list[dict[str, Any]]:
             "mark": {"type": "rule", "color": GREY, "strokeWidth": 2},
             "encoding": {"y": label, "x": value | {"field": "low"}, "x2": {"field": "high"}},
         },
+        *_arrowheads({"y": label, "x": value}, "x", ("triangle-left", "triangle-right")),
+    ]
+
+
+def _arrowheads(axes: dict[str, Any], value_axis: str, shapes: tuple[str, str]) -> list[dict[str, Any]]:
+    """Return the layers that mark each end of an interval that runs past the axis."""
+    return [
+        {
+            "transform": [{"filter": {"field": f"{end} clipped", "equal": True}}],
+            "mark": {"type": "point", "shape": shape, "filled": True, "color": GREY, "size": 70, "opacity": 1},
+            "encoding": axes | {value_axis: axes[value_axis] | {"field": end}},
+        }
+        for end, shape in zip(("low", "high"), shapes, strict=True)
     ]
 
 
@@ -80,7 +107,11 @@ def _point_layers(chart: Chart, encoding: dict[str, Any]) -> list[dict[str, Any]
         "linear": {"type": "quantitative", "axis": {"tickMinStep": 1 if chart.limit is None else 0}},
         "log": {"type": "quantitative", "scale": {"type": "log"}, "axis": {"format": ".0e", "grid": False}},
         "ordinal": {"type": "ordinal", "axis": {"labelAngle": 0}},
-        "time": {"type": "temporal", "scale": {"type": "utc"}, "axis": {"format": "%Y-%m-%d %H:%M", "tickCount": 6}},
+        "time": {
+            "type": "temporal",
+            "scale": {"type": "utc"},
+            "axis": {"format": "%Y-%m-%d %H:%M", "tickCount": 6, "labelOverlap": "greedy", "labelSeparation": 8},
+        },
     }
     position = scales[chart.scale] | {"field": "position", "title": chart.position_axis}
     axes = {"x": position, "y": {"field": "value", "type": "quantitative", "title": chart.value_axis}}
@@ -102,11 +133,13 @@ def _point_layers(chart: Chart, encoding: dict[str, Any]) -> list[dict[str, Any]
     if has_labels:
         label_mark = {"type": "text", "align": "right", "dx": -7, "dy": -7, "color": GREY}
         layers.append({"mark": label_mark, "encoding": axes | {"text": {"field": "label"}}})
-    if chart.limit is not None:
+    if any(mark.interval for mark in chart.marks):
         interval = {"y": axes["y"] | {"field": "low"}, "y2": {"field": "high"}, "color": encoding["color"]}
         layers.append(
             {"transform": [{"filter": {"field": "low", "valid": True}}], "mark": "rule", "encoding": axes | interval}
         )
+        layers += _arrowheads(axes, "y", ("triangle-down", "triangle-up"))
+    if chart.limit is not None:
         line = {"type": "rule", "strokeDash": [4, 4], "color": GREY}
         limit_caption = {"type": "text", "text": "limit", "align": "left", "x": 4, "dy": -7, "color": GREY}
         limit = {"data": {"values": [{"value": chart.limit}]}, "encoding": {"y": axes["y"]}}

@@ -18,6 +18,7 @@ from veribench.core.schema import Cell, Result
 from veribench.utils.commands.execute import run_stopped_error
 from veribench.utils.commands.recorder import RunStore
 from veribench.utils.options.request import Slurm
+from veribench.utils.reports.progress import describe_outcome
 from veribench.utils.reports.terminal import print_line, print_note
 from veribench.utils.results import read_json_lines
 from veribench.utils.slurm import jobs, node
@@ -92,7 +93,7 @@ class _Submitter:
 
     def _record(self, result: Result) -> None:
         self._store.add_result(result)
-        print_note(self._console, result.status, f"{result.id}: {result.reason[:160]}" if result.reason else result.id)
+        print_note(self._console, result.status, describe_outcome(result))
 
     def _submit(self, assignment: _Assignment) -> None:
         run, assignment.spool = self._store.run, self._folder / f"{uuid.uuid4().hex}.spool"

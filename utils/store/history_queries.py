@@ -17,7 +17,7 @@ from veribench.utils.store.history_lines import KEY_FIELDS, EntryHeader, is_in_s
 from veribench.utils.store.partial_types import partial_type
 
 if TYPE_CHECKING:
-    from veribench.core.analysis.gate.history_steps import Step
+    from veribench.core.analysis.gate.history_steps import RecentSlowdown, Step
 
 import msgspec
 
@@ -118,9 +118,9 @@ class HistorySeries:
                 requests[metric] = directed_metric([self.declarations.get(metric, self.latest)], request)
         return requests
 
-    def steps(self, gate: GateSettings) -> "list[Step]":
-        """Return the points in time at which a judged metric stepped up or down."""
-        from veribench.core.analysis.gate.history_steps import find_metric_steps  # It imports NumPy, which is slow.
+    def changes(self, gate: GateSettings) -> "tuple[list[Step], list[RecentSlowdown]]":
+        """Return the points in time at which a judged metric stepped up or down, and any newer slowdowns."""
+        from veribench.core.analysis.gate.history_steps import changes_in_levels  # It imports NumPy, which is slow.
 
         runs = sorted(self.runs.values(), key=lambda run: run[0])
 
@@ -128,13 +128,12 @@ class HistorySeries:
             (line,) = read_lines_at(self.path, [runs[index][1]])
             return parse_history_entry(line, f"a line of {self.path}")
 
-        steps = []
-        for metric, request in self.metrics_with_directions(gate).items():
-            if request:
-                steps += find_metric_steps(
-                    [levels.get(metric) for *_, levels in runs], entry_at, request, gate.threshold
-                )
-        return steps
+        levels = {
+            request: [levels.get(metric) for *_, levels in runs]
+            for metric, request in self.metrics_with_directions(gate).items()
+            if request
+        }
+        return changes_in_levels(levels, entry_at, gate.threshold)
 
 
 def read_series(path: Path, gate: GateSettings, warn: Callable[[str], object]) -> list[HistorySeries]:

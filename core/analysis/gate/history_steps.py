@@ -1,9 +1,9 @@
-"""Finds lasting steps (change points) in the history of each cell on each machine."""
+"""Finds lasting steps (change points) in the history of each cell on each machine, and newer slowdowns."""
 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from veribench.core.analysis.gate.result_pair import ResultPair
@@ -24,6 +24,7 @@ MIN_RUNS_PER_LEVEL = 3  # one or two runs out of line are a spike
 MIN_SERIES_RUNS = 2 * MIN_RUNS_PER_LEVEL
 MIN_NOISE = 0.005
 STEP_SIGMAS = 5.5  # a step must be this many standard errors high
+MAX_RECENT_RUNS = 5
 FIELDS_FROM_FIRST_RUN = (
     "id",
     "machine",
@@ -55,6 +56,15 @@ class Step(Change):
     latest: bool  # the series is still at this level
     system_differences: list[SystemDifference]
     notes: list[str]
+
+
+class RecentSlowdown(Change):
+    """The newest runs of a series are all slower than those before them, though not yet as a lasting step."""
+
+    id: str
+    runs: int
+    earlier_runs: int
+    is_unusual: bool  # none of the earlier runs was as slow as the newest one
 
 
 def change_points(logs: Sequence[float], threshold: float) -> list[int]:
@@ -119,23 +129,59 @@ def group_into_series(history: Iterable[HistoryEntry]) -> list[list[HistoryEntry
     return [sorted(runs.values(), key=lambda entry: entry.time) for runs in series.values()]
 
 
-def find_steps(series: Sequence[HistoryEntry], gate: GateSettings) -> list[Step]:
-    """Return the steps in one cell's series, for each metric that the gate judges."""
-    steps = []
-    for metric in metrics_to_judge(series[-1], gate.metrics):
-        if request := directed_metric(series, metric):
-            levels = [log_level(entry, request) for entry in series]
-            steps += find_metric_steps(levels, series.__getitem__, request, gate.threshold)
-    return steps
+def _judged_levels(series: Sequence[HistoryEntry], gate: GateSettings) -> dict[str, list[float | None]]:
+    """Return each run's `log_level` for each metric that the gate judges, by its name with its direction."""
+    requests = (directed_metric(series, metric) for metric in metrics_to_judge(series[-1], gate.metrics))
+    return {request: [log_level(entry, request) for entry in series] for request in requests if request}
 
 
-def find_metric_steps(
+def find_changes(series: Sequence[HistoryEntry], gate: GateSettings) -> tuple[list[Step], list[RecentSlowdown]]:
+    """Return the steps and the recent slowdowns in one cell's series, for each metric that the gate judges."""
+    return changes_in_levels(_judged_levels(series, gate), series.__getitem__, gate.threshold)
+
+
+def changes_in_levels(
+    levels: Mapping[str, Sequence[float | None]], entry_at: Callable[[int], HistoryEntry], threshold: float
+) -> tuple[list[Step], list[RecentSlowdown]]:
+    """Return a series' steps and recent slowdowns, given each metric's `log_level` in each run, or None if it has none.
+
+    `entry_at` returns the entry at a position. It is called only for a few, so a long history need not be parsed.
+    """
+    steps, slowdowns = [], []
+    for request, metric_levels in levels.items():
+        found = _find_metric_steps(metric_levels, entry_at, request, threshold)
+        known = [level for level in metric_levels if level is not None]
+        steps += found
+        if metric_levels[-1] is not None:
+            since_last_step = known[-found[-1].runs_after :] if found else known
+            slowdowns.append(_recent_slowdown(since_last_step, entry_at(len(metric_levels) - 1), request, threshold))
+    return steps, list(filter(None, slowdowns))
+
+
+def _recent_slowdown(
+    levels: Sequence[float], newest: HistoryEntry, request: str, threshold: float
+) -> RecentSlowdown | None:
+    """Return the most runs at the end that are each over `threshold` percent slower than the median before them."""
+    template = read_metric(newest, request)
+    assert template
+    costs = np.asarray(levels) * (-1 if template.higher_is_better else 1)
+    for runs in range(min(MAX_RECENT_RUNS, len(costs) // 2), 0, -1):
+        if costs[-runs:].min() - np.median(costs[:-runs]) > log_change(threshold):
+            old, new = (float(np.median(part)) for part in (levels[:-runs], levels[-runs:]))
+            before, after = (replace(template, values=[math.exp(level)]) for level in (old, new))
+            return RecentSlowdown(
+                **dict(judge_change(before, after, 0, new - old)),
+                id=newest.id,
+                runs=runs,
+                earlier_runs=len(costs) - runs,
+                is_unusual=bool(costs[-1] > costs[:-runs].max()),
+            )
+    return None
+
+
+def _find_metric_steps(
     levels: Sequence[float | None], entry_at: Callable[[int], HistoryEntry], request: str, threshold: float
 ) -> list[Step]:
-    """Return the steps in one metric, given its `log_level` in each run of a series, or None where a run has none.
-
-    `entry_at` returns the entry at a position. It is called only around a step, so a long history need not be parsed.
-    """
     runs = [index for index, level in enumerate(levels) if level is not None]
     known_levels = [level for level in levels if level is not None]
     edges, steps = [0, *change_points(known_levels, threshold), len(known_levels)], []

@@ -97,7 +97,7 @@ def assemble_result(
     checks = merge_checks([*round_checks, *prefill_checks(reports), *assessment.checks])
     failure = check_failure_reason(checks)
     if assessment.quality and [check.name for check in checks if not check.passed] == ["quality"]:
-        failure = Fault.QUALITY_LOST.message(describe_quality(assessment.quality))
+        failure = Fault.QUALITY_LOST.message(describe_quality(assessment.quality, assessment.metrics))
     if len({report.weights_digest for report in reports}) > 1:
         failure = Fault.MODEL_CHANGED.message("its rounds ran different weights. Start a new run")
     status, reason = ended or (("FAIL", failure) if failure else ("PASS", ""))

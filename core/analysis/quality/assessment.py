@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,19 @@ if TYPE_CHECKING:
 
 # Only these mean anything for the reference itself, since the others compare a model with the reference.
 ABSOLUTE_METRICS = ("accuracy_percent", "word_error_percent", "perplexity", "ndcg_at_10", "map_50_95", "map_50")
+MEASURE_NAMES = {
+    "accuracy_percent": "accuracy",
+    "agreement_percent": "agreement with the reference",
+    "word_error_percent": "the word error rate",
+    "word_disagreement_percent": "agreement with the reference's words",
+    "ndcg_at_10": "NDCG@10",
+    "top_hit_agreement_percent": "agreement with the reference's top hit",
+    "embedding_cosine": "the cosine to the reference's embeddings",
+    "neighbours_kept_percent": "agreement with the reference's neighbours",
+    "map_50_95": "mAP 50-95",
+    "boxes_found_percent": "agreement with the reference's boxes",
+    "row_loss": "the error of the outputs",
+}
 BEST_TO_WORST = ("kept", "undecided", "lost")
 
 
@@ -97,9 +110,8 @@ def assess(spec: Spec, candidate: Scores, reference: Scores, reference_name: str
         level = "known_answer"
     elif quality.verdict == "kept":
         level = "parity"
-    assessment.checks.append(
-        Check(name="quality", passed=quality.verdict != "lost", detail=describe_quality(quality), level=level)
-    )
+    detail = describe_quality(quality, assessment.metrics)
+    assessment.checks.append(Check(name="quality", passed=quality.verdict != "lost", detail=detail, level=level))
     return assessment
 
 
@@ -202,26 +214,57 @@ def describe_samples(quality: Quality) -> str:
     return f"{pluralize(quality.samples, quality.unit)}{length} {'from' if length else 'of'} {quality.data}"
 
 
-def describe_quality(quality: Quality) -> str:
-    """Return a sentence that gives the evidence for a verdict on quality."""
+def _scores(quality: Quality, metrics: Mapping[str, float]) -> tuple[str, str] | None:
+    """Return the reference's score and the cell's as text, or None if the measure only compares the two.
+
+    The reference need not be a cell of the run, so its score is worked back from the cell's score and its loss.
+    """
+    score, loss = metrics.get(quality.measure or ""), 0 if quality.verdict == "reference" else quality.loss
+    if quality.measure not in ABSOLUTE_METRICS or score is None or loss is None:
+        return None
+    match quality.measure:
+        case "perplexity":
+            return f"{score / (1 + loss / 100):,.2f}", f"{score:,.2f}"
+        case "ndcg_at_10":
+            return f"{score + loss / 100:.4f}", f"{score:.4f}"
+    before = score - loss if quality.measure == "word_error_percent" else score + loss
+    unit = "%" if quality.measure.endswith("_percent") else ""
+    return f"{format_points(before)}{unit}", f"{format_points(score)}{unit}"
+
+
+def describe_reference(quality: Quality, metrics: Mapping[str, float]) -> str:
+    """Return the reference's name, with its own score if the measure gives it one. `metrics` are any scored cell's."""
+    scores = _scores(quality, metrics)
+    measure = MEASURE_NAMES.get(quality.measure or "", quality.measure or "").removeprefix("the ")
+    return f"{quality.reference}, whose {measure} is {scores[0]}" if scores else quality.reference
+
+
+def describe_quality(quality: Quality, metrics: Mapping[str, float] | None = None) -> str:
+    """Return a sentence that gives the evidence for a verdict on quality. The cell's `metrics` add the two scores."""
     samples = f"on {describe_samples(quality)}"
+    measure, scores = MEASURE_NAMES.get(quality.measure or "", quality.measure), _scores(quality, metrics or {})
     if quality.batch_size:
         samples += f" at batch {quality.batch_size}"
     if quality.same_outputs:
-        return f"its outputs equal those of {quality.reference} within fp32's parity bound, {samples}"
+        same = f"its outputs equal those of {quality.reference} within fp32's parity bound, {samples}"
+        return f"{same}, and {measure} is {scores[1]}" if scores else same
     if quality.independent_samples:
         samples += f", {quality.independent_samples:,} of them independent"
     if quality.loss is None or quality.interval is None:
-        return quality.why_undecided or f"it is the reference, scored {samples}"
+        scored = f"and {measure} is {scores[1]}" if scores else "scored"
+        return quality.why_undecided or f"it is the reference, {scored} {samples}"
     worsened, improved, unit = "worsened by", "improved by", " points"
     if quality.measure == "perplexity":
         worsened, improved, unit = "rose", "fell", "%"
     limit = f"{quality.limit:g}{unit.removesuffix('s') if quality.limit == 1 else unit}"
-    verb, amount, (low, high) = worsened, quality.loss, quality.interval
+    (low, high), from_to = quality.interval, f", from {scores[0]} to {scores[1]}" if scores else ""
+    change, interval = f"{worsened} {format_points(quality.loss)}{unit}{from_to}", "95% confidence interval"
     if round(quality.loss, 2) < 0:
-        verb, amount, low, high, limit = improved, -amount, -high, -low, f"a loss of {limit}"
+        change = f"{improved} {format_points(-quality.loss)}{unit}{from_to}"
+        low, high, limit = -high, -low, f"a loss of {limit}"
+    elif round(quality.loss, 2) == 0:
+        change, interval = f"is unchanged{f' at {scores[1]}' if scores else ''}", f"{interval} of the loss"
     return (
-        f"{quality.measure} {verb} {format_points(amount)}{unit} "
-        f"(95% confidence interval {format_points(low)} to {format_points(high)}) "
+        f"{measure} {change} ({interval} {format_points(low)} to {format_points(high)}) "
         f"{samples}, against {quality.reference}; the limit is {limit}"
     )

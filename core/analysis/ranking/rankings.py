@@ -129,8 +129,9 @@ def is_ranked_by_decoding(result: Result) -> bool:
 
 
 def has_valid_timings(result: Result) -> bool:
-    """Return whether the timings are valid. A cell that only missed a budget or had failed requests keeps them."""
-    return result.status == "PASS" or result.fault in (Fault.OVER_BUDGET, Fault.BUDGET_UNPROVEN, Fault.REQUESTS_FAILED)
+    """Return whether the timings are valid. A cell that only missed a limit or had failed requests keeps them."""
+    faults = (Fault.QUALITY_LOST, Fault.OVER_BUDGET, Fault.BUDGET_UNPROVEN, Fault.REQUESTS_FAILED)
+    return result.status == "PASS" or result.fault in faults
 
 
 def is_quality_undecided(result: Result) -> bool:

@@ -6,7 +6,8 @@ from veribench.core.common.notices import WarningKind
 from veribench.core.schema import BatchCount, Cell, Check, Profile, Ran, Report, Round, Series, Spec
 from veribench.core.schema.profile import Ceilings, Work
 from veribench.utils.reports import limits
-from veribench.utils.reports.html_page import as_html, as_markdown
+from veribench.utils.reports.html_page import as_html
+from veribench.utils.reports.markdown_page import as_markdown
 from veribench.utils.reports.vega import vega_lite
 
 import pytest
