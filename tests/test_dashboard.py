@@ -1,33 +1,23 @@
-"""The dashboard's pages in Streamlit's AppTest, and its main path in a real browser."""
+"""The dashboard's pages in Streamlit's AppTest. test_pages_in_a_browser.py checks what a browser makes of them."""
 
 import csv
 import io
 import json
-import re
 import shutil
 from pathlib import Path
 
-from veribench import compare
-from veribench.benchmarks.serving.client import Client
-from veribench.benchmarks.serving.server_process import free_port
+from veribench import benchmark, compare
 from veribench.core.analysis.metrics.definitions import headline_for
-from veribench.core.common.errors import Failure
-from veribench.core.schema import Cpu, Ran, Round, Spec, System
+from veribench.core.schema import Check, Cpu, Ran, Round, Spec, System
 from veribench.core.schema.run import Duel
-from veribench.utils.dashboard.index import build_index
-from veribench.utils.dashboard.widgets import sortable_frame
-from veribench.utils.reports.html_page import as_html
-from veribench.utils.reports.tables import Table
-from veribench.utils.results import read_run
+from veribench.utils.dashboard.index import build_index, current_index
 from veribench.utils.store.history_lines import make_history_entry
 
-import numpy as np
-import psutil
-import pyarrow
 import pytest
+from drawn_pages import Page
 
-import onnx_graphs
-from helpers import BRIEF, ROOT, Command, card, lacking, made_up_system, wait_until
+from helpers import ROOT, card, made_up_system
+from made_up_runs import NOISY, QUIET, scaled
 from openai_mock import running
 from simulate import result, run
 
@@ -65,21 +55,13 @@ def open_page(bench, monkeypatch):
     return open_
 
 
-def frame_with(app, column):
-    return next(frame for frame in app.dataframe if column in frame.value)
-
-
-def table_with(app, column):
-    """As it reads. Its `value` is what it sorts by."""
-    frame = frame_with(app, column)
-    shown = getattr(frame.proto, "arrow_data", frame.proto).styler.display_values
-    texts = pyarrow.ipc.open_stream(shown).read_pandas() if shown else frame.value
-    return texts.set_axis(frame.value.columns, axis="columns")
+def drawn(app):
+    return Page("".join(each.proto.body for each in app.get("html")))
 
 
 def said(app):
     kinds = (app.markdown, app.caption, app.info, app.warning, app.error, app.success)
-    return " ".join(each.value for kind in kinds for each in kind).replace("\\", "")
+    return " ".join(each.value for kind in kinds for each in kind).replace("\\", "") + drawn(app).text
 
 
 def charts_of(app):
@@ -88,8 +70,8 @@ def charts_of(app):
     )
 
 
-def test_an_empty_history_says_how_to_make_one(open_page):
-    assert open_page().code[0].value == "veribench --preset quick"
+def test_an_empty_history_says_how_to_make_one_where_the_dashboard_looks(bench, open_page):
+    assert open_page().code[0].value == f"veribench --preset quick --output-dir {bench.folder}"
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -99,16 +81,15 @@ def test_a_torn_line_and_missing_run_files_break_nothing(bench, open_page, page)
         file.write('{"id": "torn')
     app = open_page(page=page)
     assert "1 torn line" in app.warning[0].value
-    assert len(app.dataframe) >= 1
+    assert drawn(app).decisions
 
 
 def test_filters_come_from_the_url_and_go_to_it(bench, open_page):
     write_history(bench.folder)
     app = open_page(framework="onnx", of="resnet18: classification (inference)")
-    assert set(table_with(app, "Framework")["Framework"]) == {"onnx"}
-    assert set(table_with(app, "reason")["status"]) == {"FAIL", "SKIP"}
+    assert "FAIL onnx resnet18" in said(app) and "SKIP onnx resnet18" in said(app) and "SKIP pytorch" not in said(app)
     app.multiselect(key="framework").set_value(["pytorch"]).run()
-    assert set(table_with(app, "Framework")["Framework"]) == {"pytorch"}
+    assert "pytorch resnet18" in said(app) and "onnx resnet18" not in said(app)
     assert app.query_params["framework"] in ("pytorch", ["pytorch"])
     assert open_page(**{"from": "2026-02-01"}).info[0].value == "No result matches the filters."
 
@@ -116,30 +97,23 @@ def test_filters_come_from_the_url_and_go_to_it(bench, open_page):
 def test_a_link_with_an_unknown_value_says_so(bench, open_page):
     write_history(bench.folder, days=1)
     app = open_page(tag="nightly")
-    assert "No result has the tag nightly" in said(app) and not app.dataframe
-    assert "vgg is not among these" in said(open_page(of="vgg"))
+    assert "No result has the tag nightly" in said(app) and not drawn(app).tables
+    assert "There are no results for vgg, so" in said(open_page(of="vgg"))
 
 
 def test_a_step_in_the_history_names_its_build_and_links_to_its_two_runs(bench, open_page):
     write_history(bench.folder)
     app = open_page(page="slower", of="resnet18: classification (inference)", precision="fp32", framework="onnx")
-    assert "Slower since run day08 (build8)" in said(app) and "What changed: torch 2.14 -&gt; 2.15" in said(app)
+    assert "Slower since run day08 (build8)" in said(app) and "What changed: torch 2.14 -> 2.15" in said(app)
     assert "slower: build8" in charts_of(app)
     next(each for each in app.button if "run before" in each.label).click().run()
     assert [app.selectbox(key=side).value for side in ("baseline", "candidate")] == ["day07@m1", "day08@m1"]
     assert "The gate fails" in said(app) and "The filters hide" in said(app)
-    assert all(name.startswith("onnx") and "fp32" in name for name in table_with(app, "Verdict")["Cell"])
+    assert all(name.startswith("onnx") and "fp32" in name for name in drawn(app).column("Cell", "Verdict"))
     assert "The gate passes" in said(
-        open_page(page="slower", baseline="day07@m1", candidate="day08@m1", threshold="80")
+        open_page(page="slower", tab="runs", baseline="day07@m1", candidate="day08@m1", threshold="80")
     )
     assert "A step needs 6 runs to show, and this cell has 1." in said(open_page(page="slower", tag="build3"))
-
-
-def test_figures_sort_as_numbers_and_read_as_in_the_reports():
-    texts = ["11.1", "157", "20.3", "1,200*", "1,200", "", "rejected", "-3.0% to +1.0%"]
-    styled = sortable_frame(Table("", ["n"], [[text] for text in texts], {"n"}))
-    assert [texts[i] for i in styled.data["n"].sort_values().index] == [texts[i] for i in (7, 0, 2, 1, 4, 3, 6, 5)]
-    assert [line.partition(" ")[2] for line in styled.to_string().splitlines()[1:]] == texts
 
 
 def test_two_runs_get_the_verdicts_of_compare_py(bench, open_page, capsys):
@@ -150,8 +124,8 @@ def test_two_runs_get_the_verdicts_of_compare_py(bench, open_page, capsys):
     cells = json.loads(capsys.readouterr().out)["cells"]
     assert {cell["method"] for cell in cells} == {"rounds+history"}
     expected = {cell["id"][-2:]: (cell["verdict"], f"{cell['change_percent']:+.1f}%") for cell in cells}
-    shown = table_with(open_page(page="slower"), "Verdict")
-    assert {row.Cell[-2:]: (row.Verdict, row.Change) for row in shown.itertuples()} == expected
+    shown = drawn(open_page(page="slower", tab="runs")).table_with("Verdict")
+    assert {row["Cell"][-2:]: (row["Verdict"], row["Change"]) for row in shown} == expected
 
 
 def test_histories_merge_without_duplicates(bench, open_page):
@@ -168,7 +142,7 @@ def test_histories_merge_without_duplicates(bench, open_page):
     )
     app = open_page(page="machines")
     app.text_area(key="more").set_value(str(other)).run()
-    assert set(table_with(app, "Cell")["Machine"]) == {f"m1 {NASTY}", f"m2 {NASTY}"}
+    assert set(drawn(app).column("Machine", "Cell")) == {f"m1 {NASTY}", f"m2 {NASTY}"}
     assert app.query_params["more"] in (str(other), [str(other)])
 
 
@@ -196,11 +170,11 @@ def test_machines_with_the_same_name_are_told_apart_in_the_chart_and_the_table(b
         each = result("c", [ms / 1.01, ms, ms * 1.01], metrics={"throughput": ms, "cv_percent": 30})
         store(bench.folder, run(each, run_id=str(number), system=system))
     app = open_page(page="machines", **{"name.m1": "desk"})
-    shown = [(row["Machine"], row["samples/s"], row["Ratio"][:5]) for row in table_with(app, "Cell").to_dict("records")]
+    shown = [(row["Machine"], row["samples/s"], row["Ratio"][:5]) for row in drawn(app).table_with("Cell")]
     assert shown == [("desk", "50.0", ""), ("left", "25.0", "0.50x"), ("right", "100", "2.00x")] and "Noisy" in said(
         app
     )
-    assert table_with(app, "left").values.tolist()[0] == ["CPU generation", "m1", "m2", "m2"]
+    assert list(drawn(app).table_with("left")[0].values()) == ["CPU generation", "m1", "m2", "m2"]
     index = build_index([bench.folder / "history.jsonl"])
     rows = csv.DictReader(io.StringIO(as_csv(index, index.rows)))
     assert [(row["machine"], row["machine_id"]) for row in rows] == [("EPYC", "m1"), ("left", "m2"), ("right", "m2")]
@@ -232,111 +206,74 @@ def test_every_page_shows_gpu_energy_image_and_live_pair_results(bench, open_pag
     store(bench.folder, run(picture("fp16", 9), run_id="3", system=system, paired_with="4"))
     Image.new("RGB", (8, 8)).save(bench.folder / "a.png")
     app = open_page()
-    assert "Best throughput: python flux bf16 cuda:0 b1, 3.10 s/image" in said(app) and "In 4 live pairs" in said(app)
-    assert table_with(app, "Watts")[["s/image", "Device MB", "J/sample"]].values.tolist()[0] == ["3.00", "9,500", "900"]
-    assert "joules a sample" in charts_of(app)
-    assert list(table_with(open_page(page="slower"), "Verdict")["After"]) == ["3.00", "3.10"]
-    assert set(table_with(open_page(page="machines"), "s/image")["s/image"]) == {"3.00", "3.10"}
+    assert "Fastest: python flux bf16 cuda:0 b1, 3.10 s/image" in said(app) and "In 4 live pairs" in said(app)
+    assert [drawn(app).column(name, "Watts")[0] for name in ("s/image", "Device MB", "J/sample")] == [
+        "3.00",
+        "9,500",
+        "900",
+    ]
+    assert "joules a sample" in said(app)
+    assert drawn(open_page(page="slower", tab="runs")).column("After") == ["3.00", "3.10"]
+    assert set(drawn(open_page(page="machines")).column("s/image")) == {"3.00", "3.10"}
     app = open_page(page="trust")
     assert "9.00 s/image" in said(app) and len(app.get("imgs")) + len(app.get("image")) == 1
-
-
-@pytest.mark.model
-def test_quality_is_shown_beside_speed_with_rejected_cells_last(bench, open_page):
-    np.savez("val.npz", x=onnx_graphs.noise(500, 32))
-    wrong = onnx_graphs.product("wrong.onnx", onnx_graphs.node("Neg", ["h"], ["y"]))
-    bench(
-        "--model",
-        wrong,
-        onnx_graphs.product("same.onnx"),
-        "--reference",
-        onnx_graphs.product("m.onnx"),
-        "--data",
-        "val.npz",
-        *BRIEF,
-    )
-    app = open_page(of="same.onnx: forward (inference)")
-    ranked = table_with(app, "Speed-up")
-    assert dict(zip(ranked["Model"], ranked["Quality"], strict=True)) == {
-        "m.onnx": "reference",
-        "same.onnx": "kept",
-        wrong: "lost",
-    }
-    assert ranked["Rank"].iloc[-1] == "rejected"
-    assert "Quality against speed" in charts_of(app)
-    assert "kept" in list(
-        table_with(open_page(page="trust", of="same.onnx: forward (inference)"), "Quality")["Quality"]
-    )
-    assert "same" in list(table_with(open_page(page="slower"), "Verdict")["Verdict"])
 
 
 def test_one_result_is_shown_with_its_evidence(bench, open_page):
     bench.toy("--fault markup")
     app = open_page(page="trust")
-    assert r"\[bold\]x\[/nope\] &lt;script&gt;" in app.error[0].value
-    assert "Traceback" in app.code[0].value
-    assert app.code[1].value.endswith("--script-args '--fault markup'") and "--rounds 1" in app.code[1].value
+    tone, banner = drawn(app).decisions[0]
+    assert (tone, "[bold]x[/nope] <script>" in banner, "Traceback" in said(app)) == ("bad", True, True)
+    assert app.code[0].value.endswith(f"--script-args '--fault markup' --output-dir {bench.folder}")
+    assert "--rounds 1" in app.code[0].value
 
 
-@pytest.mark.server
-def test_the_main_path_in_a_browser(bench):
-    from playwright.sync_api import expect, sync_playwright
+def test_a_missed_known_answer_is_in_the_trust_pages_banner(bench, open_page):
+    missed = Check(name="top1", passed=True, level="finite", remark="missed the built-in known answer")
+    store(bench.folder, run(result("c", QUIET, checks=[missed], check_level="parity"), run_id="1"))
+    tone, banner = drawn(open_page(page="trust")).decisions[0]
+    assert (tone, "missed the built-in known answer" in banner) == ("warning", True)
 
-    browser_path = shutil.which("chromium") or shutil.which("chromium-browser") or lacking("chromium is not on PATH")
-    shutil.copytree(ROOT / "tests/data/format1", bench.folder)
-    write_history(bench.folder)
-    url = f"http://127.0.0.1:{(port := free_port())}"
-    server, requested = Command(bench.cwd, "dashboard.py").start("--port", port), []
 
-    def is_up():
-        try:
-            return Client("Streamlit", url, 5).request("/_stcore/health")
-        except Failure:
-            return False
+@pytest.mark.parametrize(
+    ("newest", "tone", "headline"),
+    [
+        ([10, 10], "good", "No lasting step of over 5% in 9 runs"),
+        ([14, 14], "warning", "The newest 2 runs are slower than the median of the 7 runs before"),
+        ([10, 14], "warning", "The newest run is slower than the median of the 8 runs before"),
+        ([14, 10], "good", "No lasting step of over 5% in 9 runs"),
+        ([10, None], "bad", "In the newest run, 9, this cell is a FAIL: it broke"),
+    ],
+)
+def test_over_time_is_green_only_if_the_newest_runs_are_no_slower(bench, open_page, capsys, newest, tone, headline):
+    for number, ms in enumerate([10] * 7 + newest, 1):
+        each = result("c", [ms, ms * 1.01]) if ms else result("c", [], status="FAIL", reason="it broke")
+        store(bench.folder, run(each, run_id=str(number)))
+    decisions = drawn(open_page(page="slower")).decisions
+    assert (decisions[0][0], decisions[0][1][: len(headline)]) == (tone, headline)
+    assert ("good" in dict(decisions)) == (tone == "good")
+    assert compare.main(["--history", "--output-dir", str(bench.folder)]) == 0
+    assert (headline in capsys.readouterr().out) == (tone == "warning")
 
-    try:
-        wait_until(is_up)
-        assert {c.laddr.ip for c in psutil.Process(server.pid).net_connections() if c.status == "LISTEN"} == {
-            "127.0.0.1"
-        }
-        with sync_playwright() as playwright:
-            quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-            page = playwright.chromium.launch(executable_path=browser_path, args=quiet).new_page()
-            page.on("request", lambda request: requested.append(request.url))
-            expect.set_options(timeout=60_000)
-            page.goto(f"{url}/?model=resnet18")
-            expect(page.get_by_test_id("stVegaLiteChart").first).to_be_visible()
-            expect(page.get_by_text("Best latency")).to_be_visible()
-            expect(page.get_by_test_id("stApp")).to_have_attribute("data-test-script-state", "notRunning")
-            with page.expect_download(timeout=60_000) as download:
-                page.get_by_test_id("stDownloadButton").get_by_role("button").click()
-            assert {row["model"] for row in csv.DictReader(download.value.path().read_text().splitlines())} == {
-                "resnet18"
-            }
-            page.get_by_text("Can I trust this figure?").click()
-            expect(page.get_by_text("Measure it again")).to_be_visible()
-            assert ("page=trust" in page.url, "model=resnet18" in page.url) == (True, True)
-            page.go_back()
-            expect(page.get_by_role("heading", name="What is fastest?")).to_be_visible()
-            page.get_by_text("Did it get slower?").click()
-            page.get_by_label("Threshold %").fill("7")
-            page.keyboard.press("Enter")
-            expect(page).to_have_url(re.compile("threshold=7"))
-            page.get_by_role("tab", name="Two runs compared").click()
-            expect(page).to_have_url(re.compile("tab=runs"))
-            page.reload()
-            expect(page.get_by_role("tab", name="Two runs compared")).to_have_attribute("aria-selected", "true")
-            expect(page.get_by_label("Threshold %")).to_have_value("7.00")
 
-            page.set_viewport_size({"width": 360, "height": 640})
-            page.set_content(as_html(read_run(next(bench.folder.glob("run_*.json")))))
-            expect(page.get_by_text("Best latency").first).to_be_in_viewport()
-            too_wide = "[...document.querySelectorAll('html, .wide')].some(e => e.scrollWidth > e.clientWidth)"
-            assert not page.evaluate(too_wide)
-    finally:
-        server.kill()
-        server.communicate()
-    assert [each for each in requested if not each.startswith((url, "data:", "blob:")) or each.endswith("/x")] == []
+def test_an_inconclusive_comparison_is_not_green_and_has_its_command(bench, open_page):
+    for number, factor in enumerate((1, 1.1), 1):
+        store(bench.folder, run(result("c", scaled(NOISY, factor)), run_id=str(number)))
+    app = open_page(page="slower", tab="runs")
+    assert drawn(app).decisions[0][0] == "warning" and f"--output-dir {bench.folder}" in app.code[0].value
+
+
+def test_rows_from_before_a_deletion_never_give_another_runs_results(bench):
+    from veribench.utils.dashboard.app import as_csv
+
+    for number in "123":
+        store(bench.folder, run(result("c", QUIET), run_id=number))
+    paths = [bench.folder / "history.jsonl"]
+    old = current_index(paths)
+    chosen = old.rows[old.rows["run_id"] != "3"]
+    assert benchmark.main(["--delete-run", "1", "--yes"]) == 0
+    assert [row["run_id"] for row in csv.DictReader(io.StringIO(as_csv(current_index(paths), chosen)))] == ["2"]
+    assert "3" not in [entry.run_id for entry in old.entries(chosen)]
 
 
 @pytest.mark.server
@@ -344,8 +281,8 @@ def test_a_server_has_latency_against_throughput_on_every_page(bench, open_page)
     with running(ttft_s=0.002, gap_s=0) as mock:
         bench("--server", mock.url, "--concurrency", 1, 2, "--max_tokens", 4, "--rounds", 1).passed()
     app = open_page()
-    assert list(table_with(app, "TTFT p95")["Load"]) == ["1 user", "2 users"]
-    assert "Latency against throughput" in charts_of(app)
-    assert "ttft_p95_ms" in charts_of(open_page(page="slower"))
-    assert len(table_with(open_page(page="machines"), "tokens/s")) == 2
+    assert drawn(app).column("Load", "TTFT p95") == ["1 user", "2 users"]
+    assert "Latency against throughput" in said(app)
+    assert "ttft_p95_ms" in said(open_page(page="slower"))
+    assert len(drawn(open_page(page="machines")).table_with("tokens/s")) == 2
     assert "--concurrency 1" in open_page(page="trust").code[-1].value

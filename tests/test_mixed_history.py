@@ -80,7 +80,7 @@ def test_every_command_reads_every_kind_of_run(results, capsys):
         assert benchmark.main(["--report", str(file)]) in (0, 1)
         if "PASS" in {result.status for result in api.load(file).results}:
             assert compare.main([str(file), "--save-baseline", "speed.json"]) == 0
-            for form in ("text", "markdown", "json", "junit"):
+            for form in ("text", "markdown", "html", "json", "junit"):
                 assert compare.main(["speed.json", str(file), "--format", form]) == 0
     assert benchmark.main(["--delete-run", "last", "--yes"]) == 0
     said = capsys.readouterr().err

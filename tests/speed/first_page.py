@@ -35,7 +35,7 @@ def first_page(browser, folder):
         server.wait_until_ready(Client("Streamlit", url, 5), "/_stcore/health", 60)
         page, started = browser.new_page(), time.perf_counter()
         page.goto(url)
-        page.get_by_test_id("stVegaLiteChart").first.wait_for(timeout=120_000)
+        page.locator(".bar, [data-testid=stVegaLiteChart]").first.wait_for(timeout=120_000)
         return time.perf_counter() - started, 1000 * server.peak_memory_gb()
     finally:
         server.stop()

@@ -196,7 +196,9 @@ def report():
         "import sys, time, pathlib, veribench.utils.reports.ranking_tables; "
         "from veribench.utils.results import read_run; "
         "run = read_run(pathlib.Path(sys.argv[1])); started = time.perf_counter(); "
-        "from veribench.utils.reports.html_page import as_html; as_html(run); print(time.perf_counter() - started)"
+        "from veribench.utils.reports.html_page import as_html; "
+        "from veribench.utils.reports.run_report import run_report; "
+        "as_html(run_report(run, with_charts=True)); print(time.perf_counter() - started)"
     )
     stored = next((ROOT / "tests/data/format1").glob("run_*.json"))
     return f"{float(subprocess.check_output([sys.executable, '-c', program, stored])):.2f} s", "1 s"

@@ -8,7 +8,7 @@ from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.drawing import show_sections, show_text
 from veribench.utils.dashboard.index import HistoryIndex, Selection
 from veribench.utils.reports.charts import model_title
-from veribench.utils.reports.document import ANSWER, Block, Decision, Section, Table
+from veribench.utils.reports.document import ANSWER, Block, Decision, Section, Sentences, Table
 from veribench.utils.reports.machines import differences_table, is_measured, machine_sections
 from veribench.utils.reports.notes import problems_decision
 from veribench.utils.reports.tables import make_table
@@ -39,7 +39,8 @@ def show_machines_page(index: HistoryIndex, selection: Selection) -> None:
             headlines = [f"On {names[key]}: {line}" for line in problems.headlines]
             answer.blocks.append(Decision(problems.tone, headlines, problems.details))
     systems = {names[key]: results[-1].system for key, results in entries.items() if results}
-    differences: list[Block] = [differences_table(systems)] if len(systems) > 1 else []
+    table, alike = differences_table(systems), Sentences(["Nothing that is recorded about them differs."])
+    differences: list[Block] = [table if table.rows else alike] if len(systems) > 1 else []
     common = Section("Models that ran on several machines", [in_common] if in_common.rows else [])
     show_sections([answer, *sections, common, Section("How the machines differ", differences)])
     _show_name_fields({str(key): names[key] for key in entries})

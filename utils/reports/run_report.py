@@ -73,7 +73,8 @@ def _notes_section(title: str, listed: list[Note]) -> Section:
 
 def serving_section(results: Sequence[Result]) -> Section:
     """Return the section with a table for each load curve and each capacity search."""
-    return Section("Serving", [serving.load_table(curve) for curve in serving.load_curves(results)])
+    load_tables = [serving.load_table(curve) for curve in serving.load_curves(results)]
+    return Section("Serving", [*load_tables, *map(Footnote, serving.column_notes(load_tables))])
 
 
 def results_section(results: Sequence[Result]) -> Section:

@@ -138,15 +138,22 @@ def load_table(curve: Sequence[LoadPoint]) -> Table:
         f"{kind}: {first.framework} {served_model_name(first)}{_within_budget(first)}",
         rows,
         {"Load", *columns},
-        [*_table_notes(curve), GOODPUT_NOTE if any(row["good/s"] for row in rows) else None, too_few],
+        [_describe_server(curve), too_few],
     )
 
 
-def _table_notes(curve: Sequence[LoadPoint]) -> list[str]:
-    """Return the notes under a load table: what the server is, what it was sent, and how to read the columns."""
+def column_notes(load_tables: Sequence[Table]) -> list[str]:
+    """Return the notes that say how to read the columns of the load tables."""
+    columns = {name for table in load_tables for name in table.header}
+    notes = {"TTFT p50": LEGEND, "Latency p95": PERCENTILES_NOTE, "good/s": GOODPUT_NOTE}
+    return [note for column, note in notes.items() if column in columns]
+
+
+def _describe_server(curve: Sequence[LoadPoint]) -> str | None:
+    """Return the note under a load table, which says what the server is and what it was sent."""
     result = next((point.result for point in curve if "prompt_tokens" in point.result.metrics), None)
     if not result:
-        return []
+        return None
     ran, metrics, prompt = result.ran, result.metrics, next(iter(result.inputs or ()), None)
     labels = tables.label_columns(result)
     precision, device = (labels[name.title()] if getattr(ran, name) else "unknown" for name in ("precision", "device"))
@@ -156,11 +163,7 @@ def _table_notes(curve: Sequence[LoadPoint]) -> list[str]:
     served = f"; it answered as {ran.model}" if ran.model else ""
     server = f"Server {ran.server or 'unknown'}{served}; precision {precision}; device {device}"
     server += "".join(f"; {name} {used}" for name, used in tables.server_setting_columns(result).items() if used)
-    return [
-        f"{server}; {prompts}{cached}; replies of {metrics['generated_tokens']:.0f} tokens.",
-        LEGEND,
-        PERCENTILES_NOTE,
-    ]
+    return f"{server}; {prompts}{cached}; replies of {metrics['generated_tokens']:.0f} tokens."
 
 
 def load_charts(results: Iterable[Result]) -> list[Chart]:

@@ -10,6 +10,7 @@ from veribench.utils.reports.text import one_line
 from rich.cells import cell_len
 
 GAP = 2  # the characters between two columns
+LONGEST_UNBROKEN_HEADER = 9
 WRAPPED_WIDTHS = (32, 20, 12)  # a longer text wraps at the first of these that leaves room for the figures
 # These columns say what a row is about. Those that tell the rows apart are in every part of a split table.
 LABELS = ("Model", "Options", "Framework", "Precision", "Device", "Batch", "Load", "Cell", "Metric", "Machine", "Shape")
@@ -122,7 +123,8 @@ def _least_width(name: str, cells: list[str], table: Table, wrapped_width: int) 
     """Return the width of a column whose header and texts wrap. Figures and verdicts never do."""
     longest = max(map(cell_len, cells), default=0)
     body = longest if name in table.numeric or name in DECIDING else min(longest, wrapped_width)
-    return max(1, body, *(min(cell_len(word), wrapped_width) for word in name.split()))
+    words = name.split() if len(name) > LONGEST_UNBROKEN_HEADER else [name]
+    return max(1, body, *(min(cell_len(word), wrapped_width) for word in words))
 
 
 def _part(table: Table, columns: Columns, least: dict[str, int], width: int) -> TablePart:

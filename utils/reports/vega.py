@@ -10,7 +10,7 @@ from veribench.utils.reports.text import format_utc, one_line
 
 GREY = "#8C8C8C"
 PANEL_WIDTH = 130
-LEGEND_CHARACTERS = 44  # a line of that many fits a phone
+LEGEND_CHARACTERS = 40  # a line of that many fits a phone
 
 
 def vega_lite(chart: Chart) -> dict[str, Any]:
@@ -22,6 +22,7 @@ def vega_lite(chart: Chart) -> dict[str, Any]:
         "orient": "bottom",
         "title": None,
         "labelLimit": 0,
+        "labelFontSize": 12,
         "labelExpr": "split(datum.label, '\\n')",
         "columns": 1 if any(len(mark.group) > LEGEND_CHARACTERS // 4 for mark in chart.marks) else 3,
         "symbolSize": 80,

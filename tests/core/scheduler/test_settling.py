@@ -39,8 +39,8 @@ def test_contenders_are_dropped_as_they_lose(bench):
 
 def test_the_printed_command_settles_a_stored_run_unless_it_has_changed(bench, capsys):
     first = bench(*MOODY, "--threads", 1, 2)
-    assert "Best latency: too close to call" in first.out
-    words = shlex.split(first.out.splitlines()[-1].removeprefix("To decide it: python benchmark.py"))
+    assert "Fastest: too close to call" in first.out
+    words = shlex.split(first.out.partition("To decide it: python benchmark.py")[2].splitlines()[0])
     Path("resumed").touch()
     code = Path("moody.py").read_text()
     Path("moody.py").write_text(code + "edited = True\n")
@@ -48,7 +48,7 @@ def test_the_printed_command_settles_a_stored_run_unless_it_has_changed(bench, c
     Path("moody.py").write_text(code)
     assert main([*words, "0.000001"]) == 0 and "too close to call" in capsys.readouterr().out
     assert main(words) == 0
-    assert "Best latency: python moody (threads=2)" in first.run_file.with_suffix(".md").read_text()
+    assert "Fastest: python moody (threads=2)" in first.run_file.with_suffix(".md").read_text()
     assert len(first.history) == 2
 
 
@@ -76,7 +76,7 @@ def test_settling_is_refused_for_slurm_and_servers(words, capsys):
 
 
 def test_an_interrupt_keeps_the_pairs_so_far(monkeypatch, capsys):
-    def interrupt_the_third(_, duel):
+    def interrupt_the_third(_, duel, cells):
         if len(duel.log_ratios) == 2:
             raise KeyboardInterrupt
 

@@ -10,7 +10,7 @@ from veribench.core.common.errors import UsageError
 from veribench.core.schema import Cell, Check, Figure, Report, Round, Spec
 from veribench.core.worker.loop import TimedSamples
 from veribench.core.worker.pacing import Pacer, paced_figures
-from veribench.utils.reports.conclusion import winner_sentences
+from veribench.utils.reports.conclusion import ranking_decision
 
 import numpy as np
 import pytest
@@ -172,7 +172,7 @@ def test_a_winner_that_misses_deadlines_says_so_and_a_budget_fails_it():
         return assemble_result(Cell(id=name, spec=spec), [report] * 3)
 
     (ranking,) = rankings([paced("steady", 4, 0), stalling := paced("stalling", 2, 40)])
-    assert "stalling m (rate=10) fp32 (unverified) cpu (unverified) missed 40" in winner_sentences(ranking, None)[1]
+    assert "stalling m (rate=10) fp32 (unverified) cpu (unverified) missed 40" in ranking_decision(ranking).details[1]
     assert (stalling.warnings, paced("a", 2, 40, {"missed_deadlines_percent": 1}).fault) == ([], "over budget")
 
 

@@ -120,9 +120,25 @@ def test_percentiles_from_too_few_samples_are_marked(count, unsupported):
 def test_time_left_learns_from_finished_rounds():
     clock = FakeStep([4000])
     left = TimeLeft(
-        [Cell(id=name, spec=Spec(), round_estimate_s=guess) for name, guess in (("a", 1), ("b", 10))], {}, clock.now
+        [
+            Cell(id=name, spec=Spec(), round_estimate_s=guess, has_estimate=True)
+            for name, guess in (("a", 1), ("b", 10))
+        ],
+        {},
+        clock.now,
     )
     assert left.seconds() == 33
     clock()
     left.round_finished("a")
     assert left.seconds() == 2 * 4 + 3 * 40
+
+
+def test_there_is_no_time_left_to_show_until_every_unknown_cell_has_had_a_round():
+    clock, seconds = FakeStep([4000, 4000]), []
+    left = TimeLeft([Cell(id=name, spec=Spec()) for name in "ab"], {}, clock.now)
+    for name in "ab":
+        seconds.append(left.seconds())
+        left.round_started()
+        clock()
+        left.round_finished(name)
+    assert [*seconds, left.seconds()] == [None, None, 4 * 4]

@@ -204,4 +204,4 @@ def test_the_cards_command_names_a_hub_file_and_the_reference():
     source = "/home/me/hub/models--Xenova--all-MiniLM-L6-v2/snapshots/0a1b/onnx/model_quantized.onnx"
     result.spec = result.spec.model_copy(update={"source": source, "reference": "/home/me/model.onnx"})
     assert "--model Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx " in reproduce_command(result)
-    assert reproduce_command(result).endswith("--reference model.onnx")
+    assert " --reference model.onnx " in reproduce_command(result)

@@ -1,11 +1,14 @@
-"""The report of a comparison, as text, JSON, JUnit and a pull request comment."""
+"""The report of a comparison, as text, HTML, JSON, JUnit and a pull request comment."""
 
 from xml.etree import ElementTree
 
-from veribench.core.schema import Cpu, System
+from veribench.core.schema import Cpu, Profile, System
+from veribench.core.schema.profile import Layer
+
+from drawn_pages import Page
 
 from helpers import strict_json
-from made_up_runs import QUIET, scaled, skewed_result
+from made_up_runs import NOISY, QUIET, scaled, skewed_result
 from simulate import result, run
 
 
@@ -57,3 +60,33 @@ def test_the_comment_says_why_the_gate_refuses(cli):
     ]
     code, out, _ = cli("previous last --format markdown", *(run(skewed_result(20), system=each) for each in systems))
     assert code == 2 and "cores 1 -&gt; 2" in out and "ran on a (EPYC)" in out and "ran on b (EPYC)" in out
+
+
+def test_the_html_comparison_has_verdicts_intervals_charts_and_layers_in_one_file(cli):
+    def profiled(factor, head_ms):
+        layers = [Layer(name="body", ms=20), Layer(name="<head>", ms=head_ms)]
+        return run(result("c", scaled(QUIET, factor), model="café", profile=Profile(layers=layers)), run_id=str(factor))
+
+    code, out, _ = cli("previous last --format html", profiled(1, 10), profiled(2, 40))
+    page = Page(out)
+    ((tone, answer),) = page.decisions
+    assert (code, tone, answer.startswith("The gate fails: 1 slower."), "café" in answer) == (1, "bad", True, True)
+    (row,) = page.table_with("Verdict")
+    assert (row["Verdict"], row["Change"], row["Interval"].count("%")) == ("slower", "-50.0%", 2)
+    assert page.table_with("Part")[0] == {
+        "Part": "<head>",
+        "Before ms": "10.0",
+        "After ms": "40.0",
+        "Difference": "+30.0",
+    }
+    assert (out.count('class="bar"'), out.isascii(), "script" in page.tags) == (3, True, False)
+    assert page.links == ["#verdicts", "#charts", "#layers-that-changed", "#terms"]
+
+
+def test_an_inconclusive_comparison_is_not_green_and_says_how_to_settle_it(cli):
+    runs = [run(result("c", scaled(NOISY, factor)), run_id=str(factor)) for factor in (1, 1.1)]
+    code, out, _ = cli("previous last --format html", *runs)
+    page = Page(out)
+    assert (code, page.decisions[0][0], "To settle what is inconclusive" in page.text) == (0, "warning", True)
+    assert cli("previous last")[1].startswith("The gate passes, but a regression is not ruled out: 1 inconclusive.")
+    assert "The gate gave no verdict" in Page(cli("previous absent --format html")[1]).text

@@ -1,13 +1,17 @@
 """The table and the charts that compare a language model's files and settings."""
 
+import re
+
 from veribench.core.analysis.metrics.definitions import figure_for, headline_for
 from veribench.core.analysis.ranking.rankings import rankings
 from veribench.core.schema import Ran, Round, Series, Spec
 from veribench.core.schema.cell_id import cell_id
 from veribench.core.schema.quality import Quality
-from veribench.utils.reports.charts import model_charts
+from veribench.utils.reports.chart_layout import lay_out_bar
+from veribench.utils.reports.charts import charts_by_model, model_charts
 from veribench.utils.reports.html_page import as_html
 from veribench.utils.reports.ranking_tables import ranking_table
+from veribench.utils.reports.run_report import run_report
 from veribench.utils.reports.vega import vega_lite
 
 import pytest
@@ -16,9 +20,9 @@ from made_up_runs import verdict_on
 from simulate import result, run
 
 
-def generation(kv_cache, step_ms, prompt=512, window=512, **metrics):
+def generation(kv_cache, step_ms, prompt=512, window=512, model="m.gguf", **metrics):
     """Return a result whose prefill takes a second, so that whole requests differ less than decoding does."""
-    names = {"framework": "llamacpp", "use_case": "text_generation", "model": "m.gguf", "precision": "native"}
+    names = {"framework": "llamacpp", "use_case": "text_generation", "model": model, "precision": "native"}
     spec = Spec(**names, device="auto", batch_size=1, kv_cache=kv_cache, params={"prompt_tokens": prompt})
     rounds = [
         Round(
@@ -65,7 +69,28 @@ def test_one_chart_has_speed_memory_and_quality():
         "Host memory": pytest.approx([300, 300]),
         "KL divergence": [0.02],
     }
-    assert len(vega_lite(chart)["hconcat"]) == as_html(run(*CELLS)).count('class="heading"') == 4
+    page = as_html(run_report(run(*CELLS), with_charts=True))
+    assert (len(vega_lite(chart)["hconcat"]), page.count("Decode, tokens/s"), page.count("KL divergence, ")) == (
+        4,
+        2,
+        2,
+    )
+
+
+def test_two_files_of_one_run_share_a_chart_and_are_compared_in_the_answer():
+    stored = run(generation("f16", 200, model="big.gguf"), generation("f16", 62.5, model="small.gguf"))
+    for each in stored.results:
+        each.quality = None
+    page = as_html(run_report(stored, with_charts=True))
+    assert re.search("small.gguf .* decodes 3.20x as fast as llamacpp big.gguf", page)
+    (charts,) = charts_by_model(stored.results, model_charts).values()
+    decode = charts[0].panels[0]
+    assert [(mark.position.split()[1], round(mark.value)) for mark in decode.marks] == [
+        ("small.gguf", 16),
+        ("big.gguf", 5),
+    ]
+    longer, shorter = (lay_out_bar(mark, decode).ends[1] for mark in decode.marks)
+    assert longer / shorter == pytest.approx(3.2, rel=0.01)
 
 
 def test_decode_speed_is_plotted_against_the_length_of_the_prompt():

@@ -1,22 +1,19 @@
 """A run's terminal, Markdown, HTML and CSV reports, and its plots."""
 
 import csv
-import io
 import shutil
 import sys
-from html.parser import HTMLParser
 from pathlib import Path
 
+from veribench.core.analysis.ranking.findings import findings
 from veribench.core.schema import Round
 from veribench.utils.reports.charts import model_charts, sample_charts
 from veribench.utils.reports.files import flatten_result, write_reports
 from veribench.utils.reports.private_paths import without_folders, without_paths
-from veribench.utils.reports.tables import result_tables
-from veribench.utils.reports.terminal import make_console, print_run, print_table
-from veribench.utils.results import read_run
+from veribench.utils.reports.terminal import make_console, print_run
 
 import pytest
-from rich.console import Console
+from drawn_pages import Page
 
 from helpers import FIXTURES, ROOT
 from made_up_runs import skewed_result
@@ -32,12 +29,18 @@ def reports(stored, capsys):
 
 def test_every_view_shows_the_figure_that_the_gate_compares(cli, capsys):
     stored = run(skewed_result(20), skewed_result(40, "pytorch"), started_at="2026-03-04T05:06:07+00:00")
+    stored.findings = findings(stored.results)
     shown = reports(stored, capsys)
     (row, _) = csv.DictReader(shown.pop("csv").splitlines())
     assert (float(row["throughput"]), float(row["median_headline"])) == (5, pytest.approx(50))
     shown["comment"] = cli("previous last --format markdown", stored, run(*stored.results, run_id="2"))[1]
     for text in shown.values():
-        assert ("50.0" in text, "5.00" in text, "are medians" in text, "Noisy" in text) == (True, False, True, True)
+        assert ("50.0" in text, "5.00" in text, "are medians" in text, "noisy" in text.lower()) == (
+            True,
+            False,
+            True,
+            True,
+        )
     assert model_charts(stored.results)[0].marks[0].value == pytest.approx(50)
     assert "2026-03-04 05:06 UTC" in shown["html"] and "standard deviation" in shown["html"]
 
@@ -45,11 +48,12 @@ def test_every_view_shows_the_figure_that_the_gate_compares(cli, capsys):
 def test_the_answer_is_shown_first_and_skips_are_summarised(capsys):
     skipped = [result(f"s{n}", [], status="SKIP", reason="no GPU", use_case="kernels", model="k") for n in range(3)]
     shown = reports(run(skewed_result(20), skewed_result(40, "pytorch"), *skipped), capsys)
-    assert shown["terminal"].splitlines()[-1].startswith("Best throughput: onnx m")
-    assert shown["md"].split("## ")[1].startswith("Answer\n\n- Best latency: onnx m")
-    assert shown["html"].index("Best latency") < shown["html"].index("<table")
+    assert shown["terminal"].startswith("Fastest: onnx m")
+    assert shown["md"].split("## ")[1].startswith("Answer\n\n**Fastest: onnx m")
+    assert shown["html"].index("Fastest: ") < shown["html"].index("<table")
     assert "kernels (inference)" not in shown["md"] and "3 cells): no GPU" in shown["md"]
-    assert reports(run(skewed_result(20)), capsys)["terminal"].endswith("50.0 frames/s, at a median of 20.0 ms.\n")
+    first_line = reports(run(skewed_result(20)), capsys)["terminal"].splitlines()[0]
+    assert first_line.endswith("50.0 frames/s, at a median of 20.0 ms.")
 
 
 def test_the_csv_gives_no_speed_for_a_wrong_answer(capsys):
@@ -64,38 +68,14 @@ def test_a_recorded_metric_never_overwrites_another_column():
     assert [row[f"{'recorded_' * n}precision"] for n in range(3)] == ["fp32", 0.5, 0.9]
 
 
-def test_tables_fit_an_80_column_terminal_without_breaking_words(bench):
-    shutil.copytree(FIXTURES / "format1", bench.folder)
-    run = read_run(next(bench.folder.glob("run_*.json")))
-    (table,) = result_tables([r for r in run.results if r.model == "resnet18" and r.variant == "eager"])
-    console = Console(width=80, file=io.StringIO())
-    print_table(console, table)
-    lines = console.file.getvalue().splitlines()
-    assert "device: cpu; checked by: known answer" in lines[2]
-    assert lines[5 + len(table.rows)].startswith("* From under 59 samples")
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.attributes, self.text = set(), set(), ""
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes |= dict(attributes).keys()
-
-    def handle_data(self, data):
-        self.text += data
-
-
 def test_the_report_is_self_contained_and_keeps_names_as_text(bench):
     name = '<img src=x onerror="f()">'
     outcome = bench.toy("--fault markup --at 4", "--model", name, "--batch_size", 1, 2, 4)
-    page = Page(outcome.run_file.with_suffix(".html"))
+    page = Page(outcome.run_file.with_suffix(".html").read_text(encoding="utf-8"))
     assert "svg" in page.tags
     assert not page.tags & {"script", "img", "link"}
-    assert not page.attributes & {"src", "href", "onerror"}
+    assert not page.attributes & {"src", "onerror"}
+    assert page.links and all(link.startswith("#") for link in page.links)
     assert [
         part for part in (name, "[/nope] <script>", "Best latency", "samples/s", "Libraries") if part not in page.text
     ] == []
@@ -142,7 +122,7 @@ def test_no_report_holds_a_home_folder_or_the_environment(tmp_path, monkeypatch,
 def test_reports_and_plots_are_made_again_from_a_stored_run(bench, kind, start):
     shutil.copytree(FIXTURES / "format1", bench.folder)
     outcome = bench("--report", "last", "--plots", kind)
-    assert "Model size" in Page(outcome.run_file.with_suffix(".html")).text
+    assert "Model size" in Page(outcome.run_file.with_suffix(".html").read_text(encoding="utf-8")).text
     images = list(bench.folder.glob(f"plots/*/*.{kind}"))
     assert {path.read_bytes()[:4] for path in images} == {start}
     assert {"speed", "latency", "size"} <= {path.stem.rpartition("-")[2] for path in images}

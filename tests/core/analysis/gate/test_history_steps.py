@@ -5,7 +5,7 @@ import math
 import random
 from pathlib import Path
 
-from veribench.core.analysis.gate.history_steps import change_points, find_steps, group_into_series
+from veribench.core.analysis.gate.history_steps import change_points, find_changes, group_into_series
 from veribench.core.analysis.gate.stored_runs import GateSettings, compare_runs
 from veribench.core.schema import System
 
@@ -86,6 +86,6 @@ def test_the_fast_readers_agree_with_reading_the_whole_history(cli):
     steps = [
         step.model_dump(mode="json")
         for series in group_into_series(whole)
-        for step in find_steps(series, GateSettings())
+        for step in find_changes(series, GateSettings())[0]
     ]
     assert (json.loads(cli("--history --format json")[1])["steps"], len(steps)) == (steps, 2)

@@ -8,6 +8,7 @@ from veribench.core.schema.profile import Ceilings, Work
 from veribench.utils.reports import limits
 from veribench.utils.reports.html_page import as_html
 from veribench.utils.reports.markdown_page import as_markdown
+from veribench.utils.reports.run_report import run_report
 from veribench.utils.reports.vega import vega_lite
 
 import pytest
@@ -75,8 +76,8 @@ def test_prefill_is_judged_by_compute_and_decoding_by_bandwidth():
     [(Work(gflop={"fp32": 15}, gb=0.1), "Winograd"), (Work(gflop={"fp32": 1}, gb=2), "fit in the cache")],
 )
 def test_a_share_over_100_percent_is_explained(work, word):
-    assert word in as_markdown(run(measured(work)))
-    assert word not in as_markdown(run(measured(Work(gflop={"fp32": 1}, gb=0.1))))
+    assert word in as_markdown(run_report(run(measured(work))))
+    assert word not in as_markdown(run_report(run(measured(Work(gflop={"fp32": 1}, gb=0.1)))))
 
 
 def test_the_roofline_has_the_cell_under_its_roof():
@@ -85,7 +86,7 @@ def test_the_roofline_has_the_cell_under_its_roof():
     assert (chart.marks[0].position, chart.marks[0].value) == pytest.approx((80, 80))
     assert (list(chart.roofs), chart.roofs["fp32"][1]) == (["fp32"], (10, 100))
     assert vega_lite(chart)["layer"][0]["encoding"]["y"]["scale"]["type"] == "log"
-    assert "Roofline of cpu with 2 threads" in as_html(run(result))
+    assert "Roofline of cpu with 2 threads" in as_html(run_report(run(result), with_charts=True))
 
 
 def test_findings_on_waiting_for_the_cpu_and_on_slow_inputs():

@@ -8,7 +8,7 @@ from veribench.core.schema import Profile, Ran, Spec
 from veribench.core.schema.cell_id import cell_id
 from veribench.core.schema.quality import Quality
 from veribench.core.schema.run import Duel
-from veribench.utils.reports.conclusion import conclusion, winner_sentences
+from veribench.utils.reports.conclusion import answer_blocks, ranking_decision
 from veribench.utils.reports.files import flatten_result
 from veribench.utils.reports.tables import label_columns
 
@@ -46,19 +46,25 @@ def test_ranks_show_speed_ups_and_ties_and_leave_out_failed_cells():
 
 def answer_to(*results):
     (ranking,) = rankings(results)
-    return " ".join(winner_sentences(ranking, None))
+    decision = ranking_decision(ranking)
+    return " ".join(decision.headlines + decision.details)
 
 
 @pytest.mark.parametrize(
     ("ms", "spread", "rounds", "said"),
     [
-        (11, 0.01, 3, "Best latency: pytorch m fp32 (unverified) cpu (unverified) b1, 10.0 ms."),
+        (
+            11,
+            0.01,
+            3,
+            "Fastest: pytorch m fp32 (unverified) cpu (unverified) b1, 100 samples/s, at a median of 10.0 ms.",
+        ),
         (10.1, 0.01, 3, "10.0 ms; a tie with onnx"),
         (10.1, 0.1, 3, "too close to call"),
         (14.1, 0.25, 3, "too close to call"),
         (10, 0, 1, "too close to call"),
         (14, 0, 1, "too close to call"),
-        (20, 0, 1, "b1, 10.0 ms."),
+        (20, 0, 1, "b1, 100 samples/s, at a median of 10.0 ms. It is the baseline, and 2.00x as fast as"),
     ],
 )
 def test_the_conclusion_says_faster_a_tie_or_too_close_to_call(ms, spread, rounds, said):
@@ -98,8 +104,8 @@ def test_the_best_cell_is_named_by_what_ran():
     slow = cell("fp32", 20, Ran(precision="fp32", device="cpu", evidence="observed"))
     fast = cell("int8_dynamic", 10, Ran(precision="fp32", device="cpu", evidence="configured"))
     (ranking,) = rankings([slow, fast])
-    lines = winner_sentences(ranking, None)
-    assert lines[0].startswith("Best latency: python fp32 (asked int8_dynamic, configured) cpu b1")
+    lines = ranking_decision(ranking).headlines
+    assert lines[0].startswith("Fastest: python fp32 (asked int8_dynamic, configured) cpu b1")
     assert [
         (label_columns(each)["Precision"], flatten_result(each)["precision_evidence"]) for each in (slow, fast)
     ] == [
@@ -137,7 +143,7 @@ def test_each_winning_file_names_its_model():
         each.model_copy(update={"id": cell_id(spec), "model": "n", "spec": spec})
         for each, spec in zip(results, specs, strict=True)
     ]
-    lines = conclusion(run(*results, *other), rankings(results + other), Path("run.json"))
+    lines = answer_blocks(run(*results, *other), rankings(results + other), Path("run.json"))[-1].lines
     assert [line.partition(":")[0] for line in lines[-2:]] == ["Winning file of m", "Winning file of n"]
 
 
