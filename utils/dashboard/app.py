@@ -9,7 +9,14 @@ from veribench.core.schema import HistoryEntry
 from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.drawing import show_blocks, show_text
 from veribench.utils.dashboard.fastest_page import show_fastest_page
-from veribench.utils.dashboard.index import CHUNK_ROWS, HistoryIndex, Selection, current_index, history_paths
+from veribench.utils.dashboard.index import (
+    CHUNK_ROWS,
+    HistoryIndex,
+    Selection,
+    current_index,
+    history_paths,
+    rows_where,
+)
 from veribench.utils.dashboard.machines_page import show_machines_page
 from veribench.utils.dashboard.slower_page import show_slower_page
 from veribench.utils.dashboard.trust_page import show_trust_page
@@ -110,7 +117,7 @@ def _apply_filters(rows: pd.DataFrame) -> Selection:
         runs &= rows["time"] >= since
     if until := widgets.pick_date("To (UTC)", "to"):
         runs &= rows["time"] < f"{until}U"  # U sorts after the T in any ISO time on that day
-    return Selection(rows[runs & cells], rows[runs])
+    return Selection(rows_where(rows, runs & cells), rows_where(rows, runs))
 
 
 def as_csv(index: HistoryIndex, rows: pd.DataFrame, names: Mapping[str, str] | None = None) -> str:

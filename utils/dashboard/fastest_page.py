@@ -8,7 +8,7 @@ from veribench.core.schema import HistoryEntry, Result, Run
 from veribench.core.schema.run import Duel
 from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.drawing import show_sections
-from veribench.utils.dashboard.index import HistoryIndex, Selection
+from veribench.utils.dashboard.index import HistoryIndex, Selection, rows_where
 from veribench.utils.reports.charts import chart_group
 from veribench.utils.reports.document import Footnote
 from veribench.utils.reports.run_report import run_sections
@@ -22,9 +22,9 @@ def show_fastest_page(index: HistoryIndex, selection: Selection) -> None:
     """Draw the report of the chosen model's newest cells on the chosen machine, as if they were one run."""
     model_rows = widgets.pick_model_and_machine(index, selection.rows)
     machine = model_rows["machine"].iloc[0]
-    every_cell = selection.every_cell[selection.every_cell["machine"] == machine]
+    every_cell = rows_where(selection.every_cell, selection.every_cell["machine"] == machine)
     entries = _with_rivals(index, every_cell, widgets.rows_of_model(every_cell, model_rows.iloc[0]))
-    chosen = set(selection.rows.loc[selection.rows["machine"] == machine, "id"])
+    chosen = set(selection.rows.loc[selection.rows["machine"] == machine, "id"].unique())
     # A speed-up must not depend on the filters, so the baselines are those of all the cells.
     hidden_baselines = [
         baseline
@@ -49,7 +49,7 @@ def _with_rivals(index: HistoryIndex, rows: pd.DataFrame, model_rows: pd.DataFra
     """Return the model's newest entries, and those of the other models that their runs set beside it."""
     entries = index.entries(widgets.newest_results(model_rows))
     groups = {(entry.run_id, chart_group(entry)) for entry in entries if chart_group(entry) != entry.model_key}
-    others = rows[rows["run_id"].isin({run_id for run_id, _ in groups}) & ~rows["id"].isin(model_rows["id"])]
+    others = rows[rows["run_id"].isin({run_id for run_id, _ in groups}) & ~rows["id"].isin(model_rows["id"].unique())]
     rivals = [
         entry for entry in index.entries(widgets.newest_results(others)) if (entry.run_id, chart_group(entry)) in groups
     ]

@@ -99,6 +99,11 @@ class HistoryIndex:
         return Run.model_validate({"run_id": first["run_id"], "results": entries} | fields), None
 
 
+def rows_where(rows: pd.DataFrame, mask: pd.Series) -> pd.DataFrame:
+    """Return the rows that the mask selects. If that is all of them, a long history is not copied."""
+    return rows if mask.all() else rows[mask]
+
+
 def _as_history_lines(run: Run, positions: Iterable[int]) -> Iterator[bytes]:
     """Return the run's results at `positions` as lines of a history."""
     time = run.finished_at or run.started_at or ""

@@ -13,7 +13,7 @@ from typing import Any
 from veribench.core.common.arguments import percentage
 from veribench.core.schema.axes import MODEL_KEY
 from veribench.utils.dashboard.drawing import show_text
-from veribench.utils.dashboard.index import HistoryIndex
+from veribench.utils.dashboard.index import HistoryIndex, rows_where
 from veribench.utils.reports.charts import model_title
 from veribench.utils.reports.html_page import dashboard_script
 from veribench.utils.reports.tables import run_name
@@ -162,7 +162,11 @@ def rows_of_model(rows: pd.DataFrame, model: pd.Series) -> pd.DataFrame:
 
 def _models(rows: pd.DataFrame) -> dict[str, tuple[str, ...]]:
     """Return each model's key by its title. Models that passed come first, newest first."""
-    models = rows.sort_values("status", key=lambda status: status == "PASS", kind="stable")
+    models = (
+        rows[[*MODEL_KEY, "status"]]
+        .drop_duplicates(keep="last")
+        .sort_values("status", key=lambda status: status == "PASS", kind="stable")
+    )
     models = models.drop_duplicates(list(MODEL_KEY), keep="last")[::-1]
     return {model_title(key): key for key in models[list(MODEL_KEY)].itertuples(index=False, name=None)}
 
@@ -196,7 +200,7 @@ def pick_model_and_machine(index: HistoryIndex, rows: pd.DataFrame) -> pd.DataFr
             default=machine,
             explain_absence=lambda key: f"There are no such results on {names.get(key, 'the machine in the link')}",
         )
-    return rows[rows["machine"] == chosen]
+    return rows_where(rows, rows["machine"] == chosen)
 
 
 def run_key(run_id: object, machine: object) -> str:

@@ -144,7 +144,7 @@ def ranking_decision(ranking: Ranking, max_latency_ms: float | None = None) -> D
         quality_sentence(result, _brief_name(result, with_batch=False) if len(judged) > 1 else "") for result in judged
     ]
     details += filter(None, [_speed_ups_sentence([ranking]), *_caveats(ranking)])
-    is_decided = not any(map(is_quality_undecided, judged)) and not any(lead.too_close for lead in ranking.leads)
+    is_decided = not any(map(export_refusal, judged)) and not any(lead.too_close for lead in ranking.leads)
     return Decision("good" if is_decided else "warning", headlines, details)
 
 

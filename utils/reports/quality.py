@@ -125,7 +125,8 @@ def quality_sentence(result: Result, name: str = "") -> str:
         verdict = "unchanged" if quality.verdict == "reference" else quality.verdict
         return f"{subject} is {verdict}: {describe_quality(quality, result.metrics)}."
     check = CHECKS_IN_WORDS.get(result.check_level or "")
-    return f"{subject} was not scored on data{f', {check}' if check else ''}."
+    advice = " Quantizing can change answers, so give --data before you deploy it." if result.was_quantized else ""
+    return f"{subject} was not scored on data{f', {check}' if check else ''}.{advice}"
 
 
 def _table(title: str, results: Sequence[Result]) -> Table:
