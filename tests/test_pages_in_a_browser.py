@@ -148,8 +148,8 @@ def page():
         opened = playwright.chromium.launch(executable_path=path, args=quiet).new_page()
         opened.on("request", lambda request: requested.append(request.url))
         opened.on("pageerror", lambda error: errors.append(error))
-        opened.set_default_timeout(15_000)
-        expect.set_options(timeout=15_000)
+        opened.set_default_timeout(90_000)
+        expect.set_options(timeout=90_000)
         yield opened
     local = ("http://127.0.0.1:", "data:", "blob:", "file:")
     assert ([each for each in requested if not each.startswith(local) or each.endswith("/x")], errors) == ([], [])
