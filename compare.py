@@ -25,9 +25,9 @@ from veribench.utils.options.flags import add_output_dir
 from veribench.utils.options.script_args import join_words
 from veribench.utils.reports.comparison import comparison_document
 from veribench.utils.reports.comparison_formats import FORMATS, show, show_refusal
+from veribench.utils.reports.labels import run_name
 from veribench.utils.reports.machines import hardware_mismatch
 from veribench.utils.reports.reproduce import add_settling_commands, program_command
-from veribench.utils.reports.tables import run_name
 from veribench.utils.reports.text import one_line
 from veribench.utils.results import HISTORY_FILE, read_run
 from veribench.utils.store.history_queries import entries_for_run_variance

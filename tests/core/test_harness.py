@@ -9,7 +9,7 @@ from pathlib import Path
 from veribench import api
 from veribench.core.harness import InferenceHarness
 from veribench.utils.models.scripts import inspect_script
-from veribench.utils.reports.tables import label_columns
+from veribench.utils.reports.labels import label_columns
 
 import pytest
 

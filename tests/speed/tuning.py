@@ -26,8 +26,8 @@ from veribench.core.scheduler.launcher import Launcher
 from veribench.core.scheduler.settling import latest_log_ratio, unrecorded_pair
 from veribench.utils.machine.system import fingerprint
 from veribench.utils.reports.export_choice import export_choices
+from veribench.utils.reports.labels import short_name
 from veribench.utils.reports.reproduce import reproduce_flags
-from veribench.utils.reports.tables import short_name
 
 from helpers import MINILM, ROOT, plan
 from labelled_data import fashion_classifier, fashion_folder, reviews, save_table

@@ -12,7 +12,7 @@ from veribench.core.schema import FORMAT, System
 from veribench.core.schema.replies import Diagnosis
 from veribench.utils.machine.system import find_python, fingerprint
 from veribench.utils.planning.backend import Backend
-from veribench.utils.reports import tables
+from veribench.utils.reports import labels, tables
 from veribench.utils.reports.private_paths import without_paths
 from veribench.utils.reports.terminal import make_console, print_line, print_note, print_table, print_unused_gpus
 
@@ -71,7 +71,7 @@ def _redact_paths(diagnosis: Diagnosis, python: str | None, locations: Iterable[
 
 def _print_tables(system: System, diagnoses: list[Diagnosis]) -> None:
     console = make_console()
-    print_line(console, tables.system_line(system), "dim")
+    print_line(console, labels.system_line(system), "dim")
     devices = [["cpu", system.cpu.name, format_size(system.memory_gb or 0), ""]]
     devices += [
         [gpu.device, gpu.name, format_size(gpu.memory_gb or 0), " ".join(gpu.precisions)] for gpu in system.gpus

@@ -21,8 +21,8 @@ from veribench.utils.models.lookup import is_sentence_transformer, resolve
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.plan import replan_cell
 from veribench.utils.reports.export_choice import ExportChoice, export_choices, models_without_a_choice
+from veribench.utils.reports.labels import short_name
 from veribench.utils.reports.model_card import MODEL_CARD, deployment_notes, render_model_card
-from veribench.utils.reports.tables import short_name
 from veribench.utils.reports.terminal import print_line
 
 from rich.console import Console

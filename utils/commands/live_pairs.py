@@ -21,8 +21,8 @@ from veribench.utils.options.request import Request
 from veribench.utils.options.script_args import join_words, split_words
 from veribench.utils.planning.backend import Backend
 from veribench.utils.planning.plan import Plan, make_plan
+from veribench.utils.reports.labels import planned_name
 from veribench.utils.reports.serving import describe_planned_traffic
-from veribench.utils.reports.tables import planned_name
 from veribench.utils.reports.terminal import make_console, print_line, print_note, print_unused_gpus
 
 # A side may give any setting of a request except these.

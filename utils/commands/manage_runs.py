@@ -15,7 +15,7 @@ from veribench.core.scheduler.cell_runner import log_dir
 from veribench.core.schema import Run
 from veribench.core.schema.tuning import TUNED_CONFIG
 from veribench.utils.commands.deletion import confirm_deletion, files_under, format_bytes, remove, total_bytes
-from veribench.utils.reports import tables
+from veribench.utils.reports import labels, tables
 from veribench.utils.reports.terminal import make_console, print_line, print_note, print_table
 from veribench.utils.reports.text import first_few
 from veribench.utils.results import HISTORY_FILE, read_run, run_lock_path, run_path
@@ -69,7 +69,7 @@ class StoredRun:
     def __str__(self) -> str:
         if not self.run:
             return f"Run {self.run_id}, which has no readable run file"
-        return f"Run {tables.run_name(self.run)}: {_model_names(self.run)}; {tables.status_summary(self.run)}"
+        return f"Run {labels.run_name(self.run)}: {_model_names(self.run)}; {labels.status_summary(self.run)}"
 
 
 def _model_names(run: Run) -> str:
@@ -99,9 +99,9 @@ def list_runs(output_dir: Path, as_json: bool) -> None:
             {
                 "Run": run.run_id,
                 "Tag": run.tag or "",
-                "Commit": tables.commit_label(run),
+                "Commit": labels.commit_label(run),
                 "Models": _model_names(run),
-                "Cells": tables.status_summary(run),
+                "Cells": labels.status_summary(run),
                 "Machine": run.system.given_name or run.system.machine_name or "",
                 "Size": format_bytes(size_bytes),
                 "Remark": remark,

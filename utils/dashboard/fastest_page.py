@@ -11,8 +11,8 @@ from veribench.utils.dashboard.drawing import show_sections
 from veribench.utils.dashboard.index import HistoryIndex, Selection, rows_where
 from veribench.utils.reports.charts import chart_group
 from veribench.utils.reports.document import Footnote
+from veribench.utils.reports.labels import short_name
 from veribench.utils.reports.run_report import run_sections
-from veribench.utils.reports.tables import short_name
 from veribench.utils.reports.text import first_few
 
 import pandas as pd

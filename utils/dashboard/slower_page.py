@@ -10,7 +10,7 @@ from veribench.core.schema import HistoryEntry, Run
 from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.drawing import show_blocks, show_sections, show_text
 from veribench.utils.dashboard.index import HistoryIndex, Selection
-from veribench.utils.reports import tables
+from veribench.utils.reports import labels, tables
 from veribench.utils.reports.comparison import comparison_document
 from veribench.utils.reports.document import Charts, Commands, Decision, Footnote, Section
 from veribench.utils.reports.machines import hardware_mismatch
@@ -50,7 +50,7 @@ def _show_over_time(index: HistoryIndex, rows: pd.DataFrame, gate: GateSettings)
     from veribench.core.analysis.gate.history_steps import group_into_series  # slow to import
 
     passes = (rows["status"] == "PASS").groupby(rows["id"]).sum().sort_values(ascending=False, kind="stable")
-    names = tables.distinct_names(index.entries(widgets.newest_results(rows)))
+    names = labels.distinct_names(index.entries(widgets.newest_results(rows)))
     rows = rows[rows["id"] == widgets.pick("Cell", "cell", list(passes.index), lambda key: names.get(key, key))]
     all_series = group_into_series(index.entries(rows.tail(MAX_RUNS)))  # one for each workload that the cell has had
     newest = rows.iloc[-1]

@@ -8,7 +8,7 @@ from veribench.core.schema import Result, Run
 from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.drawing import show_sections
 from veribench.utils.dashboard.index import HistoryIndex, Selection
-from veribench.utils.reports import charts, notes, run_report, serving, tables
+from veribench.utils.reports import charts, labels, notes, run_report, serving, tables
 from veribench.utils.reports.document import (
     ANSWER,
     Block,
@@ -41,7 +41,7 @@ def show_trust_page(index: HistoryIndex, selection: Selection) -> None:
         return
     options, names = (
         sorted(results, key=lambda key: results[key].status == "SKIP"),
-        tables.distinct_names(results.values()),
+        labels.distinct_names(results.values()),
     )
     with right:
         result = results[widgets.pick("Result", "result", options, lambda key: f"{results[key].status} {names[key]}")]
@@ -74,14 +74,14 @@ def show_trust_page(index: HistoryIndex, selection: Selection) -> None:
 def _verdict(result: Result) -> Decision:
     """Return the page's banner. It is green only for a pass that no check or verdict on quality leaves in doubt."""
     speed = (
-        [f"It ran at {tables.describe_speed(result)}."]
+        [f"It ran at {labels.describe_speed(result)}."]
         if has_valid_timings(result) and not is_load_test(result)
         else []
     )
     if result.status != "PASS":
         return Decision("bad" if result.status == "FAIL" else "neutral", [f"{result.status}: {result.reason}"], speed)
     checked = f"checked by {tables.CHECK_LEVEL_NAMES[result.check_level]}"
-    headline = f"PASS: {tables.describe_speed(result)}, {checked}." if speed else f"PASS: its replies were {checked}."
+    headline = f"PASS: {labels.describe_speed(result)}, {checked}." if speed else f"PASS: its replies were {checked}."
     missed = notes.missed_known_answers([result])
     tone: Tone = "warning" if missed or is_quality_undecided(result) or result.check_level == "finite" else "good"
     return Decision(tone, [headline, *missed], [quality_sentence(result)] if speed else [])

@@ -16,7 +16,7 @@ from veribench.utils.dashboard.drawing import show_text
 from veribench.utils.dashboard.index import HistoryIndex, rows_where
 from veribench.utils.reports.charts import model_title
 from veribench.utils.reports.html_page import dashboard_script
-from veribench.utils.reports.tables import run_name
+from veribench.utils.reports.labels import run_name
 from veribench.utils.reports.text import one_line
 
 import pandas as pd

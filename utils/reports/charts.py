@@ -23,9 +23,9 @@ from veribench.core.analysis.ranking.rankings import (
 )
 from veribench.core.schema import Result
 from veribench.utils.reports.document import Chart, Mark
+from veribench.utils.reports.labels import cell_label, common_params
 from veribench.utils.reports.quality import format_loss, format_quality_metric
 from veribench.utils.reports.serving import load_charts
-from veribench.utils.reports.tables import cell_label, common_params
 from veribench.utils.reports.text import first_few
 
 BARS_NOTE = (

@@ -26,9 +26,10 @@ from veribench.utils.reports.document import (
     Table,
     Tone,
 )
+from veribench.utils.reports.labels import build_label, distinct_names, run_name
 from veribench.utils.reports.notes import missed_known_answers
 from veribench.utils.reports.profiles import describe_layer_changes, difference_table
-from veribench.utils.reports.tables import build_label, distinct_names, make_table, noise_warning, run_name
+from veribench.utils.reports.tables import make_table, noise_warning
 from veribench.utils.reports.text import format_number
 
 LAYERS = "Layers that changed"

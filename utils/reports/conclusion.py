@@ -22,10 +22,10 @@ from veribench.utils.options.script_args import join_words
 from veribench.utils.reports import serving
 from veribench.utils.reports.document import Block, Decision, Sentences
 from veribench.utils.reports.export_choice import export_refusal
+from veribench.utils.reports.labels import cell_label, describe_gap, describe_speed, short_name
 from veribench.utils.reports.notes import problems_decision
 from veribench.utils.reports.quality import quality_sentence
 from veribench.utils.reports.reproduce import program_command, tuning_command
-from veribench.utils.reports.tables import cell_label, describe_gap, describe_speed, short_name
 from veribench.utils.reports.text import format_number, format_speed_up, format_speed_up_range
 
 MAX_NAMED = 3

@@ -10,8 +10,8 @@ from veribench.core.analysis.tuning.candidates import is_pruned
 from veribench.core.common.notices import WarningKind
 from veribench.core.schema import Result, Run
 from veribench.core.schema.quality import VERDICT_RULES_VERSION
+from veribench.utils.reports.labels import short_name
 from veribench.utils.reports.quality import explain_undecided
-from veribench.utils.reports.tables import short_name
 
 
 def export_refusal(result: Result) -> str | None:

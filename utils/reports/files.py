@@ -12,8 +12,8 @@ from veribench.core.common.files import write_atomically
 from veribench.core.schema import Result, Run
 from veribench.core.schema.axes import MAIN_AXES, OPTIONAL_AXES
 from veribench.utils.reports.input_shapes import list_inputs, shape_origins
+from veribench.utils.reports.labels import evidence_for
 from veribench.utils.reports.private_paths import without_paths
-from veribench.utils.reports.tables import evidence_for
 from veribench.utils.reports.text import escape_formula
 
 # The rows of a history's CSV begin with these columns.

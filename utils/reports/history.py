@@ -17,7 +17,7 @@ from veribench.utils.reports.comparison import (
     verdict_in_words,
 )
 from veribench.utils.reports.document import ANSWER, Chart, Charts, Decision, Mark, Report, Section, Tone
-from veribench.utils.reports.tables import build_label, run_name
+from veribench.utils.reports.labels import build_label, run_name
 
 
 def describe_step_cause(step: Step) -> str:

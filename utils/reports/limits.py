@@ -10,7 +10,8 @@ from veribench.core.common.notices import WarningKind
 from veribench.core.schema import Result
 from veribench.core.schema.profile import Ceilings, Work
 from veribench.utils.reports.document import Chart, Mark, Table
-from veribench.utils.reports.tables import cell_label, common_params, label_rows, make_table, short_name
+from veribench.utils.reports.labels import cell_label, common_params, label_rows, short_name
+from veribench.utils.reports.tables import make_table
 from veribench.utils.reports.text import first_few, format_number
 
 MAX_EXPLAINED = 6

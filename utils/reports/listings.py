@@ -7,7 +7,7 @@ from veribench.core.schema.tuning import tune_seconds
 from veribench.utils.config import presets, registry, torchvision_models
 from veribench.utils.models.file_kinds import file_endings
 from veribench.utils.planning.plan import Plan
-from veribench.utils.reports import tables
+from veribench.utils.reports import labels
 from veribench.utils.reports.document import Table
 from veribench.utils.reports.serving import describe_planned_traffic
 from veribench.utils.reports.terminal import print_line, print_note, print_table, print_unused_gpus
@@ -18,7 +18,7 @@ from rich.console import Console
 def print_plan_summary(console: Console, plan: Plan) -> None:
     """Print a summary of the plan: the system, the number of cells, the estimated time and the downloads."""
     print_unused_gpus(console, plan.system)
-    print_line(console, tables.system_line(plan.system), "dim")
+    print_line(console, labels.system_line(plan.system), "dim")
     for warning in plan.system.warnings:
         print_note(console, "warning", warning)
     skipped = sum(bool(cell.skip) for cell in plan.cells)

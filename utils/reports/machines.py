@@ -12,8 +12,9 @@ from veribench.core.schema import Result, Run, System
 from veribench.core.schema.cell_id import option_labels
 from veribench.utils.reports.charts import BARS_NOTE, headline_axis, median_mark
 from veribench.utils.reports.document import ANSWER, Chart, Charts, Decision, Footnote, Mark, Section, Table
+from veribench.utils.reports.labels import cell_label, describe_gap, run_name
 from veribench.utils.reports.serving import describe_budget
-from veribench.utils.reports.tables import cell_label, describe_gap, make_table, noise_warning, run_name
+from veribench.utils.reports.tables import make_table, noise_warning
 from veribench.utils.reports.text import format_number, format_speed_up, format_speed_up_range
 
 

@@ -16,9 +16,10 @@ from veribench.utils.options.script_args import join_words
 from veribench.utils.reports import quality
 from veribench.utils.reports.export_choice import ExportChoice
 from veribench.utils.reports.input_shapes import describe_batches, list_inputs
+from veribench.utils.reports.labels import run_name, short_name, system_line
 from veribench.utils.reports.private_paths import without_folders
 from veribench.utils.reports.reproduce import reproduce_flags
-from veribench.utils.reports.tables import CHECK_LEVEL_NAMES, run_name, short_name, system_line
+from veribench.utils.reports.tables import CHECK_LEVEL_NAMES
 from veribench.utils.reports.text import (
     escape_markdown,
     first_few,

@@ -10,7 +10,7 @@ from veribench.core.common.formatting import pluralize
 from veribench.core.common.notices import Fault, WarningKind
 from veribench.core.schema import Finding, Result
 from veribench.utils.reports.document import Decision, Log, Note
-from veribench.utils.reports.tables import name_without_batch, short_name
+from veribench.utils.reports.labels import name_without_batch, short_name
 from veribench.utils.reports.text import first_few, format_number, format_speed_up_range
 
 REASONS_IN_ANSWER = 3  # for failures, and as many again for skips

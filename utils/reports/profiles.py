@@ -7,7 +7,8 @@ from veribench.core.analysis.metrics.layers import LayerChange, compare_layers
 from veribench.core.analysis.ranking.rankings import Ranking
 from veribench.core.schema import Profile, Result
 from veribench.utils.reports.document import Table
-from veribench.utils.reports.tables import make_table, short_name
+from veribench.utils.reports.labels import short_name
+from veribench.utils.reports.tables import make_table
 from veribench.utils.reports.text import first_few, format_number
 
 ROWS_SHOWN = 5

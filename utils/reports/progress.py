@@ -11,7 +11,7 @@ from veribench.core.common.formatting import format_duration
 from veribench.core.scheduler.orchestrator import Progress
 from veribench.core.schema import Cell, Result
 from veribench.core.schema.run import Duel
-from veribench.utils.reports.tables import planned_name, short_name
+from veribench.utils.reports.labels import planned_name, short_name
 from veribench.utils.reports.terminal import print_line, print_note
 from veribench.utils.reports.text import format_number, one_line
 

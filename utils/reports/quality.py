@@ -15,7 +15,8 @@ from veribench.core.common.formatting import plural_of
 from veribench.core.schema import Result
 from veribench.core.schema.quality import Quality, QuantizationRecipe
 from veribench.utils.reports.document import Table
-from veribench.utils.reports.tables import label_rows, make_table, name_without_batch, short_name
+from veribench.utils.reports.labels import label_rows, name_without_batch, short_name
+from veribench.utils.reports.tables import make_table
 from veribench.utils.reports.text import first_few, format_number
 
 LOSS_COLUMN = "Loss (95%)"

@@ -10,13 +10,9 @@ from veribench.core.schema import Result
 from veribench.core.schema.axes import DEFAULTS
 from veribench.core.schema.run import Duel
 from veribench.utils.reports.document import Table
+from veribench.utils.reports.labels import label_rows, name_without_batch
 from veribench.utils.reports.quality import quality_columns, reference_note
-from veribench.utils.reports.tables import (
-    label_rows,
-    make_table,
-    name_without_batch,
-    server_setting_columns,
-)
+from veribench.utils.reports.tables import make_table, server_setting_columns
 from veribench.utils.reports.text import first_few, format_number, format_speed_up
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from veribench.core.analysis.ranking.rankings import Ranking, has_valid_timings, is_load_test, rank_run
 from veribench.core.schema import Result, Run
-from veribench.utils.reports import charts, limits, notes, profiles, quality, ranking_tables, serving, tables
+from veribench.utils.reports import charts, labels, limits, notes, profiles, quality, ranking_tables, serving, tables
 from veribench.utils.reports.conclusion import answer_blocks
 from veribench.utils.reports.document import (
     ANSWER,
@@ -40,11 +40,11 @@ def run_report(run: Run, run_file: Path | None = None, with_charts: bool = False
         *run_sections(run, run_file, with_charts),
     ]
     if with_charts:
-        sections = [*with_terms(sections), Section("System", [KeyValues(tables.system_rows(run.system))])]
+        sections = [*with_terms(sections), Section("System", [KeyValues(labels.system_rows(run.system))])]
     subtitle = ". ".join(
-        filter(None, [format_utc(run.started_at), tables.status_summary(run), tables.system_line(run.system)])
+        filter(None, [format_utc(run.started_at), labels.status_summary(run), labels.system_line(run.system)])
     )
-    report = Report(f"Veribench run {tables.run_name(run)}", subtitle, sections)
+    report = Report(f"Veribench run {labels.run_name(run)}", subtitle, sections)
     return map_strings(report, partial(without_paths, is_for_local_use=bool(run_file)))
 
 
@@ -82,7 +82,7 @@ def results_section(results: Sequence[Result]) -> Section:
     section = Section("Results", list(tables.result_tables(results)))
     if any(has_valid_timings(result) and not is_load_test(result) for result in results):
         section.blocks.append(Footnote(tables.MEDIANS_NOTE))
-    section.blocks.extend(map(Footnote, tables.evidence_notes(results)))
+    section.blocks.extend(map(Footnote, labels.evidence_notes(results)))
     return section
 
 

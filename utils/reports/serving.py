@@ -13,7 +13,7 @@ from veribench.core.schema import SERVING, Cell, Result, Spec
 from veribench.core.schema.axes import LOAD_AXES, OPTIONAL_AXES
 from veribench.core.schema.serving import Capacity
 from veribench.utils.config import registry
-from veribench.utils.reports import tables
+from veribench.utils.reports import labels, tables
 from veribench.utils.reports.document import Chart, Decision, Mark, Table
 from veribench.utils.reports.text import format_number
 
@@ -100,7 +100,7 @@ def _valid_figures(result: Result) -> dict[str, float]:
 def served_model_name(result: Result) -> str:
     """Return the served model's name and options, without the load."""
     spec = result.spec.model_copy(update=dict.fromkeys([*LOAD_AXES, "find_capacity"]))
-    name = tables.model_with_options(result.model, None, spec)
+    name = labels.model_with_options(result.model, None, spec)
     return f"{name} {spec.precision}" if spec.precision_info.is_gguf else name
 
 
@@ -155,8 +155,8 @@ def _describe_server(curve: Sequence[LoadPoint]) -> str | None:
     if not result:
         return None
     ran, metrics, prompt = result.ran, result.metrics, next(iter(result.inputs or ()), None)
-    labels = tables.label_columns(result)
-    precision, device = (labels[name.title()] if getattr(ran, name) else "unknown" for name in ("precision", "device"))
+    shown = labels.label_columns(result)
+    precision, device = (shown[name.title()] if getattr(ran, name) else "unknown" for name in ("precision", "device"))
     source = f" from {result.spec.data.name}" if result.spec.data else ""
     prompts = f"{prompt and prompt.name}s{source} of {metrics['prompt_tokens']:.0f} tokens"
     cached = f", {metrics['cached_prompt_percent']:.0f}% cached" if "cached_prompt_percent" in metrics else ""

@@ -20,9 +20,9 @@ from veribench.utils.reports.document import (
     Sentences,
     Table,
 )
+from veribench.utils.reports.labels import status_summary
 from veribench.utils.reports.private_paths import without_paths
 from veribench.utils.reports.table_layout import TablePart, lay_out_table
-from veribench.utils.reports.tables import status_summary
 from veribench.utils.reports.text import one_line
 
 from rich import box

@@ -17,10 +17,11 @@ from veribench.core.schema.run import Duel
 from veribench.core.schema.tuning import DropKind, Screening, Tuning, tune_seconds
 from veribench.utils.options.script_args import join_words
 from veribench.utils.reports.document import Decision, Table
+from veribench.utils.reports.labels import describe_speed, short_name
 from veribench.utils.reports.progress import SCORING_LINE_INTERVAL_S
 from veribench.utils.reports.quality import quality_sentence
 from veribench.utils.reports.reproduce import program_command
-from veribench.utils.reports.tables import describe_speed, make_table, short_name
+from veribench.utils.reports.tables import make_table
 from veribench.utils.reports.terminal import print_line
 from veribench.utils.reports.text import format_speed_up
 

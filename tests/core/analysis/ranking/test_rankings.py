@@ -10,7 +10,7 @@ from veribench.core.schema.quality import Quality
 from veribench.core.schema.run import Duel
 from veribench.utils.reports.conclusion import answer_blocks, ranking_decision
 from veribench.utils.reports.files import flatten_result
-from veribench.utils.reports.tables import label_columns
+from veribench.utils.reports.labels import label_columns
 
 import pytest
 
