@@ -21,7 +21,7 @@ from veribench.core.process.credentials import redact_secrets
 from veribench.core.schema import Result
 from veribench.utils.commands.exit_handling import exit_quickly, run_command
 from veribench.utils.commands.save_baseline import save_baseline
-from veribench.utils.options.flags import add_output_dir
+from veribench.utils.options.flags import add_output_dir, default_output_dir
 from veribench.utils.options.script_args import join_words
 from veribench.utils.reports.comparison import comparison_document
 from veribench.utils.reports.comparison_formats import FORMATS, show, show_refusal
@@ -182,7 +182,9 @@ def _compare_stored_runs(args: argparse.Namespace, gate: GateSettings) -> int:
     comparison = compare_runs(
         baseline, candidate, gate, entries_for_run_variance(histories, baseline, candidate, _warn)
     )
-    add_settling_commands(comparison, gate)
+    add_settling_commands(
+        comparison, gate, None if args.output_dir == user_path(default_output_dir()) else args.output_dir
+    )
     return _show_comparison(comparison, comparison.exit_code(args.strict), args)
 
 

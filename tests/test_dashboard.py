@@ -16,8 +16,8 @@ from veribench.utils.store.history_lines import make_history_entry
 import pytest
 from drawn_pages import Page
 
-from helpers import ROOT, card, made_up_system
-from made_up_runs import NOISY, QUIET, scaled
+from helpers import ROOT, TOY, card, made_up_system
+from made_up_runs import NOISY, QUIET, result_on, scaled
 from openai_mock import running
 from simulate import result, run
 
@@ -113,7 +113,7 @@ def test_a_step_in_the_history_names_its_build_and_links_to_its_two_runs(bench, 
     assert "The gate passes" in said(
         open_page(page="slower", tab="runs", baseline="day07@m1", candidate="day08@m1", threshold="80")
     )
-    assert "A step needs 6 runs to show, and this cell has 1." in said(open_page(page="slower", tag="build3"))
+    assert "a lasting change needs 6 runs to show, and this cell has 1." in said(open_page(page="slower", tag="build3"))
 
 
 def test_two_runs_get_the_verdicts_of_compare_py(bench, open_page, capsys):
@@ -254,6 +254,31 @@ def test_over_time_is_green_only_if_the_newest_runs_are_no_slower(bench, open_pa
     assert ("good" in dict(decisions)) == (tone == "good")
     assert compare.main(["--history", "--output-dir", str(bench.folder)]) == 0
     assert (headline in capsys.readouterr().out) == (tone == "warning")
+
+
+def test_one_earlier_spike_does_not_hide_two_slow_runs(bench, capsys):
+    for number, ms in enumerate([2, 4, 2, 2, 2, 2, 3.4, 3.4], 1):
+        store(bench.folder, run(result("c", [ms, ms * 1.01]), run_id=str(number)))
+    compare.main(["--history", "--format", "html"])
+    ((tone, text),) = Page(capsys.readouterr().out).decisions
+    assert (tone, "The newest 2 runs are slower" in text) == ("warning", True)
+
+
+def test_a_baseline_that_the_filters_hide_never_wins(bench, open_page):
+    times = {"fp32": 10, "fp16": 5, "bf16": 20}
+    store(
+        bench.folder,
+        run(*(result_on("cpu", precision=name, ms=[ms, ms * 1.01]) for name, ms in times.items()), run_id="1"),
+    )
+    hidden, best = (text for _, text in drawn(open_page(precision="bf16")).decisions)
+    assert hidden.startswith("The filters hide the fastest cell: pytorch m fp16")
+    assert best.startswith("Fastest: pytorch m bf16") and "0.50x as fast as the baseline" in best
+
+
+def test_the_command_after_a_slowdown_has_the_run_files_whole_paths(bench, open_page):
+    for ms in (1, 200):
+        bench.toy("", env={"TOY_MS": ms}).passed()
+    assert f"--script {TOY} " in open_page(page="slower").code[0].value
 
 
 def test_an_inconclusive_comparison_is_not_green_and_has_its_command(bench, open_page):

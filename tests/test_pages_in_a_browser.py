@@ -325,7 +325,7 @@ def test_the_chosen_model_and_machine_last_through_pages_tabs_and_the_back_butto
     for title, proof in {
         "Can I trust": "Measure it again",
         "Which machine?": "in common",
-        "Did it get": "A step needs",
+        "Did it get": "too early to tell",
     }.items():
         page.get_by_test_id("stSidebar").get_by_text(title).click()
         expect(page.get_by_text(proof).first).to_be_visible()

@@ -82,7 +82,10 @@ def _show_series(
     if trend := trend_decision(len(series), steps, slowdowns, gate.threshold):
         show_decision(trend)
     if slowdowns and is_current:
-        show_blocks([Commands("To measure it again", [measuring_command(series[-1], index.output_dir(rows.tail(1)))])])
+        newest = rows[rows["run_id"] == series[-1].run_id]
+        run, folder = index.run(newest)  # The history's paths are shortened, and a run file's are whole.
+        commands = [measuring_command(result, folder) for result in run.results if result.id == series[-1].id]
+        show_blocks([Commands("To measure it again", commands)] if folder else [])
     for step in sorted(steps, key=lambda step: step.time, reverse=True):
         show_decision(step_decision(step))
         _show_link_to_runs(step, rows["machine"].iloc[0])

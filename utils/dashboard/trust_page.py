@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from veribench.core.analysis.ranking.findings import findings
-from veribench.core.analysis.ranking.rankings import has_valid_timings, is_load_test, is_quality_undecided
+from veribench.core.analysis.ranking.rankings import has_valid_timings, is_load_test
 from veribench.core.schema import Result, Run
 from veribench.utils.dashboard import widgets
 from veribench.utils.dashboard.drawing import show_sections
 from veribench.utils.dashboard.index import HistoryIndex, Selection
 from veribench.utils.reports import charts, labels, notes, run_report, serving, tables
+from veribench.utils.reports.conclusion import tone_of
 from veribench.utils.reports.document import (
     ANSWER,
     Block,
@@ -19,7 +20,6 @@ from veribench.utils.reports.document import (
     KeyValues,
     Notes,
     Section,
-    Tone,
 )
 from veribench.utils.reports.quality import quality_sentence
 from veribench.utils.reports.reproduce import measuring_command
@@ -51,6 +51,7 @@ def show_trust_page(index: HistoryIndex, selection: Selection) -> None:
             Footnote("The run file is gone, so there are no samples to show. The history keeps each round's median.")
         )
     drawn = [*serving.load_charts([result] if result.capacity else []), *charts.sample_charts(result)]
+    caption = "With the same settings" if folder else "Without the run file its paths are shortened, so check them"
     show_sections(
         [
             Section(ANSWER, answer),
@@ -64,7 +65,7 @@ def show_trust_page(index: HistoryIndex, selection: Selection) -> None:
             run_report.search_section(run),
             Section(
                 "Measure it again",
-                [Commands("With the same settings", [measuring_command(result, index.output_dir(rows))])],
+                [Commands(caption, [measuring_command(result, index.output_dir(rows))])],
             ),
         ]
     )
@@ -80,11 +81,9 @@ def _verdict(result: Result) -> Decision:
     )
     if result.status != "PASS":
         return Decision("bad" if result.status == "FAIL" else "neutral", [f"{result.status}: {result.reason}"], speed)
-    checked = f"checked by {tables.CHECK_LEVEL_NAMES[result.check_level]}"
-    headline = f"PASS: {labels.describe_speed(result)}, {checked}." if speed else f"PASS: its replies were {checked}."
-    missed = notes.missed_known_answers([result])
-    tone: Tone = "warning" if missed or is_quality_undecided(result) or result.check_level == "finite" else "good"
-    return Decision(tone, [headline, *missed], [quality_sentence(result)] if speed else [])
+    headline = f"PASS: {labels.describe_speed(result)}." if speed else "PASS: the server's replies passed their checks."
+    details = [quality_sentence(result)] if speed else []
+    return Decision(tone_of([result]), [headline, *notes.missed_known_answers([result])], details)
 
 
 def _format_field(name: str, value: object) -> str:

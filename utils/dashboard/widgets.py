@@ -186,10 +186,12 @@ def pick_model_and_machine(index: HistoryIndex, rows: pd.DataFrame) -> pd.DataFr
     """Draw the choice of a model beside that of a machine which ran it, and return their rows."""
     names = machine_names(index.rows)
     # A link may name only a machine, or only one of its runs.
-    machine = st.query_params.get("on") or st.query_params.get("run", "").partition("@")[2]
+    run_id, _, machine_of_run = st.query_params.get("run", "").partition("@")
+    machine = st.query_params.get("on") or machine_of_run
+    linked = rows[rows["run_id"] == run_id] if run_id else rows[rows["machine"] == machine] if machine else rows[:0]
     left, right = st.columns(2)
     with left:
-        rows = pick_model(index, rows, next(iter(_models(rows[rows["machine"] == machine])), None) if machine else None)
+        rows = pick_model(index, rows, next(iter(_models(linked)), None))
     with right:
         options = list(rows["machine"].drop_duplicates(keep="last")[::-1])
         chosen = pick(

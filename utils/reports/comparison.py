@@ -266,7 +266,7 @@ def _speed_charts(comparison: Comparison, cells: Sequence[CellVerdict], names: d
             and any(c.metric == after.headline.name and c.change_percent is not None for c in cell.metrics)
         ):
             for side, result in (("before", before), ("after", after)):
-                if mark := median_mark(result, after.headline.name, f"{names[cell.id]}, {side}"):
+                if mark := median_mark(result, after.headline.name, f"{names[result.id]}, {side}"):
                     by_model[after.model, headline_axis(after)].append(replace(mark, group=side))
     for (model, axis), marks in by_model.items():
         yield Chart("bars", f"{model}, before and after", axis, marks)

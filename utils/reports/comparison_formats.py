@@ -52,7 +52,8 @@ def _print_text(report: Report) -> None:
         Section(each.title, [b if isinstance(b, Commands) else map_strings(b, without_paths) for b in each.blocks])
         for each in _brief_sections(report)
     )
-    answer.blocks.insert(1, Footnote(without_paths(report.subtitle)))
+    if report.subtitle:
+        answer.blocks.insert(1, Footnote(without_paths(report.subtitle)))
     terminal.print_sections(terminal.make_console(), [answer, *rest])
 
 

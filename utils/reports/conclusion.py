@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from veribench.core.analysis.metrics.readings import reported_headline, reported_value, typical_latency_ms
@@ -10,7 +10,6 @@ from veribench.core.analysis.ranking.gaps import SpeedComparer, SpeedGap
 from veribench.core.analysis.ranking.rankings import (
     Lead,
     Ranking,
-    configuration_key,
     is_load_test,
     is_quality_undecided,
     is_ranked_by_decoding,
@@ -20,7 +19,7 @@ from veribench.core.common.formatting import pluralize
 from veribench.core.schema import Result, Run
 from veribench.utils.options.script_args import join_words
 from veribench.utils.reports import serving
-from veribench.utils.reports.document import Block, Decision, Sentences
+from veribench.utils.reports.document import Block, Decision, Tone
 from veribench.utils.reports.export_choice import export_refusal
 from veribench.utils.reports.labels import cell_label, describe_gap, describe_speed, short_name
 from veribench.utils.reports.notes import problems_decision
@@ -33,26 +32,40 @@ MAX_UNRANKED = 12
 
 
 def answer_blocks(run: Run, rankings: Sequence[Ranking], run_file: Path | None = None) -> list[Block]:
-    """Return the blocks of a report's Answer section.
-
-    Pass `run_file` if the reader is at this machine. The sentences then name local files, such as the winning model.
-    """
-    next_steps = list(_how_to_settle(run, [lead for ranking in rankings for lead in ranking.leads], run_file))
+    """Return the decisions of a report's Answer section. Pass `run_file` if the reader is at this machine."""
     if run.tuning:
         from veribench.utils.reports.tuning import tuning_decision
 
         decisions = [tuning_decision(run, run_file)]
     else:
         decisions = _decisions(run, rankings)
-        if run_file and not run.config.get("export"):
-            next_steps = [*dict.fromkeys(_winning_files(rankings)), *next_steps]
-        lost = {result.spec.reference or result.spec.source: result for result in run.results if is_rejected(result)}
-        commands = filter(None, (tuning_command(result, run.config) for result in list(lost.values())[:MAX_NAMED]))
-        next_steps += [f"To search for a fast setting that keeps the quality: {command}" for command in commands]
     # However many models follow, what failed comes second.
     blocks: list[Block | None] = [*decisions[:1], problems_decision(run.results, rankings), *decisions[1:]]
-    answer = list(filter(None, blocks)) or [Decision("warning", ["No cell was measured."])]
-    return [*answer, Sentences(next_steps)] if next_steps else answer
+    return list(filter(None, blocks)) or [Decision("warning", ["No cell was measured."])]
+
+
+def next_steps(run: Run, rankings: Sequence[Ranking], run_file: Path | None = None) -> list[str]:
+    """Return the sentences that end a run's answer. Given `run_file`, they name local files, such as the winner's."""
+    lines = list(_how_to_settle(run, [lead for ranking in rankings for lead in ranking.leads], run_file))
+    if run.tuning:
+        return lines
+    files = dict.fromkeys(_winning_files(rankings)) if run_file and not run.config.get("export") else {}
+    lost = {result.spec.reference or result.spec.source: result for result in run.results if is_rejected(result)}
+    commands = filter(None, (tuning_command(result, run.config) for result in list(lost.values())[:MAX_NAMED]))
+    return [
+        *files,
+        *lines,
+        *(f"To search for a fast setting that keeps the quality: {command}" for command in commands),
+    ]
+
+
+def tone_of(results: Iterable[Result]) -> Tone:
+    """Return the tone of a decision for passing cells. It is good only if each is shown to give the right answers."""
+    is_in_doubt = any(
+        export_refusal(result) or result.check_level == "finite" or any(check.remark for check in result.checks)
+        for result in results
+    )
+    return "warning" if is_in_doubt else "good"
 
 
 def _decisions(run: Run, rankings: Sequence[Ranking]) -> list[Decision]:
@@ -60,9 +73,14 @@ def _decisions(run: Run, rankings: Sequence[Ranking]) -> list[Decision]:
     ranked = {place.result.id for ranking in rankings for place in (*ranking.places, *ranking.rejected)}
     unranked = [r for r in run.results if r.status == "PASS" and r.id not in ranked and not is_load_test(r)]
     leaders = [ranking.leads[-1].leader for ranking in rankings if ranking.leads]
+    limit_ms = run.config.get("max_latency_ms")
     decisions = [
         *_fastest_language_models([*leaders, *unranked]),
-        *(ranking_decision(ranking, run.config.get("max_latency_ms")) for ranking in rankings if ranking.places),
+        *(
+            ranking_decision(ranking, limit_ms)
+            for ranking in rankings
+            if ranking.leads or (limit_ms and ranking.places)
+        ),
         *([_unranked_decision(unranked)] if unranked else []),
         *serving.serving_decisions(run.results),
     ]
@@ -87,7 +105,7 @@ def _unranked_decision(results: Sequence[Result]) -> Decision:
     if len(results) > MAX_UNRANKED:
         details.append(f"The tables have {pluralize(len(results) - MAX_UNRANKED, 'more cell')}.")
     headlines = [f"{short_name(result)}: {describe_speed(result)}." for result in shown]
-    return Decision("warning" if any(map(is_quality_undecided, shown)) else "good", headlines, details)
+    return Decision(tone_of(shown), headlines, details)
 
 
 def _fastest_language_models(results: Sequence[Result]) -> Iterator[Decision]:
@@ -133,23 +151,21 @@ def ranking_decision(ranking: Ranking, max_latency_ms: float | None = None) -> D
         )
     unproven = _faster_but_undecided(ranking, max_latency_ms)
     headlines = [
-        f"{'Fastest' if result is unproven[0] else 'Lowest latency'}, but its quality is undecided: "
-        f"{short_name(result)}, {describe_speed(result)}.{_against_baseline(result, ranking, 'It')}"
-        for result in unproven
+        f"{title}, but its quality is undecided: {short_name(result)}, {describe_speed(result)}."
+        + _against_baseline(result, ranking, "It")
+        for title, result in unproven.items()
     ]
     headlines += _winner_sentences(ranking, max_latency_ms, " with proven quality" if unproven else "")
-    leaders = {lead.leader.id: lead.leader for lead in ranking.leads}.values()
-    judged = {configuration_key(result): result for result in (*unproven, *leaders)}.values()
-    details = [
-        quality_sentence(result, _brief_name(result, with_batch=False) if len(judged) > 1 else "") for result in judged
-    ]
+    named = (*unproven.values(), *(lead.leader for lead in ranking.leads))
+    judged = {_brief_name(result, with_batch=False): result for result in named}
+    details = [quality_sentence(result, name if len(judged) > 1 else "") for name, result in judged.items()]
     details += filter(None, [_speed_ups_sentence([ranking]), *_caveats(ranking)])
-    is_decided = not any(map(export_refusal, judged)) and not any(lead.too_close for lead in ranking.leads)
-    return Decision("good" if is_decided else "warning", headlines, details)
+    is_too_close = any(lead.too_close for lead in ranking.leads)
+    return Decision("warning" if is_too_close else tone_of(named), headlines, details)
 
 
-def _faster_but_undecided(ranking: Ranking, max_latency_ms: float | None) -> list[Result]:
-    """Return the cells that would win if their quality were shown to be kept: for throughput, and for latency."""
+def _faster_but_undecided(ranking: Ranking, max_latency_ms: float | None) -> dict[str, Result]:
+    """Return the cells that would win if their quality were shown to be kept, by the title that each would have."""
     comparer, found = SpeedComparer(), dict[str, Result]()
     undecided = [
         place.result
@@ -157,12 +173,13 @@ def _faster_but_undecided(ranking: Ranking, max_latency_ms: float | None) -> lis
         if is_quality_undecided(place.result)
         and (typical_latency_ms(place.result) or 0) <= (max_latency_ms or math.inf)
     ]
-    for lead in ranking.leads[::-1]:
+    for title, lead in zip(("Best latency", "Best throughput"), ranking.leads, strict=True):
         levels = {result.id: comparer.level(result, lead.metric) for result in (lead.leader, *undecided)}
         best = max([lead.leader, *undecided], key=lambda result: levels[result.id])
         if not is_quality_undecided(lead.leader) and best is not lead.leader:
-            found.setdefault(configuration_key(best), best)
-    return list(found.values())
+            found[title] = best
+    leads_in_both = len(found) == 2 and len({result.id for result in found.values()}) == 1
+    return {"Fastest": found["Best throughput"]} if leads_in_both else found
 
 
 def _winner_sentences(ranking: Ranking, max_latency_ms: float | None, condition: str) -> list[str]:

@@ -45,12 +45,17 @@ def trend_decision(
     """Return what a series of that many runs shows besides its steps. It is green only if nothing is in doubt."""
     if slowdowns:
         is_unusual = any(slowdown.is_unusual for slowdown in slowdowns)
-        doubt = "No earlier run was that slow" if is_unusual else "Some earlier run was as slow, so it may be noise"
+        doubt = (
+            "Earlier runs were seldom or never that slow"
+            if is_unusual
+            else "Earlier runs were often as slow, so it may be noise"
+        )
         rule = f"A lasting step needs {MIN_RUNS_PER_LEVEL} runs at each level, and must be clear of the noise."
         headlines = [f"{describe_slowdown(slowdown)}." for slowdown in slowdowns]
         return Decision("warning" if is_unusual else "neutral", headlines, [f"{doubt}. {rule}"])
     if runs < MIN_SERIES_RUNS:
-        return Decision("neutral", [f"A step needs {MIN_SERIES_RUNS} runs to show, and this cell has {runs}."])
+        needed = f"a lasting change needs {MIN_SERIES_RUNS} runs to show, and this cell has {runs}"
+        return Decision("neutral", [f"It is too early to tell: {needed}."])
     steady = f"No lasting step of over {threshold:g}% in {runs:,} runs, and the newest run is no slower than that."
     return None if steps else Decision("good", [steady])
 
@@ -72,6 +77,8 @@ def steps_document(
     causes, series = list(map(describe_step_cause, steps)), len(run_counts)
     unusual = [slowdown for slowdown in slowdowns if slowdown.is_unusual]
     notes = [f"{each.id}: {describe_slowdown(each)}. That is not a lasting step yet." for each in unusual]
+    if within_noise := len({each.id for each in slowdowns} - {each.id for each in unusual}):
+        notes.append(f"In {within_noise} series the newest run is past the threshold, but earlier runs often were too.")
     if too_short := sum(count < MIN_SERIES_RUNS for count in run_counts):
         notes.append(
             f"{too_short:d} of {series} series have under {MIN_SERIES_RUNS} runs, which is too few to show a step."
@@ -93,7 +100,7 @@ def steps_document(
         chart = changes_chart([(f"{step.id} since {run_name(step)}", step) for step in steps])
         sections += [Section("Steps", [table]), Section("Charts", [Charts("", [chart])])]
     return ComparisonDocument(
-        Report("Veribench history", "Lasting steps in the history", sections),
+        Report("Veribench history", "Lasting steps in the history" if steps else "", sections),
         cases=[
             JUnitCase(
                 f"{step.id} since {step.run_id}",

@@ -176,7 +176,7 @@ def _charts(results: Mapping[str, Sequence[Result]]) -> Iterator[Chart]:
             if is_capacity
             else (result.headline.name, headline_axis(result))
         )
-        if mark := median_mark(result, metric, f"{cell_label(result)} on {machine}"):
+        if mark := median_mark(result, metric, f"{_label(result)} on {machine}"):
             marks[is_alone, axis].append(replace(mark, group=machine, label=_users(result) if is_capacity else ""))
     for is_alone, axis in sorted(marks):
         title = "Cells that ran on one machine only" if is_alone else "The same cells on each machine"
@@ -212,9 +212,14 @@ def _ratios_table(results: Mapping[str, Sequence[Result]], against: str) -> Tabl
     return make_table("", [dict.fromkeys(columns, "") | row for row in rows], numeric, notes)
 
 
+def _label(result: Result) -> str:
+    """Return a cell's label without its model, whether or not the run on this machine had a --reference."""
+    return cell_label(result.model_copy(update={"spec": result.spec.model_copy(update={"reference": None})}))
+
+
 def _row_name(result: Result, metric: str) -> str:
     shape = result.figures_by_shape(result.headline.name).get(metric)
-    return f"{shape.series}, {cell_label(result)}" if shape else cell_label(result)
+    return f"{shape.series}, {_label(result)}" if shape else _label(result)
 
 
 def _ratio(result: Result, against: Result | None, metric: str) -> str:

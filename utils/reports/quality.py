@@ -22,7 +22,7 @@ from veribench.utils.reports.text import first_few, format_number
 LOSS_COLUMN = "Loss (95%)"
 CHECKS_IN_WORDS = {
     "known_answer": "but it passed a known-answer check",
-    "parity": "but its outputs match the original model's",
+    "parity": "but its outputs are within the parity bound of the original model's",
     "finite": "and its outputs are only known to be finite, which does not prove them right",
 }
 

@@ -13,7 +13,7 @@ from veribench.utils.reports.document import Table
 from veribench.utils.reports.labels import label_rows, name_without_batch
 from veribench.utils.reports.quality import quality_columns, reference_note
 from veribench.utils.reports.tables import make_table, server_setting_columns
-from veribench.utils.reports.text import first_few, format_number, format_speed_up
+from veribench.utils.reports.text import format_number, format_speed_up
 
 
 def _megabytes(result: Result, *names: str) -> str:
@@ -91,7 +91,7 @@ def _legend(ranking: Ranking, duels: Sequence[Duel]) -> list[str | None]:
     """Return the notes that explain a ranking's table."""
     results = [place.result for place in ranking.places]
     names = dict.fromkeys(map(name_without_batch, ranking.baselines))
-    parts = [f"Speed-up is over the baseline, {first_few(list(names), 3)}, at the same batch."] if names else []
+    parts = [f"Speed-up is over the baseline, {' or '.join(list(names)[:3])}, at the same batch."] if names else []
     if any(place.lowest_rank for place in ranking.places):
         parts.append("A range of ranks is too close to call.")
     if any(place.tied and not place.lowest_rank for place in ranking.places):

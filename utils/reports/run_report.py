@@ -7,7 +7,7 @@ from pathlib import Path
 from veribench.core.analysis.ranking.rankings import Ranking, has_valid_timings, is_load_test, rank_run
 from veribench.core.schema import Result, Run
 from veribench.utils.reports import charts, labels, limits, notes, profiles, quality, ranking_tables, serving, tables
-from veribench.utils.reports.conclusion import answer_blocks
+from veribench.utils.reports.conclusion import answer_blocks, next_steps
 from veribench.utils.reports.document import (
     ANSWER,
     Block,
@@ -34,11 +34,12 @@ def run_report(run: Run, run_file: Path | None = None, with_charts: bool = False
     Pass `run_file` for the terminal's report, which may name local files. `with_charts` adds the charts, the terms and
     the description of the system.
     """
-    gpu_notes = [Note("warning", "", str(gpu)) for gpu in run.system.unused_gpus]
-    sections = [
-        *([Section(GPU_SECTION, [Notes(gpu_notes)])] if gpu_notes else []),
-        *run_sections(run, run_file, with_charts),
-    ]
+    rankings = rank_run(run)
+    sections = run_sections(run, rankings, run_file, with_charts)
+    if lines := next_steps(run, rankings, run_file):
+        sections[0].blocks.append(Sentences(lines))
+    if gpu_notes := [Note("warning", "", str(gpu)) for gpu in run.system.unused_gpus]:
+        sections.insert(0, Section(GPU_SECTION, [Notes(gpu_notes)]))
     if with_charts:
         sections = [*with_terms(sections), Section("System", [KeyValues(labels.system_rows(run.system))])]
     subtitle = ". ".join(
@@ -48,9 +49,11 @@ def run_report(run: Run, run_file: Path | None = None, with_charts: bool = False
     return map_strings(report, partial(without_paths, is_for_local_use=bool(run_file)))
 
 
-def run_sections(run: Run, run_file: Path | None = None, with_charts: bool = False) -> list[Section]:
+def run_sections(
+    run: Run, rankings: Sequence[Ranking], run_file: Path | None = None, with_charts: bool = False
+) -> list[Section]:
     """Return the sections that report the run's results, from the answer down to the details. None is empty."""
-    results, rankings = run.results, rank_run(run)
+    results = run.results
     sections = [
         Section(ANSWER, answer_blocks(run, rankings, run_file)),
         Section("Ranking", [*filter(None, (ranking_tables.ranking_table(each, run.duels) for each in rankings))]),

@@ -25,6 +25,7 @@ MIN_SERIES_RUNS = 2 * MIN_RUNS_PER_LEVEL
 MIN_NOISE = 0.005
 STEP_SIGMAS = 5.5  # a step must be this many standard errors high
 MAX_RECENT_RUNS = 5
+UNUSUAL_CHANCE = 0.05  # of drawing that many runs from the earlier ones, and finding them all as slow
 FIELDS_FROM_FIRST_RUN = (
     "id",
     "machine",
@@ -64,7 +65,7 @@ class RecentSlowdown(Change):
     id: str
     runs: int
     earlier_runs: int
-    is_unusual: bool  # none of the earlier runs was as slow as the newest one
+    is_unusual: bool  # so few of the earlier runs were as slow that noise hardly explains it
 
 
 def change_points(logs: Sequence[float], threshold: float) -> list[int]:
@@ -174,7 +175,7 @@ def _recent_slowdown(
                 id=newest.id,
                 runs=runs,
                 earlier_runs=len(costs) - runs,
-                is_unusual=bool(costs[-1] > costs[:-runs].max()),
+                is_unusual=bool(np.mean(costs[:-runs] >= costs[-runs:].min()) ** runs <= UNUSUAL_CHANCE),
             )
     return None
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -145,11 +145,13 @@ def rankings(
     include_single_cells: bool = False,
     duels: Iterable[Duel] = (),
     alpha: float = significance.ALPHA,
+    cannot_lead: Container[str] = (),
 ) -> list[Ranking]:
     """Return a ranking for each group of cells that do the same work.
 
     A failed cell gets no rank. Nor does a kernel, which has a figure for each shape, or a server, which has one for
     each load. A group of one cell is left out, unless there is a latency limit or `include_single_cells` is set.
+    `cannot_lead` has the ids of cells that are there only to be compared with.
     """
     groups: defaultdict[tuple[str, ...], list[Result]] = defaultdict(list)
     results = list(results)
@@ -164,7 +166,7 @@ def rankings(
             groups[_work_key(result, swept)].append(result)
     comparer = SpeedComparer(duels, alpha)
     return [
-        _rank_model(members, max_latency_ms, comparer)
+        _rank_model(members, max_latency_ms, comparer, cannot_lead)
         for members in groups.values()
         if len(members) > 1 or max_latency_ms or include_single_cells
     ]
@@ -212,6 +214,7 @@ def _baseline(same_batch: list[Result]) -> Result | None:
     A language model is often not run in fp32, so its first eager cell that is not quantized also serves.
     """
     originals = [cell for cell in same_batch if cell.spec.reference in (None, cell.spec.source)]
+    originals.sort(key=lambda cell: cell.spec.threads is not None)  # One with fewer threads would flatter the others.
     choices = [cell for cell in originals if cell.quality and cell.quality.verdict == "reference"]
     choices += [cell for cell in originals if cell.variant == "eager" and cell.precision == "fp32"]
     choices += [
@@ -239,7 +242,9 @@ def _places(same_batch: list[Result], comparer: SpeedComparer) -> list[RankedCel
     return sorted(places, key=lambda place: place.rank) if has_live_result else places
 
 
-def _rank_model(timed: list[Result], max_latency_ms: float | None, comparer: SpeedComparer) -> Ranking:
+def _rank_model(
+    timed: list[Result], max_latency_ms: float | None, comparer: SpeedComparer, cannot_lead: Container[str]
+) -> Ranking:
     """Return the ranking of cells that do the same work.
 
     A leader must be within the latency limit. One whose quality is undecided leads only if no other cell can.
@@ -254,7 +259,8 @@ def _rank_model(timed: list[Result], max_latency_ms: float | None, comparer: Spe
     )
     members = [result for result in timed if not is_rejected(result)]
 
-    eligible = [cell for cell in members if (typical_latency_ms(cell) or 0) <= (max_latency_ms or math.inf)]
+    eligible = [cell for cell in members if cell.id not in cannot_lead]
+    eligible = [cell for cell in eligible if (typical_latency_ms(cell) or 0) <= (max_latency_ms or math.inf)]
     eligible = [cell for cell in eligible if not is_quality_undecided(cell)] or eligible
     leads = [_find_lead(eligible, metric, comparer) for metric in (LATENCY, headline) if eligible]
     winner = configuration_key(leads[-1].leader) if leads else None

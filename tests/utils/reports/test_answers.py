@@ -68,6 +68,24 @@ def test_a_faster_cell_whose_quality_is_undecided_leads_the_answer():
     assert (tone, text.startswith("Fastest: onnx m fp32"), "undecided" in text) == ("good", True, False)
 
 
+def test_an_undecided_cell_that_leads_only_in_latency_is_not_called_the_fastest():
+    cells = [
+        cell(30, verdict="reference"),
+        cell(40, batch=8, verdict="reference"),
+        cell(10, "int8", verdict="undecided"),
+    ]
+    assert page_of(*cells).decisions[0][1].startswith("Best latency, but its quality is undecided: onnx m int8")
+
+
+@pytest.mark.parametrize(
+    ("fields", "tone"),
+    [({}, "good"), ({"check_level": "finite"}, "warning"), ({"was_quantized": True}, "warning")],
+)
+def test_a_winner_is_green_only_if_it_is_shown_to_be_right(fields, tone):
+    winner = cell(10, "fp16", **{"check_level": "parity"} | fields)
+    assert [page_of(*cells).decisions[0][0] for cells in ([winner], [winner, cell(30)])] == [tone, tone]
+
+
 def test_rejected_cells_are_in_the_answer_with_their_reason_and_speed_and_without_their_log():
     cells = [cell(60 * n, batch=n, verdict="reference") for n in (1, 2)]
     cells += [cell(10 * n, "int8", n, verdict="lost", loss=7) for n in (1, 2)]

@@ -8,7 +8,7 @@ from veribench.core.schema import Profile, Ran, Spec
 from veribench.core.schema.cell_id import cell_id
 from veribench.core.schema.quality import Quality
 from veribench.core.schema.run import Duel
-from veribench.utils.reports.conclusion import answer_blocks, ranking_decision
+from veribench.utils.reports.conclusion import next_steps, ranking_decision
 from veribench.utils.reports.files import flatten_result
 from veribench.utils.reports.labels import label_columns
 
@@ -143,7 +143,7 @@ def test_each_winning_file_names_its_model():
         each.model_copy(update={"id": cell_id(spec), "model": "n", "spec": spec})
         for each, spec in zip(results, specs, strict=True)
     ]
-    lines = answer_blocks(run(*results, *other), rankings(results + other), Path("run.json"))[-1].lines
+    lines = next_steps(run(*results, *other), rankings(results + other), Path("run.json"))
     assert [line.partition(":")[0] for line in lines[-2:]] == ["Winning file of m", "Winning file of n"]
 
 
