@@ -74,7 +74,7 @@ def test_a_model_from_a_notebook_is_measured_in_workers_and_shown_as_a_table():
     told = [(r["model"], r["status"], r["batch_size"], r["check_level"]) for r in run["results"]]
     assert told == [("Net", "PASS", 4, "finite"), ("Net", "PASS", 4, "parity")]
     assert pid not in [result["rounds"][0]["pid"] for result in run["results"]]
-    assert ">x 4x8, scale 1</td>" in html
+    assert "Inputs: x 4x8, scale 1" in html
 
 
 @pytest.mark.model

@@ -72,8 +72,8 @@ def test_a_plugins_cells_are_checked_and_ranked_beside_the_built_in_ones(bench, 
     assert found["slow", "cpu", 2]["reason"].startswith("check failed: parity (relative error 2,")
     assert found["slow", "abacus:1", 1]["reason"] == "slow finds no device abacus:1 here (found: cpu, abacus)"
     assert found["onnx", "abacus", 1]["reason"] == "ONNX Runtime has no device abacus; it runs on cpu, cuda, mps"
-    ranked = outcome.out.partition("m.onnx: ranked")[2].partition("Best latency")[0]
-    assert [line.split()[3] for line in ranked.splitlines() if line.split()[:1] == ["1"]] == ["onnx", "slow", "slow"]
+    ranked = outcome.out.partition("m.onnx: ranked")[2].partition("Speed-up is over")[0].partition("\n\n")[0]
+    assert [line.split()[2] for line in ranked.splitlines() if line.split()[:1] == ["1"]] == ["onnx", "slow", "slow"]
 
 
 def test_installing_a_plugin_changes_no_preset(bench, env):

@@ -34,7 +34,8 @@ def test_other_model_files_are_ranked_against_the_reference(bench, compare):
     assert outcome.code == 1
     assert outcome.err.count("scoring 0 of") == 3  # and not for each batch size
 
-    ranking = outcome.out.partition("ranked by median speed")[2].partition("Speed-up is over")[0].strip().splitlines()
+    ranking = outcome.out.partition("ranked by median speed")[2].partition("Speed-up is over")[0].strip()
+    ranking = ranking.partition("\n\n")[0].splitlines()  # Columns that do not fit follow in a second table.
     assert [line.split()[1:3] for line in ranking[-2:]] == [["rejected", "far.onnx"]] * 2
     assert "Quality against speed" in outcome.run_file.with_suffix(".html").read_text()
     rows = csv.DictReader(outcome.run_file.with_suffix(".csv").open())
