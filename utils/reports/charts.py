@@ -231,8 +231,8 @@ def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
     for metric, (title, axis, scale) in by_batch.items():
         marks = [
             Mark(label(r, with_batch=False), r.batch_size, scale * (reported_value(r, metric) or 0))
-            for r in results
-            if metric in r.metrics
+            for r in sorted(results, key=lambda result: result.batch_size or 0)
+            if metric in r.metrics and r.batch_size
         ]
         if len({mark.position for mark in marks}) > 1:
             charts.append(Chart("lines", f"{title} against batch size", axis, marks, "batch size", "ordinal"))
