@@ -73,12 +73,12 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(bench):
     outcome = bench.toy("--fault markup --at 4", "--model", name, "--batch_size", 1, 2, 4)
     page = Page(outcome.run_file.with_suffix(".html").read_text(encoding="utf-8"))
     assert "svg" in page.tags
+    winner = page.decisions[0][1]  # Noise decides whether one cell leads in both latency and throughput.
+    assert winner.startswith(("Best latency: ", "Fastest: ")) and name in winner
     assert not page.tags & {"script", "img", "link"}
     assert not page.attributes & {"src", "onerror"}
     assert page.links and all(link.startswith("#") for link in page.links)
-    assert [
-        part for part in (name, "[/nope] <script>", "Best latency", "samples/s", "Libraries") if part not in page.text
-    ] == []
+    assert [part for part in (name, "[/nope] <script>", "samples/s", "Libraries") if part not in page.text] == []
 
 
 def test_markup_in_names_and_reasons_is_escaped(bench):
