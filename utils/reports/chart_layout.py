@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from veribench.utils.reports.document import Chart, Mark
-from veribench.utils.reports.text import format_number
+from veribench.utils.reports.text import format_interval, format_number
 
 # This is the colour-blind-safe Okabe-Ito palette, without the shades that vanish on white or on black.
 PALETTE = ["#3B8BC8", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#8C8C8C"]
@@ -47,7 +47,7 @@ def lay_out_bar(mark: Mark, chart: Chart) -> Bar:
         is_clipped=(low < first, high > last),
         rules=[percent(position) for position, _ in chart.rules],
         figure=mark.label or format_number(mark.value),
-        interval_text=f"({format_number(low)} to {format_number(high)})" if mark.interval and not mark.label else "",
+        interval_text=f"({format_interval(mark.interval)})" if mark.interval and not mark.label else "",
     )
 
 

@@ -6,7 +6,6 @@ Each chart or panel shows one metric, so figures with different units never shar
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from veribench.core.analysis.metrics.definitions import DEVICE_MEMORY_METRICS, QUALITY_METRICS
 from veribench.core.analysis.metrics.readings import reported_headline, reported_value
@@ -23,7 +22,7 @@ from veribench.core.analysis.ranking.rankings import (
 )
 from veribench.core.schema import Result
 from veribench.utils.reports.document import Chart, Mark
-from veribench.utils.reports.labels import cell_label, common_params
+from veribench.utils.reports.labels import cell_label, labeller_for
 from veribench.utils.reports.quality import format_loss, format_quality_metric
 from veribench.utils.reports.serving import load_charts
 from veribench.utils.reports.text import first_few
@@ -34,12 +33,6 @@ BARS_NOTE = (
 )
 MAX_SAMPLES_DRAWN = 2000
 SLOWEST_DRAWN = 100  # each round's slowest samples are drawn on top of that limit
-
-
-def _labeller(results: Sequence[Result], *without: str) -> Callable[..., str]:
-    """Return a `cell_label` for these results, which names their models if they differ and omits what they share."""
-    has_several_models = len({result.model for result in results}) > 1
-    return partial(cell_label, without=[*common_params(results), *without], with_model=has_several_models)
 
 
 def headline_axis(result: Result) -> str:
@@ -87,7 +80,7 @@ def _param_charts(results: Sequence[Result], name: str) -> list[Chart]:
     if any(result.spec.is_paced for result in points):
         metrics["cpu_time_ms"] = "CPU time", "ms a call (lower is better)"
     metrics |= dict.fromkeys(["ttft_ms", "ttft_p50_ms"], ("Time to first token", in_ms))
-    charts, label = [], _labeller(results, name)
+    charts, label = [], labeller_for(results, name)
     for metric, (title, axis) in metrics.items():
         marks = [
             replace(mark, group=label(result), position=size_params(result)[name])
@@ -113,7 +106,8 @@ def _same_size_charts(results: Sequence[Result]) -> list[Chart]:
 def _llm_chart(results: Sequence[Result]) -> Chart:
     """Return the chart of a language model's files and settings, with a panel each for speed, memory and quality."""
     ordered = sorted(results, key=lambda result: (is_rejected(result), -(reported_headline(result) or 0)))
-    labels = [_labeller(results)(r) + _quality_remark(r) for r in ordered]
+    label_of = labeller_for(results)
+    labels = [label_of(r) + _quality_remark(r) for r in ordered]
 
     def panel(title: str, axis: str, metrics: Sequence[str], scale: float = 1) -> Chart:
         """Return a panel that shows, for each cell, the first of the metrics that it has."""
@@ -147,7 +141,7 @@ def _quality_remark(result: Result) -> str:
 
 def _quality_charts(results: Sequence[Result]) -> list[Chart]:
     """Return the chart of quality loss against speed, or nothing if there are no two groups to compare."""
-    label = _labeller(results)
+    label = labeller_for(results)
     scored = [
         (r, r.quality, speed.value)
         for r in results
@@ -179,7 +173,7 @@ def _speed_charts(results: Sequence[Result]) -> list[Chart]:
             for r, m, shape in shapes
         )
         return [Chart("bars", "Speed by shape", headline_axis(first), list(marks))]
-    label = _labeller(results)
+    label = labeller_for(results)
 
     def bars(title: str, axis: str, metric: str, descending: bool = False) -> Chart:
         marks = (median_mark(r, metric, label(r) + _quality_remark(r)) for r in results)
@@ -208,7 +202,7 @@ def trade_off_charts(results: Sequence[Result]) -> list[Chart]:
 
     A chart is left out if it would have only one configuration or one batch size.
     """
-    first, charts, label = results[0], list[Chart](), _labeller(results)
+    first, charts, label = results[0], list[Chart](), labeller_for(results)
     if is_load_test(first):
         return charts
     results = [result for result in results if not is_rejected(result) and result.headline == first.headline]

@@ -17,16 +17,15 @@ FORMATS = ("text", "markdown", "html", "json", "junit")
 
 def show(document: ComparisonDocument, format_name: str) -> None:
     """Print the document in one of the FORMATS. Private paths are removed from all but JSON."""
-    shareable = map_strings(replace(document, data={}), without_paths)
     match format_name:
         case "json":
             print(json.dumps(document.data, indent=2, allow_nan=False))
         case "junit":
-            print(_as_junit(shareable))
+            print(_as_junit(map_strings(replace(document, data={}), without_paths)))
         case "html":
-            _print_html(shareable.report)
+            _print_html(map_strings(document.report, without_paths))
         case "markdown":
-            print(_as_comment(shareable.report))
+            print(_as_comment(map_strings(document.report, without_paths)))
         case _:
             _print_text(document.report)
 

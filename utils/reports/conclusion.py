@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from veribench.core.analysis.metrics.readings import reported_headline, reported_value, typical_latency_ms
@@ -174,8 +175,7 @@ def _faster_but_undecided(ranking: Ranking, max_latency_ms: float | None) -> dic
         and (typical_latency_ms(place.result) or 0) <= (max_latency_ms or math.inf)
     ]
     for title, lead in zip(("Best latency", "Best throughput"), ranking.leads, strict=True):
-        levels = {result.id: comparer.level(result, lead.metric) for result in (lead.leader, *undecided)}
-        best = max([lead.leader, *undecided], key=lambda result: levels[result.id])
+        best = max([lead.leader, *undecided], key=partial(comparer.level, metric=lead.metric))
         if not is_quality_undecided(lead.leader) and best is not lead.leader:
             found[title] = best
     leads_in_both = len(found) == 2 and len({result.id for result in found.values()}) == 1

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
+from functools import partial
 from typing import Protocol
 
 from veribench.core.analysis.metrics.readings import reported_headline, reported_value, typical_latency_ms
@@ -112,10 +113,12 @@ def cell_label(result: Result, with_batch: bool = True, without: Container[str] 
     return " ".join(filter(None, [labels["Framework"], labels["Precision"], labels["Device"], details, batch]))
 
 
-def common_params(results: Sequence[Result]) -> list[str]:
-    """Return the names of the workload's parameters that have one value in all the results, which labels can omit."""
+def labeller_for(results: Sequence[Result], *without: str) -> Callable[..., str]:
+    """Return a `cell_label` for these results, which names their models if they differ and omits shared parameters."""
     first = results[0].spec.params
-    return [name for name, value in first.items() if all(result.spec.params.get(name) == value for result in results)]
+    shared = [name for name, value in first.items() if all(result.spec.params.get(name) == value for result in results)]
+    has_several_models = len({result.model for result in results}) > 1
+    return partial(cell_label, without=[*shared, *without], with_model=has_several_models)
 
 
 def describe_speed(result: Result) -> str:
@@ -131,10 +134,17 @@ def describe_speed(result: Result) -> str:
     return f"{rate}, at a median of {format_number(typical_latency_ms(result))} ms"
 
 
-def describe_gap(gap: SpeedGap, rival: str) -> str:
-    """Return the end of a sentence that gives a speed relative to `rival`, with its confidence interval."""
-    interval = " to ".join(format_speed_up(math.exp(bound)) for bound in gap.interval or ())
+def format_gap_interval(gap: SpeedGap) -> str:
+    """Return a gap's confidence interval as speed-ups, such as "1.90x to 2.10x", or "" if it has none."""
+    return " to ".join(format_speed_up(math.exp(bound)) for bound in gap.interval or ())
+
+
+def describe_gap(gap: SpeedGap, rival: str, source: str = "") -> str:
+    """Return the end of a sentence that gives a speed relative to `rival`, with its interval and any `source`."""
+    interval = format_gap_interval(gap)
     evidence = f"95% confidence interval {interval}" if interval else "one round gives no interval"
+    if source:
+        evidence += f"; from {source}"
     return f"{format_speed_up(math.exp(gap.change))} as fast as {rival} ({evidence})."
 
 

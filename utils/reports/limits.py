@@ -10,7 +10,7 @@ from veribench.core.common.notices import WarningKind
 from veribench.core.schema import Result
 from veribench.core.schema.profile import Ceilings, Work
 from veribench.utils.reports.document import Chart, Mark, Table
-from veribench.utils.reports.labels import cell_label, common_params, label_rows, short_name
+from veribench.utils.reports.labels import label_rows, labeller_for, short_name
 from veribench.utils.reports.tables import make_table
 from veribench.utils.reports.text import first_few, format_number
 
@@ -152,11 +152,10 @@ def roofline_charts(results: Iterable[Result]) -> list[Chart]:
 
 def _roofline(device: str, cells: list[tuple[Result, Work, Ceilings]]) -> Chart:
     """Return a chart of speed against arithmetic intensity, under the roof of each main number type of the cells."""
-    has_several_models = len({result.model for result, _, _ in cells}) > 1
-    shared_params = common_params([result for result, _, _ in cells])
+    label = labeller_for([result for result, _, _ in cells])
     marks = [
         Mark(
-            cell_label(result, without=shared_params, with_model=has_several_models),
+            label(result),
             work.total_gflop / (work.gb or 1),
             1000 * work.total_gflop / (work.ms or 1),
         )

@@ -12,7 +12,7 @@ from veribench.core.schema import Result, Run, System
 from veribench.core.schema.cell_id import option_labels
 from veribench.utils.reports.charts import BARS_NOTE, headline_axis, median_mark
 from veribench.utils.reports.document import ANSWER, Chart, Charts, Decision, Footnote, Mark, Section, Table
-from veribench.utils.reports.labels import cell_label, describe_gap, run_name
+from veribench.utils.reports.labels import cell_label, describe_gap, format_gap_interval, run_name
 from veribench.utils.reports.serving import describe_budget
 from veribench.utils.reports.tables import make_table, noise_warning
 from veribench.utils.reports.text import format_number, format_speed_up, format_speed_up_range
@@ -229,5 +229,4 @@ def _ratio(result: Result, against: Result | None, metric: str) -> str:
     if (reason := _why_not_comparable(result, against)) or result.spec.find_capacity:
         return reason or ""
     gap = _gap(result, against, metric)
-    interval = " to ".join(format_speed_up(math.exp(bound)) for bound in gap.interval or ())
-    return f"{format_speed_up(math.exp(gap.change))} ({interval or 'one round'})"
+    return f"{format_speed_up(math.exp(gap.change))} ({format_gap_interval(gap) or 'one round'})"

@@ -77,12 +77,10 @@ def _one_per_scoring(results: Iterable[Result]) -> list[Result]:
         (result.spec.key_ignoring("batch_size", "threads", "rate", "batching"), _scored_batch(result)): result
         for result in results
     }
-    return list(map(_untimed, by_scoring.values()))
-
-
-def _untimed(result: Result) -> Result:
-    """Return the result without the settings that concern only its timing, for its name."""
-    return result.model_copy(update={"spec": result.spec.model_copy(update={"rate": None, "batching": None})})
+    return [
+        result.model_copy(update={"spec": result.spec.model_copy(update={"rate": None, "batching": None})})
+        for result in by_scoring.values()
+    ]
 
 
 def _scored_batch(result: Result) -> int | None:

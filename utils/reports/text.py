@@ -49,6 +49,11 @@ def format_number(value: float | None) -> str:
     return f"{value:,.{decimals}f}"
 
 
+def format_interval(interval: tuple[float, float]) -> str:
+    """Format the two ends of an interval, such as "39.0 to 41.0"."""
+    return " to ".join(map(format_number, interval))
+
+
 def format_speed_up(ratio: float | None) -> str:
     """Format a ratio of speeds, such as "1.25x". None gives ""."""
     if not ratio:

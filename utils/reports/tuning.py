@@ -1,6 +1,5 @@
 """Shows a --tune search: its space before it starts, its progress, and its answer with what was dropped."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,13 +16,12 @@ from veribench.core.schema.run import Duel
 from veribench.core.schema.tuning import DropKind, Screening, Tuning, tune_seconds
 from veribench.utils.options.script_args import join_words
 from veribench.utils.reports.document import Decision, Table
-from veribench.utils.reports.labels import describe_speed, short_name
+from veribench.utils.reports.labels import describe_gap, describe_speed, short_name
 from veribench.utils.reports.progress import SCORING_LINE_INTERVAL_S
 from veribench.utils.reports.quality import quality_sentence
 from veribench.utils.reports.reproduce import program_command
 from veribench.utils.reports.tables import make_table
 from veribench.utils.reports.terminal import print_line
-from veribench.utils.reports.text import format_speed_up
 
 from rich.console import Console
 
@@ -152,17 +150,12 @@ def _evidence(run: Run, winner: Result) -> Iterator[str]:
     assert run.tuning
     if compared := gap_to_baseline(run, winner):
         baseline, gap = compared
-        low, high = (format_speed_up(math.exp(bound)) for bound in gap.interval or (0, 0))
-        interval = f"95% confidence interval {low} to {high}" if gap.interval else "one round gives no interval"
         source = pluralize(gap.pairs, "live pair") if gap.pairs else pluralize(len(winner.rounds), "fresh round")
         doubt = {
             "faster": "",
             "slower": " So the model as you gave it is faster, but it was outside the search or its limits.",
         }.get(gap.outcome, " That does not show it to be faster.")
-        yield (
-            f"It is {format_speed_up(math.exp(gap.change))} as fast as the baseline, {short_name(baseline)} "
-            f"({interval}; from {source}).{doubt}"
-        )
+        yield f"It is {describe_gap(gap, f'the baseline, {short_name(baseline)}', source)}{doubt}"
     elif winner.id == run.tuning.baseline:
         yield "That is the model as you gave it, in which the search changed at most the batch size."
     else:

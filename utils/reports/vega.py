@@ -1,12 +1,11 @@
 """Convert a chart to a Vega-Lite specification, for the dashboard and for image files."""
 
 import textwrap
-from dataclasses import replace
 from typing import Any
 
-from veribench.utils.reports.chart_layout import PALETTE, lay_out_bar
+from veribench.utils.reports.chart_layout import PALETTE
 from veribench.utils.reports.document import Chart, Mark
-from veribench.utils.reports.text import format_utc, one_line
+from veribench.utils.reports.text import format_interval, format_utc, one_line
 
 GREY = "#8C8C8C"
 PANEL_WIDTH = 130
@@ -70,7 +69,7 @@ def _data_row(chart: Chart, mark: Mark, order: int) -> dict[str, Any]:
             "low clipped": low < first,
             "high clipped": high > last,
         }
-        row["interval"] = lay_out_bar(replace(mark, label=""), chart).interval_text.strip("()")
+        row["interval"] = format_interval(mark.interval)
     return row
 
 

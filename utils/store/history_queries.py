@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -124,6 +125,7 @@ class HistorySeries:
 
         runs = sorted(self.runs.values(), key=lambda run: run[0])
 
+        @cache  # Each metric asks for the newest entry.
         def entry_at(index: int) -> HistoryEntry:
             (line,) = read_lines_at(self.path, [runs[index][1]])
             return parse_history_entry(line, f"a line of {self.path}")

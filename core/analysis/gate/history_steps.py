@@ -10,6 +10,7 @@ from veribench.core.analysis.gate.result_pair import ResultPair
 from veribench.core.analysis.gate.stored_runs import GateSettings
 from veribench.core.analysis.gate.verdicts import Change, SystemDifference, judge_change, system_differences
 from veribench.core.analysis.metrics.readings import (
+    MetricReading,
     directed_metric,
     log_level,
     metrics_to_judge,
@@ -159,6 +160,13 @@ def changes_in_levels(
     return steps, list(filter(None, slowdowns))
 
 
+def _change_of_median(template: MetricReading, earlier: Sequence[float], later: Sequence[float]) -> Change:
+    """Return the change between the medians of two stretches of levels. `template` gives the metric and its unit."""
+    old, new = float(np.median(earlier)), float(np.median(later))
+    before, after = (replace(template, values=[math.exp(level)]) for level in (old, new))
+    return judge_change(before, after, 0, new - old)
+
+
 def _recent_slowdown(
     levels: Sequence[float], newest: HistoryEntry, request: str, threshold: float
 ) -> RecentSlowdown | None:
@@ -168,10 +176,8 @@ def _recent_slowdown(
     costs = np.asarray(levels) * (-1 if template.higher_is_better else 1)
     for runs in range(min(MAX_RECENT_RUNS, len(costs) // 2), 0, -1):
         if costs[-runs:].min() - np.median(costs[:-runs]) > log_change(threshold):
-            old, new = (float(np.median(part)) for part in (levels[:-runs], levels[-runs:]))
-            before, after = (replace(template, values=[math.exp(level)]) for level in (old, new))
             return RecentSlowdown(
-                **dict(judge_change(before, after, 0, new - old)),
+                **dict(_change_of_median(template, levels[:-runs], levels[-runs:])),
                 id=newest.id,
                 runs=runs,
                 earlier_runs=len(costs) - runs,
@@ -190,11 +196,9 @@ def _find_metric_steps(
         earlier, last_old, first_new = (entry_at(runs[index]) for index in (max(start, edge - 3), edge - 1, edge))
         template = read_metric(last_old, request)
         assert template
-        old, new = (float(np.median(part)) for part in (known_levels[start:edge], known_levels[edge:end]))
-        before, after = (replace(template, values=[math.exp(level)]) for level in (old, new))
         steps.append(
             Step(
-                **dict(judge_change(before, after, 0, new - old)),
+                **dict(_change_of_median(template, known_levels[start:edge], known_levels[edge:end])),
                 **{name: getattr(first_new, name) for name in FIELDS_FROM_FIRST_RUN},
                 previous_run_id=last_old.run_id,
                 runs_before=edge - start,
